@@ -1,0 +1,32 @@
+PYTHON ?= python3
+MODEL ?= hf.co/HuggingFaceTB/SmolLM2-360M-Instruct
+PROMPT ?= In two sentences, why is the sky blue?
+BIN := .venv/bin
+
+.PHONY: run test test-full lint
+
+run: .venv/installed
+	$(BIN)/stoker run "$(MODEL)" "$(PROMPT)"
+
+test: lint
+	$(BIN)/pytest
+
+test-full: lint
+	$(BIN)/pytest -m "full or not full"
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ .venv/installed

@@ -1,0 +1,63 @@
+import errno
+import importlib
+from typing import Any
+
+import click
+
+from stoker import __version__
+from stoker.cli.terminal import show_error
+from stoker.errors import StokerError
+
+_COMMANDS = {
+    "run": "run:run",
+    "serve": "serve:serve",
+    "pull": "models:pull",
+    "import": "models:import_",
+    "list": "models:list_",
+    "show": "models:show",
+    "rm": "models:remove",
+    "engine": "engine:engine",
+    "bench": "bench:bench",
+}
+_ALIASES = {"ls": "list", "start": "serve"}
+_INTERRUPTED = 130
+
+
+class _Stoker(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        target = _COMMANDS.get(_ALIASES.get(cmd_name, cmd_name))
+        if target is None:
+            return None
+        module, _, name = target.partition(":")
+        command: click.Command = getattr(importlib.import_module(f"stoker.cli.{module}"), name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StokerError as error:
+            show_error(str(error))
+            ctx.exit(error.exit_status)
+        except OSError as error:
+            if error.errno == errno.EPIPE:
+                raise
+            show_error(_describe(error))
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
+
+
+def _describe(error: OSError) -> str:
+    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{cause}. Free some space, or set STOKER_HOME to a folder on a larger disk."
+    return f"{cause}. Check the path and its permissions." if error.filename else f"{cause}."
+
+
+@click.group("stoker", cls=_Stoker, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, "-v", "--version", message="stoker version %(version)s")
+def main() -> None:
+    """Run language models on your own machine, on llama.cpp."""

@@ -1,0 +1,25 @@
+"""Failures that a person can act on. Each message names the cause, then the next step."""
+
+
+class StokerError(Exception):
+    """An expected failure: shown as a message, never as a traceback."""
+
+    exit_status = 1
+
+
+class InputError(StokerError):
+    """Wrong usage or unreadable input."""
+
+    exit_status = 2
+
+
+class NotFoundError(StokerError):
+    """No model, engine or chat has that name."""
+
+
+class EngineError(StokerError):
+    """An engine could not be built, started or reached."""
+
+
+class UnavailableError(StokerError):
+    """The server cannot take the request now; the same request may succeed later."""

@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    cores: int
+    """Physical cores that this process may use, after affinity and the container's quota."""
+    simd: frozenset[str]
+    """In llama.cpp's spelling: AVX2, AVX512, AVX512_VNNI, NEON, DOTPROD."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    vendor: Literal["nvidia", "amd", "intel", "apple"]
+    name: str
+    total_bytes: int = 0
+    free_bytes: int = 0
+    compute_capability: tuple[int, int] | None = None
+    driver_cuda: tuple[int, int] | None = None
+    """The newest CUDA version that the driver supports."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    system: Literal["linux", "macos", "windows"]
+    architecture: str
+    """`x64`, `arm64`, or the platform's own word."""
+    cpu: Cpu
+    ram_total_bytes: int
+    ram_free_bytes: int
+    gpus: tuple[Gpu, ...]

@@ -1,0 +1,36 @@
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+ModelKind = Literal["generation", "embedding", "rerank"]
+Scalar = str | int | float | bool
+
+
+@dataclass(frozen=True)
+class Model:
+    """Where a model's files are."""
+
+    name: str
+    weights: tuple[Path, ...]
+    """Every shard in order, named as the engine expects; it is given the first."""
+    projector: Path | None
+    origin: Literal["store", "hf-cache", "file"]
+    identity: str
+    """Equal for equal files: a content digest where one is known, else of paths, sizes, times."""
+    size: int
+    modified_at: float
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What the GGUF headers say. A number that they lack is 0."""
+
+    architecture: str
+    kind: ModelKind
+    context_length: int
+    parameters: int
+    quantization: str
+    chat_template: str | None
+    hparams: Mapping[str, Scalar | tuple[Scalar, ...]]
+    """The keys under the architecture's prefix, without it: `attention.head_count_kv`."""

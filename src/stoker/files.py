@@ -1,0 +1,113 @@
+"""Reading text as people save it, and writing stoker's own records so that a kill loses nothing."""
+
+import codecs
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from stoker.errors import InputError, StokerError
+from stoker.facts.units import format_bytes
+
+Record = TypeVar("Record")
+
+MAX_TEXT_BYTES = 64 * 2**20
+# UTF-32 comes first: its little-endian mark begins with UTF-16's.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """Text in UTF-8, -16, -32 or Windows-1252, without its byte order mark and with LF endings."""
+    for encoding in _likely_encodings(data):
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"{source} is not text. Save it as UTF-8 and try again.")
+
+
+def _likely_encodings(data: bytes) -> tuple[str, ...]:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return (encoding,)
+    # Without a mark, UTF-16 shows as a zero in most of the odd (or even) bytes.
+    head = data[:512]
+    for start, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
+        if head[start::2].count(0) > len(head) // 4:
+            return (encoding,)
+    return ("utf-8", "cp1252")
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(data) > limit:
+        raise InputError(f"{path} is over the limit of {format_bytes(limit)}. Check the path.")
+    return decode_text(data, str(path))
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the old content or the new, never a part. Only the owner can read the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".tmp")
+    temporary = Path(name)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def save_record(path: Path, record: object, version: int) -> None:
+    """Stores a dataclass as JSON, with its format's version under the key `format`."""
+    document = {"format": version, **msgspec.to_builtins(record)}
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+
+
+def load_record(path: Path, kind: type[Record], version: int) -> Record | None:
+    """What `save_record` stored, or None when the file does not exist."""
+    try:
+        text = decode_text(path.read_bytes(), str(path))
+    except FileNotFoundError:
+        return None
+    try:
+        stored = msgspec.json.decode(text, type=_Versioned).format
+        if stored > version:
+            raise StokerError(
+                f"{path} has format {stored}, and this stoker reads up to {version}. "
+                "Upgrade stoker."
+            )
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError as error:
+        raise StokerError(f"{path} is damaged ({error}). Restore or delete it.") from error
+
+
+def require_space(folder: Path, needed: int, purpose: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise StokerError(
+            f"{purpose} needs {format_bytes(needed)} in {folder}, which has {format_bytes(free)} "
+            "free. Free some space, or set STOKER_HOME to a folder on a larger disk."
+        )

@@ -1,0 +1,174 @@
+"""Every environment variable that stoker reads, declared once, and the settings they give."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+from urllib.parse import urlsplit
+
+import platformdirs
+
+from stoker.errors import InputError
+
+Value = TypeVar("Value")
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 11434
+_SCHEME_PORTS = {"http": 80, "https": 443}
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)(ms|s|m|h)"
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str = DEFAULT_HOST
+    port: int = DEFAULT_PORT
+    scheme: str = "http"
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine connects."""
+        host = {"0.0.0.0": DEFAULT_HOST, "::": "::1"}.get(self.host, self.host)
+        return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+
+def parse_address(text: str) -> Address:
+    """`[scheme://]host[:port]`. As in Ollama, a scheme brings its own default port."""
+    scheme, _, rest = text.lower().rpartition("://")
+    if scheme and scheme not in _SCHEME_PORTS:
+        raise ValueError(text)
+    is_bare_ipv6 = rest.count(":") > 1 and "[" not in rest
+    parts = urlsplit(f"//[{rest}]" if is_bare_ipv6 else f"//{rest}")
+    port = _SCHEME_PORTS.get(scheme, DEFAULT_PORT) if parts.port is None else parts.port
+    return Address(parts.hostname or DEFAULT_HOST, port, scheme or "http")
+
+
+def parse_duration(text: str) -> float:
+    """Seconds from a number or a Go duration (`1h30m`). Negative means for ever."""
+    magnitude = text.lower().removeprefix("-")
+    if re.fullmatch(r"\d+(\.\d*)?", magnitude):
+        seconds = float(magnitude)
+    elif re.fullmatch(f"({_DURATION_PART})+", magnitude):
+        seconds = sum(float(n) * _SECONDS[u] for n, u in re.findall(_DURATION_PART, magnitude))
+    else:
+        raise ValueError(text)
+    return math.inf if seconds and text.startswith("-") else seconds
+
+
+def _parse_count(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(text)
+    return int(text)
+
+
+def _parse_list(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def _parse_folder(text: str) -> Path | None:
+    return Path(text).expanduser().absolute()
+
+
+@dataclass(frozen=True)
+class Variable(Generic[Value]):
+    names: tuple[str, ...]
+    """The first that is set wins."""
+    default: Value
+    parse: Callable[[str], Value]
+    expected: str
+
+    def read(self, environ: Mapping[str, str]) -> Value:
+        for name in self.names:
+            if text := environ.get(name, "").strip().strip("\"'").strip():
+                try:
+                    return self.parse(text)
+                except ValueError:
+                    raise InputError(f"{name} is {text!r}. Set it to {self.expected}.") from None
+        return self.default
+
+
+def _shared_with_ollama(name: str) -> tuple[str, str]:
+    return f"STOKER_{name}", f"OLLAMA_{name}"
+
+
+_A_DURATION = "seconds or a duration such as 1h30m"
+_A_COUNT = "a whole number"
+HOME = Variable[Path | None](("STOKER_HOME",), None, _parse_folder, "a folder")
+HOST = Variable(_shared_with_ollama("HOST"), Address(), parse_address, "[scheme://]host[:port]")
+API_KEY = Variable[str | None](("STOKER_API_KEY",), None, str, "a key")
+ENGINE = Variable[str | None](("STOKER_ENGINE",), None, str, "an engine's name or path")
+RELEASES_URL = Variable(
+    ("STOKER_RELEASES_URL",),
+    "https://api.github.com/repos/ggml-org/llama.cpp/releases",
+    str,
+    "the URL of a GitHub releases API",
+)
+KEEP_ALIVE = Variable(_shared_with_ollama("KEEP_ALIVE"), 300.0, parse_duration, _A_DURATION)
+LOAD_TIMEOUT = Variable(_shared_with_ollama("LOAD_TIMEOUT"), 300.0, parse_duration, _A_DURATION)
+MAX_LOADED_MODELS = Variable(_shared_with_ollama("MAX_LOADED_MODELS"), 0, _parse_count, _A_COUNT)
+MAX_QUEUE = Variable(_shared_with_ollama("MAX_QUEUE"), 512, _parse_count, _A_COUNT)
+ORIGINS = Variable[tuple[str, ...]](_shared_with_ollama("ORIGINS"), (), _parse_list, "origins")
+
+
+@dataclass(frozen=True)
+class Paths:
+    data: Path
+    """What must be kept: models, engines, chats."""
+    cache: Path
+    """What can be made again."""
+    logs: Path
+    hub_cache: Path
+    """Hugging Face's own cache: read, never written."""
+
+
+def _paths(environ: Mapping[str, str]) -> Paths:
+    hub_cache = _hub_cache(environ)
+    if home := HOME.read(environ):
+        return Paths(home, home / "cache", home / "logs", hub_cache)
+    folders = platformdirs.PlatformDirs("stoker", appauthor=False)
+    return Paths(folders.user_data_path, folders.user_cache_path, folders.user_log_path, hub_cache)
+
+
+def _hub_cache(environ: Mapping[str, str]) -> Path:
+    """huggingface_hub's rule, without the cost of importing it."""
+    for name, below in (
+        ("HF_HUB_CACHE", ""),
+        ("HUGGINGFACE_HUB_CACHE", ""),
+        ("HF_HOME", "hub"),
+        ("XDG_CACHE_HOME", "huggingface/hub"),
+    ):
+        if folder := environ.get(name):
+            return Path(folder).expanduser() / below
+    return Path.home() / ".cache/huggingface/hub"
+
+
+@dataclass(frozen=True)
+class Settings:
+    paths: Paths
+    address: Address
+    api_key: str | None
+    engine: str | None
+    releases_url: str
+    keep_alive: float
+    load_timeout: float
+    max_loaded_models: int
+    max_queue: int
+    origins: tuple[str, ...]
+
+
+def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
+    return Settings(
+        paths=_paths(environ),
+        address=HOST.read(environ),
+        api_key=API_KEY.read(environ),
+        engine=ENGINE.read(environ),
+        releases_url=RELEASES_URL.read(environ),
+        keep_alive=KEEP_ALIVE.read(environ),
+        load_timeout=LOAD_TIMEOUT.read(environ) or math.inf,
+        max_loaded_models=MAX_LOADED_MODELS.read(environ),
+        max_queue=MAX_QUEUE.read(environ),
+        origins=ORIGINS.read(environ),
+    )

@@ -1,0 +1,29 @@
+"""Every test gets an empty STOKER_HOME and none of the developer's own settings."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+pytest_plugins = ["tests.support.models"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_inherited_settings(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [n for n in os.environ if n.startswith(("STOKER_", "OLLAMA_", "LLAMA_"))]:
+            patch.delenv(name)
+        patch.setenv("STOKER_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
+        # Nothing can listen on port 0, so no test finds a server that it did not start.
+        patch.setenv("STOKER_HOST", "127.0.0.1:0")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
