@@ -1,0 +1,44 @@
+"""Safetensors checkpoints to GGUF, without torch and in bounded memory."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from stoker.convert import generation, pooling, projector, safetensors
+from stoker.convert.config import parse_config
+from stoker.convert.conversion import CONFIG, Converted, convert
+from stoker.convert.quantize import QUANTIZATIONS
+from stoker.convert.tokenizer import files, templates
+
+__all__ = ["QUANTIZATIONS", "Converted", "convert", "inspect_config", "wanted_files"]
+
+_SMALL_FILES = (
+    CONFIG,
+    generation.GENERATION,
+    safetensors.INDEX,
+    files.TOKENIZER,
+    files.SETTINGS,
+    files.SPECIAL_TOKENS,
+    files.ADDED_TOKENS,
+    files.SENTENCEPIECE,
+    files.WORD_LIST,
+    templates.TEMPLATE,
+    templates.TEMPLATE_JSON,
+    f"{templates.MORE_TEMPLATES}/*.jinja",
+    pooling.MODULES,
+    "[0-9]_Pooling/config.json",
+    projector.PREPROCESSOR,
+    projector.PROCESSOR,
+)
+
+
+def inspect_config(config: Mapping[str, Any]) -> None:
+    """Raises if config.json alone shows that the model cannot be converted."""
+    parse_config(config)
+
+
+def wanted_files(names: Iterable[str]) -> list[str]:
+    """Those of a repository's files that a conversion reads, the small ones first."""
+    listed = sorted(names)
+    small = [name for name in listed if any(fnmatchcase(name, known) for known in _SMALL_FILES)]
+    return small + safetensors.weight_files(listed)

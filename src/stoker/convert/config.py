@@ -1,0 +1,227 @@
+"""config.json: which models can be converted, and their dimensions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from stoker.convert.documents import unsupported
+from stoker.errors import InputError
+
+Section = TypeVar("Section")
+
+Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
+VocabularySize = Annotated[int, msgspec.Meta(ge=1, le=2**21)]
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str
+    """llama.cpp's name for it."""
+    task: Literal["generate", "embed", "rerank"] = "generate"
+    vision: bool = False
+
+
+_FAMILIES = {
+    "LlamaForCausalLM": Family("llama"),
+    "LLaMAForCausalLM": Family("llama"),
+    "LlamaModel": Family("llama", "embed"),
+    "MistralForCausalLM": Family("llama"),
+    "MistralModel": Family("llama", "embed"),
+    "Qwen2ForCausalLM": Family("qwen2"),
+    "Qwen2Model": Family("qwen2", "embed"),
+    "Qwen3ForCausalLM": Family("qwen3"),
+    "Qwen3Model": Family("qwen3", "embed"),
+    "BertModel": Family("bert", "embed"),
+    "BertForMaskedLM": Family("bert", "embed"),
+    "BertForSequenceClassification": Family("bert", "rerank"),
+    "Idefics3ForConditionalGeneration": Family("llama", vision=True),
+    "SmolVLMForConditionalGeneration": Family("llama", vision=True),
+}
+_GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+# "dynamic" changes nothing within the trained context.
+_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+
+
+class Rope(msgspec.Struct):
+    rope_type: str | None = None
+    type: str | None = None
+    rope_theta: Positive | None = None
+    partial_rotary_factor: Positive | None = None
+    factor: Positive | None = None
+    original_max_position_embeddings: Count | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+
+    @property
+    def kind(self) -> str:
+        return (self.rope_type or self.type or "default").lower()
+
+
+class DecoderConfig(msgspec.Struct):
+    """transformers leaves its own defaults out of a nested config, so these are the same."""
+
+    vocab_size: VocabularySize = 32000
+    hidden_size: Count = 4096
+    intermediate_size: Count = 11008
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count = 2048
+    rms_norm_eps: Positive = 1e-6
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool | None = None
+    is_causal: bool | None = None
+    rope_theta: Positive = 10000.0
+    partial_rotary_factor: Positive | None = None
+    rope_scaling: Rope | None = None
+    rope_parameters: Rope | None = None
+
+    @property
+    def rope(self) -> Rope:
+        return self.rope_parameters or self.rope_scaling or Rope()
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+
+class BertConfig(msgspec.Struct):
+    vocab_size: VocabularySize = 30522
+    hidden_size: Count = 768
+    intermediate_size: Count = 3072
+    num_hidden_layers: Count = 12
+    num_attention_heads: Count = 12
+    max_position_embeddings: Count = 512
+    type_vocab_size: Count = 2
+    layer_norm_eps: Positive = 1e-12
+    hidden_act: str = "gelu"
+    position_embedding_type: str | None = None
+    id2label: dict[Any, str] | None = None
+
+
+class VisionConfig(msgspec.Struct):
+    hidden_size: Count = 1152
+    intermediate_size: Count = 3072
+    num_hidden_layers: Count = 12
+    num_attention_heads: Count = 16
+    image_size: Count = 224
+    patch_size: Count = 32
+    layer_norm_eps: Positive = 1e-6
+    hidden_act: str = "gelu_pytorch_tanh"
+
+
+class TokenIds(msgspec.Struct):
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+
+
+class _Outline(msgspec.Struct):
+    architectures: list[str] | None = None
+    model_type: str | None = None
+    quantization_config: dict[str, Any] | None = None
+    # MLX's spelling.
+    quantization: Any = None
+    text_config: dict[str, Any] | None = None
+    vision_config: dict[str, Any] | None = None
+    scale_factor: Count = 2
+
+
+@dataclass(frozen=True)
+class Config:
+    family: Family
+    text: DecoderConfig | BertConfig
+    token_ids: TokenIds
+    vision: VisionConfig | None
+    scale_factor: int
+    """How many image patches, along each side, are merged into one token."""
+
+
+def parse_config(document: Mapping[str, Any]) -> Config:
+    outline = _section(document, _Outline)
+    family = _family(outline)
+    text = {**document, **(outline.text_config or {})}
+    return Config(
+        family,
+        _bert(text, family) if family.architecture == "bert" else _decoder(text, family),
+        _section(text, TokenIds),
+        _vision(outline) if family.vision else None,
+        outline.scale_factor,
+    )
+
+
+def _section(document: Mapping[str, Any], kind: type[Section]) -> Section:
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"config.json is not valid: {error}. Download it again.") from error
+
+
+def _family(outline: _Outline) -> Family:
+    if not outline.architectures:
+        raise unsupported("a model whose config.json names no architecture")
+    name = outline.architectures[0]
+    if name not in _FAMILIES:
+        raise unsupported(
+            f"the architecture {name[:80]!r} (it converts Llama, Mistral, Qwen2, Qwen3, BERT "
+            "and SmolVLM)"
+        )
+    if outline.quantization_config or outline.quantization:
+        method = str((outline.quantization_config or {}).get("quant_method", "unnamed method"))
+        raise unsupported(f"a checkpoint that is already quantised ({method[:40]!r})")
+    inner = (outline.text_config or {}).get("model_type", "llama")
+    if inner not in ("llama", "vllama3"):
+        raise unsupported(f"a vision model built on {str(inner)[:40]!r}")
+    return _FAMILIES[name]
+
+
+def _decoder(document: Mapping[str, Any], family: Family) -> DecoderConfig:
+    defaults = {"head_dim": 128} if family.architecture == "qwen3" else {}
+    config = _section({**defaults, **document}, DecoderConfig)
+    _check_activation(config.hidden_act, ("silu", "swish"))
+    if config.rope.kind not in _ROPE_TYPES:
+        raise unsupported(f"the rope scaling {config.rope.kind[:40]!r}")
+    if (config.rope.partial_rotary_factor or config.partial_rotary_factor or 1) != 1:
+        raise unsupported("a model with partial rotary embeddings")
+    if config.head_size % 2 or not config.head_size or config.num_attention_heads % config.kv_heads:
+        raise unsupported("attention heads of these sizes")
+    heads_fill_width = config.head_size * config.num_attention_heads == config.hidden_size
+    if family.architecture == "qwen2" and not heads_fill_width:
+        raise unsupported("a Qwen2 model whose head_dim is not hidden_size / num_attention_heads")
+    return config
+
+
+def _bert(document: Mapping[str, Any], family: Family) -> BertConfig:
+    config = _section(document, BertConfig)
+    _check_activation(config.hidden_act, _GELU)
+    if config.position_embedding_type not in (None, "absolute"):
+        raise unsupported("a BERT model without absolute positions")
+    if config.hidden_size % config.num_attention_heads:
+        raise unsupported("attention heads of these sizes")
+    # transformers leaves id2label out when it is the default pair.
+    labels = len(config.id2label) if config.id2label else 2
+    if family.task == "rerank" and labels != 1:
+        raise unsupported(f"a classifier with {labels} labels (a reranker has one)")
+    return config
+
+
+def _vision(outline: _Outline) -> VisionConfig:
+    config = _section(outline.vision_config or {}, VisionConfig)
+    _check_activation(config.hidden_act, _GELU)
+    return config
+
+
+def _check_activation(name: str, computed_by_engine: tuple[str, ...]) -> None:
+    if name not in computed_by_engine:
+        raise unsupported(f"this architecture with the activation {name[:40]!r}")

@@ -1,0 +1,86 @@
+"""Which tokens begin, end and pad a text, and which of them the tokenizer adds by itself."""
+
+from collections.abc import Mapping
+
+from stoker.convert.config import TokenIds
+from stoker.convert.documents import unsupported
+from stoker.convert.tensors import Value
+from stoker.convert.tokenizer.files import TokenizerFiles, flatten
+from stoker.convert.tokenizer.vocabulary import BERT_TOKENS, Vocabulary
+from stoker.errors import InputError
+
+# "seperator" is llama.cpp's spelling.
+_KEYS = {"unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
+
+
+def wordpiece_special_tokens(files: TokenizerFiles, vocabulary: Vocabulary) -> dict[str, Value]:
+    numbers = _numbers(vocabulary)
+    found = {
+        role: numbers[text]
+        for role, usual in BERT_TOKENS.items()
+        if (text := files.named_token(role) or usual) in numbers
+    }
+    if lacking := sorted({"cls", "sep", "unk"} - found.keys()):
+        raise InputError(
+            f"The tokenizer in {files.folder} has no {lacking[0]} token. Download the model again."
+        )
+    return {
+        **{f"{key}_token_id": found[role] for role, key in _KEYS.items() if role in found},
+        "bos_token_id": found["cls"],
+        "eos_token_id": found["sep"],
+        "add_bos_token": True,
+        "add_eos_token": True,
+        # The engine joins a query and a document with the end token, and would add this one too.
+        "add_sep_token": False,
+    }
+
+
+def decoder_special_tokens(
+    files: TokenizerFiles, vocabulary: Vocabulary, config: TokenIds, generation: TokenIds
+) -> Mapping[str, Value | None]:
+    numbers = _numbers(vocabulary)
+
+    def named(role: str) -> int | None:
+        return numbers.get(files.named_token(role) or "")
+
+    def valid(*candidates: int | None) -> list[int]:
+        size = len(vocabulary.pieces)
+        return list(dict.fromkeys(n for n in candidates if n is not None and 0 <= n < size))
+
+    leading, trailing = _added_by_template(files)
+    declared = config.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
+    stops = declared if isinstance(declared, list) else [declared]
+    ends = valid(numbers.get(trailing or ""), named("eos"), *stops)
+    starts = valid(numbers.get(leading or ""), named("bos"), config.bos_token_id)
+    if files.pipeline and files.pipeline.post_processor:
+        adds_start, adds_end = leading is not None, trailing is not None
+    else:
+        chosen = files.settings.add_bos_token
+        adds_start = vocabulary.model == "llama" if chosen is None else chosen
+        adds_end = bool(files.settings.add_eos_token)
+    return {
+        **{f"{key}_token_id": named(role) for role, key in _KEYS.items()},
+        "padding_token_id": next(iter(valid(named("pad"), config.pad_token_id)), None),
+        "bos_token_id": next(iter(starts), None),
+        # GGUF has three places for tokens that end a reply. The engine knows others by their text.
+        **dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), ends, strict=False)),
+        "add_bos_token": adds_start,
+        "add_eos_token": adds_end,
+    }
+
+
+def _numbers(vocabulary: Vocabulary) -> dict[str, int]:
+    return {piece.text: number for number, piece in enumerate(vocabulary.pieces) if piece.text}
+
+
+def _added_by_template(files: TokenizerFiles) -> tuple[str | None, str | None]:
+    """The tokens that the post-processor puts before and after a text."""
+    for step in flatten(files.pipeline.post_processor if files.pipeline else None):
+        if step.type == "TemplateProcessing" and step.single:
+            tokens = [piece.special.id if piece.special else None for piece in step.single]
+            if any(tokens[1:-1]):
+                raise unsupported("a tokenizer that adds several tokens to one end of a text")
+            return tokens[0], tokens[-1]
+        if step.type not in ("ByteLevel", "TemplateProcessing"):
+            raise unsupported(f"a tokenizer with the post-processor {step.type[:40]!r}")
+    return None, None
