@@ -64,6 +64,10 @@ def _parse_count(text: str) -> int:
     return int(text)
 
 
+def _parse_switch(text: str) -> bool:
+    return text.lower() in ("1", "on", "yes", "true")
+
+
 def _parse_list(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
 
@@ -106,6 +110,8 @@ RELEASES_URL = Variable(
     str,
     "the URL of a GitHub releases API",
 )
+HUB_URL = Variable(("HF_ENDPOINT",), "https://huggingface.co", str, "a Hugging Face Hub's URL")
+HUB_OFFLINE = Variable(("HF_HUB_OFFLINE",), False, _parse_switch, "1 or 0")
 KEEP_ALIVE = Variable(_shared_with_ollama("KEEP_ALIVE"), 300.0, parse_duration, _A_DURATION)
 LOAD_TIMEOUT = Variable(_shared_with_ollama("LOAD_TIMEOUT"), 300.0, parse_duration, _A_DURATION)
 MAX_LOADED_MODELS = Variable(_shared_with_ollama("MAX_LOADED_MODELS"), 0, _parse_count, _A_COUNT)
@@ -152,6 +158,8 @@ class Settings:
     api_key: str | None
     engine: str | None
     releases_url: str
+    hub_url: str
+    hub_offline: bool
     keep_alive: float
     load_timeout: float
     max_loaded_models: int
@@ -166,6 +174,8 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         api_key=API_KEY.read(environ),
         engine=ENGINE.read(environ),
         releases_url=RELEASES_URL.read(environ),
+        hub_url=HUB_URL.read(environ).rstrip("/"),
+        hub_offline=HUB_OFFLINE.read(environ),
         keep_alive=KEEP_ALIVE.read(environ),
         load_timeout=LOAD_TIMEOUT.read(environ) or math.inf,
         max_loaded_models=MAX_LOADED_MODELS.read(environ),
