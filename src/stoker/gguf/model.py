@@ -1,0 +1,102 @@
+"""What the headers of a model's files say about the model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from stoker.errors import InputError
+from stoker.facts.model import ModelFacts, ModelKind
+from stoker.gguf.header import Header, Skipped, Tensor, read_header
+from stoker.gguf.tables import FILE_TYPES, TENSOR_TYPES
+
+_PROJECTOR_ARCHITECTURE = "clip"
+_RANK_POOLING = 4
+_CLASSIFIER_TENSORS = frozenset({"cls.weight", "cls.output.weight"})
+# These attend in both directions, yet generate text.
+_DIFFUSION_ARCHITECTURES = frozenset({"dream", "llada", "llada-moe", "rnd1"})
+# These are encoders even when their files have no key that says so.
+_ENCODER_ARCHITECTURES = frozenset({"t5encoder", "gemma-embedding", "gemma-embedding2"})
+
+
+def model_facts(weights: Sequence[Path]) -> ModelFacts:
+    """Raises InputError, naming the fault, unless `weights` are all of a model's whole shards."""
+    first = read_header(weights[0])
+    tensors: list[Tensor] = []
+    for index, path in enumerate(weights):
+        header = read_header(path) if index else first
+        _check_place(path, header, index, len(weights))
+        tensors += header.tensors
+    if first.integer("split.tensors.count", len(tensors)) != len(tensors):
+        raise InputError(
+            f"The shards of {weights[0]} do not belong together: they hold {len(tensors)} tensors "
+            f"in place of {first.integer('split.tensors.count')}. Download them again."
+        )
+    architecture = first.text("general.architecture")
+    _check_is_model(weights[0], first, architecture, tensors)
+    prefix = f"{architecture}."
+    return ModelFacts(
+        architecture=architecture,
+        kind=_kind(first, architecture, tensors),
+        context_length=max(first.integer(f"{prefix}context_length"), 0),
+        parameters=sum(tensor.elements for tensor in tensors),
+        quantization=_quantization(first, tensors),
+        chat_template=first.text("tokenizer.chat_template") or None,
+        hparams={
+            key.removeprefix(prefix): value
+            for key, value in first.metadata.items()
+            if key.startswith(prefix) and not isinstance(value, Skipped)
+        },
+    )
+
+
+def is_projector(facts: ModelFacts) -> bool:
+    return facts.architecture == _PROJECTOR_ARCHITECTURE
+
+
+def _check_place(path: Path, header: Header, index: int, total: int) -> None:
+    claimed = header.integer("split.no"), max(header.integer("split.count"), 1)
+    if claimed == (index, total):
+        return
+    if claimed[1] > total:
+        raise InputError(
+            f"Missing shard: {path} is shard {claimed[0] + 1} of {claimed[1]}, and the model was "
+            f"given {total}. Download all of them into one folder."
+        )
+    raise InputError(
+        f"{path} should be shard {index + 1} of {total}, but says that it is {claimed[0] + 1} of "
+        f"{claimed[1]}. Download it again."
+    )
+
+
+def _check_is_model(path: Path, header: Header, architecture: str, tensors: list[Tensor]) -> None:
+    if header.text("general.type") == "adapter":
+        raise InputError(
+            f"{path} is a LoRA adapter, not a model. Serve its base model with `--lora {path}`."
+        )
+    if not architecture or not tensors:
+        lack = "holds no tensors" if architecture else "names no architecture"
+        raise InputError(f"{path} is a GGUF file but not a model: it {lack}. Check the path.")
+
+
+def _kind(header: Header, architecture: str, tensors: list[Tensor]) -> ModelKind:
+    pooling = header.integer(f"{architecture}.pooling_type")
+    if pooling == _RANK_POOLING or any(t.name in _CLASSIFIER_TENSORS for t in tensors):
+        return "rerank"
+    if architecture in _DIFFUSION_ARCHITECTURES:
+        return "generation"
+    is_encoder = (
+        header.metadata.get(f"{architecture}.attention.causal") is False
+        or architecture in _ENCODER_ARCHITECTURES
+        or architecture.endswith("bert")
+    )
+    return "embedding" if pooling > 0 or is_encoder else "generation"
+
+
+def _quantization(header: Header, tensors: list[Tensor]) -> str:
+    if name := FILE_TYPES.get(header.integer("general.file_type", -1)):
+        return name
+    elements: Counter[int] = Counter()
+    for tensor in tensors:
+        elements[tensor.type] += tensor.elements
+    commonest = TENSOR_TYPES.get(elements.most_common(1)[0][0])
+    return commonest.name if commonest else "unknown"

@@ -1,0 +1,7 @@
+"""Getting models into the store: from Hugging Face, from files, and by conversion."""
+
+from stoker.pull.importing import import_model
+from stoker.pull.pulling import pull_model
+from stoker.pull.references import find_local, obtain
+
+__all__ = ["find_local", "import_model", "obtain", "pull_model"]

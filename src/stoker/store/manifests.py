@@ -1,0 +1,76 @@
+"""One small file for each name, which lists the blobs that the model is made of."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from stoker.files import load_record, save_record
+from stoker.store.names import Name
+
+_FORMAT = 1
+_SUFFIX = ".json"
+WEIGHTS = "weights"
+PROJECTOR = "projector"
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str
+    """Shards are several layers of weights, in order. Other kinds are kept and passed over."""
+    sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+    size: int
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    """A repository or a path."""
+    revision: str | None = None
+    recipes: tuple[str, ...] = ()
+    """Each stands for a conversion's inputs and settings that give exactly these layers."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    """In the owner's spelling; the file's path has it in lower case."""
+    layers: tuple[Layer, ...]
+    source: Source
+
+    def of_kind(self, kind: str) -> list[Layer]:
+        return [layer for layer in self.layers if layer.kind == kind]
+
+
+class Manifests:
+    """Anyone may read at any time. Whoever writes holds the store's lock."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def path(self, name: Name) -> Path:
+        # Windows allows no colon in a file name, and no name holds a plus.
+        parts = (name.host.replace(":", "+"), name.namespace, name.model, name.tag + _SUFFIX)
+        return self._root / "/".join(parts).lower()
+
+    def names(self) -> list[Name]:
+        paths = sorted(self._root.glob(f"*/*/*/[!.]*{_SUFFIX}"))
+        return [Name(p.parts[-4].replace("+", ":"), *p.parts[-3:-1], p.stem) for p in paths]
+
+    def read(self, name: Name) -> Manifest | None:
+        return load_record(self.path(name), Manifest, _FORMAT)
+
+    def write(self, name: Name, manifest: Manifest) -> None:
+        save_record(self.path(name), manifest, _FORMAT)
+
+    def tidy(self) -> None:
+        """Removes what a killed writer left, and the folders of removed names."""
+        for temporary in self._root.glob("*/*/*/.*.tmp"):
+            temporary.unlink()
+        for folder, _, files in os.walk(self._root, topdown=False):
+            if not files:
+                with suppress(OSError):
+                    Path(folder).rmdir()

@@ -1,0 +1,138 @@
+"""Which files of a repository or folder make up each quantisation of a model. Pure."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from stoker.gguf import parse_shard_name, shard_name
+from stoker.store.names import file_tag
+
+_QUANTIZATION = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?"
+    r"(?:[IT]?Q[1-8](?:_(?:[0-9]|K|X{0,2}[SL]|M|NL))*|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)"
+    r"(?![A-Z0-9])"
+)
+_DYNAMIC = "UD-"
+_DRAFT_HEADS = ("mtp-", "dflash-", "eagle3-", "dspark-")
+_DEFAULT_BITS = 4
+_PREFERRED_MIXES = ("_K_M", "_K_XL", "_K_L", "_K", "_K_S", "_XS", "_NL", "_0", "F16")
+_PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
+
+
+@dataclass(frozen=True)
+class Variant:
+    tag: str
+    """Unique among its siblings: the quantisation where that is enough, else the file's name."""
+    quantization: str
+    weights: tuple[str, ...]
+    projector: str | None
+    missing: tuple[str, ...]
+    """The shards in `weights` that are not there."""
+
+
+def find_variants(files: Iterable[str]) -> list[Variant]:
+    """`files` are relative paths with forward slashes. The result starts with the default."""
+    ggufs = {file for file in files if file.lower().endswith(".gguf") and not _is_hidden(file)}
+    projectors = sorted(file for file in ggufs if "mmproj" in PurePosixPath(file).name.lower())
+    models = {_shards(file) for file in ggufs.difference(projectors) if not _is_accessory(file)}
+    variants = [
+        Variant(
+            tag=file_tag(weights[0]),
+            quantization=_quantization(weights[0]),
+            weights=weights,
+            projector=_projector(weights[0], projectors),
+            missing=tuple(shard for shard in weights if shard not in ggufs),
+        )
+        for weights in models
+    ]
+    variants.sort(key=_preference)
+    taken = {""}
+    for index, variant in enumerate(variants):
+        if variant.quantization not in taken:
+            taken.add(variant.quantization)
+            variants[index] = replace(variant, tag=variant.quantization)
+    return variants
+
+
+def choose_variant(variants: Sequence[Variant], tag: str | None) -> Variant | None:
+    """By quantisation, by file name, or by a whole word of the file's name; in any case."""
+    if tag is None:
+        return next(iter(variants), None)
+    wanted = _canonical(tag)
+    word = re.compile(rf"(^|[-./]){re.escape(tag)}($|[-./])", re.IGNORECASE)
+    for matches in (
+        lambda v: v.quantization == wanted,
+        lambda v: v.quantization == _DYNAMIC + wanted,
+        lambda v: any(file_tag(shard).lower() == tag.lower() for shard in v.weights),
+        lambda v: word.search(v.weights[0]),
+    ):
+        if found := next(filter(matches, variants), None):
+            return found
+    return None
+
+
+def _is_hidden(file: str) -> bool:
+    """Such as the `._` twins that macOS leaves on other file systems."""
+    return any(part.startswith(".") for part in file.split("/"))
+
+
+def _is_accessory(file: str) -> bool:
+    name = PurePosixPath(file).name.lower()
+    return name.startswith(_DRAFT_HEADS) or ("imatrix" in name and not _quantization(name))
+
+
+def _shards(file: str) -> tuple[str, ...]:
+    name = parse_shard_name(file)
+    if name is None:
+        return (file,)
+    return tuple(shard_name(name.prefix, n + 1, name.total) for n in range(name.total))
+
+
+def _canonical(quantization: str) -> str:
+    return re.sub(r"^FP(16|32)$", r"F\1", quantization.upper())
+
+
+def _quantization(file: str) -> str:
+    """The last one named, so a file's own name outranks its folder's."""
+    found = _QUANTIZATION.findall(file.upper())
+    return _canonical(found[-1]) if found else ""
+
+
+def _rank(quantization: str, endings: tuple[str, ...]) -> int:
+    return next((i for i, end in enumerate(endings) if quantization.endswith(end)), len(endings))
+
+
+def _preference(variant: Variant) -> tuple[object, ...]:
+    """Four bits, else the fewest above, else the most below; then the best mix of that width."""
+    digits = re.search(r"\d+", variant.quantization)
+    bits = int(digits[0]) if digits else 0
+    return (
+        bool(variant.missing),
+        (bits < _DEFAULT_BITS, abs(bits - _DEFAULT_BITS)),
+        _rank(variant.quantization, _PREFERRED_MIXES),
+        len(variant.quantization),
+        len(variant.weights[0]),
+        variant.weights,
+    )
+
+
+def _projector(model: str, projectors: Sequence[str]) -> str | None:
+    """The nearest in the model's folder or above, with the likest name, then by precision."""
+    path = PurePosixPath(model)
+
+    def distance(projector: str) -> tuple[int, ...]:
+        precisions = (*_PREFERRED_PROJECTORS, _quantization(projector))
+        return (
+            -projector.count("/"),
+            -len(_words(projector) & _words(model)),
+            len(_words(projector) - _words(model)),
+            precisions.index(precisions[-1]),
+        )
+
+    above = (file for file in projectors if PurePosixPath(file).parent in path.parents)
+    return min(above, key=distance, default=None)
+
+
+def _words(file: str) -> set[str]:
+    return set(re.findall(r"[A-Z0-9]+", _QUANTIZATION.sub("", PurePosixPath(file).stem.upper())))
