@@ -20,6 +20,8 @@ class Gpu:
     compute_capability: tuple[int, int] | None = None
     driver_cuda: tuple[int, int] | None = None
     """The newest CUDA version that the driver supports."""
+    integrated: bool = False
+    """A small GPU inside an Intel or AMD processor, which is often no faster than its cores."""
 
 
 @dataclass(frozen=True)

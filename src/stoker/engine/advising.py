@@ -1,0 +1,114 @@
+"""Telling the user that this machine could go faster than the engine in use lets it."""
+
+from pathlib import Path
+
+from stoker import hardware
+from stoker.engine.backends import BACKENDS_FOR_VENDOR, can_use
+from stoker.facts.engine import Engine
+from stoker.facts.hardware import Gpu, Hardware
+from stoker.facts.reports import Note
+from stoker.hardware.gpus import HIDING_VARIABLES
+from stoker.settings import Settings
+
+FASTER_ENGINE = "faster-engine"
+GPU_UNUSED = "gpu-unused"
+# Extensions that llama.cpp's matrix kernels gain from, and one that makes up for each if any.
+_WORTHWHILE_SIMD = {
+    "AVX": None,
+    "AVX2": None,
+    "AVX_VNNI": "AVX512",
+    "AVX512": None,
+    "AVX512_VNNI": None,
+    "AMX_INT8": None,
+    "DOTPROD": None,
+    "MATMUL_INT8": None,
+}
+_GET_ONE = "`stoker engine install` downloads one; `stoker engine build` compiles one."
+
+
+def advice(settings: Settings, engine: Engine) -> list[Note]:
+    """Warnings come at every call; any other note only at the first for this engine."""
+    said = settings.paths.data / "engine-advice"
+    return [
+        note
+        for note in assess(hardware.detect(), engine)
+        if note.severity == "warning" or _first_time(said / f"{note.code}-{engine.identity[:16]}")
+    ]
+
+
+def assess(machine: Hardware, engine: Engine) -> list[Note]:
+    unused = [gpu for gpu in machine.gpus if not can_use(engine, gpu)]
+    if cards := list({gpu.vendor: gpu for gpu in unused if not gpu.integrated}.values()):
+        notes = [Note(GPU_UNUSED, _why_unused(engine, gpu), "warning") for gpu in cards]
+        if any(_needs_another_engine(engine, gpu) for gpu in cards):
+            notes.append(Note(FASTER_ENGINE, f"A GPU engine would be much faster. {_GET_ONE}"))
+        return notes
+    if engine.devices:
+        return []
+    notes = []
+    if lacking := _lacking_simd(machine, engine):
+        text = (
+            f"This CPU has {', '.join(lacking)}, which the engine {engine.name} does not use, so "
+            f"a faster engine is to be had. {_GET_ONE}"
+        )
+        notes.append(Note(FASTER_ENGINE, text))
+    if unused:
+        text = (
+            f"The engine {engine.name} does not use the integrated {unused[0].name}. To see if it "
+            "beats the CPU, run `stoker engine install --backend vulkan`, then `stoker bench`."
+        )
+        notes.append(Note("integrated-gpu-unused", text))
+    return notes
+
+
+def _lacking_simd(machine: Hardware, engine: Engine) -> list[str]:
+    # What a native build lacks, the compiler lacks. No SIMD at all means that the probe saw none.
+    if engine.kind == "built" or not engine.simd:
+        return []
+    return [
+        name
+        for name, substitute in _WORTHWHILE_SIMD.items()
+        if name in machine.cpu.simd and name not in engine.simd and substitute not in engine.simd
+    ]
+
+
+def _suitable_backends(engine: Engine, gpu: Gpu) -> list[str]:
+    return [name for name in BACKENDS_FOR_VENDOR[gpu.vendor] if name in engine.backends]
+
+
+def _has_no_driver(gpu: Gpu) -> bool:
+    return gpu.vendor == "nvidia" and gpu.driver_cuda is None
+
+
+def _needs_another_engine(engine: Engine, gpu: Gpu) -> bool:
+    return not _has_no_driver(gpu) and not _suitable_backends(engine, gpu)
+
+
+def _why_unused(engine: Engine, gpu: Gpu) -> str:
+    if _has_no_driver(gpu):
+        cause = (
+            "its driver does not answer. Make `nvidia-smi` work: install the driver, restart "
+            "after a driver upgrade, or start the container with `--gpus all`."
+        )
+    elif backends := _suitable_backends(engine, gpu):
+        cause = (
+            f"the {' or '.join(backends)} back end of the engine {engine.name} does not find it. "
+            "Check the driver, the back end's libraries and your access to the device, or run "
+            "`stoker engine install` for an engine that matches the driver."
+        )
+    else:
+        wanted = " or ".join(BACKENDS_FOR_VENDOR[gpu.vendor])
+        cause = f"the engine {engine.name} has no {wanted} back end. Run `stoker engine install`."
+    effect = "" if engine.devices else " Models run on the CPU, many times slower."
+    variables = HIDING_VARIABLES.get(gpu.vendor)
+    silence = f" If that is what you want, set {variables[0]}=-1." if variables else ""
+    return f"THE GPU IS NOT USED ({gpu.name}): {cause}{effect}{silence}"
+
+
+def _first_time(marker: Path) -> bool:
+    try:
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

@@ -1,0 +1,28 @@
+"""Which of llama.cpp's back ends can drive which GPU."""
+
+from stoker.facts.engine import Device, Engine
+from stoker.facts.hardware import Gpu
+
+BACKENDS_FOR_VENDOR = {
+    "nvidia": ("CUDA", "Vulkan"),
+    "amd": ("ROCm", "Vulkan"),
+    "intel": ("SYCL", "Vulkan"),
+    "apple": ("Metal",),
+}
+GPU_BACKENDS = frozenset(name for names in BACKENDS_FOR_VENDOR.values() for name in names)
+# Found in a device's id or name. Vulkan serves every vendor, so there only the name tells.
+_VENDOR_WORDS = {
+    "nvidia": ("cuda", "nvidia", "geforce", "quadro", "tesla"),
+    "amd": ("rocm", "amd", "radeon"),
+    "intel": ("sycl", "intel"),
+    "apple": ("mtl", "metal", "apple"),
+}
+
+
+def can_use(engine: Engine, gpu: Gpu) -> bool:
+    return any(_vendor(device) in (gpu.vendor, None) for device in engine.devices)
+
+
+def _vendor(device: Device) -> str | None:
+    text = f"{device.id} {device.name}".lower()
+    return next((v for v, words in _VENDOR_WORDS.items() if any(w in text for w in words)), None)

@@ -1,0 +1,97 @@
+"""An engine's output. It goes to a file, because an undrained pipe would block the engine."""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from stoker.facts.units import MIB
+
+_KEPT_LOGS = 30
+_LARGEST_LOG = 32 * MIB
+_TAIL_BYTES = 64 * 1024
+_QUOTED_LINES = 4
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PREFIX = re.compile(r"^(?:[\d.]+ )?([DIWET]) ")
+_FAILURE = re.compile(r"error|failed|unable to|out of memory|GGML_ASSERT|what\(\)|invalid", re.I)
+_SIGNAL_HINTS = {
+    "SIGKILL": "; the system does that when memory runs out",
+    "SIGILL": "; it was compiled for another CPU, and `stoker engine build` makes one for this one",
+}
+
+
+class EngineLog:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for old in sorted(folder.glob("launch-*.log"))[:-_KEPT_LOGS]:
+            with contextlib.suppress(OSError):
+                old.unlink()
+        descriptor, name = tempfile.mkstemp(".log", time.strftime("launch-%Y%m%d-%H%M%S-"), folder)
+        os.close(descriptor)
+        self.path = Path(name)
+        self._start = 0
+
+    def open(self, command: Sequence[str]) -> IO[bytes]:
+        output = self.path.open("ab", buffering=0)
+        self._start = output.write(os.fsencode(shlex.join(command)) + b"\n")
+        return output
+
+    def size(self) -> int:
+        try:
+            return self.path.stat().st_size
+        except OSError:
+            return 0
+
+    def mark_loaded(self) -> None:
+        """What was written so far is kept by `trim`, and is not the reason of a later exit."""
+        self._start = self.size()
+
+    def trim(self) -> None:
+        if self.size() > self._start + _LARGEST_LOG:
+            with contextlib.suppress(OSError):
+                os.truncate(self.path, self._start)
+
+    def explain(self, status: int) -> str:
+        """How the engine ended, and why in its own words."""
+        quoted = "".join(f"\n  {line[:400]}" for line in _reasons(self._tail(), status))
+        return f"The engine {_describe_status(status)}.{quoted}\nIts log is {self.path}"
+
+    def _tail(self) -> list[str]:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(max(self._start, self.size() - _TAIL_BYTES))
+                text = _COLOUR.sub("", file.read().decode(errors="replace"))
+        except OSError:
+            return []
+        return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def _reasons(lines: list[str], status: int) -> list[str]:
+    """The first errors are the cause; those after them only pass it on."""
+    errors = [line for line in lines if _is_error(line)]
+    if status < 0:  # A running engine also logs errors that it survives.
+        chosen = errors[-_QUOTED_LINES:]
+    else:
+        chosen = list(dict.fromkeys(errors))[:_QUOTED_LINES] or lines[-_QUOTED_LINES:]
+    return list(dict.fromkeys(_PREFIX.sub("", line) for line in chosen))
+
+
+def _is_error(line: str) -> bool:
+    level = _PREFIX.match(line)
+    return level[1] == "E" if level else bool(_FAILURE.search(line))
+
+
+def _describe_status(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        name = signal.Signals(-status).name
+    except ValueError:
+        name = f"signal {-status}"
+    return f"was killed by {name}{_SIGNAL_HINTS.get(name, '')}"

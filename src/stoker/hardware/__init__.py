@@ -1,0 +1,47 @@
+"""What this machine has: cores, SIMD, memory and GPUs."""
+
+import os
+import platform
+import sys
+from typing import Literal
+
+from stoker.facts.hardware import Cpu, Hardware
+from stoker.hardware import cpu, gpus, limits
+from stoker.hardware.system_files import read_system_file
+
+__all__ = ["detect", "usable_cores"]
+
+_SYSTEMS: dict[str, Literal["macos", "windows"]] = {"darwin": "macos", "win32": "windows"}
+_ARCHITECTURES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}
+
+
+def detect() -> Hardware:
+    """GPUs that the user has hidden, as with `CUDA_VISIBLE_DEVICES=-1`, are left out."""
+    machine = platform.machine().lower()
+    name, simd = cpu.describe()
+    total, free = _memory()
+    return Hardware(
+        system=_SYSTEMS.get(sys.platform, "linux"),
+        architecture=_ARCHITECTURES.get(machine, machine),
+        cpu=Cpu(name, usable_cores(), simd),
+        ram_total_bytes=total,
+        ram_free_bytes=free,
+        gpus=gpus.not_hidden(gpus.find(name, total, free), os.environ),
+    )
+
+
+def usable_cores() -> int:
+    """Physical performance cores, within this process's affinity and its container's quota."""
+    if cores := limits.cores(read_system_file):
+        return cores.usable
+    return min(filter(None, (cpu.physical_cores(), limits.cpu_quota(read_system_file))))
+
+
+def _memory() -> tuple[int, int]:
+    import psutil
+
+    memory = psutil.virtual_memory()
+    container = limits.container_memory(read_system_file)
+    if container is None:
+        return memory.total, memory.available
+    return min(memory.total, container.limit), min(memory.available, container.available)

@@ -1,0 +1,81 @@
+"""GPUs that could run a model, whether or not their driver works."""
+
+import platform
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Literal
+
+from stoker.facts.hardware import Gpu
+from stoker.facts.units import GIB
+from stoker.hardware import nvidia
+from stoker.hardware.system_files import ReadFile, read_system_file
+
+_PCI_DEVICES = "sys/bus/pci/devices"
+# Servers' management adapters (ASPEED, Matrox) and virtual displays have other vendors.
+_VENDORS: dict[str, Literal["nvidia", "amd", "intel"]] = {
+    "0x10de": "nvidia",
+    "0x1002": "amd",
+    "0x8086": "intel",
+}
+_DISPLAY_AND_ACCELERATOR_CLASSES = ("0x03", "0x12")
+# Leaves out ATI's ES1000 management adapter (radeon) and Intel's NPU (intel_vpu).
+_COMPUTE_DRIVERS = {"amd": {"amdgpu"}, "intel": {"i915", "xe"}}
+_PASSED_TO_A_VIRTUAL_MACHINE = {"vfio-pci", "pci-stub"}
+_INTEL_INTEGRATED_ADDRESS = "0000:00:02."
+_AMD_INTEGRATED_MAX_BYTES = 2 * GIB
+HIDING_VARIABLES = {
+    "nvidia": ("CUDA_VISIBLE_DEVICES",),
+    "amd": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES"),
+    "intel": ("GGML_VK_VISIBLE_DEVICES",),
+}
+_NO_DEVICES = {"", "-1", "none", "nodevfiles"}
+
+
+def find(cpu_name: str, ram_total: int, ram_free: int) -> list[Gpu]:
+    if sys.platform == "darwin":
+        is_apple_silicon = platform.machine() == "arm64"
+        return [Gpu("apple", cpu_name, ram_total, ram_free)] if is_apple_silicon else []
+    if sys.platform == "win32":
+        from stoker.hardware.windows import display_adapters
+
+        cards = display_adapters()
+    else:
+        addresses = sorted(path.name for path in Path("/", _PCI_DEVICES).glob("*"))
+        cards = on_pci_bus(read_system_file, addresses)
+    driven = nvidia.query()
+    return driven + [card for card in cards if not (driven and card.vendor == "nvidia")]
+
+
+def on_pci_bus(read: ReadFile, addresses: Iterable[str]) -> list[Gpu]:
+    return [gpu for address in addresses if (gpu := _pci_gpu(read, address))]
+
+
+def _pci_gpu(read: ReadFile, address: str) -> Gpu | None:
+    def field(name: str) -> str:
+        return (read(f"{_PCI_DEVICES}/{address}/{name}") or "").strip()
+
+    if not field("class").startswith(_DISPLAY_AND_ACCELERATOR_CLASSES):
+        return None
+    vendor = _VENDORS.get(field("vendor"))
+    driver = field("uevent").partition("DRIVER=")[2].partition("\n")[0]
+    if vendor is None or driver in _PASSED_TO_A_VIRTUAL_MACHINE:
+        return None
+    if vendor == "nvidia":
+        return Gpu(vendor, f"NVIDIA GPU at {address}")
+    if driver not in _COMPUTE_DRIVERS[vendor]:
+        return None
+    if vendor == "intel":
+        integrated = address.startswith(_INTEL_INTEGRATED_ADDRESS)
+        return Gpu(vendor, f"Intel GPU at {address}", integrated=integrated)
+    total, used = (int(field(f"mem_info_vram_{name}") or 0) for name in ("total", "used"))
+    name = field("product_name") or f"AMD GPU at {address}"
+    return Gpu(vendor, name, total, total - used, integrated=total <= _AMD_INTEGRATED_MAX_BYTES)
+
+
+def not_hidden(gpus: Iterable[Gpu], environ: Mapping[str, str]) -> tuple[Gpu, ...]:
+    def is_hidden(gpu: Gpu) -> bool:
+        names = HIDING_VARIABLES.get(gpu.vendor, ())
+        return any(environ.get(name, "all").strip().lower() in _NO_DEVICES for name in names)
+
+    return tuple(gpu for gpu in gpus if not is_hidden(gpu))
