@@ -116,6 +116,9 @@ KEEP_ALIVE = Variable(_shared_with_ollama("KEEP_ALIVE"), 300.0, parse_duration, 
 LOAD_TIMEOUT = Variable(_shared_with_ollama("LOAD_TIMEOUT"), 300.0, parse_duration, _A_DURATION)
 MAX_LOADED_MODELS = Variable(_shared_with_ollama("MAX_LOADED_MODELS"), 0, _parse_count, _A_COUNT)
 MAX_QUEUE = Variable(_shared_with_ollama("MAX_QUEUE"), 512, _parse_count, _A_COUNT)
+NO_HISTORY = Variable(
+    _shared_with_ollama("NOHISTORY"), False, lambda text: text.lower() not in ("0", "false"), "1"
+)
 ORIGINS = Variable[tuple[str, ...]](_shared_with_ollama("ORIGINS"), (), _parse_list, "origins")
 
 
@@ -164,6 +167,7 @@ class Settings:
     load_timeout: float
     max_loaded_models: int
     max_queue: int
+    no_history: bool
     origins: tuple[str, ...]
 
 
@@ -180,5 +184,6 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         load_timeout=LOAD_TIMEOUT.read(environ) or math.inf,
         max_loaded_models=MAX_LOADED_MODELS.read(environ),
         max_queue=MAX_QUEUE.read(environ),
+        no_history=NO_HISTORY.read(environ),
         origins=ORIGINS.read(environ),
     )
