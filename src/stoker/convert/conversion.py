@@ -14,6 +14,7 @@ from stoker.convert.projector import projector_blueprint
 from stoker.convert.quantize import default_quantization, parse_quantization
 from stoker.convert.safetensors import read_checkpoint
 from stoker.convert.tensors import Blueprint, Checkpoint
+from stoker.convert.token_types import with_query_tokens
 from stoker.convert.tokenizer import tokenizer_metadata
 from stoker.convert.writer import GgufFile
 from stoker.errors import InputError, StokerError
@@ -69,8 +70,8 @@ def _blueprints(folder: Path) -> tuple[Blueprint, Blueprint | None]:
     checkpoint.check_all_taken()
     generation = read_optional_json(folder / GENERATION, Generation)
     tokenizer = tokenizer_metadata(folder, config, generation)
-    metadata = generation.sampling_metadata() | model.metadata | tokenizer
-    return replace(model, metadata=metadata), projector
+    model = replace(model, metadata=generation.sampling_metadata() | model.metadata | tokenizer)
+    return with_query_tokens(model) if config.family.task == "rerank" else model, projector
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
