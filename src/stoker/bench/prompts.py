@@ -1,0 +1,73 @@
+"""What the workloads ask. The same random generator gives the same prompt."""
+
+import string
+from dataclasses import dataclass
+from random import Random
+
+# Common words: one token each in the usual vocabularies.
+_WORDS = (
+    *("river", "market", "garden", "window", "engine", "letter", "winter", "bridge", "island"),
+    *("paper", "forest", "station", "coffee", "village", "number", "music", "table", "road"),
+    *("price", "weight", "order", "record", "level", "count", "score", "length", "light"),
+)
+_TOPICS = (
+    "the history of lighthouses",
+    "how bread is made",
+    "the life of a honey bee",
+    "the building of the first railways",
+    "why the seasons change",
+    "how rivers shape the land",
+    "the invention of printing",
+)
+_FUNCTION = '''\
+def total_{word}(items):
+    """Add up the {word} of every item."""
+    result = 0
+    for item in items:
+        result += item.{word}
+    return result
+'''
+# A little under the real count, so that the file is longer than the reply that copies it.
+_TOKENS_PER_FUNCTION = 36
+
+
+@dataclass(frozen=True)
+class Prompt:
+    system: str
+    user: str
+
+    @property
+    def fewest_tokens(self) -> int:
+        """A word is a token or more, so a server that read fewer skipped part of the prompt."""
+        return len(self.system.split()) + len(self.user.split())
+
+
+def _fresh(random: Random, text: str) -> Prompt:
+    """Opens with random letters, which no cache holds.
+
+    They go in a system message because templates put their own long one before a user's text.
+    """
+    return Prompt("".join(random.choices(string.ascii_lowercase, k=8)), text)
+
+
+def greeting(random: Random) -> Prompt:
+    return _fresh(random, "Say hello to me.")
+
+
+def essay(random: Random) -> Prompt:
+    return _fresh(random, f"Write a long, detailed essay about {random.choice(_TOPICS)}.")
+
+
+def edit(random: Random, reply_tokens: int) -> Prompt:
+    count = reply_tokens // _TOKENS_PER_FUNCTION + 1
+    source = "\n\n".join(_FUNCTION.format(word=random.choice(_WORDS)) for _ in range(count))
+    return _fresh(
+        random,
+        f"```python\n{source}```\n\nRename the variable `result` to `amount` in this file. "
+        "Reply with the whole file and nothing else.",
+    )
+
+
+def long_list(random: Random, words: int) -> Prompt:
+    listed = " ".join(random.choices(_WORDS, k=words))
+    return _fresh(random, f"{listed}\n\nWhich word is the most frequent?")

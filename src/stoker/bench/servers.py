@@ -1,0 +1,91 @@
+"""Starts a peer on a free loopback port, or connects to one that runs."""
+
+import asyncio
+import os
+import secrets
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass
+from typing import IO
+
+from stoker.bench.peers import Launch, Peer, Running
+from stoker.client.http import Client
+from stoker.errors import EngineError
+from stoker.facts.endpoint import Endpoint
+from stoker.processes import Child
+
+_LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.005
+_STOP_SECONDS = 10
+_QUOTED_LINES = 8
+
+
+@dataclass(frozen=True)
+class Server:
+    peer: Peer
+    client: Client
+    process_id: int | None
+    started: float
+    """On `time.perf_counter`."""
+
+
+@asynccontextmanager
+async def serving(peer: Peer, load_timeout: float) -> AsyncIterator[Server]:
+    if isinstance(peer, Running):
+        async with Client(peer.endpoint) as client:
+            yield Server(peer, client, None, time.perf_counter())
+        return
+    port, key = _free_port(), secrets.token_urlsafe()
+    command = (*peer.command, "--host", _LOOPBACK, "--port", str(port))
+    async with Client(Endpoint(f"http://{_LOOPBACK}:{port}", key)) as client:
+        with tempfile.TemporaryFile() as log:
+            started = time.perf_counter()
+            with closing(Child(command, output=log, env=_environment(peer, key))) as child:
+                try:
+                    if failure := await _wait_until_ready(client, child, started + load_timeout):
+                        raise EngineError(f"{peer.label} {failure}. It said:\n{_tail(log)}")
+                    yield Server(peer, client, child.process.pid, started)
+                finally:
+                    _stop(child)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((_LOOPBACK, 0))
+        port: int = probe.getsockname()[1]
+        return port
+
+
+def _environment(peer: Launch, key: str) -> dict[str, str]:
+    """Without llama-server's variables, the command in the report is all that was asked for."""
+    inherited = {
+        name: text for name, text in os.environ.items() if not name.startswith("LLAMA_ARG")
+    }
+    return {**inherited, **peer.variables, "LLAMA_API_KEY": key, "STOKER_API_KEY": key}
+
+
+async def _wait_until_ready(client: Client, child: Child, deadline: float) -> str | None:
+    """What went wrong, if anything did."""
+    while not ((health := await client.health(seconds=1)) and health.is_ready):
+        if (status := child.process.poll()) is not None:
+            return f"ended with status {status} before it was ready"
+        if time.perf_counter() > deadline:
+            return "was not ready within STOKER_LOAD_TIMEOUT"
+        await asyncio.sleep(_POLL_SECONDS)
+    return None
+
+
+def _stop(child: Child) -> None:
+    """Lets it stop its own engine, so that nothing is still dying during the next sample."""
+    child.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        child.process.wait(_STOP_SECONDS)
+
+
+def _tail(log: IO[bytes]) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 4096))
+    return "\n".join(log.read().decode(errors="replace").splitlines()[-_QUOTED_LINES:])

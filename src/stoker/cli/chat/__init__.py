@@ -1,0 +1,1 @@
+"""`stoker run`: from options and input to a reply on the screen."""

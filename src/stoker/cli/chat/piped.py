@@ -1,0 +1,67 @@
+"""Standard input, when it is not a terminal."""
+
+import contextlib
+import os
+import select
+import stat
+import sys
+from pathlib import Path
+
+from stoker.cli.terminal import show_note
+from stoker.errors import InputError
+from stoker.facts.reports import Note
+from stoker.facts.units import MIB, format_bytes
+from stoker.files import decode_text
+
+MAX_INPUT_BYTES = 16 * MIB
+_PATIENCE_SECONDS = 2
+
+
+def read_piped(*, optional: bool) -> str:
+    """With `optional`, a silent pipe that is no part of a pipeline is passed over."""
+    if _is_silent():
+        if optional and _left_open_by_caller():
+            text = "Standard input is open but silent, so it is left out. --stdin waits for it."
+            show_note(Note("input-skipped", text, "warning"))
+            return ""
+        show_note(Note("input-awaited", "Waiting for standard input. --no-stdin leaves it out."))
+    data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
+    if len(data) > MAX_INPUT_BYTES:
+        raise InputError(
+            f"Standard input is over the limit of {format_bytes(MAX_INPUT_BYTES)}. "
+            "Send the part that matters."
+        )
+    try:
+        return decode_text(data, "Standard input").strip("\n")
+    except InputError:
+        raise InputError(
+            "Standard input is not text. Convert it to UTF-8 text, or give an image with --image."
+        ) from None
+
+
+def _is_silent() -> bool:
+    """Windows cannot wait on a pipe with a time limit."""
+    return sys.platform != "win32" and not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]
+
+
+def _left_open_by_caller() -> bool:
+    """In `slow | stoker run` the writer is a sibling, and worth waiting for.
+
+    ssh, editors and CI runners hold the writing end themselves, and often never close it.
+    """
+    import psutil
+
+    status = os.fstat(sys.stdin.fileno())
+    if stat.S_ISSOCK(status.st_mode):
+        return True
+    return any(_writes_to(parent.pid, status) for parent in psutil.Process().parents())
+
+
+def _writes_to(process_id: int, pipe: os.stat_result) -> bool:
+    with contextlib.suppress(OSError):
+        for link in Path(f"/proc/{process_id}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                is_same = str(link.readlink()) == f"pipe:[{pipe.st_ino}]"
+                if is_same and link.lstat().st_mode & stat.S_IWUSR:
+                    return True
+    return False

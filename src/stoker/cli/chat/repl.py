@@ -1,0 +1,117 @@
+"""The chat in a terminal."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterable
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.history import History
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+
+from stoker.cli.chat.commands import is_command, run_command, unquoted
+from stoker.cli.chat.options import typed_text
+from stoker.cli.chat.session import Session
+from stoker.cli.terminal import show_error, show_note, show_status
+from stoker.client.records import ChatRecords
+from stoker.client.wire import ContextFullError
+from stoker.errors import StokerError
+from stoker.facts.reports import Note
+
+_MORE_ROOM = "Make room with `/set parameter num_ctx N`, or start afresh with /clear."
+_OPENING_QUOTES = re.compile(r'\s*(?:/set\s+system\s+)?"""', re.IGNORECASE)
+_RECALLED_CHARACTERS = 400
+
+
+class _LineDroppedError(Exception):
+    """Ctrl-C at the prompt. KeyboardInterrupt itself would break out of the event loop."""
+
+
+class _RecordedHistory(History):
+    def __init__(self, records: ChatRecords) -> None:
+        super().__init__()
+        self._records = records
+        try:
+            self._earlier = records.inputs()
+        except (StokerError, OSError) as error:
+            self._earlier = []
+            show_note(Note("inputs-unreadable", str(error), "warning"))
+
+    def load_history_strings(self) -> Iterable[str]:
+        return reversed(self._earlier)
+
+    def store_string(self, string: str) -> None:
+        # The same fault is reported when the history is loaded, or the chat is saved.
+        with contextlib.suppress(StokerError, OSError):
+            self._records.add_input(typed_text(string))
+
+
+def is_unfinished(text: str) -> bool:
+    opening = _OPENING_QUOTES.match(text)
+    return opening is not None and not text[opening.end() :].rstrip().endswith('"""')
+
+
+def _key_bindings() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    def send_or_continue(event: KeyPressEvent) -> None:
+        if is_unfinished(event.current_buffer.text):
+            event.current_buffer.insert_text("\n")
+        else:
+            event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    return keys
+
+
+def converse(session: Session) -> None:
+    prompt: PromptSession[str] = PromptSession(
+        ">>> ",
+        multiline=True,
+        prompt_continuation="... ",
+        placeholder=[("fg:ansibrightblack", "Send a message (/? for help)")],
+        history=_RecordedHistory(session.records),
+        key_bindings=_key_bindings(),
+        output=create_output(sys.stderr),
+        enable_suspend=True,
+        interrupt_exception=_LineDroppedError,
+    )
+    _recall(session)
+    while True:
+        try:
+            line = session.runner.run(prompt.prompt_async(handle_sigint=False))
+            _take(session, typed_text(line).strip())
+        except EOFError:
+            return
+        except _LineDroppedError:
+            if not prompt.default_buffer.text:
+                show_status("Use Ctrl-D or /bye to leave.")
+        except KeyboardInterrupt:
+            show_status("\nStopped.\n")
+        except ContextFullError as error:
+            show_error(f"{error} The chat is kept, and Up recalls your message. {_MORE_ROOM}")
+        except StokerError as error:
+            show_error(str(error))
+
+
+def _take(session: Session, line: str) -> None:
+    if is_command(line):
+        run_command(session, line)
+    elif (text := unquoted(line)).strip():
+        session.answer(session.question(text), _MORE_ROOM)
+        show_status("")
+
+
+def _recall(session: Session) -> None:
+    """Shows where a resumed chat left off."""
+    if messages := session.chat.messages:
+        show_status(f"Continuing with {session.chat.model} after {len(messages) // 2} turn(s):")
+        for mark, message in zip((">>> ", ""), messages[-2:], strict=False):
+            cut = "..." if len(message.text) > _RECALLED_CHARACTERS else ""
+            show_status(f"{mark}{cut}{message.text[-_RECALLED_CHARACTERS:]}")
+        show_status("")

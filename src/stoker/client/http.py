@@ -1,0 +1,187 @@
+"""Requests to a server that speaks llama-server's OpenAI dialect."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Self, TypeVar
+
+import aiohttp
+import msgspec
+
+from stoker.client.wire import (
+    EventSplitter,
+    ServerError,
+    Timings,
+    Usage,
+    parse_chunk,
+    parse_refusal,
+)
+from stoker.errors import InputError
+from stoker.facts.endpoint import Endpoint
+from stoker.facts.reports import Note
+
+Body = TypeVar("Body")
+OnText = Callable[[str, bool], None]
+"""Takes a piece of the reply, and whether it is thinking."""
+
+_CONNECT_SECONDS = 10
+_MAX_REFUSAL_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: str
+    usage: Usage | None
+    timings: Timings | None
+
+
+@dataclass(frozen=True)
+class Health:
+    is_stoker: bool
+    is_ready: bool
+
+
+class ServedModel(msgspec.Struct):
+    id: str
+    aliases: list[str] = []
+    capabilities: list[str] = []
+
+
+class _Models(msgspec.Struct):
+    data: list[ServedModel] | None = None
+
+
+class _Notes(msgspec.Struct):
+    notes: list[Note]
+
+
+class _Vector(msgspec.Struct):
+    embedding: list[float]
+
+
+class _Vectors(msgspec.Struct):
+    data: tuple[_Vector]
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.url = endpoint.url
+        key = endpoint.api_key
+        if key and not key.isprintable():
+            raise InputError("The API key holds a line break or a control character. Remove it.")
+        self._headers = {"Content-Type": "application/json"}
+        if key:
+            self._headers["Authorization"] = f"Bearer {key}"
+
+    async def __aenter__(self) -> Self:
+        # No read limit: a long prompt is silent for minutes. No reuse: llama-server closes idle
+        # connections sooner than aiohttp expects.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(force_close=True, limit=0),
+            timeout=aiohttp.ClientTimeout(total=None, connect=_CONNECT_SECONDS),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def health(self, seconds: float) -> Health | None:
+        """None when nothing answers in time. Sends no key, as anything may hold the address."""
+        try:
+            async with self._session.get(
+                f"{self.url}/health", timeout=aiohttp.ClientTimeout(seconds), allow_redirects=False
+            ) as response:
+                is_stoker = response.headers.get("Server", "").startswith("stoker/")
+                return Health(is_stoker, response.status == HTTPStatus.OK)
+        except (aiohttp.ClientError, TimeoutError, UnicodeError):
+            return None
+
+    async def models(self) -> list[ServedModel]:
+        return (await self._fetch(_Models, "/v1/models")).data or []
+
+    async def notes(self, model: str) -> list[Note]:
+        return (await self._fetch(_Notes, "/stoker/notes", query={"model": model})).notes
+
+    async def embed(self, model: str, text: str) -> list[float]:
+        vectors = await self._fetch(_Vectors, "/v1/embeddings", {"model": model, "input": text})
+        return vectors.data[0].embedding
+
+    async def chat(self, request: Mapping[str, object], on_text: OnText) -> Ending:
+        """Streams one reply. Cancelling closes the connection, which stops the generation."""
+        body = {**request, "stream": True, "stream_options": {"include_usage": True}}
+        reason, usage, timings = None, None, None
+        async with self._request("/v1/chat/completions", body) as response:
+            events = EventSplitter()
+            async for received in response.content.iter_any():
+                for data in events.feed(received):
+                    if data == b"[DONE]":
+                        return self._ending(reason, usage, timings)
+                    chunk = parse_chunk(data)
+                    usage, timings = chunk.usage or usage, chunk.timings or timings
+                    for choice in chunk.choices or ():
+                        reason = choice.finish_reason or reason
+                        if thinking := choice.delta.reasoning_content or choice.delta.reasoning:
+                            on_text(thinking, True)
+                        if choice.delta.content:
+                            on_text(choice.delta.content, False)
+        raise self._cut_short()
+
+    def _ending(self, reason: str | None, usage: Usage | None, timings: Timings | None) -> Ending:
+        if reason is None:
+            raise self._cut_short()
+        return Ending(reason, usage, timings)
+
+    def _cut_short(self) -> ServerError:
+        return ServerError(
+            f"The reply from {self.url} broke off before its end. "
+            "See the server's log, and try again."
+        )
+
+    async def _fetch(
+        self,
+        kind: type[Body],
+        path: str,
+        body: object = None,
+        query: Mapping[str, str] | None = None,
+    ) -> Body:
+        async with self._request(path, body, query) as response:
+            data = await response.read()
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ServerError(
+                f"{self.url}{path} did not answer as a model server does ({error}). "
+                "Check the address."
+            ) from error
+
+    @asynccontextmanager
+    async def _request(
+        self, path: str, body: object, query: Mapping[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                params=query,
+                data=None if body is None else aiohttp.BytesPayload(msgspec.json.encode(body)),
+                headers=self._headers,
+                allow_redirects=False,
+            ) as response:
+                if response.status != HTTPStatus.OK:
+                    raise parse_refusal(response.status, await _start_of(response))
+                yield response
+        except aiohttp.ClientPayloadError as error:
+            raise self._cut_short() from error
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerError(
+                f"No answer from {self.url} ({error or 'timed out'}). "
+                "Check that the server is running."
+            ) from error
+
+
+async def _start_of(response: aiohttp.ClientResponse) -> bytes:
+    data = b""
+    while more := await response.content.read(_MAX_REFUSAL_BYTES - len(data)):
+        data += more
+    return data

@@ -1,0 +1,38 @@
+"""The forms of MODEL, as far as a client must tell them apart."""
+
+import os
+from pathlib import Path
+
+from stoker.errors import InputError, StokerError
+from stoker.store import Store
+from stoker.store.names import parse_name
+
+
+def is_path(reference: str) -> bool:
+    return Path(reference).is_absolute()
+
+
+def is_stored(reference: str, store: Store) -> bool:
+    try:
+        store.find(reference)
+    except StokerError:
+        return False
+    return True
+
+
+def anchored(reference: str, store: Store) -> str:
+    """The same model from any working folder. A stored name outranks a file of that name."""
+    path = os.path.expanduser(reference)  # noqa: PTH111 - it leaves an unknown ~user be
+    if not is_stored(reference, store) and (os.path.lexists(path) or path.startswith(".")):
+        return str(Path(path).absolute())
+    return path
+
+
+def canonical(reference: str) -> str:
+    """Equal for two spellings of one model: `Chat` and `chat:latest`."""
+    if is_path(reference):
+        return reference
+    try:
+        return str(parse_name(reference)).lower()
+    except InputError:
+        return reference

@@ -1,0 +1,133 @@
+"""What a server sends on the OpenAI chat route: server-sent events, chunks and errors."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from stoker.errors import StokerError
+from stoker.facts.units import MIB, format_bytes
+
+MAX_EVENT_BYTES = 8 * MIB
+_MAX_QUOTED = 300
+
+
+class ServerError(StokerError):
+    """The server refused a request, or broke off its reply."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ContextFullError(ServerError):
+    """The prompt is longer than the model's context."""
+
+
+class Delta(msgspec.Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    """Ollama's name for `reasoning_content`."""
+
+
+class Choice(msgspec.Struct):
+    delta: Delta = msgspec.field(default_factory=Delta)
+    finish_reason: str | None = None
+
+
+class PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    prompt_tokens_details: PromptDetails | None = None
+
+
+class Timings(msgspec.Struct):
+    """llama-server's own clock. `prompt_n` leaves out the `cache_n` tokens that it reused."""
+
+    cache_n: int = 0
+    prompt_n: int = 0
+    prompt_ms: float = 0
+    prompt_per_second: float | None = None
+    predicted_n: int = 0
+    predicted_ms: float = 0
+    predicted_per_second: float | None = None
+
+
+class Fault(msgspec.Struct):
+    message: str = ""
+    type: str | None = None
+    n_prompt_tokens: int = 0
+    n_ctx: int = 0
+
+
+class Chunk(msgspec.Struct):
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    timings: Timings | None = None
+    error: Fault | str | None = None
+
+
+class EventSplitter:
+    """The data of each event, however the network cuts the bytes."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data = bytearray()
+
+    def feed(self, received: bytes) -> Iterator[bytes]:
+        *ends, rest = received.split(b"\n")
+        for end in ends:
+            line = bytes(self._line + end).removesuffix(b"\r")
+            self._line.clear()
+            if line.startswith(b"data:"):
+                self._data += line[len(b"data:") :].removeprefix(b" ") + b"\n"
+            elif not line and self._data:
+                yield bytes(self._data[:-1])
+                self._data.clear()
+        self._line += rest
+        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
+            raise ServerError(
+                f"The server sent an event of over {format_bytes(MAX_EVENT_BYTES)}. "
+                "Check that the address is that of a model server."
+            )
+
+
+def parse_chunk(data: bytes) -> Chunk:
+    try:
+        chunk = msgspec.json.decode(data, type=Chunk)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ServerError(
+            f"The server sent an event that is not a chat chunk ({error}). "
+            "Check that the address is that of a model server."
+        ) from error
+    if chunk.error is not None:
+        raise _as_error(chunk.error, None)
+    return chunk
+
+
+def parse_refusal(status: int, body: bytes) -> ServerError:
+    try:
+        fault = msgspec.json.decode(body, type=Chunk).error
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        fault = None
+    quoted = " ".join(body[:_MAX_QUOTED].decode(errors="replace").split())
+    return _as_error(fault or f"The server answered {status}: {quoted or 'no reason'}", status)
+
+
+def _as_error(fault: Fault | str, status: int | None) -> ServerError:
+    if isinstance(fault, str):
+        return ServerError(fault, status)
+    if fault.type == "exceed_context_size_error":
+        if not (fault.n_prompt_tokens and fault.n_ctx):
+            return ContextFullError(f"{fault.message.rstrip('.')}.", status)
+        return ContextFullError(
+            f"This takes {fault.n_prompt_tokens} tokens, and the context holds {fault.n_ctx}.",
+            status,
+        )
+    return ServerError(
+        fault.message or "The server failed and gave no reason. See its log.", status
+    )

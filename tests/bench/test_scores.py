@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import pytest
+
+from stoker.bench.results import Sample, compare, fairness_notes
+from stoker.bench.timing import Timed
+from stoker.bench.workloads import choose_workloads
+
+REQUEST = Timed(
+    sent=10,
+    first_token=12,
+    finished=17,
+    prompt_tokens=100,
+    cached_tokens=3,
+    reply_tokens=51,
+    read_whole_prompt=True,
+)
+
+
+def workload(name):
+    return choose_workloads([name])[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "began", "requests", "expected"),
+    [
+        ("prose", 10, [REQUEST], 10),
+        ("prefill", 10, [REQUEST], 50),
+        ("4-clients", 10, [REQUEST, replace(REQUEST, finished=20, reply_tokens=9)], 6),
+        ("first-token", 10, [REQUEST], 2000),
+        ("cold-start", 7, [REQUEST], 5000),
+    ],
+)
+def test_scores(name, began, requests, expected):
+    assert workload(name).score(began, requests) == expected
+
+
+def samples(*values, **changes):
+    return [Sample(value, [replace(REQUEST, **changes)]) for value in values]
+
+
+def test_rates_are_divided_and_times_subtracted_with_stoker_first():
+    taken = {"stoker": samples(20, 40), "peer": samples(10, 20)}
+    assert compare(workload("prose"), taken).series[1].ratio.value == pytest.approx(2)
+    assert compare(workload("cold-start"), taken).series[1].difference.value == 15
+
+
+@pytest.mark.parametrize(
+    ("changes", "codes"),
+    [
+        ({}, []),
+        ({"read_whole_prompt": False}, ["prompt-skipped"]),
+        ({"prompt_tokens": 90}, ["prompt-differs"]),
+        ({"reply_tokens": 20}, ["reply-differs"]),
+    ],
+)
+def test_unequal_work_is_noted(changes, codes):
+    result = compare(workload("edit"), {"stoker": samples(1, 2), "peer": samples(1, 2, **changes)})
+    assert [note.code for note in fairness_notes([result])] == codes

@@ -1,0 +1,43 @@
+import math
+import random
+from dataclasses import astuple
+
+import pytest
+
+from stoker.bench.statistics import paired_difference, paired_ratio, t_critical
+
+
+@pytest.mark.parametrize(
+    ("freedom", "tabulated"),
+    [(1, 12.706), (2, 4.303), (3, 3.182), (4, 2.776), (9, 2.262), (30, 2.042), (1000, 1.962)],
+)
+def test_t_matches_the_tables(freedom, tabulated):
+    assert t_critical(freedom) == pytest.approx(tabulated, abs=5e-4)
+
+
+def test_a_difference_with_its_interval():
+    # Differences 1 to 5: mean 3, standard error sqrt(0.5).
+    estimate = paired_difference([11, 22, 33, 44, 55], [10, 20, 30, 40, 50])
+    assert astuple(estimate) == pytest.approx((3, 1.0368, 4.9632), abs=1e-4)
+
+
+def test_a_ratio_is_geometric():
+    # Ratios 1, 2 and 4: in log2, mean 1 and standard error 1 / sqrt(3).
+    factor = 2 ** (4.30265 / math.sqrt(3))
+    estimate = paired_ratio([5, 20, 400], [5, 10, 100])
+    assert astuple(estimate) == pytest.approx((2, 2 / factor, 2 * factor), rel=1e-5)
+
+
+def test_pairing_cancels_noise_that_both_sides_share():
+    assert astuple(paired_ratio([9, 90, 45], [10, 100, 50])) == pytest.approx((0.9, 0.9, 0.9))
+
+
+def test_the_interval_holds_the_true_ratio_95_times_in_100():
+    noise = random.Random(0)
+
+    def covers():
+        ours, theirs = ([rate * noise.lognormvariate(0, 0.2) for _ in range(5)] for rate in (9, 10))
+        estimate = paired_ratio(ours, theirs)
+        return estimate.low < 0.9 < estimate.high
+
+    assert sum(covers() for _ in range(2000)) / 2000 == pytest.approx(0.95, abs=0.015)

@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from stoker.client import records
+from stoker.client.chat import Chat, Message
+from stoker.client.records import ChatRecords
+from stoker.errors import InputError, StokerError
+from stoker.settings import load_settings
+
+
+def opened(recording=True):
+    return ChatRecords(load_settings().paths, recording=recording)
+
+
+def chat_about(text, model="chat"):
+    return Chat(model, messages=[Message("user", text, ("data:,",)), Message("assistant", "Yes")])
+
+
+def test_a_chat_comes_back_whole_and_is_private(home):
+    chat = chat_about("é")
+    chat.set_parameter("num_ctx", ["512"])
+    chat.set_parameter("Temperature", ["0.5"])
+    chat.set_parameter("stop", ["a", "b c"])
+    opened().save(chat)
+    assert opened().resume(None) == chat
+    assert (chat.context_size, chat.parameters) == (512, {"temperature": 0.5, "stop": ["a", "b c"]})
+    (file,) = (home / "chats").iterdir()
+    assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+
+def test_the_last_chat_is_found_by_model_under_any_spelling():
+    for text, model in (("1", "chat"), ("2", "chat:latest"), ("3", "other")):
+        opened().save(chat_about(text, model))
+    assert opened().resume(None).messages[0].text == "3"
+    assert opened().resume("CHAT").messages[0].text == "2"
+    assert opened().resume("absent") is None
+
+
+def test_the_last_saved_wins_when_the_clock_goes_back(monkeypatch):
+    opened().save(chat_about("first"))
+    monkeypatch.setattr(records.time, "time_ns", lambda: 5)
+    opened().save(chat_about("second"))
+    assert opened().resume(None).messages[0].text == "second"
+
+
+def test_two_processes_that_resume_one_chat_both_keep_their_turns(home):
+    opened().save(chat_about("start"))
+    resumed = [(each, each.resume(None)) for each in (opened(), opened())]
+    for (each, chat), text in zip(resumed, "ab", strict=True):
+        chat.messages.append(Message("user", text))
+        each.save(chat)
+    saved = [json.loads(file.read_text()) for file in sorted((home / "chats").iterdir())]
+    assert [chat["messages"][-1]["text"] for chat in saved] == ["a", "b"]
+
+
+def test_only_the_newest_chats_are_kept(home, monkeypatch):
+    monkeypatch.setattr(records, "KEPT_CHATS", 3)
+    for model in "abcde":
+        opened().save(chat_about("hi", model))
+    assert [model for model in "abcde" if opened().has_chat_with(model)] == ["c", "d", "e"]
+
+
+def test_nothing_is_written_when_not_recording(home):
+    silent = opened(recording=False)
+    silent.save(chat_about("secret"))
+    silent.add_input("secret")
+    assert not home.exists()
+
+
+@pytest.mark.parametrize(("content", "message"), [("{", "damaged"), ('{"format": 99}', "Upgrade")])
+def test_an_unreadable_record_is_named(home, content, message):
+    opened().save(chat_about("hi"))
+    next((home / "chats").iterdir()).write_text(content)
+    with pytest.raises(StokerError, match=message):
+        opened().resume(None)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("temprature", "1", "Did you mean temperature"),
+        ("top_p", "40", "from 0 to 1"),
+        ("temperature", "nan", "a number"),
+        ("seed", "1.5", "a whole number"),
+        ("num_ctx", "-4", "from 0"),
+    ],
+)
+def test_a_bad_parameter_is_refused(name, value, message):
+    with pytest.raises(InputError, match=message):
+        Chat("chat").set_parameter(name, [value])

@@ -1,0 +1,142 @@
+"""`stoker run` against a scripted server: what it sends, and replies that small models never give."""
+
+import contextlib
+import itertools
+import os
+import shlex
+import subprocess
+
+import pytest
+from PIL import Image
+
+from stoker.cli.chat.piped import MAX_INPUT_BYTES
+from tests.support.chatting import ending, piece, scripted_server
+from tests.support.commands import STOKER, stoker
+
+RUN = [*STOKER, "run", "scripted"]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with scripted_server() as running:
+        monkeypatch.setenv("STOKER_HOST", running.url)
+        yield running
+
+
+def contents(server):
+    return [message["content"] for message in server.requests[-1]["messages"]]
+
+
+def test_output_holds_only_the_answer(server):
+    thinking = piece("Let me see.", "reasoning_content")
+    server.reply = [thinking, piece("\x1b["), piece("31mRed"), piece("\x1b[0m é"), ending()]
+    result = stoker("run", "scripted", "--think", "Why?", env={"PYTHONIOENCODING": "ascii"})
+    assert result.stdout == "Red é\n"
+    assert "Let me see." in result.stderr
+    assert "\x1b" not in result.stderr
+    assert contents(server) == ["Why?"]
+    assert server.requests[-1]["chat_template_kwargs"] == {"enable_thinking": True}
+    assert stoker("run", "scripted", "--hidethinking", "Why?").stderr == ""
+
+
+def test_a_reply_that_breaks_off_is_an_error(server):
+    server.reply = [piece("Half")]
+    result = stoker("run", "scripted", "Hi", status=1)
+    assert (result.stdout, "broke off" in result.stderr) == ("Half\n", True)
+
+
+def test_a_closed_pipe_ends_quietly(server):
+    server.reply = itertools.repeat(piece("line\n"), 100_000)
+    command = f"{shlex.join(RUN)} Hi </dev/null | head -1"
+    result = subprocess.run(command, shell=True, capture_output=True, timeout=60)
+    assert (result.stdout, result.stderr) == (b"line\n", b"")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_piped_text_is_read_however_it_was_saved(server, encoding):
+    data = "café\r\n  two\r\n".encode(encoding)
+    subprocess.run([*RUN, "Sum", "up."], input=data, check=True, timeout=60)
+    assert contents(server) == ["café\n  two\n\nSum up."]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"not text"),
+        (b"a" * (MAX_INPUT_BYTES + 1), b"limit of 16.0 MiB"),
+        (b" \n", b"nothing to answer"),
+    ],
+    ids=["binary", "huge", "blank"],
+)
+def test_unusable_input_is_refused(server, data, message):
+    result = subprocess.run(RUN, input=data, capture_output=True, timeout=60)
+    assert (result.returncode, message in result.stderr, server.requests) == (2, True, [])
+
+
+@contextlib.contextmanager
+def with_silent_input(*options):
+    with subprocess.Popen(
+        [*RUN, "Hi", *options], stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        yield process
+
+
+@pytest.mark.skipif(not os.access("/proc/self/fd", os.R_OK), reason="needs /proc")
+def test_input_that_the_caller_only_left_open_is_not_waited_for(server):
+    with with_silent_input() as process:
+        assert process.wait(60) == 0
+        assert "open but silent" in process.stderr.read()
+    with with_silent_input("--stdin") as process:
+        assert "Waiting for standard input" in process.stderr.readline()
+        process.communicate("late")
+    assert contents(server) == ["late\n\nHi"]
+
+
+def test_a_slow_pipeline_is_waited_for(server, tmp_path):
+    writer = "for i in $(seq 600); do grep -qs Waiting log && break; sleep 0.1; done; echo late"
+    command = f"({writer}) | {shlex.join(RUN)} Hi 2>log"
+    subprocess.run(command, shell=True, cwd=tmp_path, check=True, timeout=90)
+    assert contents(server) == ["late\n\nHi"]
+
+
+def test_a_path_in_piped_text_opens_no_file(server, tmp_path):
+    Image.new("RGB", (2, 2)).save(image := tmp_path / "private.png")
+    stoker("run", "scripted", input=f"Describe {image}")
+    assert contents(server) == [f"Describe {image}"]
+
+
+def test_continue_brings_back_messages_images_and_settings(server, tmp_path):
+    Image.new("RGB", (2, 2)).save(image := tmp_path / "a.png")
+    settings = ("--system", "Be kind.", "--seed", "7", "--temperature", "0", "--format", "json")
+    stoker("run", "scripted", "One", "--image", image, "--think=low", *settings)
+    image.unlink()
+    stoker("run", "scripted", "Aside", "--no-history")
+    stoker("run", "scripted", "Aside", env={"OLLAMA_NOHISTORY": "1"})
+    stoker("run", "--continue", "Two", "words")
+    stoker("run", "--continue", "scripted", "Three", "--seed", "8")
+    first, last = server.requests[0], server.requests[-1]
+    assert contents(server)[2:] == ["Fine.", "Two words", "Fine.", "Three"]
+    assert last["messages"][:2] == first["messages"]
+    assert first["messages"][1]["content"][0]["image_url"]["url"].startswith("data:image/png")
+    assert (first["temperature"], first["seed"], first["reasoning_effort"]) == (0, 7, "low")
+    assert {**last, "messages": None} == {**first, "seed": 8, "messages": None}
+
+
+def test_host_and_port_win_over_the_variable(server):
+    address = ("--host", "127.0.0.1", "--port", server.server_port)
+    result = stoker("run", "scripted", "Hi", *address, env={"STOKER_HOST": "127.0.0.2:0"})
+    assert result.stdout == "Fine.\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ((), 2, "Name a MODEL"),
+        (("--continue", "Hi"), 1, "no chat to continue"),
+        (("scripted", "Hi", "--temperature", "warm"), 2, "cannot be 'warm'"),
+        (("scripted", "Hi", "--format", "yaml"), 2, "Give json, text or a JSON schema"),
+        (("scripted", "Hi", "--image", "absent.png"), 2, "Cannot read absent.png"),
+    ],
+)
+def test_wrong_usage(arguments, status, message):
+    assert message in stoker("run", *arguments, status=status).stderr

@@ -1,0 +1,68 @@
+import asyncio
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker.client.http import Client
+from stoker.client.wire import MAX_EVENT_BYTES, ContextFullError, EventSplitter, ServerError
+from stoker.facts.endpoint import Endpoint
+from tests.support.chatting import DONE, ending, event, piece, scripted_server
+
+STREAM = ': ping\n\ndata: {"a": "é"}\r\n\r\nevent: x\ndata:one\ndata: two\n\ndata: torn'.encode()
+
+
+@given(st.lists(st.integers(0, len(STREAM))))
+def test_events_are_the_same_wherever_the_bytes_are_cut(cuts):
+    bounds = [0, *sorted(cuts), len(STREAM)]
+    splitter = EventSplitter()
+    parts = [STREAM[start:end] for start, end in pairwise(bounds)]
+    events = [data for part in parts for data in splitter.feed(part)]
+    assert events == ['{"a": "é"}'.encode(), b"one\ntwo"]
+
+
+def test_an_endless_line_is_refused():
+    with pytest.raises(ServerError, match="event of over"):
+        list(EventSplitter().feed(b"x" * (MAX_EVENT_BYTES + 1)))
+
+
+def chat(reply, status=200):
+    async def ask(url):
+        pieces = []
+        async with Client(Endpoint(url)) as client:
+            return await client.chat({}, lambda *piece: pieces.append(piece)), pieces
+
+    with scripted_server(reply, status=status) as server:
+        return asyncio.run(ask(server.url))
+
+
+def test_thinking_is_told_from_the_answer_under_both_of_its_names():
+    thinking = [piece("a", "reasoning_content"), piece("b", "reasoning")]
+    end, pieces = chat([*thinking, piece(None), piece("c"), ending("length", completion_tokens=3)])
+    assert pieces == [("a", True), ("b", True), ("c", False)]
+    assert (end.reason, end.usage.completion_tokens) == ("length", 3)
+
+
+@pytest.mark.parametrize(
+    ("reply", "status", "message"),
+    [
+        ([piece("a")], 200, "broke off"),
+        ([piece("a"), DONE], 200, "broke off"),
+        ([piece("a"), ending().removesuffix(DONE)], 200, "broke off"),
+        ([piece("a"), event(error={"message": "out of memory"})], 200, "out of memory"),
+        ([b"data: <html>\n\n"], 200, "not a chat chunk"),
+        ([b'{"error": "no such model"}'], 404, "no such model"),
+        ([b"<h1>Bad\n gateway</h1>"], 502, "502: <h1>Bad gateway"),
+        ([b"\xff" * 200_000], 500, "answered 500"),
+    ],
+)
+def test_anything_but_a_whole_reply_is_an_error(reply, status, message):
+    with pytest.raises(ServerError, match=message):
+        chat(reply, status)
+
+
+def test_a_full_context_has_its_own_error():
+    refusal = b'{"error": {"type": "exceed_context_size_error", "n_prompt_tokens": 9, "n_ctx": 8}}'
+    with pytest.raises(ContextFullError, match="takes 9 tokens, and the context holds 8"):
+        chat([refusal], 400)

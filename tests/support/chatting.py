@@ -1,0 +1,135 @@
+"""A scripted server for replies that no small model gives, and a real terminal to type into."""
+
+import contextlib
+import fcntl
+import json
+import os
+import pty
+import re
+import select
+import struct
+import subprocess
+import termios
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.commands import STOKER
+
+DONE = b"data: [DONE]\n\n"
+
+
+def event(**chunk):
+    return f"data: {json.dumps(chunk)}\n\n".encode()
+
+
+def piece(text, field="content"):
+    return event(choices=[{"delta": {field: text}}])
+
+
+def ending(reason="stop", **usage):
+    counts = event(choices=[], usage=usage) if usage else b""
+    return event(choices=[{"delta": {}, "finish_reason": reason}]) + counts + DONE
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def version_string(self):
+        return self.server.signature
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.server.keys.append(self.headers["Authorization"])
+        model = {"id": "scripted", "kind": "generation"}
+        everything = {"data": [model], "notes": [], "modalities": {"vision": True}}
+        self._send(200, [json.dumps(everything).encode()])
+
+    def do_POST(self):
+        self.server.keys.append(self.headers["Authorization"])
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        reply = self.server.reply
+        self._send(self.server.status, reply(request) if callable(reply) else reply)
+
+    def _send(self, status, parts):
+        self.send_response(status)
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            for part in parts:
+                self.wfile.write(part)
+
+
+@contextlib.contextmanager
+def scripted_server(reply=None, *, status=200, signature="stoker/0.0.0"):
+    """Serves the model `scripted`. `reply` is a list of bytes, or makes one from the request."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.reply = reply or [piece("Fine."), ending()]
+        server.status, server.signature = status, signature
+        server.requests, server.keys = [], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+class Terminal:
+    """`stoker` on a pseudo-terminal that controls it, so that Ctrl-C is a real signal."""
+
+    def __init__(self, *args, env=None, stdout=None):
+        self._master, slave = pty.openpty()
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", 50, 400, 0, 0))
+        self._unread = b""
+        self.process = subprocess.Popen(
+            [*STOKER, *map(str, args)],
+            env={**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", **(env or {})},
+            stdin=slave,
+            stdout=stdout or slave,
+            stderr=slave,
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        )
+        os.close(slave)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._master)
+
+    def type(self, keys):
+        os.write(self._master, keys.encode())
+
+    def expect(self, pattern, seconds=120):
+        """Reads up to the pattern, and returns all that was read."""
+        deadline = time.monotonic() + seconds
+        while not (found := re.search(pattern.encode(), self._unread)):
+            waiting = max(0, deadline - time.monotonic())
+            assert select.select([self._master], [], [], waiting)[0], self._unread
+            try:
+                received = os.read(self._master, 65536)
+            except OSError:
+                received = b""
+            assert received, self._unread
+            self._unread += received
+        read, self._unread = self._unread[: found.end()], self._unread[found.end() :]
+        assert b"Traceback" not in read, read
+        return read.decode(errors="replace")
+
+    def prompt(self):
+        return self.expect("Send a message")
+
+    def say(self, keys):
+        """Types at the prompt, and returns what was shown before the next one."""
+        self.type(f"{keys}\r")
+        self.expect(r"\x1b\[\?2004l")  # prompt_toolkit ends bracketed paste as a prompt closes.
+        return self.prompt()
+
+    def leave(self, keys="/bye\r"):
+        self.type(keys)
+        self.expect(r"\x1b\[\?2004l")
+        assert self.process.wait(60) == 0
