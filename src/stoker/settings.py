@@ -29,6 +29,11 @@ class Address:
     scheme: str = "http"
 
     @property
+    def is_socket(self) -> bool:
+        """As in llama-server, such a host is the path of a Unix socket."""
+        return self.host.endswith(".sock")
+
+    @property
     def url(self) -> str:
         """Where a client on this machine connects."""
         host = {"0.0.0.0": DEFAULT_HOST, "::": "::1"}.get(self.host, self.host)

@@ -1,0 +1,99 @@
+"""Who may call: API keys, browser origins, and the Host check against DNS rebinding."""
+
+import fnmatch
+import hmac
+import ipaddress
+import socket
+from dataclasses import dataclass
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from stoker.api.errors import ApiError
+
+PUBLIC_ROUTE = "public"
+"""Routes whose name starts with this need no key."""
+_LOCAL_ORIGINS = (
+    *(
+        f"{scheme}://{host}{port}"
+        for scheme in ("http", "https")
+        for host in ("localhost", "127.0.0.1", "0.0.0.0", "[::1]")
+        for port in ("", ":*")
+    ),
+    *(f"{scheme}://*" for scheme in ("app", "file", "tauri", "vscode-webview", "vscode-file")),
+)
+_LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
+
+
+@dataclass(frozen=True)
+class Access:
+    api_keys: tuple[str, ...] = ()
+    origins: tuple[str, ...] = ()
+    """Allowed besides the local ones; `*` is a wildcard."""
+    checks_host: bool = True
+
+    def allows_origin(self, origin: str) -> bool:
+        patterns = (p.lower().replace("[", "[[]") for p in (*_LOCAL_ORIGINS, *self.origins))
+        return any(fnmatch.fnmatchcase(origin.lower(), p.removesuffix("/")) for p in patterns)
+
+    def accepts_key(self, request: web.Request) -> bool:
+        bearer = request.headers.get("Authorization", "")
+        offered = (bearer[7:] if bearer[:7].lower() == "bearer " else bearer).strip()
+        return not self.api_keys or any(
+            hmac.compare_digest(candidate.encode(errors="surrogateescape"), key.encode())
+            for candidate in (offered, request.headers.get("X-Api-Key", ""))
+            for key in self.api_keys
+        )
+
+
+ACCESS = web.AppKey("access", Access)
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    access = request.app[ACCESS]
+    if access.checks_host and not _is_local_host(request.headers.get("Host", "")):
+        raise ApiError(
+            403,
+            "This server listens on loopback and answers only to local names. Have the proxy "
+            "send `Host: localhost`, or start stoker with --host 0.0.0.0.",
+        )
+    if origin := request.headers.get("Origin"):
+        if not access.allows_origin(origin):
+            raise ApiError(403, "Pages of this origin may not call. Add it to STOKER_ORIGINS.")
+        if request.method == "OPTIONS":
+            return _preflight(request)
+    is_public = (request.match_info.route.name or "").startswith(PUBLIC_ROUTE)
+    if not is_public and not access.accepts_key(request):
+        raise ApiError(401, "Invalid API Key. Send it as `Authorization: Bearer` or `X-Api-Key`.")
+    return await handler(request)
+
+
+async def add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
+    origin = request.headers.get("Origin")
+    if origin and request.app[ACCESS].allows_origin(origin):
+        response.headers["Access-Control-Allow-Origin"] = origin
+        response.headers["Access-Control-Expose-Headers"] = "*"
+        response.headers["Vary"] = "Origin"
+
+
+def _preflight(request: web.Request) -> web.Response:
+    headers = {
+        "Access-Control-Allow-Methods": "GET, HEAD, POST, DELETE",
+        "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+        "Access-Control-Max-Age": "43200",
+    }
+    return web.Response(status=204, headers=headers)
+
+
+def _is_local_host(header: str) -> bool:
+    """An attacker can point a name at this machine, but not an address."""
+    header = header.lower()
+    name = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
+    if name in ("", "localhost", "127.0.0.1") or name.endswith(_LOCAL_SUFFIXES):
+        return True
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name == socket.gethostname().lower()
+    return True

@@ -1,0 +1,114 @@
+from typing import Literal
+
+import msgspec
+
+from stoker.api.anthropic.messages import Message, Text, to_messages
+from stoker.api.chat import Chat, with_extra_params
+from stoker.api.chat_body import function_tool, schema_format, set_thinking
+from stoker.api.errors import refuse
+from stoker.api.fields import NOT_OFFERED, SAMPLING, Count, Fields, report_ignored, typed
+from stoker.api.services import Call
+from stoker.runtime.instance import Json
+
+_FIELDS = Fields(
+    required=("messages",),
+    types={**SAMPLING, "stop_sequences": list[str], "chat_template_kwargs": dict},
+    unsupported={"container": NOT_OFFERED, "mcp_servers": NOT_OFFERED},
+    hints=(
+        "metadata",
+        "service_tier",
+        "speed",
+        "inference_geo",
+        "cache_control",
+        "context_management",
+        "diagnostics",
+        "user_profile_id",
+        "workspace_id",
+    ),
+)
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class _Tool(msgspec.Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+
+
+class _ToolChoice(msgspec.Struct):
+    type: Literal["auto", "any", "none", "tool"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(msgspec.Struct):
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+    budget_tokens: Count | None = None
+    display: str | None = None
+
+
+class _Format(msgspec.Struct, tag="json_schema"):
+    schema: Json
+
+
+class _OutputConfig(msgspec.Struct):
+    effort: str | None = None
+    format: _Format | None = None
+
+
+def to_chat(call: Call) -> Chat:
+    body = _FIELDS.accept(call)
+    body["messages"] = to_messages(
+        typed(body.pop("system", ""), str | list[Text], "system"),
+        typed(body["messages"], list[Message], "messages"),
+    )
+    _translate_tools(body)
+    _translate_output(call, body)
+    thinking_field = _translate_thinking(call, body)
+    if stops := body.pop("stop_sequences", None):
+        # Only the verbose reply says which of them was met.
+        body |= {"stop": stops, "verbose": True, "response_fields": ["stopping_word"]}
+    if body.get("stream"):
+        body |= {"stream_options": {"include_usage": True}, "timings_per_token": True}
+    return Chat(with_extra_params(body), thinking_field=thinking_field)
+
+
+def _translate_tools(body: Json) -> None:
+    tools = typed(body.get("tools", []), list[_Tool], "tools")
+    for tool in tools:
+        if tool.type not in (None, "custom") or not tool.name or tool.input_schema is None:
+            raise refuse(
+                "tools",
+                f"has {tool.type or tool.name!r}, which is not a tool with a `name` and an "
+                "`input_schema`. Built-in tools are not supported; remove it.",
+            )
+    body["tools"] = [function_tool(t.name, t.description, t.input_schema) for t in tools]
+    if "tool_choice" in body:
+        choice = typed(body["tool_choice"], _ToolChoice, "tool_choice")
+        named = {"type": "function", "function": {"name": choice.name}}
+        body["tool_choice"] = _CHOICES.get(choice.type, named)
+        if choice.disable_parallel_tool_use:
+            body["parallel_tool_calls"] = False
+
+
+def _translate_output(call: Call, body: Json) -> None:
+    config = typed(body.pop("output_config", {}), _OutputConfig, "output_config")
+    earlier = typed(body.pop("output_format", None), _Format | None, "output_format")
+    if output_format := config.format or earlier:
+        body["response_format"] = schema_format(output_format.schema)
+    if config.effort:
+        # Anthropic calls it guidance, and agents send it to every model, so it is not refused.
+        report_ignored(call, "output_config.effort")
+
+
+def _translate_thinking(call: Call, body: Json) -> str | None:
+    if "thinking" not in body:
+        return None
+    thinking = typed(body.pop("thinking"), _Thinking, "thinking")
+    set_thinking(body, thinking.type != "disabled")
+    if thinking.budget_tokens is not None:
+        body["thinking_budget_tokens"] = thinking.budget_tokens
+    if thinking.display:
+        report_ignored(call, "thinking.display")
+    return "thinking" if thinking.type == "enabled" else None

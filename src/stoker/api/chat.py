@@ -1,0 +1,93 @@
+"""What every chat dialect shares, once its request has the shape of OpenAI's chat."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+from aiohttp import web
+
+from stoker.api.errors import ApiError, refuse
+from stoker.api.fields import SAMPLING, typed
+from stoker.api.media import find_media, require_media
+from stoker.api.replies import Writer, generate
+from stoker.api.services import Call
+from stoker.api.tools import require_tools, resolve_tool_choice
+from stoker.runtime.instance import Instance, Json
+
+
+class _NamedSchema(msgspec.Struct):
+    schema: Json
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+    schema: Json | None = None
+
+
+@dataclass(frozen=True)
+class Chat:
+    body: Json
+    messages_field: str = "messages"
+    thinking_field: str | None = None
+    """The field by which the caller insists that the model thinks."""
+
+
+async def answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:
+    body, media = _check(chat)
+    async with call.lease(slots=body.get("n", 1)) as instance:
+        require_generation(call, instance)
+        _require_abilities(chat, body, media, instance)
+        return await generate(call, instance, "/v1/chat/completions", body, writer)
+
+
+async def render_prompt(call: Call, chat: Chat) -> Json:
+    body, media = _check(chat)
+    async with call.lease(slots=0) as instance:
+        _require_abilities(chat, body, media, instance)
+        rendered: Json = await instance.call("/apply-template", body)
+        return rendered
+
+
+async def count_tokens(call: Call, chat: Chat) -> int:
+    body, media = _check(chat)
+    async with call.lease(slots=0) as instance:
+        _require_abilities(chat, body, media, instance)
+        return await instance.count_chat_tokens(body)
+
+
+def with_extra_params(body: Json) -> Json:
+    """llama-server's way to pass its own fields through a translated dialect."""
+    extra = typed(body.pop("extra_params", {}), Json, "extra_params")
+    for name, value in extra.items():
+        if name not in SAMPLING and name in body:
+            raise refuse("extra_params", f"sets {name!r}, which the request sets itself.")
+        typed(value, SAMPLING.get(name, object), "extra_params")
+    if (merged := body | extra).get("n", 1) != 1:
+        raise refuse("n", "must be 1: this API has no place for several replies.")
+    return merged
+
+
+def require_generation(call: Call, instance: Instance) -> None:
+    kind = instance.launch.facts.kind
+    if kind != "generation":
+        route = "/v1/rerank" if kind == "rerank" else "/v1/embeddings"
+        raise ApiError(400, f"{call.model.name} is a model for {kind}. Use it with {route}.")
+
+
+def _check(chat: Chat) -> tuple[Json, set[str]]:
+    """What can be refused without loading the model."""
+    if not chat.body["messages"]:
+        raise refuse(chat.messages_field, "is empty. Send at least one message.")
+    return resolve_tool_choice(chat.body), find_media(chat.body["messages"], chat.messages_field)
+
+
+def _require_abilities(chat: Chat, body: Json, media: set[str], instance: Instance) -> None:
+    require_media(media, instance.abilities, chat.messages_field)
+    require_tools(body, instance.abilities, chat.messages_field)
+    if chat.thinking_field and not instance.abilities.thinks:
+        raise refuse(
+            chat.thinking_field,
+            "asks for thinking, which this model's chat template has no place for. "
+            "Leave it out, or use a model that thinks.",
+        )

@@ -1,0 +1,104 @@
+"""Every failure, in the error shape of the dialect that was spoken."""
+
+import logging
+import re
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from stoker.api.services import json_response
+from stoker.errors import InputError, NotFoundError, StokerError, UnavailableError
+from stoker.facts.units import MIB, format_bytes
+from stoker.runtime.instance import EngineRefusalError, Json
+
+log = logging.getLogger("stoker")
+
+MAX_BODY_BYTES = 100 * MIB
+_STATUSES = {InputError: 400, NotFoundError: 404, UnavailableError: 503}
+# By status: llama-server's error type, then Anthropic's.
+_TYPES = {
+    400: ("invalid_request_error", "invalid_request_error"),
+    401: ("authentication_error", "authentication_error"),
+    403: ("permission_error", "permission_error"),
+    404: ("not_found_error", "not_found_error"),
+    405: ("invalid_request_error", "invalid_request_error"),
+    413: ("invalid_request_error", "request_too_large"),
+    500: ("server_error", "api_error"),
+    501: ("not_supported_error", "invalid_request_error"),
+    503: ("unavailable_error", "overloaded_error"),
+}
+# The engine answers these faults of the caller with 500, which clients retry.
+_CALLER_FAULTS = re.compile(
+    r"Jinja Exception|Failed to load image|base64|Invalid ur[il]|Failed to parse (messages|tools)"
+    r"|Failed to parse tool call arguments|requires --jinja|json\.exception|Cannot use both"
+    r"|Cannot specify grammar|JSON schema conversion|must be a string|invalid tokens?",
+    re.IGNORECASE,
+)
+
+
+class ApiError(StokerError):
+    def __init__(self, status: int, message: str, **details: object) -> None:
+        super().__init__(message)
+        self.status = status
+        self.details = details
+
+
+def refuse(field: str, reason: str) -> ApiError:
+    return ApiError(400, f"`{field}` {reason}", param=field)
+
+
+def describe(error: StokerError) -> Json:
+    """llama-server's error object, which OpenAI's clients read too."""
+    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 500)
+    details: Json = {}
+    if isinstance(error, ApiError | EngineRefusalError):
+        status, details = error.status, error.details
+    if (
+        isinstance(error, EngineRefusalError)
+        and status == 500
+        and _CALLER_FAULTS.search(str(error))
+    ):
+        status, details = 400, {}
+    kind = _TYPES.get(status, _TYPES[500])[0]
+    return {"code": status, "message": str(error), "type": kind, **details}
+
+
+def describe_for_anthropic(error: StokerError) -> Json:
+    described = describe(error)
+    kind = _TYPES.get(described["code"], _TYPES[500])[1]
+    return {"type": "error", "error": {**described, "type": kind}}
+
+
+@web.middleware
+async def render_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except StokerError as error:
+        return _respond(request, error)
+    except web.HTTPError as error:
+        return _respond(request, ApiError(error.status, _explain(request, error)))
+    except ConnectionError:
+        return web.Response(status=499)
+    except Exception:
+        log.exception("%s %r failed", request.method, request.path)
+        return _respond(request, StokerError("stoker failed; its log has the details."))
+
+
+def _explain(request: web.Request, error: web.HTTPError) -> str:
+    if isinstance(error, web.HTTPRequestEntityTooLarge):
+        return f"The request is over the limit of {format_bytes(MAX_BODY_BYTES)}. Send less."
+    if isinstance(error, web.HTTPMethodNotAllowed):
+        return f"{request.path} takes {' or '.join(sorted(error.allowed_methods))}."
+    if isinstance(error, web.HTTPNotFound):
+        return f"There is no route {request.method} {request.path}. Check the base URL."
+    return error.reason
+
+
+def _respond(request: web.Request, error: StokerError) -> web.Response:
+    described = describe(error)
+    is_anthropic = "/v1/messages" in request.path
+    body = describe_for_anthropic(error) if is_anthropic else {"error": described}
+    response = json_response(body, described["code"])
+    if response.status == 503:
+        response.headers["Retry-After"] = "1"
+    return response

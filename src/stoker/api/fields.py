@@ -1,0 +1,108 @@
+"""A documented field is honoured, refused by name, or reported as ignored; never just dropped."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
+
+import msgspec
+from aiohttp import web
+
+from stoker.api.errors import refuse
+from stoker.api.services import Call
+from stoker.runtime.instance import Json
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+Value = TypeVar("Value")
+
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+TokenLimit = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
+"""-1 is the engine's word for no limit."""
+
+_IGNORED = web.RequestKey("ignored", list[str])
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    advice: str
+    harmless: tuple[object, ...] = ()
+    """Values that ask for what happens anyway."""
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A route's fields. Those not listed go to the engine, so its newer ones work."""
+
+    types: Mapping[str, Any]
+    """Checked here because the engine puts its default in place of a value of the wrong type."""
+    required: tuple[str, ...] = ()
+    unsupported: Mapping[str, Unsupported] = field(default_factory=dict)
+    hints: tuple[str, ...] = ()
+    """Labels and advice on billing or caching: no reply depends on them."""
+
+    def accept(self, call: Call) -> Json:
+        """The body without what has been dealt with."""
+        body = dict(call.body)
+        for name in self.required:
+            if name not in body:
+                raise refuse(name, "is required.")
+        for name in self.types.keys() & body.keys():
+            typed(body[name], self.types[name], name)
+        for name, rule in self.unsupported.items():
+            if name in body and body.pop(name) not in rule.harmless:
+                raise refuse(name, f"is not supported. {rule.advice}")
+        for name in self.hints:
+            if body.pop(name, None) is not None:
+                report_ignored(call, name)
+        return body
+
+
+def typed(value: object, kind: "TypeForm[Value]", name: str) -> Value:
+    try:
+        return cast("Value", msgspec.convert(value, kind))
+    except msgspec.ValidationError as error:
+        raise refuse(name, f"is invalid: {str(error).replace('`$', f'`{name}')}.") from None
+
+
+def report_ignored(call: Call, name: str) -> None:
+    """`name` goes into a header, so it is never the caller's text."""
+    call.request.setdefault(_IGNORED, []).append(name)
+
+
+async def add_ignored_header(request: web.Request, response: web.StreamResponse) -> None:
+    if names := request.get(_IGNORED):
+        response.headers["X-Stoker-Ignored"] = ", ".join(dict.fromkeys(names))
+
+
+SAMPLING = {
+    "stream": bool,
+    "stream_options": dict,
+    "temperature": float,
+    "top_p": float,
+    "top_k": int,
+    "min_p": float,
+    "seed": int,
+    "stop": str | list[str],
+    "frequency_penalty": float,
+    "presence_penalty": float,
+    "repeat_penalty": float,
+    "logit_bias": dict[str, float | bool] | list[tuple[int | str, float | bool]],
+    "max_tokens": TokenLimit,
+    "n_predict": TokenLimit,
+    "n": Positive,
+    "grammar": str,
+    "json_schema": dict,
+}
+ACCOUNT_HINTS = (
+    "user",
+    "metadata",
+    "safety_identifier",
+    "service_tier",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+)
+NOT_STORED = Unsupported("Replies are not kept for later retrieval; leave it out.", (False,))
+NOT_OFFERED = Unsupported("It needs a hosted service; leave it out.", ([], {}))

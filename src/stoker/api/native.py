@@ -1,0 +1,50 @@
+"""llama-server's own routes, relayed."""
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from stoker.api.chat import require_generation
+from stoker.api.fields import SAMPLING, Fields, Positive
+from stoker.api.replies import Writer, generate
+from stoker.api.services import Call, json_response, read_json
+
+_GENERATION_TYPES = {**SAMPLING, "stop": list[str] | str, "n_cmpl": Positive}
+COMPLETION = Fields(_GENERATION_TYPES, required=("prompt",))
+INFILL = Fields(
+    {**_GENERATION_TYPES, "prompt": str, "input_extra": list[dict[str, str]]},
+    required=("input_prefix", "input_suffix"),
+)
+TOKENIZE = Fields(
+    {"content": str | list[str | int], "add_special": bool, "parse_special": bool},
+    required=("content",),
+)
+DETOKENIZE = Fields({"tokens": list[int]}, required=("tokens",))
+
+
+def generation(path: str, fields: Fields) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        call = await Call.read(request)
+        body = fields.accept(call)
+        if isinstance(body.get("stop"), str):
+            body["stop"] = [body["stop"]]
+        async with call.lease(slots=body.get("n_cmpl", body.get("n", 1))) as instance:
+            require_generation(call, instance)
+            return await generate(call, instance, path, body, Writer(call.model.name))
+
+    return handle
+
+
+def vocabulary(path: str, fields: Fields) -> Handler:
+    async def handle(request: web.Request) -> web.Response:
+        call = await Call.read(request)
+        body = fields.accept(call)
+        async with call.lease(slots=0) as instance:
+            return json_response(await instance.call(path, body))
+
+    return handle
+
+
+async def set_adapter_scales(request: web.Request) -> web.Response:
+    scales = await read_json(request)
+    async with Call.of(request, {}).lease(slots=0) as instance:
+        return json_response(await instance.call("/lora-adapters", scales))

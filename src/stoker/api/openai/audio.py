@@ -1,0 +1,49 @@
+"""Transcription and speech, relayed as bytes for the models and engines that have them."""
+
+import aiohttp
+from aiohttp import web
+
+from stoker.api.errors import ApiError
+from stoker.api.services import Call
+from stoker.errors import InputError, StokerError
+
+
+async def transcribe(request: web.Request) -> web.StreamResponse:
+    try:
+        fields = await request.post()
+    except ValueError as error:
+        raise InputError(f"The form cannot be read: {error}. Send multipart/form-data.") from None
+    form = aiohttp.FormData(default_to_multipart=True)
+    for name, value in fields.items():
+        if isinstance(value, web.FileField):
+            form.add_field(name, value.file, filename="audio", content_type=value.content_type)
+        elif name.isascii() and name.isprintable():
+            form.add_field(name, value)
+    if not isinstance(fields.get("file"), web.FileField):
+        raise InputError("`file` is required. Send the audio as a file in multipart/form-data.")
+    call = Call.of(request, {"model": fields.get("model")})
+    return await _relay(call, "/v1/audio/transcriptions", form)
+
+
+async def speak(request: web.Request) -> web.StreamResponse:
+    call = await Call.read(request)
+    return await _relay(call, "/v1/audio/speech", call.body)
+
+
+async def _relay(call: Call, path: str, body: object) -> web.StreamResponse:
+    response = web.StreamResponse()
+    try:
+        async with call.lease() as instance, instance.open(path, body) as reply:
+            response.content_type = reply.content_type
+            await response.prepare(call.request)
+            async for data in reply.content.iter_any():
+                await response.write(data)
+    except StokerError as error:
+        if response.prepared and call.request.transport:
+            # Audio has no place for an error; a broken connection at least is not a whole reply.
+            call.request.transport.abort()
+            return response
+        if getattr(error, "status", None) == 404:
+            raise ApiError(501, f"This engine has no {path}. Use a newer one.") from error
+        raise
+    return response

@@ -1,0 +1,86 @@
+"""Carries a generation from the engine to the client, whole or as server-sent events."""
+
+import contextlib
+from collections.abc import Iterable
+
+import msgspec
+from aiohttp import web
+
+from stoker.api.errors import describe
+from stoker.api.services import Call, json_response
+from stoker.errors import StokerError
+from stoker.runtime.instance import Instance, Json
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+_PING = b":\n\n"
+
+
+class Writer:
+    """Renders the engine's reply in a dialect. This one leaves it in the engine's own."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+
+    def whole(self, reply: Json) -> Json:
+        if "model" in reply:
+            reply["model"] = self.model
+        return reply
+
+    def events(self, chunk: Json) -> Iterable[Json]:
+        return [self.whole(chunk)]
+
+    def last_events(self) -> Iterable[Json]:
+        return []
+
+    def failure(self, error: StokerError) -> Iterable[Json]:
+        return [{"error": describe(error)}]
+
+    def frame(self, event: Json) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(event)
+
+    terminator = b""
+
+
+class NamedEventWriter(Writer):
+    def frame(self, event: Json) -> bytes:
+        return b"event: %b\n%b" % (event["type"].encode(), super().frame(event))
+
+
+async def generate(
+    call: Call, instance: Instance, path: str, body: Json, writer: Writer
+) -> web.StreamResponse:
+    if body.get("stream"):
+        return await _stream(call.request, instance, path, body, writer)
+    reply = await instance.call(path, body)
+    is_batch = isinstance(reply, list)
+    return json_response([writer.whole(r) for r in reply] if is_batch else writer.whole(reply))
+
+
+async def _stream(
+    request: web.Request, instance: Instance, path: str, body: Json, writer: Writer
+) -> web.StreamResponse:
+    """The status is sent with the first event, so an early failure is a plain HTTP error."""
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+
+    async def send(data: bytes) -> None:
+        await response.prepare(request)
+        await response.write(data)
+
+    def framed(events: Iterable[Json]) -> bytes:
+        return b"".join(map(writer.frame, events))
+
+    try:
+        async with contextlib.aclosing(instance.stream(path, body)) as batches:
+            async for chunks in batches:
+                events = (event for chunk in chunks for event in writer.events(chunk))
+                await send(framed(events) if chunks else _PING)
+        await send(framed(writer.last_events()) + writer.terminator)
+    except StokerError as error:
+        if not response.prepared:
+            raise
+        await send(framed(writer.failure(error)))
+    return response

@@ -1,0 +1,24 @@
+"""OpenAI's Responses API, without stored state.
+
+It is translated here rather than relayed: the engine's own translation skips tools that it does
+not know, and depending on its age drops `text.format`, logprobs and `timings`, and calls a reply
+that was cut short completed.
+"""
+
+from aiohttp import web
+
+from stoker.api import chat
+from stoker.api.responses.reply import ResponseWriter
+from stoker.api.responses.request import to_chat
+from stoker.api.services import Call, json_response
+
+
+async def create(request: web.Request) -> web.StreamResponse:
+    call = await Call.read(request)
+    return await chat.answer(call, to_chat(call), ResponseWriter(call.model.name, call.body))
+
+
+async def count_tokens(request: web.Request) -> web.Response:
+    call = await Call.read(request)
+    count = await chat.count_tokens(call, to_chat(call))
+    return json_response({"input_tokens": count, "object": "response.input_tokens"})

@@ -1,0 +1,71 @@
+"""The routes, and so also the whole of what a caller can reach of an engine."""
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from stoker import __version__
+from stoker.api import anthropic, native, responses, state, vectors
+from stoker.api.access import ACCESS, PUBLIC_ROUTE, Access, add_cors_headers, guard
+from stoker.api.errors import MAX_BODY_BYTES, render_errors
+from stoker.api.fields import add_ignored_header
+from stoker.api.openai import audio, chat, completions
+from stoker.api.services import SERVICES, Services
+
+
+def _also_bare(path: str) -> tuple[str, str]:
+    return f"/v1{path}", path
+
+
+_PUBLIC: dict[tuple[str, ...], Handler] = {
+    ("/",): state.greet,
+    _also_bare("/health"): state.health,
+}
+_GET: dict[tuple[str, ...], Handler] = {
+    _also_bare("/models"): state.list_models,
+    ("/v1/models/{name:.+}",): state.show_model,
+    ("/props",): state.props,
+    ("/slots",): state.engine_state("/slots"),
+    ("/metrics",): state.engine_state("/metrics"),
+    ("/lora-adapters",): state.engine_state("/lora-adapters"),
+    ("/stoker/notes",): state.notes,
+}
+_POST: dict[tuple[str, ...], Handler] = {
+    _also_bare("/chat/completions"): chat.complete,
+    _also_bare("/chat/completions/input_tokens"): chat.count_tokens,
+    ("/v1/completions",): completions.complete,
+    _also_bare("/responses"): responses.create,
+    _also_bare("/responses/input_tokens"): responses.count_tokens,
+    ("/v1/embeddings",): vectors.embed,
+    _also_bare("/audio/transcriptions"): audio.transcribe,
+    _also_bare("/audio/speech"): audio.speak,
+    ("/v1/messages",): anthropic.create,
+    ("/v1/messages/count_tokens",): anthropic.count_tokens,
+    ("/completion", "/completions"): native.generation("/completion", native.COMPLETION),
+    ("/infill",): native.generation("/infill", native.INFILL),
+    ("/embedding", "/embeddings"): vectors.embed_natively,
+    (*_also_bare("/rerank"), *_also_bare("/reranking")): vectors.rerank,
+    ("/tokenize",): native.vocabulary("/tokenize", native.TOKENIZE),
+    ("/detokenize",): native.vocabulary("/detokenize", native.DETOKENIZE),
+    ("/apply-template",): chat.apply_template,
+    ("/lora-adapters",): native.set_adapter_scales,
+}
+
+
+def build_api(services: Services, access: Access, prefix: str = "") -> web.Application:
+    app = web.Application(
+        middlewares=[render_errors, state.refuse_while_starting, guard],
+        client_max_size=MAX_BODY_BYTES,
+    )
+    app[SERVICES], app[ACCESS] = services, access
+    app.on_response_prepare.extend([_add_server_header, add_cors_headers, add_ignored_header])
+    for paths, handler in _PUBLIC.items():
+        for path in paths:
+            app.router.add_get(prefix + path, handler, name=PUBLIC_ROUTE + path.replace("/", "_"))
+    for add, routes in ((web.get, _GET), (web.post, _POST)):
+        for paths, handler in routes.items():
+            app.add_routes([add(prefix + path, handler) for path in paths])
+    return app
+
+
+async def _add_server_header(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["Server"] = f"stoker/{__version__}"

@@ -1,0 +1,78 @@
+"""What handlers work with."""
+
+import json
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+
+import msgspec
+from aiohttp import web
+
+from stoker.errors import InputError
+from stoker.facts.model import Model
+from stoker.facts.reports import Note
+from stoker.runtime.catalog import Catalog
+from stoker.runtime.instance import Instance, Json
+from stoker.runtime.runtime import Runtime
+
+
+@dataclass
+class Services:
+    catalog: Catalog
+    runtime: Runtime
+    notes: tuple[Note, ...] = ()
+    """About the engine, whatever the model."""
+    is_starting: bool = False
+
+
+SERVICES = web.AppKey("services", Services)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request with its body read and its model found."""
+
+    request: web.Request
+    body: Json
+    model: Model
+
+    @classmethod
+    async def read(cls, request: web.Request) -> "Call":
+        body = await read_json(request)
+        if not isinstance(body, dict):
+            raise InputError("The request body must be a JSON object.")
+        # To clients null means absent; the engine fails on some nulls.
+        return cls.of(request, {name: value for name, value in body.items() if value is not None})
+
+    @classmethod
+    def of(cls, request: web.Request, body: Json) -> "Call":
+        name = body.get("model") or request.query.get("model")
+        if not isinstance(name, str | None):
+            raise InputError("`model` must be a string.")
+        return cls(request, body, request.app[SERVICES].catalog.find(name))
+
+    def lease(self, slots: int = 1) -> AbstractAsyncContextManager[Instance]:
+        return self.request.app[SERVICES].runtime.lease(self.model, slots)
+
+
+async def read_json(request: web.Request) -> object:
+    """Whatever the content type: `curl -d` sends that of a form."""
+    data = await request.read()
+    if not data.strip():
+        raise InputError("The request has no body. Send a JSON object.")
+    try:
+        return msgspec.json.decode(_as_utf8(data))
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InputError(f"The request body is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise InputError("The request body is nested too deeply. Flatten it.") from None
+
+
+def _as_utf8(data: bytes) -> bytes:
+    """`curl -d @file` sends the file as an editor saved it."""
+    encoding = json.detect_encoding(data)
+    return data if encoding == "utf-8" else data.decode(encoding).encode()
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, content_type="application/json", charset="utf-8")

@@ -1,0 +1,115 @@
+"""Routes that report on the server and its models."""
+
+import asyncio
+from datetime import UTC, datetime
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from stoker import __version__
+from stoker.api.services import SERVICES, Call, Services, json_response
+from stoker.errors import InputError, UnavailableError
+from stoker.facts.model import Model
+from stoker.runtime.catalog import OneModel
+from stoker.runtime.instance import Instance, Json
+
+_LOADING = "Loading model"
+
+
+@web.middleware
+async def refuse_while_starting(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if request.app[SERVICES].is_starting:
+        raise UnavailableError(_LOADING)
+    return await handler(request)
+
+
+async def greet(request: web.Request) -> web.Response:
+    """Ollama's words, since its clients look for them."""
+    return web.Response(text="Ollama is running")
+
+
+async def health(request: web.Request) -> web.Response:
+    services = request.app[SERVICES]
+    catalog = services.catalog
+    if isinstance(catalog, OneModel) and not services.runtime.running(catalog.model):
+        raise UnavailableError(_LOADING)
+    return json_response({"status": "ok"})
+
+
+async def list_models(request: web.Request) -> web.Response:
+    services = request.app[SERVICES]
+    models = await asyncio.to_thread(services.catalog.models)
+    data = [_describe(services, model) for model in models]
+    listing = [_describe_as_ollama(model) for model in models]
+    return json_response({"object": "list", "data": data, "models": listing, "has_more": False})
+
+
+async def show_model(request: web.Request) -> web.Response:
+    services = request.app[SERVICES]
+    return json_response(_describe(services, services.catalog.find(request.match_info["name"])))
+
+
+async def notes(request: web.Request) -> web.Response:
+    services = request.app[SERVICES]
+    instance = services.runtime.running(Call.of(request, {}).model)
+    return json_response({"notes": [*services.notes, *(instance.notes if instance else ())]})
+
+
+async def props(request: web.Request) -> web.Response:
+    if "model" in request.query or isinstance(request.app[SERVICES].catalog, OneModel):
+        return await engine_state("/props")(request)
+    settings = {"params": None, "n_ctx": 0}
+    about = {"role": "router", "models_autoload": True, "build_info": f"stoker {__version__}"}
+    return json_response({**about, "default_generation_settings": settings})
+
+
+def engine_state(path: str) -> Handler:
+    async def fetch(request: web.Request, instance: Instance) -> web.Response:
+        query = "?fail_on_no_slot=1" if request.query.get("fail_on_no_slot") else ""
+        async with instance.open(path + query) as reply:
+            return web.Response(body=await reply.read(), content_type=reply.content_type)
+
+    async def handle(request: web.Request) -> web.Response:
+        call = Call.of(request, {})
+        # Without a lease, so that polling does not keep the model loaded.
+        if instance := request.app[SERVICES].runtime.running(call.model):
+            return await fetch(request, instance)
+        if request.query.get("autoload") in ("false", "0"):
+            raise InputError(f"{call.model.name} is not loaded. Leave out `autoload` to load it.")
+        async with call.lease(slots=0) as instance:
+            return await fetch(request, instance)
+
+    return handle
+
+
+def _describe(services: Services, model: Model) -> Json:
+    """One object that OpenAI's, Anthropic's and llama-server's clients all read."""
+    instance = services.runtime.running(model)
+    catalog = services.catalog
+    return {
+        **(instance.description if instance else {}),
+        "id": model.name,
+        "aliases": catalog.aliases if isinstance(catalog, OneModel) else [],
+        "object": "model",
+        "type": "model",
+        "display_name": model.name,
+        "created": int(model.modified_at),
+        "created_at": _timestamp(model),
+        "owned_by": "llamacpp",
+        "status": {"value": services.runtime.status(model)},
+    }
+
+
+def _describe_as_ollama(model: Model) -> Json:
+    return {
+        "name": model.name,
+        "model": model.name,
+        "modified_at": _timestamp(model),
+        "size": model.size,
+        "details": {"format": "gguf"},
+        "capabilities": ["completion", *(["multimodal"] if model.projector else [])],
+    }
+
+
+def _timestamp(model: Model) -> datetime:
+    return datetime.fromtimestamp(int(model.modified_at), UTC)

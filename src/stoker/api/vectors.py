@@ -1,0 +1,155 @@
+"""Embeddings and reranking: any input that fits the model works, and one that does not is named."""
+
+import base64
+import math
+import re
+import struct
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+from aiohttp import web
+
+from stoker.api.errors import ApiError, refuse
+from stoker.api.fields import Count, Fields, Positive, Unsupported
+from stoker.api.media import find_media, require_media
+from stoker.api.services import Call, json_response
+from stoker.runtime.instance import EngineRefusalError, Instance, Json
+
+_EMBEDDING_TYPES = {
+    "encoding_format": Literal["float", "base64"],
+    "dimensions": Positive,
+    "embd_normalize": int,
+}
+_OPENAI_FIELDS = Fields(_EMBEDDING_TYPES, required=("input",), hints=("user",))
+_NATIVE_FIELDS = Fields(
+    _EMBEDDING_TYPES, unsupported={"dimensions": Unsupported("Use /v1/embeddings.")}
+)
+_RERANK_FIELDS = Fields(
+    {
+        "documents": list[str | Json],
+        "texts": list[str | Json],
+        "top_n": Count,
+        "return_documents": bool,
+    },
+    required=("query",),
+    unsupported={
+        name: Unsupported("No input is cut; shorten the documents yourself.", (False,))
+        for name in ("truncate", "max_tokens_per_doc", "max_chunks_per_doc")
+    },
+)
+_TOO_LONG = re.compile(r"too large to process|larger than the max context|exceeds the available")
+_EUCLIDEAN = 2
+
+
+async def embed(request: web.Request) -> web.Response:
+    call = await Call.read(request)
+    body = _OPENAI_FIELDS.accept(call)
+    dimensions = body.pop("dimensions", None)
+    if dimensions is None:
+        return await _relay_embeddings(call, "/v1/embeddings", body)
+    async with call.lease() as instance:
+        reply = await _embed(call, instance, "/v1/embeddings", body | {"encoding_format": "float"})
+    decoded: Json = msgspec.json.decode(reply)
+    for item in decoded["data"]:
+        item["embedding"] = _shorten(item["embedding"], dimensions, body)
+    return json_response(decoded)
+
+
+async def embed_natively(request: web.Request) -> web.Response:
+    call = await Call.read(request)
+    return await _relay_embeddings(call, "/embeddings", _NATIVE_FIELDS.accept(call))
+
+
+async def rerank(request: web.Request) -> web.Response:
+    call = await Call.read(request)
+    body = _RERANK_FIELDS.accept(call)
+    field = "texts" if "texts" in body and "documents" not in body else "documents"
+    documents = body.get(field, [])
+    if not documents:
+        raise refuse(field, "is required. Send at least one.")
+    media = find_media(body["query"], "query") | find_media(documents, field)
+    async with call.lease() as instance:
+        require_media(media, instance.abilities, field)
+        try:
+            reply = await instance.call("/v1/rerank", body)
+        except EngineRefusalError as error:
+            raise await _explain(error, call, instance, field, documents, body["query"]) from None
+    if body.get("return_documents") and isinstance(reply, dict):
+        for result in reply["results"]:
+            document = documents[result["index"]]
+            result["document"] = {"text": document} if isinstance(document, str) else document
+    return json_response(reply)
+
+
+async def _relay_embeddings(call: Call, path: str, body: Json) -> web.Response:
+    async with call.lease() as instance:
+        reply = await _embed(call, instance, path, body)
+    return web.Response(body=reply, content_type="application/json", charset="utf-8")
+
+
+async def _embed(call: Call, instance: Instance, path: str, body: Json) -> bytes:
+    field = "input" if "input" in body else "content"
+    given = body.get(field)
+    is_batch = isinstance(given, list) and not any(isinstance(item, int) for item in given)
+    inputs: list[Any] = given if isinstance(given, list) and is_batch else [given]
+    if given is None or not inputs:
+        raise refuse(field, "is required. Send at least one text.")
+    require_media(find_media(inputs, field), instance.abilities, field)
+    try:
+        async with instance.open(path, body) as response:
+            return await response.read()
+    except EngineRefusalError as error:
+        raise await _explain(error, call, instance, field, inputs) from None
+
+
+def _shorten(vector: list[float], dimensions: int, body: Json) -> list[float] | str:
+    if dimensions > len(vector):
+        raise refuse("dimensions", f"is more than this model's {len(vector)}. Ask for fewer.")
+    vector = vector[:dimensions]
+    if body.get("embd_normalize", _EUCLIDEAN) == _EUCLIDEAN and (norm := math.hypot(*vector)):
+        vector = [value / norm for value in vector]
+    if body.get("encoding_format") == "base64":
+        return base64.b64encode(struct.pack(f"<{dimensions}f", *vector)).decode()
+    return vector
+
+
+async def _explain(
+    error: EngineRefusalError,
+    call: Call,
+    instance: Instance,
+    field: str,
+    inputs: Sequence[object],
+    query: object = None,
+) -> Exception:
+    if error.status == 501:
+        purpose, flag = ("embedding", "--embedding") if query is None else ("rerank", "--reranking")
+        text = f"{call.model.name} is not a model for {purpose}. Use one, or serve it with {flag}."
+        return ApiError(400, text, param="model")
+    if not _TOO_LONG.search(str(error)):
+        return error
+    shared = await _length(instance, query) - 1 if query else 0
+    lengths = [shared + await _length(instance, item) for item in inputs]
+    limit = instance.abilities.context
+    # A reranker's template adds tokens that are not counted here; the longest is at fault anyway.
+    first, *others = [i for i, n in enumerate(lengths) if n > limit] or [
+        lengths.index(max(lengths))
+    ]
+    return ApiError(
+        400,
+        f"`{field}[{first}]` has {lengths[first]} tokens{' with the query' if query else ''}, and "
+        f"{call.model.name} takes {limit}. Shorten or split it"
+        + (f", and also those at {', '.join(map(str, others[:20]))}." if others else "."),
+        type="exceed_context_size_error",
+        param=f"{field}[{first}]",
+        n_prompt_tokens=lengths[first],
+        n_ctx=limit,
+    )
+
+
+async def _length(instance: Instance, item: object) -> int:
+    if isinstance(item, dict):
+        item = item.get("text") or item.get("content") or item.get("prompt_string") or ""
+    if isinstance(item, list):
+        return sum([1 if isinstance(part, int) else await _length(instance, part) for part in item])
+    return await instance.count_tokens(str(item))

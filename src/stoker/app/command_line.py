@@ -1,0 +1,169 @@
+"""A llama-server command line, split into what stoker does itself and what the engine gets."""
+
+import csv
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from stoker.errors import InputError
+from stoker.facts.engine import Engine
+from stoker.facts.launch import Option
+from stoker.facts.reports import Note
+from stoker.facts.units import MIB
+from stoker.files import read_text
+from stoker.plan.arguments import last, parse_command_line, whole_number
+from stoker.plan.check import check
+from stoker.plan.flags import Flag, Flags, read_flags
+from stoker.plan.server_flags import REFUSED_FLAGS, SERVER_FLAGS, WITHOUT_EFFECT
+from stoker.settings import Settings
+
+_ONE_MODEL_ONLY = ("--alias", "--mmproj", "--hf-file")
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    reference: str
+    hub_file: str | None = None
+    hub_token: str | None = None
+    offline: bool = False
+    projector: Path | None = None
+    uses_projector: bool = True
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ServeConfig:
+    settings: Settings
+    engine: Engine
+    options: tuple[Option, ...] = ()
+    """For the engine, whatever the model."""
+    model: ModelRequest | None = None
+    api_keys: tuple[str, ...] = ()
+    prefix: str = ""
+    tls: tuple[Path, Path] | None = None
+    """The certificate and its key."""
+    is_quiet: bool = False
+    notes: tuple[Note, ...] = ()
+
+
+class _Given:
+    """The options that stoker handles, under any of their spellings."""
+
+    def __init__(self, options: Sequence[Option]) -> None:
+        self._options = options
+        self._flags = Flags(SERVER_FLAGS)
+
+    def option(self, name: str) -> Option | None:
+        return last(self._options, *self._flags.spellings(name))
+
+    def value(self, name: str) -> str | None:
+        return option.values[0] if (option := self.option(name)) else None
+
+    def values(self, name: str) -> list[str]:
+        return [o.values[0] for o in self._options if o.flag in self._flags.spellings(name)]
+
+    def items(self, name: str) -> tuple[str, ...]:
+        rows = csv.reader(value.replace("\n", ",") for value in self.values(name))
+        return tuple(item.strip() for row in rows for item in row if item.strip())
+
+
+def read_command_line(
+    words: Sequence[str], environ: Mapping[str, str], settings: Settings, engine: Engine
+) -> ServeConfig:
+    engine_flags, own = read_flags(engine.help), Flags([*SERVER_FLAGS, *WITHOUT_EFFECT])
+    options = parse_command_line(words, environ, Flags([*engine_flags, *own]))
+    for option in options:
+        if advice := _refusal(option.flag, engine_flags):
+            origin = f" ({option.reason})" if option.reason else ""
+            raise InputError(f"stoker does not offer {option.flag}{origin}. {advice}")
+    given = _Given(options)
+    for_engine = [option for option in options if option.flag not in own]
+    keys = _api_keys(given) or tuple(filter(None, [settings.api_key]))
+    return ServeConfig(
+        settings=_override(settings, given),
+        engine=engine,
+        options=tuple(check(for_engine, engine_flags, engine.name)),
+        model=_model_request(given),
+        api_keys=keys,
+        prefix=_prefix(given.value("--api-prefix") or ""),
+        tls=_tls(given),
+        is_quiet=given.option("--log-disable") is not None,
+        notes=tuple(filter(None, (_note_no_effect(o, own.get(o.flag)) for o in options))),
+    )
+
+
+def _refusal(name: str, flags: Flags) -> str | None:
+    if name.startswith(("--no-", "-no-")):  # Switching a refused feature off is fine.
+        return None
+    return next(filter(None, map(REFUSED_FLAGS.get, flags.spellings(name))), None)
+
+
+def _note_no_effect(option: Option, flag: Flag | None) -> Note | None:
+    if flag in WITHOUT_EFFECT and flag and option.flag not in flag.negations:
+        return Note("flag-without-effect", f"{option.flag} has no effect: {flag.description}")
+    return None
+
+
+def _override(settings: Settings, given: _Given) -> Settings:
+    address = settings.address
+    if host := given.value("--host"):
+        address = replace(address, host=host.strip("[]"))
+    if port := given.option("--port"):
+        address = replace(address, port=whole_number(port, maximum=65535))
+    address = replace(address, scheme="https" if given.option("--ssl-cert-file") else "http")
+    settings = replace(
+        settings, address=address, origins=settings.origins + given.items("--cors-origins")
+    )
+    if limit := given.option("--models-max"):
+        # To llama-server 0 is no limit; to the variable it is the default.
+        settings = replace(settings, max_loaded_models=whole_number(limit) or 2**31)
+    return settings
+
+
+def _model_request(given: _Given) -> ModelRequest | None:
+    repository = given.value("--hf-repo")
+    reference = f"hf.co/{repository.removeprefix('hf.co/')}" if repository else given.value("-m")
+    if not reference:
+        for name in _ONE_MODEL_ONLY:
+            if given.option(name):
+                raise InputError(f"{name} describes one model. Name that model with -m or -hf.")
+        return None
+    projector, automatic = given.value("--mmproj"), given.option("--no-mmproj")
+    return ModelRequest(
+        reference=reference,
+        hub_file=given.value("--hf-file"),
+        hub_token=given.value("--hf-token"),
+        offline=given.option("--offline") is not None,
+        projector=Path(projector).expanduser() if projector else None,
+        uses_projector=automatic is None or automatic.flag == "--mmproj-auto",
+        aliases=given.items("--alias"),
+    )
+
+
+def _api_keys(given: _Given) -> tuple[str, ...]:
+    keys = list(given.items("--api-key"))
+    if given.option("--api-key") and not keys:
+        raise InputError("--api-key is empty, which would let everyone in. Give a key or omit it.")
+    for name in given.values("--api-key-file"):
+        lines = (line.strip() for line in read_text(Path(name).expanduser(), MIB).splitlines())
+        found = [line for line in lines if line and not line.startswith("#")]
+        if not found:
+            raise InputError(f"{name} holds no API key. Write one on each line.")
+        keys += found
+    return tuple(keys)
+
+
+def _prefix(text: str) -> str:
+    if not re.fullmatch(r"[\w/.~-]*", text, re.ASCII):
+        raise InputError(f"--api-prefix is {text!r}. Give a plain path such as /llm.")
+    return f"/{text.strip('/')}".removesuffix("/")
+
+
+def _tls(given: _Given) -> tuple[Path, Path] | None:
+    certificate, key = given.value("--ssl-cert-file"), given.value("--ssl-key-file")
+    if certificate and key:
+        return Path(certificate).expanduser(), Path(key).expanduser()
+    if certificate or key:
+        raise InputError("TLS needs both --ssl-cert-file and --ssl-key-file. Give the other too.")
+    return None

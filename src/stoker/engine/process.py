@@ -1,0 +1,152 @@
+"""One running engine: started on a private socket, watched, and stopped."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import aiohttp
+
+from stoker.engine.log import EngineLog
+from stoker.errors import EngineError
+from stoker.processes import Child
+
+_POLL_SECONDS = 0.01
+_STOP_GRACE_SECONDS = 3
+# A socket's path is limited to about 100 bytes.
+_LONGEST_SOCKET_FOLDER = 60
+# They would override the plan, or hand the engine stoker's own keys.
+_SCRUBBED_PREFIXES = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_SERVER_", "STOKER_API_KEY")
+
+
+class EngineProcess:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], log: EngineLog) -> None:
+        self.log = log
+        self._loop = asyncio.get_running_loop()
+        self._exited = asyncio.Event()
+        self._address = _PrivateAddress()
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_SCRUBBED_PREFIXES)}
+        try:
+            with log.open(command) as output:
+                self._child = Child(
+                    [*command, *self._address.arguments],
+                    output=output,
+                    env={**inherited, **env, **self._address.env},
+                    scratch=self._address.folder,
+                )
+        except OSError as error:
+            raise EngineError(
+                f"Cannot start {command[0]}: {error}. `stoker engine list` shows the engines."
+            ) from error
+        self.session = self._address.connect()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def pid(self) -> int:
+        return self._child.process.pid
+
+    @property
+    def has_exited(self) -> bool:
+        return self._exited.is_set()
+
+    async def wait_for_exit(self) -> None:
+        await self._exited.wait()
+
+    def describe_exit(self) -> str:
+        return self.log.explain(self._child.process.returncode)
+
+    async def wait_until_ready(self, stall_seconds: float) -> None:
+        """A slow load may take any time; only one that makes no progress is given up."""
+        progress, deadline = (0, 0), time.monotonic() + stall_seconds
+        while not await self._is_healthy():
+            if self.has_exited:
+                raise EngineError(self.describe_exit())
+            if time.monotonic() > deadline:
+                if progress == (progress := (self.log.size(), self._resident_bytes())):
+                    raise EngineError(
+                        f"The engine made no progress for {stall_seconds:g} s. Raise "
+                        f"STOKER_LOAD_TIMEOUT if it needs longer. Its log is {self.log.path}"
+                    )
+                deadline = time.monotonic() + stall_seconds
+            await asyncio.sleep(_POLL_SECONDS)
+        self.log.mark_loaded()
+
+    async def stop(self) -> None:
+        """Returns once the engine's memory is free."""
+        self._child.terminate()
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._exited.wait(), _STOP_GRACE_SECONDS)
+        finally:
+            await asyncio.to_thread(self._child.close)
+            await self.session.close()
+
+    def _watch(self) -> None:
+        self._child.process.wait()
+        with contextlib.suppress(RuntimeError):  # The loop may have closed first.
+            self._loop.call_soon_threadsafe(self._exited.set)
+
+    async def _is_healthy(self) -> bool:
+        try:
+            async with asyncio.timeout(1), self.session.get("/health") as response:
+                return response.status == 200
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+
+    def _resident_bytes(self) -> int:
+        import psutil
+
+        try:
+            process = psutil.Process(self.pid)
+            return sum(p.memory_info().rss for p in (process, *process.children(recursive=True)))
+        except psutil.Error:
+            return 0
+
+
+class _PrivateAddress:
+    """A socket in a folder that only this user can enter; on Windows, a port and a random key."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        self.env: dict[str, str] = {}
+        if sys.platform == "win32":
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            self.arguments = ["--host", "127.0.0.1", "--port", str(port)]
+            self.env["LLAMA_API_KEY"] = secrets.token_urlsafe()
+            self._url = f"http://127.0.0.1:{port}"
+        else:
+            # Cleaners delete old files from /tmp, but leave the runtime folder alone.
+            candidates = (os.environ.get("XDG_RUNTIME_DIR", ""), tempfile.gettempdir())
+            parent = next(filter(_can_hold_socket, candidates), "/tmp")
+            self.folder = Path(tempfile.mkdtemp(prefix="stoker-", dir=parent))
+            self.arguments = ["--host", str(self.folder / "engine.sock")]
+            self._url = "http://localhost"
+
+    def connect(self) -> aiohttp.ClientSession:
+        # The engine drops idle connections after 5 s, and a POST on a dropped one is not retried.
+        connector = (
+            aiohttp.UnixConnector(self.arguments[1], limit=0, force_close=True)
+            if self.folder
+            else aiohttp.TCPConnector(limit=0, force_close=True)
+        )
+        key = self.env.get("LLAMA_API_KEY")
+        return aiohttp.ClientSession(
+            self._url,
+            connector=connector,
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=aiohttp.ClientTimeout(total=None),  # Prefill can be silent for minutes.
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept-Encoding", "User-Agent"),
+        )
+
+
+def _can_hold_socket(folder: str) -> bool:
+    return 0 < len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER and os.access(folder, os.W_OK)

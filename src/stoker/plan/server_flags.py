@@ -1,0 +1,76 @@
+"""llama-server's flags that concern the server or the choice of model, and so are stoker's."""
+
+from stoker.plan.flags import Flag
+
+
+def _flag(names: str, hint: str, variable: str | None, description: str, no: str = "") -> Flag:
+    return Flag(tuple(names.split()), tuple(no.split()), hint, variable, description)
+
+
+SERVER_FLAGS = (
+    _flag("-m --model", "MODEL", "LLAMA_ARG_MODEL", "A stored name, a GGUF file or a folder."),
+    _flag("-hf -hfr --hf-repo", "ORG/REPO[:QUANT]", "LLAMA_ARG_HF_REPO", "Pull it if need be."),
+    _flag("-hff --hf-file", "FILE", "LLAMA_ARG_HF_FILE", "The file in that repository."),
+    _flag("-hft --hf-token", "TOKEN", "HF_TOKEN", "For private and gated repositories."),
+    _flag("--offline", "", "LLAMA_ARG_OFFLINE", "Download nothing."),
+    _flag("-mm --mmproj", "FILE", "LLAMA_ARG_MMPROJ", "The projector for images or audio."),
+    _flag(
+        "--mmproj-auto",
+        "",
+        "LLAMA_ARG_MMPROJ_AUTO",
+        "Whether to load a stored model's projector.",
+        no="--no-mmproj-auto --no-mmproj",
+    ),
+    _flag("-a --alias", "NAME,...", "LLAMA_ARG_ALIAS", "The model's name in the API."),
+    _flag("--host", "HOST", "LLAMA_ARG_HOST", "An address, or a socket path ending in .sock."),
+    _flag("--port", "PORT", "LLAMA_ARG_PORT", "11434 unless STOKER_HOST says otherwise."),
+    _flag("--api-key", "KEY,...", "LLAMA_API_KEY", "Keys that callers must send."),
+    _flag("--api-key-file", "FILE", "LLAMA_ARG_API_KEY_FILE", "Such keys, one on each line."),
+    _flag("--api-prefix", "PATH", "LLAMA_ARG_API_PREFIX", "Serve every route below this path."),
+    _flag("--cors-origins", "ORIGIN,...", "LLAMA_ARG_CORS_ORIGINS", "More pages that may call."),
+    _flag("--ssl-cert-file", "FILE", "LLAMA_ARG_SSL_CERT_FILE", "Serve HTTPS with this PEM file."),
+    _flag("--ssl-key-file", "FILE", "LLAMA_ARG_SSL_KEY_FILE", "The key for that certificate."),
+    _flag("--models-max", "N", "LLAMA_ARG_MODELS_MAX", "The most models loaded at once."),
+    _flag("--log-disable", "", None, "Log only warnings and errors."),
+)
+
+_NO_CHAT_APP = "llama-server's chat app is not served."
+_FIXED_CORS = "an allowed origin may use every method and header."
+# Accepted so that existing command lines work; the description says why nothing changes.
+WITHOUT_EFFECT = (
+    _flag("--ui --webui", "", "LLAMA_ARG_UI", _NO_CHAT_APP, no="--no-ui --no-webui"),
+    _flag("--ui-config --webui-config", "JSON", None, _NO_CHAT_APP),
+    _flag("--ui-config-file --webui-config-file", "FILE", None, _NO_CHAT_APP),
+    _flag("--cors-methods", "LIST", None, _FIXED_CORS),
+    _flag("--cors-headers", "LIST", None, _FIXED_CORS),
+    _flag("--slot-save-path", "PATH", None, "callers cannot save or restore slots."),
+    _flag("--props", "", None, "callers cannot change the engine's properties."),
+    _flag("--reuse-port", "", None, "the port is not shared."),
+)
+
+_GIVES_ACCESS = "It would give callers this machine's files or network; remove it."
+_DOWNLOAD_FIRST = "Download the file, then give its path; or use -hf."
+_STORED_MODELS = "Store the models with `stoker import`; without -m, all of them are served."
+REFUSED_FLAGS = {
+    **dict.fromkeys(
+        (
+            "--tools",
+            "--tools-runtime",
+            "--allow-unauthenticated-tools",
+            "--agent",
+            "--mcp-servers-config",
+            "--mcp-servers-json",
+            "--ui-mcp-proxy",
+            "--webui-mcp-proxy",
+            "--media-path",
+            "--media-allow-private-urls",
+            "--path",
+            "--connect",
+        ),
+        _GIVES_ACCESS,
+    ),
+    **dict.fromkeys(("--model-url", "--mmproj-url", "--docker-repo"), _DOWNLOAD_FIRST),
+    **dict.fromkeys(("--models-dir", "--models-preset"), _STORED_MODELS),
+    **dict.fromkeys(("--version", "--list-devices"), "`stoker engine list` shows that."),
+    "--cache-list": "`stoker list` shows the models.",
+}

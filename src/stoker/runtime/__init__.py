@@ -1,0 +1,1 @@
+"""Loads models on demand and lends running engines to requests."""

@@ -1,0 +1,42 @@
+"""Which names a server answers to."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from stoker.errors import InputError
+from stoker.facts.model import Model
+from stoker.store import Store
+
+
+class Catalog(Protocol):
+    def find(self, name: str | None) -> Model:
+        """The model for a caller's name, under the name that replies should carry."""
+
+    def models(self) -> list[Model]: ...
+
+
+@dataclass(frozen=True)
+class OneModel:
+    """As in llama-server, the name in a request selects nothing."""
+
+    model: Model
+    aliases: tuple[str, ...] = ()
+
+    def find(self, name: str | None) -> Model:
+        return self.model
+
+    def models(self) -> list[Model]:
+        return [self.model]
+
+
+@dataclass(frozen=True)
+class StoredModels:
+    store: Store
+
+    def find(self, name: str | None) -> Model:
+        if not name:
+            raise InputError("`model` is required. GET /v1/models lists the names.")
+        return replace(self.store.find(name), name=name)
+
+    def models(self) -> list[Model]:
+        return self.store.models()

@@ -1,0 +1,154 @@
+"""A loaded model: its engine, and what that engine reported of it."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from stoker.engine.process import EngineProcess
+from stoker.errors import EngineError, StokerError
+from stoker.facts.launch import Plan
+from stoker.facts.model import Model, ModelFacts
+
+Json = dict[str, Any]
+
+_JSON_HEADERS = {"Content-Type": "application/json"}
+_EXIT_NOTICE_SECONDS = 1
+_THINKING = re.compile("think|reasoning", re.IGNORECASE)
+
+
+class EngineRefusalError(StokerError):
+    """The engine answered with an error; `details` holds its other fields."""
+
+    def __init__(self, reported: object, status: int = 500) -> None:
+        self.details: Json = dict(reported) if isinstance(reported, dict) else {"message": reported}
+        super().__init__(str(self.details.pop("message", "The engine gave no reason.")))
+        code = self.details.pop("code", status)
+        self.status = code if isinstance(code, int) and 400 <= code < 600 else status
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A model with its plan, ready to be started."""
+
+    model: Model
+    facts: ModelFacts
+    plan: Plan
+    needs: Mapping[str, int]
+    capacity: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Abilities:
+    context: int
+    """Tokens that one request may use."""
+    slots: int
+    describes_tools: bool
+    renders_tool_calls: bool
+    thinks: bool
+    media: frozenset[str]
+    """Of `vision`, `audio` and `video`."""
+
+    @classmethod
+    def from_props(cls, props: Json) -> "Abilities":
+        template = props.get("chat_template", "") + props.get("chat_template_tool_use", "")
+        # Older engines report no capabilities, and none covers the separate template for tools.
+        caps = {} if "chat_template_tool_use" in props else props.get("chat_template_caps", {})
+        return cls(
+            context=props["default_generation_settings"]["n_ctx"],
+            slots=props["total_slots"],
+            describes_tools=caps.get("supports_tools", "tools" in template),
+            renders_tool_calls=caps.get("supports_tool_calls", "tool_calls" in template),
+            thinks=bool(_THINKING.search(template)),
+            media=frozenset(name for name, on in props.get("modalities", {}).items() if on),
+        )
+
+
+class Instance:
+    abilities: Abilities
+    description: Json
+    """The engine's own entry for the model in /v1/models."""
+
+    def __init__(self, launch: Launch, process: EngineProcess) -> None:
+        self.launch = launch
+        self.notes = launch.plan.notes
+        self.process = process
+
+    async def wait_until_ready(self, stall_seconds: float) -> None:
+        await self.process.wait_until_ready(stall_seconds)
+        self.abilities = Abilities.from_props(await self.call("/props"))
+        self.description = (await self.call("/v1/models"))["data"][0]
+
+    @contextlib.asynccontextmanager
+    async def open(self, path: str, body: object = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A successful reply to a GET, or to a POST of `body`. Leaving stops the generation."""
+        is_form = isinstance(body, aiohttp.FormData)
+        try:
+            async with self.process.session.request(
+                "GET" if body is None else "POST",
+                path,
+                data=body if is_form or body is None else msgspec.json.encode(body),
+                headers=None if is_form else _JSON_HEADERS,
+            ) as response:
+                if response.status != 200:
+                    raise _refusal(await response.read(), response.status)
+                yield response
+        except aiohttp.ClientError as error:
+            raise await self._lost() from error
+
+    async def call(self, path: str, body: object = None) -> Any:
+        async with self.open(path, body) as response:
+            reply = await response.read()
+        if not reply:
+            raise await self._lost()
+        return msgspec.json.decode(reply)
+
+    async def stream(self, path: str, body: Json) -> AsyncGenerator[list[Json], None]:
+        """The events of a streamed reply, as many at a time as have arrived; none for a ping."""
+        is_complete, partial = False, b""
+        async with self.open(path, body) as response:
+            async for data in response.content.iter_any():
+                *lines, partial = (partial + data).split(b"\n")
+                payloads = [line[5:].strip() for line in lines if line.startswith(b"data:")]
+                events = [msgspec.json.decode(p) for p in payloads if p not in (b"[DONE]", b"null")]
+                if events and "error" in events[-1]:
+                    if events[:-1]:
+                        yield events[:-1]
+                    raise EngineRefusalError(events[-1]["error"])
+                is_complete |= b"[DONE]" in payloads or any(e.get("stop") is True for e in events)
+                if events or b":" in lines:
+                    yield events
+        if not is_complete:
+            raise await self._lost()
+
+    async def count_tokens(self, text: str) -> int:
+        return len((await self.call("/tokenize", {"content": text, "add_special": True}))["tokens"])
+
+    async def count_chat_tokens(self, body: Json) -> int:
+        try:
+            return int((await self.call("/v1/chat/completions/input_tokens", body))["input_tokens"])
+        except EngineRefusalError as error:
+            if error.status != 404:
+                raise
+        # Older engines lack that route; this way counts an image as its marker alone.
+        return await self.count_tokens((await self.call("/apply-template", body))["prompt"])
+
+    async def _lost(self) -> EngineError:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.process.wait_for_exit(), _EXIT_NOTICE_SECONDS)
+        if self.process.has_exited:
+            return EngineError(f"The reply was cut off; try again. {self.process.describe_exit()}")
+        log = self.process.log.path
+        return EngineError(f"The engine closed the connection; try again. Its log is {log}")
+
+
+def _refusal(body: bytes, status: int) -> EngineRefusalError:
+    try:
+        return EngineRefusalError(msgspec.json.decode(body, type=Json)["error"], status)
+    except (msgspec.DecodeError, KeyError):
+        return EngineRefusalError(body[:500].decode(errors="replace") or f"HTTP {status}", status)
