@@ -192,7 +192,7 @@ def install(tag: str | None, backend: str) -> None:
 )
 @click.option(
     "--backend",
-    type=click.Choice(["auto", "cpu", "cuda", "vulkan"], case_sensitive=False),
+    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
     default="auto",
     help="By default CUDA for an NVIDIA card, Metal on Apple silicon, else the CPU.",
 )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from stoker import hardware
-from stoker.engine.backends import BACKENDS_FOR_VENDOR, can_use
+from stoker.engine.backends import BACKENDS_FOR_VENDOR, can_use, has_no_driver
 from stoker.facts.engine import Engine
 from stoker.facts.hardware import Gpu, Hardware
 from stoker.facts.reports import Note
@@ -23,7 +23,6 @@ _WORTHWHILE_SIMD = {
     "DOTPROD": None,
     "MATMUL_INT8": None,
 }
-_GET_ONE = "`stoker engine install` downloads one; `stoker engine build` compiles one."
 
 
 def advice(settings: Settings, engine: Engine) -> list[Note]:
@@ -41,7 +40,7 @@ def assess(machine: Hardware, engine: Engine) -> list[Note]:
     if cards := list({gpu.vendor: gpu for gpu in unused if not gpu.integrated}.values()):
         notes = [Note(GPU_UNUSED, _why_unused(engine, gpu), "warning") for gpu in cards]
         if any(_needs_another_engine(engine, gpu) for gpu in cards):
-            notes.append(Note(FASTER_ENGINE, f"A GPU engine would be much faster. {_GET_ONE}"))
+            notes.append(Note(FASTER_ENGINE, "An engine for the GPU would be much faster."))
         return notes
     if engine.devices:
         return []
@@ -49,7 +48,8 @@ def assess(machine: Hardware, engine: Engine) -> list[Note]:
     if lacking := _lacking_simd(machine, engine):
         text = (
             f"This CPU has {', '.join(lacking)}, which the engine {engine.name} does not use, so "
-            f"a faster engine is to be had. {_GET_ONE}"
+            "a faster one is to be had: `stoker engine install` downloads it, and "
+            "`stoker engine build` compiles it."
         )
         notes.append(Note(FASTER_ENGINE, text))
     if unused:
@@ -76,16 +76,12 @@ def _suitable_backends(engine: Engine, gpu: Gpu) -> list[str]:
     return [name for name in BACKENDS_FOR_VENDOR[gpu.vendor] if name in engine.backends]
 
 
-def _has_no_driver(gpu: Gpu) -> bool:
-    return gpu.vendor == "nvidia" and gpu.driver_cuda is None
-
-
 def _needs_another_engine(engine: Engine, gpu: Gpu) -> bool:
-    return not _has_no_driver(gpu) and not _suitable_backends(engine, gpu)
+    return not has_no_driver(gpu) and not _suitable_backends(engine, gpu)
 
 
 def _why_unused(engine: Engine, gpu: Gpu) -> str:
-    if _has_no_driver(gpu):
+    if has_no_driver(gpu):
         cause = (
             "its driver does not answer. Make `nvidia-smi` work: install the driver, restart "
             "after a driver upgrade, or start the container with `--gpus all`."

@@ -1,13 +1,14 @@
 """Which of llama.cpp's back ends can drive which GPU."""
 
 from stoker.facts.engine import Device, Engine
-from stoker.facts.hardware import Gpu
+from stoker.facts.hardware import Gpu, Hardware
 
+# Vendors and their back ends, each best first.
 BACKENDS_FOR_VENDOR = {
     "nvidia": ("CUDA", "Vulkan"),
+    "apple": ("Metal",),
     "amd": ("ROCm", "Vulkan"),
     "intel": ("SYCL", "Vulkan"),
-    "apple": ("Metal",),
 }
 GPU_BACKENDS = frozenset(name for names in BACKENDS_FOR_VENDOR.values() for name in names)
 # Found in a device's id or name. Vulkan serves every vendor, so there only the name tells.
@@ -17,6 +18,16 @@ _VENDOR_WORDS = {
     "intel": ("sycl", "intel"),
     "apple": ("mtl", "metal", "apple"),
 }
+
+
+def best_gpu(machine: Hardware) -> Gpu | None:
+    """The GPU worth getting an engine for."""
+    cards = (gpu for gpu in machine.gpus if not gpu.integrated)
+    return min(cards, key=lambda gpu: list(BACKENDS_FOR_VENDOR).index(gpu.vendor), default=None)
+
+
+def has_no_driver(gpu: Gpu) -> bool:
+    return gpu.vendor == "nvidia" and gpu.driver_cuda is None
 
 
 def can_use(engine: Engine, gpu: Gpu) -> bool:

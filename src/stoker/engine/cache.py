@@ -45,15 +45,22 @@ def probe_cached(program: Program, folder: Path, *, refresh: bool = False) -> Pr
         known = None
     if known and not refresh and _is_current(known, program):
         return known
-    machine_stamps = _machine_stamps()
-    findings = probe(program)
-    file_stamps = _stamps(findings.files)
-    is_unchanged = known and known.file_stamps == file_stamps
-    digest = known.identity if known and is_unchanged else identity(map(Path, findings.files))
-    probed = Probed(findings, digest, file_stamps, machine_stamps, time.time())
+    probed = probe_afresh(program, known)
     with contextlib.suppress(OSError):  # A read-only or full disk only costs the next probe.
         save_record(path, probed, _FORMAT)
     return probed
+
+
+def probe_afresh(program: Program, earlier: Probed | None = None) -> Probed:
+    """GPU libraries reach a gigabyte, so files unchanged since `earlier` are not hashed again."""
+    machine_stamps = _machine_stamps()
+    findings = probe(program)
+    file_stamps = _stamps(findings.files)
+    if earlier and earlier.file_stamps == file_stamps:
+        digest = earlier.identity
+    else:
+        digest = identity(map(Path, findings.files))
+    return Probed(findings, digest, file_stamps, machine_stamps, time.time())
 
 
 def _key(program: Program) -> str:

@@ -2,13 +2,14 @@
 
 import hashlib
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.errors import EngineError
+from stoker.errors import EngineError, InputError
 
 SUFFIX = ".exe" if sys.platform == "win32" else ""
 SERVER = f"llama-server{SUFFIX}"
@@ -45,6 +46,18 @@ def server_program(path: Path) -> Program:
 def find_server(folder: Path) -> Path | None:
     candidates = (folder / below / SERVER for below in _USUAL_FOLDERS)
     return next((path for path in candidates if path.is_file()), None)
+
+
+def locate_server(text: str) -> Path:
+    """The llama-server that a user means by the path of a file or a folder."""
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
+    if path.is_dir():
+        if server := find_server(path):
+            return server
+        raise InputError(f"{path} holds no {SERVER}. Give the path of the program itself.")
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give the path of a {SERVER}, or of its folder.")
+    return path
 
 
 def is_engine_file(path: Path) -> bool:

@@ -1,21 +1,16 @@
-"""The engines that stoker knows, and which of them is in use.
+"""The engines that stoker knows, and which of them is in use."""
 
-Each has a folder with a record and, unless it was added in place, its files. The folder is
-prepared under a hidden name and then renamed, so another process sees all of it or nothing.
-"""
-
-import contextlib
 import dataclasses
 import itertools
-import os
 import re
-import tempfile
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.engine.cache import probe_cached
-from stoker.engine.programs import SERVER, Program, embedded_program, find_server, server_program
+from stoker.engine.cache import probe_afresh, probe_cached
+from stoker.engine.folders import NAME, Folders, Record
+from stoker.engine.programs import Program, embedded_program, locate_server, server_program
 from stoker.errors import EngineError, InputError, NotFoundError, StokerError
 from stoker.facts.engine import Engine, EngineKind
 from stoker.files import load_record, save_record
@@ -23,15 +18,6 @@ from stoker.settings import Settings
 
 EMBEDDED = "embedded"
 _FORMAT = 1
-_RECORD = "engine.json"
-_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
-
-
-@dataclass(frozen=True)
-class _Record:
-    kind: EngineKind
-    program: str
-    """Absolute, or relative to the engine's folder so that STOKER_HOME can be moved."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +36,13 @@ class Listing:
 class Engines:
     def __init__(self, settings: Settings) -> None:
         self._override = settings.engine
-        self._folder = settings.paths.data / "engines"
+        self._folders = Folders(settings.paths.data / "engines")
         self._choice = settings.paths.data / "engine-in-use.json"
         self._probes = settings.paths.cache / "engine-probes"
 
     def current(self) -> Engine:
         """STOKER_ENGINE, else the one chosen with `use`, else the embedded one."""
-        name = self._current_name()
+        name = self._override or self._chosen_name()
         try:
             return self.get(name)
         except StokerError as error:
@@ -70,31 +56,31 @@ class Engines:
             ) from error
 
     def get(self, name_or_path: str, *, refresh: bool = False) -> Engine:
+        """Without `refresh`, its devices' free memory is that of an earlier probe."""
         name = name_or_path.lower()
         if name == EMBEDDED:
-            return self._describe(name, "embedded", embedded_program(), refresh)
-        if record := self._record(name):
-            path = self._folder / name / record.program
-            if not path.is_file():
-                raise EngineError(f"{path} is gone. Put it back, or `stoker engine rm {name}`.")
-            return self._describe(name, record.kind, server_program(path), refresh)
-        if _NAME.fullmatch(name) and not Path(name_or_path).exists():
+            return _describe(name, "embedded", embedded_program(), self._probes, refresh)
+        if record := self._folders.record(name):
+            if not (path := Path(record.program)).is_file():
+                raise EngineError(f"{path} is gone. Put it back, or remove the engine.")
+            return _describe(name, record.kind, server_program(path), self._probes, refresh)
+        if NAME.fullmatch(name) and not Path(name_or_path).exists():
             raise self._unknown(name_or_path)
-        path = _locate(name_or_path)
-        return self._describe(str(path), "added", server_program(path), refresh)
+        path = locate_server(name_or_path)
+        return _describe(str(path), "added", server_program(path), self._probes, refresh)
+
+    def working(self, name: str) -> Engine | None:
+        return self._listing(name).engine if name in self._names() else None
 
     def listings(self) -> list[Listing]:
         """Every engine, probed afresh."""
         names = self._names()
-        try:
-            current = self._current_name()
-        except StokerError:
-            current = ""  # The record of the choice is damaged; `use` writes it anew.
+        current = self._override or self._chosen_name()
         if current.lower() in names:
             current = current.lower()
-        elif current:
+        else:
             names.append(current)
-        return [self._listing(name, name == current) for name in names]
+        return [self._listing(name, in_use=name == current) for name in names]
 
     def use(self, name_or_path: str) -> Engine:
         """A path is added first."""
@@ -106,53 +92,41 @@ class Engines:
 
     def add(self, path: str, name: str | None = None) -> Engine:
         """Records where a llama-server is. Its files stay there."""
-        if name is not None and not _NAME.fullmatch(name := name.lower()):
+        if name is not None and (not NAME.fullmatch(name := name.lower()) or name == EMBEDDED):
             raise InputError(
-                f"{name!r} cannot name an engine. "
-                "Use up to 64 letters, digits, dots, dashes and underscores."
+                f"{name!r} cannot name an engine. Use up to 64 letters, digits, dots, dashes and "
+                f"underscores, and not `{EMBEDDED}`."
             )
-        server = _locate(path)
-        engine = self._describe(str(server), "added", server_program(server), refresh=True)
-        record = _Record("added", str(server))
-        if known := next(
-            (n for n in self._names() if name in (n, None) and self._is(n, record)), None
-        ):
-            return dataclasses.replace(engine, name=known)
+        server = locate_server(path)
+        engine = _describe(str(server), "added", server_program(server), self._probes, True)
+        record = Record("added", str(server))
+        known = [n for n in self._folders.names() if not name and self._has_record(n, record)]
+        candidates = [name] if name else known or _numbered(f"added-{version_label(engine)}")
         with self.staging() as staged:
-            save_record(staged / _RECORD, record, _FORMAT)
-            for candidate in [name] if name else _numbered(f"added-{version_label(engine)}"):
-                if self._publish(staged, candidate):
+            for candidate in candidates:
+                is_new = self._folders.publish(staged, record, candidate)
+                if is_new or self._has_record(candidate, record):
                     return dataclasses.replace(engine, name=candidate)
         raise InputError(
             f"An engine is already named {name}. Choose another name, or remove that one with "
             f"`stoker engine rm {name}`."
         )
 
-    @contextlib.contextmanager
-    def staging(self) -> Iterator[Path]:
-        """An empty folder in which to prepare an engine for `adopt`."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._folder, prefix=".staging-") as scratch:
-            staged = Path(scratch, "engine")
-            staged.mkdir()
-            yield staged
+    def staging(self) -> AbstractContextManager[Path]:
+        """An empty folder in which to prepare an engine for `examine` and `adopt`."""
+        return self._folders.staging()
 
     def examine(self, server: Path) -> Engine:
-        """Probes a staged engine, of which nothing is worth remembering by its path."""
-        with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-            return _engine(str(server), "added", server_program(server), Path(scratch), False)
+        return _describe(str(server), "added", server_program(server), None, True)
 
-    def adopt(self, staged: Path, examined: Engine, kind: EngineKind, name: str) -> Engine:
-        """Keeps a staged engine. One of the same name stays, and is the result if it is equal."""
-        program = Path(examined.command[0]).relative_to(staged).as_posix()
-        save_record(staged / _RECORD, _Record(kind, program), _FORMAT)
-        name = re.sub(r"[^a-z0-9._-]", "-", name.lower())[:60]
+    def adopt(self, staged: Path, examined: Engine, kind: EngineKind, name: str) -> str:
+        """Keeps a staged engine and gives its name. An earlier one is never overwritten."""
+        record = Record(kind, Path(examined.command[0]).relative_to(staged).as_posix())
         candidates = _numbered(name)
-        while not self._publish(staged, candidate := next(candidates)):
-            twin = self._listing(candidate, in_use=False).engine
-            if twin and twin.identity == examined.identity:
-                return twin
-        return self.get(candidate)
+        while not self._folders.publish(staged, record, name := next(candidates)):
+            if (twin := self.working(name)) and twin.identity == examined.identity:
+                break
+        return name
 
     def remove(self, name: str) -> None:
         """Deletes the files of a built or installed engine, but only the record of an added one."""
@@ -163,51 +137,26 @@ class Engines:
             raise self._unknown(name)
         if self._chosen_name() == name:
             raise EngineError(f"{name} is in use. First choose another with `stoker engine use`.")
-        with self.staging() as discarded:
-            (self._folder / name).rename(discarded / name)
-
-    def _current_name(self) -> str:
-        return self._override or self._chosen_name()
+        self._folders.remove(name)
 
     def _chosen_name(self) -> str:
         choice = load_record(self._choice, _Choice, _FORMAT)
         return choice.name if choice else EMBEDDED
 
     def _names(self) -> list[str]:
-        folders = (record.parent.name for record in self._folder.glob(f"*/{_RECORD}"))
-        return [EMBEDDED, *sorted(filter(_NAME.fullmatch, folders))]
+        return [EMBEDDED, *self._folders.names()]
 
-    def _record(self, name: str) -> _Record | None:
-        if not _NAME.fullmatch(name):
-            return None
-        return load_record(self._folder / name / _RECORD, _Record, _FORMAT)
-
-    def _is(self, name: str, record: _Record) -> bool:
+    def _has_record(self, name: str, record: Record) -> bool:
         try:
-            return self._record(name) == record
+            return self._folders.record(name) == record
         except StokerError:
             return False
 
-    def _listing(self, name: str, in_use: bool) -> Listing:
+    def _listing(self, name: str, *, in_use: bool = False) -> Listing:
         try:
             return Listing(name, in_use, self.get(name, refresh=True))
         except (StokerError, OSError) as error:
             return Listing(name, in_use, None, str(error))
-
-    def _publish(self, staged: Path, name: str) -> bool:
-        """False when the name is taken: renaming onto a folder with content fails."""
-        if name == EMBEDDED:
-            return False
-        try:
-            staged.rename(self._folder / name)
-        except OSError:
-            if (self._folder / name).exists():
-                return False
-            raise
-        return True
-
-    def _describe(self, name: str, kind: EngineKind, program: Program, refresh: bool) -> Engine:
-        return _engine(name, kind, program, self._probes, refresh)
 
     def _unknown(self, name: str) -> NotFoundError:
         return NotFoundError(
@@ -221,8 +170,10 @@ def version_label(engine: Engine) -> str:
     return f"b{engine.build}" if engine.build > 1 else engine.commit.lower()[:7]
 
 
-def _engine(name: str, kind: EngineKind, program: Program, probes: Path, refresh: bool) -> Engine:
-    probed = probe_cached(program, probes, refresh=refresh)
+def _describe(
+    name: str, kind: EngineKind, program: Program, probes: Path | None, refresh: bool
+) -> Engine:
+    probed = probe_cached(program, probes, refresh=refresh) if probes else probe_afresh(program)
     found = probed.findings
     return Engine(
         name=name,
@@ -238,16 +189,6 @@ def _engine(name: str, kind: EngineKind, program: Program, probes: Path, refresh
     )
 
 
-def _locate(text: str) -> Path:
-    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
-    if path.is_dir():
-        if server := find_server(path):
-            return server
-        raise InputError(f"{path} holds no {SERVER}. Give the path of the program itself.")
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Give the path of a {SERVER}, or of its folder.")
-    return path
-
-
 def _numbered(name: str) -> Iterator[str]:
+    name = re.sub(r"[^a-z0-9._-]", "-", name.lower())[:56]
     return itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))

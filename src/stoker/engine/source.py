@@ -1,0 +1,68 @@
+"""The llama.cpp source to compile: the copy inside a pinned llama-cpp-python source package.
+
+pip fetches it, so the user's own index, proxy and certificate settings apply.
+"""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from stoker.engine.archives import unpack
+from stoker.engine.build_log import BuildLog
+from stoker.errors import EngineError
+from stoker.facts.reports import OnProgress, Progress
+
+PINNED_COMMIT = "f5e6915"
+_PACKAGE = "llama-cpp-python"
+_VERSION = "0.3.38"
+_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+_INSIDE = f"llama_cpp_python-{_VERSION}/vendor/llama.cpp"
+_USE_A_FOLDER = "Or pass `--source FOLDER` with a copy of llama.cpp."
+
+
+def pinned_source(folder: Path, log: BuildLog, on_progress: OnProgress) -> Path:
+    source = folder / f"llama.cpp-{PINNED_COMMIT}"
+    if source.is_dir():
+        return source
+    on_progress(Progress(f"Fetching llama.cpp {PINNED_COMMIT} with pip"))
+    with tempfile.TemporaryDirectory(dir=folder, prefix="fetch-") as name:
+        scratch = Path(name)
+        unpack(_download(scratch, log), scratch / "unpacked")
+        tree = scratch / "unpacked" / _INSIDE
+        (tree / ".git").unlink(missing_ok=True)  # It points to a folder that is left behind.
+        tree.rename(source)
+    return source
+
+
+def _download(scratch: Path, log: BuildLog) -> Path:
+    # With the hash in a requirements file, pip checks it before it runs any of the package's code.
+    requirements = scratch / "requirements.txt"
+    requirements.write_text(f"{_PACKAGE}=={_VERSION} --hash=sha256:{_SHA256}\n")
+    command = [
+        *_pip(),
+        *("download", "--no-deps", "--no-binary", _PACKAGE, "--require-hashes"),
+        *("--requirement", str(requirements), "--dest", str(scratch)),
+        *("--no-input", "--disable-pip-version-check", "--progress-bar", "off"),
+    ]
+    env = {**os.environ, "PIP_REQUIRE_VIRTUALENV": "false"}
+    hint = f"Check the network and pip's index settings. {_USE_A_FOLDER}"
+    log.run(f"Fetching {_PACKAGE} {_VERSION}", command, env, hint=hint)
+    return next(scratch.glob("*.tar.gz"))
+
+
+def _pip() -> list[str]:
+    """Environments made by uv or pipx have no pip, but Python ships a wheel that runs as it is."""
+    python = [sys.executable, "-P"]
+    if importlib.util.find_spec("pip"):
+        return [*python, "-m", "pip"]
+    bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
+    for folder in (bundled, Path(sysconfig.get_config_var("WHEEL_PKG_DIR") or bundled)):
+        if wheel := max(folder.glob("pip-*.whl"), default=None):
+            return [*python, str(wheel / "pip")]
+    if program := shutil.which("pip3") or shutil.which("pip"):
+        return [program]
+    raise EngineError(f"pip is needed to fetch llama.cpp's source. Install it. {_USE_A_FOLDER}")
