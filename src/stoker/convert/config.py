@@ -163,7 +163,7 @@ def parse_config(document: Mapping[str, Any]) -> Config:
 
 def _section(document: Mapping[str, Any], kind: type[Section]) -> Section:
     try:
-        return msgspec.convert(document, kind)
+        return msgspec.convert(document, kind, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"config.json is not valid: {error}. Download it again.") from error
 

@@ -52,15 +52,18 @@ def read_json(path: Path, kind: type[Document]) -> Document:
     check_downloaded(path)
     text = read_text(path)
     try:
-        try:
-            return msgspec.json.decode(text, type=kind)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:
-            # transformers writes NaN and Infinity, which only Python's own parser takes.
-            return msgspec.convert(json.loads(text), kind)
-    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        return msgspec.json.decode(_standard_json(text), type=kind, strict=False)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise damaged(path, error) from error
+
+
+def _standard_json(text: str) -> str | bytes:
+    """transformers can write NaN and Infinity, which JSON lacks. They become null."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except msgspec.DecodeError:
+        return msgspec.json.encode(json.loads(text))
+    return text
 
 
 def read_optional_json(path: Path, kind: type[Document]) -> Document:

@@ -24,7 +24,11 @@ _SHARD = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
 # Mistral's repositories hold the weights a second time in its own layout; adapters are LoRAs.
 _OTHER_WEIGHTS = ("consolidated", "adapter_", ".")
 # numpy has no bfloat16; it is the upper half of a float32.
-_STORAGE = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORAGE: dict[str, np.dtype[np.generic]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 

@@ -95,7 +95,7 @@ class Settings(msgspec.Struct):
     add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
     clean_up_tokenization_spaces: bool | None = None
-    do_lower_case: bool = True
+    do_lower_case: bool | None = True
     strip_accents: bool | None = None
     added_tokens_decoder: dict[TokenId, AddedToken] = {}
     chat_template: str | list[NamedTemplate] | None = None
