@@ -1,0 +1,168 @@
+"""The real command and the real cmake, on a miniature of llama.cpp's tree."""
+
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from stoker.engine import build, source
+from stoker.errors import EngineError
+from stoker.facts.hardware import Gpu
+from stoker.facts.reports import ignore_progress
+from stoker.hardware import detect
+from stoker.settings import load_settings
+from tests.support.commands import STOKER, stoker
+from tests.support.engines import fake_server, listed, machine, nvidia, write_program
+from tests.support.releases import tarball
+
+needs_tools = pytest.mark.skipif(
+    not (shutil.which("cmake") and shutil.which("c++")), reason="needs cmake and a compiler"
+)
+CMAKE_LISTS = """cmake_minimum_required(VERSION 3.14)
+project(miniature NONE)
+file(MAKE_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(HERE ${CMAKE_SOURCE_DIR})
+add_custom_command(OUTPUT first COMMAND echo run >> ${HERE}/first.runs COMMAND touch first)
+add_custom_command(OUTPUT second COMMAND ${HERE}/compiler COMMAND touch second DEPENDS first)
+add_custom_target(llama-server COMMAND cp ${HERE}/llama-server bin/ DEPENDS second)
+add_custom_target(WORKER COMMAND cp ${HERE}/llama-server bin/WORKER)
+"""
+
+
+def miniature(folder, compiler="true", worker="ggml-rpc-server"):
+    fake_server(folder)
+    write_program(folder / "compiler", f"#!/bin/sh\n{compiler}\n")
+    (folder / "CMakeLists.txt").write_text(CMAKE_LISTS.replace("WORKER", worker))
+    (folder / "tools/server").mkdir(parents=True, exist_ok=True)
+    write_program(folder / "tools/rpc/CMakeLists.txt", f"set(TARGET {worker})")
+    return ["engine", "build", "--backend", "cpu", "--source", str(folder)]
+
+
+@needs_tools
+@pytest.mark.parametrize("worker", ["ggml-rpc-server", "rpc-server"])
+def test_a_build_becomes_the_engine_in_use(worker, tmp_path, home):
+    command = miniature(tmp_path / "my source", worker=worker)
+    assert "Compiling: " in stoker(*command).stderr
+    stoker(*command)
+    shutil.rmtree(home / "cache")
+    _, built = listed().values()
+    assert (built["name"], built["in_use"]) == ("built-b7000-cpu", True)
+    assert built["backends"] == ["CPU", "RPC"]
+    assert Path(built["command"][0]).with_name(worker).is_file()
+    assert "-DLLAMA_USE_PREBUILT_UI=OFF" in (home / "logs/engine-build.log").read_text()
+
+
+@needs_tools
+def test_make_serves_where_there_is_no_ninja(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "_generator", list)
+    miniature(tmp_path / "source")
+    reports = []
+    build.build_engine(load_settings(), machine(), reports.append, source=tmp_path / "source")
+    assert (reports[-1].completed, reports[-1].total) == (100, 100)
+
+
+@needs_tools
+@pytest.mark.parametrize(
+    ("error", "hint"),
+    [
+        ("a.cpp:3:1: error: no such type", "Fix that"),
+        ("c++: fatal error: Killed signal terminated program cc1plus", "--jobs 1"),
+    ],
+)
+def test_a_failure_quotes_the_error(error, hint, tmp_path, home):
+    compiler = f"seq 1000 1100; echo '{error}'; seq 2000 2100; exit 1"
+    message = stoker(*miniature(tmp_path / "source", compiler), status=1).stderr
+    assert f"Compiling failed:\n  {error}\n" in message
+    assert hint in message
+    assert "2100" not in message.partition("The whole log")[0].partition("failed:")[2]
+    assert "2100" in (home / "logs/engine-build.log").read_text()
+    assert not (home / "engines").exists()
+
+
+@needs_tools
+def test_a_failed_configuration_quotes_cmake(tmp_path):
+    command = miniature(tmp_path / "source")
+    with (tmp_path / "source/CMakeLists.txt").open("a") as lists:
+        lists.write('message(FATAL_ERROR "CUDA Toolkit not found")')
+    assert "CUDA Toolkit not found" in stoker(*command, status=1).stderr
+
+
+@needs_tools
+def test_ctrl_c_stops_the_compilers_and_the_next_build_resumes(tmp_path):
+    pid_file = tmp_path / "pid"
+    stubborn = f"trap '' TERM INT; echo $$ > '{pid_file}.new'; mv '{pid_file}.new' '{pid_file}'"
+    command = miniature(tmp_path / "source", f"{stubborn}; exec sleep 60")
+    with subprocess.Popen(
+        [*STOKER, *command], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
+        while not pid_file.exists():
+            assert process.poll() is None
+            time.sleep(0.02)
+        compiler = psutil.Process(int(pid_file.read_text()))
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    _, alive = psutil.wait_procs([compiler], timeout=2)
+    assert not [p for p in alive if p.status() != psutil.STATUS_ZOMBIE]
+    stoker(*miniature(tmp_path / "source"))
+    assert (tmp_path / "source/first.runs").read_text() == "run\n"
+
+
+def test_missing_tools_are_named_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(EngineError, match=r"a C\+\+ compiler.*apt install"):
+        build.build_engine(load_settings(), machine(), ignore_progress)
+
+
+def test_a_folder_that_is_not_llama_cpp(tmp_path):
+    assert (
+        "not llama.cpp's source" in stoker("engine", "build", "--source", tmp_path, status=2).stderr
+    )
+
+
+@needs_tools
+@pytest.mark.parametrize("gpu", [nvidia((2, 0)), Gpu("amd", "Radeon")])
+def test_a_gpu_that_cannot_be_built_for_stops_the_build_before_it_starts(gpu, home):
+    with pytest.raises(EngineError, match="--backend cpu"):
+        build.build_engine(load_settings(), machine(gpu), ignore_progress)
+    assert not home.exists()
+
+
+def test_jobs_fit_the_cores_and_the_memory():
+    assert build.default_jobs(machine(cores=8, free=64), "cpu") == 8
+    assert build.default_jobs(machine(cores=32, free=6), "cpu") == 4
+    assert build.default_jobs(machine(cores=32, free=6), "cuda") == 2
+    assert build.default_jobs(machine(free=0), "cpu") == 1
+
+
+@needs_tools
+@pytest.mark.parametrize("has_pip", [True, False])
+def test_pip_uses_the_users_index_and_checks_the_hash(has_pip, tmp_path, monkeypatch):
+    (tmp_path / "llama_cpp_python-0.3.38.tar.gz").write_bytes(tarball({"another/file": b""}))
+    for name in [name for name in os.environ if name.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    if not has_pip:
+        monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(EngineError, match=r"(?s)DO NOT MATCH THE HASHES.*--source"):
+        build.build_engine(load_settings(), machine(), ignore_progress)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+def test_the_real_build(built_engine, models):
+    env = {"STOKER_ENGINE": built_engine}
+    engine = listed(env)[str(built_engine)]
+    assert engine["commit"] == source.PINNED_COMMIT
+    assert "RPC" in engine["backends"]
+    assert detect().cpu.simd & {"AVX2", "AVX512", "NEON", "DOTPROD"} <= set(engine["simd"])
+    question = "What is the capital of France?"
+    assert "Paris" in stoker("run", models["chat"].weights[0], question, env=env).stdout
