@@ -47,8 +47,13 @@ class StatusError(StokerError):
 
 def fetch(url: str, *, limit: int, headers: Mapping[str, str] = _NO_HEADERS) -> bytes:
     """The body of a small document."""
+    return fetch_with_headers(url, limit=limit, headers=headers)[0]
 
-    def attempt() -> bytes:
+
+def fetch_with_headers(
+    url: str, *, limit: int, headers: Mapping[str, str]
+) -> tuple[bytes, Message]:
+    def attempt() -> tuple[bytes, Message]:
         body = bytearray()
         with _open(url, headers) as response:
             for chunk in _chunks(url, response):
@@ -57,7 +62,7 @@ def fetch(url: str, *, limit: int, headers: Mapping[str, str] = _NO_HEADERS) -> 
                     raise StokerError(
                         f"{_public(url)} sent over {format_bytes(limit)}. Check the address."
                     )
-        return bytes(body)
+        return bytes(body), response.headers
 
     return _with_retries(attempt, lambda: 0)
 

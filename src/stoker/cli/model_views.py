@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from datetime import UTC, datetime
+
+import msgspec
 
 from stoker.cli.terminal import show, show_json, show_status, show_table
 from stoker.errors import StokerError
@@ -48,7 +49,9 @@ def show_models(models: Sequence[Model], as_json: bool) -> None:
 def show_model(model: Model, facts: ModelFacts, source: Source | None, as_json: bool) -> None:
     location, revision = (source.location, source.revision) if source else (None, None)
     if as_json:
-        show_json({**_summary(model), **asdict(facts), "source": location, "revision": revision})
+        # msgspec writes null for a header's infinite or undefined number, which JSON lacks.
+        described = msgspec.json.decode(msgspec.json.encode(facts))
+        show_json({**_summary(model), **described, "source": location, "revision": revision})
         return
     rows = (
         ("name", model.name),

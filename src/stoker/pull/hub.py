@@ -4,19 +4,24 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from email.message import Message
 from http import HTTPStatus
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 from urllib.parse import quote
 
 import msgspec
 
-from stoker.download import StatusError, download, fetch
+from stoker.download import StatusError, download, fetch_with_headers
 from stoker.errors import NotFoundError, StokerError
 from stoker.facts.reports import OnProgress
 from stoker.facts.units import MIB
+from stoker.files import read_text
+
+Reply = TypeVar("Reply")
 
 _MAX_LISTING_BYTES = 64 * MIB
+_MAX_TREE_PAGES = 100
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
@@ -48,6 +53,21 @@ class _Sibling(msgspec.Struct, rename="camel"):
     lfs: _Lfs | None = None
 
 
+class _TreeLfs(msgspec.Struct):
+    oid: str
+
+
+class _TreeEntry(msgspec.Struct):
+    type: str
+    path: str
+    size: int | None = None
+    oid: str | None = None
+    lfs: _TreeLfs | None = None
+
+    def as_sibling(self) -> _Sibling:
+        return _Sibling(self.path, self.size, self.oid, _Lfs(self.lfs.oid) if self.lfs else None)
+
+
 class _Safetensors(msgspec.Struct):
     total: int | None = None
 
@@ -67,17 +87,13 @@ class Repository:
 
     def listing(self, revision: str | None) -> Listing:
         at = f"/revision/{quote(revision, safe='')}" if revision else ""
-        url = f"{self._hub_url}/api/models/{self.name}{at}?blobs=true"
         with self._explained(revision):
-            body = fetch(url, limit=_MAX_LISTING_BYTES, headers=self._headers)
-        try:
-            info = msgspec.json.decode(body, type=_ModelInfo)
-        except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            raise StokerError(
-                f"{self._hub_url} did not answer as Hugging Face does ({error}). Check "
-                "HF_ENDPOINT, and whether the network needs you to sign in."
-            ) from error
-        files = {s.rfilename: _remote_file(s) for s in info.siblings if _is_contained(s.rfilename)}
+            info, _ = self._ask(f"{at}?blobs=true", _ModelInfo)
+            siblings = info.siblings
+            # Mirrors pass over `blobs`, and then only the tree gives sizes and checksums.
+            if any(sibling.size is None for sibling in siblings):
+                siblings = self._tree(info.sha)
+        files = {s.rfilename: _remote_file(s) for s in siblings if _is_contained(s.rfilename)}
         return Listing(info.sha, files, info.safetensors.total if info.safetensors else None)
 
     def download(self, commit: str, file: RemoteFile, to: Path, on_progress: OnProgress) -> None:
@@ -92,6 +108,29 @@ class Repository:
                 task=f"Downloading {file.path}",
                 on_progress=on_progress,
             )
+
+    def _tree(self, commit: str) -> list[_Sibling]:
+        entries, query = [], "recursive=true"
+        for _ in range(_MAX_TREE_PAGES):
+            page, headers = self._ask(f"/tree/{commit}?{query}", list[_TreeEntry])
+            entries += [entry.as_sibling() for entry in page if entry.type == "file"]
+            # Only the query is followed: a mirror's link may name the Hub that it copies.
+            following = re.search(r'\?([^>]*)>; *rel="next"', headers["Link"] or "")
+            if following is None:
+                return entries
+            query = following[1]
+        raise StokerError(f"{self.name} has too many files to list. Use `stoker import` instead.")
+
+    def _ask(self, route: str, kind: type[Reply]) -> tuple[Reply, Message]:
+        url = f"{self._hub_url}/api/models/{self.name}{route}"
+        body, headers = fetch_with_headers(url, limit=_MAX_LISTING_BYTES, headers=self._headers)
+        try:
+            return msgspec.json.decode(body, type=kind), headers
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise StokerError(
+                f"{self._hub_url} did not answer as Hugging Face does ({error}). Check "
+                "HF_ENDPOINT, and whether the network needs you to sign in."
+            ) from error
 
     @contextmanager
     def _explained(self, revision: str | None) -> Iterator[None]:
@@ -130,9 +169,14 @@ class Repository:
 
 def _saved_token() -> str | None:
     """HF_TOKEN, else the login that `hf auth login` saved."""
-    from huggingface_hub import get_token
+    from huggingface_hub import constants, get_token
 
-    return get_token()
+    # huggingface_hub cannot read a token that was saved as UTF-16 or with a byte order mark.
+    try:
+        token = get_token()
+    except UnicodeDecodeError:
+        token = read_text(Path(constants.HF_TOKEN_PATH))
+    return token and token.lstrip("\ufeff").strip()
 
 
 def _is_contained(path: str) -> bool:

@@ -11,6 +11,7 @@ from stoker.download import bytes_kept
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.facts.model import Model
 from stoker.facts.reports import OnProgress, ignore_progress
+from stoker.facts.units import MIB
 from stoker.files import read_text, require_space
 from stoker.pull.conversion import Conversion, check_quantization, has_safetensors
 from stoker.pull.hub import Listing, RemoteFile, Repository
@@ -23,6 +24,7 @@ from stoker.store.names import HUB_HOST, Name
 from stoker.store.variants import Variant, choose_variant, find_variants
 
 _CONFIG = "config.json"
+_SMALLEST_WITH_PROGRESS = MIB
 # A little over each type's own width: embeddings and odd-sized rows are stored wider.
 _BITS_PER_WEIGHT = {"F16": 16.1, "Q8_0": 8.6, "Q4_K_M": 5.5, "Q4_0": 5.0}
 
@@ -164,7 +166,8 @@ class HubPull:
                 with suppress(OSError):
                     link(cached.resolve())
                     return path
-        on_progress = self.on_progress if file.sha256 else ignore_progress
+        is_small = file.size is not None and file.size < _SMALLEST_WITH_PROGRESS
+        on_progress = ignore_progress if is_small else self.on_progress
         self.repository.download(self.listing.commit, file, path, on_progress)
         return path
 

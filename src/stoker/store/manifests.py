@@ -57,8 +57,11 @@ class Manifests:
         return self._root / "/".join(parts).lower()
 
     def names(self) -> list[Name]:
-        paths = sorted(self._root.glob(f"*/*/*/[!.]*{_SUFFIX}"))
-        return [Name(p.parts[-4].replace("+", ":"), *p.parts[-3:-1], p.stem) for p in paths]
+        paths = sorted(path.parts[-4:] for path in self._root.glob(f"*/*/*/[!.]*{_SUFFIX}"))
+        return [
+            Name(host.replace("+", ":"), namespace, model, file.removesuffix(_SUFFIX))
+            for host, namespace, model, file in paths
+        ]
 
     def read(self, name: Name) -> Manifest | None:
         return load_record(self.path(name), Manifest, _FORMAT)

@@ -1,0 +1,145 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stoker import download as module
+from stoker.download import NetworkError, StatusError, download, fetch
+from stoker.errors import StokerError
+from tests.support.hub import FileHost, serving, sha256
+
+DATA = random.Random(0).randbytes(3 * 2**20)
+
+
+@pytest.fixture
+def host(monkeypatch):
+    monkeypatch.setattr(module, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(FileHost({"file": DATA})) as host:
+        yield host
+        host.resume.set()
+
+
+@pytest.fixture
+def get(host, tmp_path):
+    def get(path="file", **options):
+        reports = []
+        options = {"sha256": sha256(DATA), "size": len(DATA), **options}
+        url = f"{host.url}/{path}"
+        download(url, tmp_path / "file", task="t", on_progress=reports.append, **options)
+        assert (tmp_path / "file").read_bytes() == DATA
+        assert not (tmp_path / "file.partial").exists()
+        return reports
+
+    return get
+
+
+def ranges(host):
+    return [request.headers.get("Range") for request in host.requests]
+
+
+def test_reports_progress_and_does_not_download_twice(host, get):
+    reports = get(size=None)
+    assert [(r.completed, r.total) for r in reports] == [(n * 2**20, len(DATA)) for n in (1, 2, 3)]
+    get()
+    assert len(host.requests) == 1
+
+
+def test_resumes_for_as_long_as_each_try_adds_something(host, get):
+    host.faults = ["cut"] * 6
+    get()
+    assert ranges(host) == [None] + [f"bytes={len(DATA) - (len(DATA) >> n)}-" for n in range(1, 7)]
+
+
+def test_resumes_after_a_stall(host, get, monkeypatch):
+    monkeypatch.setattr(module, "STALL_SECONDS", 1.0)
+    host.faults = ["stall"]
+    get()
+    assert ranges(host)[-1].startswith("bytes=")
+
+
+def test_starts_again_when_the_server_has_no_ranges(host, get):
+    host.faults = ["cut", "no-ranges"]
+    get()
+    assert len(host.requests) == 2
+
+
+def test_does_not_join_parts_without_a_checksum(host, get, tmp_path):
+    (tmp_path / "file.partial").write_bytes(b"of another file")
+    host.faults = ["cut"]
+    get(sha256=None, size=None)
+    assert ranges(host) == [None, None]
+
+
+@pytest.mark.parametrize("size", [None, len(DATA)])
+@pytest.mark.parametrize("left", [b"damaged", DATA, DATA + b"more"], ids=len)
+def test_recovers_from_whatever_an_earlier_run_left(get, tmp_path, left, size):
+    (tmp_path / "file.partial").write_bytes(left)
+    get(size=size)
+
+
+@pytest.mark.parametrize(
+    ("faults", "size", "named"),
+    [(["corrupt"], len(DATA), "fails its checksum"), ([], 10, "10 bytes"), ([], 10**8, "bytes")],
+)
+def test_a_wrong_file_is_discarded(host, get, tmp_path, faults, size, named):
+    host.faults = faults
+    with pytest.raises(StokerError, match=named):
+        get(size=size)
+    assert not (tmp_path / "file").exists()
+    assert not (tmp_path / "file.partial").exists()
+
+
+def test_retries_only_what_may_pass(host, get):
+    with pytest.raises(StatusError, match="/absent answered 404"):
+        get("absent?Signature=secret")
+    assert len(host.requests) == 1
+    host.faults = [503] * 4
+    with pytest.raises(StatusError, match="Try again later"):
+        get()
+    host.faults = [503, 429, 502]
+    get()
+
+
+def test_credentials_stay_with_their_host(host, get):
+    with serving(FileHost({"file": DATA})) as other:
+        host.files |= {"first": "/second", "second": f"{other.url}/file"}
+        get("first", headers={"authorization": "Bearer secret"})
+    assert [r.headers.get("Authorization") for r in host.requests] == ["Bearer secret"] * 2
+    assert [r.headers.get("Authorization") for r in other.requests] == [None]
+
+
+def test_a_bad_token_is_not_quoted(get):
+    with pytest.raises(StokerError, match="does not allow") as caught:
+        get(headers={"Authorization": "Bearer secret\nX-Other: 1"})
+    assert "secret" not in str(caught.value)
+
+
+def test_goes_through_the_proxy(host, get, monkeypatch):
+    with serving(FileHost({"file": DATA})) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        get()
+    assert ([r.path for r in proxy.requests], host.requests) == ([f"{host.url}/file"], [])
+
+
+def test_two_downloads_of_one_file_take_turns(host, get):
+    with ThreadPoolExecutor(2) as pool:
+        for result in [pool.submit(get), pool.submit(get)]:
+            result.result()
+    assert len(host.requests) == 1
+
+
+def test_fetch_is_bounded_and_names_a_server_that_is_gone(host):
+    with serving(FileHost({"file": DATA})) as other:
+        assert fetch(f"{other.url}/file", limit=len(DATA)) == DATA
+        with pytest.raises(StokerError, match="sent over"):
+            fetch(f"{other.url}/file", limit=1000)
+    with pytest.raises(NetworkError, match=r"refused.*Check the network"):
+        fetch(f"{other.url}/file", limit=1000)
+
+
+def test_only_http_is_fetched(tmp_path):
+    (tmp_path / "local").write_text("text")
+    with pytest.raises(StokerError, match="not an http"):
+        fetch((tmp_path / "local").as_uri(), limit=1000)
