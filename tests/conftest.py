@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.engines", "tests.support.models"]
+pytest_plugins = ["tests.support.models", "tests.support.engines"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -20,6 +20,8 @@ def _no_inherited_settings(tmp_path_factory):
         patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
         # Nothing can listen on port 0, so no test finds a server that it did not start.
         patch.setenv("STOKER_HOST", "127.0.0.1:0")
+        # Engine threads that spin while they wait are a hundred times slower on a busy machine.
+        patch.setenv("OMP_WAIT_POLICY", "passive")
         yield
 
 
