@@ -1,4 +1,4 @@
-"""`stoker run` against a scripted server: what it sends, and replies that small models never give."""
+"""`stoker run` against a scripted server: what it sends, and replies no small model gives."""
 
 import contextlib
 import itertools

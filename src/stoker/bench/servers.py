@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import IO
 
 from stoker.bench.peers import Launch, Peer, Running
@@ -70,7 +71,7 @@ def _environment(peer: Launch, key: str) -> dict[str, str]:
 
 async def _wait_until_ready(client: Client, child: Child, deadline: float) -> str | None:
     """What went wrong, if anything did."""
-    while not ((health := await client.health(seconds=1)) and health.is_ready):
+    while not ((health := await client.health(seconds=1)) and health.status == HTTPStatus.OK):
         if (status := child.process.poll()) is not None:
             return f"ended with status {status} before it was ready"
         if time.perf_counter() > deadline:

@@ -39,13 +39,18 @@ class Ending:
 @dataclass(frozen=True)
 class Health:
     is_stoker: bool
-    is_ready: bool
+    status: int
 
 
 class ServedModel(msgspec.Struct):
     id: str
     aliases: list[str] = []
-    capabilities: list[str] = []
+    kind: str | None = None
+    """stoker gives it once the model is loaded."""
+
+
+class _Props(msgspec.Struct):
+    modalities: dict[str, bool] = {}
 
 
 class _Models(msgspec.Struct):
@@ -93,12 +98,17 @@ class Client:
                 f"{self.url}/health", timeout=aiohttp.ClientTimeout(seconds), allow_redirects=False
             ) as response:
                 is_stoker = response.headers.get("Server", "").startswith("stoker/")
-                return Health(is_stoker, response.status == HTTPStatus.OK)
+                return Health(is_stoker, response.status)
         except (aiohttp.ClientError, TimeoutError, UnicodeError):
             return None
 
     async def models(self) -> list[ServedModel]:
         return (await self._fetch(_Models, "/v1/models")).data or []
+
+    async def load(self, model: str) -> set[str]:
+        """Waits until the model is loaded, and gives what it takes besides text: `vision`."""
+        props = await self._fetch(_Props, "/props", query={"model": model})
+        return {medium for medium, is_taken in props.modalities.items() if is_taken}
 
     async def notes(self, model: str) -> list[Note]:
         return (await self._fetch(_Notes, "/stoker/notes", query={"model": model})).notes

@@ -9,6 +9,7 @@ from stoker.cli.terminal import show_status
 from stoker.client.parameters import PARAMETERS
 from stoker.errors import InputError, StokerError
 
+LEAVING = ("/bye", "/exit")
 _KEYS = {
     '"""': "Begin and end a message of several lines",
     "Alt-Enter": "Start a new line",
@@ -86,7 +87,7 @@ COMMANDS = (
     Command(("/set system",), "TEXT", "Set the system message", _set_system),
     Command(("/set parameter",), "NAME VALUE", "Set temperature, num_ctx, ...", _set_parameter),
     Command(("/clear",), "", "Forget the conversation, keep the settings", _clear),
-    Command(("/bye", "/exit"), "", "Leave (also Ctrl-D)", _leave),
+    Command(LEAVING, "", "Leave (also Ctrl-D)", _leave),
     Command(("/?", "/help"), "", "Show this list", _help),
 )
 

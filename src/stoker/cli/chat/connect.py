@@ -12,12 +12,12 @@ import click
 from stoker.cli.progress import progress_display
 from stoker.cli.terminal import show_note
 from stoker.client.chat import Chat
-from stoker.client.http import Client
+from stoker.client.http import Client, ServedModel
 from stoker.client.names import canonical, is_path
 from stoker.client.wire import ServerError
 from stoker.errors import InputError, StokerError
 from stoker.facts.endpoint import Endpoint
-from stoker.facts.model import Model, ModelKind
+from stoker.facts.model import Model
 from stoker.facts.reports import Note
 from stoker.settings import DEFAULT_HOST, Settings
 
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.05
 class Connection:
     client: Client
     served_as: str
-    kind: ModelKind
+    embeds: bool
     sees_images: bool
 
 
@@ -38,27 +38,21 @@ def connect(
 ) -> Connection:
     """Downloads and questions run between steps of the event loop, where Ctrl-C reaches them."""
     running = None if is_path(chat.model) else runner.run(_find_server(settings, resources))
-    if running and chat.context_size is None:
+
+    def join(reference: str) -> Connection | None:
+        if running is None or chat.context_size is not None:
+            return None
         with _loading():
-            connection = runner.run(_join(running, chat.model))
-        if connection:
-            return _announced(connection, runner)
-    model = _obtain(chat.model, settings)
-    _require_not_reranker(chat.model, _kind(model))
-    with _loading():
-        if running and chat.context_size is None:
-            connection = runner.run(_join(running, model.name))
-        else:
-            connection = None
-    if connection is None:
-        if running:
-            why = "does not serve it" if chat.context_size is None else "has its own context size"
-            _say_private(f"The server at {running.url} {why}")
-        connection = _start_private(settings, chat, model, runner, resources)
-    return _announced(connection, runner)
+            return runner.run(_join(running, reference))
 
-
-def _announced(connection: Connection, runner: asyncio.Runner) -> Connection:
+    if (connection := join(chat.model)) is None:
+        model = _obtain(chat.model, settings)
+        # The server may share the store, and so have what was pulled just now.
+        if (connection := join(model.name)) is None:
+            if running:
+                why = "does not serve it" if chat.context_size is None else "has its own context"
+                _say_private(f"The server at {running.url} {why}")
+            connection = _start_private(settings, chat, model, runner, resources)
     for note in runner.run(connection.client.notes(connection.served_as)):
         show_note(note)
     return connection
@@ -80,21 +74,33 @@ async def _find_server(settings: Settings, resources: AsyncExitStack) -> Client 
 
 
 async def _join(client: Client, reference: str) -> Connection | None:
-    try:
-        models = await client.models()
-    except ServerError as error:
-        if error.status != HTTPStatus.UNAUTHORIZED:
-            raise
-        raise StokerError(
-            f"The server at {client.url} needs an API key, and got none that it accepts. "
-            "Set STOKER_API_KEY to its key."
-        ) from error
-    for model in models:
-        if canonical(reference) in map(canonical, (model.id, *model.aliases)):
-            about = await client.describe(model.id)
-            _require_not_reranker(reference, about.kind)
-            return Connection(client, model.id, about.kind, about.modalities.vision)
-    return None
+    if (served := await _listed(client, reference)) is None:
+        return None
+    media = await client.load(served.id)
+    kind = (await _listed(client, reference) or served).kind
+    _refuse_reranker(reference, kind)
+    return Connection(client, served.id, kind == "embedding", "vision" in media)
+
+
+async def _listed(client: Client, reference: str) -> ServedModel | None:
+    wanted, models = canonical(reference), await _models(client)
+    return next((m for m in models if wanted in map(canonical, (m.id, *m.aliases))), None)
+
+
+async def _models(client: Client) -> list[ServedModel]:
+    """A server that was started with a model answers 503 until that is loaded."""
+    while True:
+        try:
+            return await client.models()
+        except ServerError as error:
+            if error.status == HTTPStatus.UNAUTHORIZED:
+                raise StokerError(
+                    f"The server at {client.url} needs an API key, and got none that it accepts. "
+                    "Set STOKER_API_KEY to its key."
+                ) from error
+            if error.status != HTTPStatus.SERVICE_UNAVAILABLE:
+                raise
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def _obtain(reference: str, settings: Settings) -> Model:
@@ -104,13 +110,7 @@ def _obtain(reference: str, settings: Settings) -> Model:
         return obtain(reference, settings, on_progress)
 
 
-def _kind(model: Model) -> ModelKind:
-    from stoker.gguf import model_facts
-
-    return model_facts(model.weights).kind
-
-
-def _require_not_reranker(name: str, kind: ModelKind) -> None:
+def _refuse_reranker(name: str, kind: str | None) -> None:
     if kind == "rerank":
         raise InputError(
             f"{name} is a reranker: it scores documents, and cannot chat. "
@@ -123,7 +123,10 @@ def _start_private(
 ) -> Connection:
     from stoker.app import private_server
     from stoker.cli.engine import choose_engine
+    from stoker.gguf import model_facts
 
+    kind = model_facts(model.weights).kind
+    _refuse_reranker(chat.model, kind)
     engine = choose_engine(settings)
     flags = () if chat.context_size is None else ("--ctx-size", str(chat.context_size))
 
@@ -135,7 +138,7 @@ def _start_private(
 
     with _loading():
         client = runner.run(start())
-    return Connection(client, model.name, _kind(model), model.projector is not None)
+    return Connection(client, model.name, kind == "embedding", model.projector is not None)
 
 
 @contextmanager

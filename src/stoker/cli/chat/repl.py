@@ -10,7 +10,7 @@ from prompt_toolkit.history import History
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
-from stoker.cli.chat.commands import is_command, run_command, unquoted
+from stoker.cli.chat.commands import LEAVING, is_command, run_command, unquoted
 from stoker.cli.chat.options import typed_text
 from stoker.cli.chat.session import Session
 from stoker.cli.terminal import show_error, show_note, show_status
@@ -42,6 +42,8 @@ class _RecordedHistory(History):
         return reversed(self._earlier)
 
     def store_string(self, string: str) -> None:
+        if string.strip() in LEAVING:
+            return
         # The same fault is reported when the history is loaded, or the chat is saved.
         with contextlib.suppress(StokerError, OSError):
             self._records.add_input(typed_text(string))

@@ -37,7 +37,7 @@ def start(options: Options) -> None:
         if images:
             session.require_vision()
             session.attachments = images
-        if session.connection.kind == "embedding":
+        if session.connection.embeds:
             _embed(session, "\n\n".join(filter(None, (piped, prompt))))
         elif is_one_shot:
             _answer_once(session, prompt, piped)
