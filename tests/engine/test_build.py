@@ -18,7 +18,14 @@ from stoker.facts.reports import ignore_progress
 from stoker.hardware import detect
 from stoker.settings import load_settings
 from tests.support.commands import STOKER, stoker
-from tests.support.engines import fake_server, listed, machine, nvidia, write_program
+from tests.support.engines import (
+    capital_of_france,
+    fake_server,
+    listed,
+    machine,
+    nvidia,
+    write_program,
+)
 from tests.support.releases import tarball
 
 needs_tools = pytest.mark.skipif(
@@ -86,11 +93,13 @@ def test_a_failure_quotes_the_error(error, hint, tmp_path, home):
 
 
 @needs_tools
-def test_a_failed_configuration_quotes_cmake(tmp_path):
+def test_a_toolkit_without_cublas_is_named(tmp_path):
     command = miniature(tmp_path / "source")
     with (tmp_path / "source/CMakeLists.txt").open("a") as lists:
-        lists.write('message(FATAL_ERROR "CUDA Toolkit not found")')
-    assert "CUDA Toolkit not found" in stoker(*command, status=1).stderr
+        lists.write('message(FATAL_ERROR "CUDA::cublas was not found")')
+    message = stoker(*command, status=1).stderr
+    assert "CUDA::cublas was not found" in message
+    assert "libcublas-dev" in message
 
 
 @needs_tools
@@ -164,5 +173,4 @@ def test_the_real_build(built_engine, models):
     assert engine["commit"] == source.PINNED_COMMIT
     assert "RPC" in engine["backends"]
     assert detect().cpu.simd & {"AVX2", "AVX512", "NEON", "DOTPROD"} <= set(engine["simd"])
-    question = "What is the capital of France?"
-    assert "Paris" in stoker("run", models["chat"].weights[0], question, env=env).stdout
+    assert "Paris" in capital_of_france(models["chat"], env)

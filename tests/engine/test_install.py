@@ -13,7 +13,7 @@ from stoker.facts.hardware import Gpu
 from stoker.facts.reports import ignore_progress
 from stoker.settings import load_settings
 from tests.support.commands import stoker
-from tests.support.engines import NO_GPUS, RTX_4090, listed, machine, nvidia
+from tests.support.engines import NO_GPUS, RTX_4090, capital_of_france, listed, machine, nvidia
 from tests.support.releases import release_server, tarball
 
 ARCHIVE = "llama-b9000-bin-ubuntu-x64.tar.gz"
@@ -37,7 +37,7 @@ def install_and_answer(releases, program, model):
     assert "Now using installed-b9000" in stoker("engine", "install", env=NO_GPUS).stdout
     (engine,) = (engine for engine in listed().values() if engine["in_use"])
     assert (engine["kind"], bool(engine["simd"])) == ("installed", True)
-    assert "Paris" in stoker("run", model.weights[0], "What is the capital of France?").stdout
+    assert "Paris" in capital_of_france(model)
 
 
 def test_an_installed_engine_answers(releases, models):

@@ -36,6 +36,11 @@ def listed(env=None):
     return {engine["name"]: engine for engine in report["engines"]}
 
 
+def capital_of_france(model, env=None):
+    question = "What is the capital of France?"
+    return stoker("run", "--temperature", 0, model.weights[0], question, env=env).stdout
+
+
 def server_script(*, build=7000, devices=(), simd=("AVX", "AVX2")):
     """Answers a probe as llama-server does, and counts its runs in the file $RUNS."""
     features = "".join(f"{name} = 1 | " for name in simd)

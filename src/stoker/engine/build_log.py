@@ -23,6 +23,8 @@ _HINTS = {
     "Killed signal": "The compiler ran out of memory: try again with `--jobs 1`.",
     "No space left": "Free some space, or set STOKER_HOME to a folder on a larger disk.",
     "unsupported GNU version": "Set CUDAHOSTCXX to a g++ that this CUDA toolkit supports.",
+    "CUDA::cublas": "This CUDA toolkit lacks cuBLAS: install its libcublas-dev package.",
+    "CUDA::cuda_driver": "This CUDA toolkit lacks the driver's stub: install cuda-driver-dev.",
     "or higher is required": "Upgrade cmake, for example with `pip install cmake`.",
 }
 

@@ -54,6 +54,10 @@ def cmake_options(cards: Sequence[Gpu], environ: Mapping[str, str]) -> dict[str,
         "CMAKE_CUDA_COMPILER": nvcc.as_posix(),
         "CUDAToolkit_ROOT": nvcc.parent.parent.as_posix(),
         "CMAKE_CUDA_ARCHITECTURES": architectures,
+        # cmake's own build path to the toolkit's libraries ends in an empty entry, which the
+        # loader reads as the working directory. Its install path does not.
+        "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+        "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
     }
 
 
