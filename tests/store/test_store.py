@@ -199,6 +199,18 @@ def test_a_blob_being_reused_survives_rm(store, add):
     assert new.weights[0].read_bytes() == model()
 
 
+def test_a_name_that_is_replaced_while_it_is_read_gives_the_new_model(store, add, monkeypatch):
+    def replace_first(layer):
+        monkeypatch.setattr(store.blobs, "fault", fault)
+        add("M", {"m.gguf": model(1)})
+        return fault(layer)
+
+    add("m")
+    fault = store.blobs.fault
+    monkeypatch.setattr(store.blobs, "fault", replace_first)
+    assert store.find("m").weights[0].read_bytes() == model(1)
+
+
 def test_an_unfinished_download_is_kept_for_a_week(store, add):
     with (
         pytest.raises(KeyboardInterrupt),

@@ -132,12 +132,13 @@ class Store:
             return None
 
     def _stored(self, name: Name) -> Model | None:
+        manifest = None
         try:
             manifest = self._manifests.read(name)
             return self._model(name, manifest) if manifest else None
         except (StokerError, OSError) as error:
-            if not self._manifests.path(name).exists():
-                return None  # Removed while it was being read.
+            if manifest and manifest != self._readable(name):
+                return self._stored(name)  # Replaced or removed while it was being read.
             raise DamagedModelError(
                 f"The model {name} cannot be used: {str(error).rstrip('.')}. "
                 f"`stoker rm {name}` removes it."
