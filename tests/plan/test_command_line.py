@@ -1,0 +1,111 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker.errors import InputError
+from stoker.plan.arguments import parse_command_line, parse_words, render
+from stoker.plan.check import check
+from stoker.plan.flags import read_flags
+
+COMMON = """\
+----- common params -----
+
+-c,    --ctx-size N                     tokens of context
+                                        (env: LLAMA_ARG_CTX_SIZE)
+-fa,   --flash-attn [on|off|auto]       attention
+-kvo,  --kv-offload, -nkvo, --no-kv-offload
+                                        where the cache lives
+
+                                        (env: LLAMA_ARG_KV_OFFLOAD)
+--no-host                               a switch that only looks like a negation
+                                        (env: LLAMA_ARG_NO_HOST)
+-ot,   --override-tensor <tensor name pattern>=<buffer type>,...
+                                        placement
+--control-vector-layer-range START END
+                                        two values
+--reasoning-budget N                    tokens of thought
+"""
+NEW = read_flags(
+    COMMON
+    + """\
+-lm,   --load-mode MODE                 how to load
+--spec-draft-n-max N                    draft length
+--draft, --draft-n, --draft-max N       the argument has been removed. use another
+"""
+)
+OLD = read_flags(
+    COMMON
+    + """\
+--mlock                                 lock
+--mmap, --no-mmap                       map
+--draft, --draft-n, --draft-max N       draft length
+"""
+)
+
+
+def launched(line, flags=NEW, **environ):
+    options = parse_command_line(line.split(), environ, flags)
+    return " ".join(render(check(options, flags, "test")))
+
+
+def test_help_gives_arity_negations_and_variables():
+    arities = [NEW.get(n).arity for n in ("-kvo", "-ot", "-fa", "--control-vector-layer-range")]
+    assert arities == [0, 1, 1, 2]
+    assert NEW.get("-kvo").negations == ("-nkvo", "--no-kv-offload")
+    assert NEW.get("-kvo").variable == "LLAMA_ARG_KV_OFFLOAD"
+    assert NEW.get("--no-host").negations == ()
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "expected"),
+    [
+        ("--ctx_size=64 --reasoning-budget -1", NEW, "--ctx-size 64 --reasoning-budget -1"),
+        ("-fa -c 64", NEW, "-fa on -c 64"),
+        ("--mlock --no-mmap", NEW, "--load-mode mlock"),
+        ("--mlock", NEW, "--load-mode mmap+mlock"),
+        ("--no-mmap -lm dio", NEW, "-lm dio"),
+        ("--load-mode=mlock", NEW, "--load-mode mlock"),
+        ("--load-mode=mlock", OLD, "--mlock --no-mmap"),
+        ("--draft-max 8", NEW, "--spec-draft-n-max 8"),
+        ("--spec-draft-n-max 8", OLD, "--draft-max 8"),
+    ],
+)
+def test_spellings_of_any_age_fit_the_engine(line, flags, expected):
+    assert launched(line, flags) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "environ", "expected"),
+    [
+        ("", {"LLAMA_ARG_CTX_SIZE": "64"}, "--ctx-size 64"),
+        ("-c 32", {"LLAMA_ARG_CTX_SIZE": "junk"}, "-c 32"),
+        ("", {"LLAMA_ARG_KV_OFFLOAD": "Off"}, "--no-kv-offload"),
+        ("", {"LLAMA_ARG_KV_OFFLOAD": "1", "LLAMA_ARG_NO_KV_OFFLOAD": ""}, "--no-kv-offload"),
+        ("", {"LLAMA_ARG_NO_HOST": "true"}, "--no-host"),
+        ("", {"LLAMA_ARG_NO_HOST": "0", "LLAMA_ARG_CTX_SIZE": ""}, ""),
+    ],
+)
+def test_variables_apply_unless_a_flag_overrides_them(line, environ, expected):
+    assert launched(line, **environ) == expected
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(InputError, match="LLAMA_ARG_CTX_SIZE"):
+        launched("", LLAMA_ARG_CTX_SIZE="lots")
+
+
+WORDS = st.sampled_from(["-c", "-fa", "-kvo", "--mlock", "-lm", "--x=1", "-c=", "8", "-1", "on"])
+
+
+@given(st.lists(WORDS | st.text(max_size=4), max_size=6))
+def test_any_words_are_refused_or_survive_a_round_trip(words):
+    try:
+        options = check(parse_words(words, NEW), NEW, "test")
+    except InputError:
+        return
+    assert parse_words(render(options), NEW) == options
+
+
+@given(st.text("-, \nabN(env:)", max_size=200))
+def test_any_text_can_be_read_as_help(text):
+    assert all(name.startswith("-") for flag in read_flags(text) for name in flag.names)
