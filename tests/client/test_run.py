@@ -16,7 +16,9 @@ GREEDY = ("--temperature", "0", "--max-tokens", "24")
 
 @pytest.fixture(scope="module")
 def server(models_home):
-    with serving(env={"STOKER_HOME": models_home, "STOKER_API_KEY": "secret"}) as running:
+    env = {"STOKER_HOME": models_home, "STOKER_API_KEY": "secret"}
+    # Otherwise every image is scaled up to 17 tiles.
+    with serving("--image-max-tokens", 64, env=env) as running:
         yield running
 
 

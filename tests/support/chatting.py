@@ -78,13 +78,15 @@ def scripted_server(reply=None, *, status=200, signature="stoker/0.0.0"):
 class Terminal:
     """`stoker` on a pseudo-terminal that controls it, so that Ctrl-C is a real signal."""
 
-    def __init__(self, *args, env=None, stdout=None):
+    def __init__(self, *args, stdout=None):
         self._master, slave = pty.openpty()
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", 50, 400, 0, 0))
         self._unread = b""
+        # A named engine keeps stoker from offering a faster one.
+        settings = {"STOKER_ENGINE": "embedded", "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         self.process = subprocess.Popen(
             [*STOKER, *map(str, args)],
-            env={**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", **(env or {})},
+            env={**os.environ, **settings},
             stdin=slave,
             stdout=stdout or slave,
             stderr=slave,

@@ -35,6 +35,7 @@ def _leave(session: Session, text: str) -> None:
 def _clear(session: Session, text: str) -> None:
     had_record = session.records.has_current
     session.chat.messages.clear()
+    session.attachments = []
     session.records.start_another()
     if had_record:
         session.save()
@@ -51,7 +52,7 @@ def _help(session: Session, text: str) -> None:
 def _set_system(session: Session, text: str) -> None:
     if not text:
         raise InputError('Give the message after /set system, or "" to remove it.')
-    session.chat.system = unquoted(text).removeprefix('""') or None
+    session.chat.system = None if text == '""' else unquoted(text)
     _keep_settings(session)
     show_status("Set the system message." if session.chat.system else "Removed the system message.")
 
@@ -61,7 +62,7 @@ def _set_parameter(session: Session, text: str) -> None:
         name, first, *more = shlex.split(text)
     except ValueError:
         raise InputError(
-            f"Write /set parameter NAME VALUE, with any quotes closed. "
+            "Write /set parameter NAME VALUE, with any quotes closed. "
             f"The names are {', '.join(PARAMETERS)}."
         ) from None
     context_size = session.chat.context_size

@@ -1,6 +1,7 @@
 """Finds a running stoker that serves the chat's model, or starts a private one."""
 
 import asyncio
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
@@ -128,6 +129,8 @@ def _start_private(
     kind = model_facts(model.weights).kind
     _refuse_reranker(chat.model, kind)
     engine = choose_engine(settings)
+    # The server logs its notes as warnings, and they are shown once already.
+    logging.getLogger("stoker").setLevel(logging.ERROR)
     flags = () if chat.context_size is None else ("--ctx-size", str(chat.context_size))
 
     async def start() -> Client:

@@ -1,6 +1,7 @@
 """A reply as it arrives: the answer on standard output, all else on standard error."""
 
 import re
+from dataclasses import dataclass
 
 import click
 
@@ -14,6 +15,14 @@ from stoker.facts.reports import Note
 _CSI, _STRING, _SHORT = r"\[[0-?]{0,64}[ -/]{0,4}", r"[\]PX^_][^\x07\x1b\n]{0,512}", r"[ -/]{0,4}"
 _ESCAPE = re.compile(rf"\x1b(?:{_CSI}[@-~]|{_STRING}(?:\x07|\x1b\\)|{_SHORT}[0-~])")
 _UNFINISHED = re.compile(rf"\x1b(?:{_CSI}|{_STRING}\x1b?|{_SHORT})\Z")
+
+
+@dataclass(frozen=True)
+class Remedies:
+    """The next step differs between the command line and the chat."""
+
+    more_room: str
+    longer_reply: str
 
 
 class EscapeFilter:
@@ -89,14 +98,16 @@ class ReplyDisplay:
         return Message("assistant", answer, thinking=thinking)
 
 
-def show_ending(chat: Chat, ending: Ending, seconds: float, more_room: str) -> None:
-    """`more_room` says how to get a larger context."""
+def show_ending(chat: Chat, ending: Ending, seconds: float, remedies: Remedies) -> None:
     if ending.reason == "length":
         limit = chat.parameters.get("max_tokens")
         if ending.usage and isinstance(limit, int) and 0 <= limit <= ending.usage.completion_tokens:
-            text = f"The reply was cut at the limit of {limit} tokens. Raise --max-tokens."
+            text = f"The reply was cut at the limit of {limit} tokens. {remedies.longer_reply}"
         else:
-            text = f"The reply was cut: the context is full, or the server limits it. {more_room}"
+            text = (
+                "The reply was cut: the context is full, or the server limits replies. "
+                f"{remedies.more_room}"
+            )
         show_note(Note("reply-cut", text, "warning"))
     if chat.verbose:
         _show_speeds(ending, seconds)

@@ -11,6 +11,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from stoker.cli.chat.commands import LEAVING, is_command, run_command, unquoted
+from stoker.cli.chat.display import Remedies
 from stoker.cli.chat.options import typed_text
 from stoker.cli.chat.session import Session
 from stoker.cli.terminal import show_error, show_note, show_status
@@ -19,7 +20,10 @@ from stoker.client.wire import ContextFullError
 from stoker.errors import StokerError
 from stoker.facts.reports import Note
 
-_MORE_ROOM = "Make room with `/set parameter num_ctx N`, or start afresh with /clear."
+_REMEDIES = Remedies(
+    "Make room with `/set parameter num_ctx N`, or start afresh with /clear.",
+    "Raise it with `/set parameter max_tokens N`.",
+)
 _OPENING_QUOTES = re.compile(r'\s*(?:/set\s+system\s+)?"""', re.IGNORECASE)
 _RECALLED_CHARACTERS = 400
 
@@ -96,7 +100,8 @@ def converse(session: Session) -> None:
         except KeyboardInterrupt:
             show_status("\nStopped.\n")
         except ContextFullError as error:
-            show_error(f"{error} The chat is kept, and Up recalls your message. {_MORE_ROOM}")
+            kept = "The chat is kept, and Up recalls your message."
+            show_error(f"{error} {kept} {_REMEDIES.more_room}")
         except StokerError as error:
             show_error(str(error))
 
@@ -105,7 +110,7 @@ def _take(session: Session, line: str) -> None:
     if is_command(line):
         run_command(session, line)
     elif (text := unquoted(line)).strip():
-        session.answer(session.question(text), _MORE_ROOM)
+        session.answer(session.question(text), _REMEDIES)
         show_status("")
 
 

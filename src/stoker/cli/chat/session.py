@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from stoker.cli.chat.connect import Connection, connect
-from stoker.cli.chat.display import ReplyDisplay, show_ending
+from stoker.cli.chat.display import Remedies, ReplyDisplay, show_ending
 from stoker.cli.terminal import show_note
 from stoker.client.chat import Chat, Message
 from stoker.client.images import find_images, read_image
@@ -28,7 +28,7 @@ class Session:
         self.records = records
         self.runner = runner
         self.attachments: list[str] = []
-        """Images for the next message."""
+        """Images that go with each message until one is answered."""
         self._settings = settings
         self._resources = AsyncExitStack()
 
@@ -56,10 +56,9 @@ class Session:
         if mentions.found or self.attachments:
             self.require_vision()
         images = (*self.attachments, *map(_added, mentions.found))
-        self.attachments = []
         return Message("user", "\n\n".join(filter(None, (piped, mentions.text))), images)
 
-    def answer(self, question: Message, more_room: str) -> None:
+    def answer(self, question: Message, remedies: Remedies) -> None:
         """The turn joins the chat once any of the answer was shown, however the reply ends."""
         display = ReplyDisplay(hide_thinking=self.chat.hide_thinking)
         request = self.chat.request(self.connection.served_as, question)
@@ -70,11 +69,12 @@ class Session:
             reply = display.message()
             if ending or reply.text:
                 self.chat.messages += [question, reply]
+                self.attachments = []
                 self.save()
             display.close()
         if self.chat.think not in (None, "false") and not reply.thinking:
             show_note(Note("no-thinking", "The model did not think; it may not be able to."))
-        show_ending(self.chat, ending, time.monotonic() - began, more_room)
+        show_ending(self.chat, ending, time.monotonic() - began, remedies)
 
     def save(self) -> None:
         """A full disk must not end the chat."""

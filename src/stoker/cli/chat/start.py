@@ -6,6 +6,7 @@ import json
 import sys
 from contextlib import closing
 
+from stoker.cli.chat.display import Remedies
 from stoker.cli.chat.options import Options, open_chat, with_address
 from stoker.cli.chat.piped import read_piped
 from stoker.cli.chat.session import Session
@@ -16,7 +17,7 @@ from stoker.client.wire import ContextFullError
 from stoker.errors import InputError, StokerError
 from stoker.settings import load_settings
 
-_MORE_ROOM = "Send less, or give a larger --ctx-size."
+_REMEDIES = Remedies("Send less, or give a larger --ctx-size.", "Raise --max-tokens.")
 
 
 def start(options: Options) -> None:
@@ -66,7 +67,7 @@ def _embed(session: Session, text: str) -> None:
 
 def _answer_once(session: Session, prompt: str, piped: str) -> None:
     try:
-        session.answer(session.question(prompt, piped), _MORE_ROOM)
+        session.answer(session.question(prompt, piped), _REMEDIES)
     except ContextFullError as error:
         kept = " The chat is kept as it was." if session.chat.messages else ""
-        raise StokerError(f"{error}{kept} {_MORE_ROOM}") from error
+        raise StokerError(f"{error}{kept} {_REMEDIES.more_room}") from error
