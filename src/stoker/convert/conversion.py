@@ -22,7 +22,7 @@ from stoker.facts.reports import OnProgress, Progress
 from stoker.files import require_space
 
 CONFIG = "config.json"
-# The header of a 256,000-token vocabulary with its merges is about half of this.
+# Room for the vocabulary, its merges and the rest of the header.
 _HEADER_ALLOWANCE = 32 * 2**20
 
 
