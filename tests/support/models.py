@@ -1,5 +1,6 @@
 """Real small models. Downloads are kept between runs; conversion is done again in each run."""
 
+import json
 from pathlib import Path
 
 import platformdirs
@@ -29,12 +30,26 @@ def safetensors_folder(name):
     )
 
 
+def _with_one_tile(original, copy):
+    """The published size enlarges every picture to 17 tiles, which takes a minute on two cores."""
+    settings = json.loads((original / "preprocessor_config.json").read_text())
+    settings["size"]["longest_edge"] = 512
+    (copy / "preprocessor_config.json").write_text(json.dumps(settings))
+    for path in original.iterdir():
+        if not (copy / path.name).exists():
+            (copy / path.name).symlink_to(path)
+    return copy
+
+
 @pytest.fixture(scope="session")
 def models_home(tmp_path_factory):
     """A STOKER_HOME with the models `chat`, `vision`, `embed` and `rerank`. Do not change them."""
     home = tmp_path_factory.mktemp("models")
     for name in REPOSITORIES:
-        stoker("import", safetensors_folder(name), name, env={"STOKER_HOME": home})
+        folder = safetensors_folder(name)
+        if name == "vision":
+            folder = _with_one_tile(folder, tmp_path_factory.mktemp("vision"))
+        stoker("import", folder, name, env={"STOKER_HOME": home})
     return home
 
 

@@ -1,5 +1,7 @@
 """What every chat dialect shares, once its request has the shape of OpenAI's chat."""
 
+import contextlib
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +10,7 @@ from aiohttp import web
 
 from stoker.api.errors import ApiError, refuse
 from stoker.api.fields import SAMPLING, typed
+from stoker.api.forced_call import ForcedCallWriter
 from stoker.api.media import find_media, require_media
 from stoker.api.replies import Writer, generate
 from stoker.api.services import Call
@@ -34,25 +37,23 @@ class Chat:
 
 
 async def answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:
-    body, media = _check(chat)
-    async with call.lease(slots=body.get("n", 1)) as instance:
+    body, is_forced_call = resolve_tool_choice(chat.body)
+    async with _lease(call, chat, slots=body.get("n", 1)) as instance:
         require_generation(call, instance)
-        _require_abilities(chat, body, media, instance)
+        writer = ForcedCallWriter(writer) if is_forced_call else writer
         return await generate(call, instance, "/v1/chat/completions", body, writer)
 
 
 async def render_prompt(call: Call, chat: Chat) -> Json:
-    body, media = _check(chat)
-    async with call.lease(slots=0) as instance:
-        _require_abilities(chat, body, media, instance)
+    body, _ = resolve_tool_choice(chat.body)
+    async with _lease(call, chat, slots=0) as instance:
         rendered: Json = await instance.call("/apply-template", body)
         return rendered
 
 
 async def count_tokens(call: Call, chat: Chat) -> int:
-    body, media = _check(chat)
-    async with call.lease(slots=0) as instance:
-        _require_abilities(chat, body, media, instance)
+    body, _ = resolve_tool_choice(chat.body)
+    async with _lease(call, chat, slots=0) as instance:
         return await instance.count_chat_tokens(body)
 
 
@@ -75,19 +76,20 @@ def require_generation(call: Call, instance: Instance) -> None:
         raise ApiError(400, f"{call.model.name} is a model for {kind}. Use it with {route}.")
 
 
-def _check(chat: Chat) -> tuple[Json, set[str]]:
-    """What can be refused without loading the model."""
+@contextlib.asynccontextmanager
+async def _lease(call: Call, chat: Chat, slots: int) -> AsyncIterator[Instance]:
+    """An instance that can do all that the chat asks for."""
+    field = chat.messages_field
     if not chat.body["messages"]:
-        raise refuse(chat.messages_field, "is empty. Send at least one message.")
-    return resolve_tool_choice(chat.body), find_media(chat.body["messages"], chat.messages_field)
-
-
-def _require_abilities(chat: Chat, body: Json, media: set[str], instance: Instance) -> None:
-    require_media(media, instance.abilities, chat.messages_field)
-    require_tools(body, instance.abilities, chat.messages_field)
-    if chat.thinking_field and not instance.abilities.thinks:
-        raise refuse(
-            chat.thinking_field,
-            "asks for thinking, which this model's chat template has no place for. "
-            "Leave it out, or use a model that thinks.",
-        )
+        raise refuse(field, "is empty. Send at least one message.")
+    media = find_media(chat.body["messages"], field)
+    async with call.lease(slots) as instance:
+        require_media(media, instance.abilities, field)
+        require_tools(chat.body, instance.abilities, field)
+        if chat.thinking_field and not instance.abilities.thinks:
+            raise refuse(
+                chat.thinking_field,
+                "asks for thinking, which this model's chat template has no place for. "
+                "Leave it out, or use a model that thinks.",
+            )
+        yield instance

@@ -96,6 +96,7 @@ def _describe(services: Services, model: Model) -> Json:
         "created": int(model.modified_at),
         "created_at": _timestamp(model),
         "owned_by": "llamacpp",
+        "kind": instance.launch.facts.kind if instance else None,
         "status": {"value": services.runtime.status(model)},
     }
 

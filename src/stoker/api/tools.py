@@ -4,8 +4,10 @@ from typing import Literal
 
 import msgspec
 
+from stoker.api.chat_body import schema_format, set_thinking
 from stoker.api.errors import refuse
 from stoker.api.fields import typed
+from stoker.api.forced_call import call_schema
 from stoker.runtime.instance import Abilities, Json
 
 
@@ -27,17 +29,44 @@ class _AllowedTools(msgspec.Struct, tag="allowed_tools"):
 
 
 _Choice = Literal["none", "auto", "required"] | _Function | _AllowedTools
+_FORMATS = ("response_format", "json_schema", "grammar")
 
 
-def resolve_tool_choice(body: Json) -> Json:
-    """The engine knows only none, auto and required, so a choice by name narrows the list."""
+def resolve_tool_choice(body: Json) -> tuple[Json, bool]:
+    """The body in the engine's terms, and whether its reply is a call for `ForcedCallWriter`."""
+    tools, mode = _allowed_tools(body)
+    rest = {name: value for name, value in body.items() if name not in ("tools", "tool_choice")}
+    if not tools:
+        if mode == "required":
+            raise refuse("tool_choice", "requires a call, but there are no `tools`. Add one.")
+        return rest, False
+    is_named = isinstance(body.get("tool_choice"), dict) and len(tools) == 1
+    if mode == "required" and (is_named or not body.get("parallel_tool_calls")):
+        # Stop words are for text, and would cut the arguments short.
+        rest = {name: value for name, value in rest.items() if name not in (*_FORMATS, "stop")}
+        if is_named:  # There is no choice to think about, unless the caller asks for thinking.
+            set_thinking(rest, False)
+        schema = schema_format(call_schema([tool["function"] for tool in tools]))
+        return rest | {
+            "tools": body["tools"],
+            "tool_choice": "none",
+            "response_format": schema,
+        }, True
+    if mode != "none" and any(body.get(n) not in (None, "", {"type": "text"}) for n in _FORMATS):
+        raise refuse(
+            "tools",
+            "cannot be called while the reply is held to a schema or grammar. "
+            "Ask for one at a time, or set `tool_choice`.",
+        )
+    return rest | {"tools": tools, "tool_choice": mode}, False
+
+
+def _allowed_tools(body: Json) -> tuple[list[Json], str]:
     tools = body.get("tools", [])
     names = [tool.function.name for tool in typed(tools, list[_Function], "tools")]
     choice = typed(body.get("tool_choice", "auto"), _Choice, "tool_choice")
-    resolved = dict(body)
     if isinstance(choice, _Function):
         allowed, mode = [choice.function.name], "required"
-        resolved["parallel_tool_calls"] = False
     elif isinstance(choice, _AllowedTools):
         allowed = [tool.function.name for tool in choice.allowed_tools.tools]
         mode = choice.allowed_tools.mode
@@ -45,20 +74,14 @@ def resolve_tool_choice(body: Json) -> Json:
         allowed, mode = names, choice
     if unknown := [name for name in allowed if name not in names]:
         raise refuse("tool_choice", f"names {unknown[0]!r}, which is not in `tools`. Add it there.")
-    if not allowed:
-        if mode == "required":
-            raise refuse("tool_choice", "requires a call, but there are no `tools`. Add one.")
-        return {name: value for name, value in body.items() if name not in ("tools", "tool_choice")}
-    resolved["tools"] = [tool for tool in tools if tool["function"]["name"] in allowed]
-    resolved["tool_choice"] = mode
-    return resolved
+    return [tool for tool in tools if tool["function"]["name"] in allowed], mode
 
 
 def require_tools(body: Json, abilities: Abilities, messages_field: str) -> None:
     if abilities.describes_tools:
         return
     advice = "Use a model that calls tools, or another template with --chat-template-file."
-    if body.get("tools") and body["tool_choice"] != "none":
+    if body.get("tools") and body.get("tool_choice") != "none":
         raise refuse("tools", f"has no place in this model's chat template. {advice}")
     if not abilities.renders_tool_calls and any(m.get("tool_calls") for m in body["messages"]):
         raise refuse(

@@ -14,6 +14,7 @@ from stoker.api.errors import ApiError, refuse
 from stoker.api.fields import Count, Fields, Positive, Unsupported
 from stoker.api.media import find_media, require_media
 from stoker.api.services import Call, json_response
+from stoker.facts.rerank import marked_query, tokenize_request
 from stoker.runtime.instance import EngineRefusalError, Instance, Json
 
 _EMBEDDING_TYPES = {
@@ -72,7 +73,8 @@ async def rerank(request: web.Request) -> web.Response:
     async with call.lease() as instance:
         require_media(media, instance.abilities, field)
         try:
-            reply = await instance.call("/v1/rerank", body)
+            query = await _spell_query(instance, body["query"])
+            reply = await instance.call("/v1/rerank", body | {"query": query})
         except EngineRefusalError as error:
             raise await _explain(error, call, instance, field, documents, body["query"]) from None
     if body.get("return_documents") and isinstance(reply, dict):
@@ -80,6 +82,13 @@ async def rerank(request: web.Request) -> web.Response:
             document = documents[result["index"]]
             result["document"] = {"text": document} if isinstance(document, str) else document
     return json_response(reply)
+
+
+async def _spell_query(instance: Instance, query: object) -> object:
+    if not isinstance(query, str):
+        return query
+    reply = await instance.call("/tokenize", tokenize_request(query))
+    return marked_query(query, reply["tokens"])
 
 
 async def _relay_embeddings(call: Call, path: str, body: Json) -> web.Response:

@@ -31,6 +31,7 @@ class EngineProcess:
         self.log = log
         self._loop = asyncio.get_running_loop()
         self._exited = asyncio.Event()
+        self.was_stopped = False
         self._address = _PrivateAddress()
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_SCRUBBED_PREFIXES)}
         try:
@@ -80,6 +81,7 @@ class EngineProcess:
 
     async def stop(self) -> None:
         """Returns once the engine's memory is free."""
+        self.was_stopped = not self.has_exited
         self._child.terminate()
         try:
             with contextlib.suppress(TimeoutError):

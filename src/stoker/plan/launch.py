@@ -27,6 +27,8 @@ def plan_launch(
     if model.projector:
         options.append(Option("--mmproj", (str(model.projector),), "stoker", "its projector"))
     options += check(given, flags, engine.name)
+    if "--alias" in flags:
+        options.append(Option("--alias", (model.name,), "stoker", "its name in /props"))
     notes: list[Note] = []
 
     if facts.kind != "generation" and not last(options, *_EMBEDDING, *_RERANKING):

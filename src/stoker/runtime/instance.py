@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 
 from stoker.engine.process import EngineProcess
-from stoker.errors import EngineError, StokerError
+from stoker.errors import EngineError, StokerError, UnavailableError
 from stoker.facts.launch import Plan
 from stoker.facts.model import Model, ModelFacts
 
@@ -138,7 +138,9 @@ class Instance:
         # Older engines lack that route; this way counts an image as its marker alone.
         return await self.count_tokens((await self.call("/apply-template", body))["prompt"])
 
-    async def _lost(self) -> EngineError:
+    async def _lost(self) -> StokerError:
+        if self.process.was_stopped:
+            return UnavailableError("The server is shutting down. Try again shortly.")
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.process.wait_for_exit(), _EXIT_NOTICE_SECONDS)
         if self.process.has_exited:
