@@ -1,7 +1,9 @@
+import asyncio
 import http.server
 import json
 import threading
 
+import aiohttp
 import pytest
 
 from tests.support.requests import user
@@ -113,3 +115,35 @@ def test_bad_bodies(server, body, cause):
 def test_a_body_as_an_editor_saved_it(server, encoding):
     body = json.dumps(PROMPT, indent=1).replace("\n", "\r\n").encode(encoding)
     assert server.call("/completion", body).json["content"] == " Paris"
+
+
+def shape(value):
+    if isinstance(value, dict):
+        return {key: shape(item) for key, item in value.items()}
+    return [shape(item) for item in value] if isinstance(value, list) else type(value)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/completion", {"prompt": "One, two,", "stop": [" five"], "return_tokens": False}),
+        ("/completion", {"prompt": ["One, two,", "A, B,"], "return_tokens": True}),
+        ("/v1/completions", {"prompt": "One, two,", "n": 2}),
+        ("/v1/chat/completions", {"messages": user("Count to ten."), "n": 2}),
+    ],
+)
+def test_a_whole_reply_is_the_one_that_the_engine_itself_would_give(tool_server, path, fields):
+    body = {"temperature": 0, "max_tokens": 6, "cache_prompt": False, **fields}
+    (engine,) = tool_server.engines()
+
+    async def ask_the_engine():
+        connector = aiohttp.UnixConnector(engine.cmdline()[-1])
+        async with aiohttp.ClientSession("http://localhost", connector=connector) as session:
+            return await (await session.post(path, json=body)).json()
+
+    direct, relayed = asyncio.run(ask_the_engine()), tool_server.call(path, body).json
+    assert shape(relayed) == shape(direct)
+    pairs = zip(relayed, direct, strict=True) if isinstance(direct, list) else [(relayed, direct)]
+    for ours, theirs in pairs:
+        for key in ("content", "tokens", "stop_type", "choices", "object"):
+            assert ours.get(key) == theirs.get(key)

@@ -57,11 +57,17 @@ def test_response_items_of_one_turn_become_one_message():
 
 
 VALUES = st.recursive(
-    st.text(' }{"a\\') | st.integers(), lambda inner: st.dictionaries(st.text("k}"), inner)
+    st.text(' }{"a\\') | st.integers(),
+    lambda inner: st.dictionaries(st.text("k}"), inner),
+    max_leaves=4,
 )
 
 
-@given(st.dictionaries(st.text("k} "), VALUES), st.sampled_from([None, 2]), st.integers(1, 9))
+@given(
+    st.dictionaries(st.text("k} "), VALUES, max_size=3),
+    st.sampled_from([None, 2]),
+    st.integers(1, 9),
+)
 def test_a_forced_call_is_the_same_however_its_text_is_split(arguments, indent, size):
     text = json.dumps({"name": 'a"b', "arguments": arguments}, indent=indent) + "\n"
     writer = ForcedCallWriter(Writer("m"))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import msgspec
 from aiohttp import web
 
+from stoker.api.assembly import as_stream, assemble
 from stoker.api.errors import describe
 from stoker.api.services import Call, json_response
 from stoker.errors import StokerError
@@ -55,9 +56,15 @@ async def generate(
 ) -> web.StreamResponse:
     if body.get("stream"):
         return await _stream(call.request, instance, path, body, writer)
-    reply = await instance.call(path, body)
-    is_batch = isinstance(reply, list)
-    return json_response([writer.whole(r) for r in reply] if is_batch else writer.whole(reply))
+    if streamed := as_stream(path, body):
+        reply = assemble(
+            [c async for batch in instance.stream(path, streamed) for c in batch], body
+        )
+    else:
+        reply = await instance.call(path, body)
+    if isinstance(reply, list):
+        return json_response([writer.whole(item) for item in reply])
+    return json_response(writer.whole(reply))
 
 
 async def _stream(

@@ -39,6 +39,7 @@ def serve(words: tuple[str, ...]) -> None:
     from stoker import app
     from stoker.cli.engine import choose_engine
     from stoker.cli.progress import progress_display
+    from stoker.engine import advice
     from stoker.settings import load_settings
 
     settings = load_settings()
@@ -49,7 +50,8 @@ def serve(words: tuple[str, ...]) -> None:
     with progress_display() as on_progress:
         model = app.obtain_model(config.model, settings, on_progress) if config.model else None
     _log_to_standard_error(config.is_quiet)
-    asyncio.run(app.serve(config, model))
+    warnings = [note for note in advice(settings, engine) if note.severity == "warning"]
+    asyncio.run(app.serve(config, model, warnings))
 
 
 def _log_to_standard_error(is_quiet: bool) -> None:

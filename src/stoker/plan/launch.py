@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from stoker.errors import InputError
 from stoker.facts.engine import Engine
 from stoker.facts.launch import Option, Plan
 from stoker.facts.model import Model, ModelFacts
@@ -29,6 +30,10 @@ def plan_launch(
     options += check(given, flags, engine.name)
     if "--alias" in flags:
         options.append(Option("--alias", (model.name,), "stoker", "its name in /props"))
+    if last(options, "--rpc") and "RPC" not in engine.backends:
+        raise InputError(
+            f"The engine {engine.name!r} cannot use --rpc. `stoker engine build` makes one that can."
+        )
     notes: list[Note] = []
 
     if facts.kind != "generation" and not last(options, *_EMBEDDING, *_RERANKING):

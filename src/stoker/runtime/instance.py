@@ -120,7 +120,7 @@ class Instance:
                     if events[:-1]:
                         yield events[:-1]
                     raise EngineRefusalError(events[-1]["error"])
-                is_complete |= b"[DONE]" in payloads or any(e.get("stop") is True for e in events)
+                is_complete |= b"[DONE]" in payloads or any(map(_is_native_ending, events))
                 if events or b":" in lines:
                     yield events
         if not is_complete:
@@ -147,6 +147,11 @@ class Instance:
             return EngineError(f"The reply was cut off; try again. {self.process.describe_exit()}")
         log = self.process.log.path
         return EngineError(f"The engine closed the connection; try again. Its log is {log}")
+
+
+def _is_native_ending(event: Json) -> bool:
+    """`response_fields` may have removed `stop` from the last event, but from no other."""
+    return "choices" not in event and event.get("stop") is not False
 
 
 def _refusal(body: bytes, status: int) -> EngineRefusalError:
