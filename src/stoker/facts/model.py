@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +20,8 @@ class Model:
     """Equal for equal files: a content digest where one is known, else of paths, sizes, times."""
     size: int
     modified_at: float
+    settings: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """A stored model's own preset keys."""
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,8 @@ class ModelFacts:
     chat_template: str | None
     hparams: Mapping[str, Scalar | tuple[Scalar, ...]]
     """The keys under the architecture's prefix, without it: `attention.head_count_kv`."""
+    tensors: Mapping[str, int] = field(default_factory=dict)
+    """Each tensor's bytes, by name."""
+    tensor_types: Mapping[str, str] = field(default_factory=dict)
+    """Each tensor's type, such as `Q4_K`, by name."""
+    vocabulary: int = 0

@@ -22,10 +22,12 @@ def model_facts(weights: Sequence[Path]) -> ModelFacts:
     """Raises InputError, naming the fault, unless `weights` are all of a model's whole shards."""
     first = read_header(weights[0])
     tensors: list[Tensor] = []
+    sizes: dict[str, int] = {}
     for index, path in enumerate(weights):
         header = read_header(path) if index else first
         _check_place(path, header, index, len(weights))
         tensors += header.tensors
+        sizes |= _sizes(path, header)
     if first.integer("split.tensors.count", len(tensors)) != len(tensors):
         raise InputError(
             f"The shards of {weights[0]} do not belong together: they hold {len(tensors)} tensors "
@@ -46,11 +48,31 @@ def model_facts(weights: Sequence[Path]) -> ModelFacts:
             for key, value in first.metadata.items()
             if key.startswith(prefix) and not isinstance(value, Skipped)
         },
+        tensors=sizes,
+        tensor_types={t.name: TENSOR_TYPES[t.type].name for t in tensors if t.size is not None},
+        vocabulary=_vocabulary(first),
     )
 
 
 def is_projector(facts: ModelFacts) -> bool:
     return facts.architecture == _PROJECTOR_ARCHITECTURE
+
+
+def _sizes(path: Path, header: Header) -> dict[str, int]:
+    """A tensor of a type newer than stoker's table reaches to the next one."""
+    sizes = {}
+    end = path.stat().st_size - header.data_offset
+    for tensor in sorted(header.tensors, key=lambda tensor: -tensor.offset):
+        sizes[tensor.name] = end - tensor.offset if tensor.size is None else tensor.size
+        end = tensor.offset
+    return dict(reversed(sizes.items()))
+
+
+def _vocabulary(header: Header) -> int:
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    if isinstance(tokens, Skipped):
+        return tokens.length
+    return len(tokens) if isinstance(tokens, tuple) else 0
 
 
 def _check_place(path: Path, header: Header, index: int, total: int) -> None:
