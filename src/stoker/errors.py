@@ -21,5 +21,9 @@ class EngineError(StokerError):
     """An engine could not be built, started or reached."""
 
 
+class DoesNotFitError(StokerError):
+    """The model needs more memory than the machine has; the message gives settings that fit."""
+
+
 class UnavailableError(StokerError):
     """The server cannot take the request now; the same request may succeed later."""

@@ -73,6 +73,14 @@ def _parse_switch(text: str) -> bool:
     return text.lower() in ("1", "on", "yes", "true")
 
 
+def parse_size(text: str) -> int:
+    """Bytes from `512M`, `1.5GiB` or `8 GB`. As with memory generally, a G is 2**30."""
+    size = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(?:i?b)?|b)", text.strip().lower())
+    if not size:
+        raise ValueError(text)
+    return int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
+
+
 def _parse_list(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
 
@@ -120,6 +128,7 @@ HUB_OFFLINE = Variable(("HF_HUB_OFFLINE",), False, _parse_switch, "1 or 0")
 KEEP_ALIVE = Variable(_shared_with_ollama("KEEP_ALIVE"), 300.0, parse_duration, _A_DURATION)
 LOAD_TIMEOUT = Variable(_shared_with_ollama("LOAD_TIMEOUT"), 300.0, parse_duration, _A_DURATION)
 MAX_LOADED_MODELS = Variable(_shared_with_ollama("MAX_LOADED_MODELS"), 0, _parse_count, _A_COUNT)
+MAX_MEMORY = Variable[int | None](("STOKER_MAX_MEMORY",), None, parse_size, "a size such as 16G")
 MAX_QUEUE = Variable(_shared_with_ollama("MAX_QUEUE"), 512, _parse_count, _A_COUNT)
 NO_HISTORY = Variable(
     _shared_with_ollama("NOHISTORY"), False, lambda text: text.lower() not in ("0", "false"), "1"
@@ -171,6 +180,7 @@ class Settings:
     keep_alive: float
     load_timeout: float
     max_loaded_models: int
+    max_memory: int | None
     max_queue: int
     no_history: bool
     origins: tuple[str, ...]
@@ -188,6 +198,7 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         keep_alive=KEEP_ALIVE.read(environ),
         load_timeout=LOAD_TIMEOUT.read(environ) or math.inf,
         max_loaded_models=MAX_LOADED_MODELS.read(environ),
+        max_memory=MAX_MEMORY.read(environ),
         max_queue=MAX_QUEUE.read(environ),
         no_history=NO_HISTORY.read(environ),
         origins=ORIGINS.read(environ),

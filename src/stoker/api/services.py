@@ -1,5 +1,6 @@
 """What handlers work with."""
 
+import asyncio
 import json
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -15,13 +16,14 @@ from stoker.runtime.instance import Instance, Json
 from stoker.runtime.runtime import Runtime
 
 
-@dataclass
+@dataclass(frozen=True)
 class Services:
     catalog: Catalog
     runtime: Runtime
+    started: asyncio.Event
+    """Set once the model named on the command line, if any, has first loaded."""
     notes: tuple[Note, ...] = ()
     """About the engine, whatever the model."""
-    is_starting: bool = False
 
 
 SERVICES = web.AppKey("services", Services)

@@ -18,7 +18,7 @@ _LOADING = "Loading model"
 
 @web.middleware
 async def refuse_while_starting(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.app[SERVICES].is_starting:
+    if not request.app[SERVICES].started.is_set():
         raise UnavailableError(_LOADING)
     return await handler(request)
 

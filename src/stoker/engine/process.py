@@ -10,13 +10,17 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-
-import aiohttp
+from typing import TYPE_CHECKING
 
 from stoker.engine.log import EngineLog
 from stoker.errors import EngineError
 from stoker.processes import Child
+
+# aiohttp takes 0.2 s to import, which is better spent once the engine is loading.
+if TYPE_CHECKING:
+    import aiohttp
 
 _POLL_SECONDS = 0.01
 _STOP_GRACE_SECONDS = 3
@@ -46,8 +50,11 @@ class EngineProcess:
             raise EngineError(
                 f"Cannot start {command[0]}: {error}. `stoker engine list` shows the engines."
             ) from error
-        self.session = self._address.connect()
         threading.Thread(target=self._watch, daemon=True).start()
+
+    @cached_property
+    def session(self) -> "aiohttp.ClientSession":
+        return self._address.connect()
 
     @property
     def pid(self) -> int:
@@ -96,6 +103,8 @@ class EngineProcess:
             self._loop.call_soon_threadsafe(self._exited.set)
 
     async def _is_healthy(self) -> bool:
+        import aiohttp
+
         try:
             async with asyncio.timeout(1), self.session.get("/health") as response:
                 return response.status == 200
@@ -132,7 +141,9 @@ class _PrivateAddress:
             self.arguments = ["--host", str(self.folder / "engine.sock")]
             self._url = "http://localhost"
 
-    def connect(self) -> aiohttp.ClientSession:
+    def connect(self) -> "aiohttp.ClientSession":
+        import aiohttp
+
         # The engine drops idle connections after 5 s, and a POST on a dropped one is not retried.
         connector = (
             aiohttp.UnixConnector(self.arguments[1], limit=0, force_close=True)

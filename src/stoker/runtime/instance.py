@@ -5,15 +5,17 @@ import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import aiohttp
 import msgspec
 
 from stoker.engine.process import EngineProcess
 from stoker.errors import EngineError, StokerError, UnavailableError
 from stoker.facts.launch import Plan
 from stoker.facts.model import Model, ModelFacts
+
+if TYPE_CHECKING:
+    import aiohttp
 
 Json = dict[str, Any]
 
@@ -85,8 +87,10 @@ class Instance:
         self.description = (await self.call("/v1/models"))["data"][0]
 
     @contextlib.asynccontextmanager
-    async def open(self, path: str, body: object = None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def open(self, path: str, body: object = None) -> AsyncIterator["aiohttp.ClientResponse"]:
         """A successful reply to a GET, or to a POST of `body`. Leaving stops the generation."""
+        import aiohttp  # Not at the top: see engine.process.
+
         is_form = isinstance(body, aiohttp.FormData)
         try:
             async with self.process.session.request(

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import math
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 
 from stoker.errors import EngineError, StokerError
@@ -47,19 +47,15 @@ class Runtime:
     @contextlib.asynccontextmanager
     async def lease(self, model: Model, slots: int = 1) -> AsyncIterator[Instance]:
         """An instance of the model, which is not unloaded before the block ends."""
-        launch = await self._prepare(model)
-        ticket = next(self._tickets)
-        caller = self._callers[ticket] = _Caller(launch, self._loop.create_future())
-        keep_alive = self._settings.keep_alive
-        demand = Demand(model.identity, launch.needs, launch.capacity, keep_alive, slots)
-        try:
-            self._apply(self._scheduler.request(ticket, demand, self._loop.time()))
-            instance = await caller.answer
+        with self._ticket(await self._prepare(model), slots) as answer:
+            instance = await answer
             yield instance
             instance.process.log.trim()
-        finally:
-            del self._callers[ticket]
-            self._apply(self._scheduler.leave(ticket, self._loop.time()))
+
+    async def preload(self, model: Model) -> None:
+        """Returns as soon as the engine's process exists."""
+        with self._ticket(self._launcher.prepare(model), slots=0):
+            await asyncio.sleep(0)
 
     def running(self, model: Model) -> Instance | None:
         """For a look at its state, which must not keep it loaded."""
@@ -80,6 +76,21 @@ class Runtime:
             await asyncio.sleep(0.01)
         self._apply(self._scheduler.stop_all())
         await asyncio.gather(*(resident.task for resident in self._residents.values()))
+
+    @contextlib.contextmanager
+    def _ticket(self, launch: Launch, slots: int) -> Iterator[asyncio.Future[Instance]]:
+        ticket = next(self._tickets)
+        caller = self._callers[ticket] = _Caller(launch, self._loop.create_future())
+        key, keep_alive = launch.model.identity, self._settings.keep_alive
+        demand = Demand(key, launch.needs, launch.capacity, keep_alive, slots)
+        try:
+            self._apply(self._scheduler.request(ticket, demand, self._loop.time()))
+            yield caller.answer
+        finally:
+            # Also marks a refusal that nobody awaited as seen.
+            caller.answer.cancel()
+            del self._callers[ticket]
+            self._apply(self._scheduler.leave(ticket, self._loop.time()))
 
     def _resident(self, model: Model) -> _Resident | None:
         live = (resident for resident in self._residents.values() if not resident.stop.is_set())

@@ -1,0 +1,82 @@
+"""The HTTP side of the server: where it listens, and for whom."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import ssl
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from aiohttp import web
+
+from stoker.api import Access, Services, build_api
+from stoker.app.command_line import ServeConfig
+from stoker.errors import InputError, StokerError
+from stoker.settings import Address
+
+log = logging.getLogger("stoker")
+
+
+@contextlib.asynccontextmanager
+async def listening(config: ServeConfig, services: Services) -> AsyncIterator[Address]:
+    settings = config.settings
+    access = Access(config.api_keys, settings.origins, _is_loopback(settings.address.host))
+    runner = web.AppRunner(
+        build_api(services, access, config.prefix),
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=1,
+    )
+    await runner.setup()
+    try:
+        address = await _listen(runner, config)
+        _announce(config, address)
+        yield address
+    finally:
+        await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, config: ServeConfig) -> Address:
+    address, context = config.settings.address, _tls_context(config)
+    try:
+        if address.is_socket:
+            await web.UnixSite(runner, address.host, ssl_context=context).start()
+            return address
+        await web.TCPSite(runner, address.host, address.port, ssl_context=context).start()
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else "no such address"
+        raise StokerError(
+            f"Cannot listen on {address.host}:{address.port}: {cause}. Stop the server that is "
+            "there (Ollama's has the same default port), or choose another with --host and --port."
+        ) from error
+    return replace(address, port=runner.addresses[0][1])
+
+
+def _tls_context(config: ServeConfig) -> ssl.SSLContext | None:
+    if config.tls is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(*config.tls)
+    except OSError as error:
+        raise InputError(
+            f"Cannot use {config.tls[0]} with {config.tls[1]}: {error.strerror}. "
+            "Give a PEM certificate and its key."
+        ) from error
+    return context
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _announce(config: ServeConfig, address: Address) -> None:
+    where = address.host if address.is_socket else address.url
+    log.info("Listening on %s%s with the engine %s", where, config.prefix, config.engine.name)
+    if not (address.is_socket or _is_loopback(address.host) or config.api_keys):
+        log.warning("Anyone who can reach %s can use this server. Set --api-key.", address.host)
