@@ -1,0 +1,1 @@
+"""Runs stoker against data that other programs recorded."""
