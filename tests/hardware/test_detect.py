@@ -112,4 +112,25 @@ def test_the_bus_shows_a_card_only_when_its_driver_does_not(three_cards, monkeyp
     monkeypatch.setattr(gpus, "on_pci_bus", lambda *_: [Gpu("nvidia", "on the bus")])
     assert [gpu.name for gpu in gpus.find("", 0, 0)] == ["card 0", "card 2"]
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
+    monkeypatch.setenv("PATH", "")
     assert [gpu.name for gpu in gpus.find("", 0, 0)] == ["on the bus"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a shell script")
+@pytest.mark.parametrize("status", [0, 9])
+def test_nvidia_smi_answers_when_the_library_does_not(monkeypatch, tmp_path, status):
+    (tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\n"
+        '[ "$1" ] || echo "| NVIDIA-SMI 570.1  Driver Version: 570.1  CUDA Version: 12.8 |"\n'
+        '[ "$1" ] && echo "0, 24576, 20480, 8.9, Big, fast" && echo "1, [N/A], [N/A], 12.1, GB10"\n'
+        f"exit {status}\n"
+    )
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(nvidia, "_driver_is_installed", lambda: False)
+    monkeypatch.setattr(gpus, "on_pci_bus", lambda *_: [])
+    cards = [
+        Gpu("nvidia", "Big, fast", 24 * GIB, 20 * GIB, (8, 9), (12, 8)),
+        Gpu("nvidia", "GB10", 0, 0, (12, 1), (12, 8)),
+    ]
+    assert gpus.find("", 0, 0) == ([] if status else cards)

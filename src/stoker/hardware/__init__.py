@@ -7,9 +7,10 @@ from typing import Literal
 
 from stoker.facts.hardware import Cpu, Hardware
 from stoker.hardware import cpu, gpus, limits
+from stoker.hardware.gpus import nvidia_vram_mib
 from stoker.hardware.system_files import read_system_file
 
-__all__ = ["detect", "usable_cores"]
+__all__ = ["detect", "nvidia_vram_mib", "usable_cores"]
 
 _SYSTEMS: dict[str, Literal["macos", "windows"]] = {"darwin": "macos", "win32": "windows"}
 _ARCHITECTURES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from stoker.facts.hardware import Gpu
-from stoker.facts.units import GIB
-from stoker.hardware import nvidia
+from stoker.facts.units import GIB, MIB
+from stoker.hardware import nvidia, nvidia_smi
 from stoker.hardware.system_files import ReadFile, read_system_file
 
 _PCI_DEVICES = "sys/bus/pci/devices"
@@ -43,7 +43,7 @@ def find(cpu_name: str, ram_total: int, ram_free: int) -> list[Gpu]:
     else:
         addresses = sorted(path.name for path in Path("/", _PCI_DEVICES).glob("*"))
         cards = on_pci_bus(read_system_file, addresses)
-    driven = nvidia.query()
+    driven = nvidia.query() or nvidia_smi.query()
     return driven + [card for card in cards if not (driven and card.vendor == "nvidia")]
 
 
@@ -79,3 +79,20 @@ def not_hidden(gpus: Iterable[Gpu], environ: Mapping[str, str]) -> tuple[Gpu, ..
         return any(environ.get(name, "all").strip().lower() in _NO_DEVICES for name in names)
 
     return tuple(gpu for gpu in gpus if not is_hidden(gpu))
+
+
+def nvidia_vram_mib(gpus: Iterable[Gpu], environ: Mapping[str, str]) -> int:
+    """The memory of the NVIDIA cards that CUDA may use; 0 when that cannot be known."""
+    sizes = [gpu.total_bytes // MIB for gpu in gpus if gpu.vendor == "nvidia"]
+    if not all(sizes):
+        return 0
+    listed = environ.get("CUDA_VISIBLE_DEVICES", "").strip()
+    if not listed:
+        return sum(sizes)
+    by_number = {str(number): size for number, size in enumerate(sizes)}
+    chosen = [by_number.get(item.strip(), 0) for item in listed.split(",")]
+    if not all(chosen):
+        return 0
+    # CUDA numbers the fastest card first unless told otherwise, so any of them may be meant.
+    is_bus_order = environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    return sum(chosen) if is_bus_order else min(sizes) * len(chosen)

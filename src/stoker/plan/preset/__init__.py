@@ -1,4 +1,4 @@
-"""From a preset and facts to options, variables and notes, by the rules of Loki's launch planner."""
+"""From a preset and facts to options, variables and notes, by the rules of Loki's planner."""
 
 from stoker.plan.preset.loading import LOAD_REFUSED
 from stoker.plan.preset.planner import plan

@@ -46,21 +46,25 @@ def checkpoint_count(inputs: Inputs) -> Decisions:
 
 def checkpoint_step(inputs: Inputs) -> Decisions:
     name, flag = "CKPT_MIN_STEP", "--checkpoint-min-step"
-    is_given = inputs.is_given(flag, "CHECKPOINT_MIN_SPACING_NT")
-    is_automatic = not inputs.key(name) and not is_given and inputs.engine_has(flag)
-    if inputs.key(name) and not is_given:
-        if not (step := positive(inputs.key(name))):
-            yield inputs.bad_value(name, "a number of tokens above 0")
-        elif not inputs.engine_has(flag):
-            yield inputs.unsupported(name, flag)
-        else:
-            yield inputs.option(flag, name, step)
+    if inputs.is_given(flag, "CHECKPOINT_MIN_SPACING_NT"):
+        return
+    if not inputs.key(name):
+        yield from _automatic_step(inputs, flag)
+    elif not (step := positive(inputs.key(name))):
+        yield inputs.bad_value(name, "a number of tokens above 0")
+    elif not inputs.engine_has(flag):
+        yield inputs.unsupported(name, flag)
+    else:
+        yield inputs.option(flag, name, step)
+
+
+def _automatic_step(inputs: Inputs, flag: str) -> Decisions:
     build = inputs.facts.engine_build
     if not (is_hybrid(inputs) and 0 < build < _EVICTION_FIXED_IN):
         return
     cause = f"Build {build} drops a hybrid model's checkpoints too early, and rereads prompts"
     fix = f"Use build {_EVICTION_FIXED_IN} or later"
-    if is_automatic and _has_room_for_more(inputs):
+    if inputs.engine_has(flag) and _has_room_for_more(inputs):
         yield Option(flag, (str(_TIGHT_STEP),), "planner", "this build drops checkpoints early")
         yield Note("checkpoint-step-auto", f"{cause}, so they are set closer together. {fix}.")
     else:

@@ -81,11 +81,11 @@ def _asked_threshold(inputs: Inputs) -> int:
 
 
 def operation_offload(inputs: Inputs) -> Decisions:
-    if not inputs.key("OP_OFFLOAD_MIN_BATCH"):
+    if not inputs.key("OP_OFFLOAD_MIN_BATCH") or inputs.inherited(_OFFLOAD):
         return
     if not (tokens := _asked_threshold(inputs)):
         yield inputs.bad_value("OP_OFFLOAD_MIN_BATCH", "a number of tokens, such as 128")
-    elif not inputs.inherited(_OFFLOAD):
+    else:
         yield Variable(_OFFLOAD, str(tokens))
         text = f"Batches under {tokens} tokens are computed on the CPU for weights in RAM."
         yield Note("offload-threshold", text)

@@ -25,19 +25,18 @@ _RAM_PERCENT = 30
 
 
 def prompt_cache(inputs: Inputs) -> Decisions:
-    is_automatic = inputs.keyword("CACHE_RAM") in ("", "auto")
-    size = integer(inputs.key("CACHE_RAM"))
-    if not inputs.engine_has("--cache-ram"):
-        if not is_automatic:
-            yield inputs.unsupported("CACHE_RAM", "--cache-ram")
-    elif inputs.is_given("-cram", "CACHE_RAM"):
+    flag, size = "--cache-ram", integer(inputs.key("CACHE_RAM"))
+    if inputs.is_given(flag, "CACHE_RAM"):
         return
-    elif is_automatic:
-        yield from _automatic_cache(inputs)
-    elif size is not None and size >= -1:
-        yield inputs.option("--cache-ram", "CACHE_RAM", size)
-    else:
+    if inputs.keyword("CACHE_RAM") in ("", "auto"):
+        if inputs.engine_has(flag):
+            yield from _automatic_cache(inputs)
+    elif size is None or size < -1:
         yield inputs.bad_value("CACHE_RAM", "MiB, 0 for none, -1 for no limit, or auto")
+    elif not inputs.engine_has(flag):
+        yield inputs.unsupported("CACHE_RAM", flag)
+    else:
+        yield inputs.option(flag, "CACHE_RAM", size)
 
 
 def _automatic_cache(inputs: Inputs) -> Decisions:

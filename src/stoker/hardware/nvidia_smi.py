@@ -1,0 +1,58 @@
+"""NVIDIA cards as `nvidia-smi` lists them, for where its library cannot be loaded."""
+
+import re
+import shutil
+import subprocess
+
+from stoker.facts.hardware import Gpu
+from stoker.facts.units import MIB
+
+# The name is last, as it may hold a comma.
+_FIELDS = ("index", "memory.total", "memory.free", "compute_cap", "name")
+_TIMEOUT_SECONDS = 10
+
+
+def query() -> list[Gpu]:
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return []
+    table = _output(program, f"--query-gpu={','.join(_FIELDS)}", "--format=csv,noheader,nounits")
+    return parse_cards(table, _output(program)) if table else []
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+            check=True,
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def parse_cards(table: str, summary: str = "") -> list[Gpu]:
+    """In the table's order, which is the PCI bus's. A figure such as `[N/A]` reads as 0."""
+    driver_cuda = _version(summary.partition("CUDA Version:")[2])
+    cards = []
+    for line in table.splitlines():
+        if "," in line:
+            cells = [cell.strip() for cell in line.split(",", len(_FIELDS) - 1)]
+            _, total, free, capability, name = cells + [""] * (len(_FIELDS) - len(cells))
+            cards.append(
+                Gpu("nvidia", name, _bytes(total), _bytes(free), _version(capability), driver_cuda)
+            )
+    return cards
+
+
+def _bytes(mib: str) -> int:
+    return int(mib) * MIB if mib.isdecimal() else 0
+
+
+def _version(text: str) -> tuple[int, int] | None:
+    match = re.match(r"\s*(\d+)\.(\d+)", text)
+    return (int(match[1]), int(match[2])) if match else None
