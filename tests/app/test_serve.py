@@ -74,11 +74,7 @@ def test_a_client_that_leaves_stops_its_generation(weights, stream):
             client.sendall(head.encode() + body)
             wait_until(lambda: busy_slots(server))
         wait_until(lambda: not busy_slots(server))
-        assert "cancel task" in engine_log(server)
-
-
-def engine_log(server):
-    return Path(server.log.partition("(log: ")[2].partition(")")[0]).read_text()
+        assert "cancel task" in server.engine_log
 
 
 def test_no_engine_outlives_a_killed_server(weights):

@@ -116,6 +116,14 @@ def test_after_a_crash_waiters_get_a_new_instance_and_old_events_change_nothing(
     assert scheduler.loaded(2, 1, 5) == [Grant(2, 2)]
 
 
+def test_a_retired_instance_finishes_its_request_while_new_ones_get_another():
+    scheduler = with_idle(demand("a"))
+    scheduler.request(1, demand("a"), 1)
+    assert scheduler.retire(1, 2) == []
+    assert scheduler.request(2, demand("a"), 2) == [Load(2, 2)]
+    assert scheduler.leave(1, 3) == [Stop(1)]
+
+
 def test_closing_answers_waiters_and_stops_a_load():
     scheduler = Scheduler(8)
     scheduler.request(1, demand("a"), 0)

@@ -47,6 +47,11 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
+    @property
+    def engine_log(self):
+        """Of the engine that was started last."""
+        return Path(re.findall(r"\(log: (.*)\)", self.log)[-1]).read_text()
+
     def open(self, path, body=None, headers=None, method=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, headers or {}, method=method)

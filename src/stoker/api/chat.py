@@ -12,10 +12,10 @@ from stoker.api.errors import ApiError, refuse
 from stoker.api.fields import SAMPLING, typed
 from stoker.api.forced_call import ForcedCallWriter
 from stoker.api.media import find_media, require_media
-from stoker.api.replies import Writer, generate
+from stoker.api.replies import Writer, respond
 from stoker.api.services import Call
 from stoker.api.tools import require_tools, resolve_tool_choice
-from stoker.runtime.instance import Instance, Json
+from stoker.runtime.instance import CHAT, Instance, Json
 
 
 class _NamedSchema(msgspec.Struct):
@@ -41,7 +41,7 @@ async def answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:
     async with _lease(call, chat, slots=body.get("n", 1)) as instance:
         require_generation(call, instance)
         writer = ForcedCallWriter(writer) if is_forced_call else writer
-        return await generate(call, instance, "/v1/chat/completions", body, writer)
+        return await respond(call, instance, CHAT, body, writer)
 
 
 async def render_prompt(call: Call, chat: Chat) -> Json:
@@ -70,7 +70,7 @@ def with_extra_params(body: Json) -> Json:
 
 
 def require_generation(call: Call, instance: Instance) -> None:
-    kind = instance.launch.facts.kind
+    kind = instance.launch.planned.facts.kind
     if kind != "generation":
         route = "/v1/rerank" if kind == "rerank" else "/v1/embeddings"
         raise ApiError(400, f"{call.model.name} is a model for {kind}. Use it with {route}.")

@@ -7,14 +7,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker.api.services import json_response
-from stoker.errors import InputError, NotFoundError, StokerError, UnavailableError
+from stoker.errors import DoesNotFitError, InputError, NotFoundError, StokerError, UnavailableError
 from stoker.facts.units import MIB, format_bytes
 from stoker.runtime.instance import EngineRefusalError, Json
 
 log = logging.getLogger("stoker")
 
 MAX_BODY_BYTES = 100 * MIB
-_STATUSES = {InputError: 400, NotFoundError: 404, UnavailableError: 503}
+_STATUSES = {InputError: 400, NotFoundError: 404, UnavailableError: 503, DoesNotFitError: 507}
 # By status: llama-server's error type, then Anthropic's.
 _TYPES = {
     400: ("invalid_request_error", "invalid_request_error"),

@@ -5,7 +5,7 @@ from aiohttp.typedefs import Handler
 
 from stoker.api.chat import require_generation
 from stoker.api.fields import SAMPLING, Fields, Positive
-from stoker.api.replies import Writer, generate
+from stoker.api.replies import Writer, respond
 from stoker.api.services import Call, json_response, read_json
 
 _GENERATION_TYPES = {**SAMPLING, "stop": list[str] | str, "n_cmpl": Positive}
@@ -29,7 +29,7 @@ def generation(path: str, fields: Fields) -> Handler:
             body["stop"] = [body["stop"]]
         async with call.lease(slots=body.get("n_cmpl", body.get("n", 1))) as instance:
             require_generation(call, instance)
-            return await generate(call, instance, path, body, Writer(call.model.name))
+            return await respond(call, instance, path, body, Writer(call.model.name))
 
     return handle
 

@@ -10,7 +10,9 @@ from stoker.api.assembly import as_stream, assemble
 from stoker.api.errors import describe
 from stoker.api.services import Call, json_response
 from stoker.errors import StokerError
+from stoker.runtime.generation import generate, generate_whole
 from stoker.runtime.instance import Instance, Json
+from stoker.runtime.sampling import sampling_defaults
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -51,17 +53,18 @@ class NamedEventWriter(Writer):
         return b"event: %b\n%b" % (event["type"].encode(), super().frame(event))
 
 
-async def generate(
+async def respond(
     call: Call, instance: Instance, path: str, body: Json, writer: Writer
 ) -> web.StreamResponse:
+    body = sampling_defaults(call.model.settings, instance.launch.planned.plan.options) | body
     if body.get("stream"):
         return await _stream(call.request, instance, path, body, writer)
     if streamed := as_stream(path, body):
         reply = assemble(
-            [c async for batch in instance.stream(path, streamed) for c in batch], body
+            [c async for batch in generate(instance, path, streamed) for c in batch], body
         )
     else:
-        reply = await instance.call(path, body)
+        reply = await generate_whole(instance, path, body)
     if isinstance(reply, list):
         return json_response([writer.whole(item) for item in reply])
     return json_response(writer.whole(reply))
@@ -81,7 +84,7 @@ async def _stream(
         return b"".join(map(writer.frame, events))
 
     try:
-        async with contextlib.aclosing(instance.stream(path, body)) as batches:
+        async with contextlib.aclosing(generate(instance, path, body)) as batches:
             async for chunks in batches:
                 events = (event for chunk in chunks for event in writer.events(chunk))
                 await send(framed(events) if chunks else _PING)

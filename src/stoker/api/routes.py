@@ -10,6 +10,7 @@ from stoker.api.errors import MAX_BODY_BYTES, render_errors
 from stoker.api.fields import add_ignored_header
 from stoker.api.openai import audio, chat, completions
 from stoker.api.services import SERVICES, Services
+from stoker.runtime.instance import EngineLostError
 
 
 def _also_bare(path: str) -> tuple[str, str]:
@@ -28,6 +29,7 @@ _GET: dict[tuple[str, ...], Handler] = {
     ("/metrics",): state.engine_state("/metrics"),
     ("/lora-adapters",): state.engine_state("/lora-adapters"),
     ("/stoker/notes",): state.notes,
+    ("/stoker/ps",): state.list_loaded,
 }
 _POST: dict[tuple[str, ...], Handler] = {
     _also_bare("/chat/completions"): chat.complete,
@@ -48,12 +50,13 @@ _POST: dict[tuple[str, ...], Handler] = {
     ("/detokenize",): native.vocabulary("/detokenize", native.DETOKENIZE),
     ("/apply-template",): chat.apply_template,
     ("/lora-adapters",): native.set_adapter_scales,
+    ("/stoker/stop",): state.unload,
 }
 
 
 def build_api(services: Services, access: Access, prefix: str = "") -> web.Application:
     app = web.Application(
-        middlewares=[render_errors, state.refuse_while_starting, guard],
+        middlewares=[render_errors, state.refuse_while_starting, guard, _retry_after_crash],
         client_max_size=MAX_BODY_BYTES,
     )
     app[SERVICES], app[ACCESS] = services, access
@@ -65,6 +68,15 @@ def build_api(services: Services, access: Access, prefix: str = "") -> web.Appli
         for paths, handler in routes.items():
             app.add_routes([add(prefix + path, handler) for path in paths])
     return app
+
+
+@web.middleware
+async def _retry_after_crash(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Only once, since the request may be the cause. A stream that has begun does not get here."""
+    try:
+        return await handler(request)
+    except EngineLostError:
+        return await handler(request)
 
 
 async def _add_server_header(request: web.Request, response: web.StreamResponse) -> None:

@@ -1,6 +1,7 @@
 """Routes that report on the server and its models."""
 
 import asyncio
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from aiohttp import web
@@ -18,7 +19,7 @@ _LOADING = "Loading model"
 
 @web.middleware
 async def refuse_while_starting(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if not request.app[SERVICES].started.is_set():
+    if not (request.app[SERVICES].started.is_set() or request.match_info.handler is list_loaded):
         raise UnavailableError(_LOADING)
     return await handler(request)
 
@@ -53,6 +54,23 @@ async def notes(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
     instance = services.runtime.running(Call.of(request, {}).model)
     return json_response({"notes": [*services.notes, *(instance.notes if instance else ())]})
+
+
+async def list_loaded(request: web.Request) -> web.Response:
+    services = request.app[SERVICES]
+    statuses = services.runtime.statuses()
+    return json_response({"models": [replace(s, notes=services.notes + s.notes) for s in statuses]})
+
+
+async def unload(request: web.Request) -> web.Response:
+    services, call = request.app[SERVICES], await Call.read(request)
+    if isinstance(services.catalog, OneModel):
+        raise InputError(
+            f"This server was started for {call.model.name} alone, and keeps it loaded. "
+            "Stop the server instead."
+        )
+    await services.runtime.unload(call.model.identity)
+    return json_response({"model": call.model.name, "state": "unloaded"})
 
 
 async def props(request: web.Request) -> web.Response:
@@ -96,8 +114,8 @@ def _describe(services: Services, model: Model) -> Json:
         "created": int(model.modified_at),
         "created_at": _timestamp(model),
         "owned_by": "llamacpp",
-        "kind": instance.launch.facts.kind if instance else None,
-        "status": {"value": services.runtime.status(model)},
+        "kind": instance.launch.planned.facts.kind if instance else None,
+        "status": {"value": services.runtime.state(model)},
     }
 
 

@@ -11,6 +11,8 @@ from stoker.errors import StokerError
 _COMMANDS = {
     "run": "run:run",
     "serve": "serve:serve",
+    "ps": "running:ps",
+    "stop": "running:stop",
     "pull": "models:pull",
     "import": "models:import_",
     "list": "models:list_",

@@ -3,6 +3,8 @@ from typing import Any
 
 import click
 
+from stoker.cli.address import address_options
+
 _THINK = ("true", "false", "low", "medium", "high")
 
 
@@ -48,8 +50,7 @@ class _Run(click.Command):
     default=None,
     help="Wait for piped input however long it takes, or leave it unread.",
 )
-@click.option("--host", help="Where to look for a running stoker server.")
-@click.option("--port", type=click.IntRange(0, 65535), metavar="PORT", help="Its port.")
+@address_options
 def run(**options: Any) -> None:
     """Answer PROMPT and any piped input, or with neither, chat in the terminal.
 

@@ -1,6 +1,6 @@
 """Requests to a server that speaks llama-server's OpenAI dialect."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -17,9 +17,11 @@ from stoker.client.wire import (
     parse_chunk,
     parse_refusal,
 )
-from stoker.errors import InputError
+from stoker.errors import InputError, StokerError
 from stoker.facts.endpoint import Endpoint
 from stoker.facts.reports import Note
+from stoker.facts.status import ModelStatus
+from stoker.settings import Settings
 
 Body = TypeVar("Body")
 OnText = Callable[[str, bool], None]
@@ -59,6 +61,10 @@ class _Models(msgspec.Struct):
 
 class _Notes(msgspec.Struct):
     notes: list[Note]
+
+
+class _Statuses(msgspec.Struct):
+    models: list[ModelStatus]
 
 
 class _Vector(msgspec.Struct):
@@ -112,6 +118,12 @@ class Client:
 
     async def notes(self, model: str) -> list[Note]:
         return (await self._fetch(_Notes, "/stoker/notes", query={"model": model})).notes
+
+    async def statuses(self) -> list[ModelStatus]:
+        return (await self._fetch(_Statuses, "/stoker/ps")).models
+
+    async def unload(self, model: str) -> None:
+        await self._fetch(dict, "/stoker/stop", {"model": model})
 
     async def embed(self, model: str, text: str) -> list[float]:
         vectors = await self._fetch(_Vectors, "/v1/embeddings", {"model": model, "input": text})
@@ -188,6 +200,31 @@ class Client:
                 f"No answer from {self.url} ({error or 'timed out'}). "
                 "Check that the server is running."
             ) from error
+
+
+async def ask_running_server(
+    settings: Settings, question: Callable[[Client], Awaitable[Body]]
+) -> Body:
+    async with Client(Endpoint(settings.address.url, settings.api_key)) as client:
+        health = await client.health(_CONNECT_SECONDS)
+        if not (health and health.is_stoker):
+            raise StokerError(
+                f"No stoker server answers at {client.url}. "
+                "Start one with `stoker serve`, or give its address with --host and --port."
+            )
+        try:
+            return await question(client)
+        except ServerError as error:
+            if error.status == HTTPStatus.UNAUTHORIZED:
+                raise key_refused(client.url) from error
+            raise
+
+
+def key_refused(url: str) -> StokerError:
+    return StokerError(
+        f"The server at {url} needs an API key, and got none that it accepts. "
+        "Set STOKER_API_KEY to its key."
+    )
 
 
 async def _start_of(response: aiohttp.ClientResponse) -> bytes:

@@ -20,6 +20,10 @@ _QUOTED_LINES = 4
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PREFIX = re.compile(r"^(?:[\d.]+ )?([DIWET]) ")
 _FAILURE = re.compile(r"error|failed|unable to|out of memory|GGML_ASSERT|what\(\)|invalid", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"out of ?(device|host)? ?memory|(failed|unable) to allocate|bad_alloc|cannot allocate memory",
+    re.IGNORECASE,
+)
 _SIGNAL_HINTS = {
     "SIGKILL": "; the system does that when memory runs out",
     "SIGILL": "; it was compiled for another CPU, and `stoker engine build` makes one for this one",
@@ -47,6 +51,18 @@ class EngineLog:
             return self.path.stat().st_size
         except OSError:
             return 0
+
+    def startup(self) -> str:
+        """What the engine wrote while it loaded."""
+        try:
+            with self.path.open("rb") as file:
+                return _COLOUR.sub("", file.read(self._start).decode(errors="replace"))
+        except OSError:
+            return ""
+
+    def shows_lack_of_memory(self, status: int | None) -> bool:
+        was_killed = status == -getattr(signal, "SIGKILL", 0) != 0
+        return was_killed or any(_OUT_OF_MEMORY.search(line) for line in self._tail())
 
     def mark_loaded(self) -> None:
         """What was written so far is kept by `trim`, and is not the reason of a later exit."""

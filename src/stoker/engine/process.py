@@ -30,6 +30,10 @@ _LONGEST_SOCKET_FOLDER = 60
 _SCRUBBED_PREFIXES = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_SERVER_", "STOKER_API_KEY")
 
 
+class OutOfMemoryError(EngineError):
+    """A load failed for lack of memory, so a smaller one may succeed."""
+
+
 class EngineProcess:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], log: EngineLog) -> None:
         self.log = log
@@ -67,6 +71,10 @@ class EngineProcess:
     async def wait_for_exit(self) -> None:
         await self._exited.wait()
 
+    def private_bytes(self) -> int:
+        resident, mapped = self._memory()
+        return resident - mapped
+
     def describe_exit(self) -> str:
         return self.log.explain(self._child.process.returncode)
 
@@ -75,9 +83,10 @@ class EngineProcess:
         progress, deadline = (0, 0), time.monotonic() + stall_seconds
         while not await self._is_healthy():
             if self.has_exited:
-                raise EngineError(self.describe_exit())
+                lacks_memory = self.log.shows_lack_of_memory(self._child.process.returncode)
+                raise (OutOfMemoryError if lacks_memory else EngineError)(self.describe_exit())
             if time.monotonic() > deadline:
-                if progress == (progress := (self.log.size(), self._resident_bytes())):
+                if progress == (progress := (self.log.size(), self._memory()[0])):
                     raise EngineError(
                         f"The engine made no progress for {stall_seconds:g} s. Raise "
                         f"STOKER_LOAD_TIMEOUT if it needs longer. Its log is {self.log.path}"
@@ -111,14 +120,16 @@ class EngineProcess:
         except (aiohttp.ClientError, TimeoutError):
             return False
 
-    def _resident_bytes(self) -> int:
+    def _memory(self) -> tuple[int, int]:
+        """Resident bytes, and those of them that are mapped files, with a wrapper's children."""
         import psutil
 
         try:
             process = psutil.Process(self.pid)
-            return sum(p.memory_info().rss for p in (process, *process.children(recursive=True)))
+            usages = [p.memory_info() for p in (process, *process.children(recursive=True))]
         except psutil.Error:
-            return 0
+            return 0, 0
+        return sum(u.rss for u in usages), sum(getattr(u, "shared", 0) for u in usages)
 
 
 class _PrivateAddress:

@@ -3,25 +3,35 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from stoker.engine.process import EngineProcess
+from stoker.engine.startup import Placement, read_placement
 from stoker.errors import EngineError, StokerError, UnavailableError
-from stoker.facts.launch import Plan
-from stoker.facts.model import Model, ModelFacts
+from stoker.facts.memory import RAM
+from stoker.facts.reports import Note
+from stoker.runtime.launch import Launch
+from stoker.runtime.shared_context import SharedContext
+from stoker.runtime.speed import Speed
 
 if TYPE_CHECKING:
     import aiohttp
 
 Json = dict[str, Any]
 
+CHAT = "/v1/chat/completions"
 _JSON_HEADERS = {"Content-Type": "application/json"}
 _EXIT_NOTICE_SECONDS = 1
 _THINKING = re.compile("think|reasoning", re.IGNORECASE)
+
+
+class EngineLostError(EngineError):
+    """The engine died during a request. The next request gets a new one."""
 
 
 class EngineRefusalError(StokerError):
@@ -32,17 +42,6 @@ class EngineRefusalError(StokerError):
         super().__init__(str(self.details.pop("message", "The engine gave no reason.")))
         code = self.details.pop("code", status)
         self.status = code if isinstance(code, int) and 400 <= code < 600 else status
-
-
-@dataclass(frozen=True)
-class Launch:
-    """A model with its plan, ready to be started."""
-
-    model: Model
-    facts: ModelFacts
-    plan: Plan
-    needs: Mapping[str, int]
-    capacity: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -78,13 +77,26 @@ class Instance:
 
     def __init__(self, launch: Launch, process: EngineProcess) -> None:
         self.launch = launch
-        self.notes = launch.plan.notes
+        self.notes = launch.planned.plan.notes
         self.process = process
+        self.shared_context: SharedContext | None = None
+        """Set when its slots draw on one cache."""
+        self.speed = Speed()
+        self.placement = read_placement("")
+
+    @property
+    def cuda_bytes(self) -> int:
+        return sum(size for name, size in self.placement.buffers.items() if name.startswith("CUDA"))
 
     async def wait_until_ready(self, stall_seconds: float) -> None:
         await self.process.wait_until_ready(stall_seconds)
         self.abilities = Abilities.from_props(await self.call("/props"))
         self.description = (await self.call("/v1/models"))["data"][0]
+        self.placement = read_placement(self.process.log.startup())
+        self.notes += _placement_notes(self.launch, self.placement, self.process.log.path)
+        if self.launch.planned.is_unified and self.abilities.slots > 1:
+            pool = max(self.launch.planned.context, self.abilities.context)
+            self.shared_context = SharedContext(pool)
 
     @contextlib.asynccontextmanager
     async def open(self, path: str, body: object = None) -> AsyncIterator["aiohttp.ClientResponse"]:
@@ -113,7 +125,7 @@ class Instance:
         return msgspec.json.decode(reply)
 
     async def stream(self, path: str, body: Json) -> AsyncGenerator[list[Json], None]:
-        """The events of a streamed reply, as many at a time as have arrived; none for a ping."""
+        """The events of a streamed reply, as many at a time as have arrived."""
         is_complete, partial = False, b""
         async with self.open(path, body) as response:
             async for data in response.content.iter_any():
@@ -125,17 +137,17 @@ class Instance:
                         yield events[:-1]
                     raise EngineRefusalError(events[-1]["error"])
                 is_complete |= b"[DONE]" in payloads or any(map(_is_native_ending, events))
-                if events or b":" in lines:
+                if events:
                     yield events
         if not is_complete:
             raise await self._lost()
 
-    async def count_tokens(self, text: str) -> int:
+    async def count_tokens(self, text: str | list[str | int]) -> int:
         return len((await self.call("/tokenize", {"content": text, "add_special": True}))["tokens"])
 
     async def count_chat_tokens(self, body: Json) -> int:
         try:
-            return int((await self.call("/v1/chat/completions/input_tokens", body))["input_tokens"])
+            return int((await self.call(f"{CHAT}/input_tokens", body))["input_tokens"])
         except EngineRefusalError as error:
             if error.status != 404:
                 raise
@@ -148,9 +160,22 @@ class Instance:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.process.wait_for_exit(), _EXIT_NOTICE_SECONDS)
         if self.process.has_exited:
-            return EngineError(f"The reply was cut off; try again. {self.process.describe_exit()}")
+            return EngineLostError(
+                f"The reply was cut off; try again. {self.process.describe_exit()}"
+            )
         log = self.process.log.path
         return EngineError(f"The engine closed the connection; try again. Its log is {log}")
+
+
+def _placement_notes(launch: Launch, placement: Placement, log: Path) -> tuple[Note, ...]:
+    planned = [d.name for d in launch.planned.devices if d.name != RAM and d.use.weights]
+    if not planned or not placement.weights or placement.gpu_layers:
+        return ()
+    text = (
+        f"The model was planned for {', '.join(planned)}, but the engine put it on the CPU, which "
+        f"is many times slower. Check the GPU's driver; the engine's reason is in {log}"
+    )
+    return (Note("cpu-fallback", text, "warning"),)
 
 
 def _is_native_ending(event: Json) -> bool:

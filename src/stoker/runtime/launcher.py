@@ -1,21 +1,24 @@
-"""Gathers the facts for a model, has its launch planned, and starts the engine."""
+"""Has a model's launch planned against what is loaded now, and starts the engine."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from stoker.engine.log import EngineLog
 from stoker.engine.process import EngineProcess
+from stoker.errors import EngineError
 from stoker.facts.engine import Engine
-from stoker.facts.launch import Option
+from stoker.facts.launch import LaunchPlan, Option
+from stoker.facts.memory import RAM
 from stoker.facts.model import Model
 from stoker.gguf import model_facts
 from stoker.hardware import usable_cores
-from stoker.plan.arguments import render
+from stoker.plan.arguments import last, render
 from stoker.plan.launch import plan_launch
-from stoker.runtime.instance import Instance, Launch
+from stoker.runtime.instance import Instance
+from stoker.runtime.launch import Launch
+from stoker.runtime.sampling import launch_settings
 from stoker.settings import Settings
-
-_DEFAULT_LOADED_MODELS = 3
 
 
 @dataclass(frozen=True)
@@ -24,16 +27,37 @@ class Launcher:
     engine: Engine
     options: Sequence[Option] = ()
 
-    def prepare(self, model: Model) -> Launch:
+    def prepare(self, model: Model, loaded: Sequence[Instance]) -> Launch:
         """Reads files, so it belongs off the event loop."""
-        facts = model_facts(model.weights)
-        if model.projector:
-            model_facts([model.projector])
-        plan = plan_launch(model, facts, self.options, self.engine, usable_cores())
-        capacity = {"models": self.settings.max_loaded_models or _DEFAULT_LOADED_MODELS}
-        return Launch(model, facts, plan, {"models": 1}, capacity)
+        model = replace(model, settings=launch_settings(model.settings))
+        held = _held(loaded)
+        return Launch(model, self._plan(model, held), self.settings.max_loaded_models)
+
+    def shrink(self, launch: Launch) -> Launch:
+        """For the one retry after the engine ran out of memory."""
+        return replace(launch, planned=self._plan(launch.model, {}, shrink=True))
 
     def start(self, launch: Launch) -> Instance:
-        command = [*self.engine.command, *render(launch.plan.options)]
+        plan = launch.planned.plan
+        command = [*self.engine.command, *render(plan.options)]
         log = EngineLog(self.settings.paths.logs)
-        return Instance(launch, EngineProcess(command, launch.plan.env, log))
+        return Instance(launch, EngineProcess(command, plan.env, log))
+
+    def _plan(self, model: Model, held: Mapping[str, int], shrink: bool = False) -> LaunchPlan:
+        # The whole body of this method gives way to runtime.planning.plan_model.
+        if shrink:
+            raise EngineError("Nothing is automatic.")
+        facts = model_facts(model.weights)
+        plan = plan_launch(model, facts, self.options, self.engine, usable_cores())
+        is_unified = last(plan.options, "-np", "--parallel") is None
+        return LaunchPlan(plan, facts, (), 0, 0, is_unified, 0)
+
+
+def _held(loaded: Sequence[Instance]) -> Mapping[str, int]:
+    """What would become free without these. Mapped weights already count as available RAM."""
+    held = Counter[str]()
+    for instance in loaded:
+        devices = instance.launch.planned.devices
+        held.update({device.name: device.use.total for device in devices if device.name != RAM})
+        held[RAM] += instance.process.private_bytes()
+    return held

@@ -64,6 +64,13 @@ Effect = Grant | Refuse | Load | Stop
 
 
 @dataclass(frozen=True)
+class Usage:
+    slots: int
+    waiting: int
+    expires_at: float
+
+
+@dataclass(frozen=True)
 class _Waiter:
     demand: Demand
     arrived: float
@@ -79,6 +86,8 @@ class _Instance:
     """Slots held, by ticket."""
     granted_at: float = 0.0
     idle_since: float = 0.0
+    is_retired: bool = False
+    """It takes no more requests, and stops when its last one ends."""
 
     @property
     def is_idle(self) -> bool:
@@ -86,7 +95,8 @@ class _Instance:
 
     @property
     def expires_at(self) -> float:
-        return self.idle_since + self.demand.keep_alive if self.is_idle else math.inf
+        keep_alive = 0 if self.is_retired else self.demand.keep_alive
+        return self.idle_since + keep_alive if self.is_idle else math.inf
 
 
 @dataclass
@@ -112,6 +122,11 @@ class Scheduler:
     def next_expiry(self) -> float:
         """When `tick` is due."""
         return min((i.expires_at for i in self._instances.values()), default=math.inf)
+
+    def usage(self, number: int) -> Usage:
+        instance = self._instances[number]
+        waiting = sum(w.demand.key == instance.demand.key for w in self._queue.values())
+        return Usage(sum(instance.leases.values()), waiting, instance.expires_at)
 
     def request(self, ticket: int, demand: Demand, now: float) -> list[Effect]:
         if self._closed:
@@ -139,6 +154,11 @@ class Scheduler:
         instance = self._instances.get(number)
         if instance and instance.state == "loading":
             instance.state, instance.slots, instance.idle_since = "ready", slots, now
+        return self.tick(now)
+
+    def retire(self, number: int, now: float) -> list[Effect]:
+        if instance := self._instances.get(number):
+            instance.is_retired = True
         return self.tick(now)
 
     def crashed(self, number: int, now: float) -> list[Effect]:
@@ -181,7 +201,7 @@ class Scheduler:
         return [Refuse(ticket, error) for ticket in tickets]
 
     def _serving(self, key: str) -> _Instance | None:
-        live = (i for i in self._instances.values() if i.state != "stopping")
+        live = (i for i in self._instances.values() if i.state != "stopping" and not i.is_retired)
         return next((instance for instance in live if instance.demand.key == key), None)
 
     def _try_to_grant(self, ticket: int, instance: _Instance, claims: _Pass, now: float) -> None:

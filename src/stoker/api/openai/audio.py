@@ -16,7 +16,10 @@ async def transcribe(request: web.Request) -> web.StreamResponse:
     form = aiohttp.FormData(default_to_multipart=True)
     for name, value in fields.items():
         if isinstance(value, web.FileField):
-            form.add_field(name, value.file, filename="audio", content_type=value.content_type)
+            value.file.seek(0)
+            form.add_field(
+                name, value.file.read(), filename="audio", content_type=value.content_type
+            )
         elif name.isascii() and name.isprintable():
             form.add_field(name, value)
     if not isinstance(fields.get("file"), web.FileField):

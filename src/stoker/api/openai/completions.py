@@ -4,7 +4,7 @@ from aiohttp import web
 
 from stoker.api.chat import require_generation
 from stoker.api.fields import SAMPLING, Count, Fields, Unsupported
-from stoker.api.replies import Writer, generate
+from stoker.api.replies import Writer, respond
 from stoker.api.services import Call
 from stoker.runtime.instance import Json
 
@@ -64,4 +64,4 @@ async def complete(request: web.Request) -> web.StreamResponse:
         body.setdefault("n_probs", max(int(alternatives), 1))
     async with call.lease(slots=body.get("n", 1)) as instance:
         require_generation(call, instance)
-        return await generate(call, instance, "/v1/completions", body, _CompletionWriter(call))
+        return await respond(call, instance, "/v1/completions", body, _CompletionWriter(call))

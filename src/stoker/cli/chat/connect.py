@@ -13,10 +13,10 @@ import click
 from stoker.cli.progress import progress_display
 from stoker.cli.terminal import show_note
 from stoker.client.chat import Chat
-from stoker.client.http import Client, ServedModel
+from stoker.client.http import Client, ServedModel, key_refused
 from stoker.client.names import canonical, is_path
 from stoker.client.wire import ServerError
-from stoker.errors import InputError, StokerError
+from stoker.errors import InputError
 from stoker.facts.endpoint import Endpoint
 from stoker.facts.model import Model
 from stoker.facts.reports import Note
@@ -95,10 +95,7 @@ async def _models(client: Client) -> list[ServedModel]:
             return await client.models()
         except ServerError as error:
             if error.status == HTTPStatus.UNAUTHORIZED:
-                raise StokerError(
-                    f"The server at {client.url} needs an API key, and got none that it accepts. "
-                    "Set STOKER_API_KEY to its key."
-                ) from error
+                raise key_refused(client.url) from error
             if error.status != HTTPStatus.SERVICE_UNAVAILABLE:
                 raise
         await asyncio.sleep(_POLL_SECONDS)

@@ -1,7 +1,7 @@
 """From the command line to a chat, new or resumed, and the settings that reach its server."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from stoker.client.names import anchored, is_stored
 from stoker.client.records import ChatRecords
 from stoker.errors import InputError, NotFoundError
 from stoker.files import decode_text
-from stoker.settings import Settings, parse_address
+from stoker.settings import Settings
 from stoker.store import Store
 from stoker.store.names import is_hub_address
 
@@ -43,22 +43,6 @@ class Options:
 def typed_text(text: str) -> str:
     """Arguments and keys that are not UTF-8 arrive as surrogates, which JSON cannot carry."""
     return decode_text(text.encode(errors="surrogateescape"), "The message")
-
-
-def with_address(settings: Settings, options: Options) -> Settings:
-    address = settings.address
-    if options.host is not None:
-        try:
-            given = parse_address(options.host)
-        except ValueError:
-            raise InputError(
-                f"--host is {options.host!r}. Set it to [scheme://]host[:port]."
-            ) from None
-        is_host_alone = given.host == options.host.lower().strip("[]")
-        address = replace(address, host=given.host) if is_host_alone else given
-    if options.port is not None:
-        address = replace(address, port=options.port)
-    return replace(settings, address=address)
 
 
 def open_chat(options: Options, settings: Settings, records: ChatRecords) -> tuple[Chat, str]:

@@ -6,8 +6,9 @@ import json
 import sys
 from contextlib import closing
 
+from stoker.cli.address import with_address
 from stoker.cli.chat.display import Remedies
-from stoker.cli.chat.options import Options, open_chat, with_address
+from stoker.cli.chat.options import Options, open_chat
 from stoker.cli.chat.piped import read_piped
 from stoker.cli.chat.session import Session
 from stoker.cli.terminal import show
@@ -21,7 +22,7 @@ _REMEDIES = Remedies("Send less, or give a larger --ctx-size.", "Raise --max-tok
 
 
 def start(options: Options) -> None:
-    settings = with_address(load_settings(), options)
+    settings = with_address(load_settings(), options.host, options.port)
     records = ChatRecords(settings.paths, recording=not (options.no_history or settings.no_history))
     chat, prompt = open_chat(options, settings, records)
     images = [read_image(path) for path in options.images]

@@ -1,0 +1,96 @@
+"""One model's stay in memory, from its launch until the memory is free again."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from stoker.engine.process import OutOfMemoryError
+from stoker.errors import EngineError, StokerError
+from stoker.facts.reports import Note
+from stoker.runtime import gpu_memory
+from stoker.runtime.instance import Instance
+from stoker.runtime.launch import Launch
+from stoker.runtime.launcher import Launcher
+
+log = logging.getLogger("stoker")
+
+
+class Resident:
+    def __init__(self, launch: Launch, launcher: Launcher) -> None:
+        self.launch = launch
+        self.keys = {launch.key}
+        """Every key of which it is known that this launch serves it."""
+        self.instance: Instance | None = None
+        """Set once it has loaded."""
+        self.is_retired = False
+        self.stop = asyncio.Event()
+        self._launcher = launcher
+
+    @property
+    def takes_requests(self) -> bool:
+        return not (self.is_retired or self.stop.is_set())
+
+    async def live(
+        self, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
+    ) -> StokerError | None:
+        """Returns when nothing of it is left, with the error if it never loaded."""
+        name = self.launch.model.name
+        try:
+            try:
+                await self._run(self.launch, on_loaded, on_crashed)
+            except OutOfMemoryError as error:
+                await self._run(await self._smaller(error), on_loaded, on_crashed)
+        except (StokerError, OSError) as error:
+            return EngineError(f"Cannot load {name}. {error}")
+        except Exception as error:
+            log.exception("Loading %s failed", name)
+            return EngineError(f"Cannot load {name}: {error!r}. Please report this as a bug.")
+        return None
+
+    async def _smaller(self, error: OutOfMemoryError) -> Launch:
+        log.warning("%s ran out of memory. %s", self.launch.model.name, error)
+        try:
+            return await asyncio.to_thread(self._launcher.shrink, self.launch)
+        except StokerError:
+            raise error from None
+
+    async def _run(
+        self, launch: Launch, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
+    ) -> None:
+        instance = self._launcher.start(launch)
+
+        async def serve() -> None:
+            await self._load(instance)
+            on_loaded(instance)
+            await instance.process.wait_for_exit()
+            log.error("%s stopped. %s", launch.model.name, instance.process.describe_exit())
+            self.stop.set()
+            on_crashed()
+
+        serving, stopping = asyncio.create_task(serve()), asyncio.create_task(self.stop.wait())
+        try:
+            await asyncio.wait((serving, stopping), return_when=asyncio.FIRST_COMPLETED)
+            if serving.done():
+                serving.result()
+            elif self.instance:
+                log.info("Unloading %s", launch.model.name)
+        finally:
+            serving.cancel()
+            stopping.cancel()
+            async with gpu_memory.returned(instance.cuda_bytes):
+                await instance.process.stop()
+
+    async def _load(self, instance: Instance) -> None:
+        name, began = instance.launch.model.name, time.monotonic()
+        log.info("Loading %s (log: %s)", name, instance.process.log.path)
+        await instance.wait_until_ready(self._launcher.settings.load_timeout)
+        self.instance = instance
+        elapsed, context = time.monotonic() - began, instance.abilities.context
+        log.info("Loaded %s in %.1f s, with a context of %d", name, elapsed, context)
+        for note in instance.notes:
+            _log_note(note)
+
+
+def _log_note(note: Note) -> None:
+    log.log(logging.WARNING if note.severity == "warning" else logging.INFO, "%s", note.text)

@@ -1,0 +1,34 @@
+"""What `stoker ps` shows of a model: what its engine reported, not what was planned."""
+
+import math
+from dataclasses import replace
+
+from stoker.facts.status import ModelStatus
+from stoker.runtime.resident import Resident
+from stoker.runtime.scheduler import Usage
+
+
+def describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
+    model, instance = resident.launch.model, resident.instance
+    status = ModelStatus(
+        name=model.name,
+        id=model.identity,
+        state="stopping" if not resident.takes_requests else "loaded" if instance else "loading",
+        slots_in_use=usage.slots,
+        waiting=usage.waiting,
+        expires_in=max(usage.expires_at - now, 0) if usage.expires_at < math.inf else None,
+    )
+    if instance is None:
+        return status
+    return replace(
+        status,
+        memory=instance.placement.buffers,
+        weights=instance.placement.weights,
+        gpu_layers=instance.placement.gpu_layers,
+        layers=instance.placement.layers,
+        context=instance.abilities.context,
+        slots=instance.abilities.slots,
+        decode_rate=instance.speed.decode_rate,
+        prefill_rate=instance.speed.prefill_rate,
+        notes=instance.notes,
+    )
