@@ -19,9 +19,19 @@ def test_completion(server):
     assert events[-1]["timings"]["predicted_n"] == 1
 
 
+def test_returned_tokens_include_parts_of_characters(server):
+    body = PROMPT | {"grammar": 'root ::= "😀😀"', "return_tokens": True, "n_predict": 20}
+    reply = server.call("/completion", body).json
+    assert len(reply["tokens"]) == reply["tokens_predicted"] > 3
+
+
 def test_tokenize_and_back(server):
     tokens = server.call("/tokenize", {"model": "chat", "content": "Grüße 🌍"}).json["tokens"]
     assert server.call("/detokenize?model=chat", {"tokens": tokens}).json["content"] == "Grüße 🌍"
+
+
+def test_a_token_outside_the_vocabulary_is_the_callers_fault(server):
+    assert server.call("/detokenize?model=chat", {"tokens": [999_999]}).status == 400
 
 
 def test_apply_template_and_count(server):
@@ -127,13 +137,18 @@ def shape(value):
     ("path", "fields"),
     [
         ("/completion", {"prompt": "One, two,", "stop": [" five"], "return_tokens": False}),
-        ("/completion", {"prompt": ["One, two,", "A, B,"], "return_tokens": True}),
+        (
+            "/completion",
+            {
+                "prompt": ["One, two,", "A, B,"],
+            },
+        ),
         ("/v1/completions", {"prompt": "One, two,", "n": 2}),
         ("/v1/chat/completions", {"messages": user("Count to ten."), "n": 2}),
     ],
 )
 def test_a_whole_reply_is_the_one_that_the_engine_itself_would_give(tool_server, path, fields):
-    body = {"temperature": 0, "max_tokens": 6, "cache_prompt": False, **fields}
+    body = {"grammar": 'root ::= "three four five six"', **fields}
     (engine,) = tool_server.engines()
 
     async def ask_the_engine():

@@ -9,6 +9,7 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": schema}}
     for name, schema in PARAMETERS.items()
 ]
+BEGUN = [*user(CAPITAL), {"role": "assistant", "content": "The capital of France is"}]
 SCHEMA_FORMAT = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY_SCHEMA}}
 
 
@@ -88,6 +89,28 @@ def test_named_tool_choice_is_enforced(ask, tool_server):
     assert not choice.message.content
 
 
+def test_required_is_enforced_with_parallel_calls_too(ask, tool_server):
+    reply = ask(tool_server, tools=TOOLS, tool_choice="required", parallel_tool_calls=True)
+    assert reply.choices[0].finish_reason == "tool_calls"
+    assert "index" not in reply.choices[0].message.tool_calls[0].model_dump()
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_a_begun_reply_is_continued_and_not_repeated(ask, logprobs):
+    assert (
+        ask(messages=BEGUN, logprobs=logprobs, max_tokens=1).choices[0].message.content == " Paris"
+    )
+
+
+def test_a_limit_of_zero_writes_nothing_and_may_be_spelled_as_a_float(ask):
+    assert ask(max_tokens=0.0).choices[0].message.content == ""
+
+
+def test_usage_counts_every_prompt(server):
+    body = {"model": "chat", "prompt": [[10, 11], [10, 11, 12]], "max_tokens": 1}
+    assert server.call("/v1/completions", body).json["usage"]["prompt_tokens"] == 5
+
+
 def test_required_call_streams(tool_server, openai_for):
     with openai_for(tool_server).chat.completions.stream(
         model="any", messages=user(CAPITAL), tools=TOOLS, tool_choice="required", max_tokens=60
@@ -116,6 +139,7 @@ def test_thinking(ask, tool_server):
     [
         ({"tools": TOOLS, "tool_choice": named("other")}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "required", "tools": TOOLS, "messages": BEGUN}, "tool_choice"),
         ({"tools": TOOLS, "response_format": SCHEMA_FORMAT}, "tools"),
         ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools"),
         ({"functions": [{"name": "x"}]}, "functions"),
@@ -138,7 +162,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(ask, fields, name):
 
 def test_hints_are_reported_as_ignored(server):
     body = {"model": "chat", "messages": user("Hi"), "max_tokens": 1, "store": False, "user": "u"}
-    assert server.call("/chat/completions", body).headers["X-Stoker-Ignored"] == "user"
+    body["messages"][0]["name"] = "ann"
+    ignored = server.call("/chat/completions", body).headers["X-Stoker-Ignored"]
+    assert ignored == "user, messages.name"
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -48,9 +48,20 @@ def test_the_input_that_does_not_fit_is_named(embed):
     assert error.value.param == "input[1]"
 
 
-def test_a_chat_model_does_not_embed(embed):
-    with pytest.raises(openai.BadRequestError, match="not a model for embedding"):
-        embed("A cat.", model="chat")
+@pytest.mark.parametrize("model", ["chat", "rerank"])
+def test_other_kinds_of_model_do_not_embed(embed, model):
+    with pytest.raises(openai.BadRequestError, match=f"{model} is (not )?a model for"):
+        embed("A cat.", model=model)
+
+
+def test_documents_as_objects(server):
+    body = {"model": "rerank", "query": "Paris?", "documents": [{"text": t} for t in DOCUMENTS]}
+    assert server.call("/rerank", body).json["results"][0]["index"] == 1
+
+
+def test_as_many_slots_as_asked_each_take_a_whole_input(embed, engine_env):
+    with serving("-m", "embed", "-np", 4, env=engine_env) as four_slots:
+        assert len(embed(["word " * 510], four_slots)) == 1
 
 
 def test_native_embeddings(server):

@@ -6,26 +6,29 @@ for as long as they also answer others. A stream stops at the next token.
 
 from collections.abc import Iterable
 
+from stoker.runtime.continuation import choice_count
 from stoker.runtime.instance import Json
 
-_JOINED = {"content", "reasoning_content", "text", "tokens", "tool_calls", "arguments"}
+# A stream leaves out the ids and probabilities of tokens that add no text.
+_NOT_IN_A_STREAM = ("logprobs", "n_probs", "return_tokens")
+_JOINED = {"content", "reasoning_content", "text", "tool_calls", "arguments"}
 
 
 def as_stream(path: str, body: Json) -> Json | None:
     """The request for a stream from which `assemble` makes the same reply, if there is one."""
-    # A stream leaves out the probabilities of tokens that add no text.
-    wants_probabilities = body.get("logprobs") or body.get("n_probs")
-    if wants_probabilities or (body.get("response_fields") and not path.startswith("/v1/")):
+    if any(body.get(name) for name in _NOT_IN_A_STREAM):
+        return None
+    if body.get("response_fields") and not path.startswith("/v1/"):
         return None
     options = {"include_usage": True}
     return body | {"stream": True, "stream_options": options, "return_progress": False}
 
 
 def assemble(chunks: list[Json], body: Json) -> Json | list[Json]:
-    return _assemble_choices(chunks) if "choices" in chunks[0] else _assemble_native(chunks, body)
+    return _assemble_choices(chunks, body) if "choices" in chunks[0] else _assemble_native(chunks)
 
 
-def _assemble_choices(chunks: list[Json]) -> Json:
+def _assemble_choices(chunks: list[Json], body: Json) -> Json:
     reply: Json = {}
     for chunk in chunks:
         reply |= chunk
@@ -39,15 +42,18 @@ def _assemble_choices(chunks: list[Json]) -> Json:
     usages = [chunk["usage"] for chunk in chunks if chunk.get("usage")]
     if usages:
         written = sum(usage["completion_tokens"] for usage in usages)
-        total = usages[0]["prompt_tokens"] + written
-        reply["usage"] = usages[0] | {"completion_tokens": written, "total_tokens": total}
+        # Each choice reports its prompt, and there may be several prompts.
+        read = sum(usage["prompt_tokens"] for usage in usages) // choice_count(body)
+        counts = {"prompt_tokens": read, "completion_tokens": written}
+        reply["usage"] = usages[0] | counts | {"total_tokens": read + written}
     return reply | {"choices": choices, "object": reply["object"].removesuffix(".chunk")}
 
 
-def _assemble_native(chunks: list[Json], body: Json) -> Json | list[Json]:
+def _assemble_native(chunks: list[Json]) -> Json | list[Json]:
     replies = _merge_by_index(chunks)
-    if not body.get("return_tokens"):
-        replies = [reply | {"tokens": []} for reply in replies]
+    for reply in replies:
+        reply["tokens"] = []
+        reply.get("generation_settings", {})["stream"] = False
     return replies[0] if len(replies) == 1 else replies
 
 

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from stoker.api.errors import ApiError, refuse
-from stoker.api.fields import SAMPLING, typed
+from stoker.api.fields import SAMPLING, report_ignored, typed
 from stoker.api.forced_call import ForcedCallWriter
 from stoker.api.media import find_media, require_media
 from stoker.api.replies import Writer, respond
@@ -86,6 +86,8 @@ async def _lease(call: Call, chat: Chat, slots: int) -> AsyncIterator[Instance]:
     async with call.lease(slots) as instance:
         require_media(media, instance.abilities, field)
         require_tools(chat.body, instance.abilities, field)
+        if not instance.abilities.renders_names and any(map(_is_named, chat.body["messages"])):
+            report_ignored(call, "messages.name")
         if chat.thinking_field and not instance.abilities.thinks:
             raise refuse(
                 chat.thinking_field,
@@ -93,3 +95,7 @@ async def _lease(call: Call, chat: Chat, slots: int) -> AsyncIterator[Instance]:
                 "Leave it out, or use a model that thinks.",
             )
         yield instance
+
+
+def _is_named(message: Json) -> bool:
+    return bool(message.get("name")) and message.get("role") != "tool"

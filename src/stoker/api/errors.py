@@ -31,7 +31,8 @@ _TYPES = {
 _CALLER_FAULTS = re.compile(
     r"Jinja Exception|Failed to load image|base64|Invalid ur[il]|Failed to parse (messages|tools)"
     r"|Failed to parse tool call arguments|requires --jinja|json\.exception|Cannot use both"
-    r"|Cannot specify grammar|JSON schema conversion|must be a string|invalid tokens?",
+    r"|Cannot specify grammar|JSON schema conversion|must be a string|invalid tokens?"
+    r"|_M_range_check|Unknown reasoning format",
     re.IGNORECASE,
 )
 

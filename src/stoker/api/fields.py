@@ -49,6 +49,8 @@ class Fields:
             if name not in body:
                 raise refuse(name, "is required.")
         for name in self.types.keys() & body.keys():
+            if isinstance(body[name], float) and body[name].is_integer() and body[name] < 2**53:
+                body[name] = int(body[name])  # Some JSON writers spell 40 as 40.0.
             typed(body[name], self.types[name], name)
         for name, rule in self.unsupported.items():
             if name in body and body.pop(name) not in rule.harmless:

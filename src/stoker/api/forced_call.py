@@ -57,7 +57,7 @@ class _Call:
     def read(self, text: str, finish_reason: str | None) -> Json | None:
         """The delta of the call that this much more text completes."""
         self._pending += text
-        delta: Json = {"index": 0, "function": {}}
+        delta: Json = {"function": {}}
         if not self.is_open:
             if not (opening := _OPENING.match(self._pending)):
                 return None
@@ -98,7 +98,7 @@ class ForcedCallWriter(Writer):
             call = self._calls[choice.get("index", 0)]
             message = choice["message"] if "message" in choice else choice["delta"]
             if delta := call.read(message.get("content") or "", choice.get("finish_reason")):
-                message["tool_calls"] = [delta]
+                message["tool_calls"] = [delta if "message" in choice else {"index": 0, **delta}]
             if "content" in message:
                 message["content"] = None
             if call.is_open and choice.get("finish_reason") == "stop":

@@ -40,11 +40,15 @@ def resolve_tool_choice(body: Json) -> tuple[Json, bool]:
         if mode == "required":
             raise refuse("tool_choice", "requires a call, but there are no `tools`. Add one.")
         return rest, False
-    is_named = isinstance(body.get("tool_choice"), dict) and len(tools) == 1
-    if mode == "required" and (is_named or not body.get("parallel_tool_calls")):
+    if mode == "required":
+        if body["messages"] and body["messages"][-1].get("role") == "assistant":
+            raise refuse(
+                "tool_choice", "cannot force a call in a reply that is begun. Leave it out."
+            )
         # Stop words are for text, and would cut the arguments short.
         rest = {name: value for name, value in rest.items() if name not in (*_FORMATS, "stop")}
-        if is_named:  # There is no choice to think about, unless the caller asks for thinking.
+        if len(tools) == 1 and body["tool_choice"] != "required":
+            # A call by name leaves no choice to think about, unless the caller asks for thinking.
             set_thinking(rest, False)
         schema = schema_format(call_schema([tool["function"] for tool in tools]))
         return rest | {

@@ -37,7 +37,8 @@ _RERANK_FIELDS = Fields(
     unsupported={
         name: Unsupported("No input is cut; shorten the documents yourself.", (False,))
         for name in ("truncate", "max_tokens_per_doc", "max_chunks_per_doc")
-    },
+    }
+    | {"raw_scores": Unsupported("Scores are always the model's own; leave it out.", (True,))},
 )
 _TOO_LONG = re.compile(r"too large to process|larger than the max context|exceeds the available")
 _EUCLIDEAN = 2
@@ -69,16 +70,18 @@ async def rerank(request: web.Request) -> web.Response:
     documents = body.get(field, [])
     if not documents:
         raise refuse(field, "is required. Send at least one.")
+    # Older engines take only strings.
+    plain = [d["text"] if isinstance(d, dict) and d.keys() == {"text"} else d for d in documents]
     media = find_media(body["query"], "query") | find_media(documents, field)
     async with call.lease() as instance:
         require_media(media, instance.abilities, field)
         try:
             query = await _spell_query(instance, body["query"])
-            reply = await instance.call("/v1/rerank", body | {"query": query})
+            reply = await instance.call("/v1/rerank", body | {"query": query, field: plain})
         except EngineRefusalError as error:
             raise await _explain(error, call, instance, field, documents, body["query"]) from None
-    if body.get("return_documents") and isinstance(reply, dict):
-        for result in reply["results"]:
+    if body.get("return_documents"):
+        for result in reply["results"] if isinstance(reply, dict) else reply:
             document = documents[result["index"]]
             result["document"] = {"text": document} if isinstance(document, str) else document
     return json_response(reply)
@@ -105,6 +108,8 @@ async def _embed(call: Call, instance: Instance, path: str, body: Json) -> bytes
     if given is None or not inputs:
         raise refuse(field, "is required. Send at least one text.")
     require_media(find_media(inputs, field), instance.abilities, field)
+    if instance.launch.planned.facts.kind == "rerank":  # The engine would answer with garbage.
+        raise ApiError(400, f"{call.model.name} is a model for rerank. Use it with /v1/rerank.")
     try:
         async with instance.open(path, body) as response:
             return await response.read()

@@ -1,6 +1,7 @@
 """The HTTP side of the server: where it listens, and for whom."""
 
 import contextlib
+import errno
 import ipaddress
 import logging
 import os
@@ -47,9 +48,11 @@ async def _listen(runner: web.AppRunner, config: ServeConfig) -> Address:
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "no such address"
+        where = address.host if address.is_socket else f"{address.host}:{address.port}"
+        is_taken = number == errno.EADDRINUSE
+        step = "Stop the server that is there, such as Ollama, or choose" if is_taken else "Choose"
         raise StokerError(
-            f"Cannot listen on {address.host}:{address.port}: {cause}. Stop the server that is "
-            "there (Ollama's has the same default port), or choose another with --host and --port."
+            f"Cannot listen on {where}: {cause}. {step} another address with --host and --port."
         ) from error
     return replace(address, port=runner.addresses[0][1])
 

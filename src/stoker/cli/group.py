@@ -18,6 +18,8 @@ _COMMANDS = {
     "list": "models:list_",
     "show": "models:show",
     "rm": "models:remove",
+    "config": "config:config",
+    "plan": "plan:plan",
     "engine": "engine:engine",
     "bench": "bench:bench",
 }
@@ -55,7 +57,9 @@ class _Stoker(click.Group):
 def _describe(error: OSError) -> str:
     cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"{cause}. Free some space, or set STOKER_HOME to a folder on a larger disk."
+        return (
+            f"{cause}. Free some space. If stoker's own disk is full, STOKER_HOME can name another."
+        )
     return f"{cause}. Check the path and its permissions." if error.filename else f"{cause}."
 
 

@@ -43,7 +43,9 @@ def show_models(models: Sequence[Model], as_json: bool) -> None:
     )
     show_table(("NAME", "ID", "SIZE", "MODIFIED"), rows)
     if not models:
-        show_status("Add a model with `stoker pull hf.co/ORG/REPO` or `stoker import PATH NAME`.")
+        show_status(
+            "None found. Add one with `stoker pull hf.co/ORG/REPO` or `stoker import PATH NAME`."
+        )
 
 
 def show_model(model: Model, facts: ModelFacts, source: Source | None, as_json: bool) -> None:

@@ -10,6 +10,7 @@ from stoker.errors import StokerError
 from stoker.runtime.continuation import Continuation, choice_count, is_last, token_limit
 from stoker.runtime.instance import CHAT, EngineRefusalError, Instance, Json
 from stoker.runtime.pool import Share
+from stoker.runtime.quirks import without_echo, without_text
 from stoker.runtime.shared_context import PausedError, Seat, SharedContext
 
 Result = TypeVar("Result")
@@ -23,9 +24,11 @@ _PROMPT_FIELDS = ("prompt", "input_prefix", "input_suffix", "input_extra")
 async def generate_whole(instance: Instance, path: str, body: Json) -> Any:
     """For the few replies that cannot be streamed. A pause begins such a reply again."""
     if instance.shared_context is None:
-        return await instance.call(path, body)
-    with _seat(instance.shared_context, instance, path, body, is_watched=False) as seat:
-        return await _take_turns(seat, lambda: instance.call(path, body), lambda: True)
+        reply = await instance.call(path, body)
+    else:
+        with _seat(instance.shared_context, instance, path, body, is_watched=False) as seat:
+            reply = await _take_turns(seat, lambda: instance.call(path, body), lambda: True)
+    return without_echo(reply, body) if path == CHAT else reply
 
 
 async def generate(instance: Instance, path: str, body: Json) -> AsyncGenerator[list[Json], None]:
@@ -38,7 +41,7 @@ async def generate(instance: Instance, path: str, body: Json) -> AsyncGenerator[
         while (chunks := await queue.get()) is not None:
             if chunks and is_last(chunks[-1]) and "timings" in chunks[-1]:
                 instance.speed.record(chunks[-1]["timings"])
-            yield chunks
+            yield [without_text(chunk) for chunk in chunks] if token_limit(body) == 0 else chunks
         reader.result()
     finally:
         pinger.cancel()

@@ -27,6 +27,7 @@ Json = dict[str, Any]
 CHAT = "/v1/chat/completions"
 _JSON_HEADERS = {"Content-Type": "application/json"}
 _EXIT_NOTICE_SECONDS = 1
+_MESSAGE_NAME = re.compile(r"""(message|msg)(\.name|(\[|\.get\()["']name)""")
 _THINKING = re.compile("think|reasoning", re.IGNORECASE)
 
 
@@ -51,6 +52,7 @@ class Abilities:
     slots: int
     describes_tools: bool
     renders_tool_calls: bool
+    renders_names: bool
     thinks: bool
     media: frozenset[str]
     """Of `vision`, `audio` and `video`."""
@@ -65,6 +67,7 @@ class Abilities:
             slots=props["total_slots"],
             describes_tools=caps.get("supports_tools", "tools" in template),
             renders_tool_calls=caps.get("supports_tool_calls", "tool_calls" in template),
+            renders_names=bool(_MESSAGE_NAME.search(template)),
             thinks=bool(_THINKING.search(template)),
             media=frozenset(name for name, on in props.get("modalities", {}).items() if on),
         )

@@ -84,7 +84,10 @@ def to_chat(call: Call) -> Chat:
     body["messages"] = to_messages(body.pop("instructions", ""), body.pop("input"))
     if "max_output_tokens" in body:
         body["max_tokens"] = body.pop("max_output_tokens")
-    if LOGPROBS in body.pop("include", []) or body.get("top_logprobs"):
+    included = set(body.pop("include", []))
+    if included - {LOGPROBS}:  # The rest concerns built-in tools and encrypted reasoning.
+        report_ignored(call, "include")
+    if LOGPROBS in included or body.get("top_logprobs"):
         body |= {"logprobs": True, "top_logprobs": body.get("top_logprobs") or 1}
     else:
         body.pop("top_logprobs", None)
