@@ -126,6 +126,7 @@ RELEASES_URL = Variable(
 HUB_URL = Variable(("HF_ENDPOINT",), "https://huggingface.co", str, "a Hugging Face Hub's URL")
 HUB_OFFLINE = Variable(("HF_HUB_OFFLINE",), False, _parse_switch, "1 or 0")
 KEEP_ALIVE = Variable(_shared_with_ollama("KEEP_ALIVE"), 300.0, parse_duration, _A_DURATION)
+LOAD_GUARD = Variable(("STOKER_LOAD_GUARD",), True, _parse_switch, "on or off")
 LOAD_TIMEOUT = Variable(_shared_with_ollama("LOAD_TIMEOUT"), 300.0, parse_duration, _A_DURATION)
 MAX_LOADED_MODELS = Variable(_shared_with_ollama("MAX_LOADED_MODELS"), 0, _parse_count, _A_COUNT)
 MAX_MEMORY = Variable[int | None](("STOKER_MAX_MEMORY",), None, parse_size, "a size such as 16G")
@@ -178,6 +179,7 @@ class Settings:
     hub_url: str
     hub_offline: bool
     keep_alive: float
+    load_guard: bool
     load_timeout: float
     max_loaded_models: int
     max_memory: int | None
@@ -196,6 +198,7 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         hub_url=HUB_URL.read(environ).rstrip("/"),
         hub_offline=HUB_OFFLINE.read(environ),
         keep_alive=KEEP_ALIVE.read(environ),
+        load_guard=LOAD_GUARD.read(environ),
         load_timeout=LOAD_TIMEOUT.read(environ) or math.inf,
         max_loaded_models=MAX_LOADED_MODELS.read(environ),
         max_memory=MAX_MEMORY.read(environ),

@@ -2,8 +2,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stoker.facts.engine import Engine
+from stoker.facts.machine import Machine
 from stoker.facts.memory import DeviceUse, Use
-from stoker.facts.model import ModelFacts
+from stoker.facts.model import Model, ModelFacts
+from stoker.facts.preset import PlannerFacts
 from stoker.facts.reports import Note
 
 Source = Literal["user", "preset", "environment", "planner", "auto", "default", "stoker"]
@@ -39,6 +42,19 @@ class Wishes:
     preset: Mapping[str, str] = field(default_factory=dict)
     options: tuple[Option, ...] = ()
     """Flags (source `user`) and `LLAMA_ARG_*` variables (source `environment`)."""
+
+
+@dataclass(frozen=True)
+class LaunchFacts:
+    """Everything that a plan depends on, besides the user's wishes."""
+
+    model: Model
+    header: ModelFacts
+    engine: Engine
+    machine: Machine
+    planner: PlannerFacts
+    projector: ModelFacts | None = None
+    draft: ModelFacts | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,23 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU that the engine can use. Sizes are bytes."""
+
+    id: str
+    total: int
+    free: int
+    shares_ram: bool = False
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a launch may use, as it would be with none of stoker's models loaded."""
+
+    cores: int
+    ram_total: int
+    ram_free: int
+    cards: tuple[Card, ...] = ()
+    ram_limit: int | None = None
+    """The user's cap on all models together."""

@@ -1,0 +1,89 @@
+"""The context: as large as is useful and fits. The engine zeroes all of its cache as it loads."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stoker.facts.launch import Option
+from stoker.plan.auto.reading import embeds
+from stoker.plan.auto.trials import Trial, Trials
+from stoker.plan.memory.caches import CELL_PADDING
+
+
+class _Tier(NamedTuple):
+    """Up to so many tokens, the cache may take these shares of the memory that is left for it."""
+
+    tokens: int
+    ram: float
+    gpu: float
+    crowded_gpu: float
+    """Of a whole card from which weights have had to move."""
+
+
+_LARGEST = 2**24
+_TIERS = (_Tier(8192, 1, 1, 1), _Tier(32768, 1 / 2, 1, 1 / 4), _Tier(_LARGEST, 1 / 8, 1 / 2, 0))
+_STEP = 1024
+SMALLEST = 2048
+_LARGEST_EMBEDDING = 8192
+_WHEN_UNKNOWN = 8192
+# Below these, moving weights off the GPU is the lesser harm. Moving experts costs little.
+_LEAST_ON_GPU = 4096
+_LEAST_ON_GPU_WITH_EXPERTS = 16384
+
+
+def ceiling(trials: Trials) -> int:
+    trained = min(trials.facts.header.context_length or _WHEN_UNKNOWN, _LARGEST)
+    return min(trained, _LARGEST_EMBEDDING) if embeds(trials.at(SMALLEST).choices) else trained
+
+
+def choose_context(trials: Trials, most: int) -> Trial:
+    """The smallest trial, which does not fit, if none does."""
+    sizes = [*range(SMALLEST, most, _STEP), most]
+    if not trials.at(SMALLEST).choices.is_open("--ctx-size"):
+        return trials.at(SMALLEST)
+    least = min(most, _LEAST_ON_GPU_WITH_EXPERTS if trials.has_experts else _LEAST_ON_GPU)
+
+    def stays_whole(size: int) -> bool:
+        trial = trials.at(size)
+        return _is_worthwhile(trial) and not trial.is_spilled
+
+    size = _last(sizes, stays_whole)
+    if size < least:
+        size = _last(sizes, lambda size: _is_worthwhile(trials.at(size)))
+    return trials.at(size or sizes[0])
+
+
+def largest_context(trials: Trials, *flags: Option) -> int:
+    """The largest --ctx-size that fits and that the slots can use; 0 if none fits."""
+    trained = min(trials.facts.header.context_length or _LARGEST, _LARGEST)
+    most = trained * trials.at(SMALLEST, *flags).context.streams
+    sizes = range(CELL_PADDING, most + CELL_PADDING, CELL_PADDING)
+
+    def fits(size: int) -> bool:
+        return trials.at(SMALLEST, *flags, Option("--ctx-size", (str(min(size, most)),))).fits
+
+    return min(_last(sizes, fits), most)
+
+
+def _last(sizes: Sequence[int], holds: Callable[[int], bool]) -> int:
+    if holds(sizes[-1]):
+        return sizes[-1]
+    count = bisect_left(sizes, True, hi=len(sizes) - 1, key=lambda size: not holds(size))
+    return sizes[count - 1] if count else 0
+
+
+def _is_worthwhile(trial: Trial) -> bool:
+    tier = next((t for t in _TIERS if trial.context.cells <= t.tokens), _TIERS[-1])
+    if not trial.fits or tier is _TIERS[0]:
+        return trial.fits
+    ram, *cards = trial.devices
+    cards = [card for card in cards if card.use.total]
+    cache, room = sum(c.use.kv for c in cards), sum(c.capacity for c in cards)
+    if trial.is_spilled and cache + ram.use.kv > tier.crowded_gpu * (room or ram.capacity):
+        return False
+    spare = room - sum(card.use.total for card in cards)
+    return (
+        not trial.is_cramped
+        and cache <= tier.gpu * (spare + cache)
+        and ram.use.kv <= tier.ram * (ram.capacity - ram.use.total + ram.use.kv)
+    )

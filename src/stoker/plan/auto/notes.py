@@ -1,0 +1,64 @@
+"""What the user should know about the automatic choices."""
+
+from collections.abc import Iterator
+
+from stoker.facts.memory import RAM
+from stoker.facts.reports import Note
+from stoker.facts.units import format_bytes
+from stoker.plan.auto.trials import Trial, Trials
+from stoker.plan.memory.architectures import KNOWN
+
+
+def explain(trials: Trials, trial: Trial, largest: int) -> Iterator[Note]:
+    model = trials.facts.header
+    if model.architecture not in KNOWN:
+        text = (
+            f"The architecture {model.architecture[:64]!r} is newer than stoker's memory model, so "
+            "its cache is sized by general rules. Set --ctx-size if it runs out of memory."
+        )
+        yield Note("unknown-architecture", text, "warning")
+    tokens = trial.context.cells
+    if trial.choices.is_open("--ctx-size") and tokens < model.context_length:
+        more = (
+            f"--ctx-size {largest} also fits"
+            if largest > trial.context.tokens
+            else "More would need more free memory, or a quantised cache (-ctk q8_0 -ctv q8_0)"
+        )
+        text = f"A request may use {tokens} of the model's {model.context_length} tokens. {more}."
+        yield Note("context-below-trained", text)
+    if trial.choices.get("--rpc"):
+        text = (
+            "With --rpc the engine places the layers itself; memory is shown as if all were here."
+        )
+        yield Note("placed-by-engine", text)
+    elif trials.facts.machine.cards:
+        yield from _offload(trial)
+
+
+def _offload(trial: Trial) -> Iterator[Note]:
+    placement, estimate = trial.placement, trial.estimate
+    fix = (
+        "A smaller context or quantisation, or more free GPU memory, would keep more there."
+        if trial.is_spilled
+        else "The settings ask for that."
+    )
+    if not placement.gpus or not placement.layers:
+        yield Note(
+            "cpu-fallback", f"The model runs on the CPU, though there is a GPU. {fix}", "warning"
+        )
+        return
+    experts = sum(map(bool, estimate.weights.experts[: placement.cpu_experts]))
+    parts = (
+        (
+            placement.layers < estimate.layers,
+            f"{estimate.layers - placement.layers} of {estimate.layers} layers",
+        ),
+        (experts, f"the experts of {experts} layers"),
+        (placement.cpu_feed_forward, "feed-forward weights"),
+        (estimate.weights.overridden[RAM], "the tensors that --override-tensor names"),
+        (not estimate.load.cache_on_gpu, "the KV cache"),
+    )
+    if moved := [text for applies, text in parts if applies]:
+        size = format_bytes(trial.uses[RAM].weights + trial.uses[RAM].kv)
+        text = f"The CPU has {' and '.join(moved)} ({size} in RAM), which is slower. {fix}"
+        yield Note("partial-offload", text, "warning")

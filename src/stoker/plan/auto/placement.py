@@ -1,0 +1,149 @@
+"""Which layers go to which GPU. Experts leave for the CPU first, then whole layers."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stoker.errors import InputError
+from stoker.facts.machine import Card
+from stoker.facts.memory import RAM
+from stoker.plan.auto.budget import Budget
+from stoker.plan.auto.reading import read_numbers
+from stoker.plan.choices import Choices
+from stoker.plan.memory.estimate import Estimate, Placement
+
+_NAME_CARDS = ("--device", "--tensor-split", "--split-mode", "--main-gpu", "--override-tensor")
+
+
+def allowed_cards(choices: Choices, cards: Sequence[Card]) -> tuple[str, ...]:
+    """In the engine's order. Like the engine, this leaves out a small GPU beside a real one."""
+    known = [card.id for card in cards]
+    gpus = choices.values("--device") or [c.id for c in cards if not c.shares_ram] or known
+    if gpus == ["none"]:
+        return ()
+    if unknown := [name for name in gpus if name not in known]:
+        if choices.get("--rpc"):
+            return ()
+        listed = f"Name one of {', '.join(known)}" if known else "It finds no GPU: remove the flag"
+        raise InputError(f"--device names {unknown[0]}, which the engine lacks. {listed}.")
+    if choices.value("--split-mode") == "none":
+        main = choices.number("--main-gpu")
+        return tuple(gpus[main : main + 1]) if main >= 0 else ()
+    return tuple(dict.fromkeys(gpus))
+
+
+class Placer:
+    def __init__(
+        self, choices: Choices, estimate: Estimate, budget: Budget, gpus: tuple[str, ...]
+    ) -> None:
+        self._choices, self._estimate, self._budget = choices, estimate, budget
+        self._picks_cards = "--device" in choices.flags and not any(map(choices.get, _NAME_CARDS))
+        blocks = estimate.layers - 1
+        layers = choices.value("--gpu-layers")
+        is_counted = layers.isdecimal() and not choices.is_open("--gpu-layers")
+        shares = read_numbers(choices, "--tensor-split") + [0.0] * len(gpus)
+        self._fixed_shares = tuple(shares[: len(gpus)]) if any(shares[: len(gpus)]) else None
+        self.wished = Placement(
+            gpus,
+            self._fixed_shares or (1.0,) * len(gpus),
+            min(int(layers), estimate.layers) if is_counted else estimate.layers,
+            blocks if choices.is_on("--cpu-moe") else max(choices.number("--n-cpu-moe"), 0),
+            max(choices.number("--n-cpu-ffn"), 0),
+        )
+
+    def place(self) -> Placement:
+        """The most on GPUs that their budgets allow, or else the least that the user allows."""
+        if not self.wished.gpus:
+            return self.wished
+        for gpus in self._card_sets():
+            if self._fits(whole := self._spread(replace(self.wished, gpus=gpus))):
+                return self._tidy(whole)
+        steps = self._retreat()
+        first = bisect_left(steps, True, key=lambda step: self._fits(self._spread(step)))
+        if first < len(steps):
+            return self._tidy(self._spread(steps[first]))
+        may_leave = self._choices.is_open("--gpu-layers") or not self.wished.layers
+        if may_leave and self._choices.is_open("--device") and "--device" in self._choices.flags:
+            return Placement()
+        return self._spread(steps[-1] if steps else self.wished)
+
+    def _card_sets(self) -> list[tuple[str, ...]]:
+        """The fewest and largest cards first: a split model runs at the pace of each in turn."""
+        gpus = self.wished.gpus
+        if not self._picks_cards:
+            return [gpus]
+        ranked = sorted(gpus, key=lambda gpu: -self._budget.capacity[gpu])
+        return [tuple(g for g in gpus if g in ranked[: n + 1]) for n in range(len(gpus))]
+
+    def _retreat(self) -> list[Placement]:
+        choices, steps = self._choices, [self.wished]
+        is_layered = choices.value("--split-mode", "layer") in ("layer", "none")
+        is_open = choices.is_open("--n-cpu-moe") and not choices.get("--cpu-moe")
+        if is_layered and is_open and "--n-cpu-moe" in choices.flags:
+            sizes = enumerate(self._estimate.weights.experts)
+            steps += [replace(self.wished, cpu_experts=i + 1) for i, size in sizes if size]
+        if choices.is_open("--gpu-layers"):
+            fewer = range(self.wished.layers - 1, 0, -1)
+            steps += [replace(steps[-1], layers=layers) for layers in fewer]
+        return steps[1:]
+
+    def _spread(self, placement: Placement) -> Placement:
+        """In proportion to the cards' room; failing that, filled from the last to the first."""
+        if self._fixed_shares:
+            return placement
+        room = tuple(float(self._budget.capacity[gpu] or 1) for gpu in placement.gpus)
+        spans = replace(placement, shares=room).spans(self._estimate.layers)
+        even = replace(placement, shares=tuple(b - a for name, a, b in spans if name != RAM))
+        if len(room) == 1 or self._fits(even):
+            return even
+        counts = [placement.layers] + [0] * (len(room) - 1)
+        for index in range(len(room) - 1, 0, -1):
+            counts[index] = self._most_layers(placement, counts, index)
+            counts[0] -= counts[index]
+        return replace(placement, shares=tuple(counts))
+
+    def _most_layers(self, placement: Placement, counts: list[int], index: int) -> int:
+        gpu = placement.gpus[index]
+
+        def overflows(count: int) -> bool:
+            shares = (counts[0] - count, *counts[1:index], count, *counts[index + 1 :])
+            use = self._estimate.use(replace(placement, shares=shares))[gpu]
+            return use.total > self._budget.capacity[gpu]
+
+        return bisect_left(range(1, counts[0] + 1), True, key=overflows)
+
+    def _fits(self, placement: Placement) -> bool:
+        uses = self._estimate.use(self._tidy(placement))
+        return all(use.total <= self._budget.capacity[n] for n, use in uses.items() if n != RAM)
+
+    def _tidy(self, placement: Placement) -> Placement:
+        """A card that gets no layer is better left alone."""
+        used = [
+            (g, share) for g, share in zip(placement.gpus, placement.shares, strict=True) if share
+        ]
+        if not used or not self._picks_cards:
+            return placement
+        gpus, shares = zip(*used, strict=True)
+        return replace(placement, gpus=gpus, shares=shares)
+
+
+def pass_placement(
+    choices: Choices, placement: Placement, layers: int, cards: Sequence[Card]
+) -> Choices:
+    """Says all of it, so that the engine runs this plan and not one of its own."""
+    choices = choices.choose("--fit", "off", "stoker has planned the memory")
+    if not placement.gpus:
+        if choices.is_open("--gpu-layers"):
+            choices = choices.without("--gpu-layers")
+        return choices.choose("--device", "none", "no GPU is used") if cards else choices
+    share = "all" if placement.layers >= layers else f"{placement.layers} of {layers}"
+    choices = choices.choose("--gpu-layers", placement.layers, f"{share} layers fit")
+    if placement.cpu_experts and not choices.get("--cpu-moe"):
+        reason = "experts leave the GPU before whole layers do"
+        choices = choices.choose("--n-cpu-moe", placement.cpu_experts, reason)
+    if len(placement.gpus) < len(cards) and choices.value("--split-mode") != "none":
+        choices = choices.choose("--device", ",".join(placement.gpus), "no other card would help")
+    if len(placement.gpus) > 1 and placement.layers:
+        shares = ",".join(f"{share:g}" for share in placement.shares)
+        choices = choices.choose("--tensor-split", shares, "the layers on each card")
+    return choices

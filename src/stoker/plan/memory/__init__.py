@@ -1,0 +1,1 @@
+"""How much memory llama.cpp takes for a model, on each device."""

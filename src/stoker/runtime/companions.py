@@ -1,0 +1,71 @@
+"""The projector and the draft model that a launch names, found and checked."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.facts.launch import Wishes
+from stoker.facts.model import Model, ModelFacts
+from stoker.facts.preset import Draft
+from stoker.gguf import is_projector, model_facts
+from stoker.plan.arguments import render
+from stoker.plan.preset import shape_of, split_words
+from stoker.plan.preset.words import Words
+from stoker.settings import Settings
+from stoker.store import Store, open_file
+
+_DRAFT_FLAGS = ("-md", "--model-draft", "--spec-draft-model")
+
+
+def find_projector(
+    model: Model, wishes: Wishes, settings: Settings
+) -> tuple[Model, ModelFacts | None]:
+    """MMPROJ is a file, or a stored model that has a projector."""
+    words = _words(wishes)
+    if words.has("--no-mmproj", "--no-mmproj-auto"):
+        model = replace(model, projector=None)
+    elif name := words.value("--mmproj") or wishes.preset.get("MMPROJ", "").strip():
+        try:
+            path = _file(name, model) or Store(settings.paths).find(name).projector
+        except NotFoundError:
+            path = None
+        if path is None:
+            raise InputError(f"The projector {name} is not there. Correct MMPROJ or remove it.")
+        model = replace(model, projector=path)
+    if model.projector is None:
+        return model, None
+    facts = model_facts([model.projector])
+    if not is_projector(facts):
+        raise InputError(f"{model.projector} is not a projector. Give the model's mmproj file.")
+    return model, facts
+
+
+def find_draft(model: Model, wishes: Wishes, settings: Settings) -> tuple[Draft, ModelFacts | None]:
+    """A flag's draft must be there. A preset's may be missing, which the planner notes."""
+    if path := _words(wishes).value(*_DRAFT_FLAGS):
+        return Draft(), model_facts(open_file(path).weights)
+    name = wishes.preset.get("MODEL_DRAFT", "").strip()
+    if not name:
+        return Draft(), None
+    try:
+        file = _file(name, model)
+        draft = open_file(file) if file else Store(settings.paths).find(name)
+        facts = model_facts(draft.weights)
+    except StokerError as error:
+        return Draft(error=str(error)), None
+    is_main = draft.weights[0].samefile(model.weights[0])
+    return Draft(str(draft.weights[0]), shape_of(facts), is_main_model=is_main), facts
+
+
+def _words(wishes: Wishes) -> Words:
+    """In rising precedence."""
+    inherited = render(option for option in wishes.options if option.source == "environment")
+    given = render(option for option in wishes.options if option.source != "environment")
+    return Words([*inherited, *split_words(wishes.preset.get("EXTRA_ARGS", "")), *given])
+
+
+def _file(name: str, model: Model) -> Path | None:
+    """As given, or beside the model."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - it leaves an unknown ~user be
+    return next(filter(os.path.isfile, (path.absolute(), model.weights[0].parent / path)), None)
