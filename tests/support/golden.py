@@ -1,4 +1,4 @@
-"""Loki's recorded launches (MIT, Copyright (c) 2026 Jean contributors), kept beside the checkout."""
+"""Launches recorded by Loki (MIT, Copyright (c) 2026 Jean contributors), beside the checkout."""
 
 import functools
 import json

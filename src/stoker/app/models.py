@@ -5,9 +5,9 @@ from dataclasses import replace
 from stoker.app.command_line import ModelRequest
 from stoker.errors import InputError
 from stoker.facts.model import Model
-from stoker.facts.reports import OnProgress
+from stoker.facts.reports import OnProgress, ignore_progress
 from stoker.gguf import is_projector, model_facts
-from stoker.pull import obtain
+from stoker.pull import find_local, obtain
 from stoker.settings import Settings
 
 
@@ -20,8 +20,20 @@ def obtain_model(request: ModelRequest, settings: Settings, on_progress: OnProgr
         token=request.hub_token,
         offline=request.offline,
     )
-    projector = request.projector or (model.projector if request.uses_projector else None)
+    return _as_requested(model, request)
+
+
+def find_model(request: ModelRequest, settings: Settings) -> Model:
+    """As `obtain_model`, but nothing is downloaded or converted."""
+    if request.hub_file:
+        return obtain_model(replace(request, offline=True), settings, ignore_progress)
+    return _as_requested(find_local(request.reference, settings), request)
+
+
+def _as_requested(model: Model, request: ModelRequest) -> Model:
     if request.projector and not is_projector(model_facts([request.projector])):
         raise InputError(f"{request.projector} is not a projector. Give the model's mmproj file.")
-    name = request.aliases[0] if request.aliases else model.name
-    return replace(model, name=name, projector=projector)
+    if request.projector or not request.uses_projector:
+        others = {name: value for name, value in model.settings.items() if name != "MMPROJ"}
+        model = replace(model, projector=request.projector, settings=others)
+    return replace(model, name=request.aliases[0]) if request.aliases else model

@@ -1,6 +1,10 @@
 """llama-server's flags that concern the server or the choice of model, and so are stoker's."""
 
-from stoker.plan.flags import Flag
+from collections.abc import Iterable
+
+from stoker.errors import InputError
+from stoker.facts.launch import Option
+from stoker.plan.flags import Flag, Flags
 
 
 def _flag(names: str, hint: str, variable: str | None, description: str, no: str = "") -> Flag:
@@ -47,6 +51,9 @@ WITHOUT_EFFECT = (
     _flag("--props", "", None, "callers cannot change the engine's properties."),
     _flag("--reuse-port", "", None, "the port is not shared."),
 )
+OWN_FLAGS = Flags([*SERVER_FLAGS, *WITHOUT_EFFECT])
+# Each pair answers one question in two ways.
+_RIVALS = (("--model", "--hf-repo"), ("--api-key", "--api-key-file"), ("--mmproj", "--mmproj-auto"))
 
 _GIVES_ACCESS = "It would give callers this machine's files or network; remove it."
 _DOWNLOAD_FIRST = "Download the file, then give its path; or use -hf."
@@ -74,3 +81,20 @@ REFUSED_FLAGS = {
     **dict.fromkeys(("--version", "--list-devices"), "`stoker engine list` shows that."),
     "--cache-list": "`stoker list` shows the models.",
 }
+
+
+def refuse_unoffered(options: Iterable[Option], engine_flags: Flags) -> None:
+    for option in options:
+        if option.flag.startswith(("--no-", "-no-")):  # Switching a refused feature off is fine.
+            continue
+        for advice in filter(None, map(REFUSED_FLAGS.get, engine_flags.spellings(option.flag))):
+            origin = f" ({option.reason})" if option.reason else ""
+            raise InputError(f"stoker does not offer {option.flag}{origin}. {advice}")
+
+
+def beneath(weaker: Iterable[Option], stronger: Iterable[Option]) -> list[Option]:
+    """`weaker`, without the server's options that `stronger` decides. Keys do not add up."""
+    decided = {name for option in stronger for name in OWN_FLAGS.spellings(option.flag)}
+    rivals = (name for pair in _RIVALS if decided.intersection(pair) for name in pair)
+    decided.update([spelling for name in rivals for spelling in OWN_FLAGS.spellings(name)])
+    return [o for o in weaker if o.flag not in decided or o.flag not in OWN_FLAGS]

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +40,8 @@ class Manifest:
     """In the owner's spelling; the file's path has it in lower case."""
     layers: tuple[Layer, ...]
     source: Source
+    settings: dict[str, str] = field(default_factory=dict)
+    """The owner's preset keys. They belong to the name, and outlast new layers."""
 
     def of_kind(self, kind: str) -> list[Layer]:
         return [layer for layer in self.layers if layer.kind == kind]

@@ -5,8 +5,9 @@ Writers do their long work in a workspace, and hold the lock only to move files 
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from stoker.errors import InputError, NotFoundError, StokerError
@@ -95,8 +96,10 @@ class Store:
 
     def commit(self, name: Name, files: Sequence[Staged], source: Source) -> Model:
         """Gives `name` these layers, in place of any that it had."""
-        manifest = Manifest(str(name), tuple(file.layer for file in files), source)
+        layers = tuple(file.layer for file in files)
         with self._lock():
+            earlier = self._readable(name)
+            manifest = Manifest(str(name), layers, source, earlier.settings if earlier else {})
             released = self._mentioned(name)
             for file in files:
                 self.blobs.add(file)
@@ -104,6 +107,18 @@ class Store:
             self._manifests.write(name, manifest)
             self._sweep(released)
             return self._model(name, manifest)
+
+    def change_settings(self, name: str, changes: Mapping[str, str], *, reset: bool) -> Model:
+        """An empty value removes its key. With `reset`, only `changes` remain."""
+        parsed = parse_name(name)
+        with self._lock():
+            manifest = self._manifests.read(parsed)
+            if manifest is None:
+                raise self._not_found(parsed, _SEE_LIST)
+            merged = {**({} if reset else manifest.settings), **changes}
+            manifest = replace(manifest, settings={k: v for k, v in sorted(merged.items()) if v})
+            self._manifests.write(parsed, manifest)
+            return self._model(parsed, manifest)
 
     def remove(self, name: str) -> list[Note]:
         """Frees the blobs that no other name uses. A note says if the name still finds a model."""
@@ -158,6 +173,7 @@ class Store:
             identity=identity_of(layer.sha256 for layer in (*weights, *projectors)),
             size=sum(layer.size for layer in manifest.layers),
             modified_at=self._manifests.path(name).stat().st_mtime,
+            settings=manifest.settings,
         )
 
     def _mentioned(self, name: Name) -> set[str]:

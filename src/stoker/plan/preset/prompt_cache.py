@@ -77,7 +77,7 @@ def _persistence_obstacle(inputs: Inputs) -> Obstacle | None:
         (inputs.is_external, "external", "the preset is for a remote API"),
         (not inputs.engine_has(flag), "unsupported", f"this engine has no {flag}"),
         (inputs.is_given(flag, "SLOT_SAVE_PATH"), "overridden", f"{flag} is already given"),
-        (not inputs.facts.slot_folder, "no-folder", "there is no folder for slots"),
+        (not inputs.facts.slot_folder, "no-folder", "there is no folder for saved slots"),
         (is_speculating(inputs), "speculation", "a saved slot lacks the draft's state"),
         (not inputs.is_private, "public", "others could reach the engine without a key"),
         (on_cpu, "weights-on-cpu", on_cpu),

@@ -1,0 +1,72 @@
+"""Changing a stored model's own preset keys. Nothing is stored unless all of it is valid."""
+
+from collections.abc import Sequence
+
+from stoker.app.presets import find_projector, locate_files, read_preset, split_extra_arguments
+from stoker.engine import Engines
+from stoker.errors import InputError, StokerError
+from stoker.facts.model import Model
+from stoker.facts.reports import Note
+from stoker.gguf import is_projector, model_facts
+from stoker.plan.arguments import last
+from stoker.plan.flags import read_flags
+from stoker.plan.preset.keys import KEYS, SERVER_KEYS, unknown_key
+from stoker.plan.preset.text import parse_assignments
+from stoker.pull import find_local
+from stoker.settings import Settings
+from stoker.store import Store
+
+
+def change_settings(
+    model: Model,
+    settings: Settings,
+    *,
+    assignments: Sequence[str],
+    unset: Sequence[str],
+    preset_path: str | None,
+    reset: bool,
+) -> tuple[Model, list[Note]]:
+    """Applies `reset`, then the file, then `assignments`, then `unset`."""
+    if model.origin != "store":
+        raise InputError(
+            f"{model.name} is used in place, and only a stored model has settings. Run "
+            f"`stoker import {model.weights[0]} NAME` first."
+        )
+    preset = read_preset(preset_path)
+    changes = {**preset.keys, **locate_files(parse_assignments(assignments))}
+    for name in (name.strip().upper() for name in unset):
+        if name not in KEYS and name not in model.settings:
+            raise InputError(unknown_key(name))
+        changes[name] = ""
+    for_server = [name for name in SERVER_KEYS if changes.pop(name, "")]
+    if changes.get("EXTRA_ARGS"):
+        for_server += _remove_server_flags(changes, settings)
+    _check_files(changes, settings)
+    notes = list(preset.notes)
+    if for_server:
+        text = (
+            f"Not stored, as a model's settings do not reach the server: {', '.join(for_server)}. "
+            "Use `stoker serve` with its flags or with --preset."
+        )
+        notes.append(Note("setting-not-stored", text, "warning"))
+    return Store(settings.paths).change_settings(model.name, changes, reset=reset), notes
+
+
+def _remove_server_flags(changes: dict[str, str], settings: Settings) -> list[str]:
+    engine = Engines(settings).current()
+    kept, own = split_extra_arguments(changes, read_flags(engine.help), engine.name)
+    changes["EXTRA_ARGS"] = kept.get("EXTRA_ARGS", "")
+    if projector := last(own, "-mm", "--mmproj"):
+        changes |= locate_files({"MMPROJ": projector.values[0]})
+    return [option.flag for option in own if option.flag not in ("-mm", "--mmproj")]
+
+
+def _check_files(changes: dict[str, str], settings: Settings) -> None:
+    projector, draft = changes.get("MMPROJ"), changes.get("MODEL_DRAFT")
+    if projector and not is_projector(model_facts([find_projector(projector, settings)])):
+        raise InputError(f"MMPROJ={projector} is not a projector. Give the model's mmproj file.")
+    if draft:
+        try:
+            find_local(draft, settings)
+        except StokerError as error:
+            raise InputError(f"MODEL_DRAFT: {error}") from error

@@ -1,0 +1,138 @@
+"""A preset file, with the files that it names found, and its EXTRA_ARGS read as flags."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from stoker.errors import InputError, NotFoundError
+from stoker.facts.launch import Option
+from stoker.facts.preset import Preset
+from stoker.facts.reports import Note
+from stoker.files import read_text
+from stoker.plan.arguments import parse_words
+from stoker.plan.check import check
+from stoker.plan.flags import Flags
+from stoker.plan.preset import split_words, with_options
+from stoker.plan.preset.text import parse_preset
+from stoker.plan.server_flags import OWN_FLAGS, beneath, refuse_unoffered
+from stoker.settings import Settings
+from stoker.store import Store
+
+_MAX_BYTES = 64 * 1024
+_FILE_KEYS = ("MODEL", "MMPROJ", "MODEL_DRAFT")
+_SERVER_FLAGS = {
+    "MODEL": "--model",
+    "MMPROJ": "--mmproj",
+    "HOST": "--host",
+    "PORT": "--port",
+    "API_KEY": "--api-key",
+}
+
+
+@dataclass(frozen=True)
+class PresetFile:
+    keys: Preset = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()
+    folder: Path = Path()
+
+
+NO_PRESET = PresetFile()
+
+
+def take_option(words: Sequence[str], flag: str, hint: str) -> tuple[list[str], str | None]:
+    """The other words, and the last value of a flag that llama-server does not have."""
+    others, value = [], None
+    remaining = iter(words)
+    for word in remaining:
+        name, equals, attached = word.partition("=")
+        if name != flag:
+            others.append(word)
+        elif not (value := attached if equals else next(remaining, "")):
+            raise InputError(f"{flag} needs a value. Write {flag} {hint}.")
+    return others, value
+
+
+def read_preset(name: str | None) -> PresetFile:
+    if name is None:
+        return NO_PRESET
+    path = _expanded(name)
+    keys, notes = parse_preset(read_text(path, _MAX_BYTES), name)
+    folder = path.absolute().parent
+    # Loki keeps `models` beside `presets`.
+    return PresetFile(locate_files(keys, folder, folder.parent / "models"), tuple(notes), folder)
+
+
+def locate_files(keys: Preset, *folders: Path) -> dict[str, str]:
+    """Makes paths absolute. What is in no folder, nor in the working one, may be a stored name."""
+    located = dict(keys)
+    for name in filter(keys.get, _FILE_KEYS):
+        candidates = (folder / _expanded(keys[name]) for folder in (*folders, Path.cwd()))
+        # A bare word is a stored name, even where a folder has that name.
+        is_there = os.path.exists if Path(keys[name]).name != keys[name] else os.path.isfile
+        located[name] = str(next(filter(is_there, candidates), keys[name]))
+    return located
+
+
+def _expanded(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - it leaves an unknown ~user be
+
+
+def find_projector(value: str, settings: Settings) -> Path:
+    """`value` is a file, or the name of a stored model that has a projector."""
+    if os.path.lexists(path := _expanded(value)):
+        return path.absolute()
+    try:
+        projector = Store(settings.paths).find(value).projector
+    except NotFoundError:
+        projector = None
+    if projector is None:
+        raise InputError(
+            f"The projector {value} is neither a file nor a stored model's. Check the path."
+        )
+    return projector
+
+
+def with_preset_engine(settings: Settings, preset: PresetFile) -> tuple[Settings, PresetFile]:
+    """BIN is often a path inside Loki's container, so a missing one is no error."""
+    name = preset.keys.get("BIN")
+    if not name:
+        return settings, preset
+    if program := shutil.which(preset.folder / _expanded(name)) or shutil.which(name):
+        return replace(settings, engine=str(Path(program).absolute())), preset
+    text = f"BIN={name} is not a program on this machine, so stoker's engine is used."
+    return settings, replace(preset, notes=(*preset.notes, Note("preset-bin-missing", text)))
+
+
+def split_preset(
+    keys: Preset, engine_flags: Flags, engine_name: str
+) -> tuple[dict[str, str], list[Option]]:
+    """The keys that the planner gets, and the rest as the flags of `stoker serve`."""
+    keys, extra = split_extra_arguments(keys, engine_flags, engine_name)
+    keys.pop("BIN", None)
+    options = [
+        Option(flag, (keys.pop(name),), "preset", f"the preset's {name}")
+        for name, flag in _SERVER_FLAGS.items()
+        if name in keys
+    ]
+    return keys, [*beneath(options, extra), *extra]
+
+
+def split_extra_arguments(
+    keys: Preset, engine_flags: Flags, engine_name: str
+) -> tuple[dict[str, str], list[Option]]:
+    """The keys with only the engine's flags left in EXTRA_ARGS, and the flags that are stoker's."""
+    words = split_words(keys.get("EXTRA_ARGS", ""))
+    try:
+        options = parse_words(words, Flags([*engine_flags, *OWN_FLAGS]))
+        refuse_unoffered(options, engine_flags)
+        for_engine = [option for option in options if option.flag not in OWN_FLAGS]
+        check(for_engine, engine_flags, engine_name)
+    except InputError as error:
+        raise InputError(f"EXTRA_ARGS: {error}") from error
+    own = [
+        replace(o, source="preset", reason="in EXTRA_ARGS") for o in options if o.flag in OWN_FLAGS
+    ]
+    others = {name: value for name, value in keys.items() if name != "EXTRA_ARGS"}
+    return with_options(others, for_engine), own

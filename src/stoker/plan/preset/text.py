@@ -1,0 +1,87 @@
+"""Presets as people write them: a file of `KEY=value` lines, or such words on a command line."""
+
+import re
+from collections.abc import Iterable
+
+from stoker.errors import InputError
+from stoker.facts.preset import Preset
+from stoker.facts.reports import Note
+from stoker.plan.preset import keys
+from stoker.plan.preset.inputs import SWITCHED_ON, warning
+
+_EXTERNAL = "EXTERNAL"
+
+
+def parse_preset(text: str, source: str) -> tuple[dict[str, str], list[Note]]:
+    """The keys that have a usable value, and a note for each line that is passed over."""
+    entries: dict[str, tuple[str, str]] = {}
+    notes = []
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        place = f"{source}, line {number}"
+        if not line or line.startswith("#"):
+            continue
+        if "=" in line:
+            name, value = _split(re.sub(r"(?i)^export\s+", "", line))
+            entries[name] = place, _unquoted(value)
+        else:
+            notes.append(warning("preset-line-skipped", f"{place} is skipped. Write KEY=value."))
+    _check_is_local_preset(entries, bool(notes), source)
+    preset = {}
+    for name, (place, value) in entries.items():
+        if name in keys.ASSISTANT_KEYS or name.startswith(_EXTERNAL):
+            continue
+        if name not in keys.KEYS:
+            notes.append(warning("preset-unknown-key", f"{place}: {keys.unknown_key(name)}"))
+        elif not (fault := keys.value_fault(name, value := keys.tidy_value(name, value))):
+            preset[name] = value
+        elif name in keys.FORGIVING_KEYS:
+            notes.append(warning("preset-bad-value", f"{place} is skipped: {fault}"))
+        else:
+            raise InputError(f"{place}: {fault}")
+    return {name: value for name, value in preset.items() if value}, notes
+
+
+def _check_is_local_preset(
+    entries: dict[str, tuple[str, str]], has_other_lines: bool, source: str
+) -> None:
+    place, external = entries.get(_EXTERNAL, ("", ""))
+    if external.lower() in SWITCHED_ON:
+        raise InputError(
+            f"{place}: EXTERNAL marks a remote API, and stoker runs models on this machine. "
+            "Point your client at that API, or use a preset with a MODEL."
+        )
+    if has_other_lines and not entries.keys() & keys.KEYS.keys():
+        raise InputError(f"{source} is not a preset. Give a file of lines such as CTX=8192.")
+
+
+def parse_assignments(words: Iterable[str]) -> dict[str, str]:
+    """Forgives nothing, since whoever typed them is there to correct them."""
+    preset = {}
+    for word in words:
+        if "=" not in word:
+            raise InputError(f"Expected KEY=VALUE, found {word!r}. Write it as in CTX=8192.")
+        name, value = _split(word)
+        if name not in keys.KEYS:
+            raise InputError(keys.unknown_key(name))
+        preset[name] = keys.tidy_value(name, value)
+        if fault := keys.value_fault(name, preset[name]):
+            raise InputError(fault)
+    return preset
+
+
+def format_preset(preset: Preset) -> str:
+    """Reading takes one pair of outer quotes away, so a value that has its own gets another."""
+    return "\n".join(
+        f"{name}={value}" if _unquoted(value) == value else f'{name}="{value}"'
+        for name, value in preset.items()
+    )
+
+
+def _split(assignment: str) -> tuple[str, str]:
+    name, _, value = assignment.partition("=")
+    return name.strip().upper(), value.strip()
+
+
+def _unquoted(value: str) -> str:
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
+    return value[1:-1] if is_quoted else value

@@ -1,0 +1,217 @@
+"""The rules that no recorded case reaches, and what holds for every preset."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker.facts.engine import Device
+from stoker.facts.launch import Option
+from stoker.facts.preset import Draft, PlannerFacts, Shape
+from stoker.facts.units import GIB
+from stoker.gguf import model_facts
+from stoker.plan.arguments import render
+from stoker.plan.preset import plan, shape_of, split_words, with_options
+from stoker.plan.preset.keys import KEYS
+from tests.support.ggufs import gguf
+
+HELP = (
+    "--load-mode --reasoning --fit-target --no-kv-unified --cache-ram --slot-save-path "
+    "--ctx-checkpoints --checkpoint-min-step --no-reasoning-preserve --spec-type draft-simple "
+    "draft-mtp --spec-draft-n-max --spec-draft-sampling probabilistic --spec-ngram-mod-n-match "
+    "{none,layer,row,tensor}"
+)
+DENSE = Shape("llama", 32, 131072, key_length=128, value_length=128, kv_heads=8)
+HYBRID = replace(DENSE, architecture="qwen35", full_attention_interval=4, has_mtp_head=True)
+CARDS = (Device("CUDA0", "", 25_000, 0), Device("CUDA1", "", 15_000, 0))
+MACHINE = PlannerFacts(
+    "/m.gguf",
+    DENSE,
+    8 * GIB,
+    help=HELP,
+    engine_build=12000,
+    ram_mib=65536,
+    ram_free_mib=60000,
+    gpus=2,
+    vram_mib=40_000,
+    devices=CARDS,
+)
+OLD_HYBRID = {"shape": HYBRID, "engine_build": 10863}
+TIGHT_RAM = {"model_bytes": 100 * GIB}
+MTP = {"shape": HYBRID}
+
+
+def planned(preset, **facts):
+    keys = dict(word.split("=", 1) for word in shlex.split(preset))
+    return plan(keys, replace(MACHINE, **facts))
+
+
+@pytest.mark.parametrize(
+    ("preset", "facts", "flag", "value"),
+    [
+        ("", {"threads": 4}, "-t", "4"),
+        ("EXTRA_ARGS='-Cr 0-3'", {"threads": 4}, "-t", None),
+        ("EXTRA_ARGS='--threads=5 --poll-batch 1'", {}, "-tb", "5"),
+        ("", {"help": "--n-gpu-layers N, 'auto' or 'all'"}, "-ngl", "auto"),
+        ("", {"help": "--n-gpu-layers" + " " * 400 + "'auto'"}, "-ngl", "999"),
+        ("", OLD_HYBRID, "--checkpoint-min-step", "2048"),
+        ("", OLD_HYBRID | {"engine_build": 10864}, "--checkpoint-min-step", None),
+        ("", OLD_HYBRID | {"engine_build": 0}, "--checkpoint-min-step", None),
+        ("", OLD_HYBRID | {"model_bytes": 45 * GIB}, "--checkpoint-min-step", None),
+        ("CTX_CHECKPOINTS=0", OLD_HYBRID, "--checkpoint-min-step", None),
+        ("PARALLEL=3", OLD_HYBRID, "--checkpoint-min-step", None),
+        ("PARALLEL=3 CTX_CHECKPOINTS=25", OLD_HYBRID, "--checkpoint-min-step", "2048"),
+        ("SPLIT_MODE=Tensor", {}, "-ts", "63,38"),
+        ("SPLIT_MODE=tensor EXTRA_ARGS='-dev CUDA1,CUDA0'", {}, "-ts", "38,63"),
+        ("SPLIT_MODE=tensor NGL=33", {}, "-ngl", "all"),
+        ("SPLIT_MODE=tensor NGL=32", {}, "-ngl", "32"),
+        ("SPLIT_MODE=tensor", {"projector_bytes": 24 * GIB}, "-sm", None),
+        ("CTX=0", {}, "--cache-ram", "19660"),
+        ("CTX=0 EXTRA_ARGS='-ot a=CUDA0,b=CPU_REPACK'", {}, "--cache-ram", None),
+        ("CTX=0 EXTRA_ARGS='-nkvo --kv-offload'", {}, "--cache-ram", "19660"),
+        ("CTX=0 EXTRA_ARGS='-ncmoe 4 -ncmoe 0'", {}, "--cache-ram", None),
+        ("HOST=[::1]", {"slot_folder": "/s"}, "--slot-save-path", "/s"),
+        ("CACHE_RAM=0", {"slot_folder": "/s", "api_key": "k"}, "--slot-save-path", None),
+        ("SPEC=ngram NGL=8", {}, "--spec-type", None),
+        ("SPEC=ngram NGL=8 OP_OFFLOAD_MIN_BATCH=65", {}, "--spec-type", None),
+        ("SPEC=ngram NGL=8 OP_OFFLOAD_MIN_BATCH=66", {}, "--spec-type", "ngram-mod"),
+        ("SPEC=mtp SPEC_SAMPLING=probabilistic", MTP, "--spec-draft-sampling", "probabilistic"),
+        ("SPEC=mtp MODEL_DRAFT=d", MTP, "--spec-type", None),
+        ("SPEC=mtp MODEL_DRAFT=d", {"draft": Draft("/d", DENSE)}, "-md", "/d"),
+    ],
+)
+def test_options(preset, facts, flag, value):
+    values = [o.values[0] for o in planned(preset, **facts).options if o.flag == flag]
+    assert values == ([] if value is None else [value])
+
+
+@pytest.mark.parametrize(
+    ("preset", "facts", "code"),
+    [
+        ("SPLIT_MODE=tensor EXTRA_ARGS=-bs", {}, "tensor-mode-backend-sampling"),
+        ("SPLIT_MODE=tensor SPEC=turbo", {}, "tensor-mode-speculation"),
+        ("SPLIT_MODE=tensor EXTRA_ARGS='-dev CUDA0'", {}, "tensor-mode-one-card"),
+        ("SPLIT_MODE=tensor EXTRA_ARGS='-dev CUDA0,CUDA7'", {}, "tensor-mode-unknown-cards"),
+        ("SPLIT_MODE=tensor", {"devices": (Device("Vulkan0", "", 9, 0),)}, "tensor-mode-not-cuda"),
+        ("SPLIT_MODE=tensor CUDA_GRAPH_OPT=on", {}, "graph-opt-split"),
+        ("SIDE_SLOT=oui", {"variables": {"LLAMA_ARG_CTX_SIZE": "1"}}, "side-slot-overridden"),
+        ("SIDE_SLOT=oui NGL=32", {}, "side-slot-weights-on-cpu"),
+        ("SPEC=auto NGL=all", MTP, "spec-fit-disabled"),
+        ("SPEC=auto EXTRA_ARGS='-dev CUDA0'", MTP, "spec-devices"),
+        ("SPEC=auto CTX=0", MTP, "spec-context"),
+        ("SPEC=auto", MTP | {"projector": "/p"}, "spec-projector"),
+        ("SPEC=auto", {"shape": replace(HYBRID, architecture="qwen4exp")}, "spec-architecture"),
+        (
+            "SPEC=mtp SPEC_SAMPLING=probabilistic EXTRA_ARGS='--samplers top_k;adaptive-p'",
+            MTP,
+            "spec-sampling-stateful",
+        ),
+    ],
+)
+def test_refusals(preset, facts, code):
+    assert code in [note.code for note in planned(preset, **facts).notes]
+
+
+@pytest.mark.parametrize(
+    ("preset", "facts", "codes"),
+    [
+        ("", TIGHT_RAM, []),
+        ("EXTRA_ARGS=--mlock", TIGHT_RAM, ["load-guard-refused"]),
+        ("EXTRA_ARGS='-lm none'", TIGHT_RAM | {"help": ""}, ["load-guard-refused"]),
+        ("EXTRA_ARGS=--mlock LOAD_GUARD=off", TIGHT_RAM, ["load-guard-tight"]),
+        ("EXTRA_ARGS=--mlock", TIGHT_RAM | {"vram_mib": 0}, ["load-guard-tight"]),
+        ("EXTRA_ARGS=--mlock", {"model_bytes": 92 * GIB}, ["load-guard-tight"]),
+        ("EXTRA_ARGS=--mlock", {"model_bytes": 60 * GIB}, []),
+        (
+            "EXTRA_ARGS='-lm dio'",
+            {"model_bytes": 60 * GIB, "has_unified_memory": True},
+            ["load-guard-refused"],
+        ),
+    ],
+)
+def test_the_load_guard(preset, facts, codes):
+    assert [n.code for n in planned(preset, **facts).notes if "load" in n.code] == codes
+
+
+def test_each_option_says_who_chose_it():
+    options = planned("CTX=4096 EXTRA_ARGS='--seed -1'", threads=2).options
+    sources = {option.flag: option.source for option in options}
+    assert [sources[f] for f in ("-c", "-t", "-b")] == ["preset", "planner", "default"]
+    assert options[-1] == Option("--seed", ("-1",), "user")
+
+
+def test_an_inherited_variable_is_left_alone():
+    assert planned("").env == {"CUDA_SCALE_LAUNCH_QUEUES": "4x"}
+    assert planned("CUDA_LAUNCH_QUEUES=2x", variables={"CUDA_SCALE_LAUNCH_QUEUES": "1x"}).env == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (" a\tb\r\nc ", ["a", "b", "c"]),
+        (r"-m C:\new\m.gguf", ["-m", r"C:\new\m.gguf"]),
+        ("""a"b c"d '"' "" ''""", ["ab cd", '"', "", ""]),
+        ("a 'never closed", ["a", "never closed"]),
+    ],
+)
+def test_words(text, words):
+    assert split_words(text) == words
+
+
+@given(st.text(" \"'\\ab-\n\xa0"), st.lists(st.text()))
+def test_options_join_extra_args_without_loss(existing, values):
+    joined = with_options({"EXTRA_ARGS": existing}, [Option("--x", tuple(values))])
+    assert split_words(joined["EXTRA_ARGS"]) == [*split_words(existing), "--x", *values]
+
+
+VALUES = st.sampled_from(["on", "auto", "tensor", "mtp", "ngram", "0", "-1", "2", "99"]) | st.text()
+WORDS = st.sampled_from(["-c", "-ngl", "-ot", "-dev", "-np", "-t", "-ts", "=", "", "CUDA0", "0"])
+PRESETS = st.dictionaries(st.sampled_from(sorted(set(KEYS) - {"EXTRA_ARGS"})), VALUES, max_size=8)
+MACHINES = st.sampled_from(
+    [MACHINE, replace(MACHINE, **OLD_HYBRID), replace(MACHINE, shape=Shape()), PlannerFacts("/m")]
+)
+
+
+@given(PRESETS, st.lists(WORDS), MACHINES)
+def test_any_preset_gives_a_plan_that_ends_with_its_extra_args(preset, words, facts):
+    result = plan(preset | {"EXTRA_ARGS": shlex.join(words)}, facts)
+    arguments = render(result.options)
+    assert arguments[:3] == ["-m", facts.model, "-c"]
+    assert arguments[len(arguments) - len(words) :] == words
+    own = [option.flag for option in result.options if option.source != "user"]
+    assert len(own) == len(set(own))
+    assert all(option.reason for option in result.options if option.source != "user")
+
+
+@given(PRESETS, MACHINES, st.sampled_from(["SIDE_SLOT=on", "SLOT_PERSIST=on", "SPLIT_MODE=tensor"]))
+def test_a_refused_key_leaves_the_plan_as_it_was(preset, facts, assignment):
+    name, value = assignment.split("=")
+    preset = {k: v for k, v in preset.items() if k not in ("SIDE_SLOT", "SPLIT_MODE", name)}
+    before, after = plan(preset, facts), plan(preset | {name: value}, facts)
+    is_refused = any(f"{name} is refused" in n.text.replace("=tensor", "") for n in after.notes)
+    assert is_refused == ((after.options, after.env) == (before.options, before.env))
+
+
+def test_the_shape_of_a_file(tmp_path):
+    keys = {
+        "block_count": 3,
+        "embedding_length": 512,
+        "attention.head_count": 8,
+        "attention.head_count_kv": [0, 2, 0],
+        "ssm.state_size": 16,
+    }
+    metadata = {"general.architecture": "jamba"} | {f"jamba.{k}": v for k, v in keys.items()}
+    (tmp_path / "m.gguf").write_bytes(gguf(metadata, [("blk.3.nextn.eh_proj.weight", 0)]))
+    assert shape_of(model_facts([tmp_path / "m.gguf"])) == Shape(
+        "jamba",
+        3,
+        embedding_length=512,
+        heads=8,
+        kv_heads=2,
+        kv_heads_by_layer=(0, 2, 0),
+        is_hybrid=True,
+        ssm_state=16,
+        has_mtp_head=True,
+    )
