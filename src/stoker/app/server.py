@@ -69,7 +69,7 @@ async def _running(
     config: ServeConfig, model: Model | None, notes: Sequence[Note]
 ) -> AsyncIterator[_Server]:
     settings = config.settings
-    runtime = Runtime(Launcher(settings, config.engine, config.options))
+    runtime = Runtime(Launcher(settings, config.engine, config.wishes))
     aliases = config.model.aliases if config.model else ()
     catalog: Catalog = OneModel(model, aliases) if model else StoredModels(Store(settings.paths))
     ready = asyncio.Event()

@@ -1,12 +1,16 @@
 """Makes options fit one engine: respells what it would reject, refuses what it cannot do."""
 
-from collections.abc import Sequence
+import functools
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from stoker.errors import InputError
+from stoker.facts.engine import Engine
 from stoker.facts.launch import Option
-from stoker.plan.arguments import last, whole_number
-from stoker.plan.flags import Flags
+from stoker.plan.arguments import FALSY, TRUTHY, last, parse_words, render, whole_number
+from stoker.plan.flags import Flag, Flags, read_flags
+from stoker.plan.server_flags import OWN_FLAGS, refuse_unoffered
 
 # Each row names one setting across engine versions.
 _SYNONYMS = (
@@ -33,29 +37,128 @@ _WHOLE_NUMBERS = {
     "--threads": -1,
     "--threads-batch": -1,
     "--n-predict": -1,
+    "--top-k": -1,
+    "--reasoning-budget": -1,
+    "--cache-ram": -1,
+    "--n-cpu-moe": 0,
 }
+_MOST_SLOTS = 256
+_DECIMALS = ("--temp", "--top-p", "--min-p", "--presence-penalty", "--repeat-penalty")
+_LISTED_VALUES = re.compile(r"allowed values: ((?:\w+, )+\w+)|^\{([\w,]+)\}")
+_SWITCH_WORDS = {
+    **dict.fromkeys((*TRUTHY, "yes", "oui", "enable"), "on"),
+    **dict.fromkeys((*FALSY, "no", "non", "none", "disable"), "off"),
+    **dict.fromkeys(("auto", "-1"), "auto"),
+}
+_REASONING_FORMATS = ("deepseek", "deepseek-legacy")
+_REASONING_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_EVERY_LAYER = "999"
+# How words are read for an engine that is too old to take a value after these.
+_NEWER_GRAMMAR = (Flag(("-fa", "--flash-attn"), hint="[on|off|auto]"),)
+
+
+def check_plan(options: Sequence[Option], engine: Engine) -> list[Option]:
+    """The planner's options for this engine, less those for the public server, which stoker is."""
+    flags = read_flags(engine.help)
+    words = render(option for option in options if option.source == "user")
+    typed = [option for option in options if option.source != "user"]
+    given = parse_words(words, _grammar(flags)) if words else []
+    kept = [o for o in (*typed, *given) if o.source == "stoker" or o.flag not in OWN_FLAGS]
+    refuse_unoffered(kept, flags)
+    return check(kept, flags, engine.name)
+
+
+@functools.lru_cache(maxsize=8)
+def _grammar(flags: Flags) -> Flags:
+    return Flags([*flags, *OWN_FLAGS, *_NEWER_GRAMMAR])
 
 
 def check(options: Sequence[Option], flags: Flags, engine_name: str) -> list[Option]:
     if not flags:
         return list(options)
-    checked = [_respell(option, flags) for option in _respell_load_mode(options, flags)]
-    for option in checked:
-        if option.flag not in flags:
-            nearest = flags.nearest(option.flag)
-            advice = f"Did you mean {nearest}?" if nearest else "Remove it or use another engine."
-            raise InputError(f"The engine {engine_name!r} has no flag {option.flag}. {advice}")
-        for name in flags.spellings(option.flag):
-            if name in _WHOLE_NUMBERS:
-                whole_number(option, _WHOLE_NUMBERS[name])
+    checked = []
+    for option in _respell_load_mode(options, flags):
+        for respelled in _respell(option, flags):
+            if flag := flags.get(respelled.flag):
+                checked.append(_check_value(respelled, flag))
+            elif respelled.source not in ("default", "planner"):
+                raise _lacking(respelled, flags, engine_name)
     return checked
 
 
-def _respell(option: Option, flags: Flags) -> Option:
-    if option.flag in flags:
+def _lacking(option: Option, flags: Flags, engine_name: str) -> InputError:
+    nearest = flags.nearest(option.flag) if option.source == "user" else None
+    advice = f"Did you mean {nearest}?" if nearest else "Remove it or use another engine."
+    return InputError(f"The engine {engine_name!r} has no flag {_named(option)}. {advice}")
+
+
+def _named(option: Option) -> str:
+    return f"{option.flag} ({option.reason})" if option.reason else option.flag
+
+
+def _check_value(option: Option, flag: Flag) -> Option:
+    """The engine compares keywords by exact case, and reads a number as far as it makes sense."""
+    value = option.values[0].strip().lower() if option.values else ""
+    if name := next((name for name in flag.names if name in _WHOLE_NUMBERS), None):
+        most = _MOST_SLOTS if name == "--parallel" else 2**31 - 1
+        whole_number(option, _WHOLE_NUMBERS[name], most)
         return option
-    synonyms = next((row for row in _SYNONYMS if option.flag in row), ())
-    return replace(option, flag=next((name for name in synonyms if name in flags), option.flag))
+    expected: Sequence[str]
+    if "--gpu-layers" in flag.names:
+        is_valid, expected = (
+            re.fullmatch("auto|all|-?[0-9]{1,9}", value),
+            ["a number", "auto", "all"],
+        )
+    elif any(name in _DECIMALS for name in flag.names):
+        is_valid, expected = re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e-?\d+)?", value), ["a number"]
+    elif expected := _keywords(flag):
+        value = _SWITCH_WORDS.get(value, value) if "on" in expected else value
+        is_valid = re.fullmatch("|".join(map(re.escape, expected)), value)
+    else:
+        return option
+    if not is_valid:
+        given = " ".join(option.values)
+        raise InputError(f"{_named(option)} is {given!r}. Give {' or '.join(expected)}.")
+    return replace(option, values=(value,))
+
+
+def _keywords(flag: Flag) -> list[str]:
+    if flag.hint.startswith("[on|"):
+        return flag.hint.strip("[]").split("|")
+    if "--load-mode" in flag.names:
+        return ["auto", *_LOAD_MODES]
+    listed = _LISTED_VALUES.search(f"{flag.hint} {flag.description}")
+    return re.findall(r"\w+", listed[1] or listed[2]) if listed else []
+
+
+def _respell(option: Option, flags: Flags) -> Iterator[Option]:
+    flag, value = flags.get(option.flag), "".join(option.values).strip().lower()
+    if option.flag in ("-rea", "--reasoning"):
+        yield from _respell_reasoning(option, value, flags)
+    elif flag and "--flash-attn" in flag.names and not flag.hint and value:
+        yield from [replace(option, values=())] if _SWITCH_WORDS.get(value) == "on" else []
+    elif (
+        flag and "--gpu-layers" in flag.names and value == "all" and "'all'" not in flag.description
+    ):
+        yield replace(option, values=(_EVERY_LAYER,))
+    elif flag:
+        yield option
+    else:
+        synonyms = next((row for row in _SYNONYMS if option.flag in row), ())
+        yield replace(option, flag=next((name for name in synonyms if name in flags), option.flag))
+
+
+def _respell_reasoning(option: Option, value: str, flags: Flags) -> Iterator[Option]:
+    """--reasoning is only a switch. Engines without it think unless their budget is 0."""
+    if value in _REASONING_FORMATS:
+        yield replace(option, flag="--reasoning-format", values=(value,))
+    elif value in _REASONING_EFFORTS:
+        yield from _respell_reasoning(replace(option, values=("on",)), "on", flags)
+        yield replace(option, flag="--reasoning-effort", values=(value,))
+    elif option.flag in flags or value not in _SWITCH_WORDS:
+        yield option
+    elif _SWITCH_WORDS[value] == "off":
+        yield replace(option, flag="--reasoning-budget", values=("0",))
 
 
 def _respell_load_mode(options: Sequence[Option], flags: Flags) -> list[Option]:

@@ -1,73 +1,126 @@
-"""The one way from the user's options to an engine's command line."""
+"""The one way from the user's wishes to an engine's command line."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
-from stoker.errors import InputError
-from stoker.facts.engine import Engine
-from stoker.facts.launch import Option, Plan
-from stoker.facts.model import Model, ModelFacts
+from stoker.errors import DoesNotFitError, InputError
+from stoker.facts.launch import LaunchFacts, LaunchPlan, Option, Plan, Wishes
+from stoker.facts.memory import RAM
 from stoker.facts.reports import Note
-from stoker.plan.arguments import last, whole_number
-from stoker.plan.check import check
-from stoker.plan.flags import read_flags
+from stoker.plan import preset
+from stoker.plan.arguments import FALSY
+from stoker.plan.auto import context, notes, refusal, spare_ram
+from stoker.plan.auto.placement import pass_placement
+from stoker.plan.auto.trials import Trial, Trials
+from stoker.plan.check import check_plan
+from stoker.plan.choices import Choices
+from stoker.plan.flags import Flags, read_flags
 
-_EMBEDDING = ("--embedding", "--embeddings")
-_RERANKING = ("--rerank", "--reranking")
-_CONTEXT = ("-c", "--ctx-size")
-_BATCHES = (("-b", "--batch-size"), ("-ub", "--ubatch-size"))
-_LARGEST_AUTOMATIC_CONTEXT = 32768
-_LARGEST_AUTOMATIC_EMBEDDING = 8192
-_LAST_TOKEN_POOLING = 3
+_SHARE_AFTER_FAILURE = 0.8
 
 
-def plan_launch(
-    model: Model, facts: ModelFacts, given: Sequence[Option], engine: Engine, cores: int
-) -> Plan:
-    flags = read_flags(engine.help)
-    options = [Option("-m", (str(model.weights[0]),), "stoker", "the model's weights")]
-    if model.projector:
-        options.append(Option("--mmproj", (str(model.projector),), "stoker", "its projector"))
-    options += check(given, flags, engine.name)
-    if "--alias" in flags:
-        options.append(Option("--alias", (model.name,), "stoker", "its name in /props"))
-    if last(options, "--rpc") and "RPC" not in engine.backends:
+def plan_launch(wishes: Wishes, facts: LaunchFacts, *, shrink: bool = False) -> LaunchPlan:
+    """`shrink` makes the automatic choices smaller, after the engine ran out of memory."""
+    trials = Trials(facts, partial(_users_plan, wishes, facts))
+    trial = context.choose_context(trials, context.ceiling(trials))
+    is_remote = trial.choices.get("--rpc") is not None
+    if is_remote and "RPC" not in facts.engine.backends:
         raise InputError(
-            f"The engine {engine.name!r} cannot use --rpc. `stoker engine build` makes one that can."
+            f"The engine {facts.engine.name!r} cannot use --rpc. "
+            "`stoker engine build` makes one that can."
         )
-    notes: list[Note] = []
+    warnings = [] if is_remote else _guard(wishes, trials, trial)
+    if shrink:
+        trial = _shrunk(wishes, trials, trial)
+    trial = spare_ram.choose_mapping(trials, spare_ram.bound_caches(trial))
+    choices = _with_context_reason(trials, trial)
+    if not is_remote:
+        choices = pass_placement(
+            choices, trial.placement, trial.estimate.layers, facts.machine.cards
+        )
+    largest = context.largest_context(trials)
+    found = (*trial.plan.notes, *notes.explain(trials, trial, largest), *warnings)
+    return LaunchPlan(
+        Plan(choices.options, trial.plan.env, found),
+        facts.header,
+        trial.devices,
+        context=trial.context.cells * trial.context.streams,
+        slots=trial.context.slots,
+        is_unified=trial.context.is_unified,
+        largest_context=largest,
+    )
 
-    if facts.kind != "generation" and not last(options, *_EMBEDDING, *_RERANKING):
-        switch = "--reranking" if facts.kind == "rerank" else "--embedding"
-        options.append(Option(switch, (), "auto", f"this is a model for {facts.kind}"))
-    embeds = last(options, *_EMBEDDING, *_RERANKING) is not None
-    if not last(options, *_CONTEXT) and facts.context_length:
-        ceiling = _LARGEST_AUTOMATIC_EMBEDDING if embeds else _LARGEST_AUTOMATIC_CONTEXT
-        context = min(facts.context_length, ceiling)
-        options.append(Option("-c", (str(context),), "auto", f"as trained, up to {ceiling}"))
-    if embeds:
-        options, notes = _fit_whole_inputs(options, facts)
-    if not last(options, "-t", "--threads"):
-        options.append(Option("-t", (str(cores),), "auto", "the physical cores that are usable"))
-    return Plan(tuple(options), notes=tuple(notes))
+
+def _users_plan(wishes: Wishes, facts: LaunchFacts, size: int, more: Sequence[Option]) -> Plan:
+    """The preset's plan, checked. Its rules depend on the context, so `size` stands in for none."""
+    flags = read_flags(facts.engine.help)
+    inherited = [option for option in wishes.options if option.source == "environment"]
+    given = [option for option in wishes.options if option.source != "environment"]
+    variables = {**facts.planner.variables, **_as_variables(inherited, flags)}
+    keys = preset.with_options(wishes.preset, [*given, *more])
+    is_automatic = not keys.get("CTX", "").strip()
+    if is_automatic:
+        keys["CTX"] = variables.get("LLAMA_ARG_CTX_SIZE", str(size))
+    plan = preset.plan(keys, replace(facts.planner, variables=variables))
+    options = [
+        replace(o, source="auto") if is_automatic and o.flag == "-c" and o.source != "user" else o
+        for o in plan.options
+    ]
+    checked = check_plan([*options, *preset.request_defaults(keys), *inherited], facts.engine)
+    return replace(plan, options=Choices.settle(checked, flags).options)
 
 
-def _fit_whole_inputs(options: list[Option], facts: ModelFacts) -> tuple[list[Option], list[Note]]:
-    """Unless it pools by the last token, the engine embeds only what fits one micro-batch."""
-    if facts.hparams.get("attention.causal", True) and not last(options, "-np", "--parallel"):
-        options = [*options, Option("-np", ("1",), "auto", "so inputs do not compete for context")]
-    if facts.hparams.get("pooling_type") == _LAST_TOKEN_POOLING and not last(options, "--pooling"):
-        return options, []
-    asked = whole_number(option) if (option := last(options, *_CONTEXT)) else 0
-    longest = min(filter(None, (asked, facts.context_length)), default=0)
-    notes = []
-    for names in _BATCHES:
-        given = last(options, *names)
-        if not longest or (given and whole_number(given) >= longest):
-            continue
-        reason = "an input must fit one batch"
-        options = [o for o in options if o.flag not in names]
-        options.append(Option(names[0], (str(longest),), "auto", reason))
-        if given:
-            text = f"{given.flag} was raised from {given.values[0]} to {longest}: {reason}."
-            notes.append(Note("batch-raised", text))
-    return options, notes
+def _as_variables(options: Iterable[Option], flags: Flags) -> dict[str, str]:
+    return {
+        flag.variable: option.values[0] if option.values else str(int(option.flag in flag.names))
+        for option in options
+        if (flag := flags.get(option.flag)) and flag.variable
+    }
+
+
+def _guard(wishes: Wishes, trials: Trials, trial: Trial) -> list[Note]:
+    is_guarded = wishes.preset.get("LOAD_GUARD", "").strip().lower() not in FALSY
+    if not trial.fits:
+        shortage = refusal.describe_shortage(trials, trial)
+        if is_guarded:
+            raise DoesNotFitError(f"{shortage} {refusal.describe_remedies(trials, trial)}")
+        text = f"{shortage} The load guard is off: it may run from disk, slowly, or fail to load."
+        return [Note("does-not-fit", text, "warning")]
+    for note in trial.plan.notes:
+        if note.code == preset.LOAD_REFUSED and is_guarded:
+            raise DoesNotFitError(note.text)
+    return []
+
+
+def _shrunk(wishes: Wishes, trials: Trials, failed: Trial) -> Trial:
+    """Half the automatic context, and less on each card than the failed launch had there."""
+    facts = trials.facts
+    cards = tuple(
+        replace(card, free=card.free - capacity + int(use.total * _SHARE_AFTER_FAILURE))
+        if (use := failed.uses.get(card.id)) and (capacity := failed.budget.capacity[card.id])
+        else card
+        for card in facts.machine.cards
+    )
+    tighter = replace(facts, machine=replace(facts.machine, cards=cards))
+    half = max(failed.context.cells // 2, min(failed.context.cells, context.SMALLEST))
+    for attempt in (Trials(tighter, partial(_users_plan, wishes, tighter)), trials):
+        trial = context.choose_context(attempt, half)
+        # What left a card is in RAM now, so RAM counts only where no card was used.
+        devices = failed.placement.gpus or (RAM,)
+        held = [sum(t.uses[d].total for d in devices if d in t.uses) for t in (trial, failed)]
+        if trial.fits and held[0] < held[1]:
+            return replace(trial, budget=failed.budget)
+    raise DoesNotFitError(
+        f"{facts.model.name} ran out of memory, and no automatic choice can be made smaller. "
+        "Lower --ctx-size or --gpu-layers, or free some memory."
+    )
+
+
+def _with_context_reason(trials: Trials, trial: Trial) -> Choices:
+    choices = trial.choices
+    if trial.context.tokens == trials.facts.header.context_length:
+        reason = "as trained"
+    else:
+        reason = "as much as leaves room for the weights and for other work"
+    return choices.choose("--ctx-size", trial.context.tokens, reason)

@@ -6,17 +6,14 @@ from dataclasses import dataclass, replace
 
 from stoker.engine.log import EngineLog
 from stoker.engine.process import EngineProcess
-from stoker.errors import EngineError
 from stoker.facts.engine import Engine
-from stoker.facts.launch import LaunchPlan, Option
+from stoker.facts.launch import LaunchPlan, Wishes
 from stoker.facts.memory import RAM
 from stoker.facts.model import Model
-from stoker.gguf import model_facts
-from stoker.hardware import usable_cores
-from stoker.plan.arguments import last, render
-from stoker.plan.launch import plan_launch
+from stoker.plan.arguments import render
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
+from stoker.runtime.planning import plan_model
 from stoker.runtime.sampling import launch_settings
 from stoker.settings import Settings
 
@@ -25,7 +22,7 @@ from stoker.settings import Settings
 class Launcher:
     settings: Settings
     engine: Engine
-    options: Sequence[Option] = ()
+    wishes: Wishes
 
     def prepare(self, model: Model, loaded: Sequence[Instance]) -> Launch:
         """Reads files, so it belongs off the event loop."""
@@ -44,13 +41,7 @@ class Launcher:
         return Instance(launch, EngineProcess(command, plan.env, log))
 
     def _plan(self, model: Model, held: Mapping[str, int], shrink: bool = False) -> LaunchPlan:
-        # The whole body of this method gives way to runtime.planning.plan_model.
-        if shrink:
-            raise EngineError("Nothing is automatic.")
-        facts = model_facts(model.weights)
-        plan = plan_launch(model, facts, self.options, self.engine, usable_cores())
-        is_unified = last(plan.options, "-np", "--parallel") is None
-        return LaunchPlan(plan, facts, (), 0, 0, is_unified, 0)
+        return plan_model(model, self.wishes, self.engine, self.settings, held=held, shrink=shrink)
 
 
 def _held(loaded: Sequence[Instance]) -> Mapping[str, int]:
