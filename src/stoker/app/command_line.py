@@ -6,16 +6,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stoker.app.presets import NO_PRESET, PresetFile, find_projector, split_preset
 from stoker.errors import InputError
 from stoker.facts.engine import Engine
-from stoker.facts.launch import Option
+from stoker.facts.launch import Option, Wishes
 from stoker.facts.reports import Note
 from stoker.facts.units import MIB
 from stoker.files import read_text
 from stoker.plan.arguments import last, parse_command_line, whole_number
 from stoker.plan.check import check
 from stoker.plan.flags import Flag, Flags, read_flags
-from stoker.plan.server_flags import REFUSED_FLAGS, SERVER_FLAGS, WITHOUT_EFFECT
+from stoker.plan.server_flags import (
+    OWN_FLAGS,
+    SERVER_FLAGS,
+    WITHOUT_EFFECT,
+    beneath,
+    refuse_unoffered,
+)
 from stoker.settings import Settings
 
 _ONE_MODEL_ONLY = ("--alias", "--mmproj", "--hf-file")
@@ -36,7 +43,7 @@ class ModelRequest:
 class ServeConfig:
     settings: Settings
     engine: Engine
-    options: tuple[Option, ...] = ()
+    wishes: Wishes
     """For the engine, whatever the model."""
     model: ModelRequest | None = None
     api_keys: tuple[str, ...] = ()
@@ -69,34 +76,47 @@ class _Given:
 
 
 def read_command_line(
-    words: Sequence[str], environ: Mapping[str, str], settings: Settings, engine: Engine
+    words: Sequence[str],
+    environ: Mapping[str, str],
+    settings: Settings,
+    engine: Engine,
+    preset: PresetFile = NO_PRESET,
 ) -> ServeConfig:
-    engine_flags, own = read_flags(engine.help), Flags([*SERVER_FLAGS, *WITHOUT_EFFECT])
+    engine_flags, own = read_flags(engine.help), OWN_FLAGS
     options = parse_command_line(words, environ, Flags([*engine_flags, *own]))
-    for option in options:
-        if advice := _refusal(option.flag, engine_flags):
-            origin = f" ({option.reason})" if option.reason else ""
-            raise InputError(f"stoker does not offer {option.flag}{origin}. {advice}")
+    refuse_unoffered(options, engine_flags)
+    preset_keys, from_preset = split_preset(preset.keys, engine_flags, engine.name)
+    typed = [option for option in options if option.source == "user"]
+    inherited = [option for option in options if option.source != "user"]
+    options = [*beneath(inherited, from_preset), *beneath(from_preset, typed), *typed]
     given = _Given(options)
     for_engine = [option for option in options if option.flag not in own]
     keys = _api_keys(given) or tuple(filter(None, [settings.api_key]))
     return ServeConfig(
         settings=_override(settings, given),
         engine=engine,
-        options=tuple(check(for_engine, engine_flags, engine.name)),
-        model=_model_request(given),
+        wishes=Wishes(preset_keys, tuple(check(for_engine, engine_flags, engine.name))),
+        model=_model_request(given, settings),
         api_keys=keys,
         prefix=_prefix(given.value("--api-prefix") or ""),
         tls=_tls(given),
         is_quiet=given.option("--log-disable") is not None,
-        notes=tuple(filter(None, (_note_no_effect(o, own.get(o.flag)) for o in options))),
+        notes=(
+            *preset.notes,
+            *filter(None, (_note_no_effect(o, own.get(o.flag)) for o in options)),
+        ),
     )
 
 
-def _refusal(name: str, flags: Flags) -> str | None:
-    if name.startswith(("--no-", "-no-")):  # Switching a refused feature off is fine.
-        return None
-    return next(filter(None, map(REFUSED_FLAGS.get, flags.spellings(name))), None)
+def with_model_flag(words: Sequence[str], engine: Engine) -> list[str]:
+    """Puts -m before the first word that is neither a flag nor a flag's value."""
+    flags, index = Flags([*read_flags(engine.help), *OWN_FLAGS]), 0
+    while index < len(words) and words[index].startswith("-"):
+        flag = flags.get(words[index].replace("_", "-"))
+        index += 1 + (flag.arity if flag else 0)
+        if flag is None and "=" not in words[index - 1]:
+            return list(words)  # An unknown flag may have values.
+    return [*words[:index], "-m", *words[index:]] if index < len(words) else list(words)
 
 
 def _note_no_effect(option: Option, flag: Flag | None) -> Note | None:
@@ -121,13 +141,16 @@ def _override(settings: Settings, given: _Given) -> Settings:
     return settings
 
 
-def _model_request(given: _Given) -> ModelRequest | None:
+def _model_request(given: _Given, settings: Settings) -> ModelRequest | None:
     repository = given.value("--hf-repo")
     reference = f"hf.co/{repository.removeprefix('hf.co/')}" if repository else given.value("-m")
     if not reference:
         for name in _ONE_MODEL_ONLY:
-            if given.option(name):
-                raise InputError(f"{name} describes one model. Name that model with -m or -hf.")
+            if option := given.option(name):
+                origin = f" ({option.reason})" if option.reason else ""
+                raise InputError(
+                    f"{name}{origin} describes one model. Name that model with -m or -hf."
+                )
         return None
     projector, automatic = given.value("--mmproj"), given.option("--no-mmproj")
     return ModelRequest(
@@ -135,7 +158,7 @@ def _model_request(given: _Given) -> ModelRequest | None:
         hub_file=given.value("--hf-file"),
         hub_token=given.value("--hf-token"),
         offline=given.option("--offline") is not None,
-        projector=Path(projector).expanduser() if projector else None,
+        projector=find_projector(projector, settings) if projector else None,
         uses_projector=automatic is None or automatic.flag == "--mmproj-auto",
         aliases=given.items("--alias"),
     )

@@ -1,11 +1,16 @@
 import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
 from stoker.cli.terminal import printable, show_note
 
+if TYPE_CHECKING:
+    from stoker.app.command_line import ServeConfig
 
-class _ServeCommand(click.Command):
+
+class EngineWordsCommand(click.Command):
     """Leaves the words to llama-server's grammar, in which `-hf` is one flag and not `-h -f`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -13,16 +18,18 @@ class _ServeCommand(click.Command):
             return super().parse_args(ctx, ["--help"])
         return super().parse_args(ctx, ["--", *args])
 
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+    def option_rows(self) -> list[tuple[str, str]]:
         from stoker.plan.server_flags import SERVER_FLAGS
 
+        rows = [
+            (f"{', '.join(flag.names + flag.negations[-1:])} {flag.hint}", flag.description)
+            for flag in SERVER_FLAGS
+        ]
+        return [("--preset FILE", "Settings from a file of KEY=value lines. Flags win."), *rows]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Options"):
-            formatter.write_dl(
-                [
-                    (f"{', '.join(flag.names + flag.negations[-1:])} {flag.hint}", flag.description)
-                    for flag in SERVER_FLAGS
-                ]
-            )
+            formatter.write_dl(self.option_rows())
         formatter.write_paragraph()
         formatter.write_text(
             "llama-server's other flags (--ctx-size, --threads, -ngl and the rest) and its "
@@ -30,21 +37,32 @@ class _ServeCommand(click.Command):
         )
 
 
-@click.command(cls=_ServeCommand, options_metavar="")
+def configure(words: Sequence[str], *, is_serving: bool) -> "ServeConfig":
+    """The preset comes first: it may name the engine, whose flags the other words are."""
+    from stoker.app.command_line import read_command_line, with_model_flag
+    from stoker.app.presets import read_preset, take_option, with_preset_engine
+    from stoker.cli.engine import choose_engine
+    from stoker.settings import load_settings
+
+    words, name = take_option(words, "--preset", "FILE")
+    settings, preset = with_preset_engine(load_settings(), read_preset(name))
+    engine = choose_engine(settings, offer=is_serving)
+    words = words if is_serving else with_model_flag(words, engine)
+    return read_command_line(words, os.environ, settings, engine, preset)
+
+
+@click.command(cls=EngineWordsCommand, options_metavar="")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[-m MODEL] [FLAGS]...")
 def serve(words: tuple[str, ...]) -> None:
     """Serve one model, or every stored model on demand."""
     import asyncio
 
     from stoker import app
-    from stoker.cli.engine import choose_engine
     from stoker.cli.progress import progress_display
     from stoker.engine import advice
-    from stoker.settings import load_settings
 
-    settings = load_settings()
-    engine = choose_engine(settings)
-    config = app.read_command_line(words, os.environ, settings, engine)
+    config = configure(words, is_serving=True)
+    settings, engine = config.settings, config.engine
     for note in config.notes:
         show_note(note)
     with progress_display() as on_progress:

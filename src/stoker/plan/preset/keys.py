@@ -17,16 +17,16 @@ from stoker.plan.preset.speculation import MODES
 class Key:
     expected: str
     accepts: Callable[[str], object]
-    is_text: bool = False
-    """Its value keeps its letter case; the engine takes keywords only in lower case."""
+    tidy: Callable[[str], str] = str.lower
+    """The engine takes keywords only in lower case, and would read the number 0,7 as 0."""
 
 
 def _text(expected: str) -> Key:
-    return Key(expected, bool, is_text=True)
+    return Key(expected, bool, tidy=str)
 
 
-def _pattern(expected: str, pattern: str) -> Key:
-    return Key(expected, re.compile(pattern, re.ASCII).fullmatch)
+def _decimal(expected: str, pattern: str) -> Key:
+    return Key(expected, re.compile(pattern, re.ASCII).fullmatch, lambda v: v.replace(",", "."))
 
 
 def _words(*shown: str, also: tuple[str, ...] = ()) -> Key:
@@ -42,9 +42,9 @@ def _whole(low: int, high: int = 2**31 - 1, also: tuple[str, ...] = ()) -> Key:
     return Key(", or ".join((f"a whole number {span}", *also)), accepts)
 
 
-_DECIMAL = r"(\d{1,9}([.,]\d*)?|[.,]\d+)"
-_NUMBER = _pattern("a number of 0 or more, such as 0.7", _DECIMAL)
-_SHARE = _pattern("a number from 0 to 1", r"0|0?[.,]\d+|1([.,]0*)?")
+_DECIMAL = r"(\d{1,9}(\.\d*)?|\.\d+)"
+_NUMBER = _decimal("a number of 0 or more, such as 0.7", _DECIMAL)
+_SHARE = _decimal("a number from 0 to 1", r"0|0?\.\d+|1(\.0*)?")
 _SWITCH = _words("on", "off", also=(*SWITCHED_ON, *SWITCHED_OFF, "false"))
 _ON_OFF = _words("on", "off")
 _CACHE_TYPE = _words("f16", "f32", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
@@ -74,12 +74,12 @@ _PASSED_ON = {
     "KV_TYPE_V": _CACHE_TYPE,
     "REASONING": _words("on", "off", "auto", also=(*NO_REASONING, *_FORMATS, "true", "1")),
     "REASONING_BUDGET": _whole(-1),
-    "REASONING_EFFORT": _pattern("a level such as low, medium or high", r"\w+"),
+    "REASONING_EFFORT": Key("a level such as low, medium or high", str.isalpha),
     "TEMP": _NUMBER,
     "TOP_P": _SHARE,
     "TOP_K": _whole(-1),
     "MIN_P": _SHARE,
-    "PRESENCE_PENALTY": _pattern("a number, such as 1.5", f"-?{_DECIMAL}"),
+    "PRESENCE_PENALTY": _decimal("a number, such as 1.5", f"-?{_DECIMAL}"),
     "REPEAT_PENALTY": _NUMBER,
 }
 # With a bad value, a launch goes ahead as it would without the key.
@@ -125,7 +125,7 @@ _OTHER_NAMES = {
 
 
 def tidy_value(name: str, value: str) -> str:
-    return value.strip() if KEYS[name].is_text else value.strip().lower()
+    return KEYS[name].tidy(value.strip())
 
 
 def value_fault(name: str, value: str) -> str | None:

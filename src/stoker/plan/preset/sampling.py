@@ -15,10 +15,9 @@ _FLAGS = {
 
 
 def request_defaults(preset: Preset) -> list[Option]:
-    """They go before the plan's EXTRA_ARGS, so that a flag there wins."""
-    # The engine would read a decimal comma's 0,7 as 0.
+    """These keys give no flag in `plan`, since Loki sends them with each request."""
     return [
-        Option(flag, (value.replace(",", "."),), "preset", f"{name}={value}")
+        Option(flag, (value,), "preset", f"{name}={value}")
         for name, flag in _FLAGS.items()
         if (value := preset.get(name, "").strip())
     ]
