@@ -96,10 +96,12 @@ class TestServerKeys:
 def test_a_preset_is_served(models, preset, tmp_path):
     (tmp_path / "models").mkdir()
     shutil.copy(models["chat"].weights[0], tmp_path / "models" / "small.gguf")
+    (tmp_path / "effort.jinja").write_text("{{ reasoning_effort }} {{ messages[0].content }}")
     file = preset(
         *("BIN=/app/llama-server", "MODEL=small.gguf", "API_KEY=secret", "CTX=1024", "THREADS=1"),
         *("TEMP=0,25", "PRESENCE_PENALTY=0.5", "REASONING=deepseek", "PARALLEL=1"),
-        "EXTRA_ARGS=--load-mode=mlock --alias quick",
+        "REASONING_EFFORT=High",
+        f"EXTRA_ARGS=--load-mode=mlock -a quick --chat-template-file '{tmp_path}/effort.jinja'",
     )
     key = {"Authorization": "Bearer secret"}
     with serving("--preset", file) as server:
@@ -109,6 +111,8 @@ def test_a_preset_is_served(models, preset, tmp_path):
         assert (used["temperature"], used["presence_penalty"]) == (0.25, 0.5)
         own = server.call("/completion", body | {"temperature": 1}, key).json
         assert own["generation_settings"]["temperature"] == 1
+        chat = {"messages": [{"role": "user", "content": "Hello"}]}
+        assert server.call("/apply-template", chat, key).json["prompt"] == "high Hello"
         assert server.call("/props", None, key).json["default_generation_settings"]["n_ctx"] == 1024
         assert server.call("/v1/models", None, key).json["data"][0]["id"] == "quick"
         assert "BIN=/app/llama-server is not a program" in server.log
@@ -157,6 +161,11 @@ class TestPlan:
         plan = planned("--preset", file, env={"STOKER_HOME": models_home})
         assert choice(plan, "--mmproj")[0] == str(models["vision"].projector)
         assert choice(plan, "-md")[0] == str(models["chat"].weights[0])
+
+    def test_a_failure_still_shows_a_mistyped_key(self, preset):
+        assert (
+            "Did you mean MODEL?" in stoker("plan", "--preset", preset("MODLE=m"), status=2).stderr
+        )
 
     def test_what_cannot_fit(self, models):
         refusal = stoker("plan", models["chat"].weights[0], "-c", 2**20, "--ram=4G", status=1)
@@ -225,6 +234,7 @@ class TestConfig:
             "CXT=1": "Did you mean CTX?",
             "THREADS=many": "THREADS is 'many'",
             "CTX": "KEY=VALUE",
+            "CUDA_VISIBLE_DEVICES=0\n1": "not one line",
             "EXTRA_ARGS=--tools all": "does not offer --tools",
             "MODEL_DRAFT=absent": "MODEL_DRAFT: Model 'absent:latest' not found",
         }.items():

@@ -54,7 +54,7 @@ def test_a_line_that_is_passed_over_is_named(line, code, told):
     ("text", "told"),
     [
         ("\nCTX=8k", "p.env, line 2: CTX is '8k'"),
-        ("CTX=8192 # long", "A comment needs a line of its own"),
+        ("API_KEY='k' # old", "API_KEY is followed by a comment"),
         ("KV_TYPE=q3", "q8_0"),
         ("PORT=70000", "from 0 to 65535"),
         ("TOP_P=95", "from 0 to 1"),
@@ -84,10 +84,20 @@ def test_suggestions(typed, meant):
     assert suggest_key(typed) == meant
 
 
+def test_pasted_flags_and_a_hash_that_is_no_comment():
+    text = "EXTRA_ARGS=-s\xa01 -r 'a\xa0 # b'\nMODEL=/Disk #2/m.gguf"
+    expected = {"EXTRA_ARGS": "-s 1 -r 'a\xa0 # b'", "MODEL": "/Disk #2/m.gguf"}
+    assert parse_preset(text, "p.env") == (expected, [])
+
+
+def test_an_empty_file_is_remarked_on():
+    assert [note.code for note in parse_preset("\n", "p.env")[1]] == ["preset-empty"]
+
+
 @needs_golden
 def test_every_recorded_preset_reads_as_a_file():
     for preset in golden()["presets"]:
-        if "EXTERNAL" not in preset:
+        if preset and "EXTERNAL" not in preset:
             keys, notes = parse_preset(format_preset(preset), "p.env")
             assert {note.code for note in notes} <= {"preset-bad-value"}
             assert len(keys) + len(notes) == len(preset)

@@ -1,5 +1,6 @@
 """Changing a stored model's own preset keys. Nothing is stored unless all of it is valid."""
 
+import re
 from collections.abc import Sequence
 
 from stoker.app.presets import find_projector, locate_files, read_preset, split_extra_arguments
@@ -15,6 +16,8 @@ from stoker.plan.preset.text import parse_assignments
 from stoker.pull import find_local
 from stoker.settings import Settings
 from stoker.store import Store
+
+_UNSTORABLE = re.compile(r"[\r\n\ud800-\udfff]")
 
 
 def change_settings(
@@ -41,6 +44,9 @@ def change_settings(
     for_server = [name for name in SERVER_KEYS if changes.pop(name, "")]
     if changes.get("EXTRA_ARGS"):
         for_server += _remove_server_flags(changes, settings)
+    for name, value in changes.items():
+        if _UNSTORABLE.search(value):
+            raise InputError(f"{name} is not one line of Unicode text. Write it as one.")
     _check_files(changes, settings)
     notes = list(preset.notes)
     if for_server:

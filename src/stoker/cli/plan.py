@@ -1,7 +1,8 @@
 import click
 
 from stoker.cli.serve import EngineWordsCommand, configure
-from stoker.errors import InputError
+from stoker.cli.terminal import show_note
+from stoker.errors import InputError, StokerError
 
 _OPTIONS = (
     ("--preset FILE", "Settings from a file, which may also name the model."),
@@ -32,17 +33,24 @@ def plan(words: tuple[str, ...]) -> None:
     if ram_bytes == 0:
         raise InputError("--ram is 0. Give a size such as 64G.")
     config = configure(rest, is_serving=False)
-    if config.model is None:
-        raise InputError("Name a model, as in `stoker plan MODEL`. `stoker list` shows them.")
-    model = find_model(config.model, config.settings)
-    launch = plan_model(
-        model,
-        config.wishes,
-        config.engine,
-        config.settings,
-        vram=cards and [size for size in cards if size],
-        ram=ram_bytes,
-    )
+    try:
+        if config.model is None:
+            raise InputError(
+                "Name a model first, as in `stoker plan MODEL`. `stoker list` shows them."
+            )
+        model = find_model(config.model, config.settings)
+        launch = plan_model(
+            model,
+            config.wishes,
+            config.engine,
+            config.settings,
+            vram=cards and [size for size in cards if size],
+            ram=ram_bytes,
+        )
+    except StokerError:
+        for note in config.notes:  # A mistyped key may be the cause.
+            show_note(note)
+        raise
     show = show_plan_json if "--json" in words else show_plan
     show(model, config, launch)
 

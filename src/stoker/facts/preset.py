@@ -65,7 +65,7 @@ class PlannerFacts:
     gpus: int = 0
     """NVIDIA cards that are visible."""
     vram_mib: int = 0
-    """The total memory of those cards, from `hardware.nvidia_vram_mib`."""
+    """The total memory of those cards."""
     devices: tuple[Device, ...] = ()
     threads: int = 0
     """The usable cores, where a container leaves fewer than the engine would take."""

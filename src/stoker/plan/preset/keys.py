@@ -33,13 +33,17 @@ def _words(*shown: str, also: tuple[str, ...] = ()) -> Key:
     return Key(f"{', '.join(shown[:-1])} or {shown[-1]}", {*shown, *also}.__contains__)
 
 
-def _whole(low: int, high: int = 2**31 - 1, also: tuple[str, ...] = ()) -> Key:
+def _whole(expected: str, low: int, high: int = 2**31 - 1, also: tuple[str, ...] = ()) -> Key:
     def accepts(text: str) -> bool:
         number = integer(text)
         return text in also if number is None else low <= number <= high
 
-    span = f"from {low} to {high}" if high < 2**31 - 1 else f"of {low} or more"
-    return Key(", or ".join((f"a whole number {span}", *also)), accepts)
+    return Key(expected, accepts)
+
+
+def _plain_spaces(text: str) -> str:
+    """Flags that are copied from a web page often have no-break spaces between them."""
+    return re.sub(r"""("[^"]*"|'[^']*')|[\xa0\u202f]""", lambda match: match[1] or " ", text)
 
 
 _DECIMAL = r"(\d{1,9}(\.\d*)?|\.\d+)"
@@ -55,52 +59,52 @@ SERVER_KEYS = {
     "BIN": _text("the path of a llama-server"),
     "MODEL": _text("a path or a stored name"),
     "HOST": _text("an address"),
-    "PORT": _whole(0, 65535),
+    "PORT": _whole("a port from 0 to 65535", 0, 65535),
     "API_KEY": _text("a key"),
 }
 # The planner hands these to the engine unchecked, so a bad value has to stop the launch.
 _PASSED_ON = {
     "MMPROJ": _text("a path or a stored name"),
     "MODEL_DRAFT": _text("a path or a stored name"),
-    "EXTRA_ARGS": _text("llama-server's flags"),
+    "EXTRA_ARGS": Key("llama-server's flags", bool, _plain_spaces),
     "CUDA_VISIBLE_DEVICES": _text("card numbers, such as 0,1"),
-    "CTX": _whole(0),
-    "BATCH": _whole(1),
-    "UBATCH": _whole(1),
-    "PARALLEL": _whole(-1),
-    "NGL": _whole(-2, also=("auto", "all")),
+    "CTX": _whole("a number of tokens, or 0 for the model's own", 0),
+    "BATCH": _whole("a number of tokens", 1),
+    "UBATCH": _whole("a number of tokens", 1),
+    "PARALLEL": _whole("a number of slots, up to 256", -1, 256),
+    "NGL": _whole("a number of layers, auto or all", -2, also=("auto", "all")),
     "KV_TYPE": _CACHE_TYPE,
     "KV_TYPE_K": _CACHE_TYPE,
     "KV_TYPE_V": _CACHE_TYPE,
     "REASONING": _words("on", "off", "auto", also=(*NO_REASONING, *_FORMATS, "true", "1")),
-    "REASONING_BUDGET": _whole(-1),
+    "REASONING_BUDGET": _whole("a number of tokens, or -1 for no limit", -1),
     "REASONING_EFFORT": Key("a level such as low, medium or high", str.isalpha),
     "TEMP": _NUMBER,
     "TOP_P": _SHARE,
-    "TOP_K": _whole(-1),
+    "TOP_K": _whole("a number of tokens, or 0 for all", -1),
     "MIN_P": _SHARE,
     "PRESENCE_PENALTY": _decimal("a number, such as 1.5", f"-?{_DECIMAL}"),
     "REPEAT_PENALTY": _NUMBER,
 }
 # With a bad value, a launch goes ahead as it would without the key.
 FORGIVING_KEYS = {
-    "THREADS": _whole(0),
-    "THREADS_BATCH": _whole(0),
+    "THREADS": _whole("a number of threads, or 0 for automatic", 0),
+    "THREADS_BATCH": _whole("a number of threads, or 0 for automatic", 0),
     "FIT_TARGET": Key("MiB for each of up to 8 cards, such as 1024,2048", FIT_TARGET.fullmatch),
     "SPLIT_MODE": _words("layer", "tensor", also=SWITCHED_OFF),
-    "CACHE_RAM": _whole(-1, also=("auto",)),
+    "CACHE_RAM": _whole("MiB, 0 for none, -1 for no limit, or auto", -1, also=("auto",)),
     "CACHE_ISOLATE": _ON_OFF,
     "SIDE_SLOT": _SWITCH,
     "SLOT_PERSIST": _SWITCH,
-    "CTX_CHECKPOINTS": _whole(0),
-    "CKPT_MIN_STEP": _whole(1),
+    "CTX_CHECKPOINTS": _whole("a number of checkpoints for each slot", 0),
+    "CKPT_MIN_STEP": _whole("a number of tokens above 0", 1),
     "SPEC": _words("off", *MODES, also=SWITCHED_OFF),
-    "SPEC_N_MAX": _whole(1, MOST_DRAFTED),
+    "SPEC_N_MAX": _whole("1 to 64 tokens", 1, MOST_DRAFTED),
     "SPEC_SAMPLING": _words("greedy", "probabilistic"),
     "REASONING_PRESERVE": _ON_OFF,
     "CUDA_LAUNCH_QUEUES": _words("auto", "off", *QUEUE_SCALES),
     "CUDA_GRAPH_OPT": _ON_OFF,
-    "OP_OFFLOAD_MIN_BATCH": _whole(1, LARGEST_OFFLOAD_THRESHOLD),
+    "OP_OFFLOAD_MIN_BATCH": _whole("a number of tokens, such as 128", 1, LARGEST_OFFLOAD_THRESHOLD),
     "LOAD_GUARD": _ON_OFF,
 }
 MODEL_KEYS = _PASSED_ON | FORGIVING_KEYS
@@ -132,8 +136,7 @@ def value_fault(name: str, value: str) -> str | None:
     """An empty value is no fault: it stands for the default."""
     if not value or KEYS[name].accepts(value):
         return None
-    comment = " A comment needs a line of its own." if "#" in value else ""
-    return f"{name} is {value[:80]!r}. Give {KEYS[name].expected}.{comment}"
+    return f"{name} is {value[:80]!r}. Give {KEYS[name].expected}."
 
 
 def suggest_key(name: str) -> str | None:

@@ -10,6 +10,8 @@ from stoker.plan.preset import keys
 from stoker.plan.preset.inputs import SWITCHED_ON, warning
 
 _EXTERNAL = "EXTERNAL"
+_QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
+_COMMENT = re.compile(r"\s#(\s|$)")
 
 
 def parse_preset(text: str, source: str) -> tuple[dict[str, str], list[Note]]:
@@ -22,7 +24,7 @@ def parse_preset(text: str, source: str) -> tuple[dict[str, str], list[Note]]:
             continue
         if "=" in line:
             name, value = _split(re.sub(r"(?i)^export\s+", "", line))
-            entries[name] = place, _unquoted(value)
+            entries[name] = place, value
         else:
             notes.append(warning("preset-line-skipped", f"{place} is skipped. Write KEY=value."))
     _check_is_local_preset(entries, bool(notes), source)
@@ -32,20 +34,29 @@ def parse_preset(text: str, source: str) -> tuple[dict[str, str], list[Note]]:
             continue
         if name not in keys.KEYS:
             notes.append(warning("preset-unknown-key", f"{place}: {keys.unknown_key(name)}"))
-        elif not (fault := keys.value_fault(name, value := keys.tidy_value(name, value))):
-            preset[name] = value
+        elif not (fault := _fault(name, value)):
+            preset[name] = keys.tidy_value(name, _unquoted(value))
         elif name in keys.FORGIVING_KEYS:
             notes.append(warning("preset-bad-value", f"{place} is skipped: {fault}"))
         else:
             raise InputError(f"{place}: {fault}")
+    if not text.strip():
+        notes.append(warning("preset-empty", f"{source} is empty. Check that it was saved."))
     return {name: value for name, value in preset.items() if value}, notes
+
+
+def _fault(name: str, written: str) -> str | None:
+    """The format has no trailing comments, so one would silently become part of a path or key."""
+    if _has_comment(written):
+        return f"{name} is followed by a comment. Put it on a line of its own, or quote the value."
+    return keys.value_fault(name, keys.tidy_value(name, _unquoted(written)))
 
 
 def _check_is_local_preset(
     entries: dict[str, tuple[str, str]], has_other_lines: bool, source: str
 ) -> None:
     place, external = entries.get(_EXTERNAL, ("", ""))
-    if external.lower() in SWITCHED_ON:
+    if _unquoted(external).strip().lower() in SWITCHED_ON:
         raise InputError(
             f"{place}: EXTERNAL marks a remote API, and stoker runs models on this machine. "
             "Point your client at that API, or use a preset with a MODEL."
@@ -70,11 +81,16 @@ def parse_assignments(words: Iterable[str]) -> dict[str, str]:
 
 
 def format_preset(preset: Preset) -> str:
+    return "\n".join(f"{name}={_written(value)}" for name, value in preset.items())
+
+
+def _written(value: str) -> str:
     """Reading takes one pair of outer quotes away, so a value that has its own gets another."""
-    return "\n".join(
-        f"{name}={value}" if _unquoted(value) == value else f'{name}="{value}"'
-        for name, value in preset.items()
-    )
+    return f'"{value}"' if _unquoted(value) != value or _has_comment(value) else value
+
+
+def _has_comment(written: str) -> bool:
+    return _unquoted(written) == written and bool(_COMMENT.search(_QUOTED.sub("", written)))
 
 
 def _split(assignment: str) -> tuple[str, str]:
