@@ -59,6 +59,13 @@ def test_a_llama_server_line(weights):
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
+def test_variables_of_older_engines_apply_and_yield_to_flags(weights):
+    env = {"LLAMA_ARG_NO_MMAP": 1, "LLAMA_ARG_HF_REPO": "some/other", "HF_HUB_OFFLINE": 1}
+    args = json.loads(stoker("plan", weights, "--json", env=env).stdout)["args"]
+    assert args[args.index("-m") + 1] == str(weights)
+    assert args[args.index("--load-mode") + 1] == "none"
+
+
 def test_mmproj(models):
     vision = models["vision"]
     with serving("-m", vision.weights[0], "--mmproj", vision.projector, "-c", 512) as server:
@@ -178,6 +185,8 @@ def test_a_port_in_use():
         (["--ctx-size"], "needs a value"),
         (["--port", "70000"], "from 0 to 65535"),
         (["model.gguf"], "use -m model.gguf"),
+        (["-m", ""], "-m is empty"),
+        (["--temp", "abc"], "Give a number"),
         (["--alias", "a"], "-m or -hf"),
         (["--api-key", ""], "let everyone in"),
         (["--tools", "all"], "files or network"),

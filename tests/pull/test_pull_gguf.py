@@ -14,6 +14,7 @@ from stoker.store import Store
 from tests.support.commands import STOKER, stoker
 from tests.support.ggufs import model, projector, shards
 from tests.support.hub import FileHost, contents, fill_cache, serving
+from tests.support.server import serving as stoker_server
 
 FILES = {
     "README.md": b"text",
@@ -256,3 +257,10 @@ def test_two_pulls_of_one_file_download_it_once(hub):
     assert output == "Pulled hf.co/Org/Repo:latest (4.0 MiB)\n"
     assert "Downloading m-Q4_0.gguf: 4.0 MiB of 4.0 MiB" in progress
     assert [found.weights[0].read_bytes() == LARGE for found in stored()] == [True, True]
+
+
+def test_serve_pulls_what_hf_names_and_answers(hub, models):
+    hub.push("Org/Repo", {"m-Q8_0.gguf": models["chat"].weights[0].read_bytes()})
+    with stoker_server("-hf", "Org/Repo:q8_0", "-c", 512) as server:
+        body = {"prompt": "The capital of France is", "temperature": 0, "n_predict": 1}
+        assert server.call("/completion", body).json["content"] == " Paris"

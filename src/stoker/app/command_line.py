@@ -18,6 +18,7 @@ from stoker.plan.check import check
 from stoker.plan.flags import Flag, Flags, read_flags
 from stoker.plan.server_flags import (
     OWN_FLAGS,
+    RETIRED_FLAGS,
     SERVER_FLAGS,
     WITHOUT_EFFECT,
     beneath,
@@ -83,7 +84,7 @@ def read_command_line(
     preset: PresetFile = NO_PRESET,
 ) -> ServeConfig:
     engine_flags, own = read_flags(engine.help), OWN_FLAGS
-    options = parse_command_line(words, environ, Flags([*engine_flags, *own]))
+    options = parse_command_line(words, environ, Flags([*RETIRED_FLAGS, *engine_flags, *own]))
     refuse_unoffered(options, engine_flags)
     preset_keys, from_preset = split_preset(preset.keys, engine_flags, engine.name)
     typed = [option for option in options if option.source == "user"]
@@ -142,9 +143,8 @@ def _override(settings: Settings, given: _Given) -> Settings:
 
 
 def _model_request(given: _Given, settings: Settings) -> ModelRequest | None:
-    repository = given.value("--hf-repo")
-    reference = f"hf.co/{repository.removeprefix('hf.co/')}" if repository else given.value("-m")
-    if not reference:
+    reference = _model_reference(given)
+    if reference is None:
         for name in _ONE_MODEL_ONLY:
             if option := given.option(name):
                 origin = f" ({option.reason})" if option.reason else ""
@@ -162,6 +162,18 @@ def _model_request(given: _Given, settings: Settings) -> ModelRequest | None:
         uses_projector=automatic is None or automatic.flag == "--mmproj-auto",
         aliases=given.items("--alias"),
     )
+
+
+def _model_reference(given: _Given) -> str | None:
+    """As in llama-server a repository wins over -m, but a variable never wins over a flag."""
+    named = [option for name in ("--hf-repo", "-m") if (option := given.option(name))]
+    option = min(named, key=lambda option: option.source != "user", default=None)
+    if option is None:
+        return None
+    if not option.values[0].strip():
+        raise InputError(f"{option.flag} is empty. Name a model, or omit it to serve them all.")
+    is_repository = option is given.option("--hf-repo")
+    return f"hf.co/{option.values[0].removeprefix('hf.co/')}" if is_repository else option.values[0]
 
 
 def _api_keys(given: _Given) -> tuple[str, ...]:

@@ -33,7 +33,8 @@ def embedded_program() -> Program:
     native = [p for p in Path(wheel.origin).parent.iterdir() if p.suffix in (".so", ".pyd")]
     shim = Path(__file__).with_name("embedded").glob("*.py")
     # -P keeps the working directory, which may hold a `signal.py` or a `stoker/`, off sys.path.
-    command = (sys.executable, "-P", "-m", "stoker.engine.embedded")
+    # One word, so that the only -m in a command line is the model's.
+    command = (sys.executable, "-P", "-mstoker.engine.embedded")
     return Program(command, tuple(sorted([*native, *shim])), "The embedded engine")
 
 

@@ -38,6 +38,15 @@ SERVER_FLAGS = (
     _flag("--log-disable", "", None, "Log only warnings and errors."),
 )
 
+# Newer engines no longer list these, but their variables live on in users' service files.
+RETIRED_FLAGS = (
+    _flag("--mlock", "", "LLAMA_ARG_MLOCK", ""),
+    _flag("--mmap", "", "LLAMA_ARG_MMAP", "", no="--no-mmap"),
+    _flag("--direct-io", "", "LLAMA_ARG_DIO", ""),
+    _flag("--draft-max", "N", "LLAMA_ARG_DRAFT_MAX", ""),
+    _flag("--draft-min", "N", "LLAMA_ARG_DRAFT_MIN", ""),
+)
+
 _NO_CHAT_APP = "llama-server's chat app is not served."
 _FIXED_CORS = "an allowed origin may use every method and header."
 # Accepted so that existing command lines work; the description says why nothing changes.
