@@ -68,8 +68,9 @@ def largest_context(trials: Trials, *flags: Option) -> int:
 def _last(sizes: Sequence[int], holds: Callable[[int], bool]) -> int:
     if holds(sizes[-1]):
         return sizes[-1]
-    count = bisect_left(sizes, True, hi=len(sizes) - 1, key=lambda size: not holds(size))
-    return sizes[count - 1] if count else 0
+    if not holds(sizes[0]):
+        return 0
+    return sizes[bisect_left(sizes, True, 1, len(sizes) - 1, key=lambda size: not holds(size)) - 1]
 
 
 def _is_worthwhile(trial: Trial) -> bool:

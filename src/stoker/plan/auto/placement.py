@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 from stoker.errors import InputError
 from stoker.facts.machine import Card
-from stoker.facts.memory import RAM
 from stoker.plan.auto.budget import Budget
 from stoker.plan.auto.reading import read_numbers
 from stoker.plan.choices import Choices
@@ -56,12 +56,12 @@ class Placer:
         if not self.wished.gpus:
             return self.wished
         for gpus in self._card_sets():
-            if self._fits(whole := self._spread(replace(self.wished, gpus=gpus))):
-                return self._tidy(whole)
+            if whole := self._fitting(replace(self.wished, gpus=gpus)):
+                return whole
         steps = self._retreat()
-        first = bisect_left(steps, True, key=lambda step: self._fits(self._spread(step)))
+        first = bisect_left(steps, True, key=lambda step: bool(self._fitting(step)))
         if first < len(steps):
-            return self._tidy(self._spread(steps[first]))
+            return self._spread(steps[first])
         may_leave = self._choices.is_open("--gpu-layers") or not self.wished.layers
         if may_leave and self._choices.is_open("--device") and "--device" in self._choices.flags:
             return Placement()
@@ -91,40 +91,48 @@ class Placer:
         """In proportion to the cards' room; failing that, filled from the last to the first."""
         if self._fixed_shares:
             return placement
+        total = self._estimate.layers
         room = tuple(float(self._budget.capacity[gpu] or 1) for gpu in placement.gpus)
-        spans = replace(placement, shares=room).spans(self._estimate.layers)
-        even = replace(placement, shares=tuple(b - a for name, a, b in spans if name != RAM))
+        spans = replace(placement, shares=room).spans(total)
+        even = self._with_counts(placement, list(map(len, spans)))
         if len(room) == 1 or self._fits(even):
             return even
-        counts = [placement.layers] + [0] * (len(room) - 1)
+        counts, left = [0] * len(room), range(total - placement.layers, total)
         for index in range(len(room) - 1, 0, -1):
-            counts[index] = self._most_layers(placement, counts, index)
-            counts[0] -= counts[index]
-        return replace(placement, shares=tuple(counts))
+            counts[index] = self._most_layers(placement, index, left)
+            left = left[: len(left) - counts[index]]
+        return self._with_counts(placement, [len(left), *counts[1:]])
 
-    def _most_layers(self, placement: Placement, counts: list[int], index: int) -> int:
-        gpu = placement.gpus[index]
-
+    def _most_layers(self, placement: Placement, index: int, left: range) -> int:
         def overflows(count: int) -> bool:
-            shares = (counts[0] - count, *counts[1:index], count, *counts[index + 1 :])
-            use = self._estimate.use(replace(placement, shares=shares))[gpu]
-            return use.total > self._budget.capacity[gpu]
+            return not self._holds(placement, index, left[-count:])
 
-        return bisect_left(range(1, counts[0] + 1), True, key=overflows)
+        return bisect_left(range(1, len(left) + 1), True, key=overflows)
+
+    def _with_counts(self, placement: Placement, counts: list[int]) -> Placement:
+        """A card that gets no layer is better left alone."""
+        if not self._picks_cards or not any(counts):
+            return replace(placement, shares=tuple(counts))
+        gpus = tuple(compress(placement.gpus, counts))
+        return replace(placement, gpus=gpus, shares=tuple(filter(None, counts)))
 
     def _fits(self, placement: Placement) -> bool:
-        uses = self._estimate.use(self._tidy(placement))
-        return all(use.total <= self._budget.capacity[n] for n, use in uses.items() if n != RAM)
+        spans = enumerate(placement.spans(self._estimate.layers))
+        return all(self._holds(placement, index, span) for index, span in spans)
 
-    def _tidy(self, placement: Placement) -> Placement:
-        """A card that gets no layer is better left alone."""
-        used = [
-            (g, share) for g, share in zip(placement.gpus, placement.shares, strict=True) if share
-        ]
-        if not used or not self._picks_cards:
-            return placement
-        gpus, shares = zip(*used, strict=True)
-        return replace(placement, gpus=gpus, shares=shares)
+    def _holds(self, placement: Placement, index: int, span: range) -> bool:
+        use = self._estimate.on_gpu(placement, index, span)
+        return use.total <= self._budget.capacity[placement.gpus[index]]
+
+    def _might_fit(self, placement: Placement) -> bool:
+        """A quick test: whether the cards would do if they were one."""
+        total = self._estimate.layers
+        use = self._estimate.on_gpu(placement, 0, range(total - placement.layers, total))
+        return use.weights + use.kv <= sum(self._budget.capacity[gpu] for gpu in placement.gpus)
+
+    def _fitting(self, placement: Placement) -> Placement | None:
+        spread = self._spread(placement) if self._might_fit(placement) else None
+        return spread if spread and self._fits(spread) else None
 
 
 def pass_placement(

@@ -17,12 +17,15 @@ _SMALLER_CACHE = (Option("--cache-type-k", ("q8_0",)), Option("--cache-type-v", 
 
 def describe_shortage(trials: Trials, trial: Trial) -> str:
     short = trial.budget.shortages(trial.uses)[0]
-    use, cache = short.use, short.use.kv + short.use.recurrent
+    use = short.use
+    parts = {"weights": use.weights, "cache": use.kv + use.recurrent, "buffers": use.compute}
+    largest = [f"{format_bytes(n)} of {part}" for part, n in parts.items() if n > use.total / 20]
+    detail = f" ({', '.join(largest)})" if largest else ""
     is_limited = short.name == RAM and short.capacity == trials.facts.machine.ram_limit
     return (
         f"{trials.facts.model.name} needs {format_bytes(use.total)} of {short.name} with a context "
-        f"of {trial.context.tokens} ({format_bytes(use.weights)} of weights, "
-        f"{format_bytes(cache)} of cache), and {format_bytes(short.capacity)} is "
+        f"of {trial.context.tokens}{detail}, and "
+        f"{format_bytes(short.capacity)} is "
         + ("all that STOKER_MAX_MEMORY allows." if is_limited else "free for models.")
     )
 

@@ -11,6 +11,7 @@ _ENGINE_CHECKPOINTS = 32
 _FEWEST_CHECKPOINTS = 2
 # For each of the prompt cache and the checkpoints, which grow with use; other models need RAM too.
 _SHARE_OF_SPARE = 1 / 4
+_SHARE_WHEN_MAPPED = 1 / 2
 
 
 def bound_caches(trial: Trial) -> Trial:
@@ -26,11 +27,12 @@ def bound_caches(trial: Trial) -> Trial:
 
 
 def choose_mapping(trials: Trials, trial: Trial) -> Trial:
-    """Mapping loads fastest, but holds repacked weights twice."""
+    """Mapping is the engine's default, but holds repacked weights twice."""
     if not may_unmap(trial.choices):
         return trial
     mapped = _reloaded(trials, trial, is_mapped=True, repacks=trial.estimate.load.repacks)
-    if mapped.fits or mapped.uses[RAM] == trial.uses[RAM]:
+    ram = mapped.devices[0]
+    if ram.use.total <= ram.capacity * _SHARE_WHEN_MAPPED or mapped.uses[RAM] == trial.uses[RAM]:
         return mapped
     if not trial.fits:
         reason = "only weights that stay as in the file can be dropped and read again"

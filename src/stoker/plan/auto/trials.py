@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from operator import attrgetter
 
 from stoker.facts.launch import LaunchFacts, Option, Plan
 from stoker.facts.memory import DeviceUse, Use
@@ -68,13 +70,15 @@ class Trials:
         basics = serving.choose_basics(
             Choices(plan.options, read_flags(self.facts.engine.help)), self.facts
         )
-        tried = []
-        for comfort in serving.COMFORTS:
-            trial = self._try(plan, basics, comfort)
-            if trial.fits and (self.has_experts or not trial.is_spilled):
-                return trial
-            tried.append(trial)
-        return next((trial for trial in tried if trial.fits), tried[0])
+        attempt = cache(partial(self._try, plan, basics))
+        best, leanest = serving.COMFORTS[0], serving.COMFORTS[-1]
+        for is_good in (self._is_unhurt, attrgetter("fits")):
+            if is_good(attempt(best)) or is_good(attempt(leanest)):
+                return next(filter(is_good, map(attempt, serving.COMFORTS)))
+        return attempt(best)
+
+    def _is_unhurt(self, trial: Trial) -> bool:
+        return trial.fits and (self.has_experts or not trial.is_spilled)
 
     def _try(self, plan: Plan, choices: Choices, comfort: serving.Comfort) -> Trial:
         facts = self.facts

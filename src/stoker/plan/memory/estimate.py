@@ -1,9 +1,6 @@
 """What one launch holds on each device."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from itertools import accumulate
 
 from stoker.facts.engine import Engine
@@ -52,16 +49,12 @@ class Placement:
     cpu_experts: int = 0
     cpu_feed_forward: int = 0
 
-    def spans(self, total: int) -> Iterator[tuple[str, int, int]]:
-        """Each device with its first layer and the one after its last."""
-        offloaded = min(self.layers, total) if self.gpus else 0
-        start = first = total - offloaded
-        yield RAM, 0, first
-        ends = list(accumulate(map(Fraction, self.shares)))
-        for gpu, end in zip(self.gpus, ends, strict=True):
-            stop = first + math.ceil(offloaded * end / (ends[-1] or 1))
-            yield gpu, start, stop
-            start = stop
+    def spans(self, total: int) -> list[range]:
+        """The layers on each GPU, by the engine's own rule."""
+        offloaded = min(self.layers, total)
+        ends = list(accumulate(self.shares, initial=0.0))
+        bounds = [total - offloaded - int(-offloaded * end // (ends[-1] or 1)) for end in ends]
+        return list(map(range, bounds, bounds[1:]))
 
 
 class Anatomy:
@@ -91,26 +84,35 @@ class Estimate:
     def __init__(
         self, model: Anatomy, load: Load, projector: ModelFacts | None, draft: Anatomy | None
     ) -> None:
+        context, hparams = load.context, model.hparams
         self.load = load
         self.weights = model.weights(load)
         self.layers = len(model.layers) + 1
         self._model = model
-        held = list(zip(model.layers, layer_sizes(model.layers, load.context), strict=True))
+        held = list(zip(model.layers, layer_sizes(model.layers, context), strict=True))
         self._kv = [0 if layer.is_mtp else size.kv for layer, size in held]
         self._recurrent = [size.recurrent for _, size in held]
         drafts_itself = load.drafts_with_mtp and not draft
         self._mtp = [size.kv if layer.is_mtp and drafts_itself else 0 for layer, size in held]
-        cells = load.context.cells if any(self._kv) else load.context.ubatch
-        self._mask = compute.attention(
-            model.hparams, replace(load.context, flash_attention=True), cells
-        )
-        self._working = compute.attention(model.hparams, load.context, cells)
-        self._working += compute.activations(model.hparams, load.context, is_gated=model.is_gated)
+        cells = context.cells if any(self._kv) else context.ubatch
+        self._mask = compute.attention(hparams, replace(context, flash_attention=True), cells)
+        self._working = compute.attention(hparams, context, cells)
+        self._working += compute.activations(hparams, context, is_gated=model.is_gated)
+        self._gpu_working = self._working + compute.dequantised_cache(hparams, context)
+        self._largest_part = max(*self.weights.experts, *self.weights.feed_forward)
+        self._logits = 0
+        if model.facts.kind == "generation" or model.embeds_with_logits:
+            self._logits = compute.logits(model.facts.vocabulary + hparams.width, context.ubatch)
         self._projector = compute.projector_size(projector) if projector else 0
-        self._draft = None
+        self._draft_alone = self._draft_in_ram = self._draft_on_gpus = 0
         if draft and load.draft_context:
-            draft_load = replace(load, context=load.draft_context, overrides=())
-            self._draft = Estimate(draft, draft_load, None, None)
+            self._size_draft(Estimate(draft, Load(load.draft_context), None, None))
+
+    def _size_draft(self, draft: "Estimate") -> None:
+        whole = Placement(("GPU",), (1,), draft.layers) if self.load.draft_on_gpu else Placement()
+        uses = (draft.use(Placement())[RAM], *draft.use(whole).values(), Use())
+        sizes = [use.total - use.overhead for use in uses]
+        self._draft_alone, self._draft_in_ram, self._draft_on_gpus = sizes[:3]
 
     @property
     def checkpoint(self) -> int:
@@ -118,75 +120,70 @@ class Estimate:
 
     def use(self, placement: Placement) -> dict[str, Use]:
         """RAM first, then each GPU of the placement."""
-        uses = dict.fromkeys((RAM, *placement.gpus), Use())
-        for device, part in self._parts(placement):
-            uses[device if device in uses else RAM] += part
-        return uses
+        spans = enumerate(placement.spans(self.layers))
+        gpus = {placement.gpus[index]: self.on_gpu(placement, index, span) for index, span in spans}
+        return {RAM: self._in_ram(placement), **gpus}
 
-    def _parts(self, placement: Placement) -> Iterator[tuple[str, Use]]:
-        for device, start, stop in placement.spans(self.layers):
-            yield from self._layers(placement, device, start, stop)
-        for device, size in self.weights.overridden.items():
-            yield device, Use(weights=size)
-        yield RAM, self._host(placement)
-        for index, gpu in enumerate(placement.gpus):
-            yield gpu, Use(compute=self._gpu_buffer(placement, index), overhead=_GPU_RUNTIME)
-        on_gpu = placement.gpus and self.load.projector_on_gpu
-        yield placement.gpus[0] if on_gpu else RAM, Use(projector=self._projector)
-        if self._draft:
-            whole = Placement(placement.gpus, placement.shares, self._draft.layers)
-            for device, use in self._draft.use(
-                whole if self.load.draft_on_gpu else Placement()
-            ).items():
-                yield device, Use(draft=use.total - use.overhead)
+    def on_gpu(self, placement: Placement, index: int, span: range) -> Use:
+        """What that GPU would hold with these layers, whatever the placement's shares."""
+        weights, load = self.weights, self.load
+        here = slice(span.start, span.stop)
+        cached = here if load.cache_on_gpu else slice(0)
+        share = len(span) / placement.layers if placement.layers else 1 / len(placement.gpus)
+        return Use(
+            weights=sum(weights.common[here])
+            + sum(weights.experts[max(span.start, placement.cpu_experts) : span.stop])
+            + sum(weights.feed_forward[max(span.start, placement.cpu_feed_forward) : span.stop])
+            + weights.overridden[placement.gpus[index]],
+            kv=sum(self._kv[cached]),
+            recurrent=sum(self._recurrent[cached]),
+            compute=self._gpu_buffer(placement, index, span),
+            projector=self._projector if load.projector_on_gpu and index == 0 else 0,
+            draft=sum(self._mtp[cached]) + int(self._draft_on_gpus * share),
+            overhead=_GPU_RUNTIME,
+        )
 
-    def _layers(
-        self, placement: Placement, device: str, start: int, stop: int
-    ) -> Iterator[tuple[str, Use]]:
-        weights = self.weights
-        here, in_ram = sum(weights.common[start:stop]), 0
-        for sizes, kept in (
-            (weights.experts, placement.cpu_experts),
-            (weights.feed_forward, placement.cpu_feed_forward),
-        ):
-            in_ram += sum(sizes[start : min(kept, stop)])
-            here += sum(sizes[max(kept, start) : stop])
-        if device == RAM and stop == self.layers:
-            here -= weights.tied
-        yield device, Use(weights=here)
-        yield RAM, Use(weights=in_ram)
-        kv, recurrent, mtp = (sum(x[start:stop]) for x in (self._kv, self._recurrent, self._mtp))
-        yield device if self.load.cache_on_gpu else RAM, Use(kv=kv, recurrent=recurrent, draft=mtp)
-
-    def _host(self, placement: Placement) -> Use:
-        model, load = self._model, self.load
-        weights, overhead = self.weights.input, model.overhead
-        if placement.gpus:
-            overhead += _GPU_RUNTIME_IN_RAM
-        elif load.repacks:
-            # The file's pages stay resident beside their repacked copy.
-            weights += model.repacked if load.is_mapped else model.needed_twice
-        is_idle = placement.gpus and placement.layers >= self.layers and load.cache_on_gpu
-        working = self._mask if is_idle else self._working
-        # Only the rows of logits that are written become resident.
-        rows = load.context.slots
-        if load.embeds and model.embeds_with_logits:
-            rows = load.context.ubatch * (2 if any(self._kv) and not placement.gpus else 1)
-        working += compute.logits(model.facts.vocabulary, rows)
-        return Use(weights=weights, compute=working, overhead=overhead)
-
-    def _gpu_buffer(self, placement: Placement, index: int) -> int:
+    def _gpu_buffer(self, placement: Placement, index: int, span: range) -> int:
         """Unlike RAM, a card gives all that is reserved at once."""
-        model, context, weights = self._model, self.load.context, self.weights
-        size = self._working + compute.dequantised_cache(model.hparams, context)
-        is_split = placement.layers < self.layers or weights.overridden[RAM]
+        size = self._gpu_working
+        is_split = placement.layers < self.layers or self.weights.overridden[RAM]
         if index == 0 and (is_split or placement.cpu_experts or placement.cpu_feed_forward):
             # For a long prompt, weights in RAM are copied to the first card a layer at a time.
-            size += max(
-                *weights.experts, *weights.feed_forward, weights.overridden[RAM] // self.layers
-            )
-        if index == len(placement.gpus) - 1 and (any(self._kv) or any(self._recurrent)):
-            size = max(
-                size, compute.logits(model.facts.vocabulary + model.hparams.width, context.ubatch)
-            )
+            size += max(self._largest_part, self.weights.overridden[RAM] // self.layers)
+        return max(size, self._logits) if self.layers - 1 in span else size
+
+    def _in_ram(self, placement: Placement) -> Use:
+        load, has_gpu = self.load, bool(placement.gpus)
+        kept = self.layers - min(placement.layers, self.layers) if has_gpu else self.layers
+        cached = slice(kept if load.cache_on_gpu else self.layers)
+        return Use(
+            weights=self._weights_in_ram(placement, kept),
+            kv=sum(self._kv[cached]),
+            recurrent=sum(self._recurrent[cached]),
+            compute=self._ram_buffer(has_gpu, is_idle=not cached.stop),
+            projector=0 if has_gpu and load.projector_on_gpu else self._projector,
+            draft=sum(self._mtp[cached]) + (self._draft_in_ram if has_gpu else self._draft_alone),
+            overhead=self._model.overhead + (_GPU_RUNTIME_IN_RAM if has_gpu else 0),
+        )
+
+    def _weights_in_ram(self, placement: Placement, kept: int) -> int:
+        weights, model = self.weights, self._model
+        size = weights.input + sum(weights.common[:kept])
+        size += sum(weights.experts[: max(kept, placement.cpu_experts)])
+        size += sum(weights.feed_forward[: max(kept, placement.cpu_feed_forward)])
+        size += sum(n for device, n in weights.overridden.items() if device not in placement.gpus)
+        if kept == self.layers:
+            size -= weights.tied
+        if self.load.repacks and not placement.gpus:
+            # The file's pages stay resident beside their repacked copy.
+            size += model.repacked if self.load.is_mapped else model.needed_twice
         return size
+
+    def _ram_buffer(self, has_gpu: bool, *, is_idle: bool) -> int:
+        """Of the space for logits, only the rows that are written become resident."""
+        context = self.load.context
+        rows = context.slots
+        if self.load.embeds and self._model.embeds_with_logits:
+            rows = context.ubatch * (2 if any(self._kv) and not has_gpu else 1)
+        working = self._mask if is_idle else self._working
+        return working + compute.logits(self._model.facts.vocabulary, rows)
