@@ -126,7 +126,9 @@ RELEASES_URL = Variable(
 HUB_URL = Variable(("HF_ENDPOINT",), "https://huggingface.co", str, "a Hugging Face Hub's URL")
 HUB_OFFLINE = Variable(("HF_HUB_OFFLINE",), False, _parse_switch, "1 or 0")
 KEEP_ALIVE = Variable(_shared_with_ollama("KEEP_ALIVE"), 300.0, parse_duration, _A_DURATION)
-LOAD_GUARD = Variable(("STOKER_LOAD_GUARD",), True, _parse_switch, "on or off")
+LOAD_GUARD = Variable(
+    ("STOKER_LOAD_GUARD",), True, lambda text: text.lower() not in ("0", "off", "false"), "off"
+)
 LOAD_TIMEOUT = Variable(_shared_with_ollama("LOAD_TIMEOUT"), 300.0, parse_duration, _A_DURATION)
 MAX_LOADED_MODELS = Variable(_shared_with_ollama("MAX_LOADED_MODELS"), 0, _parse_count, _A_COUNT)
 MAX_MEMORY = Variable[int | None](("STOKER_MAX_MEMORY",), None, parse_size, "a size such as 16G")

@@ -44,10 +44,11 @@ def test_the_note_on_a_short_context_names_a_size_that_fits(plan):
     [
         ("", {}, (4, True, 8192)),
         ("-np -1", {}, (4, True, 8192)),
-        ("-np 2", {}, (2, False, 8192)),
+        ("-np 2", {}, (2, False, 16384)),
         ("-np 8 -kvu", {}, (8, True, 8192)),
         ("", {"PARALLEL": "1"}, (1, False, 8192)),
         ("--no-kv-unified", {}, (1, False, 8192)),
+        ("--kv-unified-per-slot 1024", {}, (4, True, 4096)),
         ("-c 0", {}, (4, True, 8192)),
         ("-c 1000 -np 3", {}, (3, False, 1536)),
     ],

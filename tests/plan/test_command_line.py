@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.errors import InputError
+from stoker.facts.launch import Option
 from stoker.plan.arguments import parse_command_line, parse_words, render
 from stoker.plan.check import check
 from stoker.plan.flags import read_flags
@@ -28,6 +29,8 @@ COMMON = """\
 NEW = read_flags(
     COMMON
     + """\
+-rea,  --reasoning [on|off|auto]        think
+--reasoning-format FORMAT               where thoughts go
 -lm,   --load-mode MODE                 how to load
 --spec-draft-n-max N                    draft length
 --draft, --draft-n, --draft-max N       the argument has been removed. use another
@@ -36,6 +39,8 @@ NEW = read_flags(
 OLD = read_flags(
     COMMON
     + """\
+-fa,   --flash-attn                     a switch
+-ngl,  --gpu-layers N                   a number only
 --mlock                                 lock
 --mmap, --no-mmap                       map
 --draft, --draft-n, --draft-max N       draft length
@@ -66,6 +71,10 @@ def test_help_gives_arity_negations_and_variables():
         ("--no-mmap -lm dio", NEW, "-lm dio"),
         ("--load-mode=mlock", NEW, "--load-mode mlock"),
         ("--load-mode=mlock", OLD, "--mlock --no-mmap"),
+        ("-fa ON --reasoning yes", NEW, "-fa on --reasoning on"),
+        ("--reasoning deepseek", NEW, "--reasoning-format deepseek"),
+        ("-fa on -ngl all --reasoning on", OLD, "-fa -ngl 999"),
+        ("-fa off --reasoning off", OLD, "--reasoning-budget 0"),
         ("--draft-max 8", NEW, "--spec-draft-n-max 8"),
         ("--spec-draft-n-max 8", OLD, "--draft-max 8"),
     ],
@@ -109,3 +118,9 @@ def test_any_words_are_refused_or_survive_a_round_trip(words):
 @given(st.text("-, \nabN(env:)", max_size=200))
 def test_any_text_can_be_read_as_help(text):
     assert all(name.startswith("-") for flag in read_flags(text) for name in flag.names)
+
+
+def test_an_older_engine_loses_a_default_but_is_refused_what_was_asked_for():
+    assert check([Option("--cache-ram", ("9",), "default")], OLD, "old") == []
+    with pytest.raises(InputError, match=r"'old' has no flag --cache-ram \(CACHE_RAM=9\)"):
+        check([Option("--cache-ram", ("9",), "preset", "CACHE_RAM=9")], OLD, "old")

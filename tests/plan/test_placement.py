@@ -132,6 +132,10 @@ def test_the_retry_takes_less_of_the_card(plan):
 def test_the_side_slot_doubles_an_automatic_context(plan):
     launch = plan(DENSE_8B, computer(64, card(24)), "", {"SIDE_SLOT": "on"})
     assert (launch.slots, launch.is_unified) == (2, False)
+    short = plan(
+        replace(DENSE_8B, context_length=8192), computer(64, card(24)), "", {"SIDE_SLOT": "on"}
+    )
+    assert short.context == 2 * 8192
     assert f"two slots of {launch.context // 2} tokens" in codes(launch)["side-slot"].text
 
 

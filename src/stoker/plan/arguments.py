@@ -43,6 +43,8 @@ def _take_values(name: str, flags: Flags, values: list[str], words: deque[str]) 
     # Older engines had bare switches, such as -fa, where newer ones take on, off or auto.
     if not values and flag.hint.startswith("[on|"):
         return ("on",)
+    if "--flash-attn" in flag.names and (values or (words and words[0] in ("on", "off", "auto"))):
+        return tuple(values) or (words.popleft(),)
     if len(values) > flag.arity:
         raise InputError(f"{name} takes no value. Remove ={values[0]}.")
     if len(values) < flag.arity:

@@ -53,8 +53,6 @@ _SWITCH_WORDS = {
 _REASONING_FORMATS = ("deepseek", "deepseek-legacy")
 _REASONING_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _EVERY_LAYER = "999"
-# How words are read for an engine that is too old to take a value after these.
-_NEWER_GRAMMAR = (Flag(("-fa", "--flash-attn"), hint="[on|off|auto]"),)
 
 
 def check_plan(options: Sequence[Option], engine: Engine) -> list[Option]:
@@ -70,7 +68,7 @@ def check_plan(options: Sequence[Option], engine: Engine) -> list[Option]:
 
 @functools.lru_cache(maxsize=8)
 def _grammar(flags: Flags) -> Flags:
-    return Flags([*flags, *OWN_FLAGS, *_NEWER_GRAMMAR])
+    return Flags([*flags, *OWN_FLAGS])
 
 
 def check(options: Sequence[Option], flags: Flags, engine_name: str) -> list[Option]:

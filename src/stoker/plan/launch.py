@@ -16,6 +16,7 @@ from stoker.plan.auto.trials import Trial, Trials
 from stoker.plan.check import check_plan
 from stoker.plan.choices import Choices
 from stoker.plan.flags import Flags, read_flags
+from stoker.plan.preset.inputs import SWITCHED_OFF
 
 _SHARE_AFTER_FAILURE = 0.8
 
@@ -80,7 +81,7 @@ def _as_variables(options: Iterable[Option], flags: Flags) -> dict[str, str]:
 
 
 def _guard(wishes: Wishes, trials: Trials, trial: Trial) -> list[Note]:
-    is_guarded = wishes.preset.get("LOAD_GUARD", "").strip().lower() not in FALSY
+    is_guarded = wishes.preset.get("LOAD_GUARD", "").strip().lower() not in (*FALSY, *SWITCHED_OFF)
     if not trial.fits:
         shortage = refusal.describe_shortage(trials, trial)
         if is_guarded:
@@ -103,7 +104,7 @@ def _shrunk(wishes: Wishes, trials: Trials, failed: Trial) -> Trial:
         for card in facts.machine.cards
     )
     tighter = replace(facts, machine=replace(facts.machine, cards=cards))
-    half = max(failed.context.cells // 2, min(failed.context.cells, context.SMALLEST))
+    half = max(failed.context.tokens // 2, min(failed.context.tokens, context.SMALLEST))
     for attempt in (Trials(tighter, partial(_users_plan, wishes, tighter)), trials):
         trial = context.choose_context(attempt, half)
         # What left a card is in RAM now, so RAM counts only where no card was used.
@@ -119,7 +120,7 @@ def _shrunk(wishes: Wishes, trials: Trials, failed: Trial) -> Trial:
 
 def _with_context_reason(trials: Trials, trial: Trial) -> Choices:
     choices = trial.choices
-    if trial.context.tokens == trials.facts.header.context_length:
+    if trial.context.cells >= trials.facts.header.context_length > 0:
         reason = "as trained"
     else:
         reason = "as much as leaves room for the weights and for other work"

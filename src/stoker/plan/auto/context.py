@@ -32,15 +32,22 @@ _LEAST_ON_GPU_WITH_EXPERTS = 16384
 
 
 def ceiling(trials: Trials) -> int:
-    trained = min(trials.facts.header.context_length or _WHEN_UNKNOWN, _LARGEST)
-    return min(trained, _LARGEST_EMBEDDING) if embeds(trials.at(SMALLEST).choices) else trained
+    """What llama-server takes by itself: the trained length for a pool, or for each slot."""
+    trial = trials.at(SMALLEST)
+    if limit := trial.choices.number("--kv-unified-per-slot"):
+        return min(max(limit, 1) * trial.context.slots, _LARGEST)
+    trained = trials.facts.header.context_length or _WHEN_UNKNOWN
+    useful = min(trained, _LARGEST_EMBEDDING) if embeds(trial.choices) else trained
+    return min(useful * trial.context.streams, _LARGEST)
 
 
 def choose_context(trials: Trials, most: int) -> Trial:
-    """The smallest trial, which does not fit, if none does."""
+    """Up to `most` tokens in all; the smallest trial, which does not fit, if none does."""
+    smallest = trials.at(SMALLEST)
+    if not smallest.choices.is_open("--ctx-size"):
+        return smallest
+    most = max(most * SMALLEST // smallest.context.tokens, 1)  # A side slot doubles the size.
     sizes = [*range(SMALLEST, most, _STEP), most]
-    if not trials.at(SMALLEST).choices.is_open("--ctx-size"):
-        return trials.at(SMALLEST)
     least = min(most, _LEAST_ON_GPU_WITH_EXPERTS if trials.has_experts else _LEAST_ON_GPU)
 
     def stays_whole(size: int) -> bool:
@@ -56,7 +63,7 @@ def choose_context(trials: Trials, most: int) -> Trial:
 def largest_context(trials: Trials, *flags: Option) -> int:
     """The largest --ctx-size that fits and that the slots can use; 0 if none fits."""
     trained = min(trials.facts.header.context_length or _LARGEST, _LARGEST)
-    most = trained * trials.at(SMALLEST, *flags).context.streams
+    most = min(trained * trials.at(SMALLEST, *flags).context.streams, 2**31 - 1)
     sizes = range(CELL_PADDING, most + CELL_PADDING, CELL_PADDING)
 
     def fits(size: int) -> bool:
@@ -74,7 +81,7 @@ def _last(sizes: Sequence[int], holds: Callable[[int], bool]) -> int:
 
 
 def _is_worthwhile(trial: Trial) -> bool:
-    tier = next((t for t in _TIERS if trial.context.cells <= t.tokens), _TIERS[-1])
+    tier = next((t for t in _TIERS if trial.context.tokens <= t.tokens), _TIERS[-1])
     if not trial.fits or tier is _TIERS[0]:
         return trial.fits
     ram, *cards = trial.devices

@@ -11,7 +11,7 @@ from stoker.plan.choices import Choices
 
 _LAST_TOKEN_POOLING = 3
 _BATCH = 2048
-# Builds whose level 4 is `debug` print buffer sizes anyway, and would log every prompt there.
+# In older builds level 4 is `debug`, which logs every prompt.
 _TRACE_LEVEL = re.compile(r"\b4: trace\b")
 
 
