@@ -1,13 +1,20 @@
 """Plans that an engine would reject as written, launched on engines of different ages."""
 
 import json
+import re
 import shutil
 import subprocess
 
 import pytest
 
+from stoker.engine import Engines
+from stoker.errors import InputError
+from stoker.plan.arguments import render
+from stoker.settings import load_settings
 from tests.support.commands import stoker
+from tests.support.golden import golden, needs_golden
 from tests.support.models import TEST_CACHE
+from tests.support.planning import DENSE_8B, Planner, computer
 from tests.support.server import serving
 
 SECRET = "xylophone quokka"
@@ -60,6 +67,25 @@ def test_a_preset_launches_as_planned_and_no_prompt_is_logged(env, tmp_path, lin
     logs = [path.read_text() for path in (env["STOKER_HOME"] / "logs").glob("launch-*.log")]
     assert logs
     assert not any("quokka" in log for log in logs)
+
+
+@needs_golden
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+def test_each_of_lokis_presets_is_refused_by_name_or_passes_the_engines_parser(env):
+    engine = Engines(load_settings({name: str(value) for name, value in env.items()})).current()
+    plan, accepted = Planner(engine), 0
+    for preset in golden()["presets"]:
+        try:
+            words = render(plan(DENSE_8B, computer(64), "", preset).plan.options)
+        except InputError as error:
+            assert re.search("which the engine lacks|has no flag --spec-synth", str(error))
+            continue
+        result = subprocess.run([*engine.command, *words, "--version"], capture_output=True)
+        # The engine knows a device's name only where that device is present.
+        assert result.returncode == 0 or "attn=CUDA1" in words, (preset, result.stderr)
+        accepted += 1
+    assert accepted > 100
 
 
 @pytest.mark.full

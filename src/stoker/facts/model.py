@@ -41,3 +41,5 @@ class ModelFacts:
     tensor_types: Mapping[str, str] = field(default_factory=dict)
     """Each tensor's type, such as `Q4_K`, by name."""
     vocabulary: int = 0
+    merges: int = 0
+    """The pairs of a BPE tokenizer."""

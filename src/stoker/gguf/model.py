@@ -50,7 +50,8 @@ def model_facts(weights: Sequence[Path]) -> ModelFacts:
         },
         tensors=sizes,
         tensor_types={t.name: TENSOR_TYPES[t.type].name for t in tensors if t.size is not None},
-        vocabulary=_vocabulary(first),
+        vocabulary=_length(first, "tokenizer.ggml.tokens"),
+        merges=_length(first, "tokenizer.ggml.merges"),
     )
 
 
@@ -68,11 +69,11 @@ def _sizes(path: Path, header: Header) -> dict[str, int]:
     return dict(reversed(sizes.items()))
 
 
-def _vocabulary(header: Header) -> int:
-    tokens = header.metadata.get("tokenizer.ggml.tokens")
-    if isinstance(tokens, Skipped):
-        return tokens.length
-    return len(tokens) if isinstance(tokens, tuple) else 0
+def _length(header: Header, key: str) -> int:
+    items = header.metadata.get(key)
+    if isinstance(items, Skipped):
+        return items.length
+    return len(items) if isinstance(items, tuple) else 0
 
 
 def _check_place(path: Path, header: Header, index: int, total: int) -> None:

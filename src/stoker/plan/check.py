@@ -43,7 +43,13 @@ _WHOLE_NUMBERS = {
     "--n-cpu-moe": 0,
 }
 _MOST_SLOTS = 256
-_DECIMALS = ("--temp", "--top-p", "--min-p", "--presence-penalty", "--repeat-penalty")
+_FORMS = {
+    "--gpu-layers": ("auto|all|-?[0-9]{1,9}", "a number, auto or all"),
+    **dict.fromkeys(
+        ("--temp", "--top-p", "--min-p", "--presence-penalty", "--repeat-penalty"),
+        (r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?", "a number"),
+    ),
+}
 _LISTED_VALUES = re.compile(r"allowed values: ((?:\w+, )+\w+)|^\{([\w,]+)\}")
 _SWITCH_WORDS = {
     **dict.fromkeys((*TRUTHY, "yes", "oui", "enable"), "on"),
@@ -101,22 +107,14 @@ def _check_value(option: Option, flag: Flag) -> Option:
         most = _MOST_SLOTS if name == "--parallel" else 2**31 - 1
         whole_number(option, _WHOLE_NUMBERS[name], most)
         return option
-    expected: Sequence[str]
-    if "--gpu-layers" in flag.names:
-        is_valid, expected = (
-            re.fullmatch("auto|all|-?[0-9]{1,9}", value),
-            ["a number", "auto", "all"],
-        )
-    elif any(name in _DECIMALS for name in flag.names):
-        is_valid, expected = re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e-?\d+)?", value), ["a number"]
-    elif expected := _keywords(flag):
-        value = _SWITCH_WORDS.get(value, value) if "on" in expected else value
-        is_valid = re.fullmatch("|".join(map(re.escape, expected)), value)
-    else:
+    keywords = _keywords(flag)
+    listed = ("|".join(map(re.escape, keywords)), " or ".join(keywords))
+    pattern, expected = next((_FORMS[name] for name in flag.names if name in _FORMS), listed)
+    if not pattern:
         return option
-    if not is_valid:
-        given = " ".join(option.values)
-        raise InputError(f"{_named(option)} is {given!r}. Give {' or '.join(expected)}.")
+    value = _SWITCH_WORDS.get(value, value) if "on" in keywords else value
+    if not re.fullmatch(pattern, value):
+        raise InputError(f"{_named(option)} is {' '.join(option.values)!r}. Give {expected}.")
     return replace(option, values=(value,))
 
 
@@ -135,15 +133,17 @@ def _respell(option: Option, flags: Flags) -> Iterator[Option]:
         yield from _respell_reasoning(option, value, flags)
     elif flag and "--flash-attn" in flag.names and not flag.hint and value:
         yield from [replace(option, values=())] if _SWITCH_WORDS.get(value) == "on" else []
-    elif (
-        flag and "--gpu-layers" in flag.names and value == "all" and "'all'" not in flag.description
-    ):
+    elif value == "all" and flag and _takes_only_a_layer_count(flag):
         yield replace(option, values=(_EVERY_LAYER,))
     elif flag:
         yield option
     else:
         synonyms = next((row for row in _SYNONYMS if option.flag in row), ())
         yield replace(option, flag=next((name for name in synonyms if name in flags), option.flag))
+
+
+def _takes_only_a_layer_count(flag: Flag) -> bool:
+    return "--gpu-layers" in flag.names and "'all'" not in flag.description
 
 
 def _respell_reasoning(option: Option, value: str, flags: Flags) -> Iterator[Option]:

@@ -15,7 +15,7 @@ from stoker.plan.memory.weights import Override, Weights, group_weights, repacke
 
 _ENGINE = 17 * MIB
 _PYTHON = 19 * MIB
-_PER_TOKEN_OF_VOCABULARY = 300
+_PER_TOKEN_OR_MERGE = 150
 # Allowances, not measurements: a GPU runtime's kernels and workspaces, on the card and in RAM.
 _GPU_RUNTIME = 256 * MIB
 _GPU_RUNTIME_IN_RAM = 384 * MIB
@@ -67,7 +67,7 @@ class Anatomy:
         self.repacked, self.needed_twice = repacked_size(facts, engine.simd)
         self.is_gated = facts.kind == "generation" or any("ffn_gate" in n for n in facts.tensors)
         self.embeds_with_logits = _SKIPS_LOGITS not in engine.help
-        self.overhead = _ENGINE + _PER_TOKEN_OF_VOCABULARY * facts.vocabulary
+        self.overhead = _ENGINE + _PER_TOKEN_OR_MERGE * (facts.vocabulary + facts.merges)
         self.overhead += _PYTHON if engine.kind == "embedded" else 0
         self._weights: dict[object, Weights] = {}
 
