@@ -78,7 +78,7 @@ async def add_ignored_header(request: web.Request, response: web.StreamResponse)
         response.headers["X-Stoker-Ignored"] = ", ".join(dict.fromkeys(names))
 
 
-SAMPLING = {
+SAMPLING: dict[str, Any] = {
     "stream": bool,
     "stream_options": dict,
     "temperature": float,

@@ -73,7 +73,7 @@ async def unload(request: web.Request) -> web.Response:
     return json_response({"model": call.model.name, "state": "unloaded"})
 
 
-async def props(request: web.Request) -> web.Response:
+async def props(request: web.Request) -> web.StreamResponse:
     if "model" in request.query or isinstance(request.app[SERVICES].catalog, OneModel):
         return await engine_state("/props")(request)
     settings = {"params": None, "n_ctx": 0}

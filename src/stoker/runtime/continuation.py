@@ -13,7 +13,7 @@ def token_limit(body: Json) -> int | None:
 
 
 def choice_count(body: Json) -> int:
-    return int(body.get("n_cmpl", body.get("n", 1)))
+    return int(body.get("n_cmpl") or body.get("n") or 1)
 
 
 class Continuation:
@@ -41,7 +41,7 @@ class Continuation:
         self.prompt_tokens: int | None = None
 
     def request(self) -> Json:
-        body = self._body | {"timings_per_token": True}
+        body: Json = self._body | {"timings_per_token": True}
         if not self._earlier:
             return body
         if (limit := token_limit(body)) is not None:

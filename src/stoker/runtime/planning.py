@@ -74,12 +74,14 @@ def _survey(
     if vram is None:
         visible = wishes.preset.get("CUDA_VISIBLE_DEVICES", "").strip()
         chosen = {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        devices = fresh_devices(engine, chosen if visible else {})
+        variables = chosen if visible else {}
+        devices = fresh_devices(engine, variables)
+        driven_mib = hardware.nvidia_vram_mib(found.gpus, {**os.environ, **variables})
         cards = cards_of(devices, found.gpus, held)
     else:
         sizes = [size // MIB for size in vram if size >= MIB]
         devices = tuple(Device(f"CUDA{n}", "a GPU", size, size) for n, size in enumerate(sizes))
-        cards = cards_of(devices, (), {})
+        cards, driven_mib = cards_of(devices, (), {}), 0
     machine = Machine(found.cpu.cores, ram or 0, ram or 0, cards)
     if ram is None:
         free = free_ram(found, held.get(RAM, 0))
@@ -95,7 +97,8 @@ def _survey(
         ram_free_mib=machine.ram_free // MIB,
         has_unified_memory=bool(cards) and all(card.shares_ram for card in cards),
         gpus=len(nvidia),
-        vram_mib=sum(device.total_mib for device in nvidia),
+        # Under Vulkan only the driver says which devices are NVIDIA's.
+        vram_mib=sum(device.total_mib for device in nvidia) or (driven_mib if devices else 0),
         devices=devices,
     )
 

@@ -115,7 +115,7 @@ class ResponseWriter(NamedEventWriter):
         stem, has_parts = _KINDS[block.kind][1], block.kind != "call"
         if piece.step == "open":
             item = {**self._item(block), "status": "in_progress"}
-            empty = {"content": []} if has_parts else {}
+            empty: Json = {"content": []} if has_parts else {}
             yield {"type": "response.output_item.added", "item": item | empty}
             if has_parts:
                 yield {"type": "response.content_part.added", "part": self._part(block)}

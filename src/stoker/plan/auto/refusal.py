@@ -46,7 +46,7 @@ def describe_remedies(trials: Trials, trial: Trial) -> str:
 def _small_changes(trials: Trials, trial: Trial) -> Iterator[Remedy]:
     if size := largest_context(trials):
         yield (_option("--ctx-size", size),)
-    remedies = [(option,) for option in _released(trial)]
+    remedies: list[Remedy] = [(option,) for option in _released(trial)]
     if trial.context.key_type == trial.context.value_type == "f16" and _can_quantise(trials, trial):
         remedies.append(_SMALLER_CACHE)
     yield from (remedy for remedy in remedies if trials.at(SMALLEST, *remedy).fits)

@@ -42,7 +42,8 @@ class Weights:
 def group_weights(
     model: ModelFacts, blocks: int, used_blocks: int, overrides: Sequence[Override] = ()
 ) -> Weights:
-    weights = Weights(*([0] * (blocks + 1) for _ in range(3)))
+    zeros = [0] * (blocks + 1)
+    weights = Weights(zeros.copy(), zeros.copy(), zeros.copy())
     for name, size in model.tensors.items():
         block = _BLOCK.match(name)
         index = min(int(block[1]), blocks) if block else blocks
