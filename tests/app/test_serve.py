@@ -72,10 +72,10 @@ def test_mmproj(models):
         assert server.call("/props").json["modalities"]["vision"]
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_stops_its_generation(weights, stream):
+@pytest.mark.parametrize("fields", [{"stream": True}, {}, {"logprobs": True}])
+def test_a_client_that_leaves_stops_its_generation(weights, fields):
     with serving("-m", weights, "-c", 4096) as server:
-        body = json.dumps(ENDLESS | {"stream": stream}).encode()
+        body = json.dumps(ENDLESS | fields).encode()
         head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as client:
             client.sendall(head.encode() + body)

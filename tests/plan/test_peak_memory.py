@@ -21,6 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak 
 LARGER = {
     "360M": ("hf.co/HuggingFaceTB/SmolLM2-360M-Instruct", "Q8_0"),
     "1.7B": ("hf.co/HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_K_M"),
+    "vision-tiled": ("hf.co/HuggingFaceTB/SmolVLM-256M-Instruct", "Q8_0"),
 }
 CONTEXTS = {
     **dict.fromkeys(("chat", "vision", *LARGER), (2048, 4096, 8192)),
@@ -54,7 +55,7 @@ def request_for(name, context):
         return "/v1/embeddings", {"input": text}
     if name == "rerank":
         return "/rerank", {"query": "Where?", "documents": [text]}
-    message = {"role": "user", "content": picture() if name == "vision" else text}
+    message = {"role": "user", "content": picture() if "vision" in name else text}
     return "/v1/chat/completions", {"messages": [message], "max_tokens": 4}
 
 

@@ -160,3 +160,13 @@ def test_an_integrated_gpu_is_left_out_beside_a_card(plan):
     ]
     launch = plan(DENSE_32B, computer(64, *cards_of(devices, gpus, {})))
     assert plan.value(launch, "--device") == "Vulkan1"
+
+
+def test_the_note_on_more_context_says_what_stays_on_the_gpu(plan):
+    machine = computer(64, card(12))
+    model_128k = replace(DENSE_8B, context_length=131072)
+    text = codes(plan(model_128k, machine))["context-below-trained"].text
+    free = int(text.partition("--ctx-size ")[2].split()[0])
+    assert "Up to 131072 fits by moving weights to the CPU" in text
+    assert "partial-offload" not in codes(plan(model_128k, machine, f"-c {free}"))
+    assert "partial-offload" in codes(plan(model_128k, machine, f"-c {free + 256}"))

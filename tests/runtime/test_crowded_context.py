@@ -57,7 +57,7 @@ def test_paused_replies_go_on_where_they_stopped(small):
             160,
         )
         assert reply["timings"]["predicted_n"] == 160
-    assert native.json["tokens_predicted"] == 160
+    assert (native.json["tokens_predicted"], native.json["prompt"]) == (160, COUNT)
 
 
 def test_constrained_replies_survive_a_full_context(small):
@@ -75,6 +75,30 @@ def test_long_prompts_take_turns(small):
     ]
     bodies[2] |= {"logprobs": True}
     assert [reply.status for reply in together(small, *((CHAT, b) for b in bodies))] == [200] * 3
+
+
+def test_each_prompt_of_a_batch_takes_its_own_turn(small):
+    reply = small.call("/v1/completions", LONG | {"prompt": [COUNT] * 3}).json
+    assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
+    assert all(counts_on(choice["text"]) for choice in reply["choices"])
+    assert reply["usage"]["completion_tokens"] == 3 * 160
+
+
+def test_choices_that_would_overfill_the_context_end_with_length(small):
+    reply = small.call(CHAT, LONG | {"messages": user("Hi"), "n": 4}).json
+    assert [choice["finish_reason"] for choice in reply["choices"]] == ["length"] * 4
+    assert 480 < reply["usage"]["total_tokens"] <= 512
+
+
+def test_a_long_whole_reply_keeps_its_logprobs(small):
+    body = {
+        "messages": [*user("Count."), {"role": "assistant", "content": COUNT}],
+        "logprobs": True,
+    }
+    (choice,) = small.call(CHAT, LONG | body | {"max_tokens": 70}).json["choices"]
+    assert (
+        "".join(t["token"] for t in choice["logprobs"]["content"]) == choice["message"]["content"]
+    )
 
 
 def test_short_requests_without_a_limit_run_side_by_side(small):

@@ -124,6 +124,20 @@ def test_a_retired_instance_finishes_its_request_while_new_ones_get_another():
     assert scheduler.leave(1, 3) == [Stop(1)]
 
 
+def test_retiring_during_a_load_serves_those_who_wait_and_then_stops():
+    scheduler = Scheduler(8)
+    scheduler.request(1, demand("a"), 0)
+    assert scheduler.retire(1, 1) == []
+    assert scheduler.loaded(1, 1, 2) == [Grant(1, 1)]
+    assert scheduler.leave(1, 3) == [Stop(1)]
+
+
+def test_an_idle_model_makes_way_for_one_that_has_grown():
+    scheduler = with_idle(demand("a"), demand("b"))
+    assert scheduler.measured(2, {"RAM": 6}, 1) == []
+    assert scheduler.measured(2, {"RAM": 7}, 1) == [Stop(1)]
+
+
 def test_closing_answers_waiters_and_stops_a_load():
     scheduler = Scheduler(8)
     scheduler.request(1, demand("a"), 0)

@@ -110,6 +110,16 @@ def test_a_full_queue_answers_503_with_retry_after(own_chat):
         assert waiting.result().status == 200
 
 
+def test_a_client_that_stops_reading_does_not_hold_the_model(own_chat):
+    body = {"model": "chat", "prompt": "Hi", "n_predict": 100, "ignore_eos": True, "n_probs": 1000}
+    with (
+        serving("-c", 512) as server,
+        server.open("/completion", body | {"stream": True}) as stream,
+    ):
+        wait_until(lambda: not loaded(server)[0]["slots_in_use"], 60)
+        assert b'"stop":true' in stream.read()
+
+
 def test_a_request_in_flight_survives_a_crash(own_chat):
     with serving("-c", 512) as server, ThreadPoolExecutor() as threads:
         ask(server, "chat")

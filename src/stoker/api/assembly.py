@@ -6,19 +6,30 @@ for as long as they also answer others. A stream stops at the next token.
 
 from collections.abc import Iterable
 
-from stoker.runtime.continuation import choice_count
-from stoker.runtime.instance import Json
+from stoker.runtime.instance import CHAT, Json
+from stoker.runtime.request_shape import choice_count, token_limit
 
-# A stream leaves out the ids and probabilities of tokens that add no text.
-_NOT_IN_A_STREAM = ("logprobs", "n_probs", "return_tokens")
-_JOINED = {"content", "reasoning_content", "text", "tool_calls", "arguments"}
+# Up to this limit an unstreamed reply ends soon enough by itself.
+_SHORT_REPLY = 64
+_JOINED = {
+    "content",
+    "reasoning_content",
+    "text",
+    "tool_calls",
+    "arguments",
+    "completion_probabilities",
+}
 
 
 def as_stream(path: str, body: Json) -> Json | None:
     """The request for a stream from which `assemble` makes the same reply, if there is one."""
-    if any(body.get(name) for name in _NOT_IN_A_STREAM):
-        return None
-    if body.get("response_fields") and not path.startswith("/v1/"):
+    if path == CHAT and body.get("logprobs"):
+        # A chat's stream has no probabilities for tokens that add no text, and none with tools.
+        limit = token_limit(body)
+        if body.get("tools") or (limit is not None and limit <= _SHORT_REPLY):
+            return None
+    # A native stream omits the tokens that hold part of a character, and cannot filter its fields.
+    if not path.startswith("/v1/") and (body.get("return_tokens") or body.get("response_fields")):
         return None
     options = {"include_usage": True}
     return body | {"stream": True, "stream_options": options, "return_progress": False}
@@ -68,7 +79,7 @@ def _merge(whole: Json, part: Json) -> None:
     for key, value in part.items():
         if whole.get(key) is None:
             whole[key] = value
-        elif key in ("delta", "function"):
+        elif key in ("delta", "function", "logprobs") and isinstance(value, dict):
             _merge(whole[key], value)
         elif value is not None:
             whole[key] = whole[key] + value if key in _JOINED else value

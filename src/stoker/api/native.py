@@ -7,7 +7,7 @@ from stoker.api.chat import require_generation
 from stoker.api.fields import SAMPLING, Fields, Positive
 from stoker.api.replies import Writer, respond
 from stoker.api.services import Call, json_response, read_json
-from stoker.runtime.continuation import choice_count
+from stoker.runtime.request_shape import slots_needed
 
 _GENERATION_TYPES = {**SAMPLING, "stop": list[str] | str, "n_cmpl": Positive}
 COMPLETION = Fields(_GENERATION_TYPES, required=("prompt",))
@@ -28,7 +28,7 @@ def generation(path: str, fields: Fields) -> Handler:
         body = fields.accept(call)
         if isinstance(body.get("stop"), str):
             body["stop"] = [body["stop"]]
-        async with call.lease(slots=choice_count(body)) as instance:
+        async with call.lease(slots=slots_needed(body)) as instance:
             require_generation(call, instance)
             return await respond(call, instance, path, body, Writer(call.model.name))
 

@@ -10,6 +10,7 @@ from stoker.api.assembly import as_stream, assemble
 from stoker.api.errors import describe
 from stoker.api.services import Call, json_response
 from stoker.errors import StokerError
+from stoker.facts.units import MIB
 from stoker.runtime.generation import generate, generate_whole
 from stoker.runtime.instance import Instance, Json
 from stoker.runtime.sampling import sampling_defaults
@@ -19,6 +20,7 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+_BUFFERED_BYTES = 64 * MIB
 _PING = b":\n\n"
 
 
@@ -75,6 +77,8 @@ async def _stream(
 ) -> web.StreamResponse:
     """The status is sent with the first event, so an early failure is a plain HTTP error."""
     response = web.StreamResponse(headers=_STREAM_HEADERS)
+    if request.transport:  # So that a client that stops reading does not hold the model.
+        request.transport.set_write_buffer_limits(high=_BUFFERED_BYTES)
 
     async def send(data: bytes) -> None:
         await response.prepare(request)

@@ -95,8 +95,10 @@ def _context_lines(launch: LaunchPlan) -> Iterator[str]:
         sharing = f"in {launch.slots} slots of {launch.context // launch.slots:,}"
     yield f"{launch.context:,} tokens {sharing}"
     trained = launch.facts.context_length
+    where = " in RAM and GPU memory together" if len(launch.devices) > 1 else ""
     training = f"; the model was trained on {trained:,}" if trained else ""
-    yield f"{launch.largest_context:,} is the largest that fits{training}"
+    usable = " and that requests can use" if 0 < trained <= launch.largest_context else ""
+    yield f"{launch.largest_context:,} is the largest that fits{where}{usable}{training}"
 
 
 def _choice_lines(options: list[Option], width: int) -> Iterator[str]:

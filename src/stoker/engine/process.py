@@ -71,6 +71,9 @@ class EngineProcess:
     async def wait_for_exit(self) -> None:
         await self._exited.wait()
 
+    def resident_bytes(self) -> int:
+        return self._memory()[0]
+
     def private_bytes(self) -> int:
         resident, mapped = self._memory()
         return resident - mapped
@@ -86,7 +89,7 @@ class EngineProcess:
                 lacks_memory = self.log.shows_lack_of_memory(self._child.process.returncode)
                 raise (OutOfMemoryError if lacks_memory else EngineError)(self.describe_exit())
             if time.monotonic() > deadline:
-                if progress == (progress := (self.log.size(), self._memory()[0])):
+                if progress == (progress := (self.log.size(), self.resident_bytes())):
                     raise EngineError(
                         f"The engine made no progress for {stall_seconds:g} s. Raise "
                         f"STOKER_LOAD_TIMEOUT if it needs longer. Its log is {self.log.path}"

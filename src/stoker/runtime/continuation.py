@@ -1,19 +1,10 @@
 """A streamed reply that can be paused and taken up again, and still reads as one."""
 
 from stoker.runtime.instance import CHAT, Json
+from stoker.runtime.request_shape import choice_count, token_limit, with_token_limit
 
 # With these, the engine's state at a pause is more than the text so far.
 _STATEFUL = ("grammar", "json_schema", "response_format", "echo")
-_LIMITS = ("n_predict", "max_tokens")
-
-
-def token_limit(body: Json) -> int | None:
-    limit = next((body[name] for name in _LIMITS if name in body), None)
-    return limit if isinstance(limit, int) and limit >= 0 else None
-
-
-def choice_count(body: Json) -> int:
-    return int(body.get("n_cmpl") or body.get("n") or 1)
 
 
 class Continuation:
@@ -29,6 +20,7 @@ class Continuation:
         self._is_continuable = _is_continuable(path, body)
         self._held: list[Json] = []
         self._text = {"content": "", "reasoning_content": ""}
+        self._resumed_after = ""
         self._first: Json = {}
         self._sent: Json = {}
         """The engine's timings as of the last chunk sent, for the current attempt."""
@@ -45,7 +37,7 @@ class Continuation:
         if not self._earlier:
             return body
         if (limit := token_limit(body)) is not None:
-            body |= {name: max(limit - self.written, 1) for name in _LIMITS if name in body}
+            body = with_token_limit(body, max(limit - self.written, 1))
         if self._path != CHAT:
             prompt, text = body.get("prompt", ""), self._text["content"]
             return body | {"prompt": prompt + text if isinstance(prompt, str) else [*prompt, text]}
@@ -76,6 +68,7 @@ class Continuation:
         self._held = []
         self._earlier = self._total(self._sent) if self._sent else self._earlier
         self._sent = {}
+        self._resumed_after = self._text["content"]
         self.written = self._earlier.get("predicted_n", 0)
 
     def _count(self, timings: Json | None) -> None:
@@ -120,6 +113,8 @@ class Continuation:
         if "tokens_predicted" in chunk:
             chunk["tokens_predicted"] += earlier
             chunk["tokens_evaluated"] = prompt
+        if isinstance(chunk.get("prompt"), str):
+            chunk["prompt"] = chunk["prompt"].removesuffix(self._resumed_after)
         if usage := chunk.get("usage"):
             written = usage["completion_tokens"] + earlier
             usage |= {

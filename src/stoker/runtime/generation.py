@@ -2,32 +2,30 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator
+from functools import partial
+from typing import Any
 
-from stoker.errors import StokerError
-from stoker.runtime.continuation import Continuation, choice_count, is_last, token_limit
-from stoker.runtime.instance import CHAT, EngineRefusalError, Instance, Json
-from stoker.runtime.pool import Share
+from stoker.runtime.continuation import is_last
+from stoker.runtime.instance import CHAT, Instance, Json
 from stoker.runtime.quirks import without_echo, without_text
-from stoker.runtime.shared_context import PausedError, Seat, SharedContext
-
-Result = TypeVar("Result")
+from stoker.runtime.request_shape import (
+    choice_count,
+    split_prompts,
+    token_limit,
+)
+from stoker.runtime.shared_context import SharedContext
+from stoker.runtime.turns import Send, call_in_turns, read_in_turns
 
 _PING_SECONDS = 15
-_OVERFLOW = "Context size has been exceeded"
-_OVERFLOW_RETRIES = 2
-_PROMPT_FIELDS = ("prompt", "input_prefix", "input_suffix", "input_extra")
 
 
 async def generate_whole(instance: Instance, path: str, body: Json) -> Any:
-    """For the few replies that cannot be streamed. A pause begins such a reply again."""
+    """For the few replies that cannot be streamed."""
     if instance.shared_context is None:
         reply = await instance.call(path, body)
     else:
-        with _seat(instance.shared_context, instance, path, body, is_watched=False) as seat:
-            reply = await _take_turns(seat, lambda: instance.call(path, body), lambda: True)
+        reply = await call_in_turns(instance.shared_context, instance, path, body)
     return without_echo(reply, body) if path == CHAT else reply
 
 
@@ -55,81 +53,42 @@ async def _ping(queue: asyncio.Queue[list[Json] | None]) -> None:
         queue.put_nowait([])
 
 
-async def _read(
-    instance: Instance, path: str, body: Json, send: Callable[[list[Json]], None]
-) -> None:
+async def _read(instance: Instance, path: str, body: Json, send: Send) -> None:
     if instance.shared_context is None:
         async with contextlib.aclosing(instance.stream(path, body)) as batches:
             async for chunks in batches:
                 send(chunks)
+    else:
+        await _read_each_prompt(instance.shared_context, instance, path, body, send)
+
+
+async def _read_each_prompt(
+    context: SharedContext, instance: Instance, path: str, body: Json, send: Send
+) -> None:
+    """The prompts of one request take their turns as if they were requests of their own."""
+    bodies, choices = split_prompts(body), choice_count(body)
+    if len(bodies) == 1:
+        await read_in_turns(context, instance, path, bodies[0], send)
         return
-    reply = Continuation(path, body)
+    waiting = iter(enumerate(bodies))
+    identity: Json = {}
 
-    async def attempt() -> None:
-        async with contextlib.aclosing(instance.stream(path, reply.request())) as batches:
-            async for chunks in batches:
-                if ready := reply.receive(chunks, seat.may_be_paused):
-                    send(ready)
-                if reply.is_finishing:
-                    seat.finish_turn()
-                seat.report(reply.prompt_tokens, reply.written)
-        if rest := reply.flush():
-            send(rest)
+    def send_as_one(number: int, chunks: list[Json]) -> None:
+        for chunk in chunks:
+            chunk |= {k: identity.setdefault(k, chunk[k]) for k in ("id", "created") if k in chunk}
+            for part in chunk.get("choices", [chunk]):
+                part["index"] = number * choices + part.get("index", 0)
+        send(chunks)
 
-    def pause() -> bool:
-        reply.pause()
-        seat.report(reply.prompt_tokens, reply.written)
-        return reply.can_continue
+    async def work() -> None:
+        for number, each in waiting:
+            await read_in_turns(context, instance, path, each, partial(send_as_one, number))
 
-    with _seat(instance.shared_context, instance, path, body, is_watched=True) as seat:
-        await _take_turns(seat, attempt, pause)
-
-
-async def _take_turns(
-    seat: Seat, attempt: Callable[[], Awaitable[Result]], pause: Callable[[], bool]
-) -> Result:
-    """`pause` readies the next attempt, and says whether there can be one."""
-    overflows = 0
-    while True:
-        try:
-            async with seat.turn():
-                return await attempt()
-        except PausedError:
-            if not pause():
-                raise StokerError(
-                    "The reply was interrupted for lack of context. Try again."
-                ) from None
-        except EngineRefusalError as error:
-            # Some size was underestimated, as older engines do with images.
-            overflows += 1
-            if _OVERFLOW not in str(error) or overflows > _OVERFLOW_RETRIES or not pause():
-                raise
-            seat.run_alone()
-
-
-def _seat(
-    context: SharedContext, instance: Instance, path: str, body: Json, is_watched: bool
-) -> AbstractContextManager[Seat]:
-    share = Share(limit=token_limit(body), choices=choice_count(body), is_watched=is_watched)
-    return context.seat(share, lambda: _count_prompt(instance, path, body))
-
-
-async def _count_prompt(instance: Instance, path: str, body: Json) -> int:
-    """0 for a request that the engine will refuse, so that it need not wait to hear so."""
+    workers = [
+        asyncio.create_task(work()) for _ in range(max(instance.abilities.slots // choices, 1))
+    ]
     try:
-        if path != CHAT:
-            return await instance.count_tokens(list(_pieces([body.get(f) for f in _PROMPT_FIELDS])))
-        tokens = await instance.count_chat_tokens(body)
-    except StokerError:
-        return 0
-    return tokens if tokens < instance.abilities.context else 0
-
-
-def _pieces(prompt: object) -> Iterator[str | int]:
-    if isinstance(prompt, dict):
-        prompt = prompt.get("text", prompt.get("prompt_string"))
-    if isinstance(prompt, list):
-        for part in prompt:
-            yield from _pieces(part)
-    elif isinstance(prompt, str | int):
-        yield prompt
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()

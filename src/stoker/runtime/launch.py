@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stoker.facts.launch import LaunchPlan, Option
+from stoker.facts.memory import RAM
 from stoker.facts.model import Model
 from stoker.runtime.sampling import launch_settings
 
@@ -31,6 +32,10 @@ class Launch:
         """Never above the capacity: the user may have forced a model that does not fit."""
         devices = self.planned.devices
         return {"models": 1} | {d.name: min(d.use.total, d.capacity) for d in devices}
+
+    def needs_when_holding(self, resident_bytes: int) -> Mapping[str, int]:
+        ram = min(max(self.needs[RAM], resident_bytes), self.capacity[RAM])
+        return {**self.needs, RAM: ram}
 
     @property
     def capacity(self) -> Mapping[str, int]:

@@ -16,6 +16,8 @@ from stoker.runtime.resident import Resident
 from stoker.runtime.scheduler import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
 from stoker.runtime.status import describe
 
+_UPKEEP_SECONDS = 1
+
 
 @dataclass(frozen=True)
 class _Caller:
@@ -35,6 +37,7 @@ class Runtime:
         self._lives: dict[int, asyncio.Task[None]] = {}
         self._preparing: dict[str, asyncio.Future[Launch]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._upkeep: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
     async def lease(self, model: Model, slots: int = 1) -> AsyncIterator[Instance]:
@@ -42,7 +45,8 @@ class Runtime:
         with self._ticket(await self._prepare(model), slots) as answer:
             instance = await answer
             yield instance
-            instance.process.log.trim()
+        if self._upkeep is None:
+            self._upkeep = self._loop.call_later(_UPKEEP_SECONDS, self._keep_up)
 
     async def preload(self, model: Model) -> None:
         """Returns as soon as the engine's process exists."""
@@ -135,6 +139,15 @@ class Runtime:
                 case Refuse(ticket, error) if not self._callers[ticket].answer.done():
                     self._callers[ticket].answer.set_exception(error)
         self._arm_timer()
+
+    def _keep_up(self) -> None:
+        """Soon after requests, never on an idle server: engines' logs and memory grow with use."""
+        self._upkeep = None
+        for number, resident in list(self._residents.items()):
+            if instance := resident.instance:
+                instance.process.log.trim()
+                needs = resident.launch.needs_when_holding(instance.process.resident_bytes())
+                self._apply(self._scheduler.measured(number, needs, self._loop.time()))
 
     def _arm_timer(self) -> None:
         if self._timer:

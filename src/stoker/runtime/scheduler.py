@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from stoker.errors import StokerError, UnavailableError
@@ -86,8 +86,8 @@ class _Instance:
     """Slots held, by ticket."""
     granted_at: float = 0.0
     idle_since: float = 0.0
-    is_retired: bool = False
-    """It takes no more requests, and stops when its last one ends."""
+    last_tickets: frozenset[int] | None = None
+    """Once it is retired: the waiters that it still serves before it stops."""
 
     @property
     def is_idle(self) -> bool:
@@ -95,7 +95,7 @@ class _Instance:
 
     @property
     def expires_at(self) -> float:
-        keep_alive = 0 if self.is_retired else self.demand.keep_alive
+        keep_alive = self.demand.keep_alive if self.last_tickets is None else 0
         return self.idle_since + keep_alive if self.is_idle else math.inf
 
 
@@ -158,8 +158,20 @@ class Scheduler:
 
     def retire(self, number: int, now: float) -> list[Effect]:
         if instance := self._instances.get(number):
-            instance.is_retired = True
+            instance.last_tickets = frozenset(self._queue)
         return self.tick(now)
+
+    def measured(self, number: int, needs: Resources, now: float) -> list[Effect]:
+        """An instance holds more than was planned, as its prompt cache fills. Others make way."""
+        instance = self._instances.get(number)
+        if instance is None or instance.state != "ready":
+            return []
+        instance.demand = replace(instance.demand, needs=needs)
+        others = [other for other in self._instances.values() if other is not instance]
+        victims = _choose_victims(
+            _shortfall(instance.demand, [o.demand.needs for o in others]), others
+        )
+        return [_stop(victim) for victim in victims if victim.is_idle] + self.tick(now)
 
     def crashed(self, number: int, now: float) -> list[Effect]:
         """It takes no more requests, but holds its memory until `ended`."""
@@ -187,7 +199,7 @@ class Scheduler:
     def tick(self, now: float) -> list[Effect]:
         claims = _Pass()
         for ticket, waiter in list(self._queue.items()):
-            instance = self._serving(waiter.demand.key)
+            instance = self._serving(waiter.demand.key, ticket)
             if instance:
                 self._try_to_grant(ticket, instance, claims, now)
             elif waiter.demand.key not in claims.reserved:
@@ -200,9 +212,12 @@ class Scheduler:
             del self._queue[ticket]
         return [Refuse(ticket, error) for ticket in tickets]
 
-    def _serving(self, key: str) -> _Instance | None:
-        live = (i for i in self._instances.values() if i.state != "stopping" and not i.is_retired)
-        return next((instance for instance in live if instance.demand.key == key), None)
+    def _serving(self, key: str, ticket: int) -> _Instance | None:
+        for instance in self._instances.values():
+            is_open = instance.last_tickets is None or ticket in instance.last_tickets
+            if instance.demand.key == key and instance.state != "stopping" and is_open:
+                return instance
+        return None
 
     def _try_to_grant(self, ticket: int, instance: _Instance, claims: _Pass, now: float) -> None:
         if instance in claims.draining:

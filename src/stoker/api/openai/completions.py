@@ -7,6 +7,7 @@ from stoker.api.fields import SAMPLING, Count, Fields, Unsupported
 from stoker.api.replies import Writer, respond
 from stoker.api.services import Call
 from stoker.runtime.instance import Json
+from stoker.runtime.request_shape import slots_needed
 
 _FIELDS = Fields(
     required=("prompt",),
@@ -62,6 +63,6 @@ async def complete(request: web.Request) -> web.StreamResponse:
     body = _FIELDS.accept(call)
     if (alternatives := body.pop("logprobs", False)) is not False:
         body.setdefault("n_probs", max(int(alternatives), 1))
-    async with call.lease(slots=body.get("n", 1)) as instance:
+    async with call.lease(slots=slots_needed(body)) as instance:
         require_generation(call, instance)
         return await respond(call, instance, "/v1/completions", body, _CompletionWriter(call))

@@ -60,16 +60,24 @@ def choose_context(trials: Trials, most: int) -> Trial:
     return trials.at(size or sizes[0])
 
 
-def largest_context(trials: Trials, *flags: Option) -> int:
-    """The largest --ctx-size that fits and that the slots can use; 0 if none fits."""
+def largest_context(trials: Trials, *flags: Option, placed_as: Trial | None = None) -> int:
+    """The largest --ctx-size that fits and that the slots can use; 0 if none fits.
+
+    With `placed_as`, it must also leave as much of the model on the GPUs as that trial does.
+    """
     trained = min(trials.facts.header.context_length or _LARGEST, _LARGEST)
     most = min(trained * trials.at(SMALLEST, *flags).context.streams, 2**31 - 1)
     sizes = range(CELL_PADDING, most + CELL_PADDING, CELL_PADDING)
 
     def fits(size: int) -> bool:
-        return trials.at(SMALLEST, *flags, Option("--ctx-size", (str(min(size, most)),))).fits
+        trial = trials.at(SMALLEST, *flags, Option("--ctx-size", (str(min(size, most)),)))
+        return trial.fits and (placed_as is None or _on_gpus(trial) >= _on_gpus(placed_as))
 
     return min(_last(sizes, fits), most)
+
+
+def _on_gpus(trial: Trial) -> int:
+    return sum(trial.uses[card].weights for card in trial.placement.gpus)
 
 
 def _last(sizes: Sequence[int], holds: Callable[[int], bool]) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stoker.facts.memory import RAM
 from stoker.facts.reports import Note
 from stoker.facts.units import format_bytes
+from stoker.plan.auto.context import largest_context
 from stoker.plan.auto.trials import Trial, Trials
 from stoker.plan.memory.architectures import KNOWN
 
@@ -19,11 +20,7 @@ def explain(trials: Trials, trial: Trial, largest: int) -> Iterator[Note]:
         yield Note("unknown-architecture", text, "warning")
     tokens = trial.context.cells
     if trial.choices.is_open("--ctx-size") and tokens < model.context_length:
-        more = (
-            f"--ctx-size {largest} also fits"
-            if largest > trial.context.tokens
-            else "More would need more free memory, or a quantised cache (-ctk q8_0 -ctv q8_0)"
-        )
+        more = _more_context(trials, trial, largest)
         text = f"A request may use {tokens} of the model's {model.context_length} tokens. {more}."
         yield Note("context-below-trained", text)
     if trial.choices.get("--rpc"):
@@ -33,6 +30,16 @@ def explain(trials: Trials, trial: Trial, largest: int) -> Iterator[Note]:
         yield Note("placed-by-engine", text)
     elif trials.facts.machine.cards:
         yield from _offload(trial)
+
+
+def _more_context(trials: Trials, trial: Trial, largest: int) -> str:
+    if largest <= trial.context.tokens:
+        return "More would need more free memory, or a quantised cache (-ctk q8_0 -ctv q8_0)"
+    free = largest_context(trials, placed_as=trial) if trial.placement.gpus else largest
+    if free >= largest:
+        return f"--ctx-size {largest} also fits"
+    slower = f"Up to {largest} fits by moving weights to the CPU, which is slower"
+    return f"--ctx-size {free} also fits. {slower}" if free > trial.context.tokens else slower
 
 
 def _offload(trial: Trial) -> Iterator[Note]:

@@ -53,4 +53,11 @@ def projector_size(projector: ModelFacts) -> int:
         + positions * model.number(f"{kind}.embedding_length") * 3
         for kind, positions in (("vision", patches), ("audio", _AUDIO_FRAMES))
     )
-    return sum(projector.tensors.values()) + _FLOAT * sum(working)
+    return sum(projector.tensors.values()) + _FLOAT * sum(working) + _tiles(model)
+
+
+def _tiles(model: Hparams) -> int:
+    """Some models enlarge every picture and cut it up. All tiles are held at once, in floats,
+    beside the byte copies from resizing and cutting."""
+    whole, tile = model.number("vision.preproc_image_size"), model.number("vision.image_size")
+    return 3 * (whole**2 + tile**2) * (_FLOAT + 3) if whole > tile else 0
