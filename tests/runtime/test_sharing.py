@@ -83,6 +83,13 @@ def test_ps_and_stop(models_home):
         assert "not found" in stoker("stop", "other", env=env, status=1).stderr
 
 
+def test_ps_shows_the_buffers_that_the_engine_reports(models_home):
+    with serving("-m", "vision", "-c", 512, "-lv", 4, env={"STOKER_HOME": models_home}) as server:
+        (status,) = loaded(server)
+        assert (list(status["weights"]), status["gpu_layers"]) == (["RAM"], 0)
+        assert status["memory"]["RAM"] - status["weights"]["RAM"] > 180 * 2**20, "the projector"
+
+
 def test_ps_without_a_server():
     assert "stoker serve" in stoker("ps", status=1).stderr
 

@@ -1,5 +1,6 @@
 """Carries a generation from the engine to the client, whole or as server-sent events."""
 
+import asyncio
 import contextlib
 from collections.abc import Iterable
 
@@ -21,6 +22,7 @@ _STREAM_HEADERS = {
     "X-Accel-Buffering": "no",
 }
 _BUFFERED_BYTES = 64 * MIB
+_PING_SECONDS = 30
 _PING = b":\n\n"
 
 
@@ -62,9 +64,13 @@ async def respond(
     if body.get("stream"):
         return await _stream(call.request, instance, path, body, writer)
     if streamed := as_stream(path, body):
-        reply = assemble(
-            [c async for batch in generate(instance, path, streamed) for c in batch], body
-        )
+        chunks: list[Json] = []
+
+        async def collect(more: list[Json]) -> None:
+            chunks.extend(more)
+
+        await generate(instance, path, streamed, collect)
+        reply = assemble(chunks, body)
     else:
         reply = await generate_whole(instance, path, body)
     if isinstance(reply, list):
@@ -80,21 +86,31 @@ async def _stream(
     if request.transport:  # So that a client that stops reading does not hold the model.
         request.transport.set_write_buffer_limits(high=_BUFFERED_BYTES)
 
-    async def send(data: bytes) -> None:
+    async def write(data: bytes) -> None:
         await response.prepare(request)
         await response.write(data)
 
     def framed(events: Iterable[Json]) -> bytes:
         return b"".join(map(writer.frame, events))
 
+    async def send(chunks: list[Json]) -> None:
+        await write(framed(event for chunk in chunks for event in writer.events(chunk)))
+
+    async def ping() -> None:
+        """Some clients give up on a silent stream, as one is during a long prefill or a pause."""
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(_PING_SECONDS)
+                await write(_PING)
+
+    pinger = asyncio.create_task(ping())
     try:
-        async with contextlib.aclosing(generate(instance, path, body)) as batches:
-            async for chunks in batches:
-                events = (event for chunk in chunks for event in writer.events(chunk))
-                await send(framed(events) if chunks else _PING)
-        await send(framed(writer.last_events()) + writer.terminator)
+        await generate(instance, path, body, send)
+        await write(framed(writer.last_events()) + writer.terminator)
     except StokerError as error:
         if not response.prepared:
             raise
-        await send(framed(writer.failure(error)))
+        await write(framed(writer.failure(error)))
+    finally:
+        pinger.cancel()
     return response

@@ -34,12 +34,11 @@ def _row(status: ModelStatus) -> tuple[str, ...]:
 
 def _processor(status: ModelStatus) -> str:
     """Ollama's wording, by the share of the weights."""
-    total = sum(status.weights.values())
-    if not total:
+    if not status.memory:
         return _UNKNOWN
     if not status.gpu_layers:
         return "100% CPU"
-    on_cpu = round(100 * status.weights.get(RAM, 0) / total)
+    on_cpu = round(100 * status.weights.get(RAM, 0) / sum(status.weights.values()))
     shares = f"{on_cpu}%/{100 - on_cpu}% CPU/GPU" if on_cpu else "100% GPU"
     return f"{shares}, {status.gpu_layers}/{status.layers} layers"
 

@@ -12,7 +12,7 @@ class ModelStatus:
     id: str
     state: Literal["loading", "loaded", "stopping"]
     memory: dict[str, int] = field(default_factory=dict)
-    """Bytes of the engine's buffers, by device."""
+    """Bytes of the engine's buffers by device; for an engine with no GPU, its resident memory."""
     weights: dict[str, int] = field(default_factory=dict)
     gpu_layers: int = 0
     layers: int = 0

@@ -25,7 +25,7 @@ class Resident:
         """Set once it has loaded."""
         self.is_retired = False
         self.stop = asyncio.Event()
-        self._launcher = launcher
+        self.launcher = launcher
 
     @property
     def takes_requests(self) -> bool:
@@ -51,14 +51,14 @@ class Resident:
     async def _smaller(self, error: OutOfMemoryError) -> Launch:
         log.warning("%s ran out of memory. %s", self.launch.model.name, error)
         try:
-            return await asyncio.to_thread(self._launcher.shrink, self.launch)
+            return await asyncio.to_thread(self.launcher.shrink, self.launch)
         except StokerError:
             raise error from None
 
     async def _run(
         self, launch: Launch, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
     ) -> None:
-        instance = self._launcher.start(launch)
+        instance = self.launcher.start(launch)
 
         async def serve() -> None:
             await self._load(instance)
@@ -84,7 +84,7 @@ class Resident:
     async def _load(self, instance: Instance) -> None:
         name, began = instance.launch.model.name, time.monotonic()
         log.info("Loading %s (log: %s)", name, instance.process.log.path)
-        await instance.wait_until_ready(self._launcher.settings.load_timeout)
+        await instance.wait_until_ready(self.launcher.settings.load_timeout)
         self.instance = instance
         elapsed, context = time.monotonic() - began, instance.abilities.context
         log.info("Loaded %s in %.1f s, with a context of %d", name, elapsed, context)

@@ -146,6 +146,7 @@ class Runtime:
         for number, resident in list(self._residents.items()):
             if instance := resident.instance:
                 instance.process.log.trim()
+            if instance and len(self._residents) > 1:
                 needs = resident.launch.needs_when_holding(instance.process.resident_bytes())
                 self._apply(self._scheduler.measured(number, needs, self._loop.time()))
 

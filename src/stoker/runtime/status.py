@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from stoker.facts.memory import RAM
 from stoker.facts.status import ModelStatus
 from stoker.runtime.resident import Resident
 from stoker.runtime.scheduler import Usage
@@ -20,9 +21,12 @@ def describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
     )
     if instance is None:
         return status
+    has_no_gpu = not (resident.launcher.engine.devices or instance.placement.buffers)
     return replace(
         status,
-        memory=instance.placement.buffers,
+        memory={RAM: instance.process.resident_bytes()}
+        if has_no_gpu
+        else instance.placement.buffers,
         weights=instance.placement.weights,
         gpu_layers=instance.placement.gpu_layers,
         layers=instance.placement.layers,

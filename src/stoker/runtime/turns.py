@@ -17,7 +17,7 @@ from stoker.runtime.request_shape import (
 from stoker.runtime.shared_context import PausedError, Seat, SharedContext
 
 Result = TypeVar("Result")
-Send = Callable[[list[Json]], None]
+Send = Callable[[list[Json]], Awaitable[None]]
 
 _OVERFLOW = "Context size has been exceeded"
 _OVERFLOW_RETRIES = 2
@@ -41,12 +41,12 @@ async def read_in_turns(
         async with contextlib.aclosing(instance.stream(path, reply.request())) as batches:
             async for chunks in batches:
                 if ready := reply.receive(chunks, seat.may_be_paused):
-                    send(ready)
+                    await send(ready)
                 if reply.is_finishing:
                     seat.finish_turn()
                 seat.report(reply.prompt_tokens, reply.written)
         if rest := reply.flush():
-            send(rest)
+            await send(rest)
 
     def pause() -> bool:
         reply.pause()

@@ -34,7 +34,9 @@ def choose_basics(choices: Choices, facts: LaunchFacts) -> Choices:
         choices = choices.put(
             Option("--alias", (facts.model.name,), "stoker", "its name in /props")
         )
-    verbosity = choices.flags.get("--log-verbosity")
+    # Without a GPU there is one place to go, and the extra lines take 1 ms from each first token.
+    has_devices = facts.machine.cards or choices.get("--rpc")
+    verbosity = choices.flags.get("--log-verbosity") if has_devices else None
     if verbosity and _TRACE_LEVEL.search(verbosity.description) and not choices.get("--verbose"):
         choices = choices.choose("--log-verbosity", 4, "so the log says where the model went")
     return choices
