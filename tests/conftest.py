@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.models", "tests.support.engines"]
+pytest_plugins = ["tests.support.models", "tests.support.engines", "tests.support.ollama"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +18,7 @@ def _no_inherited_settings(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("STOKER_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("no-ollama")))
         # Nothing can listen on port 0, so no test finds a server that it did not start.
         patch.setenv("STOKER_HOST", "127.0.0.1:0")
         # Engine threads that spin while they wait are a hundred times slower on a busy machine.

@@ -18,6 +18,7 @@ Value = TypeVar("Value")
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 11434
 _SCHEME_PORTS = {"http": 80, "https": 443}
+_OLLAMA_SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)(ms|s|m|h)"
 
@@ -136,6 +137,7 @@ MAX_QUEUE = Variable(_shared_with_ollama("MAX_QUEUE"), 512, _parse_count, _A_COU
 NO_HISTORY = Variable(
     _shared_with_ollama("NOHISTORY"), False, lambda text: text.lower() not in ("0", "false"), "1"
 )
+OLLAMA_MODELS = Variable[Path | None](("OLLAMA_MODELS",), None, _parse_folder, "a folder")
 ORIGINS = Variable[tuple[str, ...]](_shared_with_ollama("ORIGINS"), (), _parse_list, "origins")
 
 
@@ -148,14 +150,22 @@ class Paths:
     logs: Path
     hub_cache: Path
     """Hugging Face's own cache: read, never written."""
+    ollama_stores: tuple[Path, ...] = ()
+    """Where Ollama may keep its models, the likeliest first: read, never written."""
 
 
 def _paths(environ: Mapping[str, str]) -> Paths:
-    hub_cache = _hub_cache(environ)
+    foreign = _hub_cache(environ), _ollama_stores(environ)
     if home := HOME.read(environ):
-        return Paths(home, home / "cache", home / "logs", hub_cache)
+        return Paths(home, home / "cache", home / "logs", *foreign)
     folders = platformdirs.PlatformDirs("stoker", appauthor=False)
-    return Paths(folders.user_data_path, folders.user_cache_path, folders.user_log_path, hub_cache)
+    return Paths(folders.user_data_path, folders.user_cache_path, folders.user_log_path, *foreign)
+
+
+def _ollama_stores(environ: Mapping[str, str]) -> tuple[Path, ...]:
+    if chosen := OLLAMA_MODELS.read(environ):
+        return (chosen,)
+    return Path.home() / ".ollama/models", *map(Path, _OLLAMA_SERVICE_STORES)
 
 
 def _hub_cache(environ: Mapping[str, str]) -> Path:

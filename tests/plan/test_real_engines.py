@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -12,8 +11,8 @@ from stoker.errors import InputError
 from stoker.plan.arguments import render
 from stoker.settings import load_settings
 from tests.support.commands import stoker
+from tests.support.conda import conda_program
 from tests.support.golden import golden, needs_golden
-from tests.support.models import TEST_CACHE
 from tests.support.planning import DENSE_8B, Planner, computer
 from tests.support.server import serving
 
@@ -23,13 +22,7 @@ SECRET = "xylophone quokka"
 @pytest.fixture(scope="session")
 def older_engine():
     """conda-forge's build 9222, which has neither --load-mode nor a trace level."""
-    prefix = TEST_CACHE / "llama.cpp-9222"
-    if not (prefix / "bin/llama-server").exists():
-        if not shutil.which("micromamba"):
-            pytest.skip("micromamba is not on PATH, so conda-forge's llama.cpp cannot be installed")
-        command = ["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge"]
-        subprocess.run([*command, "llama.cpp=9222=cpu*"], check=True, capture_output=True)
-    return prefix / "bin/llama-server"
+    return conda_program("llama-server", "llama.cpp", "9222")
 
 
 @pytest.fixture(

@@ -32,6 +32,10 @@ class Reply:
         return self.json["error"]["message"]
 
     @property
+    def lines(self):
+        return [json.loads(line) for line in self.text.splitlines() if line.strip()]
+
+    @property
     def events(self):
         data = (line[6:] for line in self.text.splitlines() if line.startswith("data: "))
         return [json.loads(payload) for payload in data if payload != "[DONE]"]

@@ -3,6 +3,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from stoker.facts.instructions import Instructions
+
 ModelKind = Literal["generation", "embedding", "rerank"]
 Scalar = str | int | float | bool
 
@@ -15,13 +17,25 @@ class Model:
     weights: tuple[Path, ...]
     """Every shard in order, named as the engine expects; it is given the first."""
     projector: Path | None
-    origin: Literal["store", "hf-cache", "file"]
+    origin: Literal["store", "ollama", "hf-cache", "file"]
     identity: str
     """Equal for equal files: a content digest where one is known, else of paths, sizes, times."""
     size: int
     modified_at: float
     settings: Mapping[str, str] = field(default_factory=dict, hash=False)
     """A stored model's own preset keys."""
+    instructions: Instructions = field(default_factory=Instructions, hash=False)
+    adapters: tuple[Path, ...] = ()
+    draft: Path | None = None
+    manifest_digest: str = ""
+    """The SHA-256 of its manifest in a registry's form, where it has one."""
+    parent: str = ""
+    """The model that it was created from."""
+
+    @property
+    def id(self) -> str:
+        """What listings show. Unlike `identity`, it covers the instructions."""
+        return self.manifest_digest or self.identity
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ class Progress:
     completed: int = 0
     total: int | None = None
     unit: Literal["bytes", "steps"] = "bytes"
+    digest: str = ""
+    """`sha256:HEX` of the blob that is on its way, where that is known."""
 
 
 OnProgress = Callable[[Progress], None]
