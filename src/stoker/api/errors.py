@@ -14,6 +14,8 @@ from stoker.runtime.instance import EngineRefusalError, Json
 log = logging.getLogger("stoker")
 
 MAX_BODY_BYTES = 100 * MIB
+PREFIX = web.AppKey("prefix", str)
+"""What --api-prefix puts before every route."""
 _STATUSES = {InputError: 400, NotFoundError: 404, UnavailableError: 503, DoesNotFitError: 507}
 # By status: llama-server's error type, then Anthropic's.
 _TYPES = {
@@ -46,6 +48,10 @@ class ApiError(StokerError):
 
 def refuse(field: str, reason: str) -> ApiError:
     return ApiError(400, f"`{field}` {reason}", param=field)
+
+
+def speaks_ollama(request: web.Request) -> bool:
+    return request.path.startswith(request.app[PREFIX] + "/api/")
 
 
 def describe(error: StokerError) -> Json:
@@ -97,8 +103,11 @@ def _explain(request: web.Request, error: web.HTTPError) -> str:
 
 def _respond(request: web.Request, error: StokerError) -> web.Response:
     described = describe(error)
-    is_anthropic = "/v1/messages" in request.path
-    body = describe_for_anthropic(error) if is_anthropic else {"error": described}
+    body: Json = {"error": described}
+    if speaks_ollama(request):
+        body = {"error": str(error)}
+    elif "/v1/messages" in request.path:
+        body = describe_for_anthropic(error)
     response = json_response(body, described["code"])
     if response.status == 503:
         response.headers["Retry-After"] = "1"

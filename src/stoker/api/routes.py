@@ -6,7 +6,7 @@ from aiohttp.typedefs import Handler
 from stoker import __version__
 from stoker.api import anthropic, native, responses, state, vectors
 from stoker.api.access import ACCESS, PUBLIC_ROUTE, Access, add_cors_headers, guard
-from stoker.api.errors import MAX_BODY_BYTES, render_errors
+from stoker.api.errors import MAX_BODY_BYTES, PREFIX, render_errors
 from stoker.api.fields import add_ignored_header
 from stoker.api.openai import audio, chat, completions
 from stoker.api.services import SERVICES, Services
@@ -59,7 +59,7 @@ def build_api(services: Services, access: Access, prefix: str = "") -> web.Appli
         middlewares=[render_errors, state.refuse_while_starting, guard, _retry_after_crash],
         client_max_size=MAX_BODY_BYTES,
     )
-    app[SERVICES], app[ACCESS] = services, access
+    app[SERVICES], app[ACCESS], app[PREFIX] = services, access, prefix
     app.on_response_prepare.extend([_add_server_header, add_cors_headers, add_ignored_header])
     for paths, handler in _PUBLIC.items():
         for path in paths:
