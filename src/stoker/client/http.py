@@ -1,4 +1,4 @@
-"""Requests to a server that speaks llama-server's OpenAI dialect."""
+"""Requests to a model server: what all of them share, and llama-server's OpenAI dialect."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -11,11 +11,14 @@ import msgspec
 
 from stoker.client.wire import (
     EventSplitter,
+    LineSplitter,
+    Report,
     ServerError,
     Timings,
     Usage,
     parse_chunk,
     parse_refusal,
+    raise_reported,
 )
 from stoker.errors import InputError, StokerError
 from stoker.facts.endpoint import Endpoint
@@ -109,31 +112,31 @@ class Client:
             return None
 
     async def models(self) -> list[ServedModel]:
-        return (await self._fetch(_Models, "/v1/models")).data or []
+        return (await self.fetch(_Models, "/v1/models")).data or []
 
     async def load(self, model: str) -> set[str]:
         """Waits until the model is loaded, and gives what it takes besides text: `vision`."""
-        props = await self._fetch(_Props, "/props", query={"model": model})
+        props = await self.fetch(_Props, "/props", query={"model": model})
         return {medium for medium, is_taken in props.modalities.items() if is_taken}
 
     async def notes(self, model: str) -> list[Note]:
-        return (await self._fetch(_Notes, "/stoker/notes", query={"model": model})).notes
+        return (await self.fetch(_Notes, "/stoker/notes", query={"model": model})).notes
 
     async def statuses(self) -> list[ModelStatus]:
-        return (await self._fetch(_Statuses, "/stoker/ps")).models
+        return (await self.fetch(_Statuses, "/stoker/ps")).models
 
     async def unload(self, model: str) -> None:
-        await self._fetch(dict, "/stoker/stop", {"model": model})
+        await self.fetch(dict, "/stoker/stop", {"model": model})
 
     async def embed(self, model: str, text: str) -> list[float]:
-        vectors = await self._fetch(_Vectors, "/v1/embeddings", {"model": model, "input": text})
+        vectors = await self.fetch(_Vectors, "/v1/embeddings", {"model": model, "input": text})
         return vectors.data[0].embedding
 
     async def chat(self, request: Mapping[str, object], on_text: OnText) -> Ending:
         """Streams one reply. Cancelling closes the connection, which stops the generation."""
         body = {**request, "stream": True, "stream_options": {"include_usage": True}}
         reason, usage, timings = None, None, None
-        async with self._request("/v1/chat/completions", body) as response:
+        async with self.request("/v1/chat/completions", body) as response:
             events = EventSplitter()
             async for received in response.content.iter_any():
                 for data in events.feed(received):
@@ -147,28 +150,43 @@ class Client:
                             on_text(thinking, True)
                         if choice.delta.content:
                             on_text(choice.delta.content, False)
-        raise self._cut_short()
+        raise self.cut_short()
 
     def _ending(self, reason: str | None, usage: Usage | None, timings: Timings | None) -> Ending:
         if reason is None:
-            raise self._cut_short()
+            raise self.cut_short()
         return Ending(reason, usage, timings)
 
-    def _cut_short(self) -> ServerError:
+    def cut_short(self) -> ServerError:
         return ServerError(
             f"The reply from {self.url} broke off before its end. "
             "See the server's log, and try again."
         )
 
-    async def _fetch(
+    async def fetch(
         self,
         kind: type[Body],
         path: str,
         body: object = None,
         query: Mapping[str, str] | None = None,
     ) -> Body:
-        async with self._request(path, body, query) as response:
-            data = await response.read()
+        async with self.request(path, body, query) as response:
+            return self.decoded(kind, await response.read(), path)
+
+    async def lines(
+        self, kind: type[Body], response: aiohttp.ClientResponse
+    ) -> AsyncIterator[Body]:
+        """The objects of an NDJSON stream as they arrive. A line with `error` is raised."""
+        splitter = LineSplitter()
+        while True:
+            received = await response.content.readany()
+            for line in splitter.feed(received or b"\n"):
+                raise_reported(self.decoded(Report, line, response.url.path))
+                yield self.decoded(kind, line, response.url.path)
+            if not received:
+                return
+
+    def decoded(self, kind: type[Body], data: bytes, path: str) -> Body:
         try:
             return msgspec.json.decode(data, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -178,23 +196,31 @@ class Client:
             ) from error
 
     @asynccontextmanager
-    async def _request(
-        self, path: str, body: object, query: Mapping[str, str] | None = None
+    async def request(
+        self,
+        path: str,
+        body: object = None,
+        query: Mapping[str, str] | None = None,
+        *,
+        method: str | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A response of success. `body` is sent as JSON, unless it is a payload already."""
+        if not (body is None or isinstance(body, aiohttp.Payload)):
+            body = aiohttp.BytesPayload(msgspec.json.encode(body))
         try:
             async with self._session.request(
-                "GET" if body is None else "POST",
+                method or ("GET" if body is None else "POST"),
                 self.url + path,
                 params=query,
-                data=None if body is None else aiohttp.BytesPayload(msgspec.json.encode(body)),
+                data=body,
                 headers=self._headers,
                 allow_redirects=False,
             ) as response:
-                if response.status != HTTPStatus.OK:
+                if response.status not in (HTTPStatus.OK, HTTPStatus.CREATED):
                     raise parse_refusal(response.status, await _start_of(response))
                 yield response
         except aiohttp.ClientPayloadError as error:
-            raise self._cut_short() from error
+            raise self.cut_short() from error
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerError(
                 f"No answer from {self.url} ({error or 'timed out'}). "

@@ -1,4 +1,4 @@
-"""What a server sends on the OpenAI chat route: server-sent events, chunks and errors."""
+"""What a server sends: server-sent events, lines of JSON, OpenAI's chat chunks, and errors."""
 
 from collections.abc import Iterator
 
@@ -64,11 +64,14 @@ class Fault(msgspec.Struct):
     n_ctx: int = 0
 
 
-class Chunk(msgspec.Struct):
+class Report(msgspec.Struct):
+    error: Fault | str | None = None
+
+
+class Chunk(Report):
     choices: list[Choice] | None = None
     usage: Usage | None = None
     timings: Timings | None = None
-    error: Fault | str | None = None
 
 
 class EventSplitter:
@@ -89,11 +92,32 @@ class EventSplitter:
                 yield bytes(self._data[:-1])
                 self._data.clear()
         self._line += rest
-        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
-            raise ServerError(
-                f"The server sent an event of over {format_bytes(MAX_EVENT_BYTES)}. "
-                "Check that the address is that of a model server."
-            )
+        _check_size(len(self._line) + len(self._data))
+
+
+class LineSplitter:
+    """Each line that is not blank, however the network cuts the bytes."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+
+    def feed(self, received: bytes) -> Iterator[bytes]:
+        *ends, rest = received.split(b"\n")
+        for end in ends:
+            line = bytes(self._line + end).strip()
+            self._line.clear()
+            if line:
+                yield line
+        self._line += rest
+        _check_size(len(self._line))
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_EVENT_BYTES:
+        raise ServerError(
+            f"The server sent an event of over {format_bytes(MAX_EVENT_BYTES)}. "
+            "Check that the address is that of a model server."
+        )
 
 
 def parse_chunk(data: bytes) -> Chunk:
@@ -104,14 +128,18 @@ def parse_chunk(data: bytes) -> Chunk:
             f"The server sent an event that is not a chat chunk ({error}). "
             "Check that the address is that of a model server."
         ) from error
-    if chunk.error is not None:
-        raise _as_error(chunk.error, None)
+    raise_reported(chunk)
     return chunk
+
+
+def raise_reported(report: Report) -> None:
+    if report.error is not None:
+        raise _as_error(report.error, None)
 
 
 def parse_refusal(status: int, body: bytes) -> ServerError:
     try:
-        fault = msgspec.json.decode(body, type=Chunk).error
+        fault = msgspec.json.decode(body, type=Report).error
     except (msgspec.DecodeError, UnicodeDecodeError):
         fault = None
     quoted = " ".join(body[:_MAX_QUOTED].decode(errors="replace").split())
