@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
@@ -12,6 +11,7 @@ from stoker.api.errors import ApiError, refuse
 from stoker.api.fields import SAMPLING, report_ignored, typed
 from stoker.api.forced_call import ForcedCallWriter
 from stoker.api.media import find_media, require_media
+from stoker.api.prompting.request import Chat as Chat
 from stoker.api.replies import Writer, respond
 from stoker.api.services import Call
 from stoker.api.tools import require_tools, resolve_tool_choice
@@ -28,23 +28,17 @@ class ResponseFormat(msgspec.Struct):
     schema: Json | None = None
 
 
-@dataclass(frozen=True)
-class Chat:
-    body: Json
-    messages_field: str = "messages"
-    thinking_field: str | None = None
-    """The field by which the caller insists that the model thinks."""
-
-
 async def answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:
     body, is_forced_call = resolve_tool_choice(chat.body)
     async with _lease(call, chat, slots=body.get("n", 1)) as instance:
         require_generation(call, instance)
+        writer.leased(instance)
         writer = ForcedCallWriter(writer) if is_forced_call else writer
         return await respond(call, instance, CHAT, body, writer)
 
 
 async def render_prompt(call: Call, chat: Chat) -> Json:
+    """`{"prompt": text}`, as `answer` would have it after any cut."""
     body, _ = resolve_tool_choice(chat.body)
     async with _lease(call, chat, slots=0) as instance:
         rendered: Json = await instance.call("/apply-template", body)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
+from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
@@ -22,6 +23,8 @@ TokenLimit = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
 """-1 is the engine's word for no limit."""
 
 _IGNORED = web.RequestKey("ignored", list[str])
+_MOST_IGNORED = 32
+_LONGEST_IGNORED = 64
 
 
 @dataclass(frozen=True)
@@ -69,13 +72,16 @@ def typed(value: object, kind: "TypeForm[Value]", name: str) -> Value:
 
 
 def report_ignored(call: Call, name: str) -> None:
-    """`name` goes into a header, so it is never the caller's text."""
-    call.request.setdefault(_IGNORED, []).append(name)
+    """`name` may be the caller's own text: the header gets it percent-encoded and bounded."""
+    names = call.request.setdefault(_IGNORED, [])
+    shown = quote(name[:_LONGEST_IGNORED], safe="", errors="replace")[:_LONGEST_IGNORED]
+    if shown not in names and len(names) < _MOST_IGNORED:
+        names.append(shown)
 
 
 async def add_ignored_header(request: web.Request, response: web.StreamResponse) -> None:
     if names := request.get(_IGNORED):
-        response.headers["X-Stoker-Ignored"] = ", ".join(dict.fromkeys(names))
+        response.headers["X-Stoker-Ignored"] = ", ".join(names)
 
 
 SAMPLING: dict[str, Any] = {

@@ -76,6 +76,7 @@ class ForcedCallWriter(Writer):
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._calls = defaultdict[int, _Call](_Call)
+        self.content_type, self.ping = writer.content_type, writer.ping
         self.terminator = writer.terminator
 
     def whole(self, reply: Json) -> Json:

@@ -16,21 +16,25 @@ from stoker.runtime.generation import generate, generate_whole
 from stoker.runtime.instance import Instance, Json
 from stoker.runtime.sampling import sampling_defaults
 
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _BUFFERED_BYTES = 64 * MIB
 _PING_SECONDS = 30
-_PING = b":\n\n"
 
 
 class Writer:
     """Renders the engine's reply in a dialect. This one leaves it in the engine's own."""
 
+    content_type = "text/event-stream"
+    """Of a stream."""
+    ping = b":\n\n"
+    """What keeps a silent stream open. Empty where the framing has no place for it."""
+    terminator = b""
+
     def __init__(self, model: str) -> None:
         self.model = model
+
+    def leased(self, instance: Instance) -> None:
+        """Loading and queueing are over, and this instance will answer."""
 
     def whole(self, reply: Json) -> Json:
         if "model" in reply:
@@ -48,8 +52,6 @@ class Writer:
 
     def frame(self, event: Json) -> bytes:
         return b"data: %b\n\n" % msgspec.json.encode(event)
-
-    terminator = b""
 
 
 class NamedEventWriter(Writer):
@@ -82,7 +84,7 @@ async def _stream(
     request: web.Request, instance: Instance, path: str, body: Json, writer: Writer
 ) -> web.StreamResponse:
     """The status is sent with the first event, so an early failure is a plain HTTP error."""
-    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    response = web.StreamResponse(headers={"Content-Type": writer.content_type, **_STREAM_HEADERS})
     if request.transport:  # So that a client that stops reading does not hold the model.
         request.transport.set_write_buffer_limits(high=_BUFFERED_BYTES)
 
@@ -99,9 +101,9 @@ async def _stream(
     async def ping() -> None:
         """Some clients give up on a silent stream, as one is during a long prefill or a pause."""
         with contextlib.suppress(ConnectionError):
-            while True:
+            while writer.ping:
                 await asyncio.sleep(_PING_SECONDS)
-                await write(_PING)
+                await write(writer.ping)
 
     pinger = asyncio.create_task(ping())
     try:

@@ -9,7 +9,7 @@ from stoker.api.access import ACCESS, PUBLIC_ROUTE, Access, add_cors_headers, gu
 from stoker.api.errors import MAX_BODY_BYTES, PREFIX, render_errors
 from stoker.api.fields import add_ignored_header
 from stoker.api.openai import audio, chat, completions
-from stoker.api.services import SERVICES, Services
+from stoker.api.services import SERVICES, Services, add_truncated_header
 from stoker.runtime.instance import EngineLostError
 
 
@@ -61,6 +61,7 @@ def build_api(services: Services, access: Access, prefix: str = "") -> web.Appli
     )
     app[SERVICES], app[ACCESS], app[PREFIX] = services, access, prefix
     app.on_response_prepare.extend([_add_server_header, add_cors_headers, add_ignored_header])
+    app.on_response_prepare.append(add_truncated_header)
     for paths, handler in _PUBLIC.items():
         for path in paths:
             app.router.add_get(prefix + path, handler, name=PUBLIC_ROUTE + path.replace("/", "_"))

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import logging
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 from aiohttp import web
@@ -14,12 +15,17 @@ from stoker.facts.reports import Note
 from stoker.runtime.catalog import Catalog
 from stoker.runtime.instance import Instance, Json
 from stoker.runtime.runtime import Runtime
+from stoker.runtime.terms import Terms
+from stoker.settings import Settings
+
+log = logging.getLogger("stoker")
 
 
 @dataclass(frozen=True)
 class Services:
     catalog: Catalog
     runtime: Runtime
+    settings: Settings
     started: asyncio.Event
     """Set once the model named on the command line, if any, has first loaded."""
     notes: tuple[Note, ...] = ()
@@ -27,6 +33,7 @@ class Services:
 
 
 SERVICES = web.AppKey("services", Services)
+_TRUNCATED = web.RequestKey("truncated", int)
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Call:
     request: web.Request
     body: Json
     model: Model
+    terms: Terms = field(default_factory=Terms)
 
     @classmethod
     async def read(cls, request: web.Request) -> "Call":
@@ -52,8 +60,28 @@ class Call:
             raise InputError("`model` must be a string.")
         return cls(request, body, request.app[SERVICES].catalog.find(name))
 
+    @property
+    def services(self) -> Services:
+        return self.request.app[SERVICES]
+
     def lease(self, slots: int = 1) -> AbstractAsyncContextManager[Instance]:
-        return self.request.app[SERVICES].runtime.lease(self.model, slots)
+        return self.services.runtime.lease(self.model, slots)
+
+
+def report_truncated(call: Call, tokens: int) -> None:
+    """Once for a request, with all the tokens that it lost, before its reply begins."""
+    call.request[_TRUNCATED] = tokens
+    log.warning(
+        "%s: dropped %d tokens of the input to %s to fit the context. Raise num_ctx to keep more.",
+        call.model.name,
+        tokens,
+        call.request.path,
+    )
+
+
+async def add_truncated_header(request: web.Request, response: web.StreamResponse) -> None:
+    if tokens := request.get(_TRUNCATED):
+        response.headers["X-Stoker-Truncated"] = str(tokens)
 
 
 async def read_json(request: web.Request) -> object:

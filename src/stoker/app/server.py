@@ -83,7 +83,7 @@ async def _running(
         from stoker.api import Services
         from stoker.app.listener import listening
 
-        services = Services(catalog, runtime, ready, tuple(notes))
+        services = Services(catalog, runtime, settings, ready, tuple(notes))
         address = await stack.enter_async_context(listening(config, services))
         # Engines stop before handlers are cancelled, so an open stream ends with an error event.
         stack.push_async_callback(runtime.close, _DRAIN_SECONDS)

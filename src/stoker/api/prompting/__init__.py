@@ -1,0 +1,1 @@
+"""What happens once, for every dialect, between a parsed request and the engine."""
