@@ -124,6 +124,8 @@ RELEASES_URL = Variable(
     str,
     "the URL of a GitHub releases API",
 )
+REGISTRY = Variable(("STOKER_REGISTRY",), "https://registry.ollama.ai", str, "a registry's URL")
+REGISTRY_AUTH = Variable(("STOKER_REGISTRY_AUTH",), "", str, "USER:PASSWORD@HOST")
 HUB_URL = Variable(("HF_ENDPOINT",), "https://huggingface.co", str, "a Hugging Face Hub's URL")
 HUB_OFFLINE = Variable(("HF_HUB_OFFLINE",), False, _parse_switch, "1 or 0")
 KEEP_ALIVE = Variable(_shared_with_ollama("KEEP_ALIVE"), 300.0, parse_duration, _A_DURATION)
@@ -188,6 +190,8 @@ class Settings:
     api_key: str | None
     engine: str | None
     releases_url: str
+    registry_url: str
+    registry_auth: str
     hub_url: str
     hub_offline: bool
     keep_alive: float
@@ -207,6 +211,8 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         api_key=API_KEY.read(environ),
         engine=ENGINE.read(environ),
         releases_url=RELEASES_URL.read(environ),
+        registry_url=REGISTRY.read(environ).rstrip("/"),
+        registry_auth=REGISTRY_AUTH.read(environ),
         hub_url=HUB_URL.read(environ).rstrip("/"),
         hub_offline=HUB_OFFLINE.read(environ),
         keep_alive=KEEP_ALIVE.read(environ),
