@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import platformdirs
 
 from stoker.errors import InputError
+from stoker.facts.launch import Habits
 
 Value = TypeVar("Value")
 
@@ -19,8 +20,16 @@ DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 11434
 _SCHEME_PORTS = {"http": 80, "https": 443}
 _OLLAMA_SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models")
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)(ms|s|m|h)"
+_SECONDS = {
+    "ns": 1e-9,
+    "us": 1e-6,
+    "\N{MICRO SIGN}s": 1e-6,
+    "ms": 0.001,
+    "s": 1,
+    "m": 60,
+    "h": 3600,
+}
+_DURATION_PART = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_SECONDS)})"
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class Address:
     host: str = DEFAULT_HOST
     port: int = DEFAULT_PORT
     scheme: str = "http"
+    path: str = ""
+    """For clients of a server behind a proxy."""
 
     @property
     def is_socket(self) -> bool:
@@ -38,18 +49,22 @@ class Address:
     def url(self) -> str:
         """Where a client on this machine connects."""
         host = {"0.0.0.0": DEFAULT_HOST, "::": "::1"}.get(self.host, self.host)
-        return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
+        return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{self.port}{self.path}"
 
 
 def parse_address(text: str) -> Address:
-    """`[scheme://]host[:port]`. As in Ollama, a scheme brings its own default port."""
-    scheme, _, rest = text.lower().rpartition("://")
+    """`[scheme://]host[:port][/path]`. As in Ollama, a scheme brings its own default port."""
+    scheme, _, rest = text.rpartition("://")
+    rest, slash, path = rest.partition("/")
+    scheme = scheme.lower()
     if scheme and scheme not in _SCHEME_PORTS:
         raise ValueError(text)
     is_bare_ipv6 = rest.count(":") > 1 and "[" not in rest
     parts = urlsplit(f"//[{rest}]" if is_bare_ipv6 else f"//{rest}")
     port = _SCHEME_PORTS.get(scheme, DEFAULT_PORT) if parts.port is None else parts.port
-    return Address(parts.hostname or DEFAULT_HOST, port, scheme or "http")
+    return Address(
+        parts.hostname or DEFAULT_HOST, port, scheme or "http", (slash + path).rstrip("/")
+    )
 
 
 def parse_duration(text: str) -> float:
@@ -72,6 +87,15 @@ def _parse_count(text: str) -> int:
 
 def _parse_switch(text: str) -> bool:
     return text.lower() in ("1", "on", "yes", "true")
+
+
+def _parse_ollama_switch(text: str) -> bool:
+    """As in Ollama, a word that is no boolean counts as true."""
+    return text.lower() not in ("0", "f", "false", "off", "no")
+
+
+def _parse_bytes(text: str) -> int:
+    return int(text) if text.isdecimal() else parse_size(text)
 
 
 def parse_size(text: str) -> int:
@@ -114,6 +138,7 @@ def _shared_with_ollama(name: str) -> tuple[str, str]:
 
 _A_DURATION = "seconds or a duration such as 1h30m"
 _A_COUNT = "a whole number"
+_A_SWITCH = "1 or 0"
 HOME = Variable[Path | None](("STOKER_HOME",), None, _parse_folder, "a folder")
 HOST = Variable(_shared_with_ollama("HOST"), Address(), parse_address, "[scheme://]host[:port]")
 API_KEY = Variable[str | None](("STOKER_API_KEY",), None, str, "a key")
@@ -136,9 +161,29 @@ LOAD_TIMEOUT = Variable(_shared_with_ollama("LOAD_TIMEOUT"), 300.0, parse_durati
 MAX_LOADED_MODELS = Variable(_shared_with_ollama("MAX_LOADED_MODELS"), 0, _parse_count, _A_COUNT)
 MAX_MEMORY = Variable[int | None](("STOKER_MAX_MEMORY",), None, parse_size, "a size such as 16G")
 MAX_QUEUE = Variable(_shared_with_ollama("MAX_QUEUE"), 512, _parse_count, _A_COUNT)
-NO_HISTORY = Variable(
-    _shared_with_ollama("NOHISTORY"), False, lambda text: text.lower() not in ("0", "false"), "1"
+NO_HISTORY = Variable(_shared_with_ollama("NOHISTORY"), False, _parse_ollama_switch, _A_SWITCH)
+CONTEXT_LENGTH = Variable(_shared_with_ollama("CONTEXT_LENGTH"), 0, _parse_count, _A_COUNT)
+NUM_PARALLEL = Variable(_shared_with_ollama("NUM_PARALLEL"), 0, _parse_count, _A_COUNT)
+FLASH_ATTENTION = Variable[bool | None](
+    _shared_with_ollama("FLASH_ATTENTION"), None, _parse_ollama_switch, _A_SWITCH
 )
+KV_CACHE_TYPE = Variable(_shared_with_ollama("KV_CACHE_TYPE"), "", str.lower, "f16, q8_0 or q4_0")
+GPU_OVERHEAD = Variable(_shared_with_ollama("GPU_OVERHEAD"), 0, _parse_bytes, "bytes, or 2G")
+SCHED_SPREAD = Variable(_shared_with_ollama("SCHED_SPREAD"), False, _parse_ollama_switch, _A_SWITCH)
+LLM_LIBRARY = Variable(_shared_with_ollama("LLM_LIBRARY"), "", str.lower, "cpu")
+GO_TEMPLATE = Variable[bool | None](
+    _shared_with_ollama("GO_TEMPLATE"), None, _parse_ollama_switch, _A_SWITCH
+)
+MAX_TRANSFER_STREAMS = Variable(
+    _shared_with_ollama("MAX_TRANSFER_STREAMS"), 4, _parse_count, _A_COUNT
+)
+DEBUG = Variable(
+    ("STOKER_DEBUG", "OLLAMA_DEBUG_LOG_REQUESTS", "OLLAMA_DEBUG"),
+    False,
+    _parse_ollama_switch,
+    _A_SWITCH,
+)
+EDITOR = Variable((*_shared_with_ollama("EDITOR"), "VISUAL", "EDITOR"), "", str, "a command")
 OLLAMA_MODELS = Variable[Path | None](("OLLAMA_MODELS",), None, _parse_folder, "a folder")
 ORIGINS = Variable[tuple[str, ...]](_shared_with_ollama("ORIGINS"), (), _parse_list, "origins")
 
@@ -200,6 +245,11 @@ class Settings:
     max_loaded_models: int
     max_memory: int | None
     max_queue: int
+    habits: Habits
+    go_template: bool | None
+    max_transfer_streams: int
+    logs_requests: bool
+    editor: str
     no_history: bool
     origins: tuple[str, ...]
 
@@ -223,4 +273,17 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         max_queue=MAX_QUEUE.read(environ),
         no_history=NO_HISTORY.read(environ),
         origins=ORIGINS.read(environ),
+        habits=Habits(
+            context=CONTEXT_LENGTH.read(environ),
+            slots=NUM_PARALLEL.read(environ),
+            flash_attention=FLASH_ATTENTION.read(environ),
+            cache_type=KV_CACHE_TYPE.read(environ),
+            gpu_overhead=GPU_OVERHEAD.read(environ),
+            spreads=SCHED_SPREAD.read(environ),
+            is_cpu_only=LLM_LIBRARY.read(environ).startswith("cpu"),
+        ),
+        go_template=GO_TEMPLATE.read(environ),
+        max_transfer_streams=MAX_TRANSFER_STREAMS.read(environ) or 1,
+        logs_requests=DEBUG.read(environ),
+        editor=EDITOR.read(environ),
     )

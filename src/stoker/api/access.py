@@ -87,13 +87,18 @@ def _preflight(request: web.Request) -> web.Response:
 
 
 def _is_local_host(header: str) -> bool:
-    """An attacker can point a name at this machine, but not an address."""
     header = header.lower()
     name = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
     if name in ("", "localhost", "127.0.0.1") or name.endswith(_LOCAL_SUFFIXES):
         return True
     try:
-        ipaddress.ip_address(name)
+        address = ipaddress.ip_address(name)
     except ValueError:
         return name == socket.gethostname().lower()
-    return True
+    return not address.is_global or name in _own_addresses()
+
+
+def _own_addresses() -> set[str]:
+    import psutil
+
+    return {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}

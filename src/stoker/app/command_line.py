@@ -132,7 +132,8 @@ def _override(settings: Settings, given: _Given) -> Settings:
         address = replace(address, host=host.strip("[]"))
     if port := given.option("--port"):
         address = replace(address, port=whole_number(port, maximum=65535))
-    address = replace(address, scheme="https" if given.option("--ssl-cert-file") else "http")
+    scheme = "https" if given.option("--ssl-cert-file") else "http"
+    address = replace(address, scheme=scheme, path="")
     settings = replace(
         settings, address=address, origins=settings.origins + given.items("--cors-origins")
     )

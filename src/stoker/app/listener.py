@@ -26,7 +26,8 @@ async def listening(config: ServeConfig, services: Services) -> AsyncIterator[Ad
     runner = web.AppRunner(
         build_api(services, access, config.prefix),
         handler_cancellation=True,
-        access_log=None,
+        access_log=log if settings.logs_requests else None,
+        access_log_format='%a "%r" %s %Tf s',
         shutdown_timeout=1,
     )
     await runner.setup()

@@ -69,7 +69,7 @@ async def _running(
     config: ServeConfig, model: Model | None, notes: Sequence[Note]
 ) -> AsyncIterator[_Server]:
     settings = config.settings
-    runtime = Runtime(Launcher(settings, config.engine, config.wishes))
+    runtime = Runtime(Launcher(settings, config.engine, config.wishes), is_pinned=model is not None)
     aliases = config.model.aliases if config.model else ()
     catalog: Catalog = OneModel(model, aliases) if model else StoredModels(Store(settings.paths))
     ready = asyncio.Event()
@@ -92,10 +92,10 @@ async def _running(
 
 
 async def _keep_loaded(runtime: Runtime, model: Model | None, ready: asyncio.Event) -> None:
-    """Holds a lease on the one model, and loads it again after a crash."""
+    """Loads the one model, and again after a crash."""
     while model:
         async with runtime.lease(model, slots=0) as instance:
             ready.set()
-            await instance.process.wait_for_exit()
+        await instance.process.wait_for_exit()
     ready.set()
     await asyncio.Future()

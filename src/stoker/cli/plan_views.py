@@ -40,13 +40,13 @@ def show_plan_json(model: Model, config: ServeConfig, launch: LaunchPlan) -> Non
     ]
     show_json(
         {
-            "args": [*config.engine.command, *render(launch.plan.options)],
+            "args": [*launch.engine.command, *render(launch.plan.options)],
             "env": dict(launch.plan.env),
             "notes": [*config.notes, *launch.plan.notes],
             "memory": _sizes(launch.use),
             "devices": devices,
             "model": model.name,
-            "engine": config.engine.name,
+            "engine": launch.engine.name,
             "context": launch.context,
             "slots": launch.slots,
             "largest_context": launch.largest_context,
@@ -76,10 +76,10 @@ def show_plan(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
         "Memory": memory_lines(launch.devices, width),
         "Context": _context_lines(launch),
         "Choices": _choice_lines(_attributed(config, launch), width),
-        "Command": _command_lines(config, launch, width),
+        "Command": _command_lines(launch, width),
         "Notes": (line for note in notes for line in _note_lines(note, width)),
     }
-    about = f"{launch.facts.architecture}, {launch.facts.quantization}, on {config.engine.name}"
+    about = f"{launch.facts.architecture}, {launch.facts.quantization}, on {launch.engine.name}"
     click.echo(f"{click.style(_one_line(model.name), bold=True)}  {_dim(_one_line(about))}")
     for title, section in sections.items():
         if lines := [f"  {line}" for line in section]:
@@ -120,11 +120,11 @@ def _shortened(text: str) -> str:
     return text if len(value) <= room else f"{flag} ...{value[3 - room :]}"
 
 
-def _command_lines(config: ServeConfig, launch: LaunchPlan, width: int) -> Iterator[str]:
+def _command_lines(launch: LaunchPlan, width: int) -> Iterator[str]:
     """Fit to paste into a POSIX shell. Piped, it is one line."""
     variables = (f"{name}={shlex.quote(value)}" for name, value in sorted(launch.plan.env.items()))
     flags = (shlex.join(render([option])) for option in launch.plan.options)
-    line, *parts = map(printable, (*variables, shlex.join(config.engine.command), *flags))
+    line, *parts = map(printable, (*variables, shlex.join(launch.engine.command), *flags))
     for part in parts:
         if sys.stdout.isatty() and len(f"{line} {part} \\") > width:
             yield f"{line} \\"

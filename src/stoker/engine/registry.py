@@ -10,6 +10,7 @@ from pathlib import Path
 
 from stoker.engine.cache import probe_afresh, probe_cached
 from stoker.engine.folders import NAME, Folders, Record
+from stoker.engine.ollamas import find_ollamas_server, is_ollamas, ways_to_run
 from stoker.engine.programs import Program, embedded_program, locate_server, server_program
 from stoker.errors import EngineError, InputError, NotFoundError, StokerError
 from stoker.facts.engine import Engine, EngineKind
@@ -71,6 +72,18 @@ class Engines:
 
     def working(self, name: str) -> Engine | None:
         return self._listing(name).engine if name in self._names() else None
+
+    def ollamas(self) -> Engine | None:
+        """Ollama's patched engine: one that was added, or else that of an installed Ollama."""
+        records = filter(None, map(self._folders.record, self._folders.names()))
+        added = (path for record in records if is_ollamas(path := Path(record.program)))
+        server = next(filter(Path.is_file, added), None) or find_ollamas_server()
+        engine = None
+        for program in ways_to_run(server) if server else ():
+            engine = _describe("ollama", "added", program, self._probes, False)
+            if engine.devices:
+                break
+        return engine
 
     def listings(self) -> list[Listing]:
         """Every engine, probed afresh."""

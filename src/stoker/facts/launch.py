@@ -42,6 +42,24 @@ class Wishes:
     preset: Mapping[str, str] = field(default_factory=dict)
     options: tuple[Option, ...] = ()
     """Flags (source `user`) and `LLAMA_ARG_*` variables (source `environment`)."""
+    context: int = 0
+    """Tokens for each request, as Ollama counts a context. The preset and the flags win."""
+    least_context: int = 0
+    """An automatic context grows to give a request so many tokens, if that fits."""
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What Ollama's variables ask of every launch. 0, "" and None leave the choice open."""
+
+    context: int = 0
+    slots: int = 0
+    flash_attention: bool | None = None
+    cache_type: str = ""
+    gpu_overhead: int = 0
+    """Bytes to leave free on each GPU."""
+    spreads: bool = False
+    is_cpu_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,7 @@ class LaunchFacts:
 class LaunchPlan:
     plan: Plan
     """Checked against the engine, and without a host, port or key: the supervisor adds those."""
+    engine: Engine
     facts: ModelFacts
     devices: tuple[DeviceUse, ...]
     """RAM first, then each GPU that the engine may use."""
@@ -71,6 +90,14 @@ class LaunchPlan:
     """Whether the slots share one pool; otherwise each has `context // slots` tokens."""
     largest_context: int
     """The largest `--ctx-size` that fits, up to what the slots can use."""
+    is_context_fixed: bool
+    """Whether a flag or a preset chose the context, so that no request can change it."""
+    growth_limit: int
+    """The most tokens for one request that fit without moving weights off a GPU."""
+
+    @property
+    def request_context(self) -> int:
+        return self.context if self.is_unified else self.context // self.slots
 
     @property
     def use(self) -> Use:

@@ -24,7 +24,7 @@ _SHARE_AFTER_FAILURE = 0.8
 def plan_launch(wishes: Wishes, facts: LaunchFacts, *, shrink: bool = False) -> LaunchPlan:
     """`shrink` makes the automatic choices smaller, after the engine ran out of memory."""
     trials = Trials(facts, partial(_users_plan, wishes, facts))
-    trial = context.choose_context(trials, context.ceiling(trials))
+    trial = context.wished_context(trials, wishes)
     is_remote = trial.choices.get("--rpc") is not None
     if is_remote and "RPC" not in facts.engine.backends:
         raise InputError(
@@ -35,7 +35,7 @@ def plan_launch(wishes: Wishes, facts: LaunchFacts, *, shrink: bool = False) -> 
     if shrink:
         trial = _shrunk(wishes, trials, trial)
     trial = spare_ram.choose_mapping(trials, spare_ram.bound_caches(trial))
-    choices = _with_context_reason(trials, trial)
+    choices = _with_context_reason(wishes, trials, trial)
     if not is_remote:
         choices = pass_placement(
             choices, trial.placement, trial.estimate.layers, facts.machine.cards
@@ -44,12 +44,15 @@ def plan_launch(wishes: Wishes, facts: LaunchFacts, *, shrink: bool = False) -> 
     found = (*trial.plan.notes, *notes.explain(trials, trial, largest), *warnings)
     return LaunchPlan(
         Plan(choices.options, trial.plan.env, found),
+        facts.engine,
         facts.header,
         trial.devices,
         context=trial.context.cells * trial.context.streams,
         slots=trial.context.slots,
         is_unified=trial.context.is_unified,
         largest_context=largest,
+        is_context_fixed=not trial.choices.is_open("--ctx-size"),
+        growth_limit=context.growth_limit(trials, wishes, trial),
     )
 
 
@@ -106,7 +109,10 @@ def _shrunk(wishes: Wishes, trials: Trials, failed: Trial) -> Trial:
     tighter = replace(facts, machine=replace(facts.machine, cards=cards))
     half = max(failed.context.tokens // 2, min(failed.context.tokens, context.SMALLEST))
     for attempt in (Trials(tighter, partial(_users_plan, wishes, tighter)), trials):
-        trial = context.choose_context(attempt, half)
+        if wishes.context:  # Nobody gets less than they asked for: only the placement may yield.
+            trial = context.wished_context(attempt, wishes)
+        else:
+            trial = context.choose_context(attempt, half)
         # What left a card is in RAM now, so RAM counts only where no card was used.
         devices = failed.placement.gpus or (RAM,)
         held = [sum(t.uses[d].total for d in devices if d in t.uses) for t in (trial, failed)]
@@ -118,9 +124,11 @@ def _shrunk(wishes: Wishes, trials: Trials, failed: Trial) -> Trial:
     )
 
 
-def _with_context_reason(trials: Trials, trial: Trial) -> Choices:
+def _with_context_reason(wishes: Wishes, trials: Trials, trial: Trial) -> Choices:
     choices = trial.choices
-    if trial.context.cells >= trials.facts.header.context_length > 0:
+    if wishes.context:
+        reason = "for num_ctx, or else OLLAMA_CONTEXT_LENGTH"
+    elif trial.context.cells >= trials.facts.header.context_length > 0:
         reason = "as trained"
     else:
         reason = "as much as leaves room for the weights and for other work"

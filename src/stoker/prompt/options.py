@@ -71,9 +71,7 @@ def range_fault(name: str, value: OptionValue) -> str | None:
     option = OPTIONS[name]
     if isinstance(value, tuple) or option.lowest <= value <= option.highest:
         return None
-    return (
-        f"{name} is {value:g}, outside its range of {option.lowest:.10g} to {option.highest:.10g}."
-    )
+    return f"{name} is {value}, outside its range of {option.lowest:.10g} to {option.highest:.10g}."
 
 
 def _checked(name: str, value: object) -> OptionValue:
@@ -83,7 +81,6 @@ def _checked(name: str, value: object) -> OptionValue:
             return value
     elif isinstance(value, int | float) and kind in (int, float) and abs(value) < 2**63:
         return int(value) if kind is int else value  # Ollama too drops the fraction of 40.5.
-    elif isinstance(value, list | tuple) and kind is tuple:
-        if all(isinstance(item, str) for item in value):
-            return tuple(value)
+    elif kind is tuple and isinstance(value, list | tuple) and set(map(type, value)) <= {str}:
+        return tuple(value)
     raise InputError(f'option "{name}" must be {_KIND_NAMES[kind]}')

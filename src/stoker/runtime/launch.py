@@ -6,26 +6,24 @@ from dataclasses import dataclass
 from stoker.facts.launch import LaunchPlan, Option
 from stoker.facts.memory import RAM
 from stoker.facts.model import Model
-from stoker.runtime.sampling import launch_settings
+from stoker.runtime.order import Order
 
 _CONTEXT = ("-c", "--ctx-size")
 
 
-def launch_key(model: Model) -> str:
-    """Equal for two names of the same files, and whatever their sampling settings."""
-    settings = sorted(launch_settings(model.settings).items())
-    return f"{model.identity} {settings}" if settings else model.identity
-
-
 @dataclass(frozen=True)
 class Launch:
-    model: Model
+    order: Order
     planned: LaunchPlan
     most_models: int | None = None
 
     @property
+    def model(self) -> Model:
+        return self.order.model
+
+    @property
     def key(self) -> str:
-        return launch_key(self.model)
+        return f"{self.order.variant} {self.planned.context}"
 
     @property
     def needs(self) -> Mapping[str, int]:
@@ -42,16 +40,23 @@ class Launch:
         devices = self.planned.devices
         return {"models": self.most_models or 2**31} | {d.name: d.capacity for d in devices}
 
-    def can_stand_in_for(self, other: "Launch") -> bool:
-        """Each has all that the other was asked for, and this one at least as much context."""
+    def can_stand_in_for(self, other: "Launch", context: int) -> bool:
+        """Each has all that the other was asked for, and this one `context` for a request."""
         ours, theirs = self.planned.plan, other.planned.plan
-        return (
-            self.model.identity == other.model.identity
-            and ours.env == theirs.env
-            and _asked(ours.options) <= _words(theirs.options)
-            and _asked(theirs.options) <= _words(ours.options)
-            and self.planned.context >= other.planned.context
+        return self.planned.request_context >= context and (
+            self.order.variant == other.order.variant
+            or (
+                self.model.identity == other.model.identity
+                and ours.env == theirs.env
+                and _asked(ours.options) <= _words(theirs.options)
+                and _asked(theirs.options) <= _words(ours.options)
+            )
         )
+
+    def replaces(self, other: "Launch") -> bool:
+        """A model is loaded once, and no launch is kept beside one that can serve for it."""
+        is_same_model = self.order.base == other.order.base
+        return is_same_model or self.can_stand_in_for(other, other.planned.request_context)
 
 
 def _words(options: tuple[Option, ...]) -> set[tuple[str, ...]]:

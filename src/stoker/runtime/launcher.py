@@ -9,12 +9,11 @@ from stoker.engine.process import EngineProcess
 from stoker.facts.engine import Engine
 from stoker.facts.launch import LaunchPlan, Wishes
 from stoker.facts.memory import RAM
-from stoker.facts.model import Model
 from stoker.plan.arguments import render
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
+from stoker.runtime.order import Order
 from stoker.runtime.planning import plan_model
-from stoker.runtime.sampling import launch_settings
 from stoker.settings import Settings
 
 
@@ -24,24 +23,23 @@ class Launcher:
     engine: Engine
     wishes: Wishes
 
-    def prepare(self, model: Model, loaded: Sequence[Instance]) -> Launch:
+    def prepare(self, order: Order, loaded: Sequence[Instance]) -> Launch:
         """Reads files, so it belongs off the event loop."""
-        model = replace(model, settings=launch_settings(model.settings))
-        held = _held(loaded)
-        return Launch(model, self._plan(model, held), self.settings.max_loaded_models)
+        return Launch(order, self._plan(order, _held(loaded)), self.settings.max_loaded_models)
 
     def shrink(self, launch: Launch) -> Launch:
         """For the one retry after the engine ran out of memory."""
-        return replace(launch, planned=self._plan(launch.model, {}, shrink=True))
+        return replace(launch, planned=self._plan(launch.order, {}, shrink=True))
 
     def start(self, launch: Launch) -> Instance:
         plan = launch.planned.plan
-        command = [*self.engine.command, *render(plan.options)]
+        command = [*launch.planned.engine.command, *render(plan.options)]
         log = EngineLog(self.settings.paths.logs)
         return Instance(launch, EngineProcess(command, plan.env, log))
 
-    def _plan(self, model: Model, held: Mapping[str, int], shrink: bool = False) -> LaunchPlan:
-        return plan_model(model, self.wishes, self.engine, self.settings, held=held, shrink=shrink)
+    def _plan(self, order: Order, held: Mapping[str, int], shrink: bool = False) -> LaunchPlan:
+        wishes = replace(self.wishes, least_context=order.least_context)
+        return plan_model(order.model, wishes, self.engine, self.settings, held=held, shrink=shrink)
 
 
 def _held(loaded: Sequence[Instance]) -> Mapping[str, int]:

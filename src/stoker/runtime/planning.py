@@ -16,9 +16,12 @@ from stoker.facts.reports import Note
 from stoker.facts.units import MIB
 from stoker.gguf import model_facts
 from stoker.plan.launch import plan_launch
+from stoker.plan.ollama import with_ollama_wishes
 from stoker.plan.preset import shape_of
 from stoker.runtime.companions import find_draft, find_projector
 from stoker.runtime.machine import cards_of, free_ram, fresh_devices
+
+# PATCHED
 from stoker.settings import Settings
 
 # A source build counts its own commits, so only a release's number says how old it is.
@@ -51,6 +54,8 @@ def plan_model(
     guard = {} if settings.load_guard else {"LOAD_GUARD": "off"}
     wishes = replace(wishes, preset={**guard, **model.settings, **wishes.preset})
     header = model_facts(model.weights)
+    notes: list[Note] = []
+    wishes = with_ollama_wishes(wishes, model, settings.habits, bool(engine.devices or vram))
     model, projector = find_projector(model, wishes, settings)
     draft, draft_header = find_draft(model, wishes, settings)
     machine, planner = _survey(engine, wishes, settings, held, vram, ram)
@@ -58,8 +63,8 @@ def plan_model(
     facts = LaunchFacts(model, header, engine, machine, planner, projector, draft_header)
     launch = plan_launch(wishes, facts, shrink=shrink)
     if engine.devices and not machine.cards and vram is None:
-        return replace(launch, plan=replace(launch.plan, notes=(*launch.plan.notes, _GPU_LOST)))
-    return launch
+        notes.append(_GPU_LOST)
+    return replace(launch, plan=replace(launch.plan, notes=(*launch.plan.notes, *notes)))
 
 
 def _survey(
@@ -82,6 +87,8 @@ def _survey(
         sizes = [size // MIB for size in vram if size >= MIB]
         devices = tuple(Device(f"CUDA{n}", "a GPU", size, size) for n, size in enumerate(sizes))
         cards, driven_mib = cards_of(devices, (), {}), 0
+    overhead = settings.habits.gpu_overhead
+    cards = tuple(replace(card, free=max(card.free - overhead, 0)) for card in cards)
     machine = Machine(found.cpu.cores, ram or 0, ram or 0, cards)
     if ram is None:
         free = free_ram(found, held.get(RAM, 0))

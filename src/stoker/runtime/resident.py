@@ -19,8 +19,8 @@ log = logging.getLogger("stoker")
 class Resident:
     def __init__(self, launch: Launch, launcher: Launcher) -> None:
         self.launch = launch
-        self.keys = {launch.key}
-        """Every key of which it is known that this launch serves it."""
+        self.model = launch.model
+        """Of the models that share it, the one that was asked for last."""
         self.instance: Instance | None = None
         """Set once it has loaded."""
         self.is_retired = False

@@ -10,13 +10,17 @@ from dataclasses import dataclass
 from stoker.facts.model import Model
 from stoker.facts.status import ModelStatus
 from stoker.runtime.instance import Instance
-from stoker.runtime.launch import Launch, launch_key
+from stoker.runtime.launch import Launch
 from stoker.runtime.launcher import Launcher
+from stoker.runtime.order import Order
+from stoker.runtime.plans import Plans
 from stoker.runtime.resident import Resident
 from stoker.runtime.scheduler import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
 from stoker.runtime.status import describe
+from stoker.runtime.terms import Terms, Window
 
 _UPKEEP_SECONDS = 1
+_NO_TERMS = Terms()
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,9 @@ class _Caller:
 
 
 class Runtime:
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, *, is_pinned: bool = False) -> None:
+        """A pinned runtime's models never expire, and requests choose only their context."""
+        self._is_pinned = is_pinned
         self._launcher = launcher
         self._settings = launcher.settings
         self._loop = asyncio.get_running_loop()
@@ -35,31 +41,43 @@ class Runtime:
         self._callers: dict[int, _Caller] = {}
         self._residents: dict[int, Resident] = {}
         self._lives: dict[int, asyncio.Task[None]] = {}
-        self._preparing: dict[str, asyncio.Future[Launch]] = {}
+        self._plans = Plans(launcher)
         self._timer: asyncio.TimerHandle | None = None
         self._upkeep: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
-    async def lease(self, model: Model, slots: int = 1) -> AsyncIterator[Instance]:
+    async def lease(
+        self, model: Model, slots: int = 1, terms: Terms = _NO_TERMS
+    ) -> AsyncIterator[Instance]:
         """An instance of the model, which is not unloaded before the block ends."""
-        with self._ticket(await self._prepare(model), slots) as answer:
+        launch = await self._prepare(self._order(model, terms))
+        with self._ticket(launch, slots, terms.keep_alive) as answer:
             instance = await answer
+            for resident in self._residents.values():
+                if resident.instance is instance:
+                    resident.model = model
             yield instance
         if self._upkeep is None:
             self._upkeep = self._loop.call_later(_UPKEEP_SECONDS, self._keep_up)
 
+    def window(self, model: Model, terms: Terms, instance: Instance) -> Window:
+        """For a request that holds a lease on `instance`."""
+        order = self._order(model, terms)
+        planned = (self._plans.last(order) or instance.launch).planned
+        return order.window(planned, instance.abilities.context)
+
     async def preload(self, model: Model) -> None:
         """Returns as soon as the engine's process exists."""
-        with self._ticket(self._launcher.prepare(model, ()), slots=0):
+        with self._ticket(self._plans.make_now(self._order(model, _NO_TERMS)), 0, None):
             await asyncio.sleep(0)
 
     def running(self, model: Model) -> Instance | None:
         """For a look at its state, which must not keep it loaded."""
-        resident = self._resident(launch_key(model))
+        resident = self._resident(model)
         return resident.instance if resident else None
 
     def state(self, model: Model) -> str:
-        if resident := self._resident(launch_key(model)):
+        if resident := self._resident(model):
             return "loaded" if resident.instance else "loading"
         return "unloaded"
 
@@ -73,8 +91,7 @@ class Runtime:
             n for n, r in self._residents.items() if r.launch.model.identity == model_identity
         ]
         for number in numbers:
-            self._residents[number].is_retired = True
-            self._apply(self._scheduler.retire(number, self._loop.time()))
+            self._retire(number)
         if numbers:
             await asyncio.wait([self._lives[number] for number in numbers])
 
@@ -88,10 +105,20 @@ class Runtime:
         await asyncio.gather(*self._lives.values())
 
     @contextlib.contextmanager
-    def _ticket(self, launch: Launch, slots: int) -> Iterator[asyncio.Future[Instance]]:
+    def _ticket(
+        self, launch: Launch, slots: int, keep_alive: float | None
+    ) -> Iterator[asyncio.Future[Instance]]:
         ticket = next(self._tickets)
         caller = self._callers[ticket] = _Caller(launch, self._loop.create_future())
-        demand = Demand(launch.key, launch.needs, launch.capacity, self._settings.keep_alive, slots)
+        seconds = self._settings.keep_alive if keep_alive is None else keep_alive
+        demand = Demand(
+            launch.key,
+            launch.needs,
+            launch.capacity,
+            math.inf if self._is_pinned else seconds,
+            slots,
+            sets_keep_alive=keep_alive is not None,
+        )
         try:
             self._apply(self._scheduler.request(ticket, demand, self._loop.time()))
             yield caller.answer
@@ -101,27 +128,50 @@ class Runtime:
             del self._callers[ticket]
             self._apply(self._scheduler.leave(ticket, self._loop.time()))
 
-    def _resident(self, key: str) -> Resident | None:
-        return next(
-            (r for r in self._residents.values() if r.takes_requests and key in r.keys), None
-        )
+    def _order(self, model: Model, terms: Terms) -> Order:
+        if self._is_pinned:
+            context = {name: value for name, value in terms.options.items() if name == "num_ctx"}
+            terms = Terms(options=context, least_context=terms.least_context)
+        return Order.of(model, terms, self._settings.habits)
 
-    async def _prepare(self, model: Model) -> Launch:
-        """The launch of a resident that serves the model as it is set up, or else a new one."""
-        key = launch_key(model)
-        if resident := self._resident(key):
-            return resident.launch
-        if key not in self._preparing:
-            loaded = [r.instance for r in self._residents.values() if r.instance]
-            work = self._loop.run_in_executor(None, self._launcher.prepare, model, loaded)
-            self._preparing[key] = work
-            work.add_done_callback(lambda _: self._preparing.pop(key))
-        launch = await asyncio.shield(self._preparing[key])
+    def _resident(self, model: Model) -> Resident | None:
+        order = self._order(model, _NO_TERMS)
+        serving = self._serving(order)
         for resident in self._residents.values():
-            if resident.takes_requests and resident.launch.can_stand_in_for(launch):
-                resident.keys.add(key)
-                return resident.launch
+            launch = resident.launch
+            if resident.takes_requests and (launch is serving or launch.order.base == order.base):
+                return resident
+        return None
+
+    def _serving(self, order: Order) -> Launch | None:
+        """A launch that is loaded or waited for, and that is known to serve the order."""
+        if (planned := self._plans.last(order)) is None:
+            return None
+        loaded = (r.launch for r in self._residents.values() if r.takes_requests)
+        leaving = {r.launch.key for r in self._residents.values() if r.is_retired}
+        waiting = (caller.launch for caller in self._callers.values() if not caller.answer.done())
+        awaited = (launch for launch in waiting if launch.key not in leaving)
+        context = order.needs_context(planned.planned)
+        candidates = itertools.chain(loaded, awaited)
+        return next((each for each in candidates if each.can_stand_in_for(planned, context)), None)
+
+    async def _prepare(self, order: Order) -> Launch:
+        """A launch that serves the order already, or else a new one, for which others make way."""
+        if serving := self._serving(order):
+            return serving
+        loaded = [r.instance for r in self._residents.values() if r.instance]
+        launch = await self._plans.make(order, loaded)
+        if serving := self._serving(order):
+            return serving
+        for number, resident in list(self._residents.items()):
+            if launch.replaces(resident.launch):
+                self._retire(number)
         return launch
+
+    def _retire(self, number: int) -> None:
+        if not self._residents[number].is_retired:
+            self._residents[number].is_retired = True
+            self._apply(self._scheduler.retire(number, self._loop.time()))
 
     def _apply(self, effects: Iterable[Effect]) -> None:
         for effect in effects:

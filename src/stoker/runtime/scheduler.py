@@ -31,6 +31,8 @@ class Demand:
     keep_alive: float
     slots: int = 1
     """0 for work that the engine does beside its slots, such as tokenising."""
+    sets_keep_alive: bool = False
+    """Whether `keep_alive` also replaces that of an instance that is already there."""
 
 
 @dataclass(frozen=True)
@@ -233,6 +235,8 @@ class Scheduler:
         del self._queue[ticket]
         instance.leases[ticket] = slots
         instance.granted_at = now
+        if demand.sets_keep_alive:
+            instance.demand = replace(instance.demand, keep_alive=demand.keep_alive)
         claims.effects.append(Grant(ticket, instance.number))
 
     def _try_to_load(self, ticket: int, claims: _Pass, now: float) -> None:

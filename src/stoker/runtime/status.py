@@ -10,10 +10,10 @@ from stoker.runtime.scheduler import Usage
 
 
 def describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
-    model, instance = resident.launch.model, resident.instance
+    model, instance = resident.model, resident.instance
     status = ModelStatus(
         name=model.name,
-        id=model.identity,
+        id=model.id,
         state="stopping" if not resident.takes_requests else "loaded" if instance else "loading",
         slots_in_use=usage.slots,
         waiting=usage.waiting,
@@ -21,7 +21,7 @@ def describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
     )
     if instance is None:
         return status
-    has_no_gpu = not (resident.launcher.engine.devices or instance.placement.buffers)
+    has_no_gpu = not (instance.launch.planned.engine.devices or instance.placement.buffers)
     return replace(
         status,
         memory={RAM: instance.process.resident_bytes()}

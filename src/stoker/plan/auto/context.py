@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stoker.facts.launch import Option
+from stoker.facts.launch import Option, Wishes
 from stoker.plan.auto.reading import embeds
 from stoker.plan.auto.trials import Trial, Trials
 from stoker.plan.memory.caches import CELL_PADDING
@@ -39,6 +39,32 @@ def ceiling(trials: Trials) -> int:
     trained = trials.facts.header.context_length or _WHEN_UNKNOWN
     useful = min(trained, _LARGEST_EMBEDDING) if embeds(trial.choices) else trained
     return min(useful * trial.context.streams, _LARGEST)
+
+
+def wished_context(trials: Trials, wishes: Wishes) -> Trial:
+    if wishes.context:
+        trained = trials.facts.header.context_length or _LARGEST
+        return _for_each_request(trials, min(wishes.context, trained))
+    automatic = choose_context(trials, ceiling(trials))
+    if wishes.least_context <= automatic.context.cells:
+        return automatic
+    doubled = 1 << (wishes.least_context - 1).bit_length()  # Each step is a reload.
+    grown = min(doubled, growth_limit(trials, wishes, automatic))
+    return _for_each_request(trials, grown) if grown > automatic.context.cells else automatic
+
+
+def growth_limit(trials: Trials, wishes: Wishes, trial: Trial) -> int:
+    """The most tokens for one request that leave the weights where they are in `trial`."""
+    now = trial.context.cells
+    if wishes.context or not trial.choices.is_open("--ctx-size") or embeds(trial.choices):
+        return now
+    return max(largest_context(trials, placed_as=trial) // trial.context.streams, now)
+
+
+def _for_each_request(trials: Trials, tokens: int) -> Trial:
+    smallest = trials.at(SMALLEST).context
+    padded = tokens + -tokens % CELL_PADDING
+    return trials.at(min(padded * smallest.streams * SMALLEST // smallest.tokens, _LARGEST))
 
 
 def choose_context(trials: Trials, most: int) -> Trial:

@@ -1,0 +1,25 @@
+"""The engine for a model that only Ollama's patched llama.cpp can read."""
+
+from pathlib import Path
+
+from stoker.engine import Engines
+from stoker.engine.ollamas import is_ollamas
+from stoker.errors import EngineError
+from stoker.facts.engine import Engine
+from stoker.facts.model import Model
+from stoker.facts.reports import Note
+from stoker.settings import Settings
+from stoker.store.patched import patch_needed
+
+
+def engine_for(model: Model, engine: Engine, settings: Settings) -> tuple[Engine, list[Note]]:
+    """`engine`, unless it cannot read the model."""
+    reason = patch_needed(model)
+    if reason is None or is_ollamas(Path(engine.command[-1])):
+        return engine, []
+    patched = Engines(settings).ollamas()
+    if patched is None:
+        raise EngineError(
+            f"{reason} Or install Ollama 0.30 or later, whose engine stoker then uses for it."
+        )
+    return patched, [Note("ollama-engine", f"It runs on {patched.command[-1]}. {reason}")]
