@@ -1,0 +1,1 @@
+"""Go's text/template, with bounds. It knows nothing of Ollama or of chats."""

@@ -1,0 +1,194 @@
+"""A Modelfile's TEMPLATE, rendered as Ollama renders it, and the rule for when it is used."""
+
+import datetime
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from stoker.facts.instructions import Instructions
+from stoker.facts.model import ModelFacts
+from stoker.prompt import template_traits as traits
+from stoker.prompt.gotemplate import nodes
+from stoker.prompt.gotemplate.errors import TemplateError
+from stoker.prompt.gotemplate.escaping import to_json
+from stoker.prompt.gotemplate.expressions import SHORT_CIRCUITS
+from stoker.prompt.gotemplate.functions import BUILT_IN, Functions
+from stoker.prompt.gotemplate.parser import parse
+from stoker.prompt.gotemplate.program import Program
+from stoker.prompt.gotemplate.run import Run
+from stoker.prompt.gotemplate.strings import valid
+from stoker.prompt.gotemplate.values import Map, Slice
+from stoker.prompt.template_data import Json, message_values, tool_values, typescript_type
+
+__all__ = ["Template", "TemplateError", "capabilities", "chosen_template"]
+
+_ANY_DAY = datetime.date(2000, 1, 2)
+_AUTODETECTED = frozenset(
+    """
+    144e31793e9e 1c4b2e51cf10 25183b8f5dc6 2a9a67ad51b4 34ed3812a77d 35360843d0c8 3d8766305b70
+    3f74e056f96c 4ea0df93422f 60851c266b6f 61dc7b1a7715 680a6206c576 6811aaaa5e18 a212eb1556b1
+    afb92aa3328d c502cd931388 cedc23829af0 d6bde791ae5d e3b2721cec51 e4ef0210ea1e
+    """.split()  # noqa: SIM905
+)
+"""How the SHA-256 begins of each template that `ollama create` adds unasked."""
+
+
+def _functions(today: datetime.date) -> Functions:
+    return {
+        **BUILT_IN,
+        "json": to_json,
+        "toTypeScriptType": typescript_type,
+        "currentDate": lambda *_layout: today.isoformat(),
+        "yesterdayDate": lambda *_layout: (today - datetime.timedelta(days=1)).isoformat(),
+    }
+
+
+_SIGNATURES = _functions(_ANY_DAY)
+
+
+class _Compiled:
+    def __init__(self, source: str) -> None:
+        tree = parse(source, {*_SIGNATURES, *SHORT_CIRCUITS})
+        self.names = traits.mentioned_names(tree)
+        if not self.names & {"messages", "response"}:
+            response = nodes.Pipeline(((nodes.Field(("Response",)),),))
+            tree = replace(tree, body=(*tree.body, nodes.Action(source.count("\n") + 1, response)))
+        self.thinking_tags = traits.thinking_tags(tree.body)
+        self.calls_block = traits.calls_block(tree.body)
+        self.whole = Program(tree, _SIGNATURES)
+        self.last_turn = None
+        if "messages" not in self.names:
+            body, _ = traits.through_response(tree.body)
+            self.last_turn = Program(replace(tree, body=body), _SIGNATURES)
+
+
+_compiled = functools.lru_cache(maxsize=32)(_Compiled)
+
+
+class Template:
+    """Raises `TemplateError` for a source that cannot be read, as `render` does if it fails."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._compiled = compiled = _compiled(source)
+        self.thinking_tags = compiled.thinking_tags
+        self.tool_prefix = traits.tool_prefix(compiled.calls_block)
+        shown = {
+            "tools": "tools" in compiled.names,
+            "insert": "suffix" in compiled.names,
+            "thinking": self.thinking_tags,
+        }
+        self.capabilities = frozenset(name for name, found in shown.items() if found)
+
+    @property
+    def tool_markup(self) -> list[str]:
+        """The fixed text that it writes around and between tool calls."""
+        block = nodes.walk(self._compiled.calls_block)
+        return [node.text for node in block if isinstance(node, nodes.Text)]
+
+    @property
+    def keeps_system(self) -> bool:
+        """Whether a system message reaches the prompt. True where a trial cannot tell."""
+        mark = "a7c1e9"
+        trial = [{"role": "system", "content": mark}, {"role": "user", "content": "Hello"}]
+        try:
+            return mark in self.render(trial, today=_ANY_DAY)
+        except TemplateError:
+            return True
+
+    def render(
+        self,
+        messages: Sequence[Json],
+        *,
+        tools: Sequence[Json] = (),
+        think: bool | str | None = None,
+        suffix: str = "",
+        prompt: str = "",
+        today: datetime.date,
+    ) -> str:
+        """Messages and tools are Ollama's JSON objects. `prompt` with `suffix` is infill."""
+        run, whole, last_turn = (
+            Run(_functions(today)),
+            self._compiled.whole,
+            self._compiled.last_turn,
+        )
+        level = think if isinstance(think, str) else "medium" if think else ""
+        common = {"Think": bool(think), "ThinkLevel": level, "IsThinkSet": think is not None}
+        if prompt and suffix:
+            infill = {"Prompt": valid(prompt), "Suffix": valid(suffix), "Response": ""}
+            whole.execute(Map(common | infill), run)
+            return run.output()
+        try:
+            values, system = message_values(messages)
+            chat = {"System": system, "Messages": values, "Tools": tool_values(tools)}
+        except RecursionError:
+            raise TemplateError(1, "a tool or a call is nested too deeply; flatten it") from None
+        if last_turn is None:
+            whole.execute(Map({**common, **chat, "Response": ""}), run)
+            return run.output()
+        *turns, last = _turns(values)
+        for turn in turns:
+            whole.execute(Map(common | turn), run)
+        last_turn.execute(Map(common | last), run)
+        return run.output()
+
+
+def _turns(messages: Slice) -> Iterator[dict[str, str]]:
+    """For a template without `.Messages`, which runs once for each exchange."""
+    fields = {"system": "System", "user": "Prompt", "assistant": "Response"}
+    turn = dict.fromkeys(fields.values(), "")
+    for message in messages:
+        role = message.fields["Role"]
+        answered, asked = turn["Response"], turn["Prompt"]
+        if (role == "user" and answered) or (role == "system" and (asked or answered)):
+            yield turn
+            turn = dict.fromkeys(turn, "")
+        if role in fields:
+            turn[fields[role]] = message.fields["Content"]
+    yield turn
+
+
+def chosen_template(
+    instructions: Instructions, jinja: str | None, forced: bool | None
+) -> Template | None:
+    """None leaves it to the engine and the GGUF's `jinja`. `forced` is OLLAMA_GO_TEMPLATE."""
+    source = instructions.template
+    if not source or (jinja and forced is False):
+        return None
+    if forced or not jinja:
+        return Template(source)
+    # These need code inside Ollama to render the prompt or to read the reply.
+    if instructions.renderer or instructions.parser or "<|channel|>" in source:
+        return None
+    template = Template(source)
+    digest = hashlib.sha256(valid(source).encode()).hexdigest()
+    if digest[:12] in _AUTODETECTED and _jinja_capabilities(jinja) > template.capabilities:
+        return None
+    return template
+
+
+def _jinja_capabilities(jinja: str) -> frozenset[str]:
+    thinks = "</think>" in jinja or "<|channel|>" in jinja or "enable_thinking" in jinja
+    shown = {"tools": "tools" in jinja or "tool_call" in jinja, "thinking": thinks}
+    return frozenset(name for name, found in shown.items() if found)
+
+
+def capabilities(
+    instructions: Instructions, header: ModelFacts, has_projector: bool, forced: bool | None = None
+) -> tuple[str, ...]:
+    """In Ollama's order. A template that cannot be read adds none."""
+    try:
+        template = chosen_template(instructions, header.chat_template, forced)
+        found = (
+            template.capabilities if template else _jinja_capabilities(header.chat_template or "")
+        )
+    except TemplateError:
+        found = frozenset()
+    if header.kind != "generation":
+        return ("embedding",)
+    built_in = [sense for sense in ("vision", "audio") if f"{sense}.block_count" in header.hparams]
+    if has_projector and "vision" not in built_in:
+        found |= {"vision"}
+    later = [name for name in ("tools", "insert", "vision", "thinking") if name in found]
+    return ("completion", *built_in, *later)

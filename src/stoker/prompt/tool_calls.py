@@ -1,0 +1,194 @@
+"""Finds tool calls in a streamed reply. Whatever is not a call or its markup stays content."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from stoker.prompt.thinking import before_partial
+
+_BARE_PREFIXES = ("{", "[")
+_NAME_KEYS = ("name", "tool_name")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_STRUCTURE = re.compile(r'\\.?|[{}"]', re.S)
+_JSON_IN_MARKUP = re.compile(r'"\w+"\s*:|[{}"]')
+_MARKUP_PIECE = re.compile(r"<[^<>\s]*>?|\[/?\w+\]|`+\w*|\w+|\S")
+_LONGEST_MARKUP = 1024
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
+class _Markup:
+    """Recognises what a template writes around calls, such as `</tool_call>` and code fences."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        found = _MARKUP_PIECE.findall(_JSON_IN_MARKUP.sub(" ", " ".join(texts)))
+        closers = [f"</{piece[1:]}" for piece in found if re.fullmatch(r"<\w+>", piece)]
+        self._pieces = sorted({*found, *closers, *"[],;"}, key=len, reverse=True)
+
+    def after(self, text: str) -> str:
+        """Without the markup at its start."""
+        return _stripped(text, self._pieces)
+
+    def before(self, text: str) -> str:
+        """Without the markup at its end."""
+        return _stripped(text[::-1], [piece[::-1] for piece in self._pieces])[::-1]
+
+
+def _stripped(text: str, pieces: Iterable[str]) -> str:
+    choices = (re.escape(piece) + (r"\b" if piece.isalnum() else "") for piece in pieces)
+    return re.sub(rf"\A(?:\s|{'|'.join(choices)})++", "", text)
+
+
+class _Objects:
+    """Finds where balanced braces end in a text that grows, reading each character once."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self.position = self._start = self._depth = 0
+        self._quoted = False
+
+    def next(self, text: str) -> tuple[int, int] | None:
+        for match in _STRUCTURE.finditer(text, self.position):
+            mark = match[0]
+            if mark == "\\":
+                self.position = match.start()
+                return None
+            if mark == '"':
+                self._quoted = self._depth > 0 and not self._quoted
+            elif self._quoted:
+                continue
+            elif mark[-1] == "{":
+                if not self._depth or self._follows_prefix(text, match.start()):
+                    self._start, self._depth = match.end() - 1, 0
+                self._depth += 1
+            elif mark == "}" and self._depth:
+                self._depth -= 1
+                if not self._depth:
+                    self.position = match.end()
+                    return self._start, match.end()
+        self.position = len(text)
+        return None
+
+    def _follows_prefix(self, text: str, position: int) -> bool:
+        """A new call begins here, so the one before was never closed."""
+        before = text[max(position - len(self._prefix) - 8, 0) : position].rstrip()
+        return self._prefix not in _BARE_PREFIXES and before.endswith(self._prefix)
+
+
+class CallFinder:
+    """From the prefix on, text is held until a call is complete or the reply ends.
+
+    A bare `{` or `[` counts only at the start of the reply, and only if a call follows at once.
+    """
+
+    def __init__(self, prefix: str, markup: Iterable[str], names: Collection[str]) -> None:
+        self._prefix, self._names = prefix, names
+        self._markup = _Markup([prefix, *markup])
+        self._objects = _Objects(prefix)
+        self._held = ""
+        self._calling = self._called = self._given_up = False
+
+    def feed(self, text: str) -> tuple[str, list[ToolCall]]:
+        if self._given_up:
+            return text, []
+        self._held += text
+        content = "" if self._calling else self._seek_prefix()
+        calls: list[ToolCall] = []
+        while self._calling and (span := self._objects.next(self._held)):
+            start, end = span
+            before, found = self._read(self._held[:start], self._held[start:end])
+            if found:
+                content += self._markup.before(self._markup.after(before))
+                calls += found
+                self._held, self._objects.position, self._called = self._held[end:], 0, True
+            elif self._prefix in _BARE_PREFIXES and not self._called:
+                return content + self._give_up(), calls
+        return content, calls
+
+    def finish(self) -> str:
+        held, self._held = self._held, ""
+        return self._markup.after(held) if self._called else held
+
+    def _give_up(self) -> str:
+        self._given_up = True
+        return self.finish()
+
+    def _seek_prefix(self) -> str:
+        text = self._held
+        if self._prefix in _BARE_PREFIXES:
+            start = len(text) - len(text.lstrip())
+            opening = "".join(text.split())[:2]
+            if not (opening.startswith("{") if self._prefix == "{" else opening == "[{"):
+                if opening not in ("", self._prefix):
+                    return self._give_up()
+            else:
+                self._calling = True
+        else:
+            self._calling = self._prefix in text
+            start = text.find(self._prefix) if self._calling else before_partial(text, self._prefix)
+        self._held = text[start:]
+        return text[:start]
+
+    def _read(self, before: str, text: str) -> tuple[str, list[ToolCall]]:
+        """The calls in an object, and the text before it less a name that belongs to them."""
+        value = _decoded(text)
+        if value is None:
+            return before, []
+        calls = list(self._calls_in(value))
+        name, position = self._name_ending(before)
+        if not name or (calls and calls[0].name == name):
+            return before, calls
+        return before[:position], [ToolCall(name, value)]
+
+    def _name_ending(self, text: str) -> tuple[str, int]:
+        """Some families write the name outside the JSON: `get_weather[ARGS]{…}`."""
+        offset = max(len(text) - _LONGEST_MARKUP, 0)
+        for name in sorted(self._names, key=len, reverse=True):
+            position = text.rfind(name, offset)
+            if position < 0 or re.match(r"[\w-]", text[position - 1 : position]):
+                continue
+            rest = self._markup.after(text[position + len(name) :])
+            if not re.search(r"[\w{}]", rest) and self._prefix not in text[position:]:
+                return name, position
+        return "", 0
+
+    def _calls_in(self, value: Any) -> Iterator[ToolCall]:
+        pending = [value]
+        while pending:
+            item = pending.pop()
+            if isinstance(item, list):
+                pending += reversed(item)
+            elif isinstance(item, dict):
+                if call := self._call(item):
+                    yield call
+                elif not any(key in item for key in _NAME_KEYS):
+                    pending += reversed(item.values())
+
+    def _call(self, item: dict[str, Any]) -> ToolCall | None:
+        name = next((item[key] for key in _NAME_KEYS if key in item), None)
+        arguments = next((item[key] for key in _ARGUMENT_KEYS if key in item), None)
+        if name is None and arguments is not None:
+            name = next((found for found in item.values() if isinstance(found, str)), None)
+        elif name is None and len(item) == 1:
+            [(name, arguments)] = item.items()
+        elif arguments is None and len(item) == 1:
+            arguments = {}
+        if isinstance(arguments, str):
+            arguments = _decoded(arguments)
+        if isinstance(name, str) and name in self._names and isinstance(arguments, dict):
+            return ToolCall(name, arguments)
+        return None
+
+
+def _decoded(text: str) -> dict[str, Any] | None:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
