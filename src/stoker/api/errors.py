@@ -108,7 +108,9 @@ def _respond(request: web.Request, error: StokerError) -> web.Response:
         body = {"error": str(error)}
     elif "/v1/messages" in request.path:
         body = describe_for_anthropic(error)
-    response = json_response(body, described["code"])
+    response = json_response(
+        body, error.status if isinstance(error, ApiError) else described["code"]
+    )
     if response.status == 503:
         response.headers["Retry-After"] = "1"
     return response

@@ -8,6 +8,7 @@ from stoker.api import anthropic, native, responses, state, vectors
 from stoker.api.access import ACCESS, PUBLIC_ROUTE, Access, add_cors_headers, guard
 from stoker.api.errors import MAX_BODY_BYTES, PREFIX, render_errors
 from stoker.api.fields import add_ignored_header
+from stoker.api.ollama import embedding, generation, service
 from stoker.api.openai import audio, chat, completions
 from stoker.api.services import SERVICES, Services, add_truncated_header
 from stoker.runtime.instance import EngineLostError
@@ -30,6 +31,9 @@ _GET: dict[tuple[str, ...], Handler] = {
     ("/lora-adapters",): state.engine_state("/lora-adapters"),
     ("/stoker/notes",): state.notes,
     ("/stoker/ps",): state.list_loaded,
+    ("/api/version",): service.version,
+    ("/api/status",): service.status,
+    ("/api/experimental/model-recommendations",): service.refuse_cloud,
 }
 _POST: dict[tuple[str, ...], Handler] = {
     _also_bare("/chat/completions"): chat.complete,
@@ -45,13 +49,20 @@ _POST: dict[tuple[str, ...], Handler] = {
     ("/completion", "/completions"): native.generation("/completion", native.COMPLETION),
     ("/infill",): native.generation("/infill", native.INFILL),
     ("/embedding", "/embeddings"): vectors.embed_natively,
-    (*_also_bare("/rerank"), *_also_bare("/reranking")): vectors.rerank,
-    ("/tokenize",): native.vocabulary("/tokenize", native.TOKENIZE),
-    ("/detokenize",): native.vocabulary("/detokenize", native.DETOKENIZE),
+    (*_also_bare("/rerank"), *_also_bare("/reranking"), "/api/rerank"): vectors.rerank,
+    ("/tokenize", "/api/tokenize"): native.vocabulary("/tokenize", native.TOKENIZE),
+    ("/detokenize", "/api/detokenize"): native.vocabulary("/detokenize", native.DETOKENIZE),
     ("/apply-template",): chat.apply_template,
     ("/lora-adapters",): native.set_adapter_scales,
     ("/stoker/stop",): state.unload,
+    ("/api/chat",): generation.converse,
+    ("/api/generate",): generation.generate,
+    ("/api/embed",): embedding.embed,
+    ("/api/embeddings",): embedding.embed_one,
+    ("/api/me", "/api/signout"): service.refuse_cloud,
+    ("/api/experimental/web_search", "/api/experimental/web_fetch"): service.refuse_cloud,
 }
+_DELETE: dict[tuple[str, ...], Handler] = {("/api/user/keys/{key}",): service.refuse_cloud}
 
 
 def build_api(services: Services, access: Access, prefix: str = "") -> web.Application:
@@ -65,7 +76,7 @@ def build_api(services: Services, access: Access, prefix: str = "") -> web.Appli
     for paths, handler in _PUBLIC.items():
         for path in paths:
             app.router.add_get(prefix + path, handler, name=PUBLIC_ROUTE + path.replace("/", "_"))
-    for add, routes in ((web.get, _GET), (web.post, _POST)):
+    for add, routes in ((web.get, _GET), (web.post, _POST), (web.delete, _DELETE)):
         for paths, handler in routes.items():
             app.add_routes([add(prefix + path, handler) for path in paths])
     return app

@@ -63,14 +63,18 @@ async def list_loaded(request: web.Request) -> web.Response:
 
 
 async def unload(request: web.Request) -> web.Response:
-    services, call = request.app[SERVICES], await Call.read(request)
-    if isinstance(services.catalog, OneModel):
+    call = await Call.read(request)
+    await unload_model(call)
+    return json_response({"model": call.model.name, "state": "unloaded"})
+
+
+async def unload_model(call: Call) -> None:
+    if isinstance(call.services.catalog, OneModel):
         raise InputError(
             f"This server was started for {call.model.name} alone, and keeps it loaded. "
             "Stop the server instead."
         )
-    await services.runtime.unload(call.model.identity)
-    return json_response({"model": call.model.name, "state": "unloaded"})
+    await call.services.runtime.unload(call.model.identity)
 
 
 async def props(request: web.Request) -> web.StreamResponse:

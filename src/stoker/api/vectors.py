@@ -11,9 +11,11 @@ import msgspec
 from aiohttp import web
 
 from stoker.api.errors import ApiError, refuse
-from stoker.api.fields import Count, Fields, Positive, Unsupported
+from stoker.api.fields import Count, Fields, Positive, Unsupported, typed
 from stoker.api.media import find_media, require_media
+from stoker.api.ranking import by_cosine, by_likelihood, ranked
 from stoker.api.services import Call, json_response
+from stoker.errors import EngineError
 from stoker.facts.rerank import marked_query, tokenize_request
 from stoker.runtime.instance import EngineRefusalError, Instance, Json
 
@@ -41,7 +43,16 @@ _RERANK_FIELDS = Fields(
     | {"raw_scores": Unsupported("Scores are always the model's own; leave it out.", (True,))},
 )
 _TOO_LONG = re.compile(r"too large to process|larger than the max context|exceeds the available")
-_EUCLIDEAN = 2
+_EUCLIDEAN, _UNNORMALIZED = 2, -1
+
+
+class _Embedding(msgspec.Struct):
+    embedding: list[float]
+
+
+class _Embeddings(msgspec.Struct):
+    data: list[_Embedding]
+    usage: dict[str, int]
 
 
 async def embed(request: web.Request) -> web.Response:
@@ -76,8 +87,7 @@ async def rerank(request: web.Request) -> web.Response:
     async with call.lease() as instance:
         require_media(media, instance.abilities, field)
         try:
-            query = await _spell_query(instance, body["query"])
-            reply = await instance.call("/v1/rerank", body | {"query": query, field: plain})
+            reply = await _rank(call, instance, body | {field: plain}, field)
         except EngineRefusalError as error:
             raise await _explain(error, call, instance, field, documents, body["query"]) from None
     if body.get("return_documents"):
@@ -85,6 +95,45 @@ async def rerank(request: web.Request) -> web.Response:
             document = documents[result["index"]]
             result["document"] = {"text": document} if isinstance(document, str) else document
     return json_response(reply)
+
+
+async def embed_inputs(
+    call: Call, instance: Instance, inputs: Sequence[str | list[int]], *, normalizes: bool = True
+) -> tuple[list[list[float]], int]:
+    """The vectors in order, and the tokens that were read. The engine gets one batch."""
+    body = {"input": inputs, "embd_normalize": _EUCLIDEAN if normalizes else _UNNORMALIZED}
+    return _vectors(await _embed(call, instance, "/v1/embeddings", body))
+
+
+def _vectors(reply: bytes) -> tuple[list[list[float]], int]:
+    try:
+        decoded = msgspec.json.decode(reply, type=_Embeddings)
+    except msgspec.ValidationError:  # The engine writes NaN as null.
+        raise EngineError(
+            "The embedding contains NaN or Inf values. Try another quantisation of the model."
+        ) from None
+    return [item.embedding for item in decoded.data], decoded.usage["prompt_tokens"]
+
+
+async def _rank(call: Call, instance: Instance, body: Json, field: str) -> Any:
+    """By the model's own scores if the engine was launched for that, else as its kind allows."""
+    try:
+        query = await _spell_query(instance, body["query"])
+        return await instance.call("/v1/rerank", body | {"query": query})
+    except EngineRefusalError as error:
+        if error.status != 501 or instance.launch.planned.facts.kind == "rerank":
+            raise
+    query, documents = typed(body["query"], str, "query"), typed(body[field], list[str], field)
+    texts = {"input": [query, *documents], "embd_normalize": _EUCLIDEAN}
+    try:
+        async with instance.open("/v1/embeddings", texts) as response:
+            (asked, *vectors), tokens = _vectors(await response.read())
+        scores = by_cosine(asked, vectors, tokens)
+    except EngineRefusalError as error:
+        if error.status != 501:
+            raise
+        scores = await by_likelihood(instance, query, documents)
+    return ranked(scores, body, call.model.name)
 
 
 async def _spell_query(instance: Instance, query: object) -> object:

@@ -1,0 +1,83 @@
+"""/api/embed, and the older /api/embeddings."""
+
+import asyncio
+import functools
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from aiohttp import web
+
+from stoker.api.errors import ApiError
+from stoker.api.ollama.calls import MODEL_REQUIRED, UNNAMED_NOT_FOUND, open_call, with_options
+from stoker.api.ollama.capabilities import header_of
+from stoker.api.ollama.inputs import fitted
+from stoker.api.ollama.lenient import read_body
+from stoker.api.ollama.requests import EmbeddingsRequest, EmbedRequest, quoted
+from stoker.api.ollama.writers import Stopwatch
+from stoker.api.services import Call, json_response
+from stoker.api.vectors import embed_inputs
+from stoker.facts.launch import Option
+from stoker.gguf import read_header
+from stoker.plan import preset
+from stoker.runtime.catalog import OneModel
+
+_AS_EMBEDDER = (Option("--embedding"), Option("--pooling", ("last",)))
+
+
+async def embed(request: web.Request) -> web.Response:
+    stopwatch = Stopwatch()
+    body, unknown = await read_body(request, EmbedRequest)
+    texts = body.texts()
+    call = open_call(request, body, UNNAMED_NOT_FOUND, suggests_pull=True)
+    call = await _for_embedding(with_options(call, body, unknown))
+    async with fitted(call, texts, cuts=body.truncate) as (instance, inputs):
+        stopwatch.loaded()
+        if not inputs:
+            return json_response({"model": call.model.name, "embeddings": []})
+        vectors, tokens = await embed_inputs(call, instance, inputs)
+    if 0 < body.dimensions < len(vectors[0]):
+        vectors = [_normalized(vector[: body.dimensions]) for vector in vectors]
+    counts = {**stopwatch.durations(), "prompt_eval_count": tokens}
+    return json_response({"model": call.model.name, "embeddings": vectors, **counts})
+
+
+async def embed_one(request: web.Request) -> web.Response:
+    body, unknown = await read_body(request, EmbeddingsRequest)
+    call = open_call(request, body, MODEL_REQUIRED, suggests_pull=True)
+    call = await _for_embedding(with_options(call, body, unknown))
+    async with fitted(call, [body.prompt] if body.prompt else [], cuts=False) as (instance, inputs):
+        if not inputs:
+            return json_response({"embedding": []})
+        is_raw = instance.launch.planned.facts.kind == "generation" or await asyncio.to_thread(
+            _is_left_raw, call.model.identity, call.model.weights[0]
+        )
+        (vector,), _ = await embed_inputs(call, instance, inputs, normalizes=not is_raw)
+    return json_response({"embedding": vector})
+
+
+async def _for_embedding(call: Call) -> Call:
+    """A model that generates is launched a second way, to give its last token's state."""
+    kind = (await header_of(call)).kind
+    if kind == "rerank":
+        raise ApiError(400, f"{quoted(call.model.name)} is a reranker. Use it with /api/rerank.")
+    if kind == "embedding" or isinstance(call.services.catalog, OneModel):
+        return call
+    settings = preset.with_options(call.model.settings, _AS_EMBEDDER)
+    return replace(call, model=replace(call.model, settings=settings))
+
+
+@functools.lru_cache(maxsize=64)
+def _is_left_raw(identity: str, path: Path) -> bool:
+    """Ollama's older route normalises for some embedders only, and stored vectors depend on it."""
+    header = read_header(path)
+    architecture = header.text("general.architecture")
+    normalizes = header.metadata.get(f"{architecture}.normalize_embeddings")
+    if architecture == "bert":
+        return header.text("tokenizer.ggml.model") != "bert" or normalizes is False
+    return architecture.startswith("nomic-bert") and not normalizes
+
+
+def _normalized(vector: list[float]) -> list[float]:
+    length = math.hypot(*vector) or 1
+    return [value / length for value in vector]

@@ -1,0 +1,129 @@
+"""/api/chat and /api/generate."""
+
+import asyncio
+from dataclasses import replace
+
+from aiohttp import web
+
+from stoker.api import chat
+from stoker.api.fields import report_ignored
+from stoker.api.ollama.calls import MODEL_REQUIRED, UNNAMED_NOT_FOUND, open_call, with_options
+from stoker.api.ollama.capabilities import Capabilities, capabilities_of, require
+from stoker.api.ollama.lenient import read_body
+from stoker.api.ollama.messages import (
+    link_calls,
+    translate_format,
+    translate_messages,
+    translate_tool,
+)
+from stoker.api.ollama.requests import ChatRequest, GenerateRequest, Generation, Message
+from stoker.api.ollama.writers import ChatWriter, GenerateWriter, GenerationWriter, Stopwatch
+from stoker.api.services import Call, json_response
+from stoker.api.state import unload_model
+from stoker.errors import InputError
+from stoker.runtime.instance import Json
+from stoker.runtime.sampling import OLLAMA_DEFAULTS
+
+
+async def converse(request: web.Request) -> web.StreamResponse:
+    stopwatch = Stopwatch()
+    body, unknown = await read_body(request, ChatRequest)
+    call = open_call(request, body, MODEL_REQUIRED)
+    writer = ChatWriter(call.model.name, body, stopwatch)
+    if not body.messages and call.terms.keep_alive == 0:
+        return await _unload(call, writer)
+    call = _with_terms(call, body, unknown)
+    has = await capabilities_of(call)
+    require(call, has, action="chat", thinks=bool(body.think), needs="tools" if body.tools else "")
+    if not body.messages:
+        return await _load(call, writer)
+    asked = await _chat(body, body.messages, has)
+    if body.tools:
+        _add_tools(call, asked.body, body, has)
+    return await _reply(call, asked, body, body.messages, writer)
+
+
+async def generate(request: web.Request) -> web.StreamResponse:
+    stopwatch = Stopwatch()
+    body, unknown = await read_body(request, GenerateRequest)
+    call = open_call(request, body, UNNAMED_NOT_FOUND)
+    writer = GenerateWriter(call.model.name, body, stopwatch)
+    if not body.prompt and call.terms.keep_alive == 0:
+        return await _unload(call, writer)
+    if body.raw and (body.template or body.system or body.context):
+        raise InputError("raw mode does not support template, system, or context")
+    call = _with_terms(call, body, unknown)
+    has = await capabilities_of(call)
+    needs = "insert" if body.suffix else ""
+    require(call, has, action="generate", thinks=bool(body.think), needs=needs)
+    if not body.prompt:
+        return await _load(call, writer)
+    if body.system:  # Unlike a chat's system message, it goes before the model's own messages.
+        instructions = replace(call.model.instructions, system=body.system)
+        call = replace(call, model=replace(call.model, instructions=instructions))
+    messages = [Message("user", body.prompt, images=body.images)]
+    asked = replace(
+        await _chat(body, messages, has),
+        messages_field="images",
+        template=body.template,
+        raw=body.raw,
+        suffix=body.suffix,
+        context=body.context,
+        returns_context=not body.raw,
+    )
+    return await _reply(call, asked, body, messages, writer)
+
+
+def _with_terms(call: Call, body: Generation, unknown_fields: list[str]) -> Call:
+    call = with_options(call, body, unknown_fields)
+    return replace(call, terms=replace(call.terms, shifts=body.shift))
+
+
+async def _chat(body: Generation, messages: list[Message], has: Capabilities) -> chat.Chat:
+    if any(message.images for message in messages):
+        translated = await asyncio.to_thread(translate_messages, messages)
+    else:
+        translated = translate_messages(messages)
+    if has.is_jinja:
+        link_calls(translated)
+    fields: Json = {"messages": translated, "stream": body.stream}
+    if response_format := translate_format(body.format):
+        fields["response_format"] = response_format
+    if body.logprobs:
+        # Asked for no alternatives, the engine leaves out the chosen token's probability too.
+        fields |= {"logprobs": True, "top_logprobs": max(body.top_logprobs, 1)}
+    think = True if body.think is None and "thinking" in has.names else body.think
+    return chat.Chat(fields, think=think, cuts=body.truncate, defaults=OLLAMA_DEFAULTS)
+
+
+def _add_tools(call: Call, fields: Json, body: ChatRequest, has: Capabilities) -> None:
+    fields["tools"] = [translate_tool(tool, fills_gaps=has.is_jinja) for tool in body.tools]
+    if has.is_jinja and "response_format" in fields:
+        fields["tool_choice"] = "none"  # The engine has one grammar, for calls or for the format.
+        report_ignored(call, "tools")
+    if has.is_jinja and body.stream and fields.pop("logprobs", False):
+        # With tools in a stream the engine refuses OpenAI's field, but not its own.
+        fields["n_probs"] = fields.pop("top_logprobs")
+
+
+async def _reply(
+    call: Call,
+    asked: chat.Chat,
+    body: Generation,
+    messages: list[Message],
+    writer: GenerationWriter,
+) -> web.StreamResponse:
+    if not body.renders_only:
+        return await chat.answer(call, asked, writer)
+    prompt = (await chat.render_prompt(call, asked))["prompt"]
+    return json_response(writer.rendered(prompt, sum(len(m.images) for m in messages)))
+
+
+async def _load(call: Call, writer: GenerationWriter) -> web.Response:
+    async with call.lease(slots=0):
+        return json_response(writer.without_generation("load"))
+
+
+async def _unload(call: Call, writer: GenerationWriter) -> web.Response:
+    await unload_model(call)
+    return json_response(writer.without_generation("unload"))
