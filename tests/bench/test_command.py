@@ -60,6 +60,24 @@ def test_running_peers_get_equal_fresh_prompts_in_rotating_order(weights):
     assert "a reused or cut part of a prompt in prefill" in result.stderr
 
 
+def test_ollamas_route_is_used_on_both_sides(weights):
+    lines = [
+        b'{"message": {"content": "Hi"}}\n',
+        b'{"done": true, "prompt_eval_count": 40, "eval_count": 1}\n',
+    ]
+    with scripted_server(lines, signature="other") as peer:
+        flags = ("--api", "ollama", "--against", f"{peer.url}/api/chat", "--workload", "prefill")
+        report = json.loads(stoker("bench", weights, *flags, *TINY, "--json").stdout)
+    assert [server["api"] for server in report["servers"]] == ["ollama", "ollama"]
+    assert report["servers"][1]["url"] == peer.url
+    ours, theirs = (
+        series["samples"][0]["requests"][0] for series in report["results"][0]["series"]
+    )
+    assert (ours["reply_tokens"], ours["read_whole_prompt"]) == (1, True)
+    assert theirs["prompt_tokens"] == 40
+    assert {(r["options"]["top_k"], r["options"]["num_predict"]) for r in peer.requests} == {(1, 1)}
+
+
 @pytest.mark.parametrize(
     ("status", "reply", "message"),
     [

@@ -1,11 +1,13 @@
 """The servers in a comparison, and what `--against` says about them."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from stoker.bench.timing import Api
 from stoker.errors import InputError
 from stoker.facts.endpoint import Endpoint
 from stoker.facts.engine import Engine
@@ -23,6 +25,7 @@ class Running:
     label: str
     model: str
     endpoint: Endpoint
+    api: Api
 
 
 @dataclass(frozen=True)
@@ -34,32 +37,36 @@ class Launch:
     command: tuple[str, ...]
     engine: Engine
     variables: Mapping[str, str]
+    api: Api = "openai"
 
 
 Peer = Running | Launch
 
 
 def stoker_launch(
-    label: str, model: Model, engine: Engine, selector: str | None, flags: Sequence[str]
+    label: str, model: Model, engine: Engine, selector: str | None, flags: Sequence[str], api: Api
 ) -> Launch:
     """`selector` is the value for STOKER_ENGINE; None leaves the usual choice."""
     # By name where it has one, so that whatever is stored with the model applies.
     source = ("-m", model.name) if model.origin == "store" else _file_flags(model)
     variables = {"STOKER_ENGINE": selector} if selector else {}
-    return Launch(label, model.name, (*STOKER_COMMAND, "serve", *source, *flags), engine, variables)
+    command = (*STOKER_COMMAND, "serve", *source, *flags)
+    return Launch(label, model.name, command, engine, variables, api)
 
 
 def parse_peer(
     text: str,
     model: Model,
     flags: Sequence[str],
+    api: Api,
     find_engine: Callable[[str | None], Engine],
 ) -> Peer:
     if "://" in text:
-        return _running(text, model.name)
+        return _running(text, model.name, api)
     program, _, selector = text.partition(":")
     if program == "stoker":
-        return stoker_launch(text, model, find_engine(selector or None), selector or None, flags)
+        engine = find_engine(selector or None)
+        return stoker_launch(text, model, engine, selector or None, flags, api)
     if program == "llama-server":
         engine = find_engine(selector or None)
         return Launch(text, model.name, (*engine.command, *_file_flags(model), *flags), engine, {})
@@ -71,7 +78,7 @@ def _file_flags(model: Model) -> tuple[str, ...]:
     return ("-m", str(model.weights[0]), *projector)
 
 
-def _running(text: str, model: str) -> Running:
+def _running(text: str, model: str, api: Api) -> Running:
     address, *pairs = (part.strip() for part in text.split(","))
     options = {}
     for pair in pairs:
@@ -86,7 +93,7 @@ def _running(text: str, model: str) -> Running:
     key = None
     if (variable := options.get("key-env")) and not (key := os.environ.get(variable, "").strip()):
         raise InputError(f"The variable named by key-env for {url} is not set. Put the key in it.")
-    return Running(options.get("label", url), options.get("model", model), Endpoint(url, key))
+    return Running(options.get("label", url), options.get("model", model), Endpoint(url, key), api)
 
 
 def _base_url(address: str) -> str:
@@ -102,5 +109,5 @@ def _base_url(address: str) -> str:
             "A URL for --against takes no password and no query, as it is shown in the report. "
             "Give a key with URL,key-env=VARIABLE."
         )
-    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+    path = re.sub(r"(/v1)?(/chat/completions)?$|/api(/chat)?$", "", parts.path.rstrip("/"), count=1)
     return f"{parts.scheme}://{parts.netloc}{path}"

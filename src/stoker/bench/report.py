@@ -10,6 +10,7 @@ from stoker.bench.footprint import Footprint
 from stoker.bench.peers import Peer, Running, parse_peer, stoker_launch
 from stoker.bench.results import Result, fairness_notes
 from stoker.bench.runner import Benchmark, measure
+from stoker.bench.timing import Api
 from stoker.bench.workloads import Sizes
 from stoker.engine import Engines
 from stoker.errors import InputError
@@ -40,14 +41,19 @@ class Report:
 
 
 def choose_peers(
-    settings: Settings, engine: Engine, model: Model, against: Sequence[str], flags: Sequence[str]
+    settings: Settings,
+    engine: Engine,
+    model: Model,
+    against: Sequence[str],
+    flags: Sequence[str],
+    api: Api,
 ) -> list[Peer]:
     def find_engine(selector: str | None) -> Engine:
         return Engines(settings).get(selector) if selector else engine
 
-    peers: list[Peer] = [stoker_launch("stoker", model, engine, None, flags)]
+    peers: list[Peer] = [stoker_launch("stoker", model, engine, None, flags, api)]
     for text in against:
-        peer = parse_peer(text, model, flags, find_engine)
+        peer = parse_peer(text, model, flags, api, find_engine)
         if any(other.label == peer.label for other in peers):
             peer = replace(peer, label=f"{peer.label}#{len(peers) + 1}")
         peers.append(peer)
@@ -83,10 +89,10 @@ def run_benchmark(bench: Benchmark, model: Model, on_progress: OnProgress) -> Re
 
 def _describe(peer: Peer) -> dict[str, object]:
     if isinstance(peer, Running):
-        return {"label": peer.label, "url": peer.endpoint.url, "model": peer.model}
+        return {"label": peer.label, "api": peer.api, "url": peer.endpoint.url, "model": peer.model}
     shown = ("name", "kind", "build", "commit", "identity", "backends", "simd", "devices")
     engine = {field: getattr(peer.engine, field) for field in shown}
-    return {"label": peer.label, "command": peer.command, "engine": engine}
+    return {"label": peer.label, "api": peer.api, "command": peer.command, "engine": engine}
 
 
 def _not_started_notes(bench: Benchmark) -> list[Note]:

@@ -95,7 +95,10 @@ async def _cold_sample(bench: Benchmark, workload: Workload, peer: Launch, task:
 
 async def _sample(workload: Workload, server: Server, task: Task) -> Sample:
     began = server.started if workload.starts_server else time.perf_counter()
-    send = partial(timed_request, server.client, server.peer.model, reply_tokens=task.reply_tokens)
+    peer = server.peer
+    send = partial(
+        timed_request, server.client, peer.api, peer.model, reply_tokens=task.reply_tokens
+    )
     try:
         requests = await asyncio.gather(*map(send, task.prompts))
     except ServerError as error:
@@ -118,7 +121,7 @@ async def _check(server: Server, load_timeout: float) -> None:
         )
     try:
         async with asyncio.timeout(load_timeout):
-            await timed_request(server.client, peer.model, prompts.greeting(Random()), 1)
+            await timed_request(server.client, peer.api, peer.model, prompts.greeting(Random()), 1)
     except ServerError as error:
         raise await _explain(server, error) from error
     except TimeoutError:

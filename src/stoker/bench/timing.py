@@ -2,10 +2,17 @@
 
 import time
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from stoker.bench.prompts import Prompt
-from stoker.client.http import Client
-from stoker.client.wire import ServerError
+from stoker.client.http import Client, OnText
+from stoker.client.inference import stream_chat
+from stoker.client.wire import ServerError, Usage
+from stoker.prompt.options import OPTIONS
+
+Api = Literal["openai", "ollama"]
+_Counts = tuple[int, int | None, int]
+"""Tokens of the prompt, those of them that were cached, and tokens of the reply."""
 
 # Servers have different defaults, so nothing is left to them.
 SAMPLING = {
@@ -46,31 +53,50 @@ class Timed:
         )
 
 
-async def timed_request(client: Client, model: str, prompt: Prompt, reply_tokens: int) -> Timed:
-    request = {
-        "model": model,
-        "messages": [
-            {"role": "system", "content": prompt.system},
-            {"role": "user", "content": prompt.user},
-        ],
-        "max_tokens": reply_tokens,
-        **SAMPLING,
-    }
+async def timed_request(
+    client: Client, api: Api, model: str, prompt: Prompt, reply_tokens: int
+) -> Timed:
+    messages = [
+        {"role": "system", "content": prompt.system},
+        {"role": "user", "content": prompt.user},
+    ]
+    ask = _ask_ollama if api == "ollama" else _ask_openai
     arrivals: list[float] = []
     sent = time.perf_counter()
-    ending = await client.chat(request, lambda *_: arrivals.append(time.perf_counter()))
+    read, cached, written = await ask(
+        client,
+        {"model": model, "messages": messages},
+        reply_tokens,
+        lambda *_: arrivals.append(time.perf_counter()),
+    )
     finished = time.perf_counter()
-    usage = ending.usage
-    if usage is None or usage.prompt_tokens < 1:
-        raise ServerError("It reports no token counts in `usage`, so it cannot be measured.")
-    cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+    if read < 1:
+        raise ServerError("It reports no token counts, so it cannot be measured.")
     return Timed(
         sent=sent,
         # A single token may have no text: half a character, or the tag that opens thinking.
         first_token=arrivals[0] if arrivals else finished,
         finished=finished,
-        prompt_tokens=usage.prompt_tokens,
+        prompt_tokens=read,
         cached_tokens=cached,
-        reply_tokens=usage.completion_tokens,
-        read_whole_prompt=usage.prompt_tokens - (cached or 0) >= prompt.fewest_tokens,
+        reply_tokens=written,
+        read_whole_prompt=read - (cached or 0) >= prompt.fewest_tokens,
     )
+
+
+async def _ask_openai(
+    client: Client, request: dict[str, object], reply_tokens: int, on_text: OnText
+) -> _Counts:
+    ending = await client.chat({**request, "max_tokens": reply_tokens, **SAMPLING}, on_text)
+    usage = ending.usage or Usage()
+    cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+    return usage.prompt_tokens, cached, usage.completion_tokens
+
+
+async def _ask_ollama(
+    client: Client, request: dict[str, object], reply_tokens: int, on_text: OnText
+) -> _Counts:
+    options = {name: value for name, value in SAMPLING.items() if name in OPTIONS}
+    request = {**request, "options": {**options, "num_predict": reply_tokens}}
+    summary = await stream_chat(client, request, on_text)
+    return summary.prompt_eval_count, summary.prompt_eval_cached_count, summary.eval_count

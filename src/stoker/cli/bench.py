@@ -7,6 +7,7 @@ from stoker.cli.terminal import json_option, show, show_json, show_note, show_ta
 if TYPE_CHECKING:
     from stoker.bench.report import Report
     from stoker.bench.results import Series
+    from stoker.bench.timing import Api
     from stoker.facts.engine import Engine
 
 
@@ -14,6 +15,13 @@ if TYPE_CHECKING:
 @click.argument("reference", metavar="MODEL")
 @click.argument("flags", nargs=-1, metavar="[-- FLAGS...]")
 @click.option("--against", multiple=True, metavar="PEER", help="A server to compare with; repeat.")
+@click.option(
+    "--api",
+    type=click.Choice(("openai", "ollama"), case_sensitive=False),
+    default="openai",
+    show_default=True,
+    help="The chat route of stoker and of each URL: /v1/chat/completions or /api/chat.",
+)
 @click.option(
     "--workload",
     "workloads",
@@ -43,6 +51,7 @@ def bench(
     reference: str,
     flags: tuple[str, ...],
     against: tuple[str, ...],
+    api: "Api",
     workloads: tuple[str, ...],
     rounds: int,
     reply_tokens: int,
@@ -56,7 +65,7 @@ def bench(
       llama-server[:ENGINE]   stoker's engine, or another, started bare on the same file
       stoker:ENGINE           stoker on another engine
       URL[,model=NAME][,key-env=VARIABLE][,label=TEXT]
-                              a running server with OpenAI's chat route
+                              a running server
 
     FLAGS are llama-server's, and go to every server that the benchmark starts.
     """
@@ -75,7 +84,7 @@ def bench(
     engine = choose_engine(settings, offer=False)
     with progress_display() as on_progress:
         model = obtain(reference, settings, on_progress)
-        peers = choose_peers(settings, engine, model, against, flags)
+        peers = choose_peers(settings, engine, model, against, flags, api)
         sizes = Sizes(reply_tokens, prompt_words)
         benchmark = Benchmark(peers, chosen, rounds, sizes, settings.load_timeout)
         report = run_benchmark(benchmark, model, on_progress)
