@@ -75,7 +75,8 @@ def manifest_of(store, name):
 def test_a_name_finds_its_blob_in_any_case(store, add):
     added = add("My-Model")
     assert added.weights == (store.root / "blobs" / f"sha256-{sha256(model())}",)
-    assert (added.name, added.origin, added.size) == ("My-Model:latest", "store", len(model()))
+    size = sum(blob.stat().st_size for blob in store.root.glob("blobs/*"))
+    assert (added.name, added.origin, added.size) == ("My-Model:latest", "store", size)
     assert store.find("library/my-MODEL:Latest") == added
     assert store.models() == [added]
 

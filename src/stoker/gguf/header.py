@@ -2,7 +2,7 @@ import math
 import stat
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stoker.errors import InputError
@@ -29,6 +29,9 @@ class Skipped:
     """In place of a long array (`length` items) or a long string (`length` bytes)."""
 
     length: int
+    position: int = field(default=0, compare=False)
+    """Where in the file the value's type is."""
+    holds_strings: bool = field(default=False, compare=False)
 
 
 Value = Scalar | tuple[Scalar, ...] | Skipped
@@ -95,6 +98,21 @@ def read_header(path: Path) -> Header:
     return header
 
 
+def encoded_metadata(path: Path) -> dict[str, bytes]:
+    """Each key with its value as the file has them, for a file that `read_header` accepts."""
+    with path.open("rb") as file:
+        cursor = Cursor(file, path.stat().st_size)
+        cursor.skip(len(_SIGNATURES[0]) + 8)
+        spans = {}
+        for _ in range(cursor.uint64()):
+            start, key = cursor.position, _name(cursor)
+            _value(cursor)
+            spans[key] = slice(start, cursor.position)
+        file.seek(0)
+        data = file.read(cursor.position)
+    return {key: data[span] for key, span in spans.items()}
+
+
 def _regular_size(path: Path) -> int:
     """Asked before opening, since opening a pipe waits for a writer."""
     status = path.stat()
@@ -128,10 +146,27 @@ def _name(cursor: Cursor) -> str:
     return cursor.read(length).decode(errors="replace")
 
 
+def read_skipped(path: Path, skipped: Skipped) -> str | tuple[Scalar, ...]:
+    """What `read_header` passed over. The limits apply to each such value afresh."""
+    try:
+        with path.open("rb") as file:
+            cursor = Cursor(file, _regular_size(path))
+            cursor.skip(skipped.position)
+            if cursor.uint32() == _STRING:
+                return cursor.read(cursor.uint64()).decode(errors="replace")
+            kind, length = cursor.uint32(), cursor.uint64()
+            if kind != _STRING:
+                return cursor.numbers(_number_code(kind), length)
+            strings = (cursor.read(cursor.uint64(), values=0) for _ in range(length))
+            return tuple(string.decode(errors="replace") for string in strings)
+    except (OSError, TruncatedError, MalformedError) as error:
+        raise InputError(f"Cannot read all of {path}'s header. Ask for less of it.") from error
+
+
 def _value(cursor: Cursor) -> Value:
-    kind = cursor.uint32()
+    position, kind = cursor.position, cursor.uint32()
     if kind == _ARRAY:
-        return _array(cursor, cursor.uint32(), cursor.uint64())
+        return _array(cursor, position, cursor.uint32(), cursor.uint64())
     if kind != _STRING:
         number: Scalar = cursor.numbers(_number_code(kind), 1)[0]
         return number
@@ -139,10 +174,10 @@ def _value(cursor: Cursor) -> Value:
     if length <= LONGEST_KEPT_STRING:
         return cursor.read(length).decode(errors="replace")
     cursor.skip(length)
-    return Skipped(length)
+    return Skipped(length, position)
 
 
-def _array(cursor: Cursor, kind: int, length: int) -> Value:
+def _array(cursor: Cursor, position: int, kind: int, length: int) -> Value:
     if kind == _STRING:
         if length <= LONGEST_KEPT_ARRAY:
             strings = (cursor.read(cursor.uint64()) for _ in range(length))
@@ -153,7 +188,7 @@ def _array(cursor: Cursor, kind: int, length: int) -> Value:
         if length <= LONGEST_KEPT_ARRAY:
             return cursor.numbers(code, length)
         cursor.skip(length * struct.calcsize(f"<{code}"))
-    return Skipped(length)
+    return Skipped(length, position, kind == _STRING)
 
 
 def _number_code(kind: int) -> str:

@@ -2,25 +2,25 @@
 
 import hashlib
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from stoker.errors import StokerError
+from stoker.errors import InputError, StokerError
 from stoker.facts.reports import OnProgress, Progress
 from stoker.facts.units import MIB
 from stoker.files import require_space
 from stoker.store import Store
 from stoker.store.blobs import Staged
+from stoker.store.duplicates import clone
 from stoker.store.in_place import file_signature
 from stoker.store.manifests import PROJECTOR, WEIGHTS, Layer
+from stoker.store.oci import parse_digest
 
 Item = TypeVar("Item")
 
 _CHUNK_BYTES = 4 * MIB
-_LINUX_FICLONE = 0x40049409
 
 
 def with_kinds(weights: tuple[Item, ...], projector: Item | None) -> list[tuple[str, Item]]:
@@ -45,17 +45,29 @@ def stage_foreign(
 ) -> Staged:
     """Someone else's file: cloned, else hard-linked, else copied, and itself left as it is."""
     before = file_signature(original)
-    layer = Layer(kind, sha256 or _digest(original, on_progress), original.stat().st_size)
-    staged = store.reuse(workspace, layer) or _duplicate(layer, original, workspace, on_progress)
+    blob = _as_blob(store, original)
+    layer = Layer(kind, sha256 or blob or _digest(original, on_progress), original.stat().st_size)
+    # The user's own file is a safer home than a blob that Ollama may delete.
+    staged = store.reuse(workspace, layer) if blob or store.blobs.owns(layer) else None
+    staged = staged or _duplicate(layer, original, workspace, on_progress)
     if file_signature(original) != before:
         raise StokerError(f"{original} changed while it was read. Try again when it is complete.")
     return staged
 
 
+def _as_blob(store: Store, file: Path) -> str | None:
+    """Its digest, if it is a blob of stoker's or Ollama's, as `show --modelfile` names them."""
+    with suppress(InputError):
+        sha256 = parse_digest(file.resolve().name)
+        if any(path.resolve() == file.resolve() for path in store.blob_paths(sha256)):
+            return sha256
+    return None
+
+
 def _duplicate(layer: Layer, original: Path, workspace: Path, on_progress: OnProgress) -> Staged:
     target = workspace / layer.sha256
     target.unlink(missing_ok=True)
-    if _clone(original, target):
+    if clone(original, target):
         return Staged(layer, target)
     with suppress(OSError):
         target.hardlink_to(original.resolve())
@@ -66,23 +78,6 @@ def _duplicate(layer: Layer, original: Path, workspace: Path, on_progress: OnPro
         copy.flush()
         os.fsync(copy.fileno())
     return Staged(layer, target)
-
-
-def _clone(original: Path, target: Path) -> bool:
-    """A copy that shares its blocks until one side is written: Btrfs, XFS, ZFS, APFS."""
-    if sys.platform == "linux":
-        import fcntl
-
-        with original.open("rb") as source, target.open("xb") as clone, suppress(OSError):
-            fcntl.ioctl(clone, _LINUX_FICLONE, source.fileno())
-            os.fsync(clone.fileno())
-            return True
-        target.unlink()
-    elif sys.platform == "darwin":
-        import ctypes
-
-        return not ctypes.CDLL(None).clonefile(bytes(original), bytes(target), 0)
-    return False
 
 
 def _digest(file: Path, on_progress: OnProgress) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from stoker.errors import StokerError
 from stoker.files import load_record, save_record
 from stoker.gguf import shard_name
-from stoker.store.in_place import identity_of, storable
+from stoker.store.in_place import file_size, identity_of, storable
 from stoker.store.manifests import Layer
 
 _PREFIX = "sha256-"
@@ -22,9 +22,11 @@ class Staged:
 
     layer: Layer
     file: Path | None
-    """To be moved into the store; None when the store has the blob."""
+    """To be moved into the store; None when the store has the blob, or borrows it."""
     original: Path | None = None
     """The user's file, when `file` is a hard link to it."""
+    borrowed: Path | None = None
+    """Another program's file, which the store points to in place of a copy."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,21 @@ class Blobs:
         self._links = root / "links"
 
     def path(self, layer: Layer) -> Path:
-        return self._blobs / f"{_PREFIX}{layer.sha256}"
+        return self.named(layer.sha256)
+
+    def named(self, sha256: str) -> Path:
+        return self._blobs / f"{_PREFIX}{sha256}"
+
+    def is_whole(self, sha256: str) -> bool:
+        size = file_size(self.named(sha256))
+        return size is not None and self.fault(Layer("", sha256, size)) is None
+
+    def location(self, staged: Staged) -> Path:
+        """Where its content can be read before the commit."""
+        return staged.file or staged.borrowed or self.path(staged.layer)
+
+    def owns(self, layer: Layer) -> bool:
+        return self.fault(layer) is None and not self.path(layer).is_symlink()
 
     def fault(self, layer: Layer) -> str | None:
         """Why the blob cannot be trusted, as far as that shows without reading it."""
@@ -54,7 +70,7 @@ class Blobs:
             status = path.stat()
             stamp = load_record(self._stamps / path.name, _Stamp, _STAMP_FORMAT)
         except FileNotFoundError:
-            return f"{path} is missing"
+            return _lost_loan(path.readlink()) if path.is_symlink() else f"{path} is missing"
         except StokerError:
             return f"{self._stamps / path.name} is unreadable"
         # Another inode means that the store was copied, which ends the sharing.
@@ -65,39 +81,36 @@ class Blobs:
         return None
 
     def add(self, staged: Staged) -> None:
-        if self.fault(staged.layer) is None:
-            return
+        """A file of the store's own takes the place of a borrowed one."""
         path = self.path(staged.layer)
-        if staged.file is None:
+        if self.fault(staged.layer) is None and not (staged.file and path.is_symlink()):
+            return
+        if staged.file is None and staged.borrowed is None:
             raise StokerError(f"{path} changed while it was being reused. Try again.")
         stamp_path = self._stamps / path.name
         # The old blob goes first, so that no kill can leave it beside the new one's stamp.
         path.unlink(missing_ok=True)
         stamp_path.unlink(missing_ok=True)
-        if staged.original:
+        if staged.file and staged.original:
             status = staged.file.stat()
             stamp = _Stamp(storable(staged.original), status.st_ino, status.st_mtime_ns)
             save_record(stamp_path, stamp, _STAMP_FORMAT)
         self._blobs.mkdir(parents=True, exist_ok=True)
-        staged.file.replace(path)
+        if staged.file:
+            staged.file.replace(path)
+        elif staged.borrowed:
+            link(path, staged.borrowed)
 
     def weight_paths(self, shards: Sequence[Layer]) -> tuple[Path, ...]:
         if len(shards) == 1:
             return (self.path(shards[0]),)
-        folder = self._links / links_key(shards)
-        return tuple(folder / shard_name("model", n + 1, len(shards)) for n in range(len(shards)))
+        return shard_paths(self._links, shards)
 
     def link_shards(self, shards: Sequence[Layer]) -> None:
-        for layer, link in zip(shards, self.weight_paths(shards), strict=True):
+        for layer, path in zip(shards, self.weight_paths(shards), strict=True):
             blob = self.path(layer)
-            if link.exists() and link.samefile(blob):
-                continue
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.unlink(missing_ok=True)
-            try:
-                link.symlink_to(Path("..", "..", self._blobs.name, blob.name))
-            except OSError:
-                link.hardlink_to(blob)  # Windows allows symbolic links only in developer mode.
+            if not (path.exists() and path.samefile(blob)):
+                link(path, Path("..", "..", self._blobs.name, blob.name))
 
     def digests(self) -> set[str]:
         return {path.name.removeprefix(_PREFIX) for path in self._blobs.glob(f"{_PREFIX}*")}
@@ -109,7 +122,7 @@ class Blobs:
         for digest in digests:
             # Windows keeps a file that an engine has open; a later sweep takes it.
             with suppress(PermissionError):
-                (self._blobs / f"{_PREFIX}{digest}").unlink(missing_ok=True)
+                self.named(digest).unlink(missing_ok=True)
         for stamp in self._stamps.glob("*"):
             if not (self._blobs / stamp.name).exists():
                 stamp.unlink()
@@ -117,3 +130,25 @@ class Blobs:
 
 def links_key(shards: Sequence[Layer]) -> str:
     return identity_of(layer.sha256 for layer in shards)[:32]
+
+
+def shard_paths(root: Path, shards: Sequence[Layer]) -> tuple[Path, ...]:
+    folder = root / links_key(shards)
+    return tuple(folder / shard_name("model", n + 1, len(shards)) for n in range(len(shards)))
+
+
+def link(path: Path, target: Path) -> None:
+    """`target` is absolute, or relative to the folder of `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    try:
+        path.symlink_to(target)
+    except FileExistsError:
+        pass  # Another reader of Ollama's shards has just made the same link.
+    except OSError:
+        path.hardlink_to(path.parent / target)  # Windows has symbolic links in developer mode only.
+
+
+def _lost_loan(target: Path) -> str:
+    owner = "Ollama's store" if target.name.startswith("sha256") else "Hugging Face's cache"
+    return f"it used {target} in place, and {owner} no longer has that file"

@@ -4,6 +4,7 @@ A repository is `models--ORG--REPO`. Its `snapshots/COMMIT/` hold links, under t
 names, to `blobs/HASH`; where links cannot be made, they hold the files themselves.
 """
 
+import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 from stoker.errors import InputError
 from stoker.facts.model import Model
 from stoker.store.in_place import describe_files, list_files
+from stoker.store.manifests import PROJECTOR, WEIGHTS, Layer
 from stoker.store.names import Name, parse_name
 from stoker.store.variants import Variant, choose_variant, find_variants
 
@@ -53,6 +55,18 @@ class HubCache:
                 repository is None or _repository(folder).lower() == repository.lower()
             ):
                 yield folder
+
+
+def cached_layers(model: Model) -> list[tuple[Layer, Path]]:
+    """The files of a model from here. One that the cache does not name by its digest is read."""
+    files = [(WEIGHTS, shard) for shard in model.weights]
+    files += [(PROJECTOR, model.projector)] if model.projector else []
+    layers = []
+    for kind, path in files:
+        with path.open("rb") as file:
+            [sha256] = _digests((path,)) or [hashlib.file_digest(file, "sha256").hexdigest()]
+        layers.append((Layer(kind, sha256, path.stat().st_size), path.resolve()))
+    return layers
 
 
 def _children(folder: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -84,3 +85,12 @@ def list_files(folder: Path) -> list[str]:
         paths = (Path(parent, name) for name in files if not name.startswith("."))
         found += (path.relative_to(folder).as_posix() for path in paths if path.is_file())
     return sorted(found)
+
+
+def file_size(path: Path) -> int | None:
+    """None unless it is a regular file, so that nobody opens a pipe and waits for a writer."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None

@@ -1,6 +1,7 @@
 """One small file for each name, which lists the blobs that the model is made of."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated
 
 import msgspec
 
+from stoker.errors import StokerError
 from stoker.files import load_record, save_record
 from stoker.store.names import Name
 
@@ -15,6 +17,15 @@ _FORMAT = 1
 _SUFFIX = ".json"
 WEIGHTS = "weights"
 PROJECTOR = "projector"
+ADAPTER = "adapter"
+DRAFT = "draft"
+TEMPLATE = "template"
+SYSTEM = "system"
+PARAMS = "params"
+MESSAGES = "messages"
+LICENSE = "license"
+CONFIG = "config"
+GGUF_KINDS = (WEIGHTS, PROJECTOR, ADAPTER, DRAFT)
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,19 @@ class Layer:
     """Shards are several layers of weights, in order. Other kinds are kept and passed over."""
     sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
     size: int
+
+    @property
+    def digest(self) -> str:
+        return f"sha256:{self.sha256}"
+
+
+@dataclass(frozen=True)
+class RegistryForm:
+    """A manifest as registries and Ollama have it, kept to the byte so that its digest holds."""
+
+    text: str
+    sha256: str
+    """Of `text`, or of the manifest list that it was chosen from: the ID that Ollama shows."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +66,19 @@ class Manifest:
     source: Source
     settings: dict[str, str] = field(default_factory=dict)
     """The owner's preset keys. They belong to the name, and outlast new layers."""
+    created_keys: tuple[str, ...] = ()
+    """Those of `settings` that came with a `create`, which the next `create` replaces."""
+    parent: str = ""
+    registry_form: RegistryForm | None = None
 
     def of_kind(self, kind: str) -> list[Layer]:
         return [layer for layer in self.layers if layer.kind == kind]
+
+
+def record_path(root: Path, name: Name) -> Path:
+    # Windows allows no colon in a file name, and no name holds a plus.
+    parts = (name.host.replace(":", "+"), name.namespace, name.model, name.tag + _SUFFIX)
+    return root / "/".join(parts).lower()
 
 
 class Manifests:
@@ -54,9 +88,7 @@ class Manifests:
         self._root = root
 
     def path(self, name: Name) -> Path:
-        # Windows allows no colon in a file name, and no name holds a plus.
-        parts = (name.host.replace(":", "+"), name.namespace, name.model, name.tag + _SUFFIX)
-        return self._root / "/".join(parts).lower()
+        return record_path(self._root, name)
 
     def names(self) -> list[Name]:
         paths = sorted(path.parts[-4:] for path in self._root.glob(f"*/*/*/[!.]*{_SUFFIX}"))
@@ -67,6 +99,23 @@ class Manifests:
 
     def read(self, name: Name) -> Manifest | None:
         return load_record(self.path(name), Manifest, _FORMAT)
+
+    def readable(self, name: Name) -> Manifest | None:
+        try:
+            return self.read(name)
+        except (StokerError, OSError):
+            return None
+
+    def mentioned(self, name: Name) -> set[str]:
+        """The digests in a manifest's text, which a damaged or newer one may still show."""
+        try:
+            text = self.path(name).read_text("latin-1").replace("\0", "")
+        except OSError:
+            return set()
+        return set(re.findall(r"[0-9a-f]{64}", text))
+
+    def tags(self, name: Name) -> list[str]:
+        return [path.stem for path in self.path(name).parent.glob(f"[!.]*{_SUFFIX}")]
 
     def write(self, name: Name, manifest: Manifest) -> None:
         save_record(self.path(name), manifest, _FORMAT)

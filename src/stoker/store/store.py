@@ -1,200 +1,272 @@
-"""stoker's own models.
+"""Models by name: stoker's own, else Ollama's, else those in Hugging Face's cache."""
 
-A name appears when its manifest does, and that is written last, so readers need no lock.
-Writers do their long work in a workspace, and hold the lock only to move files and to sweep.
-"""
-
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.facts.instructions import Instructions
 from stoker.facts.model import Model
-from stoker.facts.reports import Note, OnProgress
+from stoker.facts.reports import Note, OnProgress, ignore_progress
+from stoker.gguf import model_facts
 from stoker.settings import Paths
-from stoker.store.blobs import Blobs, Staged, links_key
-from stoker.store.hub_cache import HubCache
-from stoker.store.in_place import identity_of
-from stoker.store.manifests import PROJECTOR, WEIGHTS, Layer, Manifest, Manifests, Source
+from stoker.store.assembly import Assembler, DamagedModelError, Stored, check_blobs
+from stoker.store.blobs import Staged
+from stoker.store.duplicates import borrow, stage_bytes
+from stoker.store.hub_cache import HubCache, cached_layers
+from stoker.store.instructions import encode_config
+from stoker.store.manifests import CONFIG, WEIGHTS, Layer, Manifest, Source
 from stoker.store.names import Name, parse_name
-from stoker.store.workspaces import Workspaces, locked
+from stoker.store.oci import Export, ExportedBlob, RegistryManifest, parse_digest, registry_form
+from stoker.store.ollama_models import OllamaModels
+from stoker.store.own_models import OwnModels
+from stoker.store.uploads import Upload
+from stoker.store.workspaces import Watch
 
-_SEE_LIST = "Run `stoker list` to see the models, or `stoker pull hf.co/ORG/REPO` to add one."
+__all__ = ["DamagedModelError", "Store"]
 
-
-class DamagedModelError(StokerError):
-    """The name is stored, but its manifest or one of its files cannot be used."""
+_SEE_LIST = "Run `stoker list` to see the models, or `stoker pull NAME` to add one."
 
 
 class Store:
     def __init__(self, paths: Paths) -> None:
+        assembler = Assembler()
         self.root = paths.data / "models"
-        self._manifests = Manifests(self.root / "manifests")
-        self._workspaces = Workspaces(self.root)
-        self.blobs = Blobs(self.root)
+        self._own = OwnModels(self.root, assembler)
+        self._ollama = OllamaModels(paths.ollama_stores, self.root / "ollama", assembler)
+        self.blobs = self._own.blobs
         self.hub_cache = HubCache(paths.hub_cache)
 
     def find(self, name: str) -> Model:
-        """A stored model or a GGUF in Hugging Face's cache. Never a path: `name` is untrusted."""
+        """Never a path: `name` is untrusted."""
+        found = self._find(name)
+        return found.model if isinstance(found, Stored) else found
+
+    def models(self) -> list[Model]:
+        """Every usable model, the newest first."""
+        usable = (found for found in self._survey() if isinstance(found, Model))
+        return sorted(usable, key=lambda model: -model.modified_at)
+
+    def damage(self) -> list[Note]:
+        """A note for each name that `models` leaves out."""
+        faults = [str(found) for found in self._survey() if not isinstance(found, Model)]
+        return [Note("damaged-model", text, "warning") for text in faults + self._ollama.refusals()]
+
+    def source(self, model: Model) -> Source | None:
+        is_own = model.origin == "store"
+        manifest = self._own.manifests.readable(parse_name(model.name)) if is_own else None
+        return manifest.source if manifest else None
+
+    def made_by(self, recipe: str) -> list[Manifest]:
+        manifests = filter(None, map(self._own.manifests.readable, self._own.manifests.names()))
+        return [manifest for manifest in manifests if recipe in manifest.source.recipes]
+
+    def export(self, name: str) -> Export:
+        """The model as a registry takes it, which leaves out its settings."""
+        found = self._find(name)
+        if not isinstance(found, Stored) or found.manifest.registry_form is None:
+            raise InputError(f"{name} has no manifest yet. `stoker cp {name} NAME` gives it one.")
+        layers = {layer.sha256: layer for layer in found.manifest.layers}.values()
+        try:
+            check_blobs(list(layers), found.blobs)
+        except StokerError as error:
+            raise DamagedModelError(f"The model {name} cannot be used: {error}.") from error
+        blobs = (ExportedBlob(x.digest, x.size, found.blobs.path(x)) for x in layers)
+        return Export(found.manifest.registry_form.text.encode(), tuple(blobs))
+
+    def has_blob(self, digest: str) -> bool:
+        """Here or in Ollama's store; it then stays for a `create`. Takes HEX or `sha256:HEX`."""
+        sha256 = _sha256(digest)
+        return self._own.hold(sha256) or bool(self._ollama.blob_paths(sha256))
+
+    def upload(self, digest: str, size: int | None = None) -> Upload:
+        """`size`, if the sender has told it, is checked against the disk's free space."""
+        return self._own.upload(_sha256(digest), size)
+
+    def workspace(
+        self,
+        key: str,
+        on_progress: OnProgress,
+        *,
+        resumable: bool = False,
+        while_waiting: Watch | None = None,
+    ) -> AbstractContextManager[Path]:
+        """A folder for files on their way to `commit`. Processes with one `key` take turns."""
+        return self._own.workspace(
+            key, on_progress, resumable=resumable, while_waiting=while_waiting
+        )
+
+    def reuse(self, workspace: Path, layer: Layer) -> Staged | None:
+        """The blob, if stoker or Ollama has it; safe from `remove` while the workspace lives."""
+        if self._own.pin(workspace, layer):
+            return Staged(layer, None)
+        for path in self._ollama.blob_paths(layer.sha256):
+            with suppress(StokerError):
+                return borrow(workspace, layer, path)
+        return None
+
+    def blob_paths(self, sha256: str) -> list[Path]:
+        """Its whole copies, here and in Ollama's stores. Only `reuse` keeps one from going."""
+        own = [self.blobs.named(sha256)] if self.blobs.is_whole(sha256) else []
+        return own + self._ollama.blob_paths(sha256)
+
+    def take(self, workspace: Path, name: str) -> tuple[Manifest, list[Staged]]:
+        """The layers of any model that `find` gives, staged for a model made from them."""
+        found = self._find(name)
+        if isinstance(found, Model):
+            files = [borrow(workspace, layer, path) for layer, path in cached_layers(found)]
+            return Manifest(found.name, _layers(files), Source(found.name)), files
+        files = [
+            self.reuse(workspace, layer) or self._refuse_lost(found, layer)
+            for layer in found.manifest.layers
+        ]
+        return found.manifest, files
+
+    def commit(
+        self,
+        name: Name,
+        files: Sequence[Staged],
+        source: Source,
+        *,
+        pulled: RegistryManifest | None = None,
+        parent: str = "",
+        settings: Mapping[str, str] | None = None,
+    ) -> Model:
+        """Gives `name` these layers, in place of any that it had, and leaves it its settings.
+
+        `pulled` is the manifest that lists `files`, whose digest the model then keeps.
+        `settings` are those of a `create`, and replace those of the one before.
+        """
+        if pulled:
+            new = Manifest(str(name), pulled.layers, source, parent=pulled.parent)
+            new = replace(new, registry_form=pulled.form)
+            return self._own.write(name, files, lambda old: _settled(new, old, settings)).model
+        with self.workspace("config", ignore_progress) as workspace:
+            files = self._with_config(workspace, files)
+            form = registry_form(_layers(files), parent)
+            new = Manifest(str(name), _layers(files), source, parent=parent, registry_form=form)
+            return self._own.write(name, files, lambda old: _settled(new, old, settings)).model
+
+    def copy(self, source: str, destination: str) -> Model:
+        """A second name for the same blobs, with the same ID and settings."""
+        name = parse_name(destination)
+        with self.workspace("copy", ignore_progress) as workspace:
+            manifest, files = self.take(workspace, source)
+            if manifest.registry_form is None:
+                files = self._with_config(workspace, files)
+                form = registry_form(_layers(files), manifest.parent)
+                manifest = replace(manifest, layers=_layers(files), registry_form=form)
+            return self._own.write(name, files, lambda _: replace(manifest, name=str(name))).model
+
+    def change_settings(self, name: str, changes: Mapping[str, str], *, reset: bool) -> Model:
+        """An empty value removes its key. With `reset`, only `changes` remain.
+
+        Another program's model becomes one of stoker's first, under the same name.
+        """
+        model = self.find(name)
+        if model.origin != "store":
+            model = self.copy(name, model.name)
+        parsed = parse_name(model.name)
+
+        def revise(manifest: Manifest | None) -> Manifest:
+            if manifest is None:
+                raise self._not_found(parsed)
+            merged = {**({} if reset else manifest.settings), **changes}
+            settings = {key: value for key, value in sorted(merged.items()) if value}
+            created = tuple(k for k in manifest.created_keys if k in settings and k not in changes)
+            return replace(manifest, settings=settings, created_keys=created)
+
+        return self._own.write(parsed, (), revise).model
+
+    def remove(self, name: str) -> list[Note]:
+        """Ollama's model of that name is hidden. A note says which other files remain."""
+        parsed = parse_name(name)
+        notes = []
+        if entry := self._ollama.entry(parsed):
+            self._ollama.hide(entry)
+            text = (
+                f"{entry.name} is now hidden from stoker. Its files remain in {entry.store.root}, "
+                "which stoker never changes: `ollama rm`, with Ollama as the server, deletes them."
+            )
+            notes.append(Note("still-in-ollama-store", text))
+        was_known = self._own.remove(parsed) or entry is not None
+        if parsed.is_on_hub and self.hub_cache.find(parsed):
+            text = (
+                f"{parsed} is in Hugging Face's cache, which stoker never changes. To delete the "
+                f"repository's files there, run `hf cache rm model/{parsed.repository}`."
+            )
+            if not was_known:
+                raise StokerError(text)
+            notes.append(Note("still-in-hub-cache", f"Another copy of {text}"))
+        elif not was_known:
+            raise self._not_found(parsed)
+        return notes
+
+    def _find(self, name: str) -> Stored | Model:
         try:
             parsed = parse_name(name)
         except InputError as error:
             raise NotFoundError(str(error)) from None
-        model = self._stored(parsed) or (self.hub_cache.find(parsed) if parsed.is_on_hub else None)
-        if model is None:
-            step = f"Run `stoker pull {parsed}` to download it." if parsed.is_on_hub else _SEE_LIST
-            raise self._not_found(parsed, step)
-        return model
+        if stored := self._own.open(parsed):
+            return stored
+        if entry := self._ollama.entry(parsed):
+            return self._ollama.open(entry)
+        if not parsed.is_on_hub:
+            raise self._not_found(parsed)
+        if model := self.hub_cache.find(parsed):
+            return model
+        raise self._not_found(parsed, f"Run `stoker pull {parsed}` to download it.")
 
-    def models(self) -> list[Model]:
-        """Every usable model, the newest first."""
-        found = {model.name.lower(): model for model in self.hub_cache.models()}
-        for name in self._manifests.names():
-            found.pop(str(name).lower(), None)
-            with suppress(DamagedModelError):
-                if model := self._stored(name):
-                    found[model.name.lower()] = model
-        return sorted(found.values(), key=lambda model: -model.modified_at)
-
-    def damage(self) -> list[Note]:
-        """A note for each name that `models` leaves out."""
-        notes = []
-        for name in self._manifests.names():
+    def _survey(self) -> Iterator[Model | DamagedModelError]:
+        """What `find` gives or raises for each name."""
+        cached = {model.name.lower(): model for model in self.hub_cache.models()}
+        entries = {str(entry.name).lower(): entry for entry in self._ollama.entries()}
+        own = {str(name).lower(): name for name in self._own.manifests.names()}
+        for key in cached | entries | own:
             try:
-                self._stored(name)
+                if key in own:
+                    if stored := self._own.open(own[key]):
+                        yield stored.model
+                else:
+                    yield self._ollama.open(entries[key]).model if key in entries else cached[key]
             except DamagedModelError as error:
-                notes.append(Note("damaged-model", str(error), "warning"))
-        return notes
+                yield error
 
-    def source(self, model: Model) -> Source | None:
-        manifest = self._readable(parse_name(model.name)) if model.origin == "store" else None
-        return manifest.source if manifest else None
+    def _with_config(self, workspace: Path, files: Sequence[Staged]) -> list[Staged]:
+        if any(file.layer.kind == CONFIG for file in files):
+            return list(files)
+        weights = [self.blobs.location(file) for file in files if file.layer.kind == WEIGHTS]
+        config = encode_config(model_facts(weights), Instructions())
+        return [*files, stage_bytes(workspace, CONFIG, config)]
 
-    def made_by(self, recipe: str) -> list[Manifest]:
-        manifests = filter(None, map(self._readable, self._manifests.names()))
-        return [manifest for manifest in manifests if recipe in manifest.source.recipes]
-
-    @contextmanager
-    def workspace(
-        self, key: str, on_progress: OnProgress, *, resumable: bool = False
-    ) -> Iterator[Path]:
-        """A folder for files on their way to `commit`. Processes with one `key` take turns."""
-        with self._workspaces.open(key, on_progress, resumable=resumable) as folder:
-            with self._lock():
-                self._workspaces.sweep()
-            yield folder
-
-    def reuse(self, workspace: Path, layer: Layer) -> Staged | None:
-        """The stored blob, if there is one; it is safe from `remove` while the workspace lives."""
-        with self._lock():
-            if self.blobs.fault(layer):
-                return None
-            self._workspaces.pin(workspace, layer.sha256)
-        return Staged(layer, None)
-
-    def commit(self, name: Name, files: Sequence[Staged], source: Source) -> Model:
-        """Gives `name` these layers, in place of any that it had."""
-        layers = tuple(file.layer for file in files)
-        with self._lock():
-            earlier = self._readable(name)
-            manifest = Manifest(str(name), layers, source, earlier.settings if earlier else {})
-            released = self._mentioned(name)
-            for file in files:
-                self.blobs.add(file)
-            self.blobs.link_shards(manifest.of_kind(WEIGHTS))
-            self._manifests.write(name, manifest)
-            self._sweep(released)
-            return self._model(name, manifest)
-
-    def change_settings(self, name: str, changes: Mapping[str, str], *, reset: bool) -> Model:
-        """An empty value removes its key. With `reset`, only `changes` remain."""
-        parsed = parse_name(name)
-        with self._lock():
-            manifest = self._manifests.read(parsed)
-            if manifest is None:
-                raise self._not_found(parsed, _SEE_LIST)
-            merged = {**({} if reset else manifest.settings), **changes}
-            manifest = replace(manifest, settings={k: v for k, v in sorted(merged.items()) if v})
-            self._manifests.write(parsed, manifest)
-            return self._model(parsed, manifest)
-
-    def remove(self, name: str) -> list[Note]:
-        """Frees the blobs that no other name uses. A note says if the name still finds a model."""
-        parsed = parse_name(name)
-        path = self._manifests.path(parsed)
-        is_cached = parsed.is_on_hub and self.hub_cache.find(parsed)
-        in_cache = (
-            f"{parsed} is in Hugging Face's cache, which stoker never changes. To delete the "
-            f"repository's files there, run `hf cache rm model/{parsed.repository}`."
-        )
-        with self._lock():
-            if not path.exists():
-                raise StokerError(in_cache) if is_cached else self._not_found(parsed, _SEE_LIST)
-            released = self._mentioned(parsed)
-            path.unlink()
-            self._sweep(released)
-        return [Note("still-in-hub-cache", f"Another copy of {in_cache}")] if is_cached else []
-
-    def _lock(self) -> AbstractContextManager[bool]:
-        return locked(self.root / "locks" / "store")
-
-    def _readable(self, name: Name) -> Manifest | None:
-        try:
-            return self._manifests.read(name)
-        except (StokerError, OSError):
-            return None
-
-    def _stored(self, name: Name) -> Model | None:
-        manifest = None
-        try:
-            manifest = self._manifests.read(name)
-            return self._model(name, manifest) if manifest else None
-        except (StokerError, OSError) as error:
-            if manifest and manifest != self._readable(name):
-                return self._stored(name)  # Replaced or removed while it was being read.
-            raise DamagedModelError(
-                f"The model {name} cannot be used: {str(error).rstrip('.')}. "
-                f"`stoker rm {name}` removes it."
-            ) from error
-
-    def _model(self, name: Name, manifest: Manifest) -> Model:
-        weights, projectors = manifest.of_kind(WEIGHTS), manifest.of_kind(PROJECTOR)
-        paths = self.blobs.weight_paths(weights)
-        fault = next(filter(None, map(self.blobs.fault, manifest.layers)), None)
-        if fault or not paths or not all(map(Path.exists, paths)):
-            raise StokerError(f"{fault or 'its weights are missing'}. Pull or import it again.")
-        return Model(
-            name=manifest.name,
-            weights=paths,
-            projector=self.blobs.path(projectors[0]) if projectors else None,
-            origin="store",
-            identity=identity_of(layer.sha256 for layer in (*weights, *projectors)),
-            size=sum(layer.size for layer in manifest.layers),
-            modified_at=self._manifests.path(name).stat().st_mtime,
-            settings=manifest.settings,
+    def _refuse_lost(self, found: Stored, layer: Layer) -> Staged:
+        fault = found.blobs.fault(layer) or f"{found.blobs.path(layer)} does not match its digest"
+        raise DamagedModelError(
+            f"The model {found.model.name} cannot be used: {fault}. Pull or import it again."
         )
 
-    def _mentioned(self, name: Name) -> set[str]:
-        """The digests in a manifest's text, which a damaged or newer one may still show."""
-        try:
-            text = self._manifests.path(name).read_text("latin-1").replace("\0", "")
-        except OSError:
-            return set()
-        return set(re.findall(r"[0-9a-f]{64}", text))
-
-    def _sweep(self, released: set[str]) -> None:
-        """Deletes unused blobs: all of them, or only `released` while a manifest is unreadable."""
-        names = self._manifests.names()
-        readable = [manifest for name in names if (manifest := self._readable(name))]
-        candidates = self.blobs.digests() if len(readable) == len(names) else released
-        used = self._workspaces.sweep().union(*map(self._mentioned, names))
-        self.blobs.delete(candidates - used, {links_key(m.of_kind(WEIGHTS)) for m in readable})
-        self._manifests.tidy()
-
-    def _not_found(self, name: Name, step: str) -> NotFoundError:
-        siblings = self._manifests.path(name).parent.glob("[!.]*.json")
-        if tags := sorted(path.stem for path in siblings):
+    def _not_found(self, name: Name, step: str = _SEE_LIST) -> NotFoundError:
+        if record := self._ollama.hiding_record(name):
+            step = f"`stoker rm` hid Ollama's model of that name: delete {record} to use it again."
+        elif tags := sorted({*self._own.manifests.tags(name), *self._ollama.tags(name)}):
             step = f"Its stored tags are: {', '.join(tags)}. {step}"
         return NotFoundError(f"Model '{name}' not found. {step}")
+
+
+def _layers(files: Sequence[Staged]) -> tuple[Layer, ...]:
+    return tuple(file.layer for file in files)
+
+
+def _sha256(digest: str) -> str:
+    return parse_digest(digest if digest.startswith("sha256") else f"sha256:{digest}")
+
+
+def _settled(new: Manifest, old: Manifest | None, created: Mapping[str, str] | None) -> Manifest:
+    """`new`, with the settings that its name keeps."""
+    settings, created_keys = (old.settings, old.created_keys) if old else ({}, ())
+    if created is not None:
+        kept = {key: value for key, value in settings.items() if key not in created_keys}
+        settings = {key: value for key, value in sorted({**kept, **created}.items()) if value}
+        created_keys = tuple(key for key in settings if key in created)
+    return replace(new, settings=settings, created_keys=created_keys)

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +12,10 @@ from stoker.store.in_place import identity_of
 KEEP_UNFINISHED_SECONDS = 7 * 24 * 3600
 _RESUMABLE = "resumable-"
 _PINS = "pins"
+_POLL_SECONDS = 0.1
+
+Watch = Callable[[Path], None]
+"""Called again and again with a folder that another process holds."""
 
 
 @contextmanager
@@ -36,13 +40,19 @@ class Workspaces:
         self._locks = root / "locks"
 
     @contextmanager
-    def open(self, key: str, on_progress: OnProgress, *, resumable: bool) -> Iterator[Path]:
+    def open(
+        self, key: str, on_progress: OnProgress, *, resumable: bool, while_waiting: Watch | None
+    ) -> Iterator[Path]:
         """Processes with one `key` take turns. A resumable folder outlives a failure."""
         folder = self._work / f"{_RESUMABLE if resumable else ''}{identity_of([key])[:24]}"
         with ExitStack() as stack:
-            if not stack.enter_context(locked(self._locks / folder.name, wait=False)):
-                on_progress(Progress("Waiting for another stoker that has the same files"))
-                stack.enter_context(locked(self._locks / folder.name))
+            while not stack.enter_context(locked(self._locks / folder.name, wait=False)):
+                stack.close()
+                if while_waiting:
+                    while_waiting(folder)
+                else:
+                    on_progress(Progress("Waiting for another stoker that has the same files"))
+                time.sleep(_POLL_SECONDS)
             shutil.rmtree(folder / _PINS if resumable else folder, ignore_errors=True)
             (folder / _PINS).mkdir(parents=True, exist_ok=True)
             if not resumable:

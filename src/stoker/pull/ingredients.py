@@ -1,0 +1,180 @@
+"""The files of a `create`, local or uploaded, made into layers. Their headers say what they are."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from stoker.errors import InputError
+from stoker.facts.model import ModelFacts
+from stoker.facts.reports import OnProgress, Progress
+from stoker.gguf import Header, find_shards, model_facts, read_header
+from stoker.pull.conversion import has_safetensors
+from stoker.pull.staging import stage_foreign, stage_own, with_kinds
+from stoker.store import Store
+from stoker.store.blobs import Staged, link
+from stoker.store.manifests import ADAPTER, DRAFT, PROJECTOR, WEIGHTS
+from stoker.store.oci import parse_digest
+
+Files = Mapping[str, Path | str]
+"""By name, which is the caller's own text: a local file, or the digest of an uploaded one."""
+
+_MAX_FILES = 1024
+_UNQUANTIZED = "F16"
+# No part is empty, `.` or `..`, or means more than a name on any system.
+_RELATIVE_NAME = re.compile(
+    r"(?!.*(?:^|/)\.{1,2}(?:/|$))(?:[^/\\:\0]{1,250}(?:/(?!$)|$)){1,8}", re.S
+)
+
+
+@dataclass(frozen=True)
+class _Gguf:
+    name: str
+    path: Path
+    header: Header
+
+    @property
+    def kind(self) -> str:
+        declared = self.header.text("general.type")
+        if declared == "adapter":
+            return ADAPTER
+        is_clip = self.header.text("general.architecture") == "clip"
+        return PROJECTOR if is_clip or declared in ("projector", "mmproj") else WEIGHTS
+
+
+@dataclass(frozen=True)
+class Ingredients:
+    store: Store
+    workspace: Path
+    on_progress: OnProgress
+    _names: dict[Path, str] = field(default_factory=dict)
+    """What the caller calls each path that it never saw."""
+
+    def model(self, files: Files, quantization: str | None) -> list[Staged]:
+        with self._in_callers_words():
+            paths = self._paths(files)
+            if has_safetensors(name.rpartition("/")[2] for name in paths):
+                return self._convert(paths, quantization)
+            ggufs = self._read(paths)
+            weights = self._one_model([gguf for gguf in ggufs if gguf.kind == WEIGHTS])
+            others = [gguf for gguf in ggufs if gguf.kind != WEIGHTS]
+            others.sort(key=lambda gguf: gguf.kind == ADAPTER)
+            return [self._stage(gguf.kind, gguf.path) for gguf in (*weights, *others)]
+
+    def adapters(self, files: Files, model: ModelFacts) -> list[Staged]:
+        if any(name.endswith(".safetensors") for name in files):
+            raise InputError(
+                "stoker takes adapters as GGUF only. Convert this one with llama.cpp's "
+                "convert_lora_to_gguf.py."
+            )
+        with self._in_callers_words():
+            ggufs = self._read(self._paths(files))
+        for gguf in ggufs:
+            if gguf.kind != ADAPTER:
+                raise InputError(f"{gguf.name} is not a LoRA adapter. Give it with FROM.")
+            if (made_for := gguf.header.text("general.architecture")) != model.architecture:
+                raise InputError(
+                    f"{gguf.name} is an adapter for {made_for!r}, and the model is a "
+                    f"{model.architecture!r}. Give the model that it was trained on."
+                )
+        return [self._stage(ADAPTER, gguf.path) for gguf in ggufs]
+
+    def draft(self, files: Files) -> list[Staged]:
+        if len(files) > 1 or any(name.endswith(".safetensors") for name in files):
+            raise InputError("A draft model is one GGUF file. Give DRAFT the path of that file.")
+        with self._in_callers_words():
+            paths = self._paths(files).values()
+            for path in paths:
+                model_facts([path])
+            return [self._stage(DRAFT, path) for path in paths]
+
+    def facts(self, files: Sequence[Staged]) -> ModelFacts:
+        if not (weights := self._weights(files)):
+            raise InputError(
+                "The files hold a projector or an adapter, and no model. Add the language model."
+            )
+        return model_facts(weights)
+
+    def quantized(self, files: Sequence[Staged], quantization: str) -> list[Staged]:
+        """New weights, unless they have that quantisation already."""
+        from stoker.convert.requantize import quantize_gguf
+
+        current, wanted = self.facts(files).quantization, quantization.upper()
+        if current == wanted:
+            return []
+        output = self.workspace / f"model-{wanted}.gguf"
+        quantize_gguf(self._weights(files), output, wanted, self.on_progress)
+        return [stage_own(WEIGHTS, output, self.on_progress)]
+
+    def _weights(self, files: Sequence[Staged]) -> list[Path]:
+        return [self.store.blobs.location(file) for file in files if file.layer.kind == WEIGHTS]
+
+    def _paths(self, files: Files) -> dict[str, Path]:
+        if len(files) > _MAX_FILES:
+            raise InputError(f"A model has at most {_MAX_FILES} files. Give those of one model.")
+        return {
+            name: file.absolute() if isinstance(file, Path) else self._uploaded(name, file)
+            for name, file in sorted(files.items())
+        }
+
+    def _uploaded(self, name: str, digest: str) -> Path:
+        if not _RELATIVE_NAME.fullmatch(name):
+            raise InputError(f"file path must be relative: {name[:80]!r}")
+        sha256 = parse_digest(digest)
+        if not self.store.has_blob(sha256) or not (paths := self.store.blob_paths(sha256)):
+            raise InputError(
+                f"{name} (sha256:{sha256}) has not been uploaded, or not in the last hour. Send "
+                "it to /api/blobs first."
+            )
+        self._names[paths[0]] = name
+        return paths[0]
+
+    def _read(self, paths: Mapping[str, Path]) -> list[_Gguf]:
+        ggufs = []
+        for path, name in {path: name for name, path in paths.items()}.items():
+            self.on_progress(Progress("parsing GGUF"))
+            ggufs.append(_Gguf(name, path, read_header(path)))
+        return ggufs
+
+    def _one_model(self, ggufs: list[_Gguf]) -> list[_Gguf]:
+        """Its shards in order. One local shard brings the others that lie beside it."""
+        if len(ggufs) == 1 and ggufs[0].path not in self._names:
+            ggufs = [replace(ggufs[0], path=path) for path in find_shards(ggufs[0].path)]
+        elif len({gguf.header.integer("split.no") for gguf in ggufs}) < len(ggufs):
+            names = ", ".join(gguf.name for gguf in ggufs[:4])
+            raise InputError(f"The files hold several models ({names}). Give those of one.")
+        shards = sorted(ggufs, key=lambda gguf: gguf.header.integer("split.no"))
+        if shards:
+            model_facts([shard.path for shard in shards])
+        return shards
+
+    def _stage(self, kind: str, path: Path) -> Staged:
+        return stage_foreign(self.store, self.workspace, kind, path, self.on_progress)
+
+    def _convert(self, paths: Mapping[str, Path], quantization: str | None) -> list[Staged]:
+        """The converter reads a folder, which here holds links to the given files and no more."""
+        from stoker.convert import convert, wanted_files
+
+        self.on_progress(Progress("converting model"))
+        folder, output = self.workspace / "source" / "model", self.workspace / "converted"
+        folder.mkdir(parents=True)
+        self._names[folder] = "the model"
+        for name in wanted_files(filter(_RELATIVE_NAME.fullmatch, paths)):
+            link(folder / name, paths[name])
+            self._names[folder / name] = name
+        output.mkdir()
+        result = convert(folder, output, quantization or _UNQUANTIZED, self.on_progress)
+        made = with_kinds((result.weights,), result.projector)
+        return [stage_own(kind, file, self.on_progress) for kind, file in made]
+
+    @contextmanager
+    def _in_callers_words(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            text = str(error)
+            for path in sorted(self._names, reverse=True):
+                text = text.replace(os.fspath(path), self._names[path])
+            raise InputError(text) from error

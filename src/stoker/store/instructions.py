@@ -1,0 +1,139 @@
+"""The small layers of a model, which hold what its Modelfile said."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from stoker.errors import InputError, StokerError
+from stoker.facts.instructions import Instructions, Options
+from stoker.facts.model import ModelFacts
+from stoker.facts.units import format_bytes
+from stoker.files import MAX_TEXT_BYTES
+from stoker.prompt.options import read_options
+from stoker.store.manifests import CONFIG, LICENSE, MESSAGES, PARAMS, SYSTEM, TEMPLATE, Layer
+
+Decoded = TypeVar("Decoded")
+
+TEXT_KINDS = (TEMPLATE, SYSTEM, LICENSE, PARAMS, MESSAGES, CONFIG)
+
+
+class _Config(msgspec.Struct):
+    renderer: str | None = None
+    parser: str | None = None
+    requires: str | None = None
+    remote_host: str | None = None
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str | None = None
+    thinking: str | None = None
+    images: list[str] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+def read_instructions(layers: Sequence[Layer], path_of: Callable[[Layer], Path]) -> Instructions:
+    """Of two layers of one kind the later counts, as in Ollama, except that licences add up."""
+    read = [(x.kind, _text(x, path_of(x))) for x in layers if x.kind in TEXT_KINDS]
+    texts = dict(read)
+    config = _decode(CONFIG, texts, _Config) or _Config()
+    if config.remote_host:
+        raise StokerError(
+            f"it runs on {config.remote_host[:200]!r}, and stoker runs models on this machine "
+            "only. Pull a local model"
+        )
+    return Instructions(
+        template=texts.get(TEMPLATE, ""),
+        system=texts.get(SYSTEM, ""),
+        parameters=_parameters(texts),
+        messages=_messages(texts),
+        licenses=tuple(text for kind, text in read if kind == LICENSE),
+        renderer=config.renderer or "",
+        parser=config.parser or "",
+        requires=config.requires or "",
+    )
+
+
+def encode_instructions(instructions: Instructions) -> list[tuple[str, bytes]]:
+    """Each layer's kind and content, in Ollama's order and without the config."""
+    texts = [(TEMPLATE, instructions.template), (SYSTEM, instructions.system)]
+    texts += [(LICENSE, text) for text in instructions.licenses]
+    layers = [(kind, _with_lf(text).encode(errors="replace")) for kind, text in texts if text]
+    if instructions.parameters:
+        layers.append((PARAMS, _encode(dict(sorted(instructions.parameters.items())))))
+    if instructions.messages:
+        layers.append((MESSAGES, _encode(list(map(_message, instructions.messages)))))
+    return layers
+
+
+def encode_config(facts: ModelFacts, instructions: Instructions) -> bytes:
+    """Ollama lists a model from this alone. Registries require a platform; Ollama's is fixed."""
+    named = {
+        "renderer": instructions.renderer,
+        "parser": instructions.parser,
+        "requires": instructions.requires,
+    }
+    return _encode(
+        {
+            "model_format": "gguf",
+            "model_family": facts.architecture,
+            "model_families": [facts.architecture],
+            "model_type": parameter_size(facts.parameters),
+            "file_type": facts.quantization,
+            **{key: value for key, value in named.items() if value},
+            "architecture": "amd64",
+            "os": "linux",
+        }
+    )
+
+
+def parameter_size(count: int) -> str:
+    """As Ollama writes it: 8.0B, 134.52M, 27K."""
+    for unit, scale, decimals in (("B", 10**9, 1), ("M", 10**6, 2), ("K", 10**3, 0)):
+        if count >= scale:
+            return f"{count / scale:.{decimals if count % scale else 0}f}{unit}"
+    return str(count)
+
+
+def _text(layer: Layer, path: Path) -> str:
+    if layer.size > MAX_TEXT_BYTES:
+        raise StokerError(f"its {layer.kind} is over the limit of {format_bytes(MAX_TEXT_BYTES)}")
+    with path.open("rb") as file:
+        return _with_lf(file.read(layer.size).decode("utf-8-sig", errors="replace"))
+
+
+def _with_lf(text: str) -> str:
+    """Ollama keeps the CRLF of a Modelfile from Windows, which models were not trained on."""
+    return text.replace("\r\n", "\n")
+
+
+def _decode(kind: str, texts: Mapping[str, str], shape: type[Decoded]) -> Decoded | None:
+    try:
+        decoded = msgspec.json.decode(texts.get(kind) or "null")
+        return None if decoded is None else msgspec.convert(decoded, shape)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise StokerError(f"its {kind} layer is damaged ({error})") from None
+
+
+def _parameters(texts: Mapping[str, str]) -> Options:
+    try:
+        return read_options(_decode(PARAMS, texts, dict[str, Any]) or {})[0]
+    except InputError as error:
+        raise StokerError(f"its {PARAMS} layer is damaged ({error})") from None
+
+
+def _messages(texts: Mapping[str, str]) -> tuple[Mapping[str, Any], ...]:
+    _decode(MESSAGES, texts, list[_Message])
+    return tuple(map(_message, _decode(MESSAGES, texts, list[dict[str, Any]]) or ()))
+
+
+def _message(message: Mapping[str, Any]) -> dict[str, Any]:
+    present = {key: value for key, value in message.items() if value is not None}
+    cleaned = {key: _with_lf(present[key]) for key in ("content", "thinking") if key in present}
+    return {"role": "", "content": ""} | present | cleaned
+
+
+def _encode(value: object) -> bytes:
+    return msgspec.json.encode(value) + b"\n"

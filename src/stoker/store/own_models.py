@@ -1,0 +1,138 @@
+"""stoker's own models.
+
+A name appears when its manifest does, and that is written last, so readers need no lock.
+Writers do their long work in a workspace, and hold the lock only to move files and to sweep.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from stoker.errors import StokerError
+from stoker.facts.reports import OnProgress
+from stoker.store.assembly import Assembler, DamagedModelError, Stored
+from stoker.store.blobs import Blobs, Staged, links_key
+from stoker.store.manifests import GGUF_KINDS, WEIGHTS, Layer, Manifest, Manifests
+from stoker.store.names import Name
+from stoker.store.uploads import Holds, Upload
+from stoker.store.workspaces import Watch, Workspaces, locked
+
+
+class OwnModels:
+    def __init__(self, root: Path, assembler: Assembler) -> None:
+        self.manifests = Manifests(root / "manifests")
+        self.blobs = Blobs(root)
+        self._root = root
+        self._workspaces = Workspaces(root)
+        self._holds = Holds(root)
+        self._assembler = assembler
+
+    def open(self, name: Name) -> Stored | None:
+        manifest = None
+        try:
+            manifest = self.manifests.read(name)
+            return self._assemble(name, manifest) if manifest else None
+        except (StokerError, OSError) as error:
+            if manifest and manifest != self.manifests.readable(name):
+                return self.open(name)  # Replaced or removed while it was being read.
+            raise DamagedModelError(
+                f"The model {name} cannot be used: {str(error).rstrip('.')}. "
+                f"`stoker rm {name}` removes it."
+            ) from error
+
+    @contextmanager
+    def workspace(
+        self, key: str, on_progress: OnProgress, *, resumable: bool, while_waiting: Watch | None
+    ) -> Iterator[Path]:
+        with self._workspaces.open(
+            key, on_progress, resumable=resumable, while_waiting=while_waiting
+        ) as folder:
+            with self._lock():
+                self._workspaces.sweep()
+            yield folder
+
+    def pin(self, workspace: Path, layer: Layer) -> bool:
+        """Whether the blob is here. It then is safe from `remove` while the workspace lives."""
+        with self._lock():
+            if self.blobs.fault(layer):
+                return False
+            self._workspaces.pin(workspace, layer.sha256)
+        return True
+
+    def hold(self, sha256: str) -> bool:
+        """As `pin`, for the time that a client may take to name the blob."""
+        with self._lock():
+            if not self.blobs.is_whole(sha256):
+                return False
+            self._holds.hold(sha256)
+        return True
+
+    def upload(self, sha256: str, size: int | None) -> Upload:
+        with self._lock():
+            self._sweep(set())
+        return Upload(self._holds.folder, sha256, size, self._keep_upload)
+
+    def write(
+        self, name: Name, files: Sequence[Staged], revise: Callable[[Manifest | None], Manifest]
+    ) -> Stored:
+        """`revise` makes the name's manifest from the one that it had, under the lock."""
+        with self._lock():
+            manifest = revise(self.manifests.readable(name))
+            released = self._releasable(name)
+            try:
+                for file in files:
+                    self.blobs.add(file)
+                self._check(name, manifest)
+                self.blobs.link_shards(manifest.of_kind(WEIGHTS))
+                self.manifests.write(name, manifest)
+                for layer in manifest.layers:
+                    self._holds.release(layer.sha256)
+            finally:
+                self._sweep(released)
+            return self._assemble(name, manifest)
+
+    def remove(self, name: Name) -> bool:
+        """Whether there was such a name. Frees the blobs that no other name uses."""
+        path = self.manifests.path(name)
+        with self._lock():
+            if not path.exists():
+                return False
+            released = self._releasable(name)
+            path.unlink()
+            self._sweep(released)
+        return True
+
+    def _check(self, name: Name, manifest: Manifest) -> None:
+        try:
+            self._assembler.instructions(manifest.layers, self.blobs)
+        except StokerError as error:
+            raise StokerError(f"{name} cannot be stored: {str(error).rstrip('.')}.") from error
+
+    def _keep_upload(self, staged: Staged) -> None:
+        with self._lock():
+            self._holds.hold(staged.layer.sha256)
+            self.blobs.add(staged)
+
+    def _assemble(self, name: Name, manifest: Manifest) -> Stored:
+        modified_at = self.manifests.path(name).stat().st_mtime
+        return self._assembler.assemble(manifest, self.blobs, "store", modified_at)
+
+    def _lock(self) -> AbstractContextManager[bool]:
+        return locked(self._root / "locks" / "store")
+
+    def _releasable(self, name: Name) -> set[str]:
+        """Not its small layers, which an unreadable manifest is too likely to share."""
+        manifest = self.manifests.readable(name)
+        if manifest is None:
+            return self.manifests.mentioned(name)
+        return {layer.sha256 for layer in manifest.layers if layer.kind in GGUF_KINDS}
+
+    def _sweep(self, released: set[str]) -> None:
+        """Deletes unused blobs: all of them, or only `released` while a manifest is unreadable."""
+        names = self.manifests.names()
+        readable = [manifest for name in names if (manifest := self.manifests.readable(name))]
+        candidates = self.blobs.digests() if len(readable) == len(names) else released
+        awaited = self._workspaces.sweep() | self._holds.sweep()
+        used = awaited.union(*map(self.manifests.mentioned, names))
+        self.blobs.delete(candidates - used, {links_key(m.of_kind(WEIGHTS)) for m in readable})
+        self.manifests.tidy()
