@@ -1,21 +1,27 @@
 """What every chat dialect shares, once its request has the shape of OpenAI's chat."""
 
-import contextlib
-from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import msgspec
 from aiohttp import web
 
-from stoker.api.errors import ApiError, refuse
+from stoker.api.chat_body import apply_think
+from stoker.api.errors import ApiError, refuse, speaks_ollama
 from stoker.api.fields import SAMPLING, report_ignored, typed
 from stoker.api.forced_call import ForcedCallWriter
 from stoker.api.media import find_media, require_media
+from stoker.api.prompting.context_tokens import WithContext
+from stoker.api.prompting.draft import Draft
+from stoker.api.prompting.forms import ChatForm, choose_form
+from stoker.api.prompting.leasing import Job, cuts, fitted
+from stoker.api.prompting.messages import instructed
 from stoker.api.prompting.request import Chat as Chat
 from stoker.api.replies import Writer, respond
 from stoker.api.services import Call
-from stoker.api.tools import require_tools, resolve_tool_choice
-from stoker.runtime.instance import CHAT, Instance, Json
+from stoker.api.tools import TOOLS_ADVICE, omits_calls, require_tools, resolve_tool_choice
+from stoker.runtime.instance import Abilities, Instance, Json
 
 
 class _NamedSchema(msgspec.Struct):
@@ -30,25 +36,31 @@ class ResponseFormat(msgspec.Struct):
 
 async def answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:
     body, is_forced_call = resolve_tool_choice(chat.body)
-    async with _lease(call, chat, slots=body.get("n", 1)) as instance:
+    async with fitted(call, _job(call, chat, body), slots=body.get("n", 1)) as ready:
+        instance, form = ready.instance, ready.form
         require_generation(call, instance)
         writer.leased(instance)
+        source = await form.source(ready.draft)
+        if chat.returns_context:
+            source = WithContext(
+                source, instance, partial(form.text, ready.draft), form.thinking_tags
+            )
         writer = ForcedCallWriter(writer) if is_forced_call else writer
-        return await respond(call, instance, CHAT, body, writer)
+        return await respond(call, source, writer, bool(body.get("stream")))
 
 
 async def render_prompt(call: Call, chat: Chat) -> Json:
-    """`{"prompt": text}`, as `answer` would have it after any cut."""
-    body, _ = resolve_tool_choice(chat.body)
-    async with _lease(call, chat, slots=0) as instance:
-        rendered: Json = await instance.call("/apply-template", body)
-        return rendered
+    """`{"prompt": text}`, as `answer` would have it after any cut. No length is refused."""
+    job = _job(call, chat, resolve_tool_choice(chat.body)[0])
+    async with fitted(call, replace(job, is_measured=cuts(call, chat.cuts)), slots=0) as ready:
+        return {"prompt": await ready.form.text(ready.draft)}
 
 
 async def count_tokens(call: Call, chat: Chat) -> int:
-    body, _ = resolve_tool_choice(chat.body)
-    async with _lease(call, chat, slots=0) as instance:
-        return await instance.count_chat_tokens(body)
+    """Before any cut, since callers ask in order to stay within the context."""
+    job = _job(call, chat, resolve_tool_choice(chat.body)[0])
+    async with fitted(call, replace(job, is_measured=False), slots=0) as ready:
+        return await ready.form.count(ready.draft)
 
 
 def with_extra_params(body: Json) -> Json:
@@ -70,25 +82,52 @@ def require_generation(call: Call, instance: Instance) -> None:
         raise ApiError(400, f"{call.model.name} is a model for {kind}. Use it with {route}.")
 
 
-@contextlib.asynccontextmanager
-async def _lease(call: Call, chat: Chat, slots: int) -> AsyncIterator[Instance]:
-    """An instance that can do all that the chat asks for."""
-    field = chat.messages_field
-    if not chat.body["messages"]:
-        raise refuse(field, "is empty. Send at least one message.")
-    media = find_media(chat.body["messages"], field)
-    async with call.lease(slots) as instance:
-        require_media(media, instance.abilities, field)
-        require_tools(chat.body, instance.abilities, field)
-        if not instance.abilities.renders_names and any(map(_is_named, chat.body["messages"])):
-            report_ignored(call, "messages.name")
-        if chat.thinking_field and not instance.abilities.thinks:
+def _job(call: Call, chat: Chat, body: Json) -> Job[ChatForm]:
+    if not body["messages"]:
+        raise refuse(chat.messages_field, "is empty. Send at least one message.")
+    if chat.think is not None:
+        apply_think(body, chat.think)
+    instructions = call.model.instructions
+    draft = Draft(instructed(chat, instructions), suffix=chat.suffix)
+    media = find_media(draft.messages, chat.messages_field)
+
+    def form(instance: Instance, whole: Json) -> ChatForm:
+        chosen = choose_form(call, chat, instance, whole)
+        require_media(media, chosen.abilities, chat.messages_field)
+        _require_places(call, chat, chosen.abilities)
+        return chosen
+
+    return Job(
+        body,
+        draft,
+        form,
+        cuts=chat.cuts,
+        defaults=chat.defaults,
+        context=chat.context,
+        template_bytes=len(chat.template or instructions.template),
+        grows_by_turns=chat.raw or bool(chat.context),
+    )
+
+
+def _require_places(call: Call, chat: Chat, abilities: Abilities) -> None:
+    """The template must have one for all that the chat holds."""
+    messages = chat.body["messages"]
+    require_tools(chat.body, abilities)
+    if omits_calls(messages, abilities):
+        if not speaks_ollama(call.request):
             raise refuse(
-                chat.thinking_field,
-                "asks for thinking, which this model's chat template has no place for. "
-                "Leave it out, or use a model that thinks.",
+                chat.messages_field,
+                f"has tool calls, which this model's chat template omits. {TOOLS_ADVICE}",
             )
-        yield instance
+        report_ignored(call, "messages.tool_calls")
+    if not abilities.renders_names and any(map(_is_named, messages)):
+        report_ignored(call, "messages.name")
+    if chat.thinking_field and not abilities.thinks:
+        raise refuse(
+            chat.thinking_field,
+            "asks for thinking, which this model's chat template has no place for. "
+            "Leave it out, or use a model that thinks.",
+        )
 
 
 def _is_named(message: Json) -> bool:

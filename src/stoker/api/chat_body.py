@@ -9,6 +9,14 @@ def set_thinking(body: Json, enabled: bool) -> None:
     body["chat_template_kwargs"] = {"enable_thinking": enabled, **arguments}
 
 
+def apply_think(body: Json, think: bool | str) -> None:
+    """Ollama's switch or level."""
+    if isinstance(think, str):
+        apply_reasoning_effort(body, think, "think")
+    else:
+        set_thinking(body, think)
+
+
 def apply_reasoning_effort(body: Json, effort: str | None, field: str) -> str | None:
     """Returns `field` when the effort calls for a model that thinks."""
     if not effort:

@@ -3,11 +3,11 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from stoker.api.chat import require_generation
 from stoker.api.fields import SAMPLING, Fields, Positive
-from stoker.api.replies import Writer, respond
+from stoker.api.prompting.plain import answer_plainly
+from stoker.api.prompting.terms import read_call
+from stoker.api.replies import Writer
 from stoker.api.services import Call, json_response, read_json
-from stoker.runtime.request_shape import slots_needed
 
 _GENERATION_TYPES = {**SAMPLING, "stop": list[str] | str, "n_cmpl": Positive}
 COMPLETION = Fields(_GENERATION_TYPES, required=("prompt",))
@@ -24,13 +24,11 @@ DETOKENIZE = Fields({"tokens": list[int]}, required=("tokens",))
 
 def generation(path: str, fields: Fields) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
-        call = await Call.read(request)
+        call = await read_call(request)
         body = fields.accept(call)
         if isinstance(body.get("stop"), str):
             body["stop"] = [body["stop"]]
-        async with call.lease(slots=slots_needed(body)) as instance:
-            require_generation(call, instance)
-            return await respond(call, instance, path, body, Writer(call.model.name))
+        return await answer_plainly(call, path, body, Writer(call.model.name))
 
     return handle
 

@@ -1,4 +1,4 @@
-"""Carries a generation from the engine to the client, whole or as server-sent events."""
+"""Carries a generation from the engine to the client, whole or streamed."""
 
 import asyncio
 import contextlib
@@ -7,14 +7,12 @@ from collections.abc import Iterable
 import msgspec
 from aiohttp import web
 
-from stoker.api.assembly import as_stream, assemble
 from stoker.api.errors import describe
 from stoker.api.services import Call, json_response
+from stoker.api.sources import Source
 from stoker.errors import StokerError
 from stoker.facts.units import MIB
-from stoker.runtime.generation import generate, generate_whole
 from stoker.runtime.instance import Instance, Json
-from stoker.runtime.sampling import sampling_defaults
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _BUFFERED_BYTES = 64 * MIB
@@ -59,30 +57,16 @@ class NamedEventWriter(Writer):
         return b"event: %b\n%b" % (event["type"].encode(), super().frame(event))
 
 
-async def respond(
-    call: Call, instance: Instance, path: str, body: Json, writer: Writer
-) -> web.StreamResponse:
-    body = sampling_defaults(call.model.settings, instance.launch.planned.plan.options) | body
-    if body.get("stream"):
-        return await _stream(call.request, instance, path, body, writer)
-    if streamed := as_stream(path, body):
-        chunks: list[Json] = []
-
-        async def collect(more: list[Json]) -> None:
-            chunks.extend(more)
-
-        await generate(instance, path, streamed, collect)
-        reply = assemble(chunks, body)
-    else:
-        reply = await generate_whole(instance, path, body)
+async def respond(call: Call, source: Source, writer: Writer, streams: bool) -> web.StreamResponse:
+    if streams:
+        return await _stream(call.request, source, writer)
+    reply = await source.whole()
     if isinstance(reply, list):
         return json_response([writer.whole(item) for item in reply])
     return json_response(writer.whole(reply))
 
 
-async def _stream(
-    request: web.Request, instance: Instance, path: str, body: Json, writer: Writer
-) -> web.StreamResponse:
+async def _stream(request: web.Request, source: Source, writer: Writer) -> web.StreamResponse:
     """The status is sent with the first event, so an early failure is a plain HTTP error."""
     response = web.StreamResponse(headers={"Content-Type": writer.content_type, **_STREAM_HEADERS})
     if request.transport:  # So that a client that stops reading does not hold the model.
@@ -107,7 +91,7 @@ async def _stream(
 
     pinger = asyncio.create_task(ping())
     try:
-        await generate(instance, path, body, send)
+        await source.stream(send)
         await write(framed(writer.last_events()) + writer.terminator)
     except StokerError as error:
         if not response.prepared:

@@ -65,7 +65,7 @@ class Call:
         return self.request.app[SERVICES]
 
     def lease(self, slots: int = 1) -> AbstractAsyncContextManager[Instance]:
-        return self.services.runtime.lease(self.model, slots)
+        return self.services.runtime.lease(self.model, slots, self.terms)
 
 
 def report_truncated(call: Call, tokens: int) -> None:

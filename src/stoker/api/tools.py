@@ -30,6 +30,7 @@ class _AllowedTools(msgspec.Struct, tag="allowed_tools"):
 
 _Choice = Literal["none", "auto", "required"] | _Function | _AllowedTools
 _FORMATS = ("response_format", "json_schema", "grammar")
+TOOLS_ADVICE = "Use a model that calls tools, or another TEMPLATE or --chat-template-file."
 
 
 def resolve_tool_choice(body: Json) -> tuple[Json, bool]:
@@ -46,7 +47,7 @@ def resolve_tool_choice(body: Json) -> tuple[Json, bool]:
                 "tool_choice", "cannot force a call in a reply that is begun. Leave it out."
             )
         # Stop words are for text, and would cut the arguments short.
-        rest = {name: value for name, value in rest.items() if name not in (*_FORMATS, "stop")}
+        rest = {name: value for name, value in rest.items() if name not in _FORMATS} | {"stop": []}
         if len(tools) == 1 and body["tool_choice"] != "required":
             # A call by name leaves no choice to think about, unless the caller asks for thinking.
             set_thinking(rest, False)
@@ -81,13 +82,11 @@ def _allowed_tools(body: Json) -> tuple[list[Json], str]:
     return [tool for tool in tools if tool["function"]["name"] in allowed], mode
 
 
-def require_tools(body: Json, abilities: Abilities, messages_field: str) -> None:
-    if abilities.describes_tools:
-        return
-    advice = "Use a model that calls tools, or another template with --chat-template-file."
-    if body.get("tools") and body.get("tool_choice") != "none":
-        raise refuse("tools", f"has no place in this model's chat template. {advice}")
-    if not abilities.renders_tool_calls and any(m.get("tool_calls") for m in body["messages"]):
-        raise refuse(
-            messages_field, f"has tool calls, which this model's chat template omits. {advice}"
-        )
+def require_tools(body: Json, abilities: Abilities) -> None:
+    if body.get("tools") and body.get("tool_choice") != "none" and not abilities.describes_tools:
+        raise refuse("tools", f"has no place in this model's chat template. {TOOLS_ADVICE}")
+
+
+def omits_calls(messages: list[Json], abilities: Abilities) -> bool:
+    has_place = abilities.describes_tools or abilities.renders_tool_calls
+    return not has_place and any(message.get("tool_calls") for message in messages)

@@ -66,7 +66,7 @@ class Continuation:
 
     def pause(self) -> None:
         self._held = []
-        self._earlier = self._total(self._sent) if self._sent else self._earlier
+        self._earlier = add_timings(self._earlier, self._sent) if self._sent else self._earlier
         self._sent = {}
         self._resumed_after = self._text["content"]
         self.written = self._earlier.get("predicted_n", 0)
@@ -91,25 +91,12 @@ class Continuation:
             chunk.pop("timings", None)
         return chunk
 
-    def _total(self, timings: Json) -> Json:
-        """The prompt's figures are the first attempt's; the reply's add up."""
-        if not self._earlier:
-            return dict(timings)
-        count = self._earlier["predicted_n"] + timings["predicted_n"]
-        elapsed = self._earlier["predicted_ms"] + timings["predicted_ms"]
-        return self._earlier | {
-            "predicted_n": count,
-            "predicted_ms": elapsed,
-            "predicted_per_token_ms": elapsed / count if count else 0,
-            "predicted_per_second": 1000 * count / elapsed if elapsed else 0,
-        }
-
     def _join(self, chunk: Json) -> None:
         """Makes a chunk of a later attempt read as one of the first."""
         earlier, prompt = self._earlier["predicted_n"], self.prompt_tokens or 0
         chunk.update({key: self._first[key] for key in ("id", "created") if key in self._first})
         if "timings" in chunk:
-            chunk["timings"] = self._total(chunk["timings"])
+            chunk["timings"] = add_timings(self._earlier, chunk["timings"])
         if "tokens_predicted" in chunk:
             chunk["tokens_predicted"] += earlier
             chunk["tokens_evaluated"] = prompt
@@ -123,6 +110,20 @@ class Continuation:
                 "total_tokens": prompt + written,
                 "prompt_tokens_details": {"cached_tokens": self._earlier.get("cache_n", 0)},
             }
+
+
+def add_timings(earlier: Json, timings: Json) -> Json:
+    """The prompt's figures are the first attempt's; the reply's add up."""
+    if not earlier:
+        return dict(timings)
+    count = earlier["predicted_n"] + timings["predicted_n"]
+    elapsed = earlier["predicted_ms"] + timings["predicted_ms"]
+    return earlier | {
+        "predicted_n": count,
+        "predicted_ms": elapsed,
+        "predicted_per_token_ms": elapsed / count if count else 0,
+        "predicted_per_second": 1000 * count / elapsed if elapsed else 0,
+    }
 
 
 def _delta(chunk: Json) -> Json:

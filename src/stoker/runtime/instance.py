@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,6 +77,9 @@ class Instance:
     abilities: Abilities
     description: Json
     """The engine's own entry for the model in /v1/models."""
+    added_bos: str
+    """The text of the token that the engine puts before every prompt, if there is one."""
+    media_marker: str
 
     def __init__(self, launch: Launch, process: EngineProcess) -> None:
         self.launch = launch
@@ -93,7 +96,10 @@ class Instance:
 
     async def wait_until_ready(self, stall_seconds: float) -> None:
         await self.process.wait_until_ready(stall_seconds)
-        self.abilities = Abilities.from_props(await self.call("/props"))
+        props = await self.call("/props")
+        self.abilities = Abilities.from_props(props)
+        self.added_bos = props.get("bos_token", "") if await self.count_tokens("") else ""
+        self.media_marker = props.get("media_marker", "<__media__>")
         self.description = (await self.call("/v1/models"))["data"][0]
         self.placement = read_placement(self.process.log.startup())
         self.notes += _placement_notes(self.launch, self.placement, self.process.log.path)
@@ -147,6 +153,13 @@ class Instance:
 
     async def count_tokens(self, text: str | list[str | int]) -> int:
         return len((await self.call("/tokenize", {"content": text, "add_special": True}))["tokens"])
+
+    async def tokenize(self, text: str) -> list[int]:
+        """Without the tokens that the engine adds to a prompt."""
+        return list((await self.call("/tokenize", {"content": text}))["tokens"])
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return str((await self.call("/detokenize", {"tokens": tokens}))["content"])
 
     async def count_chat_tokens(self, body: Json) -> int:
         try:

@@ -9,14 +9,15 @@ from aiohttp import web
 from stoker.api import chat
 from stoker.api.anthropic.reply import MessageWriter
 from stoker.api.anthropic.request import to_chat
-from stoker.api.services import Call, json_response
+from stoker.api.prompting.terms import read_call
+from stoker.api.services import json_response
 
 
 async def create(request: web.Request) -> web.StreamResponse:
-    call = await Call.read(request)
+    call = await read_call(request)
     return await chat.answer(call, to_chat(call), MessageWriter(call.model.name))
 
 
 async def count_tokens(request: web.Request) -> web.Response:
-    call = await Call.read(request)
+    call = await read_call(request)
     return json_response({"input_tokens": await chat.count_tokens(call, to_chat(call))})

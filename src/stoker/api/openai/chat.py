@@ -1,3 +1,4 @@
+import msgspec
 from aiohttp import web
 
 from stoker.api import chat
@@ -11,7 +12,9 @@ from stoker.api.fields import (
     Fields,
     TokenLimit,
     Unsupported,
+    typed,
 )
+from stoker.api.prompting.terms import read_call
 from stoker.api.replies import Writer
 from stoker.api.services import Call, json_response
 from stoker.runtime.instance import Json
@@ -28,7 +31,9 @@ _FIELDS = Fields(
         "parallel_tool_calls": bool,
         "response_format": chat.ResponseFormat,
         "reasoning_effort": str,
+        "think": bool | str,
         "chat_template_kwargs": dict,
+        "_debug_render_only": bool,
     },
     unsupported={
         "functions": Unsupported("Send them as `tools`.", ([],)),
@@ -44,6 +49,10 @@ _FIELDS = Fields(
 )
 
 
+class _Reasoning(msgspec.Struct):
+    effort: str | None = None
+
+
 class _ChatWriter(Writer):
     terminator = b"data: [DONE]\n\n"
 
@@ -52,8 +61,11 @@ class _ChatWriter(Writer):
         self._wants_alternatives = call.body.get("top_logprobs") != 0
 
     def whole(self, reply: Json) -> Json:
-        if not self._wants_alternatives:
-            for choice in reply.get("choices", []):
+        for choice in reply.get("choices", []):
+            said = choice.get("delta") or choice.get("message") or {}
+            if thought := said.get("reasoning_content"):
+                said["reasoning"] = thought  # Ollama's name for it.
+            if not self._wants_alternatives:
                 for token in (choice.get("logprobs") or {}).get("content") or []:
                     token["top_logprobs"] = []
         return super().whole(reply)
@@ -66,21 +78,46 @@ def _read(call: Call) -> chat.Chat:
     if body.get("top_logprobs") == 0:
         # Asked for no alternatives, the engine leaves out the chosen token's probability too.
         body["top_logprobs"] = 1 if body.get("logprobs") else None
-    thinking = apply_reasoning_effort(body, body.get("reasoning_effort"), "reasoning_effort")
-    return chat.Chat(body, thinking_field=thinking)
+    body["messages"] = [_in_engines_words(message) for message in body["messages"]]
+    if (think := body.pop("think", None)) is not None:
+        return chat.Chat(body, thinking_field="think" if think else None, think=think)
+    effort, field = body.get("reasoning_effort"), "reasoning_effort"
+    if nested := typed(body.pop("reasoning", {}), _Reasoning, "reasoning").effort:
+        effort, field = nested, "reasoning.effort"
+    return chat.Chat(body, thinking_field=apply_reasoning_effort(body, effort, field))
+
+
+def _in_engines_words(message: Json) -> Json:
+    """Ollama also takes `reasoning`, and an image's URL without an object around it."""
+    if isinstance(thought := message.get("reasoning"), str):
+        message = {"reasoning_content": thought} | message
+    if isinstance(content := message.get("content"), list):
+        message = message | {"content": list(map(_with_image_object, content))}
+    return message
+
+
+def _with_image_object(part: object) -> object:
+    if isinstance(part, dict) and isinstance(url := part.get("image_url"), str):
+        return part | {"image_url": {"url": url}}
+    return part
 
 
 async def complete(request: web.Request) -> web.StreamResponse:
-    call = await Call.read(request)
-    return await chat.answer(call, _read(call), _ChatWriter(call))
+    call = await read_call(request)
+    asked = _read(call)
+    if not asked.body.pop("_debug_render_only", False):
+        return await chat.answer(call, asked, _ChatWriter(call))
+    info = {"rendered_template": (await chat.render_prompt(call, asked))["prompt"]}
+    reply = {"object": "chat.completion", "model": call.model.name, "choices": []}
+    return json_response(reply | {"_debug_info": info})
 
 
 async def count_tokens(request: web.Request) -> web.Response:
-    call = await Call.read(request)
+    call = await read_call(request)
     count = await chat.count_tokens(call, _read(call))
     return json_response({"input_tokens": count, "object": "response.input_tokens"})
 
 
 async def apply_template(request: web.Request) -> web.Response:
-    call = await Call.read(request)
+    call = await read_call(request)
     return json_response(await chat.render_prompt(call, _read(call)))

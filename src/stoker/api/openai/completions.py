@@ -2,18 +2,18 @@ from collections import Counter
 
 from aiohttp import web
 
-from stoker.api.chat import require_generation
-from stoker.api.fields import SAMPLING, Count, Fields, Unsupported
-from stoker.api.replies import Writer, respond
+from stoker.api import chat
+from stoker.api.fields import SAMPLING, Count, Fields, Unsupported, typed
+from stoker.api.prompting.plain import answer_plainly
+from stoker.api.prompting.terms import read_call
+from stoker.api.replies import Writer
 from stoker.api.services import Call
 from stoker.runtime.instance import Json
-from stoker.runtime.request_shape import slots_needed
 
 _FIELDS = Fields(
     required=("prompt",),
-    types={**SAMPLING, "logprobs": Count | bool},
+    types={**SAMPLING, "logprobs": Count | bool, "suffix": str},
     unsupported={
-        "suffix": Unsupported("Use /infill with `input_prefix` and `input_suffix`.", ("",)),
         "echo": Unsupported("Put the prompt before the reply yourself.", (False,)),
         "best_of": Unsupported("Ask for `n` replies and choose among them.", (1,)),
     },
@@ -34,7 +34,11 @@ class _CompletionWriter(Writer):
         self._written = Counter[int]()
 
     def whole(self, reply: Json) -> Json:
+        reply["object"] = "text_completion"
         for choice in reply.get("choices", []):
+            if "text" not in choice:  # A filled-in middle comes in a chat's shape.
+                said = choice.pop("message", None) or choice.pop("delta")
+                choice |= {"text": said.get("content") or "", "logprobs": choice.get("logprobs")}
             if tokens := (choice.get("logprobs") or {}).get("content"):
                 choice["logprobs"] |= self._columns(tokens, choice.get("index", 0))
         return super().whole(reply)
@@ -59,10 +63,17 @@ class _CompletionWriter(Writer):
 
 
 async def complete(request: web.Request) -> web.StreamResponse:
-    call = await Call.read(request)
+    call = await read_call(request)
     body = _FIELDS.accept(call)
     if (alternatives := body.pop("logprobs", False)) is not False:
         body.setdefault("n_probs", max(int(alternatives), 1))
-    async with call.lease(slots=slots_needed(body)) as instance:
-        require_generation(call, instance)
-        return await respond(call, instance, "/v1/completions", body, _CompletionWriter(call))
+    writer = _CompletionWriter(call)
+    if suffix := body.pop("suffix", ""):
+        return await _fill_in(call, body, suffix, writer)
+    return await answer_plainly(call, "/v1/completions", body, writer)
+
+
+async def _fill_in(call: Call, body: Json, suffix: str, writer: Writer) -> web.StreamResponse:
+    """Only a Go template says where a suffix goes."""
+    body["messages"] = [{"role": "user", "content": typed(body.pop("prompt"), str, "prompt")}]
+    return await chat.answer(call, chat.Chat(body, "prompt", think=False, suffix=suffix), writer)

@@ -8,17 +8,18 @@ that was cut short completed.
 from aiohttp import web
 
 from stoker.api import chat
+from stoker.api.prompting.terms import read_call
 from stoker.api.responses.reply import ResponseWriter
 from stoker.api.responses.request import to_chat
-from stoker.api.services import Call, json_response
+from stoker.api.services import json_response
 
 
 async def create(request: web.Request) -> web.StreamResponse:
-    call = await Call.read(request)
+    call = await read_call(request)
     return await chat.answer(call, to_chat(call), ResponseWriter(call.model.name, call.body))
 
 
 async def count_tokens(request: web.Request) -> web.Response:
-    call = await Call.read(request)
+    call = await read_call(request)
     count = await chat.count_tokens(call, to_chat(call))
     return json_response({"input_tokens": count, "object": "response.input_tokens"})

@@ -28,6 +28,7 @@ _FIELDS = Fields(
         **SAMPLING,
         "input": str | list[Json],
         "instructions": str,
+        "truncation": Literal["auto", "disabled"],
         "max_output_tokens": Positive,
         "parallel_tool_calls": bool,
         "include": list[str],
@@ -40,7 +41,6 @@ _FIELDS = Fields(
         "conversation": _STATELESS,
         "store": NOT_STORED,
         "background": Unsupported("Use `stream` for a long reply.", (False,)),
-        "truncation": Unsupported("No input is cut; drop old items yourself.", ("disabled",)),
         "prompt": Unsupported("There are no stored prompts; use `instructions`."),
         "context_management": NOT_OFFERED,
         "moderation": NOT_OFFERED,
@@ -99,7 +99,8 @@ def to_chat(call: Call) -> Chat:
     if reasoning.summary:
         report_ignored(call, "reasoning.summary")
     thinking_field = apply_reasoning_effort(body, reasoning.effort, "reasoning.effort")
-    return Chat(with_extra_params(body), "input", thinking_field)
+    cuts = body.pop("truncation") == "auto" if "truncation" in body else None
+    return Chat(with_extra_params(body), "input", thinking_field, cuts=cuts)
 
 
 def _translate_tools(body: Json) -> None:

@@ -1,0 +1,89 @@
+"""Measures a draft against its window, and cuts it."""
+
+from stoker.api.prompting.counting import count_media
+from stoker.api.prompting.draft import Draft, Text
+from stoker.api.prompting.forms import Form
+from stoker.prompt import cutting
+from stoker.runtime.instance import Instance
+
+_SHORTENING_ROUNDS = 4
+_PLACEHOLDER = {"role": "user", "content": "."}
+
+
+class Fitter:
+    def __init__(self, instance: Instance, form: Form, draft: Draft) -> None:
+        self._instance = instance
+        self._form = form
+        self._draft = draft
+        self._counts: dict[int, int] = {}
+        self._media: dict[str, int] = {}
+
+    async def total(self) -> int:
+        return await self._count_from(0)
+
+    async def cut(
+        self, window: int, limit: int | None, num_keep: int, in_steps: bool
+    ) -> tuple[Draft, int]:
+        """The draft and its tokens, which still exceed the window if no cut can help.
+
+        `in_steps` is for a single text that holds a growing conversation.
+        """
+        budget = window - cutting.reply_room(window, limit)
+        start, candidates = 0, cutting.starts(self._draft.roles)
+        if len(candidates) > 1 and await self.total() > budget:
+            system = self._draft.starting_at(len(self._draft.messages)).messages
+            fixed = await self._count(Draft([*system, _PLACEHOLDER]))
+            start = await cutting.choose_start(candidates, self._count_from, budget, fixed)
+        draft, tokens = self._draft.starting_at(start), await self._count_from(start)
+        most = budget if draft.earlier else window - cutting.least_room(window, limit)
+        if tokens <= most:
+            return draft, tokens
+        if in_steps:
+            budget = tokens - cutting.round_up(tokens - budget, cutting.step_for(budget // 2))
+        # No text is cut to a stub while another can give, unless nothing else makes it fit.
+        for target, floor in ((budget, window // 8), (most, window // 64 + 1)):
+            for _ in range(_SHORTENING_ROUNDS):
+                if tokens > target:
+                    draft = await self._shorten(draft, tokens - target, floor, num_keep)
+                    tokens = await self._count(draft)
+        return draft, tokens
+
+    async def _count_from(self, start: int) -> int:
+        if start not in self._counts:
+            self._counts[start] = await self._count(self._draft.starting_at(start))
+        return self._counts[start]
+
+    async def _count(self, draft: Draft) -> int:
+        """Each image goes to the engine once, however many cuts are tried."""
+        tokens = await self._form.count(draft.without_media())
+        for part in draft.media:
+            if (key := str(part)) not in self._media:
+                self._media[key] = await count_media(self._instance, part)
+            tokens += self._media[key]
+        return tokens
+
+    async def _shorten(self, draft: Draft, excess: int, floor: int, num_keep: int) -> Draft:
+        """The texts lose their middles before they are rendered, so the template stays whole."""
+        texts = draft.texts
+        tokens = [await self._instance.tokenize(text.text) if text.text else [] for text in texts]
+        ranks = [text.part for text in texts]
+        lengths = cutting.shorten([len(each) for each in tokens], ranks, excess, floor)
+        shortened = [
+            await self._without_middle(text, own, length, num_keep)
+            for text, own, length in zip(texts, tokens, lengths, strict=True)
+        ]
+        return draft.edited(lambda _: shortened.pop(0))
+
+    async def _without_middle(
+        self, text: Text, tokens: list[int], length: int, num_keep: int
+    ) -> str:
+        if length == len(tokens):
+            return text.text
+        head = length if text.is_suffix else cutting.head_length(length, num_keep)
+        before = await self._characters(tokens[:head])
+        after = await self._characters(tokens[len(tokens) - (length - head) :])
+        return text.text[:before] + text.text[max(len(text.text) - after, before) :]
+
+    async def _characters(self, tokens: list[int]) -> int:
+        """A token may hold part of a character, which then does not count."""
+        return len((await self._instance.detokenize(tokens)).strip("\N{REPLACEMENT CHARACTER}"))

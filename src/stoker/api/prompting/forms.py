@@ -1,0 +1,156 @@
+"""The ways in which a draft becomes a request to the engine."""
+
+import asyncio
+import datetime
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
+
+from stoker.api.errors import refuse
+from stoker.api.prompting.completion import Completion
+from stoker.api.prompting.counting import count_media
+from stoker.api.prompting.draft import Draft
+from stoker.api.prompting.messages import to_ollama, with_tags, without_old_thinking
+from stoker.api.prompting.request import Chat
+from stoker.api.services import Call
+from stoker.api.sources import Relay, Source
+from stoker.prompt.template import Template, chosen_template
+from stoker.runtime.instance import CHAT, Abilities, Instance, Json
+
+_TEMPLATE_FLAGS = ("--chat-template", "--chat-template-file")
+_RENDERED_INLINE_BYTES = 16_384
+_LEVELS = {"minimal": "low", "xhigh": "max", "ultra": "max"}
+_THINK_TAGS = ("<think>", "</think>")
+_THINK_TAGS_ONLY = "{{ range .Messages }}<think>{{ .Thinking }}</think>{{ end }}"
+
+
+class Form(Protocol):
+    async def count(self, draft: Draft) -> int: ...
+
+
+@dataclass(frozen=True)
+class JinjaForm:
+    """The engine renders the chat and parses the reply."""
+
+    instance: Instance
+    body: Json
+    thinking_tags = _THINK_TAGS
+
+    @property
+    def abilities(self) -> Abilities:
+        return self.instance.abilities
+
+    async def text(self, draft: Draft) -> str:
+        return str((await self.instance.call("/apply-template", self._body(draft)))["prompt"])
+
+    async def count(self, draft: Draft) -> int:
+        return await self.instance.count_chat_tokens(self._body(draft))
+
+    async def source(self, draft: Draft) -> Source:
+        return Relay(self.instance, CHAT, self._body(draft))
+
+    def _body(self, draft: Draft) -> Json:
+        return self.body | {"messages": draft.messages}
+
+
+@dataclass(frozen=True)
+class FinishedForm:
+    """stoker finishes the prompt and parses the reply."""
+
+    instance: Instance
+    body: Json
+    chat: Chat
+    template: Template | None
+    drops_old_thinking: bool
+
+    @property
+    def thinking_tags(self) -> tuple[str, str]:
+        return (self.template and self.template.thinking_tags) or _THINK_TAGS
+
+    @property
+    def abilities(self) -> Abilities:
+        if not self.template:
+            return self.instance.abilities
+        return replace(
+            self.instance.abilities,
+            describes_tools="tools" in self.template.capabilities,
+            renders_tool_calls=".ToolCalls" in self.template.source,
+            renders_names=False,
+            thinks="thinking" in self.template.capabilities,
+        )
+
+    async def text(self, draft: Draft) -> str:
+        return (await self._render(draft))[0]
+
+    async def count(self, draft: Draft) -> int:
+        text = await self.text(draft.without_media())
+        tokens = await self.instance.count_tokens(text.removeprefix(self.instance.added_bos))
+        return tokens + sum([await count_media(self.instance, part) for part in draft.media])
+
+    async def source(self, draft: Draft) -> Source:
+        prompt, media = await self._render(draft)
+        parsed_by = self.template
+        if not parsed_by and self.abilities.thinks and not self.chat.raw:
+            parsed_by = Template(_THINK_TAGS_ONLY)
+        return Completion(self.instance, self.body, prompt, media, parsed_by, bool(self._think))
+
+    @property
+    def _think(self) -> bool | str | None:
+        arguments = self.body.get("chat_template_kwargs", {})
+        if (enabled := arguments.get("enable_thinking")) is None:
+            return _thinks_unasked(self.instance) if self.abilities.thinks else None
+        level = arguments.get("reasoning_effort")
+        return _LEVELS.get(level, level) if enabled and isinstance(level, str) else bool(enabled)
+
+    async def _render(self, draft: Draft) -> tuple[str, list[str]]:
+        field = self.chat.messages_field
+        if not (self.template or self.chat.raw):
+            messages, media = with_tags(draft.messages, field)
+            text = await JinjaForm(self.instance, self.body).text(Draft(messages))
+            return draft.earlier + text, media
+        messages, media = to_ollama(draft.messages, field)
+        if self.chat.raw or not self.template:
+            return messages[-1]["content"], media
+        render = partial(self.template.render, think=self._think, today=datetime.date.today())
+        tools = self.body.get("tools", ())
+        if self.chat.suffix:
+            render = partial(render, [], prompt=messages[-1]["content"], suffix=draft.suffix)
+        else:
+            messages = without_old_thinking(messages) if self.drops_old_thinking else messages
+            render = partial(render, messages, tools=tools)
+        # A caller's own template may loop for as long as the interpreter allows.
+        is_slow = self.chat.template or draft.size(tools) > _RENDERED_INLINE_BYTES
+        return draft.earlier + (await asyncio.to_thread(render) if is_slow else render()), media
+
+
+ChatForm = JinjaForm | FinishedForm
+
+
+def choose_form(call: Call, chat: Chat, instance: Instance, body: Json) -> ChatForm:
+    template = _template(call, chat, instance)
+    if chat.suffix and not (template and "insert" in template.capabilities):
+        raise refuse("suffix", "has no place in this model's template. Use /infill.")
+    if not (template or chat.raw or chat.context):
+        return JinjaForm(instance, body)
+    is_qwen3 = instance.launch.planned.facts.architecture == "qwen3"
+    return FinishedForm(
+        instance, body, chat, template, is_qwen3 or "deepseek-r1" in call.model.name
+    )
+
+
+def _template(call: Call, chat: Chat, instance: Instance) -> Template | None:
+    instructions, planned = call.model.instructions, instance.launch.planned
+    if source := chat.template or (instructions.template if chat.suffix else ""):
+        return Template(source)
+    if not instructions.template or any(
+        option.flag in _TEMPLATE_FLAGS and option.source in ("user", "preset", "environment")
+        for option in planned.plan.options
+    ):
+        return None
+    forced = call.services.settings.go_template
+    return chosen_template(instructions, planned.facts.chat_template, forced)
+
+
+def _thinks_unasked(instance: Instance) -> bool:
+    options = instance.launch.planned.plan.options
+    return not any(o.flag in ("--reasoning", "-rea") and o.values == ("off",) for o in options)

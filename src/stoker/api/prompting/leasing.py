@@ -1,0 +1,140 @@
+"""Takes a lease on an instance whose context holds the prompt: growing it, cutting, or refusing."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
+
+from stoker.api.prompting.context_tokens import read_context
+from stoker.api.prompting.draft import Draft
+from stoker.api.prompting.fitting import Fitter
+from stoker.api.prompting.forms import Form
+from stoker.api.prompting.overflow import rewording_overflow, too_long
+from stoker.api.services import Call, report_truncated
+from stoker.facts.instructions import Options
+from stoker.prompt.cutting import reply_room
+from stoker.runtime.instance import Instance, Json
+from stoker.runtime.request_shape import token_limit, with_token_limit
+from stoker.runtime.sampling import OLLAMA_DEFAULTS, sampling_defaults
+from stoker.runtime.terms import Window
+
+AnyForm = TypeVar("AnyForm", bound=Form)
+
+# What a template may add of its own, such as a default system prompt or how to call tools.
+_TEMPLATE_TOKENS = 512
+_MOST_CONTEXTS_WRITTEN = 10
+
+
+@dataclass(frozen=True)
+class Job(Generic[AnyForm]):
+    body: Json
+    draft: Draft
+    form: Callable[[Instance, Json], AnyForm]
+    """From the body with its defaults. It refuses what the instance cannot do."""
+    cuts: bool | None = None
+    defaults: Options = field(default_factory=dict)
+    context: tuple[int, ...] = ()
+    """Tokens whose text goes before the draft."""
+    is_measured: bool = True
+    """If not, the draft stays as it is, whatever its length."""
+    template_bytes: int = 0
+    grows_by_turns: bool = False
+    """The draft is one text that holds a conversation."""
+
+
+@dataclass(frozen=True)
+class Fitted(Generic[AnyForm]):
+    instance: Instance
+    form: AnyForm
+    draft: Draft
+
+
+@contextlib.asynccontextmanager
+async def fitted(call: Call, job: Job[AnyForm], slots: int) -> AsyncIterator[Fitted[AnyForm]]:
+    """A prompt that clearly fits takes one lease, and no call to the engine."""
+    async with contextlib.AsyncExitStack() as held:
+        held.enter_context(rewording_overflow(call))
+        lease = await held.enter_async_context(contextlib.AsyncExitStack())
+        running = call.services.runtime.running(call.model)
+        holding = 0 if running and _needs_count(call, job, running) else slots
+        instance = await lease.enter_async_context(call.lease(holding))
+        if job.context:
+            earlier = await read_context(instance, job.context)
+            job = replace(job, draft=replace(job.draft, earlier=earlier))
+        draft = job.draft
+        if _needs_count(call, job, instance):
+            if holding:
+                holding, instance = 0, await _exchange(lease, call.lease(0))
+            call, instance, draft = await _fit(call, job, instance, lease)
+        if holding != slots:
+            instance = await _exchange(lease, call.lease(slots))
+        yield Fitted(instance, job.form(instance, _with_defaults(call, job, instance)), draft)
+
+
+def _with_defaults(call: Call, job: Job[AnyForm], instance: Instance) -> Json:
+    launched, terms = instance.launch.planned.plan.options, call.terms
+    body = sampling_defaults(call.model, launched, terms.options, defaults=job.defaults) | job.body
+    if terms.shifts and token_limit(body) is None:
+        return with_token_limit(body, _MOST_CONTEXTS_WRITTEN * _window(call, instance).tokens)
+    return body
+
+
+async def _fit(
+    call: Call, job: Job[AnyForm], instance: Instance, lease: contextlib.AsyncExitStack
+) -> tuple[Call, Instance, Draft]:
+    body = _with_defaults(call, job, instance)
+    limit, window = token_limit(body), _window(call, instance)
+    fitter = Fitter(instance, job.form(instance, body), job.draft)
+    total = await fitter.total()
+    if total >= max(window.largest, window.tokens) and not cuts(call, job.cuts):
+        raise too_long(call, total, max(window.largest, window.tokens))
+    if total + reply_room(window.tokens, limit) > window.tokens and window.largest > window.tokens:
+        wanted = min(total + reply_room(window.largest, limit), window.largest)
+        call = replace(call, terms=replace(call.terms, least_context=wanted))
+        instance = await _exchange(lease, call.lease(0))
+        window = _window(call, instance)
+        fitter = Fitter(instance, job.form(instance, body), job.draft)
+    draft, tokens = job.draft, total
+    if cuts(call, job.cuts):
+        num_keep = body.get("n_keep", OLLAMA_DEFAULTS["num_keep"])
+        draft, tokens = await fitter.cut(window.tokens, limit, num_keep, job.grows_by_turns)
+    if tokens >= window.tokens:
+        raise too_long(call, total, window.tokens)
+    if draft != job.draft:
+        report_truncated(call, max(total - tokens, 1))
+    return call, instance, draft
+
+
+def _needs_count(call: Call, job: Job[AnyForm], instance: Instance) -> bool:
+    if not job.is_measured:
+        return False
+    window = _window(call, instance)
+    if window.largest <= window.tokens == instance.abilities.context and not cuts(call, job.cuts):
+        return False  # The engine's own refusal is all that could come of it.
+    if any(job.draft.media):
+        return True
+    # A token takes at least a byte.
+    most = job.draft.size(job.body.get("tools")) + job.template_bytes + _TEMPLATE_TOKENS
+    limit = token_limit(_with_defaults(call, job, instance))
+    return most + reply_room(window.tokens, limit) > window.tokens
+
+
+def cuts(call: Call, asked: bool | None) -> bool:
+    return call.model.settings.get("TRUNCATE") == "on" if asked is None else asked
+
+
+def _window(call: Call, instance: Instance) -> Window:
+    return call.services.runtime.window(call.model, call.terms, instance)
+
+
+async def _exchange(
+    held: contextlib.AsyncExitStack, lease: AbstractAsyncContextManager[Instance]
+) -> Instance:
+    """Leaves one lease as the next joins the queue, so that a keep_alive of 0 unloads nothing."""
+    leaving = asyncio.create_task(held.pop_all().aclose())
+    try:
+        return await held.enter_async_context(lease)
+    finally:
+        await asyncio.shield(leaving)

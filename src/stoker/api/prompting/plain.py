@@ -1,0 +1,44 @@
+"""The routes that take a prompt as it is, and whose reply is relayed."""
+
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from stoker.api.chat import require_generation
+from stoker.api.prompting.draft import Draft
+from stoker.api.prompting.leasing import Job, fitted
+from stoker.api.replies import Writer, respond
+from stoker.api.services import Call
+from stoker.api.sources import Relay
+from stoker.runtime.instance import Instance, Json
+from stoker.runtime.request_shape import slots_needed, split_prompts
+
+
+@dataclass(frozen=True)
+class _PlainForm:
+    instance: Instance
+    body: Json
+
+    def request(self, draft: Draft) -> Json:
+        text = draft.messages[0].get("content")
+        return self.body if text is None else self.body | {"prompt": text}
+
+    async def count(self, draft: Draft) -> int:
+        """Of the longest prompt. One with media is left for the engine to measure."""
+        prompts = [body["prompt"] for body in split_prompts(self.request(draft))]
+        countable = (prompt for prompt in prompts if isinstance(prompt, str | list))
+        return max([await self.instance.count_tokens(prompt) for prompt in countable], default=0)
+
+
+async def answer_plainly(call: Call, path: str, body: Json, writer: Writer) -> web.StreamResponse:
+    def form(instance: Instance, whole: Json) -> _PlainForm:
+        require_generation(call, instance)
+        return _PlainForm(instance, whole)
+
+    # Only a single text can be cut. The engine fits the parts of an infill itself.
+    is_infill, prompt = path == "/infill", body.get("prompt")
+    message = {"content" if isinstance(prompt, str) else "prompts": prompt}
+    job = Job(body, Draft([message]), form, is_measured=not is_infill, grows_by_turns=True)
+    async with fitted(call, job, slots_needed(body)) as ready:
+        source = Relay(ready.instance, path, ready.form.request(ready.draft))
+        return await respond(call, source, writer, bool(body.get("stream")))

@@ -1,0 +1,59 @@
+"""Ollama's `options` and `keep_alive`, for the dialects that have no such fields."""
+
+import math
+from dataclasses import replace
+
+from aiohttp import web
+
+from stoker.api.errors import ApiError, refuse
+from stoker.api.fields import Count, report_ignored, typed
+from stoker.api.services import Call
+from stoker.errors import InputError
+from stoker.facts.instructions import Options
+from stoker.prompt.options import OPTIONS, range_fault, read_options
+from stoker.runtime.instance import Json
+from stoker.runtime.terms import Terms
+from stoker.settings import parse_duration
+
+_CONTEXT_HEADER = "X-Stoker-Num-Ctx"
+
+
+async def read_call(request: web.Request) -> Call:
+    """The call, with its terms moved out of its body."""
+    call = await Call.read(request)
+    body = dict(call.body)
+    options = {**_header_options(request), **_options(call, body.pop("options", {}))}
+    if "num_ctx" in body:
+        options["num_ctx"] = typed(body.pop("num_ctx"), Count, "num_ctx")
+    return replace(call, body=body, terms=Terms(_keep_alive(body.pop("keep_alive", None)), options))
+
+
+def _header_options(request: web.Request) -> Options:
+    if not (text := request.headers.get(_CONTEXT_HEADER, "").strip()):
+        return {}
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise ApiError(400, f"The header {_CONTEXT_HEADER} must be a number of tokens, as 8192 is.")
+    return {"num_ctx": int(text)}
+
+
+def _options(call: Call, given: object) -> Options:
+    try:
+        options, unknown = read_options(typed(given, Json, "options"))
+    except InputError as error:
+        raise refuse("options", f"is invalid: {error}.") from None
+    for name in unknown:
+        report_ignored(call, f"options.{name}")
+    for name, value in options.items():
+        if OPTIONS[name].shapes_launch and (fault := range_fault(name, value)):
+            raise refuse("options", f"is invalid: {fault}")
+    return options
+
+
+def _keep_alive(given: object) -> float | None:
+    value = typed(given, float | str | None, "keep_alive")
+    if not isinstance(value, str):
+        return math.inf if value is not None and value < 0 else value
+    try:
+        return parse_duration(value)
+    except ValueError:
+        raise refuse("keep_alive", 'must be seconds, or a duration such as "1h30m".') from None
