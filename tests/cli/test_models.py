@@ -39,9 +39,9 @@ def test_list_warns_of_a_damaged_model_and_rm_removes_it(tmp_path, home):
 def test_show_describes_a_real_model(models_home):
     env = {"STOKER_HOME": models_home}
     rows = {" ".join(line.split()) for line in stoker("show", "chat", env=env).stdout.splitlines()}
-    assert {"architecture llama", "parameters 134.5M", "context length 8192"} <= rows
+    assert {"architecture llama", "parameters 134.52M", "context length 8192"} <= rows
     assert "<|im_start|>" in stoker("show", "chat", "--template", env=env).stdout
-    assert "no chat template" in stoker("show", "embed", "--template", env=env, status=1).stderr
+    assert stoker("show", "embed", "--template", env=env).stdout == "{{ .Prompt }}"
 
 
 def test_show_of_a_path_gives_safe_text_and_valid_json(tmp_path):

@@ -8,7 +8,7 @@ from stoker.api import anthropic, native, responses, state, vectors
 from stoker.api.access import ACCESS, PUBLIC_ROUTE, Access, add_cors_headers, guard
 from stoker.api.errors import MAX_BODY_BYTES, PREFIX, render_errors
 from stoker.api.fields import add_ignored_header
-from stoker.api.ollama import embedding, generation, service
+from stoker.api.ollama import embedding, generation, manage, service
 from stoker.api.openai import audio, chat, completions
 from stoker.api.services import SERVICES, Services, add_truncated_header
 from stoker.runtime.instance import EngineLostError
@@ -79,6 +79,7 @@ def build_api(services: Services, access: Access, prefix: str = "") -> web.Appli
     for add, routes in ((web.get, _GET), (web.post, _POST), (web.delete, _DELETE)):
         for paths, handler in routes.items():
             app.add_routes([add(prefix + path, handler) for path in paths])
+    app.add_routes(web.route(r.method, prefix + r.path, r.handler) for r in manage.ROUTES)
     return app
 
 

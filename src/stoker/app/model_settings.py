@@ -7,6 +7,7 @@ from stoker.app.presets import find_projector, locate_files, read_preset, split_
 from stoker.engine import Engines
 from stoker.errors import InputError, StokerError
 from stoker.facts.model import Model
+from stoker.facts.preset import Preset
 from stoker.facts.reports import Note
 from stoker.gguf import is_projector, model_facts
 from stoker.plan.arguments import last
@@ -30,9 +31,9 @@ def change_settings(
     reset: bool,
 ) -> tuple[Model, list[Note]]:
     """Applies `reset`, then the file, then `assignments`, then `unset`."""
-    if model.origin != "store":
+    if model.origin == "file":
         raise InputError(
-            f"{model.name} is used in place, and only a stored model has settings. Run "
+            f"{model.name} is used in place, and only a model with a name has settings. Run "
             f"`stoker import {model.weights[0]} NAME` first."
         )
     preset = read_preset(preset_path)
@@ -41,6 +42,14 @@ def change_settings(
         if name not in KEYS and name not in model.settings:
             raise InputError(unknown_key(name))
         changes[name] = ""
+    changes, notes = checked_settings(changes, settings)
+    changed = Store(settings.paths).change_settings(model.name, changes, reset=reset)
+    return changed, [*preset.notes, *notes]
+
+
+def checked_settings(keys: Preset, settings: Settings) -> tuple[dict[str, str], list[Note]]:
+    """What a model can store of `keys`, and a note on the rest."""
+    changes = dict(keys)
     for_server = [name for name in SERVER_KEYS if changes.pop(name, "")]
     if changes.get("EXTRA_ARGS"):
         for_server += _remove_server_flags(changes, settings)
@@ -48,14 +57,14 @@ def change_settings(
         if _UNSTORABLE.search(value):
             raise InputError(f"{name} is not one line of Unicode text. Write it as one.")
     _check_files(changes, settings)
-    notes = list(preset.notes)
+    notes = []
     if for_server:
         text = (
             f"Not stored, as a model's settings do not reach the server: {', '.join(for_server)}. "
             "Use `stoker serve` with its flags or with --preset."
         )
         notes.append(Note("setting-not-stored", text, "warning"))
-    return Store(settings.paths).change_settings(model.name, changes, reset=reset), notes
+    return changes, notes
 
 
 def _remove_server_flags(changes: dict[str, str], settings: Settings) -> list[str]:

@@ -13,17 +13,24 @@ _COMMANDS = {
     "serve": "serve:serve",
     "ps": "running:ps",
     "stop": "running:stop",
-    "pull": "models:pull",
-    "import": "models:import_",
+    "create": "adding:create",
+    "pull": "adding:pull",
+    "push": "adding:push",
+    "import": "adding:import_",
     "list": "models:list_",
     "show": "models:show",
+    "cp": "models:copy",
     "rm": "models:remove",
     "config": "config:config",
     "plan": "plan:plan",
     "engine": "engine:engine",
     "bench": "bench:bench",
+    "help": "other_verbs:help_",
+    "signin": "other_verbs:signin",
+    "signout": "other_verbs:signout",
+    "launch": "other_verbs:launch",
 }
-_ALIASES = {"ls": "list", "start": "serve"}
+_ALIASES = {"ls": "list", "start": "serve", "login": "signin", "logout": "signout"}
 _INTERRUPTED = 130
 
 
@@ -43,7 +50,7 @@ class _Stoker(click.Group):
         try:
             return super().invoke(ctx)
         except StokerError as error:
-            show_error(str(error))
+            show_error(". ".join([str(error), *getattr(error, "__notes__", ())]))
             ctx.exit(error.exit_status)
         except OSError as error:
             if error.errno == errno.EPIPE:
@@ -64,6 +71,6 @@ def _describe(error: OSError) -> str:
 
 
 @click.group("stoker", cls=_Stoker, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, "-v", "--version", message="stoker version %(version)s")
+@click.version_option(__version__, "-v", "--version", message="stoker version is %(version)s")
 def main() -> None:
     """Run language models on your own machine, on llama.cpp."""

@@ -1,112 +1,108 @@
-"""The commands that manage models. None of them needs a running server."""
-
-from pathlib import Path
+"""The commands that look at, copy and remove models. None of them needs a running server."""
 
 import click
 
 from stoker.cli import terminal
-
-_PATH = click.Path(path_type=Path, readable=False)
-
-
-@click.command("pull")
-@click.argument("model")
-@click.option("--revision", metavar="REV", help="A branch, tag or commit in place of main.")
-def pull(model: str, revision: str | None) -> None:
-    """Download a model from Hugging Face.
-
-    MODEL is hf.co/ORG/REPO[:QUANT], or the address of a repository or file. QUANT picks one of
-    the repository's GGUF files (Q4_K_M by default), or the type to convert its safetensors to.
-    """
-    from stoker.cli.model_views import show_added
-    from stoker.cli.progress import progress_display
-    from stoker.pull import pull_model
-    from stoker.settings import load_settings
-
-    with progress_display() as on_progress:
-        pulled = pull_model(model, load_settings(), on_progress, revision=revision)
-    show_added("Pulled", pulled)
-
-
-@click.command("import")
-@click.argument("path", type=_PATH)
-@click.argument("name")
-@click.option(
-    "-q",
-    "--quantize",
-    metavar="TYPE",
-    help="The type to convert safetensors to (F16, Q8_0, Q4_0, Q4_K_M), or the GGUF to pick "
-    "from a folder of several.",
-)
-@click.option("--mmproj", type=_PATH, help="The projector of a vision model.")
-def import_(path: Path, name: str, quantize: str | None, mmproj: Path | None) -> None:
-    """Add a model from your own files.
-
-    PATH is a GGUF file, any shard of one, or a folder of GGUF files or safetensors. GGUF files
-    are not copied where the file system can share them.
-    """
-    from stoker.cli.model_views import show_added
-    from stoker.cli.progress import progress_display
-    from stoker.pull import import_model
-    from stoker.settings import load_settings
-
-    with progress_display() as on_progress:
-        imported = import_model(
-            path, name, load_settings(), on_progress, quantization=quantize, projector=mmproj
-        )
-    show_added("Imported", imported)
+from stoker.cli.address import address_options
+from stoker.cli.remote import locate
+from stoker.errors import InputError, StokerError
 
 
 @click.command("list")
 @click.argument("prefix", default="")
+@address_options
 @terminal.json_option
-def list_(prefix: str, as_json: bool) -> None:
+def list_(prefix: str, host: str | None, port: int | None, as_json: bool) -> None:
     """List the models, or those whose names start with PREFIX."""
-    from stoker.cli.model_views import show_models
-    from stoker.settings import load_settings
+    from stoker.cli.model_views import show_models, show_remote_models
     from stoker.store import Store
 
-    store = Store(load_settings().paths)
-    show_models([m for m in store.models() if m.name.lower().startswith(prefix.lower())], as_json)
+    def is_wanted(name: str) -> bool:
+        return name.lower().startswith(prefix.lower())
+
+    settings, remote = locate(host, port)
+    if remote:
+        show_remote_models([m for m in remote.listed() if is_wanted(m.name)], as_json)
+        return
+    store = Store(settings.paths)
+    show_models([m for m in store.models() if is_wanted(m.name)], as_json)
     for note in store.damage():
         terminal.show_note(note)
 
 
 @click.command("show")
 @click.argument("model")
-@click.option("--template", is_flag=True, help="Print only the chat template.")
+@click.option("--license", is_flag=True, help="Print only the licence.")
+@click.option("--modelfile", is_flag=True, help="Print only a Modelfile that makes this model.")
+@click.option("--parameters", is_flag=True, help="Print only the parameters.")
+@click.option("--system", is_flag=True, help="Print only the system prompt.")
+@click.option("--template", is_flag=True, help="Print only the template that is in use.")
+@click.option("-v", "--verbose", is_flag=True, help="Add the GGUF's keys and tensors.")
+@address_options
 @terminal.json_option
-def show(model: str, template: bool, as_json: bool) -> None:
+def show(
+    model: str, verbose: bool, host: str | None, port: int | None, as_json: bool, **parts: bool
+) -> None:
     """Describe a model, given its name or its path."""
-    from stoker.cli.model_views import show_model, show_template
+    from stoker.cli import model_views
+    from stoker.describe.models import shown
     from stoker.gguf import model_facts
     from stoker.pull import find_local
-    from stoker.settings import load_settings
     from stoker.store import Store
 
-    settings = load_settings()
-    found = find_local(model, settings)
-    facts = model_facts(found.weights)
-    if template and not as_json:
-        show_template(found, facts)
+    chosen = [part for part, is_chosen in parts.items() if is_chosen]
+    if len(chosen) > 1:
+        raise InputError(f"Give only one of {' and '.join(f'--{part}' for part in chosen)}.")
+    settings, remote = locate(host, port)
+    if remote:
+        found, source, description = None, None, remote.shown(model, verbose)
     else:
-        show_model(found, facts, Store(settings.paths).source(found), as_json)
+        found = find_local(model, settings)
+        source = Store(settings.paths).source(found)
+        description = shown(found, settings.go_template, verbose=verbose)
+    if as_json and found:
+        model_views.show_as_json(found, model_facts(found.weights), source)
+    elif as_json:
+        terminal.show_json(description)
+    elif chosen:
+        model_views.show_part(description, chosen[0])
+    else:
+        model_views.show_info(description, verbose)
+        if found:
+            model_views.show_whereabouts(found, source)
+
+
+@click.command("cp")
+@click.argument("source")
+@click.argument("destination")
+@address_options
+def copy(source: str, destination: str, host: str | None, port: int | None) -> None:
+    """Give a model a second name."""
+    from stoker.store import Store
+
+    settings, remote = locate(host, port)
+    (remote or Store(settings.paths)).copy(source, destination)
+    terminal.show(f"copied '{source}' to '{destination}'")
 
 
 @click.command("rm")
 @click.argument("names", metavar="MODEL...", nargs=-1, required=True)
+@address_options
 @click.pass_context
-def remove(context: click.Context, names: tuple[str, ...]) -> None:
+def remove(
+    context: click.Context, names: tuple[str, ...], host: str | None, port: int | None
+) -> None:
     """Remove models, and the files that no other model uses."""
-    from stoker.errors import StokerError
-    from stoker.settings import load_settings
+    from stoker.cli.running import stop_if_loaded
     from stoker.store import Store
 
-    store = Store(load_settings().paths)
+    settings, remote = locate(host, port)
     status = 0
     for name in names:
         try:
-            notes = store.remove(name)
+            if not remote:
+                stop_if_loaded(settings, name)
+            notes = (remote or Store(settings.paths)).remove(name) or ()
         except StokerError as error:
             terminal.show_error(str(error))
             status = max(status, error.exit_status)

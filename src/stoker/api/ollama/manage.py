@@ -1,0 +1,119 @@
+"""Ollama's routes that list, make, copy, move and remove models."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from stoker.api.errors import ApiError
+from stoker.api.ollama import listing, manage_create
+from stoker.api.ollama.lenient import read_body
+from stoker.api.ollama.manage_progress import report_work
+from stoker.api.ollama.manage_requests import CopyRequest, Named, TransferRequest, checked_name
+from stoker.api.ollama.requests import quoted
+from stoker.api.services import SERVICES
+from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.facts.model import Model
+from stoker.pull import pull_model, push_model
+from stoker.runtime.catalog import StoredModels
+from stoker.runtime.runtime import Runtime
+from stoker.store import Store
+from stoker.store.names import parse_name
+
+log = logging.getLogger("stoker")
+
+_UNLOAD_SECONDS = 5
+
+
+async def _copy(request: web.Request, store: Store) -> web.Response:
+    asked, _ = await read_body(request, CopyRequest)
+    checked_name(asked.source, f"source {quoted(asked.source)} is invalid")
+    checked_name(asked.destination, f"destination {quoted(asked.destination)} is invalid")
+    try:
+        await asyncio.to_thread(store.copy, asked.source, asked.destination)
+    except NotFoundError:
+        raise ApiError(404, f"model {quoted(asked.source)} not found") from None
+    return web.Response()
+
+
+async def _delete(request: web.Request, store: Store) -> web.Response:
+    asked, _ = await read_body(request, Named)
+    if not asked.target:
+        raise InputError("model is required")
+    checked_name(asked.target, f"name {quoted(asked.target)} is invalid")
+    with contextlib.suppress(StokerError):  # A damaged model can be deleted.
+        model = await asyncio.to_thread(store.find, asked.target)
+        await _unload(request.app[SERVICES].runtime, model)
+    try:
+        notes = await asyncio.to_thread(store.remove, asked.target)
+    except NotFoundError:
+        raise ApiError(404, f"model '{asked.target}' not found") from None
+    for note in notes:
+        log.info("%s", note.text)
+    return web.Response()
+
+
+async def _unload(runtime: Runtime, model: Model) -> None:
+    """Not if another name loaded these weights. A busy model goes once its requests have ended."""
+    loaded = (str(parse_name(status.name)).lower() for status in runtime.statuses())
+    if model.name.lower() in loaded:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(runtime.unload(model.identity), _UNLOAD_SECONDS)
+
+
+async def _pull(request: web.Request, store: Store) -> web.StreamResponse:
+    asked, _ = await read_body(request, TransferRequest)
+    checked_name(asked.target)
+    return await _transfer(request, asked, pull_model)
+
+
+async def _push(request: web.Request, store: Store) -> web.StreamResponse:
+    asked, _ = await read_body(request, TransferRequest)
+    if not asked.target:
+        raise InputError("model is required")
+    return await _transfer(request, asked, push_model)
+
+
+async def _transfer(
+    request: web.Request, asked: TransferRequest, move: Callable[..., object]
+) -> web.StreamResponse:
+    settings = request.app[SERVICES].settings
+    try:
+        return await report_work(
+            request,
+            lambda on_progress: move(asked.target, settings, on_progress, insecure=asked.insecure),
+            stream=asked.stream,
+        )
+    except StokerError as error:  # Ollama has one status for every failed transfer.
+        raise ApiError(500, str(error)) from error
+
+
+def _on_store(change: Callable[[web.Request, Store], Awaitable[web.StreamResponse]]) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        catalog = request.app[SERVICES].catalog
+        if not isinstance(catalog, StoredModels):
+            raise ApiError(
+                403,
+                "This server was started with -m for one model, and does not manage others. "
+                "Start it without -m, or use the `stoker` command on its machine.",
+            )
+        return await change(request, catalog.store)
+
+    return handle
+
+
+ROUTES = [
+    web.get("/api/tags", listing.tags),
+    web.get("/api/ps", listing.ps),
+    web.post("/api/show", listing.show),
+    web.post("/api/create", _on_store(manage_create.create)),
+    web.head("/api/blobs/{digest}", _on_store(manage_create.has_blob)),
+    web.post("/api/blobs/{digest}", _on_store(manage_create.receive_blob)),
+    web.post("/api/copy", _on_store(_copy)),
+    web.delete("/api/delete", _on_store(_delete)),
+    web.post("/api/pull", _on_store(_pull)),
+    web.post("/api/push", _on_store(_push)),
+]

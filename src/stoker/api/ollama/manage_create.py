@@ -1,0 +1,118 @@
+"""/api/create, and the blobs that are sent ahead of it. A caller names digests, never paths."""
+
+import asyncio
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from aiohttp import web
+
+from stoker.api.errors import ApiError
+from stoker.api.ollama.lenient import read_body
+from stoker.api.ollama.manage_progress import report_work
+from stoker.api.ollama.manage_requests import CreateRequest, checked_name
+from stoker.api.services import SERVICES
+from stoker.errors import InputError
+from stoker.facts.reports import OnProgress, Progress
+from stoker.facts.units import MIB
+from stoker.prompt.modelfile.cautions import cautions, retirement
+from stoker.prompt.options import RETIRED, suggest_option
+from stoker.prompt.template import TemplateError
+from stoker.pull.creating import Creation, create_model
+from stoker.settings import Settings
+from stoker.store import Store
+
+_DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
+_MOST_EXPLAINED = 32
+_WRITE_BYTES = 4 * MIB
+
+
+async def create(request: web.Request, store: Store) -> web.StreamResponse:
+    asked, unknown_fields = await read_body(request, CreateRequest)
+    files, adapters, drafts = map(_uploads, (asked.files, asked.adapters, asked.draft_files))
+    checked_name(asked.target)
+    if asked.remote_host:
+        raise InputError("`remote_host` is not offered: stoker runs models on this machine only")
+    if asked.base:
+        checked_name(asked.base)
+    elif not files:
+        raise InputError("neither 'from' or 'files' was specified")
+    instructions, unknown_parameters = asked.instructions()
+    creation = Creation(
+        base=asked.base or None,
+        files=files,
+        adapters=adapters,
+        draft_files=drafts,
+        instructions=instructions,
+        quantization=asked.quantize or asked.quantization or None,
+    )
+    left_out = list(_left_out(unknown_parameters, unknown_fields))
+    settings = request.app[SERVICES].settings
+    return await report_work(
+        request,
+        lambda on_progress: _create(asked.target, creation, left_out, settings, on_progress),
+        stream=asked.stream,
+    )
+
+
+async def has_blob(request: web.Request, store: Store) -> web.Response:
+    digest = _digest(request.match_info["digest"])
+    if not await asyncio.to_thread(store.has_blob, digest):
+        raise ApiError(404, f'blob "{digest}" not found')
+    return web.Response()
+
+
+async def receive_blob(request: web.Request, store: Store) -> web.Response:
+    """Reads the stream itself, so the limit on a body's size does not apply."""
+    digest = _digest(request.match_info["digest"])
+    if await asyncio.to_thread(store.has_blob, digest):
+        await request.release()  # A client that is still sending would not see the answer.
+        return web.Response()
+    with await asyncio.to_thread(store.upload, digest, request.content_length) as upload:
+        pending = bytearray()
+        async for chunk in request.content.iter_any():
+            pending += chunk
+            if len(pending) >= _WRITE_BYTES:
+                await asyncio.to_thread(upload.write, bytes(pending))
+                pending.clear()
+        await asyncio.to_thread(upload.write, bytes(pending))
+        await asyncio.to_thread(upload.finish)
+    return web.Response(status=201)
+
+
+def _create(
+    name: str,
+    creation: Creation,
+    left_out: Sequence[str],
+    settings: Settings,
+    on_progress: OnProgress,
+) -> None:
+    try:
+        doubts = [note.text for _, note in cautions(creation.instructions)]
+    except TemplateError as error:
+        raise InputError(f"template error: {error}") from error
+    for text in (*left_out, *doubts):
+        on_progress(Progress(f"warning: {text}"))
+    create_model(name, creation, settings, on_progress)
+
+
+def _left_out(parameters: Sequence[str], fields: Sequence[str]) -> Iterator[str]:
+    for name in parameters[:_MOST_EXPLAINED]:
+        meant = suggest_option(name)
+        advice = f"Did you mean {meant}?" if meant else "Engine flags are set by `stoker create`."
+        unknown = f"{name[:80]!r} is not a parameter, and is left out. {advice}"
+        yield retirement(name) if name in RETIRED else unknown
+    for name in fields[:_MOST_EXPLAINED]:
+        yield f"the field {name[:80]!r} is ignored."
+
+
+def _uploads(digests: Mapping[str, str]) -> dict[str, str]:
+    for name in digests:
+        if {"", ".", ".."} & set(re.split(r"[/\\]", name)) or re.search(r"^\w:|\0", name):
+            raise InputError("file path must be relative")
+    return {name: _digest(digest) for name, digest in digests.items()}
+
+
+def _digest(text: str) -> str:
+    if match := _DIGEST.fullmatch(text):
+        return f"sha256:{match[1].lower()}"
+    raise InputError("invalid digest format")

@@ -1,0 +1,120 @@
+"""The commands that make, fetch and send models. None of them needs a running server."""
+
+from pathlib import Path
+
+import click
+
+from stoker.cli import terminal
+from stoker.cli.address import address_options
+from stoker.cli.progress import progress_display
+from stoker.cli.remote import locate
+from stoker.errors import InputError
+
+_PATH = click.Path(path_type=Path, readable=False)
+_insecure_option = click.option("--insecure", is_flag=True, help="Reach the registry by HTTP.")
+
+
+@click.command("create")
+@click.argument("model")
+@click.option("-f", "--file", type=_PATH, help="The Modelfile, or - for standard input.")
+@click.option("-q", "--quantize", metavar="TYPE", help="The type to quantise to, such as Q4_K_M.")
+@address_options
+def create(
+    model: str, file: Path | None, quantize: str | None, host: str | None, port: int | None
+) -> None:
+    """Create a model from a Modelfile.
+
+    Without -f it is ./Modelfile, and without that the model is the files in this folder.
+    """
+    from stoker.app.modelfiles import create_remotely, read_creation
+    from stoker.pull.creating import create_model
+    from stoker.store.names import parse_name
+
+    parse_name(model)
+    settings, remote = locate(host, port)
+    creation, notes = read_creation(file, quantize, settings)
+    for note in notes:
+        terminal.show_note(note)
+    with progress_display() as on_progress:
+        if remote:
+            create_remotely(remote, model, creation, on_progress)
+        else:
+            create_model(model, creation, settings, on_progress)
+    terminal.show_status("success")
+
+
+@click.command("pull")
+@click.argument("model")
+@_insecure_option
+@click.option("--revision", metavar="REV", help="A branch, tag or commit of Hugging Face's.")
+@address_options
+def pull(
+    model: str, insecure: bool, revision: str | None, host: str | None, port: int | None
+) -> None:
+    """Download a model from a registry or from Hugging Face.
+
+    MODEL is a name as Ollama takes it, hf.co/ORG/REPO[:QUANT], or the address of a repository or
+    file there. QUANT picks one of the repository's GGUF files (Q4_K_M by default), or the type to
+    convert its safetensors to.
+    """
+    from stoker.cli.model_views import show_added
+    from stoker.pull import pull_model
+
+    settings, remote = locate(host, port)
+    if remote and revision:
+        raise InputError("A server cannot be asked for a revision. Run this on its machine.")
+    with progress_display() as on_progress:
+        if remote:
+            remote.follow("/api/pull", {"model": model, "insecure": insecure}, on_progress)
+            pulled = None
+        else:
+            pulled = pull_model(model, settings, on_progress, revision=revision, insecure=insecure)
+    terminal.show_status("success")
+    if pulled:
+        show_added("Pulled", pulled)
+
+
+@click.command("push")
+@click.argument("model")
+@_insecure_option
+@address_options
+def push(model: str, insecure: bool, host: str | None, port: int | None) -> None:
+    """Send a model to the registry that its name begins with."""
+    from stoker.pull import push_model
+
+    settings, remote = locate(host, port)
+    with progress_display() as on_progress:
+        if remote:
+            remote.follow("/api/push", {"model": model, "insecure": insecure}, on_progress)
+        else:
+            push_model(model, settings, on_progress, insecure=insecure)
+    terminal.show_status("success")
+    terminal.show(f"\nYou can find your model at:\n\n\t{model}")
+
+
+@click.command("import")
+@click.argument("path", type=_PATH)
+@click.argument("name")
+@click.option(
+    "-q",
+    "--quantize",
+    metavar="TYPE",
+    help="The type to convert safetensors to (F16, Q8_0, Q4_0, Q4_K_M), or the GGUF to pick "
+    "from a folder of several.",
+)
+@click.option("--mmproj", type=_PATH, help="The projector of a vision model.")
+def import_(path: Path, name: str, quantize: str | None, mmproj: Path | None) -> None:
+    """Add a model from your own files.
+
+    PATH is a GGUF file, any shard of one, or a folder of GGUF files or safetensors. GGUF files
+    are not copied where the file system can share them.
+    """
+    from stoker.cli.model_views import show_added
+    from stoker.pull import import_model
+    from stoker.settings import load_settings
+
+    with progress_display() as on_progress:
+        imported = import_model(
+            path, name, load_settings(), on_progress, quantization=quantize, projector=mmproj
+        )
+    show_added("Imported", imported)

@@ -1,0 +1,120 @@
+"""Managing another server's models through Ollama's routes. Every call blocks."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from http import HTTPStatus
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import aiohttp
+import msgspec
+
+from stoker.client.http import Client, key_refused
+from stoker.client.wire import ServerError
+from stoker.describe.wire import Listed, Loaded, Shown
+from stoker.facts.endpoint import Endpoint
+from stoker.facts.reports import OnProgress, Progress
+from stoker.facts.units import MIB
+from stoker.settings import Settings
+
+Result = TypeVar("Result")
+
+_PROBE_SECONDS = 10
+
+
+class _Tags(msgspec.Struct):
+    models: list[Listed] | None
+
+
+class _Running(msgspec.Struct):
+    models: list[Loaded] | None
+
+
+class _Status(msgspec.Struct):
+    status: str = ""
+    digest: str = ""
+    total: int | None = None
+    completed: int = 0
+
+
+class RemoteModels:
+    def __init__(self, settings: Settings) -> None:
+        self._endpoint = Endpoint(settings.address.url, settings.api_key)
+
+    def speaks_only_ollama(self) -> bool:
+        health = self._ask(lambda client: client.health(_PROBE_SECONDS))
+        return health is not None and not health.is_stoker
+
+    def listed(self) -> list[Listed]:
+        return self._ask(lambda client: client.fetch(_Tags, "/api/tags")).models or []
+
+    def loaded(self) -> list[Loaded]:
+        return self._ask(lambda client: client.fetch(_Running, "/api/ps")).models or []
+
+    def shown(self, name: str, verbose: bool) -> Shown:
+        body = {"model": name, "verbose": verbose}
+        return self._ask(lambda client: client.fetch(Shown, "/api/show", body))
+
+    def unload(self, name: str) -> None:
+        self._send("POST", "/api/generate", {"model": name, "keep_alive": 0})
+
+    def copy(self, source: str, destination: str) -> None:
+        self._send("POST", "/api/copy", {"source": source, "destination": destination})
+
+    def remove(self, name: str) -> None:
+        self._send("DELETE", "/api/delete", {"model": name})
+
+    def follow(self, path: str, body: Mapping[str, object], on_progress: OnProgress) -> None:
+        """For the routes that stream their progress."""
+
+        async def until_success(client: Client) -> None:
+            async with client.request(path, body) as response:
+                async for line in client.lines(_Status, response):
+                    if line.status == "success":
+                        return
+                    on_progress(Progress(line.status, line.completed, line.total))
+            raise client.cut_short()
+
+        self._ask(until_success)
+
+    def upload(self, path: Path, on_progress: OnProgress) -> str:
+        """The file's digest, once the server has it."""
+        with path.open("rb") as file:
+            on_progress(Progress(f"reading {path.name}"))
+            digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+            try:
+                self._send("HEAD", f"/api/blobs/{digest}")
+            except ServerError as error:
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+                chunks = _chunks(file, f"copying file {digest}", on_progress)
+                self._send("POST", f"/api/blobs/{digest}", aiohttp.AsyncIterablePayload(chunks))
+        return digest
+
+    def _send(self, method: str, path: str, body: object = None) -> None:
+        async def send(client: Client) -> None:
+            async with client.request(path, body, method=method) as response:
+                await response.read()
+
+        self._ask(send)
+
+    def _ask(self, question: Callable[[Client], Awaitable[Result]]) -> Result:
+        async def ask() -> Result:
+            async with Client(self._endpoint) as client:
+                return await question(client)
+
+        try:
+            return asyncio.run(ask())
+        except ServerError as error:
+            if error.status == HTTPStatus.UNAUTHORIZED:
+                raise key_refused(self._endpoint.url) from error
+            raise
+
+
+async def _chunks(file: BinaryIO, task: str, on_progress: OnProgress) -> AsyncIterator[bytes]:
+    size = file.tell()
+    file.seek(0)
+    while chunk := file.read(MIB):
+        yield chunk
+        on_progress(Progress(task, file.tell(), size))

@@ -1,0 +1,1 @@
+"""Models as Ollama describes them, for its routes and for the commands alike."""

@@ -1,0 +1,102 @@
+"""A model's entry in a listing, and all that `show` tells of it. These read files."""
+
+import functools
+import json
+from datetime import datetime
+from pathlib import Path
+
+from stoker.describe.metadata import metadata_of, tensors_of
+from stoker.describe.wire import Details, Listed, Shown
+from stoker.errors import StokerError
+from stoker.facts.instructions import Options
+from stoker.facts.model import Model, ModelFacts
+from stoker.gguf import model_facts
+from stoker.prompt.modelfile.writing import render_modelfile, single_values, spelled
+from stoker.prompt.template import TemplateError, capabilities, chosen_template
+from stoker.store.instructions import parameter_size
+
+_BARE_TEMPLATE = "{{ .Prompt }}"
+_PROJECTOR_FAMILY = "clip"
+
+
+def listed(model: Model, go_template: bool | None) -> Listed:
+    """A model that cannot be read is listed all the same, so that it can be removed."""
+    details, abilities = unknown_details(), tuple[str, ...]()
+    try:
+        facts = _facts(model.identity, model.weights)
+        details = _details(model, facts)
+        details.context_length = facts.context_length
+        width = facts.hparams.get("embedding_length")
+        details.embedding_length = width if isinstance(width, int) else 0
+        abilities = capabilities(model.instructions, facts, bool(model.projector), go_template)
+    except (StokerError, OSError):
+        pass
+    modified_at = moment(model.modified_at)
+    return Listed(model.name, model.name, modified_at, model.size, model.id, details, abilities)
+
+
+def shown(model: Model, go_template: bool | None, *, verbose: bool = False) -> Shown:
+    facts, given = _facts(model.identity, model.weights), model.instructions
+    info = metadata_of(model.identity, model.weights, verbose)
+    info.pop("general.name", None)
+    info.pop("tokenizer.chat_template", None)
+    projector = (model.projector,) if model.projector else ()
+    return Shown(
+        license="\n".join(given.licenses),
+        modelfile=render_modelfile(model),
+        parameters=parameter_lines(given.parameters),
+        template=_template(model, facts, go_template),
+        system=given.system,
+        details=_details(model, facts),
+        messages=tuple(
+            {"role": message.get("role", ""), "content": message.get("content", "")}
+            for message in given.messages
+        ),
+        model_info=info,
+        projector_info=metadata_of(model.identity, projector, verbose) if projector else None,
+        tensors=tensors_of(model.identity, model.weights),
+        capabilities=capabilities(given, facts, bool(projector), go_template),
+        modified_at=moment(model.modified_at),
+        requires=given.requires,
+    )
+
+
+def parameter_lines(parameters: Options) -> str:
+    def literal(value: bool | float | str) -> str:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else spelled(value)
+
+    return "\n".join(f"{name:<30} {literal(value)}" for name, value in single_values(parameters))
+
+
+def unknown_details() -> Details:
+    return Details("", "gguf", "", None, "", "")
+
+
+def moment(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp).astimezone()
+
+
+@functools.lru_cache(maxsize=1024)
+def _facts(identity: str, weights: tuple[Path, ...]) -> ModelFacts:
+    """`identity` changes with the files' contents."""
+    return model_facts(weights)
+
+
+def _details(model: Model, facts: ModelFacts) -> Details:
+    return Details(
+        parent_model=model.parent,
+        format="gguf",
+        family=facts.architecture,
+        families=[facts.architecture, *([_PROJECTOR_FAMILY] if model.projector else [])],
+        parameter_size=parameter_size(facts.parameters),
+        quantization_level=facts.quantization,
+    )
+
+
+def _template(model: Model, facts: ModelFacts, go_template: bool | None) -> str:
+    """The one that renders the prompts."""
+    try:
+        uses_jinja = not chosen_template(model.instructions, facts.chat_template, go_template)
+    except TemplateError:
+        uses_jinja = False
+    return (uses_jinja and facts.chat_template) or model.instructions.template or _BARE_TEMPLATE

@@ -1,0 +1,32 @@
+"""What is allowed in a model's instructions, but probably not meant."""
+
+from collections.abc import Iterator
+
+from stoker.facts.instructions import Instructions
+from stoker.facts.reports import Note
+from stoker.prompt.options import range_fault
+from stoker.prompt.template import Template
+
+
+def cautions(instructions: Instructions) -> Iterator[tuple[str, Note]]:
+    """Each with the parameter or the instruction that it is about."""
+    for name, value in instructions.parameters.items():
+        if fault := range_fault(name, value):
+            yield name, Note("parameter-out-of-range", fault, "warning")
+    if instructions.template and not Template(instructions.template).keeps_system:
+        text = (
+            "the template drops the system prompt, so SYSTEM and system messages will have no "
+            "effect. Put {{ .System }} in it."
+        )
+        yield "TEMPLATE", Note("template-drops-system", text, "warning")
+    for keyword, name in (("RENDERER", instructions.renderer), ("PARSER", instructions.parser)):
+        if name:
+            text = (
+                f"{keyword} {name[:80]} names code inside Ollama. stoker keeps the name, and uses "
+                "the GGUF's own chat template in its place."
+            )
+            yield keyword, Note("built-in-missing", text, "warning")
+
+
+def retirement(name: str) -> str:
+    return f"the parameter {name} is retired, and is left out as in Ollama."

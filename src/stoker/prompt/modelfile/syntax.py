@@ -1,0 +1,156 @@
+"""A Modelfile's lines and quotes."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from stoker.errors import InputError
+from stoker.facts.reports import Note
+
+KEYWORDS = (
+    *("FROM", "PARAMETER", "TEMPLATE", "SYSTEM", "ADAPTER", "DRAFT", "LICENSE", "MESSAGE"),
+    *("RENDERER", "PARSER", "REQUIRES", "FLAGS", "PRESET"),
+)
+OWN_LINE = "# stoker:"
+"""Hides what follows from Ollama, which refuses instructions that it does not know."""
+ESCAPED = f"{OWN_LINE} escaped"
+"""In the next instruction, `\\u{22}` stands for that code point. Ollama has no escapes."""
+
+_OWN_INSTRUCTION = re.compile(r"(?i)#\s*stoker:\s*(?=(?:FLAGS|PRESET)\s)")
+_ESCAPED_LINE = re.compile(r"(?i)#\s*stoker:\s*escaped\s*")
+_ESCAPE = re.compile(r"\\u\{((?:10|[0-9a-f])?[0-9a-f]{1,4})\}", re.IGNORECASE)
+_WORD = re.compile(r"\s*(\S*)\s*")
+_UNUSUAL = re.compile(r"[^\t\n -~]")
+# Ollama drops what Go does not call printable. Unassigned code points stay: they may be newer
+# than Python's tables.
+_DROPPED_CATEGORIES = frozenset({"Cc", "Cf", "Co", "Cs", "Zl", "Zp", "Zs"})
+_INSTRUCTION_LINE = re.compile(rf"^[ \t]*({'|'.join(KEYWORDS)})[ \t]", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Statement:
+    source: str
+    line: int
+    keyword: str
+    name: str = ""
+    """The word between PARAMETER or MESSAGE and the value."""
+    value: str = ""
+
+    def error(self, text: str, lines_below: int = 0) -> InputError:
+        return InputError(f"{self.source}, line {self.line + lines_below}: {text}")
+
+    def warning(self, code: str, text: str) -> Note:
+        return Note(code, f"{self.source}, line {self.line}: {text}", "warning")
+
+
+def read_statements(text: str, source: str) -> tuple[list[Statement], list[Note]]:
+    statements: list[Statement] = []
+    notes: list[Note] = []
+    lines = enumerate(with_plain_newlines(text).split("\n"), 1)
+    is_escaped = False
+    for number, line in lines:
+        visible = without_invisibles(line).strip()
+        if own := _OWN_INSTRUCTION.match(visible):
+            line = line[line.index("#") + own.end() :]
+        elif not visible or visible.startswith("#"):
+            is_escaped = is_escaped or bool(_ESCAPED_LINE.fullmatch(visible))
+            continue
+        statement = _begin(line, source, number)
+        if statement.keyword not in ("FLAGS", "PRESET"):  # Their quotes are a shell's.
+            written = _through_closing_quote(statement, lines)
+            notes += _surprises(statement, written)
+            value = _unquoted(without_invisibles(written).strip())
+            statement = replace(statement, value=_unescaped(value) if is_escaped else value)
+        statements.append(statement)
+        is_escaped = False
+    return statements, notes
+
+
+def with_plain_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def without_invisibles(text: str) -> str:
+    return text.translate(dict.fromkeys(map(ord, invisibles(text))))
+
+
+def invisibles(text: str) -> list[str]:
+    unusual = sorted(set(_UNUSUAL.findall(text)))
+    return [char for char in unusual if unicodedata.category(char) in _DROPPED_CATEGORIES]
+
+
+def _begin(line: str, source: str, number: int) -> Statement:
+    word, rest = _first_word(line)
+    statement = Statement(source, number, word.upper())
+    if statement.keyword not in KEYWORDS:
+        meant = difflib.get_close_matches(statement.keyword[:80], KEYWORDS, 1, 0.7)
+        advice = (
+            f"Did you mean {meant[0]}?"
+            if meant
+            else f'Begin with one of {", ".join(KEYWORDS)}, and put text of several lines in """.'
+        )
+        raise statement.error(f"{word[:80]!r} is not an instruction. {advice}")
+    if statement.keyword in ("PARAMETER", "MESSAGE"):
+        name, rest = _first_word(rest)
+        statement = replace(statement, name=name)
+    return replace(statement, value=rest)
+
+
+def _first_word(text: str) -> tuple[str, str]:
+    word, rest = "", text
+    while rest and not word:
+        match = _WORD.match(rest)
+        assert match is not None
+        word, rest = without_invisibles(match[1]), rest[match.end() :]
+    return word, rest
+
+
+def _opening_quote(visible: str) -> str:
+    return next(quote for quote in ('"""', '"', "") if visible.startswith(quote))
+
+
+def _through_closing_quote(statement: Statement, lines: Iterator[tuple[int, str]]) -> str:
+    """A quote closes a value only at the end of a line."""
+    first = without_invisibles(statement.value).strip()
+    quote = _opening_quote(first)
+    if first.removeprefix(quote).endswith(quote):
+        return statement.value
+    parts = [statement.value]
+    for _, line in lines:
+        parts.append(line)
+        if without_invisibles(line).rstrip().endswith(quote):
+            return "\n".join(parts)
+    raise statement.error(
+        f"the {quote} after {statement.keyword} is never closed. End the last line of the text "
+        f"with {quote}, with nothing after it."
+    )
+
+
+def _unquoted(visible: str) -> str:
+    quote = _opening_quote(visible)
+    return visible.removeprefix(quote).removesuffix(quote)
+
+
+def _unescaped(value: str) -> str:
+    def character(match: re.Match[str]) -> str:
+        return chr(int(match[1], 16)).encode(errors="replace").decode()
+
+    return _ESCAPE.sub(character, value)
+
+
+def _surprises(statement: Statement, written: str) -> Iterator[Note]:
+    if dropped := invisibles(written.strip()):
+        codes = ", ".join(f"U+{ord(char):04X}" for char in dropped[:5])
+        yield statement.warning(
+            "modelfile-invisible",
+            f"invisible characters ({codes}) are left out, as in Ollama. To keep one, write it as "
+            f"\\u{{{ord(dropped[0]):x}}} and put the line `{ESCAPED}` above the instruction.",
+        )
+    if swallowed := _INSTRUCTION_LINE.search(written.partition("\n")[2]):
+        yield statement.warning(
+            "modelfile-open-quote",
+            f"the quoted text takes in a later {swallowed[1]} line. If that is an instruction, "
+            "close the quote at the end of an earlier line.",
+        )
