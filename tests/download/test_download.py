@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stoker import download as module
 from stoker.download import NetworkError, StatusError, download, fetch
 from stoker.errors import StokerError
+from stoker.facts.reports import Progress
 from tests.support.hub import FileHost, serving, sha256
 
 DATA = random.Random(0).randbytes(3 * 2**20)
@@ -13,7 +13,7 @@ DATA = random.Random(0).randbytes(3 * 2**20)
 
 @pytest.fixture
 def host(monkeypatch):
-    monkeypatch.setattr(module, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr("stoker.download.failures.RETRY_DELAYS", (0, 0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with serving(FileHost({"file": DATA})) as host:
         yield host
@@ -40,7 +40,7 @@ def ranges(host):
 
 def test_reports_progress_and_does_not_download_twice(host, get):
     reports = get(size=None)
-    assert [(r.completed, r.total) for r in reports] == [(n * 2**20, len(DATA)) for n in (1, 2, 3)]
+    assert reports[-1] == Progress("t", len(DATA), len(DATA), digest=f"sha256:{sha256(DATA)}")
     get()
     assert len(host.requests) == 1
 
@@ -52,7 +52,7 @@ def test_resumes_for_as_long_as_each_try_adds_something(host, get):
 
 
 def test_resumes_after_a_stall(host, get, monkeypatch):
-    monkeypatch.setattr(module, "STALL_SECONDS", 1.0)
+    monkeypatch.setattr("stoker.download.web.STALL_SECONDS", 1.0)
     host.faults = ["stall"]
     get()
     assert ranges(host)[-1].startswith("bytes=")

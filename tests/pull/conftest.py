@@ -18,7 +18,7 @@ def hub(cache, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
     monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "token"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("stoker.download.RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr("stoker.download.failures.RETRY_DELAYS", (0, 0, 0))
     with serving(FileHost()) as cdn, serving(Hub(cdn)) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         yield hub

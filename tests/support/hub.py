@@ -89,13 +89,14 @@ class FileHost:
             return handler.reply(fault or 404)
         if isinstance(data, str):
             return handler.reply(302, headers={"Location": data})
-        start, status, headers = 0, 200, {}
+        start, end, status, headers = 0, len(data), 200, {}
         if (wanted := handler.headers["Range"]) and fault != "no-ranges":
-            start, status = int(re.fullmatch(r"bytes=(\d+)-", wanted)[1]), 206
+            first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", wanted).groups()
+            start, end, status = int(first), min(int(last or end) + 1, end), 206
             if start >= len(data):
                 return handler.reply(416)
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        body = data[start:-1] + b"?" if fault == "corrupt" else data[start:]
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
+        body = data[start : end - 1] + b"?" if fault == "corrupt" else data[start:end]
         sent = len(body) // 2 if fault in ("cut", "stall") else len(body)
         handler.reply(status, body[:sent], {**headers, "Content-Length": len(body)})
         if fault == "stall":

@@ -1,7 +1,7 @@
-"""Getting models into the store: from Hugging Face, from files, and by conversion."""
+"""Getting models into the store: from registries and Hugging Face, from files, and by conversion."""
 
 from stoker.pull.importing import import_model
-from stoker.pull.pulling import pull_model
+from stoker.pull.pulling import pull_model, push_model
 from stoker.pull.references import find_local, obtain
 
-__all__ = ["find_local", "import_model", "obtain", "pull_model"]
+__all__ = ["find_local", "import_model", "obtain", "pull_model", "push_model"]

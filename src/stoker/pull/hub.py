@@ -79,8 +79,9 @@ class _ModelInfo(msgspec.Struct):
 
 
 class Repository:
-    def __init__(self, hub_url: str, name: str, token: str | None) -> None:
+    def __init__(self, hub_url: str, name: str, token: str | None, streams: int) -> None:
         self.name = name
+        self._streams = streams
         self._hub_url = hub_url
         token = token or _saved_token()
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -107,6 +108,7 @@ class Repository:
                 headers=self._headers,
                 task=f"Downloading {file.path}",
                 on_progress=on_progress,
+                streams=self._streams,
             )
 
     def _tree(self, commit: str) -> list[_Sibling]:
