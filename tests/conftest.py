@@ -5,7 +5,12 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.models", "tests.support.engines", "tests.support.ollama"]
+pytest_plugins = [
+    "tests.support.models",
+    "tests.support.engines",
+    "tests.support.ollama",
+    "tests.support.registry",
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

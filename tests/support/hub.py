@@ -47,6 +47,8 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             self.server.owner.answer(self)
 
+    do_HEAD = do_POST = do_PATCH = do_PUT = do_GET  # noqa: N815 - http.server's names
+
     def reply(self, status, body=b"", headers=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
