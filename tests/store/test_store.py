@@ -49,11 +49,6 @@ for _ in range(25):
 
 
 @pytest.fixture
-def store():
-    return Store(load_settings().paths)
-
-
-@pytest.fixture
 def add(tmp_path):
     def add(name, files=None):
         folder = tmp_path / sha256(name.encode())
@@ -177,7 +172,7 @@ def test_a_layer_of_another_kind_is_kept_and_passed_over(store, add):
     added = add("m")
     [blob] = write_files(store.root / "blobs", {f"sha256-{sha256(b'text')}": b"text"})
     manifest = json.loads(manifest_of(store, "m").read_text())
-    manifest["layers"].append({"kind": "template", "sha256": sha256(b"text"), "size": 4})
+    manifest["layers"].append({"kind": "text/other", "sha256": sha256(b"text"), "size": 4})
     manifest_of(store, "m").write_text(json.dumps(manifest))
     add("other")
     assert blob.exists()

@@ -17,6 +17,7 @@ from stoker.store.names import DEFAULT_HOST, Name, file_tag, is_hub_address, par
 from stoker.store.store import DamagedModelError
 
 _CONVERTED_NAMESPACE = "converted"
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
 
 
 def obtain(
@@ -28,7 +29,10 @@ def obtain(
     token: str | None = None,
     offline: bool = False,
 ) -> Model:
-    """Pulls or converts only what is not there yet. `file` names one file of a repository."""
+    """Pulls from Hugging Face, or converts, only what is not there yet.
+
+    `file` names one file of a repository.
+    """
     store = Store(settings.paths)
     if is_hub_address(reference):
         name = parse_name(reference)
@@ -65,6 +69,22 @@ def find_local(reference: str, settings: Settings) -> Model:
     return _open_path(found)
 
 
+def is_pullable(reference: str) -> bool:
+    """Whether a model that is missing is a name to download, rather than a mistyped path.
+
+    Not `models/typo` beside a folder `models`, nor `a/b/c` unless `a` could be a host.
+    """
+    if is_hub_address(reference):
+        return True
+    try:
+        host = parse_name(reference).host
+    except InputError:
+        return False
+    first, slash, _ = reference.partition("/")
+    is_host = host.lower() == "localhost" or "." in host or ":" in host
+    return is_host and not (slash and os.path.lexists(first))
+
+
 def _name_or_path(store: Store, reference: str) -> Model | Path:
     """A stored name outranks a file of that name in the working folder; `./` means the file."""
     try:
@@ -72,7 +92,7 @@ def _name_or_path(store: Store, reference: str) -> Model | Path:
     except NotFoundError:
         path = Path(os.path.expanduser(reference))  # noqa: PTH111 - it leaves an unknown ~user be
         looks_like_path = (
-            path.is_absolute() or reference.startswith(".") or path.suffix.lower() == ".gguf"
+            path.is_absolute() or reference.startswith(".") or path.suffix.lower() in _FILE_SUFFIXES
         )
         if (
             reference
