@@ -1,12 +1,13 @@
 """The engine for a model that only Ollama's patched llama.cpp can read."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from stoker.engine import Engines
 from stoker.engine.ollamas import is_ollamas
 from stoker.errors import EngineError
 from stoker.facts.engine import Engine
-from stoker.facts.model import Model
+from stoker.facts.model import Model, ModelFacts
 from stoker.facts.reports import Note
 from stoker.settings import Settings
 from stoker.store.patched import patch_needed
@@ -23,3 +24,9 @@ def engine_for(model: Model, engine: Engine, settings: Settings) -> tuple[Engine
             f"{reason} Or install Ollama 0.30 or later, whose engine stoker then uses for it."
         )
     return patched, [Note("ollama-engine", f"It runs on {patched.command[-1]}. {reason}")]
+
+
+def with_inner_projector(model: Model, header: ModelFacts) -> Model:
+    """Ollama's engine finds the vision tensors in a model's file when given it as the projector."""
+    has_them = model.projector is None and any(name.startswith("v.") for name in header.tensors)
+    return replace(model, projector=model.weights[0]) if has_them else model

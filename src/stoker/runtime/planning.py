@@ -20,8 +20,7 @@ from stoker.plan.ollama import with_ollama_wishes
 from stoker.plan.preset import shape_of
 from stoker.runtime.companions import find_draft, find_projector
 from stoker.runtime.machine import cards_of, free_ram, fresh_devices
-
-# PATCHED
+from stoker.runtime.patched import engine_for, with_inner_projector
 from stoker.settings import Settings
 
 # A source build counts its own commits, so only a release's number says how old it is.
@@ -54,9 +53,10 @@ def plan_model(
     guard = {} if settings.load_guard else {"LOAD_GUARD": "off"}
     wishes = replace(wishes, preset={**guard, **model.settings, **wishes.preset})
     header = model_facts(model.weights)
-    notes: list[Note] = []
+    engine, notes = engine_for(model, engine, settings)
     wishes = with_ollama_wishes(wishes, model, settings.habits, bool(engine.devices or vram))
     model, projector = find_projector(model, wishes, settings)
+    model = with_inner_projector(model, header)
     draft, draft_header = find_draft(model, wishes, settings)
     machine, planner = _survey(engine, wishes, settings, held, vram, ram)
     planner = _with_model(planner, model, header, projector, draft)

@@ -1,0 +1,80 @@
+"""What a request's keep_alive and options do to a real engine."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.requests import user
+from tests.support.server import serving, wait_until
+
+
+@pytest.fixture(scope="module")
+def shared(models_home):
+    with serving(env={"STOKER_HOME": models_home}) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared):
+    shared.call("/stoker/stop", {"model": "chat"})
+    return shared
+
+
+def ask(server, keep_alive=None, **options):
+    body = {"model": "chat", "prompt": "Hi", "stream": False, "keep_alive": keep_alive}
+    reply = server.call("/api/generate", body | {"options": {"num_predict": 1, **options}})
+    assert reply.status == 200, reply.text
+
+
+def loads(server):
+    return server.log.count("Loaded ")
+
+
+def loaded(server):
+    return [m for m in server.call("/stoker/ps").json["models"] if m["state"] == "loaded"]
+
+
+def test_a_context_that_serves_is_kept_and_a_larger_one_replaces_it(server):
+    before = loads(server)
+    for size in (2048, 512, 2048, 1024):
+        ask(server, num_ctx=size)
+        body = {"model": "chat", "messages": user("Hi"), "max_tokens": 1}
+        assert server.call("/v1/chat/completions", body).status == 200
+        assert server.call("/v1/messages", body).status == 200
+    assert (loads(server) - before, [m["context"] for m in loaded(server)]) == (1, [2048])
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda size: ask(server, num_ctx=size), [4096, 2048] * 8))
+    assert (loads(server) - before, [m["context"] for m in loaded(server)]) == (2, [4096])
+    wait_until(lambda: len(server.engines()) == 1)
+
+
+def test_another_launch_option_replaces_the_engine(server):
+    ask(server, num_ctx=256)
+    ask(server, num_ctx=256, num_batch=32)
+    wait_until(lambda: len(server.engines()) == 1)
+    assert "-ub 32" in " ".join(server.engines()[0].cmdline())
+
+
+def test_keep_alive_stays_until_a_request_changes_it(server):
+    before = loads(server)
+    ask(server, "1h", num_ctx=256)
+    ask(server, num_ctx=256)
+    assert loaded(server)[0]["expires_in"] > 3000
+    ask(server, -1, num_ctx=256)
+    assert loaded(server)[0]["expires_in"] is None
+    ask(server, 0, num_ctx=256)
+    wait_until(lambda: not server.engines())
+    assert loads(server) - before == 1
+
+
+def test_a_server_of_one_model_keeps_it_and_lets_only_its_context_grow(models_home):
+    env = {"STOKER_HOME": models_home, "OLLAMA_CONTEXT_LENGTH": 256}
+    with serving("-m", "chat", env=env) as server:
+        ask(server, 0, num_batch=32)
+        assert loads(server) == 1
+        for size in (1024, None, 1024):
+            ask(server, num_ctx=size)
+        assert (loads(server), [m["context"] for m in loaded(server)]) == (2, [1024])
+        wait_until(lambda: len(server.engines()) == 1)
+        server.engines()[0].kill()
+        wait_until(lambda: loads(server) == 3)
