@@ -2,22 +2,29 @@ import json
 import os
 import time
 
+import pytest
+
+from stoker.cli.units import decimal_size, from_now
+from stoker.client.machines import is_this_machine
+from stoker.settings import Address
 from tests.support.commands import stoker
 from tests.support.ggufs import gguf, model, write_files
 
 
 def test_import_list_show_and_rm(tmp_path, home):
     first, second = write_files(tmp_path, {"a.gguf": model(1), "b.gguf": model(2)})
-    assert stoker("import", first, "Old").stdout == f"Imported Old:latest ({len(model())} B)\n"
+    imported = stoker("import", first, "Old").stdout
     stoker("import", second, "me/new:v2")
     [manifest] = home.glob("models/manifests/*/library/old/*")
     os.utime(manifest, (time.time() - 3 * 86_400,) * 2)
 
     new, old = json.loads(stoker("list", "--json").stdout)["models"]
-    assert (new["name"], old["name"], old["size"]) == ("me/new:v2", "Old:latest", len(model()))
+    assert (new["name"], old["name"]) == ("me/new:v2", "Old:latest")
+    assert old["size"] > len(model()), "the weights and their config"
+    assert imported == f"Imported Old:latest ({old['size']} B)\n"
     assert [line.split() for line in stoker("ls", "ol").stdout.splitlines()] == [
         ["NAME", "ID", "SIZE", "MODIFIED"],
-        ["Old:latest", old["id"][:12], str(len(model())), "B", "3", "days", "ago"],
+        ["Old:latest", old["id"][:12], str(old["size"]), "B", "3", "days", "ago"],
     ]
     shown = json.loads(stoker("show", "old", "--json").stdout)
     assert (shown["id"], shown["context_length"], shown["source"]) == (old["id"], 2048, str(first))
@@ -59,4 +66,38 @@ def test_bad_input_exits_with_2_and_a_next_step(tmp_path):
     page, good = write_files(tmp_path, {"page.gguf": b"<!doctype html>", "m.gguf": model()})
     assert "is an HTML page" in stoker("import", page, "m", status=2).stderr
     assert "not a valid model name" in stoker("import", good, "../m", status=2).stderr
-    assert "Use hf.co/Org/Repo:Q8_0" in stoker("pull", "Org/Repo:Q8_0", status=2).stderr
+    assert "not a valid model name" in stoker("pull", "a b", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [
+        (0.5, "Less than a second"),
+        (90, "About a minute"),
+        (299, "4 minutes"),
+        (5000, "About an hour"),
+        (47 * 3600, "47 hours"),
+        (20 * 86_400, "2 weeks"),
+    ],
+)
+def test_times_are_in_ollamas_words(seconds, words):
+    assert from_now(seconds) == f"{words} from now"
+
+
+def test_sizes_are_in_ollamas_units():
+    sizes = (999, 2000, 144_811_976, 4_661_224_676)
+    assert list(map(decimal_size, sizes)) == ["999 B", "2 KB", "144 MB", "4.7 GB"]
+
+
+def test_only_another_machines_address_is_remote():
+    for host in ("127.0.0.1", "0.0.0.0", "::1", "localhost", "/run/stoker.sock"):
+        assert is_this_machine(Address(host))
+    assert not is_this_machine(Address("203.0.113.7"))
+
+
+def test_help_and_the_verbs_that_are_not_offered():
+    assert "Usage: stoker engine list" in stoker("help", "engine", "list").stdout.replace(
+        "python -m ", ""
+    )
+    assert "does not offer `launch`" in stoker("launch", "x", "--model", "y", status=1).stderr
+    assert "does not offer `signin`" in stoker("login", status=1).stderr

@@ -16,7 +16,7 @@ from stoker.gguf import find_shards
 from stoker.prompt.modelfile import Statement, parse_modelfile
 from stoker.pull.conversion import has_safetensors
 from stoker.pull.creating import Creation
-from stoker.pull.importing import SOURCE_SUFFIXES, open_folder
+from stoker.pull.importing import open_folder
 from stoker.settings import Settings
 from stoker.store.in_place import list_files
 from stoker.store.names import is_hub_address, parse_name
@@ -125,11 +125,15 @@ def _files(statement: Statement, folder: Path) -> dict[str, Path]:
         path = path.parent
     if not path.is_dir():
         return {shard.name: shard for shard in find_shards(path)}
-    names = list_files(path)
-    if has_safetensors(names):
-        return {name: path / name for name in names if name.endswith(SOURCE_SUFFIXES)}
-    if statement.keyword == "ADAPTER":
-        raise InputError(f"{path} is a folder. Give the adapter's GGUF file.")
+    if statement.keyword != "FROM":
+        raise InputError(
+            f"{statement.keyword} takes a GGUF file, not a folder or safetensors. llama.cpp's "
+            "convert_lora_to_gguf.py converts an adapter."
+        )
+    if has_safetensors(names := list_files(path)):
+        from stoker.convert import wanted_files
+
+        return {name: path / name for name in wanted_files(names)}
     model = open_folder(path, None)
     return {file.name: file for file in (*model.weights, model.projector) if file}
 

@@ -31,7 +31,7 @@ def show_loaded(models: Sequence[Loaded]) -> None:
 def _row(status: ModelStatus) -> tuple[str, ...]:
     waiting = f" +{status.waiting} waiting" if status.waiting else ""
     return (
-        status.name,
+        _with_tag(status.name),
         status.id[:ID_LENGTH],
         decimal_size(sum(status.memory.values())) if status.memory else _UNKNOWN,
         _processor(status),
@@ -53,6 +53,11 @@ def _ollama_row(model: Loaded) -> tuple[str, ...]:
         str(model.context_length),
         from_now(seconds_left) if seconds_left > 0 else _STOPPING,
     )
+
+
+def _with_tag(name: str) -> str:
+    """A model is loaded under the name that a request gave, and listed under its whole name."""
+    return name if ":" in name.rpartition("/")[2] or name.endswith(".gguf") else f"{name}:latest"
 
 
 def _processor(status: ModelStatus) -> str:

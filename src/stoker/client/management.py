@@ -52,8 +52,8 @@ class RemoteModels:
     def loaded(self) -> list[Loaded]:
         return self._ask(lambda client: client.fetch(_Running, "/api/ps")).models or []
 
-    def shown(self, name: str, verbose: bool) -> Shown:
-        body = {"model": name, "verbose": verbose}
+    def shown(self, name: str, verbose: bool, **overrides: object) -> Shown:
+        body = {"model": name, "verbose": verbose, **overrides}
         return self._ask(lambda client: client.fetch(Shown, "/api/show", body))
 
     def unload(self, name: str) -> None:

@@ -15,7 +15,7 @@ from stoker.store.manifests import Source
 from stoker.store.names import Name, parse_name
 from stoker.store.variants import choose_variant, find_variants
 
-SOURCE_SUFFIXES = (".safetensors", ".json", ".txt", ".jinja", ".model")
+_SOURCE_SUFFIXES = (".safetensors", ".json", ".txt", ".jinja", ".model")
 
 
 def import_model(
@@ -71,7 +71,7 @@ def convert_folder(
 ) -> Model:
     """Converts only if no stored model was made from the folder as it is now."""
     # Other files, such as a GGUF written into the folder, do not affect the result.
-    sources = (file for file in list_files(folder) if file.endswith(SOURCE_SUFFIXES))
+    sources = (file for file in list_files(folder) if file.endswith(_SOURCE_SUFFIXES))
     inputs = identity_of(file_signature(folder / file) for file in sources)
     quantization = check_quantization(quantization, folder)
     conversion = Conversion(store, name, storable(folder), None, inputs, quantization)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -38,15 +39,13 @@ def parse_modelfile(text: str, source: str = "Modelfile") -> Modelfile:
     if empty := next((statement for statement in files if not statement.value), None):
         raise empty.error(f"{empty.keyword} names nothing. Put a path after it.")
     last = {statement.keyword: statement for statement in statements}
-    parameters: dict[str, OptionValue] = {}
+    given: dict[str, list[Statement]] = defaultdict(list)
     engine_settings = []
     for statement in _of_kind(statements, "PARAMETER", "FLAGS", "PRESET"):
         name = statement.name.lower()
         if name in OPTIONS:
+            given[name].append(statement)
             last[name] = statement
-            value, earlier = _parameter(statement, OPTIONS[name].kind), parameters.get(name)
-            accumulates = isinstance(earlier, tuple) and isinstance(value, tuple)
-            parameters[name] = earlier + value if accumulates else value
         elif name in RETIRED:
             notes.append(statement.warning("retired-parameter", retirement(name)))
         else:
@@ -55,7 +54,7 @@ def parse_modelfile(text: str, source: str = "Modelfile") -> Modelfile:
     instructions = Instructions(
         template=_template(last["TEMPLATE"]) if "TEMPLATE" in last else "",
         system=texts.get("SYSTEM", ""),
-        parameters=dict(sorted(parameters.items())),
+        parameters={name: _parameter(OPTIONS[name].kind, given[name]) for name in sorted(given)},
         messages=tuple(map(_message, _of_kind(statements, "MESSAGE"))),
         licenses=tuple(statement.value for statement in _of_kind(statements, "LICENSE")),
         renderer=texts.get("RENDERER", ""),
@@ -70,10 +69,16 @@ def _of_kind(statements: Sequence[Statement], *keywords: str) -> list[Statement]
     return [statement for statement in statements if statement.keyword in keywords]
 
 
-def _parameter(statement: Statement, kind: type) -> OptionValue:
-    text = statement.value
+def _parameter(kind: type, statements: Sequence[Statement]) -> OptionValue:
+    """A list gathers its lines. Of any other kind, the last line counts."""
     if kind is tuple:
-        return (text,)
+        return tuple(statement.value for statement in statements)
+    *_, value = (_single(kind, statement) for statement in statements)
+    return value
+
+
+def _single(kind: type, statement: Statement) -> OptionValue:
+    text = statement.value
     if kind is bool and text.lower() in _TRUTH:
         return _TRUTH[text.lower()]
     number = float(text) if kind is not bool and _NUMBER.fullmatch(text) else math.nan

@@ -21,7 +21,7 @@ ESCAPED = f"{OWN_LINE} escaped"
 _OWN_INSTRUCTION = re.compile(r"(?i)#\s*stoker:\s*(?=(?:FLAGS|PRESET)\s)")
 _ESCAPED_LINE = re.compile(r"(?i)#\s*stoker:\s*escaped\s*")
 _ESCAPE = re.compile(r"\\u\{((?:10|[0-9a-f])?[0-9a-f]{1,4})\}", re.IGNORECASE)
-_WORD = re.compile(r"\s*(\S*)\s*")
+_WORD = re.compile(r"(\S+)\s*")
 _UNUSUAL = re.compile(r"[^\t\n -~]")
 # Ollama drops what Go does not call printable. Unassigned code points stay: they may be newer
 # than Python's tables.
@@ -99,12 +99,10 @@ def _begin(line: str, source: str, number: int) -> Statement:
 
 
 def _first_word(text: str) -> tuple[str, str]:
-    word, rest = "", text
-    while rest and not word:
-        match = _WORD.match(rest)
-        assert match is not None
-        word, rest = without_invisibles(match[1]), rest[match.end() :]
-    return word, rest
+    for match in _WORD.finditer(text):
+        if word := without_invisibles(match[1]):
+            return word, text[match.end() :]
+    return "", ""
 
 
 def _opening_quote(visible: str) -> str:
