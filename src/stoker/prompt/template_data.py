@@ -7,7 +7,7 @@ keywords that Ollama's types have; one of the wrong type counts as absent.
 import base64
 import binascii
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from stoker.prompt.gotemplate.escaping import json_object, to_json
 from stoker.prompt.gotemplate.printing import sprint
@@ -59,7 +59,7 @@ class _Strings(Slice):
 
 class _Types(_Strings):
     type_name = "api.PropertyType"
-    methods = {
+    methods: ClassVar = {
         "String": lambda types: sprint(Slice(list(types))) if len(types) > 1 else "".join(types),
         "MarshalJSON": lambda types: to_json(
             types[0] if len(types) == 1 else Slice(None if types.nil else list(types))
@@ -69,8 +69,8 @@ class _Types(_Strings):
 
 class _Property(Struct):
     type_name = "api.ToolProperty"
-    methods = {"ToTypeScriptType": typescript_type}
-    json_names = {
+    methods: ClassVar = {"ToTypeScriptType": typescript_type}
+    json_names: ClassVar = {
         "AnyOf": "anyOf?",
         "Type": "type?",
         "Items": "items??",
@@ -102,7 +102,7 @@ def _properties(schema: Json) -> dict[str, _Property] | None:
 
 class _Arguments(Map):
     type_name = "template.templateArgs"
-    methods = {"String": lambda entries: json_object(entries.pairs())}
+    methods: ClassVar = {"String": lambda entries: json_object(entries.pairs())}
 
 
 class _PropertyMap(Map):
@@ -121,7 +121,7 @@ class _NestedProperties(Composite):
     """Unlike the outermost properties, these keep their order, and are not a map."""
 
     type_name = "*api.ToolPropertiesMap"
-    methods = {
+    methods: ClassVar = {
         "Len": lambda nested: len(nested.entries),
         "All": lambda nested: Pairs(nested.entries),
         "ToMap": lambda nested: _PropertyMap(None if nested.nil else nested.entries),
@@ -138,7 +138,7 @@ class _NestedProperties(Composite):
 
 class _Parameters(Struct):
     type_name = "template.templateToolFunctionParameters"
-    json_names = {
+    json_names: ClassVar = {
         "Type": "type",
         "Defs": "$defs??",
         "Items": "items??",
@@ -149,18 +149,22 @@ class _Parameters(Struct):
 
 class _Function(Struct):
     type_name = "template.templateToolFunction"
-    json_names = {"Name": "name", "Description": "description", "Parameters": "parameters"}
+    json_names: ClassVar = {
+        "Name": "name",
+        "Description": "description",
+        "Parameters": "parameters",
+    }
 
 
 class _Tool(Struct):
     type_name = "template.templateTool"
-    methods = {"String": to_json}
-    json_names = {"Type": "type", "Items": "items??", "Function": "function"}
+    methods: ClassVar = {"String": to_json}
+    json_names: ClassVar = {"Type": "type", "Items": "items??", "Function": "function"}
 
 
 class _Tools(Slice):
     type_name = "template.templateTools"
-    methods = {"String": to_json}
+    methods: ClassVar = {"String": to_json}
 
 
 class _CalledFunction(Struct):

@@ -20,7 +20,7 @@ def mentioned_names(tree: Tree) -> set[str]:
 
 
 def _operands(node: nodes.Node) -> Iterator[nodes.Operand]:
-    if not isinstance(node, Text | nodes.Jump) and node.pipeline:
+    if not isinstance(node, Text | nodes.Jump):
         yield from nodes.operands(node.pipeline)
 
 

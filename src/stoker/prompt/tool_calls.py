@@ -1,7 +1,7 @@
 """Finds tool calls in a streamed reply. Whatever is not a call or its markup stays content."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,20 +30,23 @@ class _Markup:
     def __init__(self, texts: Iterable[str]) -> None:
         found = _MARKUP_PIECE.findall(_JSON_IN_MARKUP.sub(" ", " ".join(texts)))
         closers = [f"</{piece[1:]}" for piece in found if re.fullmatch(r"<\w+>", piece)]
-        self._pieces = sorted({*found, *closers, *"[],;"}, key=len, reverse=True)
+        pieces = sorted({*found, *closers, *"[],;"}, key=len, reverse=True)
+        # A word or a [ after a call is more likely the start of prose.
+        self._leading = _run_of(piece for piece in pieces if not piece.isalnum() and piece != "[")
+        self._trailing = _run_of(piece[::-1] for piece in pieces)
 
     def after(self, text: str) -> str:
         """Without the markup at its start."""
-        return _stripped(text, self._pieces)
+        return self._leading.sub("", text)
 
     def before(self, text: str) -> str:
         """Without the markup at its end."""
-        return _stripped(text[::-1], [piece[::-1] for piece in self._pieces])[::-1]
+        return self._trailing.sub("", text[::-1])[::-1]
 
 
-def _stripped(text: str, pieces: Iterable[str]) -> str:
-    choices = (re.escape(piece) + (r"\b" if piece.isalnum() else "") for piece in pieces)
-    return re.sub(rf"\A(?:\s|{'|'.join(choices)})++", "", text)
+def _run_of(pieces: Iterable[str]) -> re.Pattern[str]:
+    choices = (re.escape(piece) + r"(?!\w)" * bool(re.search(r"[\w`]$", piece)) for piece in pieces)
+    return re.compile(rf"\A(?:\s|{'|'.join(choices)})++")
 
 
 class _Objects:
@@ -88,7 +91,7 @@ class CallFinder:
     A bare `{` or `[` counts only at the start of the reply, and only if a call follows at once.
     """
 
-    def __init__(self, prefix: str, markup: Iterable[str], names: Collection[str]) -> None:
+    def __init__(self, prefix: str, markup: Iterable[str], names: Sequence[str]) -> None:
         self._prefix, self._names = prefix, names
         self._markup = _Markup([prefix, *markup])
         self._objects = _Objects(prefix)
@@ -105,7 +108,7 @@ class CallFinder:
             start, end = span
             before, found = self._read(self._held[:start], self._held[start:end])
             if found:
-                content += self._markup.before(self._markup.after(before))
+                content += self._markup.after(self._markup.before(before))
                 calls += found
                 self._held, self._objects.position, self._called = self._held[end:], 0, True
             elif self._prefix in _BARE_PREFIXES and not self._called:
@@ -124,12 +127,11 @@ class CallFinder:
         text = self._held
         if self._prefix in _BARE_PREFIXES:
             start = len(text) - len(text.lstrip())
-            opening = "".join(text.split())[:2]
-            if not (opening.startswith("{") if self._prefix == "{" else opening == "[{"):
-                if opening not in ("", self._prefix):
-                    return self._give_up()
-            else:
-                self._calling = True
+            expected = "{" if self._prefix == "{" else "[{"
+            opening = "".join(text.split())[: len(expected)]
+            if not expected.startswith(opening):
+                return self._give_up()
+            self._calling = opening == expected
         else:
             self._calling = self._prefix in text
             start = text.find(self._prefix) if self._calling else before_partial(text, self._prefix)
@@ -143,7 +145,7 @@ class CallFinder:
             return before, []
         calls = list(self._calls_in(value))
         name, position = self._name_ending(before)
-        if not name or (calls and calls[0].name == name):
+        if not name or (calls and (calls[0].name == name or self._prefix in _BARE_PREFIXES)):
             return before, calls
         return before[:position], [ToolCall(name, value)]
 
@@ -175,15 +177,15 @@ class CallFinder:
         name = next((item[key] for key in _NAME_KEYS if key in item), None)
         arguments = next((item[key] for key in _ARGUMENT_KEYS if key in item), None)
         if name is None and arguments is not None:
-            name = next((found for found in item.values() if isinstance(found, str)), None)
+            name = next((value for value in item.values() if value in self._names), None)
         elif name is None and len(item) == 1:
             [(name, arguments)] = item.items()
-        elif arguments is None and len(item) == 1:
+        elif arguments is None and item.keys() <= {*_NAME_KEYS, *_ARGUMENT_KEYS, "id", "type"}:
             arguments = {}
         if isinstance(arguments, str):
             arguments = _decoded(arguments)
-        if isinstance(name, str) and name in self._names and isinstance(arguments, dict):
-            return ToolCall(name, arguments)
+        if name in self._names and isinstance(arguments, dict):
+            return ToolCall(str(name), arguments)
         return None
 
 

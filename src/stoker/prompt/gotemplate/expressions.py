@@ -149,15 +149,20 @@ def _call(name: str, arguments: Sequence[Expression], scope: Scope) -> Expressio
         return _failing(f"wrong number of args for {name}: got {len(arguments)}")
 
     def call(dot: Any, run: Run) -> Any:
-        values = [argument(dot, run) for argument in arguments]
+        values, size = [], 0
+        for argument in arguments:
+            values.append(value := argument(dot, run))
+            if type(value) is str:
+                size += len(value)
+        run.spend(1 + size // 128)
         try:
             result = run.functions[name](*values)
         except ActionError as error:
             raise ActionError(f"error calling {name}: {error}") from None
-        size = len(result) if type(result) is str else 0
-        if size > limits.TEXT_CHARACTERS:
-            raise ActionError(limits.TOO_MUCH_TEXT)
-        run.spend(1 + size // 64)
+        if type(result) is str:
+            if len(result) > limits.TEXT_CHARACTERS:
+                raise ActionError(limits.TOO_MUCH_TEXT)
+            run.spend(len(result) // 128)
         return result
 
     return call

@@ -9,8 +9,9 @@ TEXT_CHARACTERS = 32 * 1024 * 1024
 """Of the output, and of any string on the way to it."""
 DEPTH = 100
 STEPS = 10_000_000
-"""A step is a turn of a loop, a call, or 64 characters that a function returns."""
+"""A step is a turn of a loop, a call, or 128 characters into or out of a function."""
 CPU_SECONDS = 5
+PRINTF_VERBS = 10_000
 
 TOO_MUCH_TEXT = f"it makes more than {TEXT_CHARACTERS:,} characters; look for a runaway range"
 TOO_DEEP = f"it nests more than {DEPTH} deep; flatten it, or end its recursion"

@@ -13,10 +13,10 @@ _COMPLEX = re.compile(r"(.*[^eEpP](?=[+-]))?(.+)i")
 def string(literal: str) -> str:
     if literal[0] == "`":
         return literal[1:-1].replace("\r", "")
-    data = b""
+    data = bytearray()
     for index, part in enumerate(_ESCAPE.split(literal[1:-1])):
         data += _unescaped(part, literal[0]) if index % 2 else part.encode()
-    return from_bytes(data)
+    return from_bytes(bytes(data))
 
 
 def _unescaped(escape: str, quote: str) -> bytes:
@@ -39,7 +39,7 @@ def rune(literal: str) -> int:
 
 def number(literal: str) -> int | float | complex:
     try:
-        if parts := _COMPLEX.fullmatch(literal):
+        if literal.endswith("i") and (parts := _COMPLEX.fullmatch(literal)):
             return complex(_float(parts[1] or "0"), _float(parts[2]))
         digits = literal.lstrip("+-").lower()
         if re.search("[.p]" if digits.startswith("0x") else "[.e]", digits):

@@ -81,7 +81,7 @@ class Jump:
 class Include:
     line: int
     name: str
-    pipeline: Pipeline | None
+    pipeline: Pipeline
 
 
 Node = Text | Action | Branch | Jump | Include
@@ -96,10 +96,11 @@ class Tree:
 
 def walk(body: Body) -> Iterator[Node]:
     """Every node, in the order of the source."""
-    for node in body:
-        yield node
+    pending = list(reversed(body))
+    while pending:
+        yield (node := pending.pop())
         if isinstance(node, Branch):
-            yield from walk(node.body + node.otherwise)
+            pending += reversed(node.body + node.otherwise)
 
 
 def operands(pipeline: Pipeline) -> Iterator[Operand]:

@@ -47,7 +47,7 @@ class _Parser:
         self._tokens = list(tokens(source))[::-1]
         self._functions = functions
         self._definitions: dict[str, Body] = {}
-        self._variables = ["$"]
+        self._variables = {"$"}
         self._depth = self._loops = 0
 
     def tree(self) -> Tree:
@@ -108,13 +108,16 @@ class _Parser:
             return nodes.Action(line, self._pipeline("the action"))
         self._take()
         name = literals.string(self._take("string").text)
-        pipeline = None if word == "template" and self._skip("}}") else self._pipeline(word)
+        if self._peek().kind == "close":
+            # Go allows this, but Ollama does not.
+            raise ActionError(f'{word} needs a value to pass on: {{{{ {word} "name" . }}}}')
+        pipeline = self._pipeline(word)
         if word == "block":
             self._define(name, word, line)
         return nodes.Include(line, name, pipeline)
 
     def _branch(self, keyword: str, line: int) -> nodes.Branch:
-        known = len(self._variables)
+        outside = set(self._variables)
         pipeline = self._pipeline(keyword)
         otherwise: Body = ()
         with self._deeper():
@@ -129,7 +132,7 @@ class _Parser:
                 self._take("close")
                 otherwise = self._body()
                 self._end(keyword, line)
-        del self._variables[known:]
+        self._variables = outside
         return nodes.Branch(line, keyword, pipeline, body, otherwise)
 
     def _end(self, keyword: str, line: int) -> None:
@@ -142,7 +145,7 @@ class _Parser:
 
     def _define(self, name: str, keyword: str, line: int) -> None:
         outside = self._variables, self._loops
-        self._variables, self._loops = ["$"], 0
+        self._variables, self._loops = {"$"}, 0
         with self._deeper():
             body = self._body()
         self._end(keyword, line)
@@ -177,7 +180,7 @@ class _Parser:
             raise ActionError("too many variables are declared at once")
         if (mark := self._take()).kind not in (":=", "="):
             raise _unexpected(mark)
-        self._variables += names
+        self._variables.update(names)
         return tuple(names), mark.kind == "="
 
     def _command(self) -> tuple[Operand, ...]:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from stoker.prompt.gotemplate.errors import ActionError
-from stoker.prompt.gotemplate.limits import joined
+from stoker.prompt.gotemplate.limits import PRINTF_VERBS, joined
 from stoker.prompt.gotemplate.scalars import Verb, scalar
 from stoker.prompt.gotemplate.strings import from_bytes, mended
 from stoker.prompt.gotemplate.values import (
@@ -64,7 +65,9 @@ class _Printf:
 
     def parts(self, pattern: str) -> Iterator[str]:
         position = 0
-        for match in _DIRECTIVE.finditer(pattern):
+        for count, match in enumerate(_DIRECTIVE.finditer(pattern)):
+            if count == PRINTF_VERBS:
+                raise ActionError(f"the format has more than {PRINTF_VERBS:,} verbs; use print")
             yield pattern[position : match.start()]
             yield from self._directive(match)
             position = match.end()
@@ -91,7 +94,9 @@ class _Printf:
         elif self._bad_index or self._next >= len(self._values):
             yield f"%!{letter}({'BADINDEX' if self._bad_index else 'MISSING'})"
         else:
-            yield _argument(self._take(), Verb(letter, flags, abs(width or 0), precision))
+            named = letter == "v" and "+" in flags
+            flags = flags.replace("+", "") if named else flags
+            yield _argument(self._take(), Verb(letter, flags, abs(width or 0), precision, named))
 
     def _seek(self, index: str | None) -> None:
         if index is None:
@@ -133,8 +138,7 @@ def _formatted(value: Any, verb: Verb) -> str:
         return _composite(value, verb)
     text = scalar(value, verb)
     if text is None:
-        plain = Verb("v", verb.flags, verb.width, verb.precision)
-        return f"%!{verb.letter}({_typed(value, plain)})"
+        return f"%!{verb.letter}({_typed(value, replace(verb, letter='v'))})"
     return text
 
 
@@ -149,7 +153,7 @@ def _composite(value: Composite, verb: Verb) -> str:
         pairs = (f"{_formatted(key, verb)}:{_formatted(item, verb)}" for key, item in value.pairs())
         return f"map[{joined(pairs, ' ')}]"
     if isinstance(value, Struct):
-        named = verb.letter == "v" and "+" in verb.flags
+        named = verb.names_fields
         fields = (f"{name}:" * named + _formatted(v, verb) for name, v in value.fields.items())
         return "&" * value.by_pointer + "{" + joined(fields, " ") + "}"
     # Where Go writes an address, which differs from run to run.

@@ -95,7 +95,7 @@ class Program:
         return loop
 
     def _include(self, node: nodes.Include, scope: Scope) -> Statement:
-        argument = node.pipeline and compile_pipeline(node.pipeline, scope)
+        argument = compile_pipeline(node.pipeline, scope)
 
         def include(dot: Any, run: Run) -> None:
             if node.name not in self._definitions:
@@ -104,7 +104,7 @@ class Program:
                 raise ActionError(limits.TOO_DEEP)
             run.spend(4)
             run.depth += 1
-            self._definitions[node.name](argument(dot, run) if argument else None, run)
+            self._definitions[node.name](argument(dot, run), run)
             run.depth -= 1
 
         return include

@@ -8,7 +8,7 @@ from stoker.prompt.gotemplate.errors import ActionError
 from stoker.prompt.gotemplate.functions import Functions
 from stoker.prompt.gotemplate.strings import mended, valid
 
-_STEPS_PER_CHECK = 512
+_STEPS_PER_CHECK = 64
 
 
 class Run:

@@ -1,8 +1,10 @@
 """How Go's fmt writes a string, a number or a boolean under one verb."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from fractions import Fraction
 
 from stoker.prompt.gotemplate.strings import character, quoted, to_bytes
 
@@ -16,6 +18,8 @@ class Verb:
     flags: str = ""
     width: int = 0
     precision: int | None = None
+    names_fields: bool = False
+    """`%+v`, whose plus is not a flag."""
 
     @property
     def zeros(self) -> bool:
@@ -27,10 +31,7 @@ class Verb:
         return text.rjust(self.width, "0" if self.zeros else " ")
 
     def sign(self, negative: bool) -> str:
-        if negative:
-            return "-"
-        # In %+v the plus asks for the names of fields.
-        return "+" if "+" in self.flags and self.letter != "v" else " " * (" " in self.flags)
+        return "-" if negative else "+" if "+" in self.flags else " " * (" " in self.flags)
 
 
 def scalar(value: str | bool | int | float | complex, verb: Verb) -> str | None:
@@ -41,7 +42,7 @@ def scalar(value: str | bool | int | float | complex, verb: Verb) -> str | None:
         return verb.pad(str(value).lower()) if verb.letter in "tv" else None
     if isinstance(value, int):
         return _integer(value, verb) if verb.letter in _BASES else _rune(value, verb)
-    if verb.letter not in "veEfFgG":
+    if verb.letter not in "veEfFgGxX":
         return None
     if isinstance(value, float):
         return _float(value, verb)
@@ -51,12 +52,12 @@ def scalar(value: str | bool | int | float | complex, verb: Verb) -> str | None:
 
 def _string(text: str, verb: Verb) -> str | None:
     letter, sharp = verb.letter, "#" in verb.flags
+    text = text[: verb.precision]
     if letter in "xX":
         data = to_bytes(text)[: verb.precision]
         prefix = "0x" if sharp and data else ""
         digits = data.hex(" ").replace(" ", " " + prefix) if " " in verb.flags else data.hex()
         return verb.pad(prefix + digits if letter == "x" else (prefix + digits).upper())
-    text = text[: verb.precision]
     if letter == "q" and sharp and "`" not in text and text.replace("\t", "").isprintable():
         return verb.pad(f"`{text}`")
     if letter == "q" or (letter == "v" and sharp):
@@ -96,7 +97,9 @@ def _float(value: float, verb: Verb) -> str:
     sign, size = verb.sign(math.copysign(1, value) < 0), abs(value)
     if math.isinf(size):
         return verb.pad((sign or "+") + "Inf")
-    if verb.letter in "vgG" and verb.precision is None:
+    if verb.letter in "xX":
+        digits = _hexadecimal(size, verb.precision)
+    elif verb.letter in "vgG" and verb.precision is None:
         digits = shortest(size, range(-4, 6))
     else:
         precision = 6 if verb.precision is None else verb.precision
@@ -104,7 +107,16 @@ def _float(value: float, verb: Verb) -> str:
         digits = format(size, f"{sharp}.{precision}{verb.letter.lower().replace('v', 'g')}")
     if verb.zeros:
         digits = digits.zfill(verb.width - len(sign))
-    return verb.pad(sign + (digits.upper() if verb.letter in "EG" else digits))
+    return verb.pad(sign + (digits.upper() if verb.letter in "EGX" else digits))
+
+
+def _hexadecimal(size: float, precision: int | None) -> str:
+    if size and precision is not None and precision < 13:
+        unit = Fraction(2) ** (math.frexp(size)[1] - 1 - 4 * precision)
+        size = float(min(round(Fraction(size) / unit) * unit, Fraction(sys.float_info.max)))
+    mantissa, exponent = size.hex().split("p")
+    digits = mantissa.rstrip("0").ljust(len("0x1.") + (precision or 0), "0").rstrip(".")
+    return f"{digits}p{int(exponent):+03}"
 
 
 def shortest(value: float, plain_exponents: range) -> str:

@@ -38,8 +38,8 @@ def character(code: int) -> str:
 def quoted(text: str, quote: str = '"', *, ascii_only: bool = False) -> str:
     """As a literal in Go's source."""
 
-    def escape(match: re.Match[str]) -> str:
-        found, code = match[0], ord(match[0])
+    def escape(found: str) -> str:
+        code = ord(found)
         if found == quote:
             return "\\" + quote
         if found in _ESCAPED:
@@ -50,4 +50,4 @@ def quoted(text: str, quote: str = '"', *, ascii_only: bool = False) -> str:
             return f"\\x{code & 0xFF:02x}"
         return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
-    return quote + re.sub(r"""[^ -~]|["'\\]""", escape, text) + quote
+    return quote + text.translate({ord(found): escape(found) for found in set(text)}) + quote
