@@ -1,3 +1,4 @@
+import base64
 from pathlib import Path
 
 import pytest
@@ -63,10 +64,10 @@ def test_text_that_names_no_file_is_never_changed(parts):
     assert find_images("".join(parts)).text == "".join(parts)
 
 
-@pytest.mark.parametrize("kind", ["png", "jpeg", "gif", "bmp"])
+@pytest.mark.parametrize("kind", ["png", "jpeg", "gif", "bmp", "webp"])
 def test_the_type_comes_from_the_content(tmp_path, kind):
     Image.new("RGB", (2, 2)).save(tmp_path / "any.png", kind)
-    assert read_image(tmp_path / "any.png").startswith(f"data:image/{kind};base64,")
+    assert base64.b64decode(read_image(tmp_path / "any.png")) == (tmp_path / "any.png").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from stoker.client import records
 from stoker.client.chat import Chat, Message
 from stoker.client.records import ChatRecords
-from stoker.errors import InputError, StokerError
+from stoker.errors import StokerError
 from stoker.settings import load_settings
 
 
@@ -14,17 +14,15 @@ def opened(recording=True):
 
 
 def chat_about(text, model="chat"):
-    return Chat(model, messages=[Message("user", text, ("data:,",)), Message("assistant", "Yes")])
+    return Chat(model, messages=[Message("user", text, ("AAAA",)), Message("assistant", "Yes")])
 
 
 def test_a_chat_comes_back_whole_and_is_private(home):
     chat = chat_about("é")
-    chat.set_parameter("num_ctx", ["512"])
-    chat.set_parameter("Temperature", ["0.5"])
-    chat.set_parameter("stop", ["a", "b c"])
+    chat.parameters = {"num_ctx": 512, "top_p": 0.5, "use_mmap": False, "stop": ("a", "b c")}
+    chat.think, chat.reply_format, chat.keep_alive = "low", "json", -1
     opened().save(chat)
     assert opened().resume(None) == chat
-    assert (chat.context_size, chat.parameters) == (512, {"temperature": 0.5, "stop": ["a", "b c"]})
     (file,) = (home / "chats").iterdir()
     assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
 
@@ -74,18 +72,3 @@ def test_an_unreadable_record_is_named(home, content, message):
     next((home / "chats").iterdir()).write_text(content)
     with pytest.raises(StokerError, match=message):
         opened().resume(None)
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "message"),
-    [
-        ("temprature", "1", "Did you mean temperature"),
-        ("top_p", "40", "from 0 to 1"),
-        ("temperature", "nan", "a number"),
-        ("seed", "1.5", "a whole number"),
-        ("num_ctx", "-4", "from 0"),
-    ],
-)
-def test_a_bad_parameter_is_refused(name, value, message):
-    with pytest.raises(InputError, match=message):
-        Chat("chat").set_parameter(name, [value])

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 from PIL import Image
@@ -36,7 +37,7 @@ def test_a_file_is_answered_by_a_private_server_and_continued_from_elsewhere(mod
     assert "eval rate" not in first.stdout
     second = stoker("run", "--continue", "And of Italy?", cwd=tmp_path)
     assert "Rome" in second.stdout
-    assert "eval rate" in second.stderr
+    assert re.search(r"load duration: .*prompt eval rate: .*\neval rate: ", second.stderr, re.S)
 
 
 def test_another_program_at_the_address_gets_no_key_and_no_prompt(models_home):
@@ -55,8 +56,38 @@ def test_a_wrong_key_is_an_error(joined):
     assert "Set STOKER_API_KEY" in result.stderr
 
 
-def test_an_unknown_model_is_an_error(joined):
-    assert "absent" in stoker("run", "absent", FRANCE, status=1).stderr
+def test_a_model_that_cannot_be_pulled_is_an_error(joined):
+    assert "127.0.0.1" in stoker("run", "absent", FRANCE, status=1).stderr
+
+
+def test_an_empty_prompt_only_loads_the_model_on_the_terms_given(joined, server):
+    def loaded():
+        models = server.call("/api/ps", headers={"Authorization": "Bearer secret"}).json["models"]
+        return [model for model in models if model["name"] == "chat:latest"]
+
+    assert stoker("run", "chat", "", "--keepalive", "-1m").stdout == ""
+    assert int(loaded()[0]["expires_at"][:4]) > 2200
+    stoker("run", "chat", "--keepalive", "0")
+    assert loaded() == []
+
+
+def test_the_exact_prompt_is_shown_and_nothing_is_recorded(joined, home):
+    flags = ("--show-prompt", "--system", "Be\x1bbrief.", "--think")
+    result = stoker("run", "chat", "Hi", *flags)
+    assert result.stdout == (
+        "<|im_start|>system\nBe\x1bbrief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"
+        "<|im_start|>assistant\n"
+    )
+    assert "does not support thinking" in result.stderr
+    assert not (home / "chats").exists()
+
+
+def test_a_running_server_keeps_to_the_context_that_is_asked_for(joined):
+    result = stoker(
+        "run", "chat", "apple " * 300, "--ctx-size", "256", "--truncate=false", status=1
+    )
+    assert "the context holds 256. Send less, or give a larger --ctx-size." in result.stderr
+    assert "in this process" not in result.stderr
 
 
 def test_a_reply_cut_at_its_limit_is_said_so(joined):
@@ -75,6 +106,13 @@ def test_a_schema_constrains_the_reply(joined):
 def test_an_embedding_model_prints_its_vector(joined):
     vector = json.loads(stoker("run", "embed", "hello").stdout)
     assert (len(vector), math.hypot(*vector)) == (384, pytest.approx(1, abs=1e-3))
+
+
+def test_a_long_text_is_embedded_with_a_warning_or_refused(joined):
+    result = stoker("run", "embed", "--dimensions", "8", input="apple " * 600)
+    assert (len(json.loads(result.stdout)), "was truncated" in result.stderr) == (8, True)
+    result = stoker("run", "embed", "--truncate=false", input="apple " * 600, status=1)
+    assert (result.stdout, "exceeds the context length" in result.stderr) == ("", True)
 
 
 def test_a_reranker_is_refused_by_either_server(joined, models):

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from stoker.cli.chat.piped import MAX_INPUT_BYTES
-from tests.support.chatting import ending, piece, scripted_server
+from tests.support.chatting import done, said, scripted_server
 from tests.support.commands import STOKER, stoker
 
 RUN = [*STOKER, "run", "scripted"]
@@ -28,25 +28,25 @@ def contents(server):
 
 
 def test_output_holds_only_the_answer(server):
-    thinking = piece("Let me see.", "reasoning_content")
-    server.reply = [thinking, piece("\x1b["), piece("31mRed"), piece("\x1b[0m é"), ending()]
+    thinking = said("Let me see.", "thinking")
+    server.reply = [thinking, said("\x1b["), said("31mRed"), said("\x1b[0m é"), done()]
     result = stoker("run", "scripted", "--think", "Why?", env={"PYTHONIOENCODING": "ascii"})
     assert result.stdout == "Red é\n"
     assert "Let me see." in result.stderr
     assert "\x1b" not in result.stderr
     assert contents(server) == ["Why?"]
-    assert server.requests[-1]["chat_template_kwargs"] == {"enable_thinking": True}
+    assert server.requests[-1]["think"] is True
     assert stoker("run", "scripted", "--hidethinking", "Why?").stderr == ""
 
 
 def test_a_reply_that_breaks_off_is_an_error(server):
-    server.reply = [piece("Half")]
+    server.reply = [said("Half")]
     result = stoker("run", "scripted", "Hi", status=1)
     assert (result.stdout, "broke off" in result.stderr) == ("Half\n", True)
 
 
 def test_a_closed_pipe_ends_quietly(server):
-    server.reply = itertools.repeat(piece("line\n"), 100_000)
+    server.reply = itertools.repeat(said("line\n"), 100_000)
     command = f"{shlex.join(RUN)} Hi </dev/null | head -1"
     result = subprocess.run(command, shell=True, capture_output=True, timeout=60)
     assert (result.stdout, result.stderr) == (b"line\n", b"")
@@ -117,9 +117,19 @@ def test_continue_brings_back_messages_images_and_settings(server, tmp_path):
     first, last = server.requests[0], server.requests[-1]
     assert contents(server)[2:] == ["Fine.", "Two words", "Fine.", "Three"]
     assert last["messages"][:2] == first["messages"]
-    assert first["messages"][1]["content"][0]["image_url"]["url"].startswith("data:image/png")
-    assert (first["temperature"], first["seed"], first["reasoning_effort"]) == (0, 7, "low")
-    assert {**last, "messages": None} == {**first, "seed": 8, "messages": None}
+    assert first["messages"][1]["images"][0].startswith("iVBOR")
+    assert (first["think"], first["format"]) == ("low", "json")
+    assert [r["options"] for r in (first, last)] == [{"temperature": 0, "seed": n} for n in (7, 8)]
+    assert {**last, "messages": 0, "options": 0} == {**first, "messages": 0, "options": 0}
+
+
+def test_switches_are_taken_as_ollama_spells_them(server):
+    server.reply = [said("Fine."), done(eval_count=1)]
+    flags = ("--truncate=false", "--think=false", "--verbose=true", "--insecure=false")
+    result = stoker("run", "scripted", *flags, "--keepalive", "-1m", "--", "--verbose=false")
+    request = server.requests[-1]
+    assert (request["truncate"], request["think"], request["keep_alive"]) == (False, False, -1)
+    assert (contents(server), "eval count" in result.stderr) == (["--verbose=false"], True)
 
 
 def test_host_and_port_win_over_the_variable(server):
@@ -134,6 +144,7 @@ def test_host_and_port_win_over_the_variable(server):
         ((), 2, "Name a MODEL"),
         (("--continue", "Hi"), 1, "no chat to continue"),
         (("scripted", "Hi", "--temperature", "warm"), 2, "cannot be 'warm'"),
+        (("scripted", "Hi", "--keepalive", "soon"), 2, "a duration such as"),
         (("scripted", "Hi", "--format", "yaml"), 2, "Give json, text or a JSON schema"),
         (("scripted", "Hi", "--image", "absent.png"), 2, "Cannot read absent.png"),
     ],

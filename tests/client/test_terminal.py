@@ -1,12 +1,14 @@
 """The chat, typed into a real pseudo-terminal."""
 
+import re
+
 import pytest
 
 from stoker.client.records import ChatRecords
 from stoker.settings import load_settings
-from tests.support.chatting import Terminal, scripted_server
+from tests.support.chatting import Terminal, done, said, scripted_server
 
-UP, ALT_ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b\r", "\x03", "\x04"
+UP, ALT_ENTER, CTRL_C, CTRL_D, CTRL_G = "\x1b[A", "\x1b\r", "\x03", "\x04", "\x07"
 
 
 def last_chat():
@@ -37,20 +39,20 @@ def test_ctrl_c_stops_a_real_reply_and_the_chat_goes_on(models):
     assert [message.role for message in last_chat().messages] == ["user", "assistant"] * 2
 
 
-def test_a_chat_that_outgrows_its_context_loses_nothing(models):
-    options = ("--temperature", "0", "--ctx-size", "256")
+def test_a_chat_that_outgrows_its_context_is_cut_and_told_once(models):
+    options = ("--temperature", "0", "--ctx-size", "256", "--max-tokens", "4")
     with Terminal("run", models["chat"].weights[0], *options) as terminal:
         terminal.prompt()
-        shown = terminal.say("apple " * 200 + "Now write a very long story about a dragon.")
-        assert "the context is full" in shown
-        terminal.say("/set parameter max_tokens 4")
-        assert "the context holds 256" in terminal.say("Go on with the story.")
-        assert len(last_chat().messages) == 2
+        assert "truncated" not in terminal.say("apple " * 150)
+        assert "/set parameter num_ctx N" in terminal.say("pear " * 100)
+        assert "truncated" not in terminal.say("Go on.")
         terminal.say("/set parameter num_ctx 512")
-        assert "Error" not in terminal.say(UP + UP)
+        terminal.say("/set verbose")
+        shown = terminal.say(UP * 3)
+        assert int(re.search(r"prompt eval count: +(\d+)", shown)[1]) > 256
         terminal.leave()
     chat = last_chat()
-    assert (chat.messages[2].text, chat.context_size) == ("Go on with the story.", 512)
+    assert [message.text for message in chat.messages[4::2]] == ["Go on."] * 2
 
 
 def test_messages_of_several_lines(server):
@@ -67,12 +69,20 @@ def test_messages_of_several_lines(server):
 def test_commands(server):
     with Terminal("run", "scripted") as terminal:
         terminal.prompt()
-        assert "/set parameter NAME VALUE" in terminal.say("/?")
-        assert "There is no command" in terminal.say("/nonsense")
-        assert "from 0 to 1" in terminal.say("/set parameter top_p 40")
+        assert "/save MODEL" in terminal.say("/help")
+        assert "/set parameter NAME VALUE" in terminal.say("/? set")
+        assert "/show license" in terminal.say("/show")
+        assert "Ctrl-G" in terminal.say("/? shortcuts")
+        assert "Unknown command '/set nonsense'" in terminal.say("/set nonsense")
+        assert "range of 0 to 1" in terminal.say("/se\tpa\ttop_p 40")
+        terminal.say("/set format json")
+        terminal.say("/set think high")
         terminal.say('/set system """Be\rbrief."""')
         terminal.say('/set parameter stop "a b" c')
         terminal.say("First")
+        terminal.say("/set noformat")
+        terminal.say("/set nothink")
+        terminal.say("/set nohistory")
         terminal.say("/clear")
         terminal.type(f"dropped{CTRL_C}")
         terminal.prompt()
@@ -80,7 +90,29 @@ def test_commands(server):
         terminal.leave()
     request = server.requests[-1]
     assert [message["content"] for message in request["messages"]] == ["Be\nbrief.", "Second"]
-    assert request["stop"] == ["a b", "c"]
+    assert request["options"] == {"top_p": 40, "stop": ["a b", "c"]}
+    assert [(r["format"], r["think"]) for r in server.requests] == [("json", "high"), (None, False)]
+    assert last_chat().messages[0].text == "First"
+
+
+def test_wrapping_the_editor_and_what_the_server_reports(server, monkeypatch):
+    monkeypatch.setenv("OLLAMA_EDITOR", "sed -i s/draft/edited/")
+    server.reply = [said("word " * 10), done()]
+    server.headers = {"X-Stoker-Truncated": "7", "X-Stoker-Ignored": "num_gpu"}
+    with Terminal("run", "scripted", columns=40) as terminal:
+        terminal.prompt()
+        terminal.type(f"a draft{CTRL_G}")
+        terminal.expect("a edited")
+        shown = terminal.say("")
+        assert "word " * 7 + "word\r\nword word\r\n" in shown
+        assert ("see 7 of its tokens" in shown, "ignored num_gpu" in shown) == (True, True)
+        terminal.say("/set nowordwrap")
+        shown = terminal.say("Again")
+        assert ("word " * 10 in shown, "Warning" in shown) == (True, False)
+        server.headers["X-Stoker-Truncated"] = "9"
+        assert "see 9 of its tokens" in terminal.say("Again")
+        terminal.leave()
+    assert asked(server)[0] == "a edited"
 
 
 def test_a_resumed_chat_recalls_its_input_and_keeps_the_prompt_off_redirected_output(

@@ -6,9 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.client.http import Client
-from stoker.client.wire import MAX_EVENT_BYTES, ContextFullError, EventSplitter, ServerError
+from stoker.client.inference import stream_chat
+from stoker.client.wire import (
+    MAX_EVENT_BYTES,
+    ContextFullError,
+    EventSplitter,
+    LineSplitter,
+    ServerError,
+)
 from stoker.facts.endpoint import Endpoint
-from tests.support.chatting import DONE, ending, event, piece, scripted_server
+from tests.support.chatting import DONE, done, ending, event, line, piece, said, scripted_server
 
 STREAM = ': ping\n\ndata: {"a": "é"}\r\n\r\nevent: x\ndata:one\ndata: two\n\ndata: torn'.encode()
 
@@ -22,16 +29,24 @@ def test_events_are_the_same_wherever_the_bytes_are_cut(cuts):
     assert events == ['{"a": "é"}'.encode(), b"one\ntwo"]
 
 
-def test_an_endless_line_is_refused():
+@given(st.lists(st.integers(0, 16)))
+def test_lines_are_the_same_wherever_the_bytes_are_cut(cuts):
+    stream, splitter = '{"a":"é"}\r\n\n{}\ntorn'.encode(), LineSplitter()
+    parts = [stream[start:end] for start, end in pairwise([0, *sorted(cuts), len(stream)])]
+    assert [each for part in parts for each in splitter.feed(part)] == ['{"a":"é"}'.encode(), b"{}"]
+
+
+@pytest.mark.parametrize("splitter", [EventSplitter, LineSplitter])
+def test_an_endless_line_is_refused(splitter):
     with pytest.raises(ServerError, match="event of over"):
-        list(EventSplitter().feed(b"x" * (MAX_EVENT_BYTES + 1)))
+        list(splitter().feed(b"x" * (MAX_EVENT_BYTES + 1)))
 
 
-def chat(reply, status=200):
+def chat(reply, status=200, route=Client.chat):
     async def ask(url):
         pieces = []
         async with Client(Endpoint(url)) as client:
-            return await client.chat({}, lambda *piece: pieces.append(piece)), pieces
+            return await route(client, {}, lambda *piece: pieces.append(piece)), pieces
 
     with scripted_server(reply, status=status) as server:
         return asyncio.run(ask(server.url))
@@ -66,3 +81,23 @@ def test_a_full_context_has_its_own_error():
     refusal = b'{"error": {"type": "exceed_context_size_error", "n_prompt_tokens": 9, "n_ctx": 8}}'
     with pytest.raises(ContextFullError, match="takes 9 tokens, and the context holds 8"):
         chat([refusal], 400)
+
+
+def test_ollamas_stream_gives_its_pieces_and_counts_even_without_a_last_newline():
+    reply = [said("a", "thinking"), said(""), said("b"), done("length", eval_count=2).strip()]
+    summary, pieces = chat(reply, route=stream_chat)
+    assert pieces == [("a", True), ("b", False)]
+    assert (summary.done_reason, summary.eval_count) == ("length", 2)
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ([said("a")], "broke off"),
+        ([said("a"), line(error="out of memory")], "out of memory"),
+        ([b"<html>\n"], "did not answer as a model server"),
+    ],
+)
+def test_anything_but_a_whole_stream_of_ollamas_is_an_error(reply, message):
+    with pytest.raises(ServerError, match=message):
+        chat(reply, route=stream_chat)

@@ -32,6 +32,27 @@ def ending(reason="stop", **usage):
     return event(choices=[{"delta": {}, "finish_reason": reason}]) + counts + DONE
 
 
+def line(**fields):
+    return f"{json.dumps(fields)}\n".encode()
+
+
+def said(text, field="content"):
+    return line(message={field: text}, done=False)
+
+
+def done(reason="stop", **counts):
+    return line(done=True, done_reason=reason, **counts)
+
+
+_DETAILS = dict.fromkeys(["parent_model", "format", "family", "parameter_size"], "")
+_SHOWN = {
+    "details": {**_DETAILS, "families": None, "quantization_level": ""},
+    "model_info": {},
+    "capabilities": ["completion", "vision", "thinking"],
+    "modified_at": "2026-01-01T00:00:00Z",
+}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def version_string(self):
         return self.server.signature
@@ -41,19 +62,25 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.keys.append(self.headers["Authorization"])
-        model = {"id": "scripted", "kind": "generation"}
-        everything = {"data": [model], "notes": [], "modalities": {"vision": True}}
-        self._send(200, [json.dumps(everything).encode()])
+        self._send(200, [line(id="scripted", data=[{"id": "scripted"}], notes=[])])
 
     def do_POST(self):
         self.server.keys.append(self.headers["Authorization"])
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request)
-        reply = self.server.reply
-        self._send(self.server.status, reply(request) if callable(reply) else reply)
+        if self.path == "/api/show":
+            self._send(200, [line(**_SHOWN)])
+        elif request.get("messages") == []:
+            self._send(200, [done("load")])
+        else:
+            self.server.requests.append(request)
+            reply = self.server.reply
+            parts = reply(request) if callable(reply) else reply
+            self._send(self.server.status, parts, self.server.headers)
 
-    def _send(self, status, parts):
+    def _send(self, status, parts, headers=()):
         self.send_response(status)
+        for name, value in dict(headers).items():
+            self.send_header(name, value)
         self.end_headers()
         with contextlib.suppress(ConnectionError):
             for part in parts:
@@ -64,9 +91,9 @@ class _Handler(BaseHTTPRequestHandler):
 def scripted_server(reply=None, *, status=200, signature="stoker/0.0.0"):
     """Serves the model `scripted`. `reply` is a list of bytes, or makes one from the request."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.reply = reply or [piece("Fine."), ending()]
+        server.reply = reply or [said("Fine."), done()]
         server.status, server.signature = status, signature
-        server.requests, server.keys = [], []
+        server.requests, server.keys, server.headers = [], [], {}
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -78,9 +105,9 @@ def scripted_server(reply=None, *, status=200, signature="stoker/0.0.0"):
 class Terminal:
     """`stoker` on a pseudo-terminal that controls it, so that Ctrl-C is a real signal."""
 
-    def __init__(self, *args, stdout=None):
+    def __init__(self, *args, stdout=None, columns=400):
         self._master, slave = pty.openpty()
-        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", 50, 400, 0, 0))
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", 50, columns, 0, 0))
         self._unread = b""
         # A named engine keeps stoker from offering a faster one.
         settings = {"STOKER_ENGINE": "embedded", "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}

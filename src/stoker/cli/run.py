@@ -5,17 +5,27 @@ import click
 
 from stoker.cli.address import address_options
 
-_THINK = ("true", "false", "low", "medium", "high")
+_THINK = ("true", "false", "low", "medium", "high", "max")
+_SWITCH_VALUES = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
 class _Run(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A bare `--think` must not take the prompt that follows it for its value."""
-        args = list(args)
-        for index, word in enumerate(args[: args.index("--") if "--" in args else None]):
-            if word == "--think" and "".join(args[index + 1 : index + 2]).lower() not in _THINK:
-                args[index] = "--think=true"
-        return super().parse_args(ctx, args)
+        end = args.index("--") if "--" in args else len(args)
+        pairs = zip(args[:end], [*args[1:], ""], strict=False)
+        respelled = [new for word, following in pairs for new in self._respell(word, following)]
+        return super().parse_args(ctx, [*respelled, *args[end:]])
+
+    def _respell(self, word: str, following: str) -> list[str]:
+        """Ollama's switches take `=false`, and its bare `--think` leaves the next word alone."""
+        if word == "--think=" or (word == "--think" and following.lower() not in _THINK):
+            return ["--think=true"]
+        name, _, value = word.partition("=")
+        if (is_on := _SWITCH_VALUES.get(value.lower())) is not None:
+            for option in self.params:
+                if isinstance(option, click.Option) and option.is_flag and name in option.opts:
+                    return [name] if is_on else option.secondary_opts
+        return [word]
 
 
 @click.command(cls=_Run, short_help="Ask a model a question, or chat with it.")
@@ -43,6 +53,23 @@ class _Run(click.Command):
     "--hidethinking/--showthinking", "hide_thinking", default=None, help="Leave out thinking."
 )
 @click.option("--verbose/--quiet", default=None, help="Show token counts and speeds.")
+@click.option(
+    "--nowordwrap/--wordwrap",
+    "no_word_wrap",
+    default=None,
+    help="Do not break lines between words in a terminal.",
+)
+@click.option("--keepalive", "keep_alive", metavar="DURATION", help="How long it stays loaded: 5m.")
+@click.option(
+    "--truncate/--no-truncate",
+    default=None,
+    help="Cut input that is too long for the context (the default), or refuse it.",
+)
+@click.option(
+    "--dimensions", type=click.IntRange(0), metavar="N", help="Shorten an embedding to N numbers."
+)
+@click.option("--insecure", is_flag=True, help="Pull a missing model without requiring TLS.")
+@click.option("--show-prompt", is_flag=True, help="Print the exact prompt, and generate nothing.")
 @click.option("--no-history", is_flag=True, help="Record nothing of this chat.")
 @click.option(
     "--stdin/--no-stdin",
@@ -54,7 +81,8 @@ class _Run(click.Command):
 def run(**options: Any) -> None:
     """Answer PROMPT and any piped input, or with neither, chat in the terminal.
 
-    MODEL is a stored name, hf.co/ORG/REPO[:QUANT], a GGUF file or a safetensors folder.
+    MODEL is a name or hf.co/ORG/REPO[:QUANT], pulled if it is missing, or a GGUF file or a
+    safetensors folder. An empty PROMPT ("") only loads it.
     """
     from stoker.cli.chat.options import Options
     from stoker.cli.chat.start import start

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Self, TypeVar
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
@@ -14,7 +15,6 @@ from stoker.client.wire import (
     LineSplitter,
     Report,
     ServerError,
-    Timings,
     Usage,
     parse_chunk,
     parse_refusal,
@@ -38,7 +38,6 @@ _MAX_REFUSAL_BYTES = 2**16
 class Ending:
     reason: str
     usage: Usage | None
-    timings: Timings | None
 
 
 @dataclass(frozen=True)
@@ -50,12 +49,10 @@ class Health:
 class ServedModel(msgspec.Struct):
     id: str
     aliases: list[str] = []
-    kind: str | None = None
-    """stoker gives it once the model is loaded."""
 
 
 class _Props(msgspec.Struct):
-    modalities: dict[str, bool] = {}
+    role: str = ""
 
 
 class _Models(msgspec.Struct):
@@ -68,14 +65,6 @@ class _Notes(msgspec.Struct):
 
 class _Statuses(msgspec.Struct):
     models: list[ModelStatus]
-
-
-class _Vector(msgspec.Struct):
-    embedding: list[float]
-
-
-class _Vectors(msgspec.Struct):
-    data: tuple[_Vector]
 
 
 class Client:
@@ -114,10 +103,12 @@ class Client:
     async def models(self) -> list[ServedModel]:
         return (await self.fetch(_Models, "/v1/models")).data or []
 
-    async def load(self, model: str) -> set[str]:
-        """Waits until the model is loaded, and gives what it takes besides text: `vision`."""
-        props = await self.fetch(_Props, "/props", query={"model": model})
-        return {medium for medium, is_taken in props.modalities.items() if is_taken}
+    async def model(self, name: str) -> ServedModel:
+        """A server that was started with one model gives that, whatever the name."""
+        return await self.fetch(ServedModel, f"/v1/models/{quote(name, safe='', errors='replace')}")
+
+    async def keeps_a_store(self) -> bool:
+        return (await self.fetch(_Props, "/props")).role == "router"
 
     async def notes(self, model: str) -> list[Note]:
         return (await self.fetch(_Notes, "/stoker/notes", query={"model": model})).notes
@@ -128,22 +119,18 @@ class Client:
     async def unload(self, model: str) -> None:
         await self.fetch(dict, "/stoker/stop", {"model": model})
 
-    async def embed(self, model: str, text: str) -> list[float]:
-        vectors = await self.fetch(_Vectors, "/v1/embeddings", {"model": model, "input": text})
-        return vectors.data[0].embedding
-
     async def chat(self, request: Mapping[str, object], on_text: OnText) -> Ending:
         """Streams one reply. Cancelling closes the connection, which stops the generation."""
         body = {**request, "stream": True, "stream_options": {"include_usage": True}}
-        reason, usage, timings = None, None, None
+        reason, usage = None, None
         async with self.request("/v1/chat/completions", body) as response:
             events = EventSplitter()
             async for received in response.content.iter_any():
                 for data in events.feed(received):
                     if data == b"[DONE]":
-                        return self._ending(reason, usage, timings)
+                        return self._ending(reason, usage)
                     chunk = parse_chunk(data)
-                    usage, timings = chunk.usage or usage, chunk.timings or timings
+                    usage = chunk.usage or usage
                     for choice in chunk.choices or ():
                         reason = choice.finish_reason or reason
                         if thinking := choice.delta.reasoning_content or choice.delta.reasoning:
@@ -152,10 +139,10 @@ class Client:
                             on_text(choice.delta.content, False)
         raise self.cut_short()
 
-    def _ending(self, reason: str | None, usage: Usage | None, timings: Timings | None) -> Ending:
+    def _ending(self, reason: str | None, usage: Usage | None) -> Ending:
         if reason is None:
             raise self.cut_short()
-        return Ending(reason, usage, timings)
+        return Ending(reason, usage)
 
     def cut_short(self) -> ServerError:
         return ServerError(

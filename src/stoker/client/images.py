@@ -13,13 +13,8 @@ from stoker.facts.units import MIB, format_bytes
 
 MAX_IMAGE_BYTES = 20 * MIB
 _MAX_PATH_CHARACTERS = 1024
-_SIGNATURES = {
-    b"\x89PNG\r\n\x1a\n": "image/png",
-    b"\xff\xd8\xff": "image/jpeg",
-    b"GIF8": "image/gif",
-    b"BM": "image/bmp",
-}
-# The engine cannot decode the last three by itself. They are found so that they can be refused.
+_SIGNATURE = re.compile(rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|GIF8|BM|RIFF....WEBP", re.DOTALL)
+# The server cannot decode the last two. They are found so that they can be refused.
 _ENDING = re.compile(r"\.(?:png|jpe?g|gif|bmp|webp|heic|avif)(?![\w/-]|\.\w)", re.IGNORECASE)
 _START = re.compile(r"""(?<![^\s"'(\[`])\S""")
 _EXPLICIT = re.compile(r"""(?<!\S)["']?((?:~|\.{1,2})?/\S*)$""")
@@ -77,7 +72,7 @@ def _spellings(written: str) -> Iterator[str]:
 
 
 def read_image(path: Path) -> str:
-    """The file as a data URL."""
+    """The file in base64."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_IMAGE_BYTES + 1)
@@ -88,7 +83,6 @@ def read_image(path: Path) -> str:
             f"{path} is over the limit of {format_bytes(MAX_IMAGE_BYTES)} for an image. "
             "Scale it down."
         )
-    for signature, media_type in _SIGNATURES.items():
-        if data.startswith(signature):
-            return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-    raise InputError(f"{path} is not a PNG, JPEG, GIF or BMP image. Convert it to one of those.")
+    if _SIGNATURE.match(data):
+        return base64.b64encode(data).decode()
+    raise InputError(f"{path} is not a PNG, JPEG, GIF, BMP or WebP image. Convert it to one.")

@@ -28,7 +28,7 @@ class ChatRecords:
     def __init__(self, paths: Paths, *, recording: bool) -> None:
         self._folder = paths.data / "chats"
         self._inputs = self._folder / "inputs.json"
-        self._recording = recording
+        self.recording = recording
         self._current: Path | None = None
 
     @property
@@ -48,7 +48,7 @@ class ChatRecords:
 
     def save(self, chat: Chat) -> None:
         """Each save takes a new name, so two processes that resume one chat both keep theirs."""
-        if not self._recording:
+        if not self.recording:
             return
         self._make_folder()
         older = self._files()
@@ -72,7 +72,7 @@ class ChatRecords:
         return record.entries if record else []
 
     def add_input(self, text: str) -> None:
-        if self._recording and len(text) <= _MAX_INPUT_CHARACTERS:
+        if self.recording and len(text) <= _MAX_INPUT_CHARACTERS:
             self._make_folder()
             save_record(self._inputs, _Inputs([*self.inputs(), text][-KEPT_INPUTS:]), _FORMAT)
 

@@ -1,5 +1,6 @@
 """What a server sends: server-sent events, lines of JSON, OpenAI's chat chunks, and errors."""
 
+import re
 from collections.abc import Iterator
 
 import msgspec
@@ -9,6 +10,7 @@ from stoker.facts.units import MIB, format_bytes
 
 MAX_EVENT_BYTES = 8 * MIB
 _MAX_QUOTED = 300
+_TOO_LONG = re.compile(r"the input length exceeds the context length(?:: (\d+) tokens for (\d+))?")
 
 
 class ServerError(StokerError):
@@ -45,18 +47,6 @@ class Usage(msgspec.Struct):
     prompt_tokens_details: PromptDetails | None = None
 
 
-class Timings(msgspec.Struct):
-    """llama-server's own clock. `prompt_n` leaves out the `cache_n` tokens that it reused."""
-
-    cache_n: int = 0
-    prompt_n: int = 0
-    prompt_ms: float = 0
-    prompt_per_second: float | None = None
-    predicted_n: int = 0
-    predicted_ms: float = 0
-    predicted_per_second: float | None = None
-
-
 class Fault(msgspec.Struct):
     message: str = ""
     type: str | None = None
@@ -71,7 +61,6 @@ class Report(msgspec.Struct):
 class Chunk(Report):
     choices: list[Choice] | None = None
     usage: Usage | None = None
-    timings: Timings | None = None
 
 
 class EventSplitter:
@@ -148,14 +137,19 @@ def parse_refusal(status: int, body: bytes) -> ServerError:
 
 def _as_error(fault: Fault | str, status: int | None) -> ServerError:
     if isinstance(fault, str):
+        if sizes := _TOO_LONG.match(fault):
+            return _too_long(sizes[1], sizes[2], status)
         return ServerError(fault, status)
     if fault.type == "exceed_context_size_error":
         if not (fault.n_prompt_tokens and fault.n_ctx):
             return ContextFullError(f"{fault.message.rstrip('.')}.", status)
-        return ContextFullError(
-            f"This takes {fault.n_prompt_tokens} tokens, and the context holds {fault.n_ctx}.",
-            status,
-        )
+        return _too_long(fault.n_prompt_tokens, fault.n_ctx, status)
     return ServerError(
         fault.message or "The server failed and gave no reason. See its log.", status
     )
+
+
+def _too_long(tokens: int | str, context: int | str, status: int | None) -> ContextFullError:
+    if not tokens:
+        return ContextFullError("The input length exceeds the context length.", status)
+    return ContextFullError(f"This takes {tokens} tokens, and the context holds {context}.", status)

@@ -73,6 +73,8 @@ class Generation(Request):
     logprobs: bool = False
     top_logprobs: int = 0
     renders_only: bool = msgspec.field(default=False, name="_debug_render_only")
+    counts_cached: bool = msgspec.field(default=False, name="_count_cached")
+    """Asks for `prompt_eval_cached_count`, without which no prefill speed can be computed."""
 
     def __post_init__(self) -> None:
         if isinstance(self.think, str) and self.think not in _THINK_LEVELS:

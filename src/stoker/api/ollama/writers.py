@@ -39,6 +39,7 @@ class GenerationWriter(Writer):
     def __init__(self, model: str, request: Generation, stopwatch: Stopwatch) -> None:
         super().__init__(model)
         self._top_logprobs = request.top_logprobs
+        self._counts_cached = request.counts_cached
         self._stopwatch = stopwatch
         self._transcript = Transcript()
         self._calls = 0
@@ -119,7 +120,7 @@ class GenerationWriter(Writer):
 
     def _ending(self) -> Json:
         transcript, timings = self._transcript, self._transcript.timings
-        return _present(
+        ending = _present(
             done=True,
             done_reason="length" if transcript.finish_reason == "length" else "stop",
             context=self._context,
@@ -129,6 +130,9 @@ class GenerationWriter(Writer):
             eval_count=timings.get("predicted_n", transcript.output_tokens),
             eval_duration=round(timings.get("predicted_ms", 0) * _NANOSECONDS_PER_MS),
         )
+        if self._counts_cached:
+            ending["prompt_eval_cached_count"] = transcript.cached_tokens
+        return ending
 
 
 class ChatWriter(GenerationWriter):

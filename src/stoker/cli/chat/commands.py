@@ -1,31 +1,42 @@
-"""The slash commands of the terminal chat."""
+"""The slash commands of the terminal chat: their table, its help, and their completion."""
 
-import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
+from stoker.cli.chat import model_commands, set_commands
 from stoker.cli.chat.session import Session
 from stoker.cli.terminal import show_status
-from stoker.client.parameters import PARAMETERS
-from stoker.errors import InputError, StokerError
+from stoker.client.chat import THINK_LEVELS
+from stoker.errors import InputError
+from stoker.prompt.options import OPTIONS
 
 LEAVING = ("/bye", "/exit")
-_KEYS = {
-    '"""': "Begin and end a message of several lines",
+_SHORTCUTS = {
+    "Ctrl-A, Ctrl-E": "Go to the start, or the end, of the line",
+    "Alt-B, Alt-F": "Go back, or forward, one word",
+    "Ctrl-K, Ctrl-U": "Delete what is after, or before, the cursor",
+    "Ctrl-W": "Delete the word before the cursor",
     "Alt-Enter": "Start a new line",
     "Up, Down, Ctrl-R": "Recall what you typed",
-    "Ctrl-C": "Stop the reply",
-    "PATH.png": "Show the model an image (PNG, JPEG, GIF or BMP)",
+    "Tab": "Complete a command",
+    "Ctrl-G": "Write the message in your editor",
+    "Ctrl-L": "Clear the screen",
+    "Ctrl-C": "Stop the reply, or drop the line",
+    "Ctrl-D": "Leave",
 }
 
 
 @dataclass(frozen=True)
 class Command:
-    names: tuple[str, ...]
-    arguments: str
+    name: str
+    """One word, or two for a member of a group such as `/set`."""
     summary: str
     action: Callable[[Session, str], None]
     """Given the text after the name. Raises EOFError to end the chat, as Ctrl-D does."""
+    arguments: str = ""
+    choices: tuple[str, ...] = ()
+    """What Tab offers for the first argument."""
 
 
 def _leave(session: Session, text: str) -> None:
@@ -33,71 +44,92 @@ def _leave(session: Session, text: str) -> None:
 
 
 def _clear(session: Session, text: str) -> None:
-    had_record = session.records.has_current
-    session.chat.messages.clear()
-    session.attachments = []
-    session.records.start_another()
-    if had_record:
-        session.save()
-    show_status("Cleared the conversation; its settings stay.")
+    session.clear()
+    show_status("Cleared session context. The settings stay.")
 
 
 def _help(session: Session, text: str) -> None:
-    rows = {f"{', '.join(each.names)} {each.arguments}": each.summary for each in COMMANDS} | _KEYS
-    width = max(map(len, rows)) + 2
-    for name, summary in rows.items():
-        show_status(f"  {name:{width}}{summary}")
+    topic = text.lower().removeprefix("/")
+    if topic in ("shortcut", "shortcuts"):
+        _show_rows("Available keyboard shortcuts:", _SHORTCUTS)
+    elif members := _members(f"/{topic}"):
+        _show_commands(members)
+    else:
+        _show_commands(command for command in COMMANDS if " " not in command.name)
+        show_status('Use """ to begin and end a message of several lines.')
+        if session.connection.sees_images:
+            show_status("Put an image's path in a message to show it to the model.")
 
 
-def _set_system(session: Session, text: str) -> None:
-    if not text:
-        raise InputError('Give the message after /set system, or "" to remove it.')
-    session.chat.system = None if text == '""' else unquoted(text)
-    _keep_settings(session)
-    show_status("Set the system message." if session.chat.system else "Removed the system message.")
+def _group(name: str, summary: str) -> Command:
+    def list_members(session: Session, text: str) -> None:
+        if text:
+            raise _unknown(f"{name} {text.split()[0]}")
+        _show_commands(_members(name))
+
+    return Command(name, summary, list_members)
 
 
-def _set_parameter(session: Session, text: str) -> None:
-    try:
-        name, first, *more = shlex.split(text)
-    except ValueError:
-        raise InputError(
-            "Write /set parameter NAME VALUE, with any quotes closed. "
-            f"The names are {', '.join(PARAMETERS)}."
-        ) from None
-    context_size = session.chat.context_size
-    session.chat.set_parameter(name, [first, *more])
-    if session.chat.context_size != context_size:
-        try:
-            session.connect()
-        except (StokerError, KeyboardInterrupt):
-            session.chat.context_size = context_size
-            session.connect()
-            raise
-    _keep_settings(session)
-    show_status(f"Set {name} to {' '.join([first, *more])}.")
+def _members(group: str) -> list[Command]:
+    return [command for command in COMMANDS if command.name.startswith(f"{group} ")]
 
 
-def _keep_settings(session: Session) -> None:
-    """A chat with no turn yet is not recorded, so that it does not hide the last real one."""
-    if session.records.has_current:
-        session.save()
+def _show_commands(commands: Iterable[Command]) -> None:
+    rows = {f"{each.name} {each.arguments}".strip(): each.summary for each in commands}
+    _show_rows("Available Commands:", rows)
+
+
+def _show_rows(title: str, rows: dict[str, str]) -> None:
+    width = max(map(len, rows)) + 3
+    show_status("\n".join([title, *(f"  {name:{width}}{text}" for name, text in rows.items()), ""]))
+
+
+def _switch(mode: str, summary: str, **values: object) -> Command:
+    return Command(f"/set {mode}", summary, partial(set_commands.switch, mode, values))
+
+
+def _part(part: str, summary: str) -> Command:
+    return Command(f"/show {part}", summary, partial(model_commands.show_part, part))
 
 
 COMMANDS = (
-    Command(("/set system",), "TEXT", "Set the system message", _set_system),
-    Command(("/set parameter",), "NAME VALUE", "Set temperature, num_ctx, ...", _set_parameter),
-    Command(("/clear",), "", "Forget the conversation, keep the settings", _clear),
-    Command(LEAVING, "", "Leave (also Ctrl-D)", _leave),
-    Command(("/?", "/help"), "", "Show this list", _help),
+    _group("/set", "Change a setting of this chat"),
+    Command(
+        "/set parameter",
+        "Set temperature, num_ctx, ...",
+        set_commands.parameter,
+        "NAME VALUE",
+        tuple(OPTIONS),
+    ),
+    Command("/set system", 'Set the system message; "" removes it', set_commands.system, "TEXT"),
+    Command("/set format", "Answer in JSON", set_commands.reply_format, "json|SCHEMA", ("json",)),
+    _switch("noformat", "Answer in free text", reply_format=None),
+    Command("/set think", "Think before answering", set_commands.think, "[LEVEL]", THINK_LEVELS),
+    _switch("nothink", "Answer without thinking", think=False),
+    _switch("verbose", "Show counts and speeds after each reply", verbose=True),
+    _switch("quiet", "Leave them out", verbose=False),
+    _switch("wordwrap", "Break lines between words", word_wrap=True),
+    _switch("nowordwrap", "Leave line breaks to the terminal", word_wrap=False),
+    Command("/set history", "Record this chat", partial(set_commands.history, True)),
+    Command("/set nohistory", "Stop recording it", partial(set_commands.history, False)),
+    _group("/show", "Show information about the model"),
+    _part("info", "Show the model's details"),
+    _part("license", "Show its license"),
+    _part("modelfile", "Show its Modelfile"),
+    _part("parameters", "Show its parameters, and those of this chat"),
+    _part("system", "Show the system message"),
+    _part("template", "Show its prompt template"),
+    Command("/list", "List the models", model_commands.list_models, "[PREFIX]"),
+    Command("/load", "Start a chat with another model", model_commands.load, "MODEL"),
+    Command("/save", "Save this chat and its settings as a model", model_commands.save, "MODEL"),
+    Command("/clear", "Forget the conversation, keep the settings", _clear),
+    Command("/bye", "Leave (also /exit and Ctrl-D)", _leave),
+    Command(
+        "/?", "Show help (also /help)", _help, "[set|show|shortcuts]", ("set", "show", "shortcuts")
+    ),
 )
-
-
-def unquoted(text: str) -> str:
-    """The text inside triple quotes, if it is in them."""
-    if len(text) >= len('""""""') and text.startswith('"""') and text.endswith('"""'):
-        return text[3:-3].strip("\n")
-    return text
+_BY_NAME = {command.name: command for command in COMMANDS}
+_BY_NAME |= {"/exit": _BY_NAME["/bye"], "/help": _BY_NAME["/?"]}
 
 
 def is_command(line: str) -> bool:
@@ -106,9 +138,23 @@ def is_command(line: str) -> bool:
 
 
 def run_command(session: Session, line: str) -> None:
-    for command in COMMANDS:
-        for name in map(str.split, command.names):
-            words = line.split(maxsplit=len(name))
-            if [word.lower() for word in words[: len(name)]] == name:
-                return command.action(session, "".join(words[len(name) :]))
-    raise InputError(f"There is no command {' '.join(line.split()[:2])!r}. Type /? for the list.")
+    for length in (2, 1):
+        words = line.split(maxsplit=length)
+        if command := _BY_NAME.get(" ".join(words[:length]).lower()):
+            return command.action(session, "".join(words[length:]))
+    raise _unknown(line.split()[0])
+
+
+def _unknown(name: str) -> InputError:
+    return InputError(f"Unknown command {name!r}. Type /? for help.")
+
+
+def next_words(before: list[str]) -> list[str]:
+    """What may follow the words of a command that are typed so far."""
+    phrases = [
+        [*name.split(), *choice]
+        for name, command in _BY_NAME.items()
+        for choice in [[word] for word in command.choices] or [[]]
+    ]
+    depth = len(before)
+    return sorted({words[depth] for words in phrases if words[:depth] == before and words[depth:]})

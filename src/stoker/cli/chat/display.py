@@ -1,28 +1,22 @@
 """A reply as it arrives: the answer on standard output, all else on standard error."""
 
+import os
 import re
-from dataclasses import dataclass
+import sys
+from typing import TextIO
 
 import click
 
-from stoker.cli.terminal import printable, show_note, show_status
-from stoker.client.chat import Chat, Message
-from stoker.client.http import Ending
-from stoker.facts.reports import Note
+from stoker.cli.chat.wrapping import WordWrapper
+from stoker.cli.terminal import printable
+from stoker.client.chat import Message
 
 # Control sequences, strings such as a window title, and the short forms. Each is bounded, so that
 # a stray escape cannot swallow the reply.
 _CSI, _STRING, _SHORT = r"\[[0-?]{0,64}[ -/]{0,4}", r"[\]PX^_][^\x07\x1b\n]{0,512}", r"[ -/]{0,4}"
 _ESCAPE = re.compile(rf"\x1b(?:{_CSI}[@-~]|{_STRING}(?:\x07|\x1b\\)|{_SHORT}[0-~])")
 _UNFINISHED = re.compile(rf"\x1b(?:{_CSI}|{_STRING}\x1b?|{_SHORT})\Z")
-
-
-@dataclass(frozen=True)
-class Remedies:
-    """The next step differs between the command line and the chat."""
-
-    more_room: str
-    longer_reply: str
+_USUAL_COLUMNS = 80
 
 
 class EscapeFilter:
@@ -48,17 +42,22 @@ def _without_escapes(text: str) -> str:
 
 
 class _Channel:
-    def __init__(self, *, is_thinking: bool) -> None:
+    def __init__(self, *, is_thinking: bool, word_wrap: bool) -> None:
+        stream = sys.stderr if is_thinking else sys.stdout
+        wraps = word_wrap and stream is not None and stream.isatty()
+        self._wrapper = WordWrapper(lambda: _line_width(stream)) if wraps else None
         self.pieces: list[str] = []
         self._is_thinking = is_thinking
         self._filter = EscapeFilter()
         self._in_line = False
 
     def write(self, piece: str) -> None:
-        self._echo(self._filter.feed(piece))
+        text = self._filter.feed(piece)
+        self._echo(self._wrapper.feed(text) if self._wrapper else text)
 
     def end_line(self) -> None:
-        self._echo(self._filter.flush())
+        text = self._filter.flush()
+        self._echo(self._wrapper.feed(text) + self._wrapper.flush() if self._wrapper else text)
         if self._in_line:
             self._echo("\n")
 
@@ -69,13 +68,22 @@ class _Channel:
             click.echo(styled, nl=False, err=self._is_thinking)
 
 
+def _line_width(stream: TextIO) -> int:
+    """The last column stays empty, since terminals differ on where the cursor goes after it."""
+    try:
+        columns = os.get_terminal_size(stream.fileno()).columns
+    except OSError:
+        columns = 0
+    return (columns or _USUAL_COLUMNS) - 1
+
+
 class ReplyDisplay:
     """Shows a reply, and keeps it as the model wrote it."""
 
-    def __init__(self, *, hide_thinking: bool) -> None:
+    def __init__(self, *, hide_thinking: bool, word_wrap: bool) -> None:
         self._hide_thinking = hide_thinking
-        self._thinking = _Channel(is_thinking=True)
-        self._answer = _Channel(is_thinking=False)
+        self._thinking = _Channel(is_thinking=True, word_wrap=word_wrap)
+        self._answer = _Channel(is_thinking=False, word_wrap=word_wrap)
 
     def add(self, piece: str, is_thinking: bool) -> None:
         channel = self._thinking if is_thinking else self._answer
@@ -96,34 +104,3 @@ class ReplyDisplay:
     def message(self) -> Message:
         answer, thinking = ("".join(each.pieces) for each in (self._answer, self._thinking))
         return Message("assistant", answer, thinking=thinking)
-
-
-def show_ending(chat: Chat, ending: Ending, seconds: float, remedies: Remedies) -> None:
-    if ending.reason == "length":
-        limit = chat.parameters.get("max_tokens")
-        if ending.usage and isinstance(limit, int) and 0 <= limit <= ending.usage.completion_tokens:
-            text = f"The reply was cut at the limit of {limit} tokens. {remedies.longer_reply}"
-        else:
-            text = (
-                "The reply was cut: the context is full, or the server limits replies. "
-                f"{remedies.more_room}"
-            )
-        show_note(Note("reply-cut", text, "warning"))
-    if chat.verbose:
-        _show_speeds(ending, seconds)
-
-
-def _show_speeds(ending: Ending, seconds: float) -> None:
-    rows = {"total duration": f"{seconds:.2f}s"}
-    if timings := ending.timings:
-        rows |= {
-            "prompt cached": f"{timings.cache_n} token(s)",
-            "prompt eval count": f"{timings.prompt_n} token(s)",
-            "prompt eval duration": f"{timings.prompt_ms / 1000:.2f}s",
-            "prompt eval rate": f"{timings.prompt_per_second or 0:.2f} tokens/s",
-            "eval count": f"{timings.predicted_n} token(s)",
-            "eval duration": f"{timings.predicted_ms / 1000:.2f}s",
-            "eval rate": f"{timings.predicted_per_second or 0:.2f} tokens/s",
-        }
-    for name, value in rows.items():
-        show_status(f"{name + ':':22}{value}")

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import click
-import msgspec
 
+from stoker.cli.chat.values import (
+    read_format,
+    read_keep_alive,
+    read_parameter,
+    read_think,
+    typed_text,
+)
 from stoker.client.chat import Chat
 from stoker.client.names import anchored, is_stored
 from stoker.client.records import ChatRecords
-from stoker.errors import InputError, NotFoundError
-from stoker.files import decode_text
+from stoker.errors import NotFoundError
 from stoker.settings import Settings
 from stoker.store import Store
 from stoker.store.names import is_hub_address
@@ -34,19 +38,22 @@ class Options:
     think: str | None
     hide_thinking: bool | None
     verbose: bool | None
+    no_word_wrap: bool | None
+    keep_alive: str | None
+    truncate: bool | None
+    dimensions: int | None
+    insecure: bool
+    show_prompt: bool
     no_history: bool
     wants_input: bool | None
     host: str | None
     port: int | None
 
 
-def typed_text(text: str) -> str:
-    """Arguments and keys that are not UTF-8 arrive as surrogates, which JSON cannot carry."""
-    return decode_text(text.encode(errors="surrogateescape"), "The message")
-
-
-def open_chat(options: Options, settings: Settings, records: ChatRecords) -> tuple[Chat, str]:
-    """The chat, and the words that are left for the prompt."""
+def open_chat(
+    options: Options, settings: Settings, records: ChatRecords
+) -> tuple[Chat, str | None]:
+    """The chat, and the prompt if any word is left for one."""
     words, store = list(options.words), Store(settings.paths)
     if options.resume:
         names_model = words and _names_a_model(words[0], store, records)
@@ -56,7 +63,7 @@ def open_chat(options: Options, settings: Settings, records: ChatRecords) -> tup
     else:
         raise click.UsageError("Name a MODEL (`stoker list` shows yours), or use --continue.")
     _apply(options, chat)
-    return chat, typed_text(" ".join(words))
+    return chat, typed_text(" ".join(words)) if words else None
 
 
 def _names_a_model(word: str, store: Store, records: ChatRecords) -> bool:
@@ -76,24 +83,17 @@ def _resumed(records: ChatRecords, model: str | None) -> Chat:
 def _apply(options: Options, chat: Chat) -> None:
     for name in ("temperature", "seed", "max_tokens", "ctx_size"):
         if (text := getattr(options, name)) is not None:
-            chat.set_parameter(name.replace("_", "-"), [text])
-    for name in ("think", "hide_thinking", "verbose"):
+            chat.parameters |= read_parameter(name.replace("_", "-"), [text])
+    for name in ("hide_thinking", "verbose", "truncate"):
         if (value := getattr(options, name)) is not None:
             setattr(chat, name, value)
+    if options.no_word_wrap is not None:
+        chat.word_wrap = not options.no_word_wrap
+    if options.think is not None:
+        chat.think = read_think(options.think)
+    if options.keep_alive:
+        chat.keep_alive = read_keep_alive(options.keep_alive)
     if options.system is not None:
         chat.system = typed_text(options.system)
     if options.reply_format is not None:
-        chat.reply_format = _schema(typed_text(options.reply_format).strip())
-
-
-def _schema(text: str) -> dict[str, Any] | None:
-    if text.lower() in ("", "text"):
-        return None
-    if text.lower() == "json":
-        return {"type": "object"}
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(
-            f"--format cannot be read ({error}). Give json, text or a JSON schema."
-        ) from error
+        chat.reply_format = read_format(typed_text(options.reply_format))

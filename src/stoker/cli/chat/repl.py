@@ -5,31 +5,49 @@ import re
 import sys
 from collections.abc import Iterable
 
+import click
 from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
+from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import History
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
 
-from stoker.cli.chat.commands import LEAVING, is_command, run_command, unquoted
-from stoker.cli.chat.display import Remedies
-from stoker.cli.chat.options import typed_text
+from stoker.cli.chat.commands import LEAVING, is_command, next_words, run_command
+from stoker.cli.chat.model_commands import show_model_messages
+from stoker.cli.chat.reports import TERMINAL_CHAT
 from stoker.cli.chat.session import Session
+from stoker.cli.chat.values import typed_text, unquoted
 from stoker.cli.terminal import show_error, show_note, show_status
 from stoker.client.records import ChatRecords
 from stoker.client.wire import ContextFullError
-from stoker.errors import StokerError
+from stoker.errors import InputError, StokerError
 from stoker.facts.reports import Note
+from stoker.files import decode_text
 
-_REMEDIES = Remedies(
-    "Make room with `/set parameter num_ctx N`, or start afresh with /clear.",
-    "Raise it with `/set parameter max_tokens N`.",
-)
 _OPENING_QUOTES = re.compile(r'\s*(?:/set\s+system\s+)?"""', re.IGNORECASE)
 _RECALLED_CHARACTERS = 400
 
 
 class _LineDroppedError(Exception):
     """Ctrl-C at the prompt. KeyboardInterrupt itself would break out of the event loop."""
+
+
+class _EditorWantedError(Exception):
+    """Ctrl-G. The prompt closes, so that the editor has the terminal to itself."""
+
+
+class _CommandCompleter(Completer):
+    def get_completions(
+        self, document: Document, complete_event: CompleteEvent
+    ) -> Iterable[Completion]:
+        typed = document.text_before_cursor.lower()
+        before, _, begun = typed.rpartition(" ")
+        for word in next_words(before.split()) if typed.startswith("/") else ():
+            if word.startswith(begun):
+                yield Completion(f"{word} ", -len(begun), display=word)
 
 
 class _RecordedHistory(History):
@@ -61,7 +79,7 @@ def is_unfinished(text: str) -> bool:
 def _key_bindings() -> KeyBindings:
     keys = KeyBindings()
 
-    @keys.add("enter")
+    @keys.add("enter", filter=~is_searching)
     def send_or_continue(event: KeyPressEvent) -> None:
         if is_unfinished(event.current_buffer.text):
             event.current_buffer.insert_text("\n")
@@ -71,6 +89,10 @@ def _key_bindings() -> KeyBindings:
     @keys.add("escape", "enter")
     def new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
+
+    @keys.add("c-g", filter=~is_searching)
+    def open_editor(event: KeyPressEvent) -> None:
+        event.app.exit(exception=_EditorWantedError)
 
     return keys
 
@@ -82,16 +104,18 @@ def converse(session: Session) -> None:
         prompt_continuation="... ",
         placeholder=[("fg:ansibrightblack", "Send a message (/? for help)")],
         history=_RecordedHistory(session.records),
+        completer=_CommandCompleter(),
+        complete_style=CompleteStyle.READLINE_LIKE,
         key_bindings=_key_bindings(),
         output=create_output(sys.stderr),
         enable_suspend=True,
         interrupt_exception=_LineDroppedError,
     )
+    show_model_messages(session)
     _recall(session)
     while True:
         try:
-            line = session.runner.run(prompt.prompt_async(handle_sigint=False))
-            _take(session, typed_text(line).strip())
+            _take(session, typed_text(_read(session, prompt)).strip())
         except EOFError:
             return
         except _LineDroppedError:
@@ -101,16 +125,36 @@ def converse(session: Session) -> None:
             show_status("\nStopped.\n")
         except ContextFullError as error:
             kept = "The chat is kept, and Up recalls your message."
-            show_error(f"{error} {kept} {_REMEDIES.more_room}")
-        except StokerError as error:
+            show_error(f"{error} {kept} {TERMINAL_CHAT.more_room}")
+        except (StokerError, OSError) as error:
+            if isinstance(error, BrokenPipeError):
+                raise
             show_error(str(error))
+
+
+def _read(session: Session, prompt: PromptSession[str]) -> str:
+    draft = ""
+    while True:
+        try:
+            return session.runner.run(prompt.prompt_async(default=draft, handle_sigint=False))
+        except _EditorWantedError:
+            draft = _edited(prompt.default_buffer.text, session.settings.editor)
+
+
+def _edited(text: str, editor: str | None) -> str:
+    try:
+        saved = click.edit(text.encode(errors="surrogateescape"), editor, require_save=False)
+        return decode_text(saved or b"", "The edited message").rstrip("\n")
+    except (click.ClickException, InputError) as error:
+        show_error(f"{str(error).rstrip('.')}. STOKER_EDITOR names the editor.")
+        return text
 
 
 def _take(session: Session, line: str) -> None:
     if is_command(line):
         run_command(session, line)
     elif (text := unquoted(line)).strip():
-        session.answer(session.question(text), _REMEDIES)
+        session.answer(session.question(text), TERMINAL_CHAT)
         show_status("")
 
 

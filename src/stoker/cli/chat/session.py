@@ -1,16 +1,22 @@
 """A chat joined to a server and to its record."""
 
 import asyncio
-import time
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from stoker.cli.chat.connect import Connection, connect
-from stoker.cli.chat.display import Remedies, ReplyDisplay, show_ending
+from stoker.cli.chat.connect import Connection, connect, launch_options, loading, reranker_refused
+from stoker.cli.chat.display import ReplyDisplay
+from stoker.cli.chat.finding import Finder
+from stoker.cli.chat.places import Place
+from stoker.cli.chat.reports import HeaderReports, Remedies, show_cut_reply, show_speeds
 from stoker.cli.terminal import show_note
+from stoker.client import inference
 from stoker.client.chat import Chat, Message
 from stoker.client.images import find_images, read_image
 from stoker.client.records import ChatRecords
+from stoker.client.wire import ServerError
 from stoker.errors import InputError
 from stoker.facts.reports import Note
 from stoker.settings import Settings
@@ -22,23 +28,61 @@ class Session:
     connection: Connection
 
     def __init__(
-        self, settings: Settings, chat: Chat, records: ChatRecords, runner: asyncio.Runner
+        self,
+        settings: Settings,
+        chat: Chat,
+        records: ChatRecords,
+        runner: asyncio.Runner,
+        finder: Finder,
     ) -> None:
+        self.settings = settings
         self.chat = chat
         self.records = records
         self.runner = runner
+        self.finder = finder
         self.attachments: list[str] = []
         """Images that go with each message until one is answered."""
-        self._settings = settings
+        self.reports = HeaderReports()
         self._resources = AsyncExitStack()
+        self._is_open = False
+        self._told: set[Note] = set()
 
-    def connect(self) -> None:
-        """Lets go of any earlier server first, so that two copies of a model are never loaded."""
+    def open(self, place: Place) -> None:
+        """Lets go of any private server first, so that two copies of a model are never loaded."""
         self.close()
-        self.connection = connect(self._settings, self.chat, self.runner, self._resources)
+        self.connection = connect(place, self.chat.parameters, self.runner, self._resources)
+        self._load()
+        self._is_open = True
+        self._show_new_notes()
 
     def close(self) -> None:
+        self._is_open = False
         self.runner.run(self._resources.aclose())
+
+    def change(self, **settings: Any) -> None:
+        """Sets fields of the chat. If the model cannot be loaded with them, they are undone."""
+        before, changed = self.chat, replace(self.chat, **settings)
+        if launch_options(changed.parameters) != launch_options(before.parameters):
+            self._move(changed, self.connection.place)
+        else:
+            self.chat = changed
+            if self._is_open and changed.think != before.think:
+                self._load()
+        # A chat with no turn yet is not recorded, so that it does not hide the last real one.
+        if self.records.has_current:
+            self.save()
+
+    def switch(self, reference: str, place: Place) -> None:
+        """A new chat with these settings, but the other model's own system message."""
+        self._move(replace(self.chat, model=reference, system=None, messages=[]), place)
+        self._start_afresh()
+
+    def clear(self) -> None:
+        had_record = self.records.has_current
+        self.chat.messages.clear()
+        self._start_afresh()
+        if had_record:
+            self.save()
 
     def require_vision(self) -> None:
         if not self.connection.sees_images:
@@ -58,23 +102,31 @@ class Session:
         images = (*self.attachments, *map(_added, mentions.found))
         return Message("user", "\n\n".join(filter(None, (piped, mentions.text))), images)
 
-    def answer(self, question: Message, remedies: Remedies) -> None:
+    def answer(self, question: Message, remedies: Remedies, waited: float = 0) -> None:
         """The turn joins the chat once any of the answer was shown, however the reply ends."""
-        display = ReplyDisplay(hide_thinking=self.chat.hide_thinking)
-        request = self.chat.request(self.connection.served_as, question)
-        began, ending = time.monotonic(), None
+        if not self._is_open:
+            self.open(self.connection.place)
+        chat, summary = self.chat, None
+        display = ReplyDisplay(hide_thinking=chat.hide_thinking, word_wrap=chat.word_wrap)
         try:
-            ending = self.runner.run(self.connection.client.chat(request, display.add))
+            summary = self.runner.run(
+                inference.stream_chat(
+                    self.connection.client,
+                    chat.request(self.connection.place.name, question),
+                    display.add,
+                    lambda headers: self.reports.show(headers, remedies),
+                )
+            )
         finally:
             reply = display.message()
-            if ending or reply.text:
-                self.chat.messages += [question, reply]
+            if summary or reply.text:
+                chat.messages += [question, reply]
                 self.attachments = []
                 self.save()
             display.close()
-        if self.chat.think not in (None, "false") and not reply.thinking:
-            show_note(Note("no-thinking", "The model did not think; it may not be able to."))
-        show_ending(self.chat, ending, time.monotonic() - began, remedies)
+        show_cut_reply(summary, chat.parameters.get("num_predict"), remedies)
+        if chat.verbose:
+            show_speeds(summary, waited)
 
     def save(self) -> None:
         """A full disk must not end the chat."""
@@ -83,6 +135,49 @@ class Session:
         except OSError as error:
             text = f"The chat could not be recorded ({error}), so --continue will miss this turn."
             show_note(Note("not-recorded", text, "warning"))
+
+    def _start_afresh(self) -> None:
+        self.attachments, self.reports = [], HeaderReports()
+        self.records.start_another()
+
+    def _move(self, chat: Chat, place: Place) -> None:
+        """After a failure the chat is as it was, and its next message opens its model again."""
+        before = self.chat, self.connection
+        self.chat = chat
+        try:
+            self.open(place)
+            if self.connection.embeds:
+                raise InputError(f"{chat.model} is an embedding model, so it cannot chat.")
+        except BaseException:
+            self.chat, self.connection = before
+            self.close()
+            raise
+
+    def _load(self) -> None:
+        chat, client = self.chat, self.connection.client
+        # With a keep_alive of 0 this request would unload the model.
+        terms = chat.terms(self.connection.place.name) | {"keep_alive": chat.keep_alive or None}
+        try:
+            with loading():
+                if self.connection.embeds:
+                    self.runner.run(inference.load_embedder(client, terms))
+                else:
+                    self.runner.run(inference.load(client, terms | {"think": chat.think}))
+        except ServerError as error:
+            if "is a reranker" in str(error):
+                raise reranker_refused(chat.model) from error
+            if not (chat.think and "does not support thinking" in str(error)):
+                raise
+            text = f"{chat.model} does not support thinking, so it answers without."
+            show_note(Note("no-thinking", text, "warning"))
+            chat.think = None
+            self._load()
+
+    def _show_new_notes(self) -> None:
+        for note in self.runner.run(self.connection.client.notes(self.connection.place.name)):
+            if note not in self._told:
+                self._told.add(note)
+                show_note(note)
 
 
 def _added(path: Path) -> str:
