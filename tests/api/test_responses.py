@@ -72,7 +72,7 @@ def test_image(ask, red_png):
     [
         {"previous_response_id": "resp_1"},
         {"background": True},
-        {"truncation": "auto"},
+        {"truncation": "middle"},
         {"tools": [{"type": "web_search"}]},
         {"tools": TOOLS},
         {"input": [{"type": "item_reference", "id": "msg_1"}]},

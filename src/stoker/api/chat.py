@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
-import msgspec
 from aiohttp import web
 
 from stoker.api.chat_body import apply_think
@@ -22,16 +20,6 @@ from stoker.api.replies import Writer, respond
 from stoker.api.services import Call
 from stoker.api.tools import TOOLS_ADVICE, omits_calls, require_tools, resolve_tool_choice
 from stoker.runtime.instance import Abilities, Instance, Json
-
-
-class _NamedSchema(msgspec.Struct):
-    schema: Json
-
-
-class ResponseFormat(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _NamedSchema | None = None
-    schema: Json | None = None
 
 
 async def answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:

@@ -1,6 +1,20 @@
 """The pieces of a request to the engine's chat route, for the dialects that build one."""
 
+from typing import Literal
+
+import msgspec
+
 from stoker.runtime.instance import Json
+
+
+class _NamedSchema(msgspec.Struct):
+    schema: Json
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+    schema: Json | None = None
 
 
 def set_thinking(body: Json, enabled: bool) -> None:

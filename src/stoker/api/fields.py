@@ -100,6 +100,9 @@ SAMPLING: dict[str, Any] = {
     "max_tokens": TokenLimit,
     "n_predict": TokenLimit,
     "n": Positive,
+    "n_cmpl": Positive,
+    "n_keep": TokenLimit,
+    "thinking_budget_tokens": TokenLimit,
     "grammar": str,
     "json_schema": dict,
 }

@@ -3,13 +3,13 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from stoker.api.fields import SAMPLING, Fields, Positive
+from stoker.api.fields import SAMPLING, Fields
 from stoker.api.prompting.plain import answer_plainly
 from stoker.api.prompting.terms import read_call
 from stoker.api.replies import Writer
 from stoker.api.services import Call, json_response, read_json
 
-_GENERATION_TYPES = {**SAMPLING, "stop": list[str] | str, "n_cmpl": Positive}
+_GENERATION_TYPES = {**SAMPLING, "stop": list[str] | str}
 COMPLETION = Fields(_GENERATION_TYPES, required=("prompt",))
 INFILL = Fields(
     {**_GENERATION_TYPES, "prompt": str, "input_extra": list[dict[str, str]]},

@@ -57,12 +57,6 @@ def resolve_tool_choice(body: Json) -> tuple[Json, bool]:
             "tool_choice": "none",
             "response_format": schema,
         }, True
-    if mode != "none" and any(body.get(n) not in (None, "", {"type": "text"}) for n in _FORMATS):
-        raise refuse(
-            "tools",
-            "cannot be called while the reply is held to a schema or grammar. "
-            "Ask for one at a time, or set `tool_choice`.",
-        )
     return rest | {"tools": tools, "tool_choice": mode}, False
 
 
@@ -85,6 +79,17 @@ def _allowed_tools(body: Json) -> tuple[list[Json], str]:
 def require_tools(body: Json, abilities: Abilities) -> None:
     if body.get("tools") and body.get("tool_choice") != "none" and not abilities.describes_tools:
         raise refuse("tools", f"has no place in this model's chat template. {TOOLS_ADVICE}")
+
+
+def refuse_tools_with_format(body: Json) -> None:
+    """For the engine's chat route, which has one grammar: for calls, or for the format."""
+    has_format = any(body.get(name) not in (None, "", {"type": "text"}) for name in _FORMATS)
+    if has_format and body.get("tool_choice") == "auto":
+        raise refuse(
+            "tools",
+            "cannot be called while the reply is held to a schema or grammar. "
+            "Ask for one at a time, or set `tool_choice`.",
+        )
 
 
 def omits_calls(messages: list[Json], abilities: Abilities) -> bool:

@@ -13,6 +13,7 @@ from aiohttp import web
 from stoker.api.errors import ApiError, refuse
 from stoker.api.fields import Count, Fields, Positive, Unsupported, typed
 from stoker.api.media import find_media, require_media
+from stoker.api.prompting.terms import read_call
 from stoker.api.ranking import by_cosine, by_likelihood, ranked
 from stoker.api.services import Call, json_response
 from stoker.errors import EngineError
@@ -56,7 +57,7 @@ class _Embeddings(msgspec.Struct):
 
 
 async def embed(request: web.Request) -> web.Response:
-    call = await Call.read(request)
+    call = await read_call(request)
     body = _OPENAI_FIELDS.accept(call)
     dimensions = body.pop("dimensions", None)
     if dimensions is None:
@@ -70,12 +71,12 @@ async def embed(request: web.Request) -> web.Response:
 
 
 async def embed_natively(request: web.Request) -> web.Response:
-    call = await Call.read(request)
+    call = await read_call(request)
     return await _relay_embeddings(call, "/embeddings", _NATIVE_FIELDS.accept(call))
 
 
 async def rerank(request: web.Request) -> web.Response:
-    call = await Call.read(request)
+    call = await read_call(request)
     body = _RERANK_FIELDS.accept(call)
     field = "texts" if "texts" in body and "documents" not in body else "documents"
     documents = body.get(field, [])
@@ -191,6 +192,10 @@ async def _explain(
         return ApiError(400, text, param="model")
     if not _TOO_LONG.search(str(error)):
         return error
+    if instance.launch.planned.facts.kind == "embedding":  # It reads the query apart.
+        if query and await _length(instance, query) > instance.abilities.context:
+            return refuse("query", f"is too long for {call.model.name}. Shorten it.")
+        query = None
     shared = await _length(instance, query) - 1 if query else 0
     lengths = [shared + await _length(instance, item) for item in inputs]
     limit = instance.abilities.context

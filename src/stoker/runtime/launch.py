@@ -1,7 +1,7 @@
 """A model with its plan, ready to be started, and when one launch can serve for another."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker.facts.launch import LaunchPlan, Option
 from stoker.facts.memory import RAM
@@ -9,6 +9,7 @@ from stoker.facts.model import Model
 from stoker.runtime.order import Order
 
 _CONTEXT = ("-c", "--ctx-size")
+PLACEHOLDER_TEMPLATE = Option("--chat-template", ("chatml",), "stoker", "the GGUF's is unreadable")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ class Launch:
     def capacity(self) -> Mapping[str, int]:
         devices = self.planned.devices
         return {"models": self.most_models or 2**31} | {d.name: d.capacity for d in devices}
+
+    def without_jinja(self) -> "Launch":
+        """The engine does not start without a template that it can parse, even an unused one."""
+        plan = self.planned.plan
+        plan = replace(plan, options=(*plan.options, PLACEHOLDER_TEMPLATE))
+        return replace(self, planned=replace(self.planned, plan=plan))
 
     def can_stand_in_for(self, other: "Launch", context: int) -> bool:
         """Each has all that the other was asked for, and this one `context` for a request."""

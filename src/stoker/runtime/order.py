@@ -28,6 +28,7 @@ class Order:
     """The tokens that someone chose for each request, or 0."""
     is_context_requested: bool
     least_context: int
+    has_go_template: bool
 
     @classmethod
     def of(cls, model: Model, terms: Terms, habits: Habits) -> "Order":
@@ -41,11 +42,12 @@ class Order:
         settings = {key: value for key, value in settings.items() if key not in overridden}
         if terms.shifts:
             settings = with_options(settings, [Option("--context-shift")])
-        parameters = {**own, **given}
+        parameters, has_template = {**own, **given}, bool(model.instructions.template)
         model = replace(model, settings=settings, instructions=Instructions(parameters=parameters))
         variant = _key(model, settings, parameters)
         context = wanted_context(model, habits)
-        return cls(model, base, variant, context, "num_ctx" in given, terms.least_context)
+        is_requested = "num_ctx" in given
+        return cls(model, base, variant, context, is_requested, terms.least_context, has_template)
 
     def needs_context(self, planned: LaunchPlan) -> int:
         """For one request. Any loaded context serves an automatic one, until it has to grow."""

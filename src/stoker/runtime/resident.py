@@ -15,6 +15,8 @@ from stoker.runtime.launcher import Launcher
 
 log = logging.getLogger("stoker")
 
+_BAD_JINJA = "chat template parsing error"
+
 
 class Resident:
     def __init__(self, launch: Launch, launcher: Launcher) -> None:
@@ -41,6 +43,10 @@ class Resident:
                 await self._run(self.launch, on_loaded, on_crashed)
             except OutOfMemoryError as error:
                 await self._run(await self._smaller(error), on_loaded, on_crashed)
+            except EngineError as error:
+                if not (self.launch.order.has_go_template and _BAD_JINJA in str(error)):
+                    raise
+                await self._run(self.launch.without_jinja(), on_loaded, on_crashed)
         except (StokerError, OSError) as error:
             return EngineError(f"Cannot load {name}. {error}")
         except Exception as error:

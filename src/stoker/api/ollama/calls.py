@@ -9,6 +9,7 @@ from aiohttp import web
 from stoker.api.errors import ApiError
 from stoker.api.fields import report_ignored
 from stoker.api.ollama.requests import Request, quoted
+from stoker.api.prompting.terms import header_options
 from stoker.api.services import SERVICES, Call
 from stoker.errors import InputError, NotFoundError
 from stoker.prompt.options import OPTIONS, RETIRED, read_options, suggest_option
@@ -65,6 +66,7 @@ def with_options(call: Call, body: Request, unknown_fields: list[str]) -> Call:
         _ignore(call, name, "option", advice)
     for name in unknown_fields[:_MOST_EXPLAINED]:
         _ignore(call, name, "field", _advise(name, "options."))
+    options = {**header_options(call.request), **options}
     return replace(call, terms=replace(call.terms, options=options))
 
 

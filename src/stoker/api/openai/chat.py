@@ -2,7 +2,7 @@ import msgspec
 from aiohttp import web
 
 from stoker.api import chat
-from stoker.api.chat_body import apply_reasoning_effort
+from stoker.api.chat_body import ResponseFormat, apply_reasoning_effort
 from stoker.api.fields import (
     ACCOUNT_HINTS,
     NOT_OFFERED,
@@ -29,7 +29,7 @@ _FIELDS = Fields(
         "logprobs": bool,
         "top_logprobs": Count,
         "parallel_tool_calls": bool,
-        "response_format": chat.ResponseFormat,
+        "response_format": ResponseFormat,
         "reasoning_effort": str,
         "think": bool | str,
         "chat_template_kwargs": dict,

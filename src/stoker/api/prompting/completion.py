@@ -5,6 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stoker.api.chat_body import ResponseFormat
+from stoker.api.errors import refuse
+from stoker.api.fields import typed
 from stoker.api.prompting.choices import Choice, Envelope
 from stoker.api.prompting.messages import MEDIA_TAG
 from stoker.api.sources import collected
@@ -41,6 +44,8 @@ class Completion:
         return await collected(self, self.body)
 
     async def stream(self, send: Send) -> None:
+        if choice_count(self.body) > (slots := self.instance.abilities.slots):
+            raise refuse("n", f"is over {slots}, the replies that this model writes at once.")
         envelope = Envelope()
         choices = [self._choice(index, envelope) for index in range(choice_count(self.body))]
         tags = self.template.thinking_tags if self.template and self.thinks else None
@@ -143,8 +148,8 @@ class Completion:
 
 
 def _schema(body: Json) -> Json | None:
-    wanted = body.get("response_format", {})
-    if wanted.get("type", "text") == "text":
+    wanted = typed(body.get("response_format"), ResponseFormat | None, "response_format")
+    if wanted is None or wanted.type == "text":
         return body.get("json_schema")
-    schema: Json | None = (wanted.get("json_schema") or wanted).get("schema")
+    schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
     return schema or body.get("json_schema") or {"type": "object"}

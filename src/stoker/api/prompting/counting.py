@@ -13,7 +13,5 @@ async def count_media(instance: Instance, part: Json) -> int:
 
     try:
         return await count(part) - await count()
-    except EngineRefusalError as error:
-        if error.status != 404:
-            raise
+    except EngineRefusalError:  # An older engine, or damaged media, which the request will report.
         return _OLLAMAS_ESTIMATE

@@ -43,9 +43,12 @@ class Fitter:
         # No text is cut to a stub while another can give, unless nothing else makes it fit.
         for target, floor in ((budget, window // 8), (most, window // 64 + 1)):
             for _ in range(_SHORTENING_ROUNDS):
-                if tokens > target:
-                    draft = await self._shorten(draft, tokens - target, floor, num_keep)
-                    tokens = await self._count(draft)
+                if tokens <= target:
+                    break
+                shorter = await self._shorten(draft, tokens - target, floor, num_keep)
+                if shorter == draft:
+                    break
+                draft, tokens = shorter, await self._count(shorter)
         return draft, tokens
 
     async def _count_from(self, start: int) -> int:

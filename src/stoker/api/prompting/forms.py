@@ -7,6 +7,7 @@ from functools import partial
 from typing import Protocol
 
 from stoker.api.errors import refuse
+from stoker.api.fields import typed
 from stoker.api.prompting.completion import Completion
 from stoker.api.prompting.counting import count_media
 from stoker.api.prompting.draft import Draft
@@ -14,8 +15,11 @@ from stoker.api.prompting.messages import to_ollama, with_tags, without_old_thin
 from stoker.api.prompting.request import Chat
 from stoker.api.services import Call
 from stoker.api.sources import Relay, Source
+from stoker.api.tools import refuse_tools_with_format
+from stoker.errors import InputError
 from stoker.prompt.template import Template, chosen_template
 from stoker.runtime.instance import CHAT, Abilities, Instance, Json
+from stoker.runtime.launch import PLACEHOLDER_TEMPLATE
 
 _TEMPLATE_FLAGS = ("--chat-template", "--chat-template-file")
 _RENDERED_INLINE_BYTES = 16_384
@@ -96,7 +100,7 @@ class FinishedForm:
 
     @property
     def _think(self) -> bool | str | None:
-        arguments = self.body.get("chat_template_kwargs", {})
+        arguments = typed(self.body.get("chat_template_kwargs", {}), Json, "chat_template_kwargs")
         if (enabled := arguments.get("enable_thinking")) is None:
             return _thinks_unasked(self.instance) if self.abilities.thinks else None
         level = arguments.get("reasoning_effort")
@@ -131,6 +135,7 @@ def choose_form(call: Call, chat: Chat, instance: Instance, body: Json) -> ChatF
     if chat.suffix and not (template and "insert" in template.capabilities):
         raise refuse("suffix", "has no place in this model's template. Use /infill.")
     if not (template or chat.raw or chat.context):
+        refuse_tools_with_format(body)
         return JinjaForm(instance, body)
     is_qwen3 = instance.launch.planned.facts.architecture == "qwen3"
     return FinishedForm(
@@ -142,6 +147,13 @@ def _template(call: Call, chat: Chat, instance: Instance) -> Template | None:
     instructions, planned = call.model.instructions, instance.launch.planned
     if source := chat.template or (instructions.template if chat.suffix else ""):
         return Template(source)
+    if PLACEHOLDER_TEMPLATE in planned.plan.options:
+        if not (instructions.template or chat.raw):
+            raise InputError(
+                f"The engine cannot parse the chat template of {call.model.name}. "
+                "Give it a TEMPLATE in a Modelfile."
+            )
+        return Template(instructions.template)
     if not instructions.template or any(
         option.flag in _TEMPLATE_FLAGS and option.source in ("user", "preset", "environment")
         for option in planned.plan.options

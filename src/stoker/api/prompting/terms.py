@@ -22,13 +22,13 @@ async def read_call(request: web.Request) -> Call:
     """The call, with its terms moved out of its body."""
     call = await Call.read(request)
     body = dict(call.body)
-    options = {**_header_options(request), **_options(call, body.pop("options", {}))}
+    options = {**header_options(request), **_options(call, body.pop("options", {}))}
     if "num_ctx" in body:
         options["num_ctx"] = typed(body.pop("num_ctx"), Count, "num_ctx")
     return replace(call, body=body, terms=Terms(_keep_alive(body.pop("keep_alive", None)), options))
 
 
-def _header_options(request: web.Request) -> Options:
+def header_options(request: web.Request) -> Options:
     if not (text := request.headers.get(_CONTEXT_HEADER, "").strip()):
         return {}
     if not (text.isascii() and text.isdecimal() and len(text) < 10):
