@@ -81,19 +81,20 @@ def test_a_derived_model_keeps_what_it_does_not_replace(run):
     assert child.parameters == {"temperature": 0.5, "stop": ("Q: ",), "seed": 7}
 
 
-def test_engine_settings_reach_the_plan(run, tmp_path, models):
+def test_engine_settings_reach_the_plan(run, models):
     lines = [
         f"FROM {models['chat'].weights[0]}",
         "FLAGS --rope-freq-base 5000 --port 9",
         "PARAMETER swa_full true",
         "PARAMETER --cache-reuse 64",
         "PARAMETER kv_type_k Q8_0",
+        "PARAMETER mmap false",
         "PRESET CTX=768",
     ]
     assert "line 2: Not stored" in create(run, "\n".join(lines)).stderr
     assert stored("m").settings == {
         "CTX": "768",
-        "EXTRA_ARGS": "--rope-freq-base 5000 --swa-full --cache-reuse 64",
+        "EXTRA_ARGS": "--rope-freq-base 5000 --swa-full --cache-reuse 64 --no-mmap",
         "KV_TYPE_K": "q8_0",
     }
     arguments = " ".join(json.loads(run("plan", "m", "--json").stdout)["args"])

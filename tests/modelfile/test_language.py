@@ -58,6 +58,7 @@ def test_every_instruction():
         ("PARAMETER use_mmap 2", "Give true or false"),
         ("MESSAGE tool x", "line 2: 'tool' is not a role"),
         ("REQUIRES soon", "line 2: REQUIRES is 'soon'"),
+        ("TEMPLATE {% if a %}{{ bos_token }}", "not Jinja"),
         ("ADAPTER", "line 2: ADAPTER names nothing"),
         ('\r\nTEMPLATE """\r\na\r\n{{ nothing }}"""', "line 5: in the TEMPLATE"),
     ],

@@ -17,6 +17,7 @@ from stoker.plan.flags import Flags, read_flags
 from stoker.plan.preset import split_words
 from stoker.plan.preset.keys import MODEL_KEYS
 from stoker.plan.preset.text import parse_assignments
+from stoker.plan.server_flags import RETIRED_FLAGS
 from stoker.prompt.modelfile import Statement
 from stoker.prompt.options import suggest_option
 from stoker.settings import Settings
@@ -29,7 +30,9 @@ def read_settings(
     statements: Sequence[Statement], folder: Path, settings: Settings
 ) -> tuple[dict[str, str], list[Note]]:
     """Flags add up; of two values for a key the later counts. Files are sought from `folder`."""
-    engine_flags = functools.cache(lambda: read_flags(Engines(settings).current().help))
+    engine_flags = functools.cache(
+        lambda: Flags([*RETIRED_FLAGS, *read_flags(Engines(settings).current().help)])
+    )
     keys: dict[str, str] = {}
     notes: list[Note] = []
     for statement in statements:

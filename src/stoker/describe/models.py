@@ -23,7 +23,7 @@ def listed(model: Model, go_template: bool | None) -> Listed:
     """A model that cannot be read is listed all the same, so that it can be removed."""
     details, abilities = unknown_details(), tuple[str, ...]()
     try:
-        facts = _facts(model.identity, model.weights)
+        facts = cached_facts(model.identity, model.weights)
         details = _details(model, facts)
         details.context_length = facts.context_length
         width = facts.hparams.get("embedding_length")
@@ -36,7 +36,7 @@ def listed(model: Model, go_template: bool | None) -> Listed:
 
 
 def shown(model: Model, go_template: bool | None, *, verbose: bool = False) -> Shown:
-    facts, given = _facts(model.identity, model.weights), model.instructions
+    facts, given = cached_facts(model.identity, model.weights), model.instructions
     info = metadata_of(model.identity, model.weights, verbose)
     info.pop("general.name", None)
     info.pop("tokenizer.chat_template", None)
@@ -77,7 +77,7 @@ def moment(timestamp: float) -> datetime:
 
 
 @functools.lru_cache(maxsize=1024)
-def _facts(identity: str, weights: tuple[Path, ...]) -> ModelFacts:
+def cached_facts(identity: str, weights: tuple[Path, ...]) -> ModelFacts:
     """`identity` changes with the files' contents."""
     return model_facts(weights)
 

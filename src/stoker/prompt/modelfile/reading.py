@@ -14,6 +14,10 @@ from stoker.prompt.modelfile.syntax import Statement, read_statements
 from stoker.prompt.options import OPTIONS, RETIRED
 from stoker.prompt.template import Template, TemplateError
 
+_NOT_JINJA = (
+    " TEMPLATE is in Go's language, not Jinja. Leave it out to use the GGUF's own, or give "
+    "`FLAGS --chat-template-file ./FILE`."
+)
 _ROLES = ("system", "user", "assistant")
 _TRUTH = {"1": True, "t": True, "true": True, "0": False, "f": False, "false": False}
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,4})?", re.IGNORECASE)
@@ -96,7 +100,9 @@ def _template(statement: Statement) -> str:
     try:
         Template(statement.value)
     except TemplateError as error:
-        raise statement.error(f"in the TEMPLATE, {error.reason}", error.line - 1) from error
+        advice = _NOT_JINJA if "{%" in statement.value else ""
+        text = f"in the TEMPLATE, {error.reason}.{advice}"
+        raise statement.error(text, error.line - 1) from error
     return statement.value
 
 
