@@ -30,7 +30,7 @@ def original(tmp_path):
 
 @pytest.fixture
 def no_clones(monkeypatch):
-    monkeypatch.setattr("stoker.pull.staging._clone", lambda *_: False)
+    monkeypatch.setattr("stoker.pull.staging.clone", lambda *_: False)
 
 
 @pytest.fixture

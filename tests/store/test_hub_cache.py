@@ -63,3 +63,16 @@ def test_rm_leaves_the_cache_and_says_how_to_clear_it(store, cache):
     with pytest.raises(StokerError, match="hf cache rm model/Org/Repo"):
         store.remove("hf.co/Org/Repo:Q4_0")
     assert contents(cache) == before
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_a_cached_model_can_be_copied_and_then_exported(store, cache, links):
+    files = {**shards("m-Q8_0"), "mmproj-F16.gguf": projector()}
+    fill_cache(cache, "o/r", files, links=links)
+    before = contents(cache)
+    copy = store.copy("hf.co/o/r", "mine")
+    assert find_shards(copy.weights[0]) == copy.weights
+    exported = [blob.path.read_bytes() for blob in store.export("mine").blobs]
+    assert exported[:-1] == list(files.values())
+    store.remove("mine")
+    assert contents(cache) == before

@@ -52,7 +52,7 @@ def test_ollamas_store_is_served_and_left_as_it_was(models, ollama, tmp_path):
     root = tmp_path / "ollama"
     modelfiles = {
         "Team/Chat:v1": f"FROM {models['chat'].weights[0]}{INSTRUCTIONS}",
-        "child": "FROM team/chat:v1\nSYSTEM You are a geographer.",
+        "child": "FROM Team/Chat:v1\nSYSTEM You are a geographer.",
         "vision": f"FROM {models['vision'].weights[0]}\nFROM {models['vision'].projector}",
         "embed": f"FROM {models['embed'].weights[0]}",
     }

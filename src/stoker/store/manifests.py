@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import msgspec
 
@@ -73,6 +74,22 @@ class Manifest:
 
     def of_kind(self, kind: str) -> list[Layer]:
         return [layer for layer in self.layers if layer.kind == kind]
+
+    def configured(self, changes: Mapping[str, str], *, reset: bool) -> Self:
+        created = [key for key in self.created_keys if key not in changes]
+        return self._with({**({} if reset else self.settings), **changes}, created)
+
+    def succeeding(self, old: "Manifest | None", created: Mapping[str, str] | None) -> Self:
+        """With the settings that its name had. `created` is None unless a `create` made it."""
+        settings, keys = (old.settings, old.created_keys) if old else ({}, ())
+        if created is None:
+            return self._with(settings, keys)
+        kept = {key: value for key, value in settings.items() if key not in keys}
+        return self._with({**kept, **created}, created)
+
+    def _with(self, settings: Mapping[str, str], created: Collection[str]) -> Self:
+        kept = {key: value for key, value in sorted(settings.items()) if value}
+        return replace(self, settings=kept, created_keys=tuple(k for k in kept if k in created))
 
 
 def record_path(root: Path, name: Name) -> Path:

@@ -60,7 +60,7 @@ class OllamaStore:
                 path = self.root / "/".join((layout, *parts))
                 with suppress(InputError):
                     name = parse_name(f"{canonical_host(host)}/{namespace}/{model}:{tag}")
-                    if not path.is_dir():
+                    if not os.path.isdir(path):  # noqa: PTH112 - it never raises
                         yield Entry(name, path, self)
 
     def refusal(self) -> str | None:

@@ -141,12 +141,12 @@ class Store:
         if pulled:
             new = Manifest(str(name), pulled.layers, source, parent=pulled.parent)
             new = replace(new, registry_form=pulled.form)
-            return self._own.write(name, files, lambda old: _settled(new, old, settings)).model
+            return self._own.write(name, files, lambda old: new.succeeding(old, settings)).model
         with self.workspace("config", ignore_progress) as workspace:
             files = self._with_config(workspace, files)
             form = registry_form(_layers(files), parent)
             new = Manifest(str(name), _layers(files), source, parent=parent, registry_form=form)
-            return self._own.write(name, files, lambda old: _settled(new, old, settings)).model
+            return self._own.write(name, files, lambda old: new.succeeding(old, settings)).model
 
     def copy(self, source: str, destination: str) -> Model:
         """A second name for the same blobs, with the same ID and settings."""
@@ -172,10 +172,7 @@ class Store:
         def revise(manifest: Manifest | None) -> Manifest:
             if manifest is None:
                 raise self._not_found(parsed)
-            merged = {**({} if reset else manifest.settings), **changes}
-            settings = {key: value for key, value in sorted(merged.items()) if value}
-            created = tuple(k for k in manifest.created_keys if k in settings and k not in changes)
-            return replace(manifest, settings=settings, created_keys=created)
+            return manifest.configured(changes, reset=reset)
 
         return self._own.write(parsed, (), revise).model
 
@@ -260,13 +257,3 @@ def _layers(files: Sequence[Staged]) -> tuple[Layer, ...]:
 
 def _sha256(digest: str) -> str:
     return parse_digest(digest if digest.startswith("sha256") else f"sha256:{digest}")
-
-
-def _settled(new: Manifest, old: Manifest | None, created: Mapping[str, str] | None) -> Manifest:
-    """`new`, with the settings that its name keeps."""
-    settings, created_keys = (old.settings, old.created_keys) if old else ({}, ())
-    if created is not None:
-        kept = {key: value for key, value in settings.items() if key not in created_keys}
-        settings = {key: value for key, value in sorted({**kept, **created}.items()) if value}
-        created_keys = tuple(key for key in settings if key in created)
-    return replace(new, settings=settings, created_keys=created_keys)
