@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stoker.download import NetworkError, StatusError, download, fetch
+from stoker.download.failures import with_retries
 from stoker.errors import StokerError
 from stoker.facts.reports import Progress
 from tests.support.hub import FileHost, serving, sha256
@@ -51,11 +52,11 @@ def test_resumes_for_as_long_as_each_try_adds_something(host, get):
     assert ranges(host) == [None] + [f"bytes={len(DATA) - (len(DATA) >> n)}-" for n in range(1, 7)]
 
 
-def test_resumes_after_a_stall(host, get, monkeypatch):
+def test_keeps_all_that_came_before_a_stall(host, get, monkeypatch):
     monkeypatch.setattr("stoker.download.web.STALL_SECONDS", 1.0)
     host.faults = ["stall"]
     get()
-    assert ranges(host)[-1].startswith("bytes=")
+    assert ranges(host)[-1] == f"bytes={len(DATA) // 2}-"
 
 
 def test_starts_again_when_the_server_has_no_ranges(host, get):
@@ -99,6 +100,22 @@ def test_retries_only_what_may_pass(host, get):
         get()
     host.faults = [503, 429, 502]
     get()
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [("7", 7), ("9" * 5000, 60), ("Wed, 21 Oct 2015 07:28:00 GMT", 0)],
+    ids=["seconds", "huge", "date"],
+)
+def test_waits_as_long_as_the_server_asks_within_a_limit(host, header, seconds):
+    pauses = []
+
+    def refuse():
+        raise StatusError(host.url, 429, {"Retry-After": header}, b"", is_relayed=False)
+
+    with pytest.raises(StatusError):
+        with_retries(refuse, pause=pauses.append)
+    assert pauses == [seconds] * 3
 
 
 def test_credentials_stay_with_their_host(host, get):

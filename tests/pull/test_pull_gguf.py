@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from stoker.download import bytes_kept
 from stoker.errors import NotFoundError, StokerError
 from stoker.facts.reports import ignore_progress
 from stoker.gguf import find_shards
@@ -13,8 +14,9 @@ from stoker.settings import load_settings
 from stoker.store import Store
 from tests.support.commands import STOKER, stoker
 from tests.support.ggufs import model, projector, shards
-from tests.support.hub import FileHost, contents, fill_cache, serving
+from tests.support.hub import FileHost, contents, fill_cache, serving, sha256
 from tests.support.server import serving as stoker_server
+from tests.support.transfers import Reports, large_model
 
 FILES = {
     "README.md": b"text",
@@ -83,6 +85,16 @@ def test_pulls_shards_from_a_subfolder(hub):
     assert [path.read_bytes() for path in find_shards(pulled.weights[0])] == list(
         shards("m").values()
     )
+
+
+def test_a_large_file_comes_in_ranges_and_is_reported_by_its_digest(hub):
+    hub.push("Org/Repo", {"m.gguf": large_model()})
+    hub.cdn.faults = [None, "cut", 403]
+    pulled = pull_model("hf.co/Org/Repo", load_settings(), reports := Reports())
+    assert pulled.weights[0].read_bytes() == large_model()
+    assert len({request.headers["Range"] for request in hub.cdn.requests}) == 5
+    digest, size = f"sha256:{sha256(large_model())}", len(large_model())
+    assert (digest, size, size) in [(p.digest, p.completed, p.total) for p in reports]
 
 
 def test_nothing_is_downloaded_twice(hub):
@@ -230,17 +242,18 @@ def test_only_what_the_hub_cache_lacks_is_downloaded(hub, cache):
 def test_resumes_after_a_kill(hub, home, monkeypatch):
     hub.push("Org/Repo", {"m.gguf": LARGE})
     hub.cdn.faults = ["stall"]
+    kept = len(LARGE) // 2 * 15 // 16
     with start_pull("hf.co/Org/Repo") as process:
         deadline = time.monotonic() + 60
-        while sum(path.stat().st_size for path in home.rglob("*.partial")) < 2**21:
+        while sum(bytes_kept(path.with_suffix("")) for path in home.rglob("*.partial")) < kept:
             assert time.monotonic() < deadline
             time.sleep(0.02)
         process.kill()
     assert stored() == []
 
-    free_space(monkeypatch, len(LARGE) - 2**21)
+    free_space(monkeypatch, len(LARGE) - kept)
     assert pull().weights[0].read_bytes() == LARGE
-    assert hub.cdn.requests[-1].headers["Range"] == f"bytes={2**21}-"
+    assert int(hub.cdn.requests[-1].headers["Range"].removeprefix("bytes=")[:-1]) >= kept
 
 
 def test_two_pulls_of_one_file_download_it_once(hub):

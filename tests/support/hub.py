@@ -61,10 +61,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(owner):
+def serving(owner, tls=None):
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.owner = owner
-    owner.url = f"http://127.0.0.1:{server.server_port}"
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+    owner.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield owner

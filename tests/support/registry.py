@@ -123,6 +123,7 @@ class Proxy:
         self.relay(handler, exchange, fault, dict(exchange.headers))
 
     def relay(self, handler, exchange, fault, headers):
+        headers["X-Forwarded-Proto"] = urlsplit(self.url).scheme
         if fault == "no-ranges":
             headers.pop("Range", None)
         length = int(handler.headers["Content-Length"] or 0)

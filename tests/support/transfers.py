@@ -3,10 +3,14 @@
 import functools
 import random
 
+from stoker.facts.reports import ignore_progress
 from stoker.facts.units import MIB
 from stoker.pull import pull_model, push_model
 from stoker.settings import load_settings
 from stoker.store import Store
+from stoker.store.duplicates import stage_bytes
+from stoker.store.manifests import WEIGHTS, Source
+from stoker.store.names import parse_name
 from tests.support.ggufs import model
 
 
@@ -43,3 +47,9 @@ def push(name, on_progress=None):
 
 def store():
     return Store(load_settings().paths)
+
+
+def stored(name, weights):
+    with store().workspace("test", ignore_progress) as workspace:
+        files = [stage_bytes(workspace, WEIGHTS, weights)]
+        return store().commit(parse_name(name), files, Source("/a test"))

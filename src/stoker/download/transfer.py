@@ -60,7 +60,8 @@ def download(
     def report(done: int, total: int | None) -> None:
         nonlocal shown
         shown = max(shown, min(done, total or done))
-        on_progress(Progress(task, shown, total, digest=digest))
+        if shown or total is not None:
+            on_progress(Progress(task, shown, total, digest=digest))
 
     with FileLock(destination.with_name(f"{destination.name}.lock")):
         if sha256 and _is_whole(destination, sha256, size):

@@ -117,11 +117,22 @@ def read_body(response: Response, limit: int) -> bytes:
 
 
 def chunks(response: Response) -> Iterator[bytes]:
-    with _network_errors(response.url):
-        while chunk := response.read(CHUNK_BYTES):
-            yield chunk
-        if response.length:
-            raise ConnectionError("the connection closed early")
+    """Large enough to be cheap, yet never holding back over a sixteenth of what has arrived."""
+    pending, received = bytearray(), 0
+    try:
+        with _network_errors(response.url):
+            while data := response.read1(CHUNK_BYTES):
+                pending += data
+                received += len(data)
+                if len(pending) >= min(CHUNK_BYTES, received // 16):
+                    yield bytes(pending)
+                    pending.clear()
+            if response.length:
+                raise ConnectionError("the connection closed early")
+    except NetworkError:
+        yield bytes(pending)
+        raise
+    yield bytes(pending)
 
 
 def _refusal(url: str, response: Response, *, is_relayed: bool) -> StatusError:

@@ -167,7 +167,8 @@ class HubPull:
                     link(cached.resolve())
                     return path
         is_small = file.size is not None and file.size < _SMALLEST_WITH_PROGRESS
-        on_progress = ignore_progress if is_small else self.on_progress
+        is_shown = not is_small or file.path.lower().endswith(".gguf")
+        on_progress = self.on_progress if is_shown else ignore_progress
         self.repository.download(self.listing.commit, file, path, on_progress)
         return path
 

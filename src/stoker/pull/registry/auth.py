@@ -21,7 +21,7 @@ from stoker.settings import Settings
 if TYPE_CHECKING:
     from stoker.pull.registry.keys import Key
 
-_PARAMETER = re.compile(r'([\w-]+) *= *(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))')
+_PARAMETER = re.compile(r'([\w-]+) *= *(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))', re.DOTALL)
 _LOGIN = re.compile(r"(?:([^:]+:.*)@)?([\w.:\[\]-]+)(?:,([\w.:\[\]-]+))?")
 
 

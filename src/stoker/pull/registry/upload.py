@@ -97,8 +97,6 @@ class _Session:
         self._repository, self._path, self._size = repository, path, size
         self._part_size = min(max(size // _PARTS, _SMALLEST_PART), _LARGEST_PART)
         self._crew = Crew()
-        self._turn = threading.Lock()
-        """Each answer names the next address, so only one part is offered at a time."""
         self._url, self._offset = url, 0
         self._is_direct = self._is_in_doubt = False
         self._reached: dict[int, int] = {}
@@ -111,8 +109,7 @@ class _Session:
 
     def send(self, streams: int, tick: Callable[[], None]) -> None:
         with self._crew:
-            for _ in range(streams):
-                self._crew.start(self._take_parts)
+            self._crew.start(lambda: self._send_parts(threading.Semaphore(streams)))
             try:
                 self._crew.wait(tick)
             except RequestError as error:
@@ -134,17 +131,18 @@ class _Session:
             error.may_pass = isinstance(error, StatusError) and error.status in _FORGOTTEN
             raise
 
-    def _take_parts(self) -> None:
-        while True:
-            with self._turn:
-                if self._offset == self._size:
-                    return
-                direct = with_retries(self._offer, lambda: self._offset, self._crew.pause)
-            if direct:
-                with_retries(direct, lambda: 0, self._crew.pause)
+    def _send_parts(self, streams: threading.Semaphore) -> None:
+        """Each answer names the next address, so only one part is offered at a time."""
+        while self._offset < self._size:
+            # First, so that a signed address does not run out while it waits for a stream.
+            streams.acquire()
+            if redirect := with_retries(self._offer, lambda: self._offset, self._crew.pause):
+                self._crew.start(functools.partial(self._put, *redirect, streams))
+            else:
+                streams.release()
 
-    def _offer(self) -> Callable[[], None] | None:
-        """Sends the next part to the registry, or returns the job of sending it elsewhere."""
+    def _offer(self) -> tuple[str, Span] | None:
+        """Sends the next part to the registry, or returns where else it is to go."""
         self._crew.pause()
         if self._is_in_doubt and not self._is_direct:
             self._ask_offset()
@@ -163,7 +161,7 @@ class _Session:
         if response.status != HTTPStatus.TEMPORARY_REDIRECT:
             return None
         self._is_direct = True
-        return functools.partial(self._put, location(response), part)
+        return location(response), part
 
     def _ask_offset(self) -> None:
         """After a fault, the registry may hold some of the part or all of it."""
@@ -181,11 +179,16 @@ class _Session:
             if "Location" in response.headers:
                 self._url = _next_address(response)
 
-    def _put(self, url: str, part: Span) -> None:
+    def _put(self, url: str, part: Span, streams: threading.Semaphore) -> None:
         """The address is signed, and takes no credentials."""
-        body = self._read(part)
-        response = request(url, _headers(part), method="PUT", body=body, proxy_loopback=False)
-        require_accepted(response)
+        send = functools.partial(request, url, _headers(part), method="PUT", proxy_loopback=False)
+        try:
+            response = with_retries(
+                lambda: send(body=self._read(part)), lambda: self.sent, self._crew.pause
+            )
+            require_accepted(response)
+        finally:
+            streams.release()
 
     def _read(self, part: Span) -> Iterator[bytes]:
         number, md5 = part.start // self._part_size, hashlib.md5(usedforsecurity=False)
