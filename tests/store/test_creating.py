@@ -119,6 +119,7 @@ REFUSALS = {
     "line 2": {"base": "m", "instructions": Instructions(template="\n{{ if .System }")},
     "cannot quantise to 'q9'": {"base": "m", "quantization": "q9"},
     "not a valid model name": {"base": "/etc/passwd"},
+    "without its subfolders": {"files": {"model.safetensors": b"{}", "modules.json": b"[]"}},
     "the model has no config.json": {"files": {"model.safetensors": b"{}"}},
 }
 

@@ -156,7 +156,13 @@ class Ingredients:
     def _convert(self, paths: Mapping[str, Path], quantization: str | None) -> list[Staged]:
         """The converter reads a folder, which here holds links to the given files and no more."""
         from stoker.convert import convert, wanted_files
+        from stoker.convert.pooling import MODULES
 
+        if paths.get(MODULES) in self._names and not any("/" in name for name in paths):
+            raise InputError(
+                "This sentence-transformers model was sent without its subfolders, as `ollama "
+                "create` sends it, so its pooling is unknown. Use `stoker create`, or a GGUF."
+            )
         self.on_progress(Progress("converting model"))
         folder, output = self.workspace / "source" / "model", self.workspace / "converted"
         folder.mkdir(parents=True)
