@@ -19,7 +19,9 @@ def _program():
 
 def _environment(home, **variables):
     named = {name: str(value) for name, value in variables.items()}
-    return {**os.environ, "HOME": str(home), "OLLAMA_NO_CLOUD": "1", **named}
+    # Nothing listens on port 0, so a missing name cannot be pulled from a real registry.
+    offline = {"OLLAMA_NO_CLOUD": "1", "HTTPS_PROXY": "http://127.0.0.1:0"}
+    return {**os.environ, "HOME": str(home), **offline, **named}
 
 
 @contextlib.contextmanager
