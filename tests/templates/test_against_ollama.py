@@ -6,9 +6,10 @@ import pytest
 from stoker.facts.instructions import Instructions
 from stoker.gguf import model_facts
 from stoker.prompt.template import capabilities
+from tests.support.server import serving
 from tests.templates import generating
 from tests.templates.cases import FAMILIES, cases, rendered
-from tests.templates.oracle import RECORDED, consulting
+from tests.templates.oracle import RECORDED, Oracle, consulting
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,14 @@ def test_renders_what_was_recorded_and_fails_where_ollama_failed():
 @pytest.mark.full
 def test_the_recording_is_what_ollama_renders(oracle):
     found = {name: oracle.rendered(*case) for name, case in cases().items()}
+    assert found == json.loads(RECORDED.read_text("utf-8"))
+
+
+@pytest.mark.full
+def test_the_server_renders_what_was_recorded(models):
+    with serving() as server:
+        stoker = Oracle(server, models["chat"].weights[0])
+        found = {name: stoker.rendered(*case) for name, case in cases().items()}
     assert found == json.loads(RECORDED.read_text("utf-8"))
 
 

@@ -90,7 +90,7 @@ def test_calls_are_read_as_their_template_writes_them(family, before, after):
         ("qwen", f'<tool_call>{{"a": 1</tool_call><tool_call>\n{NOW_TEXT}', '{"a": 1', [NOW]),
         ("qwen", '<tool_call>{"name": "now"}</tool_call>', "", [NOW]),
         ("qwen", '<tool_call>{"name": "now", "arguments": "{}"}', "", [NOW]),
-        ("qwen", '<tool_call>{"now": {}}', "", [NOW]),
+        ("qwen", '<tool_call>{"now": {}}}', "", [NOW]),
         (
             "qwen",
             f'<tool_call>{{"calls": [{{"function": {NOW_TEXT}}}, {OSLO_TEXT}]}}',

@@ -42,6 +42,7 @@ def test_an_error_names_its_line(source, line, reason):
     ("source", "reason"),
     [
         ("x" * 300_000, "longer than"),
+        ("{{.}}" * 20_000, "longer than"),
         ("{{ if 1 }}" * 101 + "{{ end }}" * 101, "nests"),
         ("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "nests"),
         ("{{ 1" + "|print" * 5000 + " }}", "nests"),
@@ -58,7 +59,7 @@ def test_an_error_names_its_line(source, line, reason):
         ('{{ printf "' + "%999999[1]d" * 1000 + '" 1 }}', "characters"),
         ('{{ printf "' + "%%" * 20_000 + '" }}', "verbs"),
     ],
-    ids=range(12),
+    ids=lambda text: text[:24],
 )
 def test_a_runaway_template_is_stopped(source, reason, monkeypatch):
     monkeypatch.setattr(limits, "STEPS", 50_000)

@@ -28,9 +28,9 @@ class _Markup:
     """Recognises what a template writes around calls, such as `</tool_call>` and code fences."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        found = _MARKUP_PIECE.findall(_JSON_IN_MARKUP.sub(" ", " ".join(texts)))
+        found = _MARKUP_PIECE.findall(_JSON_IN_MARKUP.sub(" ", " ".join(texts)[:_LONGEST_MARKUP]))
         closers = [f"</{piece[1:]}" for piece in found if re.fullmatch(r"<\w+>", piece)]
-        pieces = sorted({*found, *closers, *"[],;"}, key=len, reverse=True)
+        pieces = sorted({*found, *closers, *"[]},;"}, key=len, reverse=True)
         # A word or a [ after a call is more likely the start of prose.
         self._leading = _run_of(piece for piece in pieces if not piece.isalnum() and piece != "[")
         self._trailing = _run_of(piece[::-1] for piece in pieces)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from stoker.prompt.gotemplate.errors import ActionError
 
 SOURCE_CHARACTERS = 256 * 1024
+SOURCE_TOKENS = 50_000
 TEXT_CHARACTERS = 32 * 1024 * 1024
 """Of the output, and of any string on the way to it."""
 DEPTH = 100

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 
 from stoker.prompt.gotemplate import limits, literals, nodes
 from stoker.prompt.gotemplate.errors import ActionError, TemplateError
@@ -44,7 +45,9 @@ def parse(source: str, functions: Container[str]) -> Tree:
 class _Parser:
     def __init__(self, source: str, functions: Container[str]) -> None:
         self.line = 1
-        self._tokens = list(tokens(source))[::-1]
+        self._tokens = list(islice(tokens(source), limits.SOURCE_TOKENS))[::-1]
+        if (last := self._tokens[0]).kind != "end":
+            raise TemplateError(last.line, f"it is longer than {limits.SOURCE_TOKENS:,} tokens")
         self._functions = functions
         self._definitions: dict[str, Body] = {}
         self._variables = {"$"}

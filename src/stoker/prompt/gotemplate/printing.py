@@ -120,8 +120,8 @@ class _Printf:
 def _argument(value: Any, verb: Verb) -> str:
     if verb.letter == "T":
         return verb.pad(type_name(value))
-    if value is None and verb.letter != "v":
-        return f"%!{verb.letter}(<nil>)"
+    if value is None:
+        return verb.pad("<nil>") if verb.letter == "v" else f"%!{verb.letter}(<nil>)"
     return _formatted(value, verb)
 
 
@@ -133,7 +133,7 @@ def _formatted(value: Any, verb: Verb) -> str:
     if verb is _PLAIN and type(value) in (str, int):
         return str(value)
     if value is None:
-        return verb.pad("<nil>")
+        return "<nil>"
     if isinstance(value, Composite):
         return _composite(value, verb)
     text = scalar(value, verb)
