@@ -22,7 +22,6 @@ from stoker.runtime.instance import CHAT, Abilities, Instance, Json
 from stoker.runtime.launch import PLACEHOLDER_TEMPLATE
 
 _TEMPLATE_FLAGS = ("--chat-template", "--chat-template-file")
-_RENDERED_INLINE_BYTES = 16_384
 _LEVELS = {"minimal": "low", "xhigh": "max", "ultra": "max"}
 _THINK_TAGS = ("<think>", "</think>")
 _THINK_TAGS_ONLY = "{{ range .Messages }}<think>{{ .Thinking }}</think>{{ end }}"
@@ -122,9 +121,8 @@ class FinishedForm:
         else:
             messages = without_old_thinking(messages) if self.drops_old_thinking else messages
             render = partial(render, messages, tools=tools)
-        # A caller's own template may loop for as long as the interpreter allows.
-        is_slow = self.chat.template or draft.size(tools) > _RENDERED_INLINE_BYTES
-        return draft.earlier + (await asyncio.to_thread(render) if is_slow else render()), media
+        # Any template may loop for as long as the interpreter allows.
+        return draft.earlier + await asyncio.to_thread(render), media
 
 
 ChatForm = JinjaForm | FinishedForm
