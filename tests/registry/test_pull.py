@@ -48,7 +48,9 @@ def test_pulls_every_layer_with_ollamas_statuses_and_id(registry, home):
 def test_the_command_pulls_a_bare_name_from_the_mirror(registry):
     registry.publish("library/model", LAYERS)
     env = {"STOKER_REGISTRY": f"{registry.url}/"}
-    assert "Pulled model:latest" in stoker("pull", "model", env=env).stdout
+    result = stoker("pull", "model", env=env)
+    assert "Pulled model:latest" in result.stdout
+    assert result.stderr.endswith("writing manifest\nsuccess\n")
     refusal = stoker("pull", "absent", env=env, status=1).stderr
     assert "pull model manifest: file does not exist. " in refusal
     assert "has no library/absent:latest. Check the name" in refusal

@@ -136,7 +136,9 @@ class Hub:
 
     @property
     def downloaded(self):
-        paths = (request.path for request in self.requests if "/resolve/" in request.path)
+        """Each file, as often as its start was asked for."""
+        starts = (r for r in self.requests if re.match(r"bytes=0-|$", r.headers.get("Range", "")))
+        paths = (request.path for request in starts if "/resolve/" in request.path)
         return [unquote(path.split("/", 5)[5]) for path in paths]
 
     def answer(self, handler):

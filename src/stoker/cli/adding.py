@@ -9,7 +9,10 @@ from stoker.cli.address import address_options
 from stoker.cli.progress import progress_display
 from stoker.cli.remote import locate
 from stoker.errors import InputError
+from stoker.facts.reports import Progress
 
+_SUCCESS = Progress("success")
+"""Shown once, whether or not the transfer has reported it too."""
 _PATH = click.Path(path_type=Path, readable=False)
 _insecure_option = click.option("--insecure", is_flag=True, help="Reach the registry by HTTP.")
 
@@ -69,7 +72,7 @@ def pull(
             pulled = None
         else:
             pulled = pull_model(model, settings, on_progress, revision=revision, insecure=insecure)
-    terminal.show_status("success")
+        on_progress(_SUCCESS)
     if pulled:
         show_added("Pulled", pulled)
 
@@ -88,7 +91,7 @@ def push(model: str, insecure: bool, host: str | None, port: int | None) -> None
             remote.follow("/api/push", {"model": model, "insecure": insecure}, on_progress)
         else:
             push_model(model, settings, on_progress, insecure=insecure)
-    terminal.show_status("success")
+        on_progress(_SUCCESS)
     terminal.show(f"\nYou can find your model at:\n\n\t{model}")
 
 
