@@ -116,6 +116,17 @@ def test_a_schema_holds_after_the_thinking_or_without_any(ask):
     assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 2)
 
 
+def test_thinking_ends_at_its_tag_and_both_passes_are_counted(instructed):
+    template = "{{ range .Messages }}The capital of{{ .Thinking }} Paris{{ end }}"
+    template = f"{{{{ if false }}}}{template}{{{{ end }}}}France. The capital of"
+    body = {"model": "go", "prompt": ".", "template": template, "format": CITY_SCHEMA}
+    lines = instructed.call("/api/generate", body | {"options": {"top_k": 1}}).lines
+    assert "".join(line.get("thinking", "") for line in lines).strip().endswith(" is")
+    assert json.loads("".join(line["response"] for line in lines))["city"]
+    assert lines[-1]["prompt_eval_count"] == 5
+    assert lines[-1]["eval_count"] >= 3 + len([line for line in lines if line["response"]])
+
+
 def test_special_tokens_that_the_parser_needs_are_kept(instructed):
     tags = "{{ range .Messages }}<|im_start|>{{ .Thinking }}<repo_name>{{ end }}"
     # After this text the model opens a turn, with a token that the engine would not show.
