@@ -115,9 +115,8 @@ def test_a_long_text_is_embedded_with_a_warning_or_refused(joined):
     assert (result.stdout, "exceeds the context length" in result.stderr) == ("", True)
 
 
-def test_a_reranker_is_refused_by_either_server(joined, models):
-    for model in ("rerank", models["rerank"].weights[0]):
-        assert "is a reranker" in stoker("run", model, "hello", status=2).stderr
+def test_a_reranker_is_refused(joined):
+    assert "is a reranker" in stoker("run", "rerank", "hello", status=2).stderr
 
 
 def test_a_vision_model_sees_the_image_and_another_refuses_it(joined, tmp_path):

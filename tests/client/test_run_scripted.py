@@ -7,8 +7,10 @@ import shlex
 import subprocess
 
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 
+from stoker.cli import main
 from stoker.cli.chat.piped import MAX_INPUT_BYTES
 from tests.support.chatting import done, said, scripted_server
 from tests.support.commands import STOKER, stoker
@@ -150,4 +152,5 @@ def test_host_and_port_win_over_the_variable(server):
     ],
 )
 def test_wrong_usage(arguments, status, message):
-    assert message in stoker("run", *arguments, status=status).stderr
+    result = CliRunner().invoke(main, ["run", *arguments])
+    assert (result.exit_code, message in result.stderr) == (status, True)

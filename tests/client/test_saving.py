@@ -52,7 +52,7 @@ def test_a_saved_model_keeps_what_it_inherited(models, monkeypatch, has_server):
         shown = terminal.say("/show parameters")
         assert shown.index("num_predict") < shown.index("User defined") < shown.index("seed")
         assert "PARAMETER seed 7" in terminal.say("/show modelfile")
-        assert "cut after 2 tokens" in terminal.say("One")
+        assert "cut at the limit of 2 tokens" in terminal.say("One")
         assert "not a valid model name" in terminal.say("/save a b")
         assert "Created new model 'pupil'" in terminal.say("/save pupil")
         assert "Couldn't find model" in terminal.say("/load absent")
@@ -72,15 +72,3 @@ def test_a_saved_model_keeps_what_it_inherited(models, monkeypatch, has_server):
     assert questions(pupil) == ["Ready?", "One"]
     assert questions(stored("tutor")) == ["Ready?", "One", "Two"]
     assert stored("tutor").instructions.system == "Be brief."
-
-
-def test_a_file_can_be_saved_and_a_failed_load_loses_nothing(models):
-    with Terminal("run", models["chat"].weights[0], "--max-tokens", "2") as terminal:
-        terminal.prompt()
-        terminal.say("One")
-        assert "is a reranker" in terminal.say(f"/load {models['rerank'].weights[0]}")
-        assert "Error" not in terminal.say("Two")
-        assert "Created new model" in terminal.say("/save mine")
-        terminal.leave()
-    mine = stored("mine")
-    assert (questions(mine), mine.instructions.parameters) == (["One", "Two"], {"num_predict": 2})

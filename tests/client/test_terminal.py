@@ -6,6 +6,7 @@ import pytest
 
 from stoker.client.records import ChatRecords
 from stoker.settings import load_settings
+from stoker.store import Store
 from tests.support.chatting import Terminal, done, said, scripted_server
 
 UP, ALT_ENTER, CTRL_C, CTRL_D, CTRL_G = "\x1b[A", "\x1b\r", "\x03", "\x04", "\x07"
@@ -26,7 +27,7 @@ def asked(server):
     return [request["messages"][-1]["content"] for request in server.requests]
 
 
-def test_ctrl_c_stops_a_real_reply_and_the_chat_goes_on(models):
+def test_ctrl_c_stops_a_real_reply_and_the_chat_with_a_file_goes_on_and_is_saved(models):
     with Terminal("run", models["chat"].weights[0], "--temperature", "0") as terminal:
         terminal.prompt()
         terminal.type("Write a very long story about a dragon.\r")
@@ -34,9 +35,13 @@ def test_ctrl_c_stops_a_real_reply_and_the_chat_goes_on(models):
         terminal.type(CTRL_C)
         assert "Stopped." in terminal.prompt()
         terminal.say("/set parameter num_predict 16")
+        assert "is a reranker" in terminal.say(f"/load {models['rerank'].weights[0]}")
         assert "Paris" in terminal.say("What is the capital of France?")
+        assert "Created new model" in terminal.say("/save mine")
         terminal.leave(CTRL_D)
     assert [message.role for message in last_chat().messages] == ["user", "assistant"] * 2
+    saved = Store(load_settings().paths).find("mine").instructions
+    assert (len(saved.messages), saved.parameters) == (4, {"temperature": 0, "num_predict": 16})
 
 
 def test_a_chat_that_outgrows_its_context_is_cut_and_told_once(models):

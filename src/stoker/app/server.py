@@ -41,12 +41,12 @@ async def serve(config: ServeConfig, model: Model | None, notes: Sequence[Note] 
 
 @contextlib.asynccontextmanager
 async def private_server(
-    settings: Settings, engine: Engine, model: Model, flags: Sequence[str] = ()
+    settings: Settings, engine: Engine, model: Model
 ) -> AsyncIterator[Endpoint]:
     """A server for this process alone, with the model loaded."""
     key = secrets.token_urlsafe()
     config = replace(
-        read_command_line(flags, {}, replace(settings, address=Address(port=0)), engine),
+        read_command_line((), {}, replace(settings, address=Address(port=0)), engine),
         api_keys=(key,),
     )
     async with _running(config, model, ()) as server:

@@ -1,5 +1,6 @@
 """The two places where a chat's model can be: in files here, or with a running server."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,6 +28,9 @@ class Local:
 
     def messages(self) -> Sequence[Mapping[str, Any]]:
         return self.model.instructions.messages
+
+    def reply_limit(self) -> object:
+        return self.model.instructions.parameters.get("num_predict")
 
     def describe(self, added: Instructions) -> Shown:
         """With the system message and the parameters of `added` over the model's."""
@@ -68,6 +72,10 @@ class Served:
 
     def messages(self) -> Sequence[Mapping[str, Any]]:
         return self.description.messages
+
+    def reply_limit(self) -> object:
+        found = re.search(r"^num_predict +(\d+)$", self.description.parameters, re.MULTILINE)
+        return int(found[1]) if found else None
 
     def describe(self, added: Instructions) -> Shown:
         return self.models.shown(self.name, False, system=added.system, options=added.parameters)

@@ -49,7 +49,7 @@ class HeaderReports:
 
 
 def show_cut_reply(summary: Summary, limit: object, remedies: Remedies) -> None:
-    """`limit` is the chat's own `num_predict`."""
+    """`limit` is the `num_predict` in force."""
     if summary.done_reason != "length":
         return
     if isinstance(limit, int) and 0 <= limit <= summary.eval_count:
@@ -57,7 +57,7 @@ def show_cut_reply(summary: Summary, limit: object, remedies: Remedies) -> None:
     else:
         text = (
             f"The reply was cut after {summary.eval_count} tokens: the context is full, or the "
-            f"model or the server limits replies. {remedies.more_room}"
+            f"server limits replies. {remedies.more_room}"
         )
     show_note(Note("reply-cut", text, "warning"))
 

@@ -124,7 +124,8 @@ class Session:
                 self.attachments = []
                 self.save()
             display.close()
-        show_cut_reply(summary, chat.parameters.get("num_predict"), remedies)
+        limit = chat.parameters.get("num_predict", self.connection.place.reply_limit())
+        show_cut_reply(summary, limit, remedies)
         if chat.verbose:
             show_speeds(summary, waited)
 
