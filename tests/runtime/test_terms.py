@@ -48,6 +48,13 @@ def test_a_context_that_serves_is_kept_and_a_larger_one_replaces_it(server):
     wait_until(lambda: len(server.engines()) == 1)
 
 
+def test_a_tiny_context_of_anothers_does_not_serve_a_reply_without_limit(server):
+    ask(server, num_ctx=256)
+    body = {"model": "chat", "messages": user("Hi"), "grammar": 'root ::= "Hello"'}
+    assert server.call("/v1/chat/completions", body).status == 200
+    assert [m["context"] for m in loaded(server)] == [8192]
+
+
 def test_another_launch_option_replaces_the_engine(server):
     ask(server, num_ctx=256)
     ask(server, num_ctx=256, num_batch=32)

@@ -12,6 +12,12 @@ from stoker.facts.reports import Note
 from stoker.settings import Settings
 from stoker.store.patched import patch_needed
 
+# Its engine aborts when given a file of any other architecture as the projector.
+_WITH_INNER_PROJECTOR = {
+    *("gemma3", "gemma4", "qwen35", "qwen35moe", "qwen25vl", "qwen3vl", "qwen3vlmoe", "mistral3"),
+    *("deepseekocr", "glmocr", "llama4", "nemotron_h_omni"),
+}
+
 
 def engine_for(model: Model, engine: Engine, settings: Settings) -> tuple[Engine, list[Note]]:
     """`engine`, unless it cannot read the model."""
@@ -28,5 +34,7 @@ def engine_for(model: Model, engine: Engine, settings: Settings) -> tuple[Engine
 
 def with_inner_projector(model: Model, header: ModelFacts) -> Model:
     """Ollama's engine finds the vision tensors in a model's file when given it as the projector."""
-    has_them = model.projector is None and any(name.startswith("v.") for name in header.tensors)
+    if model.projector or header.architecture not in _WITH_INNER_PROJECTOR:
+        return model
+    has_them = any(name.startswith("v.") for name in header.tensors)
     return replace(model, projector=model.weights[0]) if has_them else model

@@ -25,6 +25,7 @@ AnyForm = TypeVar("AnyForm", bound=Form)
 # What a template may add of its own, such as a default system prompt or how to call tools.
 _TEMPLATE_TOKENS = 512
 _MOST_CONTEXTS_WRITTEN = 10
+_LEAST_WITHOUT_LIMIT = 2048
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Fitted(Generic[AnyForm]):
 @contextlib.asynccontextmanager
 async def fitted(call: Call, job: Job[AnyForm], slots: int) -> AsyncIterator[Fitted[AnyForm]]:
     """A prompt that clearly fits takes one lease, and no call to the engine."""
+    call = _with_room_to_write(call, job)
     async with contextlib.AsyncExitStack() as held:
         held.enter_context(rewording_overflow(call))
         lease = await held.enter_async_context(contextlib.AsyncExitStack())
@@ -71,6 +73,14 @@ async def fitted(call: Call, job: Job[AnyForm], slots: int) -> AsyncIterator[Fit
         if holding != slots:
             instance = await _exchange(lease, call.lease(slots))
         yield Fitted(instance, job.form(instance, _with_defaults(call, job, instance)), draft)
+
+
+def _with_room_to_write(call: Call, job: Job[AnyForm]) -> Call:
+    """Another caller's small num_ctx must not end a reply that has no limit of its own."""
+    limit = token_limit(sampling_defaults(call.model, (), call.terms.options) | job.body)
+    if limit is not None or not job.is_measured:
+        return call
+    return replace(call, terms=replace(call.terms, least_context=_LEAST_WITHOUT_LIMIT))
 
 
 def _with_defaults(call: Call, job: Job[AnyForm], instance: Instance) -> Json:
