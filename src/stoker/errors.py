@@ -27,3 +27,7 @@ class DoesNotFitError(StokerError):
 
 class UnavailableError(StokerError):
     """The server cannot take the request now; the same request may succeed later."""
+
+
+class QueueFullError(UnavailableError):
+    """As many requests wait as may."""

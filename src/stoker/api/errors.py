@@ -7,7 +7,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker.api.services import json_response
-from stoker.errors import DoesNotFitError, InputError, NotFoundError, StokerError, UnavailableError
+from stoker.errors import (
+    DoesNotFitError,
+    InputError,
+    NotFoundError,
+    QueueFullError,
+    StokerError,
+    UnavailableError,
+)
 from stoker.facts.units import MIB, format_bytes
 from stoker.runtime.instance import EngineRefusalError, Json
 
@@ -17,6 +24,7 @@ MAX_BODY_BYTES = 100 * MIB
 PREFIX = web.AppKey("prefix", str)
 """What --api-prefix puts before every route."""
 _STATUSES = {InputError: 400, NotFoundError: 404, UnavailableError: 503, DoesNotFitError: 507}
+_OLLAMA_BUSY = "server busy, please try again.  maximum pending requests exceeded"
 # By status: llama-server's error type, then Anthropic's.
 _TYPES = {
     400: ("invalid_request_error", "invalid_request_error"),
@@ -104,13 +112,13 @@ def _explain(request: web.Request, error: web.HTTPError) -> str:
 def _respond(request: web.Request, error: StokerError) -> web.Response:
     described = describe(error)
     body: Json = {"error": described}
+    status = error.status if isinstance(error, ApiError) else described["code"]
     if speaks_ollama(request):
-        body = {"error": str(error)}
+        body = {"error": _OLLAMA_BUSY if isinstance(error, QueueFullError) else str(error)}
+        status = 500 if isinstance(error, DoesNotFitError) else status
     elif "/v1/messages" in request.path:
         body = describe_for_anthropic(error)
-    response = json_response(
-        body, error.status if isinstance(error, ApiError) else described["code"]
-    )
+    response = json_response(body, status)
     if response.status == 503:
         response.headers["Retry-After"] = "1"
     return response

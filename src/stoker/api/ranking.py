@@ -1,8 +1,9 @@
 """Scores for documents from a model that was not made to rerank."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stoker.api.errors import refuse
@@ -30,13 +31,13 @@ async def by_likelihood(instance: Instance, query: str, documents: list[str]) ->
 
     The engine gives no probabilities for a prompt, so a grammar makes it write the query.
     """
-    asked = {"content": f" {query}", "parse_special": False}
+    asked = {"content": f" {query}", "parse_special": False, "with_pieces": True}
     tokens = (await instance.call("/tokenize", asked))["tokens"]
     if not query.strip() or len(tokens) >= instance.abilities.context:
         raise refuse("query", f"must have 1 to {instance.abilities.context - 1} tokens.")
     body = {
-        "grammar": "root ::= " + " ".join(f"<[{token}]>" for token in tokens),
-        "n_predict": len(tokens),
+        "grammar": "root ::= " + " ".join(_spelled(tokens)),
+        "n_predict": len(query.encode()) + 1,
         "n_probs": 1,
         "temperature": 0,
         "stop": [],
@@ -46,10 +47,21 @@ async def by_likelihood(instance: Instance, query: str, documents: list[str]) ->
         reply = await generate_whole(
             instance, "/completion", body | {"prompt": _ASKING.format(document)}
         )
-        written = reply.get("completion_probabilities") or [{"logprob": -math.inf}]
-        scores.append(math.exp(statistics.fmean(token["logprob"] for token in written)))
+        # The token that ends the reply has no bytes.
+        logprobs = [t["logprob"] for t in reply["completion_probabilities"] if t["bytes"]]
+        scores.append(math.exp(statistics.fmean(logprobs or [-math.inf])))
         used += reply["tokens_evaluated"] + len(tokens)
     return Scores("query_likelihood", scores, used)
+
+
+def _spelled(tokens: list[Json]) -> Iterator[str]:
+    """A grammar can name a token only if it holds whole characters."""
+    for is_whole, run in itertools.groupby(tokens, lambda token: isinstance(token["piece"], str)):
+        if is_whole:
+            yield from (f"<[{token['id']}]>" for token in run)
+        else:
+            text = b"".join(bytes(token["piece"]) for token in run).decode(errors="ignore")
+            yield '"' + "".join(f"\\U{ord(character):08X}" for character in text) + '"'
 
 
 def ranked(scores: Scores, body: Json, model: str) -> Json | list[Json]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from stoker.errors import StokerError, UnavailableError
+from stoker.errors import QueueFullError, StokerError, UnavailableError
 
 Resources = Mapping[str, int]
 """Amounts by name: bytes of `RAM` or of a GPU, and a count of `models`."""
@@ -141,7 +141,7 @@ class Scheduler:
         if ticket in self._queue and len(self._queue) > max(self._max_queue, 1):
             del self._queue[ticket]
             busy = f"The server is busy: {self._max_queue} requests are waiting. Try again shortly."
-            effects.append(Refuse(ticket, UnavailableError(busy)))
+            effects.append(Refuse(ticket, QueueFullError(busy)))
         return effects
 
     def leave(self, ticket: int, now: float) -> list[Effect]:

@@ -1,15 +1,18 @@
 """What a model can be asked for, known before it is loaded, and Ollama's words when it cannot."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker.api.errors import ApiError
 from stoker.api.ollama.requests import quoted
+from stoker.api.prompting.forms import JinjaForm, choose_form
+from stoker.api.prompting.request import Chat
 from stoker.api.services import Call
+from stoker.describe.models import cached_facts
 from stoker.facts.model import ModelFacts
-from stoker.gguf import model_facts
 from stoker.prompt.template import capabilities, chosen_template
 from stoker.runtime.catalog import OneModel
+from stoker.runtime.instance import Instance
 from stoker.store.names import parse_name
 
 
@@ -23,20 +26,18 @@ class Capabilities:
 async def header_of(call: Call) -> ModelFacts:
     if instance := call.services.runtime.running(call.model):
         return instance.launch.planned.facts
-    return await asyncio.to_thread(model_facts, call.model.weights)
+    return await asyncio.to_thread(cached_facts, call.model.identity, call.model.weights)
 
 
 async def capabilities_of(call: Call) -> Capabilities:
     model, header, forced = call.model, await header_of(call), call.services.settings.go_template
     names = set(capabilities(model.instructions, header, model.projector is not None, forced))
     is_jinja = chosen_template(model.instructions, header.chat_template, forced) is None
-    if is_jinja and "completion" in names and _may_replace_template(call):
-        async with call.lease(slots=0) as instance:
-            found = {
-                "tools": instance.abilities.describes_tools,
-                "thinking": instance.abilities.thinks,
-            }
+    if "completion" in names and _may_replace_template(call):
+        form = choose_form(call, Chat({}), await _instance(call), {})
+        found = {"tools": form.abilities.describes_tools, "thinking": form.abilities.thinks}
         names = (names - found.keys()) | {name for name, has in found.items() if has}
+        is_jinja = isinstance(form, JinjaForm)
     return Capabilities(frozenset(names), is_jinja)
 
 
@@ -55,5 +56,13 @@ def require(call: Call, has: Capabilities, *, action: str, thinks: bool, needs: 
 
 
 def _may_replace_template(call: Call) -> bool:
-    """A flag can give the engine another Jinja template than the one in the file."""
-    return isinstance(call.services.catalog, OneModel) or bool(call.model.settings)
+    """A flag can give the engine another template than the model's own."""
+    flags = call.model.settings.get("EXTRA_ARGS", "")
+    return isinstance(call.services.catalog, OneModel) or "--chat-template" in flags
+
+
+async def _instance(call: Call) -> Instance:
+    if instance := call.services.runtime.running(call.model):
+        return instance
+    async with replace(call, terms=replace(call.terms, keep_alive=None)).lease(0) as instance:
+        return instance

@@ -92,8 +92,7 @@ async def _chat(body: Generation, messages: list[Message], has: Capabilities) ->
     if body.logprobs:
         # Asked for no alternatives, the engine leaves out the chosen token's probability too.
         fields |= {"logprobs": True, "top_logprobs": max(body.top_logprobs, 1)}
-    think = True if body.think is None and "thinking" in has.names else body.think
-    return chat.Chat(fields, think=think, cuts=body.truncate, defaults=OLLAMA_DEFAULTS)
+    return chat.Chat(fields, think=body.think, cuts=body.truncate, defaults=OLLAMA_DEFAULTS)
 
 
 def _add_tools(call: Call, fields: Json, body: ChatRequest, has: Capabilities) -> None:
