@@ -181,6 +181,25 @@ def test_a_batch_keeps_its_order_and_dimensions_are_normalised(server):
         assert together[index] == pytest.approx(expected, abs=5e-3)
 
 
+@pytest.mark.full
+def test_a_generator_embeds_in_batches_up_to_its_context(models_home):
+    with serving(env={"STOKER_HOME": models_home, "STOKER_MAX_MEMORY": "720M"}) as server:
+        reply = embed(server, "word " * 900, model="chat", options={"num_ctx": 768})
+        assert reply.json["prompt_eval_count"] == 767
+        assert reply.headers["X-Stoker-Truncated"] == "134"
+
+
+@pytest.mark.full
+def test_a_reply_passes_the_end_of_the_context_only_with_shift(models_home):
+    options = {"num_predict": 130, "num_ctx": 256, "top_k": 1}
+    counting = ", ".join(map(str, range(1, 40)))
+    body = {"model": "chat", "prompt": counting, "raw": True, "options": options, "stream": False}
+    with serving(env={"STOKER_HOME": models_home}) as server:
+        ended = server.call("/api/generate", body).json
+        assert ended["prompt_eval_count"] + ended["eval_count"] <= 256
+        assert server.call("/api/generate", body | {"shift": True}).json["eval_count"] == 130
+
+
 def test_a_reranker_does_not_embed(server):
     reply = embed(server, "A cat.", model="rerank")
     assert (reply.status, "/api/rerank" in reply.json["error"]) == (400, True)

@@ -11,7 +11,7 @@ from aiohttp import web
 from stoker.api.errors import ApiError
 from stoker.api.ollama.calls import MODEL_REQUIRED, UNNAMED_NOT_FOUND, open_call, with_options
 from stoker.api.ollama.capabilities import header_of
-from stoker.api.ollama.inputs import fitted
+from stoker.api.ollama.inputs import fit
 from stoker.api.ollama.lenient import read_body
 from stoker.api.ollama.requests import EmbeddingsRequest, EmbedRequest, quoted
 from stoker.api.ollama.writers import Stopwatch
@@ -31,10 +31,11 @@ async def embed(request: web.Request) -> web.Response:
     texts = body.texts()
     call = open_call(request, body, UNNAMED_NOT_FOUND, suggests_pull=True)
     call = await _for_embedding(with_options(call, body, unknown))
-    async with fitted(call, texts, cuts=body.truncate) as (instance, inputs):
+    async with call.lease(slots=1 if texts else 0) as instance:
         stopwatch.loaded()
-        if not inputs:
+        if not texts:
             return json_response({"model": call.model.name, "embeddings": []})
+        inputs = await fit(call, instance, texts, cuts=body.truncate)
         vectors, tokens = await embed_inputs(call, instance, inputs)
     if 0 < body.dimensions < len(vectors[0]):
         vectors = [_normalized(vector[: body.dimensions]) for vector in vectors]
@@ -46,9 +47,10 @@ async def embed_one(request: web.Request) -> web.Response:
     body, unknown = await read_body(request, EmbeddingsRequest)
     call = open_call(request, body, MODEL_REQUIRED, suggests_pull=True)
     call = await _for_embedding(with_options(call, body, unknown))
-    async with fitted(call, [body.prompt] if body.prompt else [], cuts=False) as (instance, inputs):
-        if not inputs:
+    async with call.lease(slots=1 if body.prompt else 0) as instance:
+        if not body.prompt:
             return json_response({"embedding": []})
+        inputs = await fit(call, instance, [body.prompt], cuts=False)
         is_raw = instance.launch.planned.facts.kind == "generation" or await asyncio.to_thread(
             _is_left_raw, call.model.identity, call.model.weights[0]
         )

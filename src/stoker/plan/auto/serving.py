@@ -59,7 +59,9 @@ def choose_batches(
     choices: Choices, facts: LaunchFacts, comfort: Comfort
 ) -> tuple[Choices, list[Note]]:
     pools_last = facts.header.hparams.get("pooling_type") == _LAST_TOKEN_POOLING
-    if embeds(choices) and (choices.get("--pooling") or not pools_last):
+    if pooling := choices.value("--pooling"):
+        pools_last = pooling == "last" and facts.header.kind == "generation"
+    if embeds(choices) and not pools_last:
         return _fit_whole_inputs(choices, facts.header)
     # The tokens of a picture may have to fit one micro-batch.
     if comfort.ubatch == COMFORTS[0].ubatch or facts.projector:
