@@ -4,7 +4,7 @@ import pytest
 
 from stoker.facts.launch import Wishes
 from stoker.plan.launch import plan_launch
-from tests.support.planning import DENSE_8B, card, computer, launch_facts, use_of
+from tests.support.planning import DENSE_8B, card, codes, computer, launch_facts, use_of
 
 
 @pytest.fixture
@@ -35,3 +35,4 @@ def test_it_moves_no_weights_off_the_gpu(grow):
 def test_a_chosen_context_stays(grow, wishes):
     launch = grow(computer(64), 10**5, **wishes)
     assert launch.context == launch.growth_limit == 4096
+    assert "context-below-trained" not in codes(launch)

@@ -41,7 +41,7 @@ def plan_launch(wishes: Wishes, facts: LaunchFacts, *, shrink: bool = False) -> 
             choices, trial.placement, trial.estimate.layers, facts.machine.cards
         )
     largest = context.largest_context(trials)
-    found = (*trial.plan.notes, *notes.explain(trials, trial, largest), *warnings)
+    found = (*trial.plan.notes, *notes.explain(trials, trial, largest, wishes), *warnings)
     return LaunchPlan(
         Plan(choices.options, trial.plan.env, found),
         facts.engine,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from stoker.facts.launch import Wishes
 from stoker.facts.memory import RAM
 from stoker.facts.reports import Note
 from stoker.facts.units import format_bytes
@@ -10,7 +11,7 @@ from stoker.plan.auto.trials import Trial, Trials
 from stoker.plan.memory.architectures import KNOWN
 
 
-def explain(trials: Trials, trial: Trial, largest: int) -> Iterator[Note]:
+def explain(trials: Trials, trial: Trial, largest: int, wishes: Wishes) -> Iterator[Note]:
     model = trials.facts.header
     if model.architecture not in KNOWN:
         text = (
@@ -19,7 +20,8 @@ def explain(trials: Trials, trial: Trial, largest: int) -> Iterator[Note]:
         )
         yield Note("unknown-architecture", text, "warning")
     tokens = trial.context.cells
-    if trial.choices.is_open("--ctx-size") and tokens < model.context_length:
+    is_automatic = trial.choices.is_open("--ctx-size") and not wishes.context
+    if is_automatic and tokens < model.context_length:
         more = _more_context(trials, trial, largest)
         text = f"A request may use {tokens} of the model's {model.context_length} tokens. {more}."
         yield Note("context-below-trained", text)
