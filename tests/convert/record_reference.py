@@ -40,7 +40,7 @@ def record_generated(source, quantize, folder):
     run_converter(source, folder, half, "f16")
     run_converter(source, folder, full, "f32")
     tensors = {"F16": tensor_summary(half)}
-    for name in ("Q8_0", "Q4_0", "Q4_K_M"):
+    for name in ("Q8_0", "Q4_0", "Q4_K_M", "Q4_K_S"):
         subprocess.run([quantize, full, folder / f"{name}.gguf", name], check=True)
         tensors[name] = tensor_summary(folder / f"{name}.gguf")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

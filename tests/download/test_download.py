@@ -132,6 +132,13 @@ def test_a_bad_token_is_not_quoted(get):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.parametrize("start", ["http://", "ftp://", ""])
+def test_a_login_in_an_address_is_not_quoted(start):
+    with pytest.raises(StokerError, match=rf"{start}127\.0\.0\.1:0/a") as caught:
+        fetch(f"{start}me:secret@127.0.0.1:0/a", limit=1)
+    assert "secret" not in str(caught.value)
+
+
 def test_goes_through_the_proxy(host, get, monkeypatch):
     with serving(FileHost({"file": DATA})) as proxy:
         monkeypatch.setenv("http_proxy", proxy.url)

@@ -6,9 +6,12 @@ import pytest
 from click.testing import CliRunner
 
 from stoker.cli import main
+from stoker.gguf import model_facts
 from stoker.settings import load_settings
 from stoker.store import Store
+from tests.support.checkpoints import write_case
 from tests.support.ggufs import model, projector, shards, write_files
+from tests.support.models import safetensors_folder
 
 MODELFILE = '''FROM ./m.gguf
 TEMPLATE """{{ .System }}
@@ -136,3 +139,32 @@ def test_without_a_modelfile_the_folder_is_the_model(run, tmp_path):
     assert "Cannot read absent" in run("create", "x", "-f", "absent", status=2).stderr
     (tmp_path / "m.gguf").unlink()
     assert "no Modelfile" in run("create", "x", status=2).stderr
+
+
+def test_a_model_outlives_the_overwriting_of_its_file(run, tmp_path):
+    create(run, "FROM m.gguf", "first")
+    (tmp_path / "m.gguf").write_bytes(model(2))
+    create(run, "FROM m.gguf", "second")
+    contents = [stored(name).weights[0].read_bytes() for name in ("first", "second")]
+    assert contents == [model(), model(2)]
+
+
+def test_a_base_may_be_named_like_a_file(run):
+    create(run, "FROM m.gguf", "base.gguf")
+    create(run, "FROM base.gguf", "child")
+    assert stored("child").parent == "base.gguf:latest"
+
+
+def test_the_model_and_its_draft_are_quantised_apart(run, tmp_path):
+    write_case(tmp_path / "source", "llama3")
+    run("create", "full", "--experimental", "-f", "-", input="FROM source")
+    text = f"FROM full\nDRAFT {stored('full').weights[0]}"
+    run("create", "m", "-f", "-", "-q", "q8_0", "--draft-quantize", "q4_K_S", input=text)
+    files = (*stored("m").weights, stored("m").draft)
+    assert [model_facts([file]).quantization for file in files] == ["Q8_0", "Q4_K_S"]
+
+
+def test_a_sentence_transformers_folder_keeps_its_pooling(run, models):
+    create(run, f"FROM {safetensors_folder('embed')}")
+    made, imported = (model_facts(found.weights) for found in (stored("m"), models["embed"]))
+    assert (made.kind, made.hparams) == ("embedding", imported.hparams)

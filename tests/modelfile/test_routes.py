@@ -53,7 +53,7 @@ def names(client):
     return [entry.model for entry in client.list().models]
 
 
-def test_create_show_copy_and_delete(client, base):
+def test_create_show_copy_and_delete(server, client, base):
     steps = client.create(
         "Me/Made",
         from_=base,
@@ -65,8 +65,8 @@ def test_create_show_copy_and_delete(client, base):
         stream=True,
     )
     statuses = [step.status for step in steps]
-    assert statuses[0] == "warning: top_p is 40, outside its range of 0 to 1."
-    assert statuses[-2:] == ["writing manifest", "success"]
+    warning = "warning: top_p is 40, outside its range of 0 to 1."
+    assert (statuses[-1], warning in statuses, warning[9:] in server.log) == ("success", True, True)
     shown = client.show("me/made")
     assert (shown.template, shown.license) == (TOOLS_TEMPLATE, "A\nB")
     assert shown.parameters.split() == ["stop", '"\\n"', "top_p", "40"]
@@ -117,6 +117,9 @@ REFUSALS = [
     ("create", {"model": "x", "from": "base", "template": "{{"}, 400, "template error"),
     ("create", {"model": "x", "from": "base", "parameters": {"seed": "1"}}, 400, 'option "seed"'),
     ("create", {"model": "x", "files": {"../m.gguf": ZEROS}}, 400, "file path must be relative"),
+    ("create", {"model": "x", "from": "base", "adapters": {"a/..": ZEROS}}, 400, "file path must"),
+    ("create", {"model": "x", "from": "base", "draft_quantize": "q8_0"}, 400, "--draft-quantize"),
+    ("create", {"model": "x", "from": "base", "quantize": "q9", "info": {}}, 400, "stoker cannot"),
     ("create", {"model": "x", "files": {"m.gguf": ZEROS}}, 400, "m.gguf (sha256:0"),
 ]
 
@@ -208,3 +211,18 @@ def test_a_server_for_one_model_describes_it_and_changes_nothing(models):
         assert server.call("/api/show", {"model": "any"}).json["capabilities"] == ["embedding"]
         refusal = server.call("/api/copy", {"source": "only", "destination": "other"})
         assert (refusal.status, "without -m" in refusal.json["error"]) == (403, True)
+
+
+def test_a_store_that_cannot_be_written_gives_an_error_without_its_path(home):
+    write_files(home, {"models/locks": b"a file in the way"})
+    with serving() as server:
+        for route, body, method in (
+            ("copy", {"source": "a", "destination": "b"}, "POST"),
+            ("delete", {"model": "a"}, "DELETE"),
+            (f"blobs/{ZEROS}", b"x", "POST"),
+            ("create", {"model": "a", "files": {"m.gguf": ZEROS}}, "POST"),
+        ):
+            reply = server.call(f"/api/{route}", body, method=method)
+            assert (reply.status, "cannot use its files" in reply.text) == (500, True)
+            assert str(home) not in reply.text
+        assert str(home / "models/locks") in server.log

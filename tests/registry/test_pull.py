@@ -35,7 +35,7 @@ def test_pulls_every_layer_with_ollamas_statuses_and_id(registry, home):
     assert reports.statuses == [
         "pulling manifest",
         *(f"pulling {sha256(data)[:12]}" for data in blobs),
-        *("verifying sha256 digest", "writing manifest", "success"),
+        *("verifying sha256 digest", "writing manifest"),
     ]
     ends = {p.digest: (p.completed, p.total) for p in reports if p.digest}
     assert ends == {digest(data): (len(data), len(data)) for data in blobs}
@@ -67,7 +67,7 @@ def test_an_update_fetches_only_what_changed(registry):
     assert pull(name, reports).instructions.system == "Be long."
 
     assert [x.path[-71:] for x in registry.seen("GET", "/blobs/")] == [digest(b"Be long.")]
-    assert [p.task for p in reports[-2:]] == ["removing unused layers", "success"]
+    assert reports[-1].task == "removing unused layers"
 
 
 def test_what_ollama_has_is_neither_downloaded_nor_touched(registry, tmp_path, monkeypatch):

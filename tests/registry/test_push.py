@@ -34,7 +34,7 @@ def test_pushes_with_ollamas_statuses_and_only_once(registry):
     assert reports.statuses == [
         "retrieving manifest",
         *(f"pushing {blob.digest[7:19]}" for blob in blobs),
-        *("pushing manifest", "success"),
+        "pushing manifest",
     ]
     assert {p.digest: p.completed for p in reports if p.digest} == {b.digest: b.size for b in blobs}
     assert sha256(registry.manifest("me/model", "v1")) == pushed.manifest_digest

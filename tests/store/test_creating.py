@@ -36,7 +36,7 @@ def create(name="m", on_progress=ignore_progress, **fields):
 def upload(store):
     def upload(files):
         for data in files.values():
-            with store.upload(sha256(data)) as blob:
+            with store.upload(f"sha256:{sha256(data)}") as blob:
                 blob.write(data)
                 blob.finish()
         return {name: f"sha256:{sha256(data)}" for name, data in files.items()}
@@ -116,6 +116,7 @@ REFUSALS = {
     "an adapter for 'gemma'": {"base": "m", "adapters": {"a": ADAPTER.replace(b"llama", b"gemma")}},
     "as GGUF only": {"base": "m", "adapters": {"adapter_model.safetensors": b"{}"}},
     "Missing shard: d": {"base": "m", "draft_files": {"d": FIRST_SHARD}},
+    "requires a DRAFT model": {"base": "m", "draft_quantization": "q8_0"},
     "line 2": {"base": "m", "instructions": Instructions(template="\n{{ if .System }")},
     "cannot quantise to 'q9'": {"base": "m", "quantization": "q9"},
     "not a valid model name": {"base": "/etc/passwd"},
@@ -153,7 +154,7 @@ def test_an_uploaded_index_cannot_name_other_files(upload_folder, tmp_path):
         create(files=upload_folder(folder))
 
 
-@pytest.mark.parametrize("quantization", ["q4_K_M", "q8_0"])
+@pytest.mark.parametrize("quantization", ["q4_K", "q4_K_S", "q8_0"])
 def test_a_gguf_is_quantised_as_its_safetensors_are(upload_folder, tmp_path, quantization):
     files = upload_folder(write_case(tmp_path / "source", "llama3"))
     assert model_facts(create("full", files=files).weights).quantization == "F16"

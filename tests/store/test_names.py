@@ -13,6 +13,7 @@ from stoker.store.names import file_tag, parse_name
         ("Llama3.2", "Llama3.2:latest"),
         ("library/phi:3b", "phi:3b"),
         ("https://registry.ollama.ai/library/phi", "phi:latest"),
+        ("https://Ollama.com/me/phi", "me/phi:latest"),
         ("me/_model:v1.0-q4", "me/_model:v1.0-q4"),
         ("host.example:5000/me/model", "host.example:5000/me/model:latest"),
         ("hf.co/Org/Repo:Q4_K_M", "hf.co/Org/Repo:Q4_K_M"),

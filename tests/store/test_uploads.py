@@ -13,7 +13,7 @@ DIGEST = f"sha256:{sha256(DATA)}"
 
 
 def send(store, data, digest=None):
-    with store.upload(digest or sha256(data), len(data)) as upload:
+    with store.upload(digest or f"sha256:{sha256(data)}", len(data)) as upload:
         upload.write(data[:3])
         upload.write(data[3:])
         upload.finish()

@@ -1,15 +1,14 @@
 """From a Modelfile on disk to what `create` needs."""
 
 import os
-import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from stoker.app.modelfile_settings import read_settings
+from stoker.client.names import is_stored
 from stoker.errors import InputError
-from stoker.facts.reports import Note, OnProgress
+from stoker.facts.reports import Note
 from stoker.facts.units import MIB, format_bytes
 from stoker.files import decode_text, read_text
 from stoker.gguf import find_shards
@@ -17,28 +16,24 @@ from stoker.prompt.modelfile import Statement, parse_modelfile
 from stoker.pull.conversion import has_safetensors
 from stoker.pull.creating import Creation
 from stoker.pull.importing import open_folder
+from stoker.pull.references import looks_like_path
 from stoker.settings import Settings
+from stoker.store import Store
 from stoker.store.in_place import list_files
-from stoker.store.names import is_hub_address, parse_name
-
-if TYPE_CHECKING:
-    from stoker.client.management import RemoteModels
+from stoker.store.names import parse_name
 
 _MAX_BYTES = 4 * MIB
 _DEFAULT_NAMES = ("Modelfile", "modelfile", "Modelfile.txt")
-_LOOKS_LIKE_PATH = re.compile(r"^([./~\\]|\w:[/\\])|\.(gguf|safetensors|bin)$", re.IGNORECASE)
 
 
-def read_creation(
-    path: Path | None, quantization: str | None, settings: Settings
-) -> tuple[Creation, list[Note]]:
+def read_creation(path: Path | None, settings: Settings) -> tuple[Creation, list[Note]]:
     text, source, folder = _read(path)
     modelfile = parse_modelfile(text, source)
     base = None
     files: dict[str, dict[str, Path]] = {"FROM": {}, "ADAPTER": {}, "DRAFT": {}}
     for statement in modelfile.files:
         try:
-            if found := _files(statement, folder):
+            if found := _files(statement, folder, Store(settings.paths)):
                 _add(files[statement.keyword], found)
             else:
                 parse_name(statement.value)
@@ -52,44 +47,9 @@ def read_creation(
         adapters=files["ADAPTER"],
         draft_files=files["DRAFT"],
         instructions=modelfile.instructions,
-        quantization=quantization,
         settings=keys,
     )
     return creation, [*modelfile.notes, *notes]
-
-
-def create_remotely(
-    server: "RemoteModels", name: str, creation: Creation, on_progress: OnProgress
-) -> None:
-    if creation.settings:
-        raise InputError(
-            "Engine flags and preset keys cannot be sent to a server. Run `stoker create` on its "
-            "machine, or leave them out."
-        )
-
-    def uploaded(files: Mapping[str, Path | str]) -> dict[str, str]:
-        return {file: server.upload(Path(path), on_progress) for file, path in files.items()}
-
-    given = creation.instructions
-    fields = {
-        "model": name,
-        "from": creation.base,
-        "files": uploaded(creation.files),
-        "adapters": uploaded(creation.adapters),
-        "draft_files": uploaded(creation.draft_files),
-        "quantize": creation.quantization,
-        "template": given.template,
-        "system": given.system,
-        "parameters": given.parameters,
-        "messages": given.messages,
-        "license": given.licenses,
-        "renderer": given.renderer,
-        "parser": given.parser,
-        "requires": given.requires,
-    }
-    server.follow(
-        "/api/create", {key: value for key, value in fields.items() if value}, on_progress
-    )
 
 
 def _read(path: Path | None) -> tuple[str, str, Path]:
@@ -109,13 +69,13 @@ def _read(path: Path | None) -> tuple[str, str, Path]:
     return read_text(path, _MAX_BYTES), str(path), path.absolute().parent
 
 
-def _files(statement: Statement, folder: Path) -> dict[str, Path]:
+def _files(statement: Statement, folder: Path, store: Store) -> dict[str, Path]:
     """By their names within the model. Empty where FROM names a model."""
     written = os.path.expanduser(statement.value)  # noqa: PTH111 - it leaves an unknown ~user be
     spellings = (folder / written, folder / written.replace("\\", "/"))
     path = next(filter(os.path.exists, spellings), None)
     may_be_name = statement.keyword == "FROM" and (
-        is_hub_address(written) or not _LOOKS_LIKE_PATH.search(written)
+        not looks_like_path(written) or is_stored(written, store)
     )
     if may_be_name and (path is None or (path.is_dir() and not _holds_model(path))):
         return {}

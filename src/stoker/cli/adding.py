@@ -1,5 +1,6 @@
 """The commands that make, fetch and send models. None of them needs a running server."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -9,10 +10,7 @@ from stoker.cli.address import address_options
 from stoker.cli.progress import progress_display
 from stoker.cli.remote import locate
 from stoker.errors import InputError
-from stoker.facts.reports import Progress
 
-_SUCCESS = Progress("success")
-"""Shown once, whether or not the transfer has reported it too."""
 _PATH = click.Path(path_type=Path, readable=False)
 _insecure_option = click.option("--insecure", is_flag=True, help="Reach the registry by HTTP.")
 
@@ -21,25 +19,36 @@ _insecure_option = click.option("--insecure", is_flag=True, help="Reach the regi
 @click.argument("model")
 @click.option("-f", "--file", type=_PATH, help="The Modelfile, or - for standard input.")
 @click.option("-q", "--quantize", metavar="TYPE", help="The type to quantise to, such as Q4_K_M.")
+@click.option("--draft-quantize", metavar="TYPE", help="The same for the DRAFT model.")
+# Ollama needs it for some safetensors, which stoker converts with or without it.
+@click.option("--experimental", is_flag=True, hidden=True, expose_value=False)
 @address_options
 def create(
-    model: str, file: Path | None, quantize: str | None, host: str | None, port: int | None
+    model: str,
+    file: Path | None,
+    quantize: str | None,
+    draft_quantize: str | None,
+    host: str | None,
+    port: int | None,
 ) -> None:
     """Create a model from a Modelfile.
 
     Without -f it is ./Modelfile, and without that the model is the files in this folder.
     """
-    from stoker.app.modelfiles import create_remotely, read_creation
+    from stoker.app.modelfiles import read_creation
     from stoker.pull.creating import create_model
     from stoker.store.names import parse_name
 
     parse_name(model)
     settings, remote = locate(host, port)
-    creation, notes = read_creation(file, quantize, settings)
+    creation, notes = read_creation(file, settings)
+    creation = replace(creation, quantization=quantize, draft_quantization=draft_quantize)
     for note in notes:
         terminal.show_note(note)
     with progress_display() as on_progress:
         if remote:
+            from stoker.app.remote_creation import create_remotely
+
             create_remotely(remote, model, creation, on_progress)
         else:
             create_model(model, creation, settings, on_progress)
@@ -72,7 +81,7 @@ def pull(
             pulled = None
         else:
             pulled = pull_model(model, settings, on_progress, revision=revision, insecure=insecure)
-        on_progress(_SUCCESS)
+    terminal.show_status("success")
     if pulled:
         show_added("Pulled", pulled)
 
@@ -91,7 +100,7 @@ def push(model: str, insecure: bool, host: str | None, port: int | None) -> None
             remote.follow("/api/push", {"model": model, "insecure": insecure}, on_progress)
         else:
             push_model(model, settings, on_progress, insecure=insecure)
-        on_progress(_SUCCESS)
+    terminal.show_status("success")
     terminal.show(f"\nYou can find your model at:\n\n\t{model}")
 
 
@@ -102,8 +111,8 @@ def push(model: str, insecure: bool, host: str | None, port: int | None) -> None
     "-q",
     "--quantize",
     metavar="TYPE",
-    help="The type to convert safetensors to (F16, Q8_0, Q4_0, Q4_K_M), or the GGUF to pick "
-    "from a folder of several.",
+    help="The type to convert safetensors to, such as Q4_K_M, or the GGUF to pick from a folder "
+    "of several.",
 )
 @click.option("--mmproj", type=_PATH, help="The projector of a vision model.")
 def import_(path: Path, name: str, quantize: str | None, mmproj: Path | None) -> None:

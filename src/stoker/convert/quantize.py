@@ -15,8 +15,15 @@ from stoker.convert.safetensors import Floats
 from stoker.convert.tensors import Blueprint, Tensor
 from stoker.errors import InputError, StokerError
 
-_MAIN_TYPES = {"F16": Type.F16, "Q8_0": Type.Q8_0, "Q4_0": Type.Q4_0, "Q4_K_M": Type.Q4_K}
+_MAIN_TYPES = {
+    "F16": Type.F16,
+    "Q8_0": Type.Q8_0,
+    "Q4_0": Type.Q4_0,
+    "Q4_K_M": Type.Q4_K,
+    "Q4_K_S": Type.Q4_K,
+}
 QUANTIZATIONS = tuple(_MAIN_TYPES)
+_ALIASES = {"Q4_K": "Q4_K_M"}
 
 # For rows that are not a multiple of the K types' 256 values.
 _SMALL_BLOCK_TYPES = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
@@ -25,12 +32,13 @@ _F16_MAX = float(np.finfo(np.float16).max)
 
 
 def parse_quantization(name: str) -> str:
-    if name.upper() not in QUANTIZATIONS:
+    meant = _ALIASES.get(name.upper(), name.upper())
+    if meant not in QUANTIZATIONS:
         raise InputError(
             f"stoker cannot quantise to {name[:40]!r}. Choose one of {', '.join(QUANTIZATIONS)}, "
             "or pull a GGUF that has it."
         )
-    return name.upper()
+    return meant
 
 
 def default_quantization(model: Blueprint) -> str:
@@ -56,8 +64,8 @@ def tensor_types(model: Blueprint, quantization: str) -> list[Type]:
             types.append(Type.F32)
         elif tensor.name == head and quantization.startswith("Q4"):
             types.append(_fitting(Type.Q6_K, tensor))
-        elif quantization == "Q4_K_M":
-            types.append(_fitting(_medium_mix(model, tensor), tensor))
+        elif quantization.startswith("Q4_K"):
+            types.append(_fitting(_mix(model, tensor, quantization), tensor))
         else:
             types.append(_fitting(_MAIN_TYPES[quantization], tensor))
     if _ggml_quantizer() is None:
@@ -65,14 +73,17 @@ def tensor_types(model: Blueprint, quantization: str) -> list[Type]:
     return types
 
 
-def _medium_mix(model: Blueprint, tensor: Tensor) -> Type:
-    """More bits for values and down projections in the outer eighths and every third layer."""
+def _mix(model: Blueprint, tensor: Tensor, quantization: str) -> Type:
+    """More bits for the values and down projections of some layers."""
     parts = tensor.name.split(".")
     if parts[-2] not in ("attn_v", "ffn_down"):
         return Type.Q4_K
     layer, count = int(parts[1]), model.metadata[f"{model.architecture}.block_count"]
     assert isinstance(count, int)
-    if layer < count // 8 or layer >= 7 * count // 8 or (layer - count // 8) % 3 == 2:
+    if quantization == "Q4_K_S":
+        if layer < (4 if parts[-2] == "attn_v" else count // 8):
+            return Type.Q5_K
+    elif layer < count // 8 or layer >= 7 * count // 8 or (layer - count // 8) % 3 == 2:
         return Type.Q6_K
     # In the 80-layer (70B) models many heads share each value matrix, so a bit more costs little.
     shared = tensor.shape[0] < tensor.shape[1] or model.architecture == "qwen2"
@@ -90,10 +101,10 @@ def _fitting(wanted: Type, tensor: Tensor) -> Type:
 
 def _without_k_types(types: list[Type], quantization: str) -> list[Type]:
     """numpy encodes the other types. Q4_0 needs a K type only for its output matrix."""
-    if quantization == "Q4_K_M" and any(kind in _SMALL_BLOCK_TYPES for kind in types):
+    if quantization.startswith("Q4_K") and any(kind in _SMALL_BLOCK_TYPES for kind in types):
         raise StokerError(
-            "Q4_K_M needs ggml's quantiser, which the xllamacpp wheel for this platform does not "
-            "export. Choose Q4_0, Q8_0 or F16, or pull a GGUF."
+            f"{quantization} needs ggml's quantiser, which the xllamacpp wheel for this platform "
+            "does not export. Choose Q4_0, Q8_0 or F16, or pull a GGUF."
         )
     return [_SMALL_BLOCK_TYPES.get(kind, kind) for kind in types]
 

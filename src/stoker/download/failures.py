@@ -1,6 +1,7 @@
 """How a request can fail, and which failures earn another try."""
 
 import http.client
+import re
 import time
 from collections.abc import Callable
 from email.message import Message
@@ -82,5 +83,5 @@ def with_retries(
 
 
 def public(url: str) -> str:
-    """Without the query, which can hold a signature."""
-    return url.partition("?")[0]
+    """Without a login, and without the query, which can hold a signature."""
+    return re.sub(r"^((?:\w+://)?)[^/]*@", r"\1", url).partition("?")[0]

@@ -3,6 +3,7 @@
 import errno
 import http.client
 import ipaddress
+import re
 import socket
 import ssl
 import urllib.error
@@ -66,7 +67,9 @@ def request(
 ) -> Response:
     """Only GET and HEAD follow redirects, and credentials stay with the host that was asked."""
     if not url.lower().startswith(("http://", "https://")):
-        raise StokerError(f"{url} is not an http or https address. Check the address.")
+        raise StokerError(f"{public(url)} is not an http or https address. Check the address.")
+    if "@" in re.split(r"[/?#]", url)[2]:
+        raise StokerError(f"The address {public(url)} was given with a login. Leave that out.")
     asked, headers = url, {"User-Agent": f"stoker/{__version__}", **headers}
     with _network_errors(asked):
         for _ in range(_MAX_REDIRECTS + 1):

@@ -1,4 +1,4 @@
-"""Getting models into the store: from registries and Hugging Face, from files, and by conversion."""
+"""Getting models into the store: from registries, Hugging Face, files and conversion."""
 
 from stoker.pull.importing import import_model
 from stoker.pull.pulling import pull_model, push_model

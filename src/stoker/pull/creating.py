@@ -8,7 +8,7 @@ from stoker.errors import InputError, NotFoundError
 from stoker.facts.instructions import Instructions
 from stoker.facts.model import Model, ModelFacts
 from stoker.facts.reports import OnProgress, Progress
-from stoker.pull.ingredients import Files, Ingredients
+from stoker.pull.ingredients import Files, Ingredients, check_files
 from stoker.pull.pulling import pull_model
 from stoker.settings import Settings
 from stoker.store import Store
@@ -31,6 +31,7 @@ class Creation:
     draft_files: Files = field(default_factory=dict)
     instructions: Instructions = field(default_factory=Instructions)
     quantization: str | None = None
+    draft_quantization: str | None = None
     settings: Mapping[str, str] = field(default_factory=dict)
     """Preset keys, which only the local user may give."""
 
@@ -46,11 +47,12 @@ def create_model(
         ingredients = Ingredients(store, workspace, on_progress)
         files = store.take(workspace, base.name)[1] if base else []
         files = _overlay(files, ingredients.model(creation.files, creation.quantization))
-        if creation.quantization:
-            files = _overlay(files, ingredients.quantized(files, creation.quantization))
+        files = _overlay(files, ingredients.quantized(files, creation.quantization))
         facts = ingredients.facts(files)
         files = _overlay(files, ingredients.adapters(creation.adapters, facts))
-        files = _overlay(files, ingredients.draft(creation.draft_files))
+        files = _overlay(
+            files, ingredients.draft(creation.draft_files, creation.draft_quantization)
+        )
         inherited = base.instructions if base else Instructions()
         files = _overlay(files, _texts(workspace, facts, inherited, creation.instructions))
         files.sort(key=lambda file: (file.layer.kind not in GGUF_KINDS, file.layer.kind == CONFIG))
@@ -71,12 +73,16 @@ def _check(creation: Creation) -> None:
 
     if not creation.base and not creation.files:
         raise InputError("neither 'from' or 'files' was specified")
+    if creation.draft_quantization and not creation.draft_files:
+        raise InputError("--draft-quantize requires a DRAFT model")
+    for files in (creation.files, creation.adapters, creation.draft_files):
+        check_files(files)
     if creation.instructions.template:
         Template(creation.instructions.template)
-    if creation.quantization:
+    for quantization in filter(None, (creation.quantization, creation.draft_quantization)):
         from stoker.convert.quantize import parse_quantization
 
-        parse_quantization(creation.quantization)
+        parse_quantization(quantization)
 
 
 def _base(store: Store, name: str, settings: Settings, on_progress: OnProgress) -> Model:

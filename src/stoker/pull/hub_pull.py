@@ -26,7 +26,7 @@ from stoker.store.variants import Variant, choose_variant, find_variants
 _CONFIG = "config.json"
 _SMALLEST_WITH_PROGRESS = MIB
 # A little over each type's own width: embeddings and odd-sized rows are stored wider.
-_BITS_PER_WEIGHT = {"F16": 16.1, "Q8_0": 8.6, "Q4_K_M": 5.5, "Q4_0": 5.0}
+_BITS_PER_WEIGHT = {"F16": 16.1, "Q8_0": 8.6, "Q4_K_M": 5.5, "Q4_K_S": 5.3, "Q4_0": 5.0}
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class HubPull:
                 found or self._stage(workspace, folder, kind, file)
                 for (kind, file), found in zip(parts, stored, strict=True)
             ]
-            paths = [file.file or self.store.blobs.path(file.layer) for file in files]
+            paths = list(map(self.store.blobs.location, files))
             check_model(paths[: len(variant.weights)], paths[-1] if variant.projector else None)
             return self.store.commit(self.name, files, Source(self._location, self.listing.commit))
 

@@ -82,6 +82,6 @@ def convert_folder(
 def _check_same_quantization(model: Model, quantization: str | None) -> None:
     if quantization and quantization.upper() != (actual := model_facts(model.weights).quantization):
         raise InputError(
-            f"{model.weights[0]} is already a GGUF ({actual}), and stoker quantises only "
-            "safetensors. Leave out --quantize, or import the model's safetensors folder."
+            f"{model.weights[0]} is already a GGUF ({actual}), which `import` takes as it is. "
+            "Leave out --quantize, or quantise it with `stoker create -q` and a Modelfile."
         )

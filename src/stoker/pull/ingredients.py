@@ -29,6 +29,16 @@ _RELATIVE_NAME = re.compile(
 )
 
 
+def check_files(files: Files) -> None:
+    if len(files) > _MAX_FILES:
+        raise InputError(f"A model has at most {_MAX_FILES} files. Give those of one model.")
+    for name, file in files.items():
+        if isinstance(file, str):
+            if not _RELATIVE_NAME.fullmatch(name):
+                raise InputError("file path must be relative")
+            parse_digest(file)
+
+
 @dataclass(frozen=True)
 class _Gguf:
     name: str
@@ -81,52 +91,53 @@ class Ingredients:
                 )
         return [self._stage(ADAPTER, gguf.path) for gguf in ggufs]
 
-    def draft(self, files: Files) -> list[Staged]:
+    def draft(self, files: Files, quantization: str | None) -> list[Staged]:
         if len(files) > 1 or any(name.endswith(".safetensors") for name in files):
             raise InputError("A draft model is one GGUF file. Give DRAFT the path of that file.")
         with self._in_callers_words():
-            paths = self._paths(files).values()
-            for path in paths:
+            for path in self._paths(files).values():
                 model_facts([path])
-            return [self._stage(DRAFT, path) for path in paths]
+                return self._quantized(DRAFT, [path], quantization) or [self._stage(DRAFT, path)]
+        return []
 
     def facts(self, files: Sequence[Staged]) -> ModelFacts:
-        if not (weights := self._weights(files)):
-            raise InputError(
-                "The files hold a projector or an adapter, and no model. Add the language model."
-            )
-        return model_facts(weights)
+        return model_facts(self._weights(files))
 
-    def quantized(self, files: Sequence[Staged], quantization: str) -> list[Staged]:
-        """New weights, unless they have that quantisation already."""
+    def quantized(self, files: Sequence[Staged], quantization: str | None) -> list[Staged]:
+        return self._quantized(WEIGHTS, self._weights(files), quantization)
+
+    def _quantized(self, kind: str, shards: list[Path], quantization: str | None) -> list[Staged]:
+        """Nothing, if none is asked for or the file has it already."""
+        if not quantization:
+            return []
+        from stoker.convert.quantize import parse_quantization
         from stoker.convert.requantize import quantize_gguf
 
-        current, wanted = self.facts(files).quantization, quantization.upper()
-        if current == wanted:
+        if (wanted := parse_quantization(quantization)) == model_facts(shards).quantization:
             return []
-        output = self.workspace / f"model-{wanted}.gguf"
-        quantize_gguf(self._weights(files), output, wanted, self.on_progress)
-        return [stage_own(WEIGHTS, output, self.on_progress)]
+        output = self.workspace / f"{kind}-{wanted}.gguf"
+        quantize_gguf(shards, output, wanted, self.on_progress)
+        return [stage_own(kind, output, self.on_progress)]
 
     def _weights(self, files: Sequence[Staged]) -> list[Path]:
-        return [self.store.blobs.location(file) for file in files if file.layer.kind == WEIGHTS]
+        if weights := self.store.blobs.weights_of(files):
+            return weights
+        raise InputError(
+            "The files hold a projector or an adapter, and no model. Add the language model."
+        )
 
     def _paths(self, files: Files) -> dict[str, Path]:
-        if len(files) > _MAX_FILES:
-            raise InputError(f"A model has at most {_MAX_FILES} files. Give those of one model.")
         return {
             name: file.absolute() if isinstance(file, Path) else self._uploaded(name, file)
             for name, file in sorted(files.items())
         }
 
     def _uploaded(self, name: str, digest: str) -> Path:
-        if not _RELATIVE_NAME.fullmatch(name):
-            raise InputError(f"file path must be relative: {name[:80]!r}")
-        sha256 = parse_digest(digest)
-        if not self.store.has_blob(sha256) or not (paths := self.store.blob_paths(sha256)):
+        paths = self.store.has_blob(digest) and self.store.blob_paths(parse_digest(digest))
+        if not paths:
             raise InputError(
-                f"{name} (sha256:{sha256}) has not been uploaded, or not in the last hour. Send "
-                "it to /api/blobs first."
+                f"{name} ({digest}) has not been uploaded, or not in the last hour. Send it to "
+                "/api/blobs first."
             )
         self._names[paths[0]] = name
         return paths[0]
@@ -151,7 +162,8 @@ class Ingredients:
         return shards
 
     def _stage(self, kind: str, path: Path) -> Staged:
-        return stage_foreign(self.store, self.workspace, kind, path, self.on_progress)
+        """No hard link: the next training run often overwrites the file of the last."""
+        return stage_foreign(self.store, self.workspace, kind, path, self.on_progress, links=False)
 
     def _convert(self, paths: Mapping[str, Path], quantization: str | None) -> list[Staged]:
         """The converter reads a folder, which here holds links to the given files and no more."""

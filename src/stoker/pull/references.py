@@ -1,10 +1,11 @@
 """What the local user means by a model: a name, a repository or a path."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
-from stoker.errors import InputError, NotFoundError
+from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.facts.model import Model
 from stoker.facts.reports import OnProgress
 from stoker.pull.conversion import has_safetensors
@@ -17,7 +18,7 @@ from stoker.store.names import DEFAULT_HOST, Name, file_tag, is_hub_address, par
 from stoker.store.store import DamagedModelError
 
 _CONVERTED_NAMESPACE = "converted"
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
+_PATH_SIGNS = re.compile(r"^([./~\\]|\w:[/\\])|\.(gguf|safetensors|bin)$", re.IGNORECASE)
 
 
 def obtain(
@@ -29,7 +30,7 @@ def obtain(
     token: str | None = None,
     offline: bool = False,
 ) -> Model:
-    """Pulls from Hugging Face, or converts, only what is not there yet.
+    """Pulls, or converts, only what is not there yet.
 
     `file` names one file of a repository.
     """
@@ -45,7 +46,15 @@ def obtain(
         return pull_model(str(name), settings, on_progress, token=token)
     if file:
         raise InputError(f"{file} can be chosen only from a repository. Give hf.co/ORG/REPO too.")
-    found = _name_or_path(store, reference)
+    try:
+        found = _name_or_path(store, reference)
+    except NotFoundError as missing:
+        if offline or not is_pullable(reference):
+            raise
+        try:
+            return pull_model(reference, settings, on_progress)
+        except StokerError as error:  # The name may be a stored one, mistyped.
+            raise NotFoundError(f"{missing} It could not be pulled: {error}") from error
     if isinstance(found, Model):
         return found
     if found.is_dir() and has_safetensors(list_files(found)):
@@ -85,20 +94,18 @@ def is_pullable(reference: str) -> bool:
     return is_host and not (slash and os.path.lexists(first))
 
 
+def looks_like_path(reference: str) -> bool:
+    return bool(_PATH_SIGNS.search(reference)) and not is_hub_address(reference)
+
+
 def _name_or_path(store: Store, reference: str) -> Model | Path:
     """A stored name outranks a file of that name in the working folder; `./` means the file."""
     try:
         return store.find(reference)
     except NotFoundError:
         path = Path(os.path.expanduser(reference))  # noqa: PTH111 - it leaves an unknown ~user be
-        looks_like_path = (
-            path.is_absolute() or reference.startswith(".") or path.suffix.lower() in _FILE_SUFFIXES
-        )
-        if (
-            reference
-            and not is_hub_address(reference)
-            and (looks_like_path or os.path.lexists(path))
-        ):
+        is_there = reference and not is_hub_address(reference) and os.path.lexists(path)
+        if is_there or looks_like_path(reference):
             return path.absolute()
         raise
 

@@ -42,14 +42,16 @@ def stage_foreign(
     original: Path,
     on_progress: OnProgress,
     sha256: str | None = None,
+    *,
+    links: bool = True,
 ) -> Staged:
-    """Someone else's file: cloned, else hard-linked, else copied, and itself left as it is."""
+    """Someone else's file: cloned, else hard-linked if `links`, else copied. It stays as it is."""
     before = file_signature(original)
     blob = _as_blob(store, original)
     layer = Layer(kind, sha256 or blob or _digest(original, on_progress), original.stat().st_size)
     # The user's own file is a safer home than a blob that Ollama may delete.
     staged = store.reuse(workspace, layer) if blob or store.blobs.owns(layer) else None
-    staged = staged or _duplicate(layer, original, workspace, on_progress)
+    staged = staged or _duplicate(layer, original, workspace, links, on_progress)
     if file_signature(original) != before:
         raise StokerError(f"{original} changed while it was read. Try again when it is complete.")
     return staged
@@ -64,14 +66,17 @@ def _as_blob(store: Store, file: Path) -> str | None:
     return None
 
 
-def _duplicate(layer: Layer, original: Path, workspace: Path, on_progress: OnProgress) -> Staged:
+def _duplicate(
+    layer: Layer, original: Path, workspace: Path, links: bool, on_progress: OnProgress
+) -> Staged:
     target = workspace / layer.sha256
     target.unlink(missing_ok=True)
     if clone(original, target):
         return Staged(layer, target)
-    with suppress(OSError):
-        target.hardlink_to(original.resolve())
-        return Staged(layer, target, original)
+    if links:
+        with suppress(OSError):
+            target.hardlink_to(original.resolve())
+            return Staged(layer, target, original)
     require_space(workspace, layer.size, f"Copying {original.name}")
     with target.open("xb") as copy:
         copy.writelines(_chunks(original, f"Copying {original.name}", on_progress))

@@ -10,7 +10,7 @@ from stoker.errors import StokerError
 from stoker.files import load_record, save_record
 from stoker.gguf import shard_name
 from stoker.store.in_place import file_size, identity_of, storable
-from stoker.store.manifests import Layer
+from stoker.store.manifests import WEIGHTS, Layer
 
 _PREFIX = "sha256-"
 _STAMP_FORMAT = 1
@@ -59,6 +59,9 @@ class Blobs:
     def location(self, staged: Staged) -> Path:
         """Where its content can be read before the commit."""
         return staged.file or staged.borrowed or self.path(staged.layer)
+
+    def weights_of(self, files: Sequence[Staged]) -> list[Path]:
+        return [self.location(file) for file in files if file.layer.kind == WEIGHTS]
 
     def owns(self, layer: Layer) -> bool:
         return self.fault(layer) is None and not self.path(layer).is_symlink()

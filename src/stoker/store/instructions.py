@@ -9,9 +9,9 @@ import msgspec
 from stoker.errors import InputError, StokerError
 from stoker.facts.instructions import Instructions, Options
 from stoker.facts.model import ModelFacts
+from stoker.facts.options import read_options
 from stoker.facts.units import format_bytes
 from stoker.files import MAX_TEXT_BYTES
-from stoker.prompt.options import read_options
 from stoker.store.manifests import CONFIG, LICENSE, MESSAGES, PARAMS, SYSTEM, TEMPLATE, Layer
 
 Decoded = TypeVar("Decoded")

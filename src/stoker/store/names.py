@@ -10,7 +10,11 @@ DEFAULT_HOST = "registry.ollama.ai"
 DEFAULT_NAMESPACE = "library"
 DEFAULT_TAG = "latest"
 HUB_HOST = "hf.co"
-_HUB_HOSTS = frozenset({HUB_HOST, "huggingface.co", "www.huggingface.co"})
+_HOST_ALIASES = {
+    "ollama.com": DEFAULT_HOST,
+    "huggingface.co": HUB_HOST,
+    "www.huggingface.co": HUB_HOST,
+}
 _MAX_LENGTH = 1000
 _LONGEST_HUB_TAG = 240
 
@@ -69,7 +73,7 @@ def parse_name(text: str) -> Name:
             "to 80 letters, digits, '_', '-' and '.', not starting with '-' or '.'."
         )
     return Name(
-        match["host"] or DEFAULT_HOST,
+        canonical_host(match["host"] or DEFAULT_HOST),
         match["namespace"] or DEFAULT_NAMESPACE,
         match["model"],
         match["tag"] or DEFAULT_TAG,
@@ -78,7 +82,11 @@ def parse_name(text: str) -> Name:
 
 def is_hub_address(text: str) -> bool:
     host, slash, _ = re.sub(r"^https?://", "", text.strip().lower()).partition("/")
-    return bool(slash) and host in _HUB_HOSTS
+    return bool(slash) and canonical_host(host) == HUB_HOST
+
+
+def canonical_host(host: str) -> str:
+    return _HOST_ALIASES.get(host.lower(), host)
 
 
 def file_tag(path: str) -> str:

@@ -88,7 +88,7 @@ def parse_digest(digest: str) -> str:
     """The hexadecimal part of `sha256:HEX`, which is then safe as a file's name."""
     if match := _DIGEST.fullmatch(digest):
         return match[1].lower()
-    raise InputError(f"invalid digest format: {digest[:80]!r} is not sha256: and 64 hex digits.")
+    raise InputError("invalid digest format")
 
 
 def parse_manifest(data: bytes, fetch: Callable[[str], bytes]) -> RegistryManifest:

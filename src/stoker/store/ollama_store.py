@@ -15,11 +15,10 @@ from stoker.errors import InputError, StokerError
 from stoker.store.blobs import link, shard_paths
 from stoker.store.in_place import file_size, storable
 from stoker.store.manifests import Layer, Manifest, Source
-from stoker.store.names import DEFAULT_HOST, HUB_HOST, Name, parse_name
+from stoker.store.names import Name, canonical_host, parse_name
 from stoker.store.oci import MAX_MANIFEST_BYTES, parse_digest, parse_manifest
 
 _LAYOUTS = ("manifests-v2", "manifests")
-_HOST_ALIASES = {"ollama.com": DEFAULT_HOST, "huggingface.co": HUB_HOST}
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class OllamaStore:
                 host, namespace, model, tag = parts
                 path = self.root / "/".join((layout, *parts))
                 with suppress(InputError):
-                    name = parse_name(f"{canonical_host(host)}/{namespace}/{model}:{tag}")
+                    name = parse_name(f"{host}/{namespace}/{model}:{tag}")
                     if not os.path.isdir(path):  # noqa: PTH112 - it never raises
                         yield Entry(name, path, self)
 
@@ -109,10 +108,6 @@ class OllamaStore:
 
     def manifest_blob(self, digest: str) -> bytes:
         return _read_manifest(self.blob(parse_digest(digest)))
-
-
-def canonical_host(host: str) -> str:
-    return _HOST_ALIASES.get(host.lower(), host)
 
 
 def _walk(folder: str, wanted: Sequence[str], depth: int = 0) -> Iterator[tuple[str, ...]]:

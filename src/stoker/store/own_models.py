@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from stoker.errors import StokerError
+from stoker.facts.model import Model
 from stoker.facts.reports import OnProgress
 from stoker.store.assembly import Assembler, DamagedModelError, Stored
 from stoker.store.blobs import Blobs, Staged, links_key
@@ -74,7 +75,7 @@ class OwnModels:
 
     def write(
         self, name: Name, files: Sequence[Staged], revise: Callable[[Manifest | None], Manifest]
-    ) -> Stored:
+    ) -> Model:
         """`revise` makes the name's manifest from the one that it had, under the lock."""
         with self._lock():
             manifest = revise(self.manifests.readable(name))
@@ -89,7 +90,7 @@ class OwnModels:
                     self._holds.release(layer.sha256)
             finally:
                 self._sweep(released)
-            return self._assemble(name, manifest)
+            return self._assemble(name, manifest).model
 
     def remove(self, name: Name) -> bool:
         """Whether there was such a name. Frees the blobs that no other name uses."""

@@ -1,7 +1,7 @@
 """Models by name: stoker's own, else Ollama's, else those in Hugging Face's cache."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from stoker.store.blobs import Staged
 from stoker.store.duplicates import borrow, stage_bytes
 from stoker.store.hub_cache import HubCache, cached_layers
 from stoker.store.instructions import encode_config
-from stoker.store.manifests import CONFIG, WEIGHTS, Layer, Manifest, Source
+from stoker.store.manifests import CONFIG, Layer, Manifest, Source
 from stoker.store.names import Name, parse_name
 from stoker.store.oci import Export, ExportedBlob, RegistryManifest, parse_digest, registry_form
 from stoker.store.ollama_models import OllamaModels
@@ -76,13 +76,13 @@ class Store:
         return Export(found.manifest.registry_form.text.encode(), tuple(blobs))
 
     def has_blob(self, digest: str) -> bool:
-        """Here or in Ollama's store; it then stays for a `create`. Takes HEX or `sha256:HEX`."""
-        sha256 = _sha256(digest)
+        """Here or in Ollama's store; it then stays for a `create`."""
+        sha256 = parse_digest(digest)
         return self._own.hold(sha256) or bool(self._ollama.blob_paths(sha256))
 
     def upload(self, digest: str, size: int | None = None) -> Upload:
         """`size`, if the sender has told it, is checked against the disk's free space."""
-        return self._own.upload(_sha256(digest), size)
+        return self._own.upload(parse_digest(digest), size)
 
     def workspace(
         self,
@@ -138,26 +138,22 @@ class Store:
         `pulled` is the manifest that lists `files`, whose digest the model then keeps.
         `settings` are those of a `create`, and replace those of the one before.
         """
+        new = Manifest(str(name), _layers(files), source, parent=parent)
         if pulled:
-            new = Manifest(str(name), pulled.layers, source, parent=pulled.parent)
-            new = replace(new, registry_form=pulled.form)
-            return self._own.write(name, files, lambda old: new.succeeding(old, settings)).model
-        with self.workspace("config", ignore_progress) as workspace:
-            files = self._with_config(workspace, files)
-            form = registry_form(_layers(files), parent)
-            new = Manifest(str(name), _layers(files), source, parent=parent, registry_form=form)
-            return self._own.write(name, files, lambda old: new.succeeding(old, settings)).model
+            new = replace(
+                new, layers=pulled.layers, parent=pulled.parent, registry_form=pulled.form
+            )
+        with self._completed(new, files) as (new, files):
+            return self._own.write(name, files, lambda old: new.succeeding(old, settings))
 
     def copy(self, source: str, destination: str) -> Model:
         """A second name for the same blobs, with the same ID and settings."""
         name = parse_name(destination)
-        with self.workspace("copy", ignore_progress) as workspace:
-            manifest, files = self.take(workspace, source)
-            if manifest.registry_form is None:
-                files = self._with_config(workspace, files)
-                form = registry_form(_layers(files), manifest.parent)
-                manifest = replace(manifest, layers=_layers(files), registry_form=form)
-            return self._own.write(name, files, lambda _: replace(manifest, name=str(name))).model
+        with (
+            self.workspace("copy", ignore_progress) as workspace,
+            self._completed(*self.take(workspace, source)) as (manifest, files),
+        ):
+            return self._own.write(name, files, lambda _: replace(manifest, name=str(name)))
 
     def change_settings(self, name: str, changes: Mapping[str, str], *, reset: bool) -> Model:
         """An empty value removes its key. With `reset`, only `changes` remain.
@@ -174,7 +170,7 @@ class Store:
                 raise self._not_found(parsed)
             return manifest.configured(changes, reset=reset)
 
-        return self._own.write(parsed, (), revise).model
+        return self._own.write(parsed, (), revise)
 
     def remove(self, name: str) -> list[Note]:
         """Ollama's model of that name is hidden. A note says which other files remain."""
@@ -230,12 +226,20 @@ class Store:
             except DamagedModelError as error:
                 yield error
 
-    def _with_config(self, workspace: Path, files: Sequence[Staged]) -> list[Staged]:
-        if any(file.layer.kind == CONFIG for file in files):
-            return list(files)
-        weights = [self.blobs.location(file) for file in files if file.layer.kind == WEIGHTS]
-        config = encode_config(model_facts(weights), Instructions())
-        return [*files, stage_bytes(workspace, CONFIG, config)]
+    @contextmanager
+    def _completed(
+        self, manifest: Manifest, files: Sequence[Staged]
+    ) -> Iterator[tuple[Manifest, Sequence[Staged]]]:
+        """With a registry's form, which gives a model its ID, and the config that this needs."""
+        if manifest.registry_form:
+            yield manifest, files
+            return
+        with self.workspace("config", ignore_progress) as workspace:
+            if not manifest.of_kind(CONFIG):
+                config = encode_config(model_facts(self.blobs.weights_of(files)), Instructions())
+                files = [*files, stage_bytes(workspace, CONFIG, config)]
+            form = registry_form(_layers(files), manifest.parent)
+            yield replace(manifest, layers=_layers(files), registry_form=form), files
 
     def _refuse_lost(self, found: Stored, layer: Layer) -> Staged:
         fault = found.blobs.fault(layer) or f"{found.blobs.path(layer)} does not match its digest"
@@ -253,7 +257,3 @@ class Store:
 
 def _layers(files: Sequence[Staged]) -> tuple[Layer, ...]:
     return tuple(file.layer for file in files)
-
-
-def _sha256(digest: str) -> str:
-    return parse_digest(digest if digest.startswith("sha256") else f"sha256:{digest}")

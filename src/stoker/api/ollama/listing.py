@@ -10,15 +10,15 @@ from aiohttp import web
 
 from stoker.api.errors import ApiError
 from stoker.api.ollama.lenient import read_body
-from stoker.api.ollama.manage_requests import ShowRequest, checked_name
+from stoker.api.ollama.manage_requests import ShowRequest, check_name
 from stoker.api.services import SERVICES, Services, json_response
 from stoker.describe.models import listed, moment, shown, unknown_details
 from stoker.describe.wire import Loaded
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.facts.memory import RAM
 from stoker.facts.model import Model
+from stoker.facts.options import read_options
 from stoker.facts.status import ModelStatus
-from stoker.prompt.options import read_options
 from stoker.runtime.catalog import StoredModels
 
 _FOR_EVER_SECONDS = 2**63 / 1e9
@@ -52,7 +52,7 @@ async def show(request: web.Request) -> web.Response:
 
 def _show(services: Services, asked: ShowRequest, is_copilot: bool) -> web.Response:
     if isinstance(services.catalog, StoredModels):
-        checked_name(asked.target)
+        check_name(asked.target)
     try:
         model = _as_listed(services, asked.target)
     except NotFoundError:

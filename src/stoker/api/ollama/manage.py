@@ -11,8 +11,8 @@ from aiohttp.typedefs import Handler
 from stoker.api.errors import ApiError
 from stoker.api.ollama import listing, manage_create
 from stoker.api.ollama.lenient import read_body
-from stoker.api.ollama.manage_progress import report_work
-from stoker.api.ollama.manage_requests import CopyRequest, Named, TransferRequest, checked_name
+from stoker.api.ollama.manage_progress import disk_failure, report_work
+from stoker.api.ollama.manage_requests import CopyRequest, Named, TransferRequest, check_name
 from stoker.api.ollama.requests import quoted
 from stoker.api.services import SERVICES
 from stoker.errors import InputError, NotFoundError, StokerError
@@ -30,8 +30,8 @@ _UNLOAD_SECONDS = 5
 
 async def _copy(request: web.Request, store: Store) -> web.Response:
     asked, _ = await read_body(request, CopyRequest)
-    checked_name(asked.source, f"source {quoted(asked.source)} is invalid")
-    checked_name(asked.destination, f"destination {quoted(asked.destination)} is invalid")
+    check_name(asked.source, f"source {quoted(asked.source)} is invalid")
+    check_name(asked.destination, f"destination {quoted(asked.destination)} is invalid")
     try:
         await asyncio.to_thread(store.copy, asked.source, asked.destination)
     except NotFoundError:
@@ -43,7 +43,7 @@ async def _delete(request: web.Request, store: Store) -> web.Response:
     asked, _ = await read_body(request, Named)
     if not asked.target:
         raise InputError("model is required")
-    checked_name(asked.target, f"name {quoted(asked.target)} is invalid")
+    check_name(asked.target, f"name {quoted(asked.target)} is invalid")
     with contextlib.suppress(StokerError):  # A damaged model can be deleted.
         model = await asyncio.to_thread(store.find, asked.target)
         await _unload(request.app[SERVICES].runtime, model)
@@ -66,7 +66,7 @@ async def _unload(runtime: Runtime, model: Model) -> None:
 
 async def _pull(request: web.Request, store: Store) -> web.StreamResponse:
     asked, _ = await read_body(request, TransferRequest)
-    checked_name(asked.target)
+    check_name(asked.target)
     return await _transfer(request, asked, pull_model)
 
 
@@ -100,7 +100,12 @@ def _on_store(change: Callable[[web.Request, Store], Awaitable[web.StreamRespons
                 "This server was started with -m for one model, and does not manage others. "
                 "Start it without -m, or use the `stoker` command on its machine.",
             )
-        return await change(request, catalog.store)
+        try:
+            return await change(request, catalog.store)
+        except ConnectionError:
+            raise
+        except OSError as error:
+            raise disk_failure(error) from error
 
     return handle
 

@@ -1,49 +1,48 @@
 """/api/create, and the blobs that are sent ahead of it. A caller names digests, never paths."""
 
 import asyncio
-import re
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections.abc import Iterator, Sequence
 
 from aiohttp import web
 
 from stoker.api.errors import ApiError
 from stoker.api.ollama.lenient import read_body
 from stoker.api.ollama.manage_progress import report_work
-from stoker.api.ollama.manage_requests import CreateRequest, checked_name
+from stoker.api.ollama.manage_requests import CreateRequest, check_name
 from stoker.api.services import SERVICES
 from stoker.errors import InputError
+from stoker.facts.options import RETIRED, suggest_option
 from stoker.facts.reports import OnProgress, Progress
 from stoker.facts.units import MIB
 from stoker.prompt.modelfile.cautions import cautions, retirement
-from stoker.prompt.options import RETIRED, suggest_option
 from stoker.prompt.template import TemplateError
 from stoker.pull.creating import Creation, create_model
 from stoker.settings import Settings
 from stoker.store import Store
 
-_DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
+log = logging.getLogger("stoker")
+
 _MOST_EXPLAINED = 32
 _WRITE_BYTES = 4 * MIB
 
 
 async def create(request: web.Request, store: Store) -> web.StreamResponse:
     asked, unknown_fields = await read_body(request, CreateRequest)
-    files, adapters, drafts = map(_uploads, (asked.files, asked.adapters, asked.draft_files))
-    checked_name(asked.target)
+    check_name(asked.target)
     if asked.remote_host:
         raise InputError("`remote_host` is not offered: stoker runs models on this machine only")
     if asked.base:
-        checked_name(asked.base)
-    elif not files:
-        raise InputError("neither 'from' or 'files' was specified")
+        check_name(asked.base)
     instructions, unknown_parameters = asked.instructions()
     creation = Creation(
         base=asked.base or None,
-        files=files,
-        adapters=adapters,
-        draft_files=drafts,
+        files=asked.files,
+        adapters=asked.adapters,
+        draft_files=asked.draft_files,
         instructions=instructions,
         quantization=asked.quantize or asked.quantization or None,
+        draft_quantization=asked.draft_quantize or None,
     )
     left_out = list(_left_out(unknown_parameters, unknown_fields))
     settings = request.app[SERVICES].settings
@@ -55,7 +54,7 @@ async def create(request: web.Request, store: Store) -> web.StreamResponse:
 
 
 async def has_blob(request: web.Request, store: Store) -> web.Response:
-    digest = _digest(request.match_info["digest"])
+    digest = request.match_info["digest"]
     if not await asyncio.to_thread(store.has_blob, digest):
         raise ApiError(404, f'blob "{digest}" not found')
     return web.Response()
@@ -63,7 +62,7 @@ async def has_blob(request: web.Request, store: Store) -> web.Response:
 
 async def receive_blob(request: web.Request, store: Store) -> web.Response:
     """Reads the stream itself, so the limit on a body's size does not apply."""
-    digest = _digest(request.match_info["digest"])
+    digest = request.match_info["digest"]
     if await asyncio.to_thread(store.has_blob, digest):
         await request.release()  # A client that is still sending would not see the answer.
         return web.Response()
@@ -90,9 +89,11 @@ def _create(
         doubts = [note.text for _, note in cautions(creation.instructions)]
     except TemplateError as error:
         raise InputError(f"template error: {error}") from error
-    for text in (*left_out, *doubts):
-        on_progress(Progress(f"warning: {text}"))
     create_model(name, creation, settings, on_progress)
+    # Only now, since the first line of a stream fixes its status, which a refusal has to set.
+    for text in (*left_out, *doubts):
+        log.warning("%s: %s", name, text)
+        on_progress(Progress(f"warning: {text}"))
 
 
 def _left_out(parameters: Sequence[str], fields: Sequence[str]) -> Iterator[str]:
@@ -103,16 +104,3 @@ def _left_out(parameters: Sequence[str], fields: Sequence[str]) -> Iterator[str]
         yield retirement(name) if name in RETIRED else unknown
     for name in fields[:_MOST_EXPLAINED]:
         yield f"the field {name[:80]!r} is ignored."
-
-
-def _uploads(digests: Mapping[str, str]) -> dict[str, str]:
-    for name in digests:
-        if {"", ".", ".."} & set(re.split(r"[/\\]", name)) or re.search(r"^\w:|\0", name):
-            raise InputError("file path must be relative")
-    return {name: _digest(digest) for name, digest in digests.items()}
-
-
-def _digest(text: str) -> str:
-    if match := _DIGEST.fullmatch(text):
-        return f"sha256:{match[1].lower()}"
-    raise InputError("invalid digest format")

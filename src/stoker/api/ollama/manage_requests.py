@@ -7,9 +7,9 @@ import msgspec
 
 from stoker.errors import InputError
 from stoker.facts.instructions import Instructions, Options
+from stoker.facts.options import read_options
 from stoker.prompt.modelfile.syntax import with_plain_newlines
-from stoker.prompt.options import read_options
-from stoker.store.names import Name, parse_name
+from stoker.store.names import parse_name
 
 
 class Named(msgspec.Struct):
@@ -57,6 +57,7 @@ class CreateRequest(Named):
     quantize: str = ""
     quantization: str = ""
     """What older clients call `quantize`."""
+    draft_quantize: str = ""
     remote_host: str = ""
     template: str = ""
     system: str = ""
@@ -87,9 +88,9 @@ class CreateRequest(Named):
         return instructions, unknown
 
 
-def checked_name(text: str, refusal: str = "invalid model name") -> Name:
+def check_name(text: str, refusal: str = "invalid model name") -> None:
     try:
-        return parse_name(text)
+        parse_name(text)
     except InputError:
         raise InputError(refusal) from None
 

@@ -36,9 +36,7 @@ _SMALLEST_SHARED = MIB
 
 def pull(store: Store, repository: Repository, streams: int, on_progress: OnProgress) -> Model:
     on_progress(Progress("pulling manifest"))
-    model = _Pull(store, repository, _manifest(repository), streams, on_progress).run()
-    on_progress(Progress("success"))
-    return model
+    return _Pull(store, repository, _manifest(repository), streams, on_progress).run()
 
 
 def _manifest(repository: Repository) -> oci.RegistryManifest:

@@ -34,7 +34,6 @@ def push(
             upload.run(holders.get(blob.digest), functools.partial(report, blob))
         on_progress(Progress("pushing manifest"))
         with_retries(lambda: _put_manifest(repository, export.manifest))
-    on_progress(Progress("success"))
 
 
 def _put_manifest(repository: Repository, manifest: bytes) -> None:
