@@ -19,6 +19,17 @@ def test_completion(server):
     assert events[-1]["timings"]["predicted_n"] == 1
 
 
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions"])
+def test_a_schema_holds_or_is_refused(server, path):
+    decimal = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}  # Pydantic's.
+    tags = {"type": "array", "items": decimal, "uniqueItems": True}
+    schema = {"type": "object", "properties": {"tags": tags}, "required": ["tags"]}
+    reply = server.call(path, PROMPT | {"json_schema": schema, "n_predict": 12}).json
+    text = reply["choices"][0]["text"] if "choices" in reply else reply["content"]
+    assert "".join(text.split()).startswith('{"tags"')
+    assert server.call(path, PROMPT | {"json_schema": {"type": "nonsense"}}).status == 400
+
+
 def test_returned_tokens_include_parts_of_characters(server):
     body = PROMPT | {"grammar": 'root ::= "😀😀"', "return_tokens": True, "n_predict": 20}
     reply = server.call("/completion", body).json

@@ -118,5 +118,5 @@ def test_a_picture_gets_its_type_even_in_wrapped_base64(kind):
 def test_webp_without_pillow_says_what_to_do(monkeypatch):
     webp = picture("WEBP")
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(ApiError, match="pip install pillow"):
+    with pytest.raises(ApiError, match="`webp` extra"):
         media_part(webp)

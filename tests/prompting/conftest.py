@@ -43,6 +43,7 @@ _ADDS_BOS = b"tokenizer.ggml.add_bos_token" + struct.pack("<I", 7)
 PATCHED = {
     "long": ({_TRAINED + struct.pack("<I", 8192): _TRAINED + struct.pack("<I", 16384)}, ""),
     "odd": ({b"{% for message": b"{% fxr message", _ADDS_BOS + b"\0": _ADDS_BOS + b"\1"}, PLAIN),
+    "base": ({b"tokenizer.chat_template": b"tokenizer.lost_template"}, ""),
 }
 
 
@@ -57,6 +58,8 @@ def instructed_home(models, tmp_path_factory):
     chat, vision = models["chat"].weights[0], models["vision"]
     create("chat", files={"chat.gguf": chat})
     create("cutting", base="chat", settings={"TRUNCATE": "on"})
+    embedder = {"embed.gguf": models["embed"].weights[0]}
+    create("cutting-embedder", files=embedder, settings={"TRUNCATE": "on"})
     for name, instructions in INSTRUCTIONS.items():
         create(name, base="chat", instructions=instructions)
     files = {"vision.gguf": vision.weights[0], "mmproj.gguf": vision.projector}

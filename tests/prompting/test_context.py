@@ -146,6 +146,28 @@ def test_other_dialects_cut_when_asked(instructed):
 
 
 @pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/embeddings", {"input": ["A cat.", "word " * 600]}),
+        ("/v1/embeddings", {"input": [2000] * 602, "dimensions": 8}),
+        ("/embedding", {"content": "word " * 600}),
+        ("/api/embeddings", {"prompt": "word " * 600}),
+    ],
+    ids=["texts", "tokens", "native", "older"],
+)
+def test_an_embedder_that_is_set_to_cut_does_so_on_every_route(instructed, path, fields):
+    reply = instructed.call(path, {"model": "cutting-embedder", **fields})
+    assert (reply.status, dropped(reply)) == (200, 90)
+
+
+def test_a_model_without_any_template_gets_the_bare_prompt_as_in_ollama(instructed):
+    assert prompt_of(instructed, "generate", "base", prompt="Once upon")[0] == "Once upon"
+    assert prompt_of(instructed, "chat", "base", messages=user("Once upon"))[0] == "Once upon"
+    body = {"model": "base", "messages": user("Hi")}
+    assert instructed.call("/apply-template", body).json["prompt"].startswith("<|im_start|>")
+
+
+@pytest.mark.parametrize(
     ("fields", "headers", "window"),
     [
         ({"num_ctx": 64, "options": {"num_ctx": 96}}, {}, 64),

@@ -175,9 +175,10 @@ def test_images_reach_the_model_where_their_tags_are(ask, instructed):
     Image.new("RGB", (64, 64), "red").save(buffer, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
     image = {"type": "image_url", "image_url": url}
-    messages = user([{"type": "text", "text": "a [img] b"}, image, image])
-    assert "User:[img-1]a [img-0] b<" in rendered(instructed, "pictures", messages)
-    messages = user([{"type": "text", "text": COLOUR}, image])
+    texts = [{"type": "text", "text": text} for text in ("a [img] b", "c")]
+    prompt = rendered(instructed, "pictures", user([image, image, texts[0], image, texts[1]]))
+    assert "User:[img-1]a [img-0] b\n\n[img-2]\n\nc<" in prompt
+    messages = user([image, {"type": "text", "text": COLOUR}])
     reply = ask("pictures", messages, max_tokens=3)
     assert "red" in reply.choices[0].message.content.lower()
     body = {"model": "pictures", "messages": messages}

@@ -48,11 +48,37 @@ def test_a_context_that_serves_is_kept_and_a_larger_one_replaces_it(server):
     wait_until(lambda: len(server.engines()) == 1)
 
 
-def test_a_tiny_context_of_anothers_does_not_serve_a_reply_without_limit(server):
-    ask(server, num_ctx=256)
+@pytest.mark.parametrize(("limit", "context"), [(None, 8192), (1000, 8192), (200, 256)])
+def test_anothers_tiny_context_serves_only_a_reply_that_it_holds(server, limit, context):
+    ask(server, -1, num_ctx=256)
     body = {"model": "chat", "messages": user("Hi"), "grammar": 'root ::= "Hello"'}
-    assert server.call("/v1/chat/completions", body).status == 200
-    assert [m["context"] for m in loaded(server)] == [8192]
+    assert server.call("/v1/chat/completions", body | {"max_tokens": limit}).status == 200
+    assert [(m["context"], m["expires_in"]) for m in loaded(server)] == [(context, None)]
+
+
+@pytest.mark.parametrize(
+    ("path", "model"), [("/api/embed", "embed"), ("/v1/embeddings", "embed"), ("/rerank", "rerank")]
+)
+def test_anothers_tiny_context_grows_for_an_input_that_it_cannot_hold(server, path, model):
+    def send(words, **fields):
+        texts = ["A cat.", "word " * words]
+        given = {"query": "Cats?", "documents": texts} if model == "rerank" else {"input": texts}
+        reply = server.call(path, {"model": model, **given, **fields})
+        assert (reply.status, reply.headers["X-Stoker-Truncated"]) == (200, None), reply.text
+        return [m["context"] for m in loaded(server)]
+
+    try:
+        assert send(1, options={"num_ctx": 256}) == send(100) == [256]
+        assert send(400) == [512]
+    finally:
+        server.call("/stoker/stop", {"model": model})
+
+
+def test_a_generator_that_also_embeds_is_listed_once(server):
+    body = {"model": "chat", "input": "A cat.", "options": {"num_ctx": 256}}
+    assert server.call("/api/embed", body).status == 200
+    ask(server, num_ctx=512)
+    assert (len(server.engines()), [m["context"] for m in loaded(server)]) == (2, [512])
 
 
 def test_another_launch_option_replaces_the_engine(server):
@@ -60,6 +86,10 @@ def test_another_launch_option_replaces_the_engine(server):
     ask(server, num_ctx=256, num_batch=32)
     wait_until(lambda: len(server.engines()) == 1)
     assert "-ub 32" in " ".join(server.engines()[0].cmdline())
+
+
+def test_a_repeat_penalty_of_zero_is_taken_as_in_ollama(server):
+    ask(server, num_ctx=256, repeat_penalty=0)
 
 
 def test_keep_alive_stays_until_a_request_changes_it(server):

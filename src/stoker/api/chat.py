@@ -13,7 +13,7 @@ from stoker.api.media import find_media, require_media
 from stoker.api.prompting.context_tokens import WithContext
 from stoker.api.prompting.draft import Draft
 from stoker.api.prompting.forms import ChatForm, choose_form
-from stoker.api.prompting.leasing import Job, cuts, fitted
+from stoker.api.prompting.leasing import Job, fitted
 from stoker.api.prompting.messages import instructed
 from stoker.api.prompting.request import Chat as Chat
 from stoker.api.replies import Writer, respond
@@ -27,7 +27,7 @@ async def answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:
     async with fitted(call, _job(call, chat, body), slots=body.get("n", 1)) as ready:
         instance, form = ready.instance, ready.form
         require_generation(call, instance)
-        writer.leased(instance)
+        writer.leased()
         source = await form.source(ready.draft)
         if chat.returns_context:
             source = WithContext(
@@ -40,7 +40,7 @@ async def answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:
 async def render_prompt(call: Call, chat: Chat) -> Json:
     """`{"prompt": text}`, as `answer` would have it after any cut. No length is refused."""
     job = _job(call, chat, resolve_tool_choice(chat.body)[0])
-    async with fitted(call, replace(job, is_measured=cuts(call, chat.cuts)), slots=0) as ready:
+    async with fitted(call, replace(job, is_measured=call.cuts(chat.cuts)), slots=0) as ready:
         return {"prompt": await ready.form.text(ready.draft)}
 
 

@@ -12,7 +12,7 @@ from stoker.api.services import Call, json_response
 from stoker.api.sources import Source
 from stoker.errors import StokerError
 from stoker.facts.units import MIB
-from stoker.runtime.instance import Instance, Json
+from stoker.runtime.instance import Json
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _BUFFERED_BYTES = 64 * MIB
@@ -31,8 +31,8 @@ class Writer:
     def __init__(self, model: str) -> None:
         self.model = model
 
-    def leased(self, instance: Instance) -> None:
-        """Loading and queueing are over, and this instance will answer."""
+    def leased(self) -> None:
+        """Loading and queueing are over."""
 
     def whole(self, reply: Json) -> Json:
         if "model" in reply:

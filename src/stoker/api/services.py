@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 from aiohttp import web
@@ -15,7 +15,7 @@ from stoker.facts.reports import Note
 from stoker.runtime.catalog import Catalog
 from stoker.runtime.instance import Instance, Json
 from stoker.runtime.runtime import Runtime
-from stoker.runtime.terms import Terms
+from stoker.runtime.terms import Terms, Window
 from stoker.settings import Settings
 
 log = logging.getLogger("stoker")
@@ -66,6 +66,17 @@ class Call:
 
     def lease(self, slots: int = 1) -> AbstractAsyncContextManager[Instance]:
         return self.services.runtime.lease(self.model, slots, self.terms)
+
+    def window(self, instance: Instance) -> Window:
+        return self.services.runtime.window(self.model, self.terms, instance)
+
+    def needing(self, tokens: int) -> "Call":
+        """Its leases grow an automatic context to hold so many, as far as that can."""
+        return replace(self, terms=replace(self.terms, least_context=tokens))
+
+    def cuts(self, asked: bool | None = None) -> bool:
+        """Whether input that is too long is cut rather than refused."""
+        return self.model.settings.get("TRUNCATE") == "on" if asked is None else asked
 
 
 def report_truncated(call: Call, tokens: int) -> None:

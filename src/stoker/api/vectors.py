@@ -12,6 +12,7 @@ from aiohttp import web
 
 from stoker.api.errors import ApiError, refuse
 from stoker.api.fields import Count, Fields, Positive, Unsupported, typed
+from stoker.api.inputs import Input, fit, lease_for, length
 from stoker.api.media import find_media, require_media
 from stoker.api.prompting.terms import read_call
 from stoker.api.ranking import by_cosine, by_likelihood, ranked
@@ -61,9 +62,8 @@ async def embed(request: web.Request) -> web.Response:
     body = _OPENAI_FIELDS.accept(call)
     dimensions = body.pop("dimensions", None)
     if dimensions is None:
-        return await _relay_embeddings(call, "/v1/embeddings", body)
-    async with call.lease() as instance:
-        reply = await _embed(call, instance, "/v1/embeddings", body | {"encoding_format": "float"})
+        return _relayed(await _lease_and_embed(call, "/v1/embeddings", body))
+    reply = await _lease_and_embed(call, "/v1/embeddings", body | {"encoding_format": "float"})
     decoded: Json = msgspec.json.decode(reply)
     for item in decoded["data"]:
         item["embedding"] = _shorten(item["embedding"], dimensions, body)
@@ -72,7 +72,7 @@ async def embed(request: web.Request) -> web.Response:
 
 async def embed_natively(request: web.Request) -> web.Response:
     call = await read_call(request)
-    return await _relay_embeddings(call, "/embeddings", _NATIVE_FIELDS.accept(call))
+    return _relayed(await _lease_and_embed(call, "/embeddings", _NATIVE_FIELDS.accept(call)))
 
 
 async def rerank(request: web.Request) -> web.Response:
@@ -85,7 +85,7 @@ async def rerank(request: web.Request) -> web.Response:
     # Older engines take only strings.
     plain = [d["text"] if isinstance(d, dict) and d.keys() == {"text"} else d for d in documents]
     media = find_media(body["query"], "query") | find_media(documents, field)
-    async with call.lease() as instance:
+    async with lease_for(call, documents, body["query"]) as instance:
         require_media(media, instance.abilities, field)
         try:
             reply = await _rank(call, instance, body | {field: plain}, field)
@@ -99,11 +99,11 @@ async def rerank(request: web.Request) -> web.Response:
 
 
 async def embed_inputs(
-    call: Call, instance: Instance, inputs: Sequence[str | list[int]], *, normalizes: bool = True
+    call: Call, instance: Instance, inputs: list[Input], *, normalizes: bool = True
 ) -> tuple[list[list[float]], int]:
     """The vectors in order, and the tokens that were read. The engine gets one batch."""
     body = {"input": inputs, "embd_normalize": _EUCLIDEAN if normalizes else _UNNORMALIZED}
-    return _vectors(await _embed(call, instance, "/v1/embeddings", body))
+    return _vectors(await _embed(call, instance, "/v1/embeddings", body, "input"))
 
 
 def _vectors(reply: bytes) -> tuple[list[list[float]], int]:
@@ -144,27 +144,33 @@ async def _spell_query(instance: Instance, query: object) -> object:
     return marked_query(query, reply["tokens"])
 
 
-async def _relay_embeddings(call: Call, path: str, body: Json) -> web.Response:
-    async with call.lease() as instance:
-        reply = await _embed(call, instance, path, body)
+def _relayed(reply: bytes) -> web.Response:
     return web.Response(body=reply, content_type="application/json", charset="utf-8")
 
 
-async def _embed(call: Call, instance: Instance, path: str, body: Json) -> bytes:
+async def _lease_and_embed(call: Call, path: str, body: Json) -> bytes:
     field = "input" if "input" in body else "content"
     given = body.get(field)
     is_batch = isinstance(given, list) and not any(isinstance(item, int) for item in given)
     inputs: list[Any] = given if isinstance(given, list) and is_batch else [given]
     if given is None or not inputs:
         raise refuse(field, "is required. Send at least one text.")
-    require_media(find_media(inputs, field), instance.abilities, field)
+    media = find_media(inputs, field)
+    async with lease_for(call, inputs) as instance:
+        require_media(media, instance.abilities, field)
+        if call.cuts() and all(isinstance(item, str | list) for item in inputs):
+            inputs = await fit(call, instance, typed(inputs, list[Input], field), cuts=True)
+        return await _embed(call, instance, path, body | {field: inputs}, field)
+
+
+async def _embed(call: Call, instance: Instance, path: str, body: Json, field: str) -> bytes:
     if instance.launch.planned.facts.kind == "rerank":  # The engine would answer with garbage.
         raise ApiError(400, f"{call.model.name} is a model for rerank. Use it with /v1/rerank.")
     try:
         async with instance.open(path, body) as response:
             return await response.read()
     except EngineRefusalError as error:
-        raise await _explain(error, call, instance, field, inputs) from None
+        raise await _explain(error, call, instance, field, body[field]) from None
 
 
 def _shorten(vector: list[float], dimensions: int, body: Json) -> list[float] | str:
@@ -193,11 +199,11 @@ async def _explain(
     if not _TOO_LONG.search(str(error)):
         return error
     if instance.launch.planned.facts.kind == "embedding":  # It reads the query apart.
-        if query and await _length(instance, query) > instance.abilities.context:
+        if query and await length(instance, query) > instance.abilities.context:
             return refuse("query", f"is too long for {call.model.name}. Shorten it.")
         query = None
-    shared = await _length(instance, query) - 1 if query else 0
-    lengths = [shared + await _length(instance, item) for item in inputs]
+    shared = await length(instance, query) - 1 if query else 0
+    lengths = [shared + await length(instance, item) for item in inputs]
     limit = instance.abilities.context
     # A reranker's template adds tokens that are not counted here; the longest is at fault anyway.
     first, *others = [i for i, n in enumerate(lengths) if n > limit] or [
@@ -213,11 +219,3 @@ async def _explain(
         n_prompt_tokens=lengths[first],
         n_ctx=limit,
     )
-
-
-async def _length(instance: Instance, item: object) -> int:
-    if isinstance(item, dict):
-        item = item.get("text") or item.get("content") or item.get("prompt_string") or ""
-    if isinstance(item, list):
-        return sum([1 if isinstance(part, int) else await _length(instance, part) for part in item])
-    return await instance.count_tokens(str(item))

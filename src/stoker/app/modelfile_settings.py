@@ -11,6 +11,7 @@ from stoker.app.model_settings import checked_settings
 from stoker.app.presets import locate_files
 from stoker.engine import Engines
 from stoker.errors import InputError
+from stoker.facts.options import suggest_option
 from stoker.facts.reports import Note
 from stoker.plan.arguments import FALSY, TRUTHY
 from stoker.plan.flags import Flags, read_flags
@@ -19,7 +20,6 @@ from stoker.plan.preset.keys import MODEL_KEYS
 from stoker.plan.preset.text import parse_assignments
 from stoker.plan.server_flags import RETIRED_FLAGS
 from stoker.prompt.modelfile import Statement
-from stoker.prompt.options import suggest_option
 from stoker.settings import Settings
 
 _FLAGS_KEY = "EXTRA_ARGS"

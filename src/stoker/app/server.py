@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import signal
+import sys
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -29,8 +30,21 @@ class _Server:
     ready: asyncio.Event
 
 
-async def serve(config: ServeConfig, model: Model | None, notes: Sequence[Note] = ()) -> None:
+def serve(config: ServeConfig, model: Model | None, notes: Sequence[Note] = ()) -> None:
     """Serves `model`, or else every stored one, until SIGINT or SIGTERM."""
+    with asyncio.Runner(loop_factory=_fastest_loop) as runner:
+        runner.run(_serve(config, model, notes))
+
+
+def _fastest_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+async def _serve(config: ServeConfig, model: Model | None, notes: Sequence[Note]) -> None:
     stop = asyncio.Event()
     with contextlib.suppress(NotImplementedError):  # On Windows, Ctrl-C cancels this task.
         for number in (signal.SIGINT, signal.SIGTERM):

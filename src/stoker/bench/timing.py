@@ -8,7 +8,7 @@ from stoker.bench.prompts import Prompt
 from stoker.client.http import Client, OnText
 from stoker.client.inference import stream_chat
 from stoker.client.wire import ServerError, Usage
-from stoker.prompt.options import OPTIONS
+from stoker.facts.options import OPTIONS
 
 Api = Literal["openai", "ollama"]
 _Counts = tuple[int, int | None, int]

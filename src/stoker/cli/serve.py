@@ -55,8 +55,6 @@ def configure(words: Sequence[str], *, is_serving: bool) -> "ServeConfig":
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[-m MODEL] [FLAGS]...")
 def serve(words: tuple[str, ...]) -> None:
     """Serve one model, or every stored model on demand."""
-    import asyncio
-
     from stoker import app
     from stoker.cli.progress import progress_display
     from stoker.engine import advice
@@ -69,7 +67,7 @@ def serve(words: tuple[str, ...]) -> None:
         model = app.obtain_model(config.model, settings, on_progress) if config.model else None
     _log_to_standard_error(config.is_quiet)
     warnings = [note for note in advice(settings, engine) if note.severity == "warning"]
-    asyncio.run(app.serve(config, model, warnings))
+    app.serve(config, model, warnings)
 
 
 def _log_to_standard_error(is_quiet: bool) -> None:

@@ -21,8 +21,10 @@ from stoker.prompt.gotemplate.strings import valid
 from stoker.prompt.gotemplate.values import Map, Slice
 from stoker.prompt.template_data import Json, message_values, tool_values, typescript_type
 
-__all__ = ["Template", "TemplateError", "capabilities", "chosen_template"]
+__all__ = ["BARE_TEMPLATE", "Template", "TemplateError", "capabilities", "chosen_template"]
 
+BARE_TEMPLATE = "{{ .Prompt }}"
+"""Ollama's for a model that has none of any kind."""
 _ANY_DAY = datetime.date(2000, 1, 2)
 _AUTODETECTED = frozenset(
     """

@@ -6,9 +6,9 @@ from stoker.errors import InputError
 from stoker.facts.instructions import Instructions, Options
 from stoker.facts.launch import Habits, LaunchPlan, Option
 from stoker.facts.model import Model
+from stoker.facts.options import OPTIONS, range_fault
 from stoker.plan.ollama import PRESET_KEYS, wanted_context
 from stoker.plan.preset import with_options
-from stoker.prompt.options import OPTIONS, range_fault
 from stoker.runtime.sampling import launch_settings
 from stoker.runtime.terms import Terms, Window
 

@@ -16,7 +16,7 @@ from stoker.runtime.order import Order
 from stoker.runtime.plans import Plans
 from stoker.runtime.resident import Resident
 from stoker.runtime.scheduler import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
-from stoker.runtime.status import describe
+from stoker.runtime.status import describe_all
 from stoker.runtime.terms import Terms, Window
 
 _UPKEEP_SECONDS = 1
@@ -42,6 +42,7 @@ class Runtime:
         self._residents: dict[int, Resident] = {}
         self._lives: dict[int, asyncio.Task[None]] = {}
         self._plans = Plans(launcher)
+        self._last_order: tuple[Model, Terms, Order] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._upkeep: asyncio.TimerHandle | None = None
 
@@ -83,7 +84,7 @@ class Runtime:
 
     def statuses(self) -> list[ModelStatus]:
         now, usage = self._loop.time(), self._scheduler.usage
-        return [describe(resident, usage(n), now) for n, resident in self._residents.items()]
+        return describe_all([(r, usage(n)) for n, r in self._residents.items()], now)
 
     async def unload(self, model_identity: str) -> None:
         """Returns once the requests that are running have ended and the memory is free."""
@@ -110,7 +111,7 @@ class Runtime:
     ) -> Iterator[asyncio.Future[Instance]]:
         ticket = next(self._tickets)
         caller = self._callers[ticket] = _Caller(launch, self._loop.create_future())
-        seconds = self._settings.keep_alive if keep_alive is None else keep_alive
+        seconds = self._usual_stay(launch) if keep_alive is None else keep_alive
         demand = Demand(
             launch.key,
             launch.needs,
@@ -128,11 +129,25 @@ class Runtime:
             del self._callers[ticket]
             self._apply(self._scheduler.leave(ticket, self._loop.time()))
 
+    def _usual_stay(self, launch: Launch) -> float:
+        """A model that was told to stay still does when it is reloaded for a larger context."""
+        stays = [
+            self._scheduler.keep_alive(number)
+            for number, resident in self._residents.items()
+            if resident.is_retired
+            and resident.launch.order.variant == launch.order.variant
+            and resident.launch.planned.context < launch.planned.context
+        ]
+        return max([self._settings.keep_alive, *stays])
+
     def _order(self, model: Model, terms: Terms) -> Order:
         if self._is_pinned:
             context = {name: value for name, value in terms.options.items() if name == "num_ctx"}
             terms = Terms(options=context, least_context=terms.least_context)
-        return Order.of(model, terms, self._settings.habits)
+        # One request asks several times on its way to the first token.
+        if self._last_order is None or self._last_order[:2] != (model, terms):
+            self._last_order = model, terms, Order.of(model, terms, self._settings.habits)
+        return self._last_order[2]
 
     def _resident(self, model: Model) -> Resident | None:
         order = self._order(model, _NO_TERMS)

@@ -7,7 +7,7 @@ from typing import Any
 from stoker.facts.instructions import Options
 from stoker.facts.launch import Option
 from stoker.facts.model import Model
-from stoker.prompt.options import OPTIONS
+from stoker.facts.options import OPTIONS
 
 OLLAMA_DEFAULTS: Options = {
     name: option.default for name, option in OPTIONS.items() if option.default is not None
@@ -66,6 +66,8 @@ def _for_engine(name: str, value: Any) -> Any:
             return [word for word in value if word]
         case "num_predict" if not 0 < value <= OPTIONS[name].highest:
             return -1
+        case "repeat_penalty" if value <= 0:
+            return 1.0
         case "seed" if value != -1:
             return value % _SEEDS
         case "repeat_last_n" if not 0 <= value <= _LONGEST_PENALTY_WINDOW:

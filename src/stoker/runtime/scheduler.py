@@ -130,6 +130,9 @@ class Scheduler:
         waiting = sum(w.demand.key == instance.demand.key for w in self._queue.values())
         return Usage(sum(instance.leases.values()), waiting, instance.expires_at)
 
+    def keep_alive(self, number: int) -> float:
+        return self._instances[number].demand.keep_alive
+
     def request(self, ticket: int, demand: Demand, now: float) -> list[Effect]:
         if self._closed:
             return [Refuse(ticket, self._closed)]

@@ -1,6 +1,8 @@
 """What `stoker ps` shows of a model: what its engine reported, not what was planned."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from stoker.facts.memory import RAM
@@ -9,7 +11,27 @@ from stoker.runtime.resident import Resident
 from stoker.runtime.scheduler import Usage
 
 
-def describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
+def describe_all(residents: Iterable[tuple[Resident, Usage]], now: float) -> list[ModelStatus]:
+    """A generator that also embeds has a second engine, whose memory counts in its one row."""
+    rows: list[ModelStatus] = []
+    for resident, usage in sorted(residents, key=lambda pair: _is_second(pair[0])):
+        row = _describe(resident, usage, now)
+        same = [i for i, other in enumerate(rows) if (other.id, other.state) == (row.id, row.state)]
+        if same and _is_second(resident):
+            memory = Counter(rows[same[0]].memory) + Counter(row.memory)
+            rows[same[0]] = replace(rows[same[0]], memory=dict(memory))
+        else:
+            rows.append(row)
+    return rows
+
+
+def _is_second(resident: Resident) -> bool:
+    planned = resident.launch.planned
+    embeds = any(option.flag == "--embedding" for option in planned.plan.options)
+    return embeds and planned.facts.kind == "generation"
+
+
+def _describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
     model, instance = resident.model, resident.instance
     status = ModelStatus(
         name=model.name,

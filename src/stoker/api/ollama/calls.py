@@ -12,7 +12,7 @@ from stoker.api.ollama.requests import Request, quoted
 from stoker.api.prompting.terms import header_options
 from stoker.api.services import SERVICES, Call
 from stoker.errors import InputError, NotFoundError
-from stoker.prompt.options import OPTIONS, RETIRED, read_options, suggest_option
+from stoker.facts.options import OPTIONS, RETIRED, read_options, suggest_option
 from stoker.runtime.catalog import OneModel
 from stoker.runtime.terms import Terms
 from stoker.store.names import parse_name

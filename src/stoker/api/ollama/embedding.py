@@ -9,9 +9,9 @@ from pathlib import Path
 from aiohttp import web
 
 from stoker.api.errors import ApiError
+from stoker.api.inputs import fit, lease_for
 from stoker.api.ollama.calls import MODEL_REQUIRED, UNNAMED_NOT_FOUND, open_call, with_options
 from stoker.api.ollama.capabilities import header_of
-from stoker.api.ollama.inputs import fit
 from stoker.api.ollama.lenient import read_body
 from stoker.api.ollama.requests import EmbeddingsRequest, EmbedRequest, quoted
 from stoker.api.ollama.writers import Stopwatch
@@ -31,7 +31,7 @@ async def embed(request: web.Request) -> web.Response:
     texts = body.texts()
     call = open_call(request, body, UNNAMED_NOT_FOUND, suggests_pull=True)
     call = await _for_embedding(with_options(call, body, unknown))
-    async with call.lease(slots=1 if texts else 0) as instance:
+    async with lease_for(call, texts) as instance:
         stopwatch.loaded()
         if not texts:
             return json_response({"model": call.model.name, "embeddings": []})
@@ -47,10 +47,11 @@ async def embed_one(request: web.Request) -> web.Response:
     body, unknown = await read_body(request, EmbeddingsRequest)
     call = open_call(request, body, MODEL_REQUIRED, suggests_pull=True)
     call = await _for_embedding(with_options(call, body, unknown))
-    async with call.lease(slots=1 if body.prompt else 0) as instance:
-        if not body.prompt:
+    texts = [body.prompt] if body.prompt else []
+    async with lease_for(call, texts) as instance:
+        if not texts:
             return json_response({"embedding": []})
-        inputs = await fit(call, instance, [body.prompt], cuts=False)
+        inputs = await fit(call, instance, texts, cuts=call.cuts())
         is_raw = instance.launch.planned.facts.kind == "generation" or await asyncio.to_thread(
             _is_left_raw, call.model.identity, call.model.weights[0]
         )

@@ -51,8 +51,8 @@ def _webp_as_png(data: bytes) -> bytes:
     except ImportError:
         raise refuse(
             _FIELD,
-            "has a WebP picture, which the engine cannot read. Send PNG or JPEG, or run "
-            "`pip install pillow` in stoker's environment, and stoker will convert it.",
+            "has a WebP picture, which the engine cannot read. Send PNG or JPEG, or install "
+            "stoker with its `webp` extra (the package pillow), and it will convert them.",
         ) from None
     converted = io.BytesIO()
     try:

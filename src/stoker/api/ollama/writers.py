@@ -13,7 +13,7 @@ from stoker.api.ollama import ndjson
 from stoker.api.ollama.requests import Generation, quoted
 from stoker.api.replies import Writer
 from stoker.errors import EngineError, StokerError
-from stoker.runtime.instance import Instance, Json
+from stoker.runtime.instance import Json
 
 _NANOSECONDS_PER_MS = 1_000_000
 
@@ -49,7 +49,7 @@ class GenerationWriter(Writer):
         """The route's place for the text, and for `thinking` and `tool_calls`."""
         raise NotImplementedError
 
-    def leased(self, instance: Instance) -> None:
+    def leased(self) -> None:
         self._stopwatch.loaded()
 
     def without_generation(self, reason: str) -> Json:

@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stoker.api.chat_body import ResponseFormat, schema_format
+from stoker.api.chat_body import ResponseFormat
 from stoker.api.errors import refuse
 from stoker.api.fields import typed
 from stoker.api.prompting.choices import Choice, Envelope
 from stoker.api.prompting.messages import MEDIA_TAG
-from stoker.api.prompting.schemas import portable
+from stoker.api.prompting.schemas import held_to_schema
 from stoker.api.sources import collected
 from stoker.prompt.output import OutputParser
 from stoker.prompt.template import Template
@@ -24,7 +24,6 @@ _CHAT_ONLY |= {"top_logprobs", "verbose", "response_fields", "chat_template_kwar
 _TOKEN_LIKE = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 _DEFAULT_ALTERNATIVES = 20
 _CLOSING_TOKENS = 8
-_ANY_CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 
 
 class _DoesNotThinkError(Exception):
@@ -48,17 +47,15 @@ class Completion:
     async def stream(self, send: Send) -> None:
         if choice_count(self.body) > (slots := self.instance.abilities.slots):
             raise refuse("n", f"is over {slots}, the replies that this model writes at once.")
-        if schema := _schema(self.body):  # This route refuses an invalid one in every engine.
-            checked = _ANY_CHAT | {"response_format": schema_format(schema)}
-            await self.instance.call("/apply-template", checked)
+        whole = await held_to_schema(self.instance, self._request())
         envelope = Envelope()
         choices = [self._choice(index, envelope) for index in range(choice_count(self.body))]
         tags = self.template.thinking_tags if self.template and self.thinks else None
-        if not (tags and (_schema(self.body) or "thinking_budget_tokens" in self.body)):
-            await self._answer(self._request(), choices, send)
+        if not (tags and whole.keys() & {"json_schema", "thinking_budget_tokens"}):
+            await self._answer(whole, choices, send)
             return
         for index, choice in enumerate(choices):
-            request = self._request() | {"n": 1, "n_cmpl": 1}
+            request = whole | {"n": 1, "n_cmpl": 1}
             if request.get("seed", -1) != -1:
                 request["seed"] += index
             try:
@@ -128,7 +125,7 @@ class Completion:
         if isinstance(body.get("stop"), str):
             request["stop"] = [body["stop"]]
         if schema := _schema(body):
-            request["json_schema"] = portable(schema)
+            request["json_schema"] = schema
         if body.get("logprobs"):
             request["n_probs"] = body.get("top_logprobs") or _DEFAULT_ALTERNATIVES
         if self.template:

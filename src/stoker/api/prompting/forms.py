@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
-from stoker.api.errors import refuse
+from stoker.api.errors import refuse, speaks_ollama
 from stoker.api.fields import typed
 from stoker.api.prompting.completion import Completion
 from stoker.api.prompting.counting import count_media
@@ -17,7 +17,8 @@ from stoker.api.services import Call
 from stoker.api.sources import Relay, Source
 from stoker.api.tools import refuse_tools_with_format
 from stoker.errors import InputError
-from stoker.prompt.template import Template, chosen_template
+from stoker.facts.model import Model
+from stoker.prompt.template import BARE_TEMPLATE, Template, chosen_template
 from stoker.runtime.instance import CHAT, Abilities, Instance, Json
 from stoker.runtime.launch import PLACEHOLDER_TEMPLATE
 
@@ -135,10 +136,13 @@ def choose_form(call: Call, chat: Chat, instance: Instance, body: Json) -> ChatF
     if not (template or chat.raw or chat.context):
         refuse_tools_with_format(body)
         return JinjaForm(instance, body)
-    is_qwen3 = instance.launch.planned.facts.architecture == "qwen3"
-    return FinishedForm(
-        instance, body, chat, template, is_qwen3 or "deepseek-r1" in call.model.name
-    )
+    return FinishedForm(instance, body, chat, template, _drops_old_thinking(call.model, instance))
+
+
+def _drops_old_thinking(model: Model, instance: Instance) -> bool:
+    """Ollama's own rule, names included: any other would give some model a different prompt."""
+    stem = model.name.rpartition("/")[2].partition(":")[0].lower()
+    return stem == "deepseek-r1" or instance.launch.planned.facts.architecture == "qwen3"
 
 
 def _template(call: Call, chat: Chat, instance: Instance) -> Template | None:
@@ -152,11 +156,13 @@ def _template(call: Call, chat: Chat, instance: Instance) -> Template | None:
                 "Give it a TEMPLATE in a Modelfile."
             )
         return Template(instructions.template)
-    if not instructions.template or any(
+    if any(
         option.flag in _TEMPLATE_FLAGS and option.source in ("user", "preset", "environment")
         for option in planned.plan.options
     ):
         return None
+    if not (instructions.template or planned.facts.chat_template) and speaks_ollama(call.request):
+        return Template(BARE_TEMPLATE)  # The engine would make up ChatML for this base model.
     forced = call.services.settings.go_template
     return chosen_template(instructions, planned.facts.chat_template, forced)
 

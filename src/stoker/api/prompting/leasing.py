@@ -25,7 +25,9 @@ AnyForm = TypeVar("AnyForm", bound=Form)
 # What a template may add of its own, such as a default system prompt or how to call tools.
 _TEMPLATE_TOKENS = 512
 _MOST_CONTEXTS_WRITTEN = 10
+# Another caller's small num_ctx must not end a reply. Both are within a usual automatic context.
 _LEAST_WITHOUT_LIMIT = 2048
+_MOST_FOR_A_LIMIT = 8192
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,6 @@ class Fitted(Generic[AnyForm]):
 @contextlib.asynccontextmanager
 async def fitted(call: Call, job: Job[AnyForm], slots: int) -> AsyncIterator[Fitted[AnyForm]]:
     """A prompt that clearly fits takes one lease, and no call to the engine."""
-    call = _with_room_to_write(call, job)
     async with contextlib.AsyncExitStack() as held:
         held.enter_context(rewording_overflow(call))
         lease = await held.enter_async_context(contextlib.AsyncExitStack())
@@ -68,78 +69,69 @@ async def fitted(call: Call, job: Job[AnyForm], slots: int) -> AsyncIterator[Fit
         draft = job.draft
         if _needs_count(call, job, instance):
             if holding:
-                holding, instance = 0, await _exchange(lease, call.lease(0))
-            call, instance, draft = await _fit(call, job, instance, lease)
+                holding, instance = 0, await exchange(lease, call.lease(0))
+            instance, draft = await _fit(call, job, instance, lease)
         if holding != slots:
-            instance = await _exchange(lease, call.lease(slots))
+            # The model may have been unloaded meanwhile, and be loading for a smaller num_ctx.
+            fitting = call.needing(instance.launch.planned.request_context)
+            instance = await exchange(lease, fitting.lease(slots))
         yield Fitted(instance, job.form(instance, _with_defaults(call, job, instance)), draft)
-
-
-def _with_room_to_write(call: Call, job: Job[AnyForm]) -> Call:
-    """Another caller's small num_ctx must not end a reply that has no limit of its own."""
-    limit = token_limit(sampling_defaults(call.model, (), call.terms.options) | job.body)
-    if limit is not None or not job.is_measured:
-        return call
-    return replace(call, terms=replace(call.terms, least_context=_LEAST_WITHOUT_LIMIT))
 
 
 def _with_defaults(call: Call, job: Job[AnyForm], instance: Instance) -> Json:
     launched, terms = instance.launch.planned.plan.options, call.terms
     body = sampling_defaults(call.model, launched, terms.options, defaults=job.defaults) | job.body
     if terms.shifts and token_limit(body) is None:
-        return with_token_limit(body, _MOST_CONTEXTS_WRITTEN * _window(call, instance).tokens)
+        return with_token_limit(body, _MOST_CONTEXTS_WRITTEN * call.window(instance).tokens)
     return body
 
 
 async def _fit(
     call: Call, job: Job[AnyForm], instance: Instance, lease: contextlib.AsyncExitStack
-) -> tuple[Call, Instance, Draft]:
+) -> tuple[Instance, Draft]:
     body = _with_defaults(call, job, instance)
-    limit, window = token_limit(body), _window(call, instance)
+    limit, window = token_limit(body), call.window(instance)
     fitter = Fitter(instance, job.form(instance, body), job.draft)
     total = await fitter.total()
-    if total >= max(window.largest, window.tokens) and not cuts(call, job.cuts):
-        raise too_long(call, total, max(window.largest, window.tokens))
-    if total + reply_room(window.tokens, limit) > window.tokens and window.largest > window.tokens:
-        wanted = min(total + reply_room(window.largest, limit), window.largest)
-        call = replace(call, terms=replace(call.terms, least_context=wanted))
-        instance = await _exchange(lease, call.lease(0))
-        window = _window(call, instance)
+    if total >= window.largest and not call.cuts(job.cuts):
+        raise too_long(call, total, window.largest)
+    if window.largest > window.tokens and _wanted(window, total, limit) > window.tokens:
+        wanted = _wanted(replace(window, tokens=window.largest), total, limit)
+        instance = await exchange(lease, call.needing(wanted).lease(0))
+        window = call.window(instance)
         fitter = Fitter(instance, job.form(instance, body), job.draft)
     draft, tokens = job.draft, total
-    if cuts(call, job.cuts):
+    if call.cuts(job.cuts):
         num_keep = body.get("n_keep", OLLAMA_DEFAULTS["num_keep"])
         draft, tokens = await fitter.cut(window.tokens, limit, num_keep, job.grows_by_turns)
     if tokens >= window.tokens:
         raise too_long(call, total, window.tokens)
     if draft != job.draft:
         report_truncated(call, max(total - tokens, 1))
-    return call, instance, draft
+    return instance, draft
 
 
 def _needs_count(call: Call, job: Job[AnyForm], instance: Instance) -> bool:
     if not job.is_measured:
         return False
-    window = _window(call, instance)
-    if window.largest <= window.tokens == instance.abilities.context and not cuts(call, job.cuts):
+    window = call.window(instance)
+    if window.largest == instance.abilities.context and not call.cuts(job.cuts):
         return False  # The engine's own refusal is all that could come of it.
     if any(job.draft.media):
         return True
     # A token takes at least a byte.
     most = job.draft.size(job.body.get("tools")) + job.template_bytes + _TEMPLATE_TOKENS
     limit = token_limit(_with_defaults(call, job, instance))
-    return most + reply_room(window.tokens, limit) > window.tokens
+    return _wanted(window, most, limit) > window.tokens
 
 
-def cuts(call: Call, asked: bool | None) -> bool:
-    return call.model.settings.get("TRUNCATE") == "on" if asked is None else asked
+def _wanted(window: Window, prompt: int, limit: int | None) -> int:
+    """The context that serves so many tokens and their reply."""
+    least = _LEAST_WITHOUT_LIMIT if limit is None else min(prompt + limit, _MOST_FOR_A_LIMIT)
+    return max(prompt + reply_room(window.tokens, limit), min(least, window.largest))
 
 
-def _window(call: Call, instance: Instance) -> Window:
-    return call.services.runtime.window(call.model, call.terms, instance)
-
-
-async def _exchange(
+async def exchange(
     held: contextlib.AsyncExitStack, lease: AbstractAsyncContextManager[Instance]
 ) -> Instance:
     """Leaves one lease as the next joins the queue, so that a keep_alive of 0 unloads nothing."""

@@ -125,20 +125,21 @@ def without_old_thinking(messages: list[Json]) -> list[Json]:
 
 
 def _tagged(given: _Message, media: list[str]) -> str:
-    """As in Ollama, media go where the text has `[img]`, and otherwise before it."""
+    """As in Ollama, media go where a text has `[img]`, and otherwise stay in their place."""
     if not isinstance(given.content, list):
         return given.content or ""
-    text = "\n\n".join(part.text for part in given.content if isinstance(part, _Text))
-    opening = ""
+    places = sum(part.text.count("[img]") for part in given.content if isinstance(part, _Text))
+    placed, opening, pieces = list[str](), list[str](), list[str]()
     for part in given.content:
-        if not isinstance(part, _Text):
-            tag = f"[img-{len(media)}]"
+        if isinstance(part, _Text):
+            pieces.append(part.text)
+        else:
+            (placed if len(placed) < places else pieces or opening).append(f"[img-{len(media)}]")
             media.append((part.source.data or part.source.url).rpartition(",")[2])
-            if "[img]" in text:
-                text = text.replace("[img]", tag, 1)
-            else:
-                opening += tag
-    return opening + text
+    text = "".join(opening) + "\n\n".join(pieces)
+    for tag in placed:
+        text = text.replace("[img]", tag, 1)
+    return text
 
 
 def _call(call: _Call, number: int, field: str) -> Json:

@@ -7,6 +7,7 @@ from aiohttp import web
 from stoker.api.chat import require_generation
 from stoker.api.prompting.draft import Draft
 from stoker.api.prompting.leasing import Job, fitted
+from stoker.api.prompting.schemas import held_to_schema
 from stoker.api.replies import Writer, respond
 from stoker.api.services import Call
 from stoker.api.sources import Relay
@@ -40,5 +41,6 @@ async def answer_plainly(call: Call, path: str, body: Json, writer: Writer) -> w
     message = {"content" if isinstance(prompt, str) else "prompts": prompt}
     job = Job(body, Draft([message]), form, is_measured=not is_infill, grows_by_turns=True)
     async with fitted(call, job, slots_needed(body)) as ready:
-        source = Relay(ready.instance, path, ready.form.request(ready.draft))
+        request = await held_to_schema(ready.instance, ready.form.request(ready.draft))
+        source = Relay(ready.instance, path, request)
         return await respond(call, source, writer, bool(body.get("stream")))

@@ -10,7 +10,7 @@ from stoker.api.fields import Count, report_ignored, typed
 from stoker.api.services import Call
 from stoker.errors import InputError
 from stoker.facts.instructions import Options
-from stoker.prompt.options import OPTIONS, range_fault, read_options
+from stoker.facts.options import OPTIONS, range_fault, read_options
 from stoker.runtime.instance import Json
 from stoker.runtime.terms import Terms
 from stoker.settings import parse_duration

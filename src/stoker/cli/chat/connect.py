@@ -13,7 +13,7 @@ from stoker.cli.chat.places import Local, Place, Served
 from stoker.client.http import Client
 from stoker.errors import InputError
 from stoker.facts.instructions import Options
-from stoker.prompt.options import OPTIONS
+from stoker.facts.options import OPTIONS
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from stoker.facts.instructions import Instructions
+from stoker.facts.options import range_fault
 from stoker.facts.reports import Note
-from stoker.prompt.options import range_fault
 from stoker.prompt.template import Template
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from stoker.errors import InputError
 from stoker.facts.instructions import Instructions, OptionValue
+from stoker.facts.options import OPTIONS, RETIRED
 from stoker.facts.reports import Note
 from stoker.prompt.modelfile.cautions import cautions, retirement
 from stoker.prompt.modelfile.syntax import Statement, read_statements
-from stoker.prompt.options import OPTIONS, RETIRED
 from stoker.prompt.template import Template, TemplateError
 
 _NOT_JINJA = (
