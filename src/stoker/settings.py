@@ -161,7 +161,12 @@ LOAD_TIMEOUT = Variable(_shared_with_ollama("LOAD_TIMEOUT"), 300.0, parse_durati
 MAX_LOADED_MODELS = Variable(_shared_with_ollama("MAX_LOADED_MODELS"), 0, _parse_count, _A_COUNT)
 MAX_MEMORY = Variable[int | None](("STOKER_MAX_MEMORY",), None, parse_size, "a size such as 16G")
 MAX_QUEUE = Variable(_shared_with_ollama("MAX_QUEUE"), 512, _parse_count, _A_COUNT)
+SPEC = Variable(("STOKER_SPEC",), True, _parse_ollama_switch, "on or off")
+TRAFFIC = Variable(("STOKER_TRAFFIC",), True, _parse_ollama_switch, "on or off")
 NO_HISTORY = Variable(_shared_with_ollama("NOHISTORY"), False, _parse_ollama_switch, _A_SWITCH)
+CACHE = Variable(("STOKER_CACHE",), True, _parse_ollama_switch, "on or off")
+CACHE_SIZE = Variable(("STOKER_CACHE_SIZE",), 16 * 2**30, _parse_bytes, "a size such as 16G")
+CACHE_EXPIRY = Variable(("STOKER_CACHE_EXPIRY",), 7 * 24 * 3600.0, parse_duration, _A_DURATION)
 CONTEXT_LENGTH = Variable(_shared_with_ollama("CONTEXT_LENGTH"), 0, _parse_count, _A_COUNT)
 NUM_PARALLEL = Variable(_shared_with_ollama("NUM_PARALLEL"), 0, _parse_count, _A_COUNT)
 FLASH_ATTENTION = Variable[bool | None](
@@ -245,6 +250,11 @@ class Settings:
     max_loaded_models: int
     max_memory: int | None
     max_queue: int
+    speculates: bool
+    cache: bool
+    cache_size: int
+    cache_expiry: float
+    records_traffic: bool
     habits: Habits
     go_template: bool | None
     max_transfer_streams: int
@@ -271,6 +281,11 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         max_loaded_models=MAX_LOADED_MODELS.read(environ),
         max_memory=MAX_MEMORY.read(environ),
         max_queue=MAX_QUEUE.read(environ),
+        speculates=SPEC.read(environ),
+        cache=CACHE.read(environ),
+        cache_size=CACHE_SIZE.read(environ),
+        cache_expiry=CACHE_EXPIRY.read(environ),
+        records_traffic=TRAFFIC.read(environ),
         no_history=NO_HISTORY.read(environ),
         origins=ORIGINS.read(environ),
         habits=Habits(

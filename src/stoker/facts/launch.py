@@ -9,12 +9,16 @@ from stoker.facts.model import Model, ModelFacts
 from stoker.facts.preset import PlannerFacts
 from stoker.facts.reports import Note
 
-Source = Literal["user", "preset", "environment", "planner", "auto", "default", "stoker"]
+Source = Literal["user", "preset", "environment", "planner", "tuned", "auto", "default", "stoker"]
 """Who chose a value.
 
 `planner` is one of the preset's rules, and `default` the planner's value for a key that the preset
 lacks, which an `auto` choice may replace. `stoker` is what every launch needs on any machine.
+`tuned` was measured by `stoker tune`, and replaces only what would have been automatic.
 """
+
+Probabilities = Literal["none", "logits", "sampled"]
+"""What a reply reports of each token: nothing, the model's own, or those left after sampling."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Wishes:
     """Tokens for each request, as Ollama counts a context. The preset and the flags win."""
     least_context: int = 0
     """An automatic context grows to give a request so many tokens, if that fits."""
+    tuned: tuple[Option, ...] = ()
+    """From the model's profile, for what all of the above leaves open."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from stoker.facts.memory import RAM
 from stoker.facts.reports import Note
 from stoker.plan import preset
 from stoker.plan.arguments import FALSY
-from stoker.plan.auto import context, notes, refusal, spare_ram
+from stoker.plan.auto import context, notes, refusal, spare_ram, speculation
 from stoker.plan.auto.placement import pass_placement
 from stoker.plan.auto.trials import Trial, Trials
+from stoker.plan.auto.tuned import apply_tuned
 from stoker.plan.check import check_plan
 from stoker.plan.choices import Choices
 from stoker.plan.flags import Flags, read_flags
@@ -23,8 +24,7 @@ _SHARE_AFTER_FAILURE = 0.8
 
 def plan_launch(wishes: Wishes, facts: LaunchFacts, *, shrink: bool = False) -> LaunchPlan:
     """`shrink` makes the automatic choices smaller, after the engine ran out of memory."""
-    trials = Trials(facts, partial(_users_plan, wishes, facts))
-    trial = context.wished_context(trials, wishes)
+    trials, trial = _first_trial(wishes, facts, may_use_head=not shrink)
     is_remote = trial.choices.get("--rpc") is not None
     if is_remote and "RPC" not in facts.engine.backends:
         raise InputError(
@@ -34,6 +34,10 @@ def plan_launch(wishes: Wishes, facts: LaunchFacts, *, shrink: bool = False) -> 
     warnings = [] if is_remote else _guard(wishes, trials, trial)
     if shrink:
         trial = _shrunk(wishes, trials, trial)
+    if speculation.can_use_head(trial, wishes.preset, facts):
+        warnings.append(speculation.HEAD_LEFT_OUT)
+    trial = speculation.choose_ngrams(trial, wishes.preset, facts)
+    trial = apply_tuned(trials, trial, wishes, is_shrunk=shrink)
     trial = spare_ram.choose_mapping(trials, spare_ram.bound_caches(trial))
     choices = _with_context_reason(wishes, trials, trial)
     if not is_remote:
@@ -56,6 +60,19 @@ def plan_launch(wishes: Wishes, facts: LaunchFacts, *, shrink: bool = False) -> 
     )
 
 
+def _first_trial(wishes: Wishes, facts: LaunchFacts, *, may_use_head: bool) -> tuple[Trials, Trial]:
+    planner = partial(_users_plan, wishes, facts)
+    trials = Trials(facts, planner)
+    trial = context.wished_context(trials, wishes)
+    if may_use_head and speculation.can_use_head(trial, wishes.preset, facts):
+        headed = Trials(
+            facts, lambda *asked: speculation.with_head(planner(*asked), wishes.preset, facts)
+        )
+        if speculation.head_pays(with_head := context.wished_context(headed, wishes), trial):
+            return headed, with_head
+    return trials, trial
+
+
 def _users_plan(wishes: Wishes, facts: LaunchFacts, size: int, more: Sequence[Option]) -> Plan:
     """The preset's plan, checked. Its rules depend on the context, so `size` stands in for none."""
     flags = read_flags(facts.engine.help)
@@ -72,7 +89,8 @@ def _users_plan(wishes: Wishes, facts: LaunchFacts, size: int, more: Sequence[Op
         for o in plan.options
     ]
     checked = check_plan([*options, *preset.request_defaults(keys), *inherited], facts.engine)
-    return replace(plan, options=Choices.settle(checked, flags).options)
+    plan = replace(plan, options=Choices.settle(checked, flags).options)
+    return speculation.with_named_draft(plan, wishes.preset, facts)
 
 
 def _as_variables(options: Iterable[Option], flags: Flags) -> dict[str, str]:

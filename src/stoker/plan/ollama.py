@@ -52,8 +52,10 @@ def _keys(model: Model, has_gpu: bool) -> dict[str, str]:
     }
     if has_gpu and (layers := _number(model, "num_gpu", -1)) >= 0:
         keys["NGL"] = str(layers)
-    drafted = _number(model, "draft_num_predict", _DEFAULT_DRAFT_LENGTH if model.draft else 0)
-    if drafted > 0:
+    drafted = _number(model, "draft_num_predict", _DEFAULT_DRAFT_LENGTH if model.draft else -1)
+    if drafted == 0:
+        keys["SPEC"] = "off"
+    elif drafted > 0:
         keys |= {"SPEC": "mtp", "SPEC_N_MAX": str(drafted), "MODEL_DRAFT": str(model.draft or "")}
     return keys
 

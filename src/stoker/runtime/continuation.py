@@ -53,9 +53,9 @@ class Continuation:
         ready = []
         for chunk in chunks:
             self._count(chunk.get("timings"))
-            if self._held or not self._is_continuable or _delta(chunk).get("tool_calls"):
+            if self._held or not self._is_continuable or delta_of(chunk).get("tool_calls"):
                 self._held.append(chunk)
-            elif not (self._earlier and _delta(chunk).get("role")):
+            elif not (self._earlier and delta_of(chunk).get("role")):
                 ready.append(self._release(chunk))
         return ready if may_be_paused else ready + self.flush()
 
@@ -79,7 +79,7 @@ class Continuation:
                 self.prompt_tokens = timings.get("cache_n", 0) + timings["prompt_n"]
 
     def _release(self, chunk: Json) -> Json:
-        delta = _delta(chunk)
+        delta = delta_of(chunk)
         for key in self._text:
             self._text[key] += delta.get(key) or ""
         self._first = self._first or chunk
@@ -118,7 +118,9 @@ def add_timings(earlier: Json, timings: Json) -> Json:
         return dict(timings)
     count = earlier["predicted_n"] + timings["predicted_n"]
     elapsed = earlier["predicted_ms"] + timings["predicted_ms"]
+    drafts = (name for name in ("draft_n", "draft_n_accepted") if name in timings)
     return earlier | {
+        **{name: earlier.get(name, 0) + timings[name] for name in drafts},
         "predicted_n": count,
         "predicted_ms": elapsed,
         "predicted_per_token_ms": elapsed / count if count else 0,
@@ -126,7 +128,7 @@ def add_timings(earlier: Json, timings: Json) -> Json:
     }
 
 
-def _delta(chunk: Json) -> Json:
+def delta_of(chunk: Json) -> Json:
     """The new text of a chunk of any route, in the chat's shape."""
     if "choices" not in chunk:
         return {"content": chunk.get("content")}

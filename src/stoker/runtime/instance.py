@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,12 +16,17 @@ from stoker.engine.startup import Placement, read_placement
 from stoker.errors import EngineError, StokerError, UnavailableError
 from stoker.facts.memory import RAM
 from stoker.facts.reports import Note
+from stoker.plan.speculating import choices_of, longest_draft
 from stoker.runtime.launch import Launch
 from stoker.runtime.shared_context import SharedContext
 from stoker.runtime.speed import Speed
+from stoker.runtime.traffic import TrafficRecorder
+from stoker.runtime.warm.visit import Visit
 
 if TYPE_CHECKING:
     import aiohttp
+
+    from stoker.runtime.warm.conversations import Conversations
 
 Json = dict[str, Any]
 
@@ -81,13 +87,16 @@ class Instance:
     """The text of the token that the engine puts before every prompt, if there is one."""
     media_marker: str
 
-    def __init__(self, launch: Launch, process: EngineProcess) -> None:
+    def __init__(self, launch: Launch, process: EngineProcess, traffic: TrafficRecorder) -> None:
         self.launch = launch
         self.notes = launch.planned.plan.notes
         self.process = process
         self.shared_context: SharedContext | None = None
         """Set when its slots draw on one cache."""
+        self.conversations: Conversations | None = None
+        """Set when stoker, not the engine, chooses the slots."""
         self.speed = Speed()
+        self.traffic = traffic
         self.placement = read_placement("")
 
     @property
@@ -105,11 +114,22 @@ class Instance:
         self.notes += _placement_notes(self.launch, self.placement, self.process.log.path)
         if self.launch.planned.is_unified and self.abilities.slots > 1:
             pool = max(self.launch.planned.context, self.abilities.context)
-            self.shared_context = SharedContext(pool)
+            drafted = longest_draft(choices_of(self.launch.planned))
+            self.shared_context = SharedContext(pool, drafted)
 
     @contextlib.asynccontextmanager
     async def open(self, path: str, body: object = None) -> AsyncIterator["aiohttp.ClientResponse"]:
         """A successful reply to a GET, or to a POST of `body`. Leaving stops the generation."""
+        async with self._visit(path, body) as visit, self._request(path, visit.body) as response:
+            yield response
+
+    def _visit(self, path: str, body: object) -> AbstractAsyncContextManager[Visit]:
+        if self.conversations is None:
+            return contextlib.nullcontext(Visit(body))
+        return self.conversations.visit(path, body)
+
+    @contextlib.asynccontextmanager
+    async def _request(self, path: str, body: object) -> AsyncIterator["aiohttp.ClientResponse"]:
         import aiohttp  # Not at the top: see engine.process.
 
         is_form = isinstance(body, aiohttp.FormData)
@@ -127,7 +147,14 @@ class Instance:
             raise await self._lost() from error
 
     async def call(self, path: str, body: object = None) -> Any:
-        async with self.open(path, body) as response:
+        async with self._visit(path, body) as visit:
+            reply = await self.call_directly(path, visit.body)
+            visit.see([reply])
+            return reply
+
+    async def call_directly(self, path: str, body: object) -> Any:
+        """For whoever holds the slot already."""
+        async with self._request(path, body) as response:
             reply = await response.read()
         if not reply:
             raise await self._lost()
@@ -135,8 +162,17 @@ class Instance:
 
     async def stream(self, path: str, body: Json) -> AsyncGenerator[list[Json], None]:
         """The events of a streamed reply, as many at a time as have arrived."""
+        async with (
+            self._visit(path, body) as visit,
+            contextlib.aclosing(self._events(path, visit.body)) as batches,
+        ):
+            async for events in batches:
+                visit.see(events)
+                yield events
+
+    async def _events(self, path: str, body: object) -> AsyncGenerator[list[Json], None]:
         is_complete, partial = False, b""
-        async with self.open(path, body) as response:
+        async with self._request(path, body) as response:
             async for data in response.content.iter_any():
                 *lines, partial = (partial + data).split(b"\n")
                 payloads = [line[5:].strip() for line in lines if line.startswith(b"data:")]

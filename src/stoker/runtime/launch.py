@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from stoker.facts.launch import LaunchPlan, Option
 from stoker.facts.memory import RAM
 from stoker.facts.model import Model
+from stoker.plan.speculating import is_drafting
 from stoker.runtime.order import Order
 
 _CONTEXT = ("-c", "--ctx-size")
+_UNASKED = ("auto", "tuned", "stoker")
 PLACEHOLDER_TEMPLATE = Option("--chat-template", ("chatml",), "stoker", "the GGUF's is unreadable")
 
 
@@ -24,7 +27,11 @@ class Launch:
 
     @property
     def key(self) -> str:
-        return f"{self.order.variant} {self.planned.context}"
+        return f"{self.order.variant} {self.planned.context} {self.drafts}"
+
+    @cached_property
+    def drafts(self) -> bool:
+        return is_drafting(self.planned)
 
     @property
     def needs(self) -> Mapping[str, int]:
@@ -50,14 +57,17 @@ class Launch:
     def can_stand_in_for(self, other: "Launch", context: int) -> bool:
         """Each has all that the other was asked for, and this one `context` for a request."""
         ours, theirs = self.planned.plan, other.planned.plan
-        return self.planned.request_context >= context and (
-            self.order.variant == other.order.variant
-            or (
-                self.model.identity == other.model.identity
-                and ours.env == theirs.env
-                and _asked(ours.options) <= _words(theirs.options)
-                and _asked(theirs.options) <= _words(ours.options)
-            )
+        if self.planned.request_context < context:
+            return False
+        if self.order.variant == other.order.variant:
+            # One that gave up its drafts serves all, so that mixed requests cause one reload.
+            return other.drafts or not self.drafts
+        return (
+            self.model.identity == other.model.identity
+            and ours.env == theirs.env
+            and self.drafts == other.drafts
+            and _asked(ours.options) <= _words(theirs.options)
+            and _asked(theirs.options) <= _words(ours.options)
         )
 
     def replaces(self, other: "Launch") -> bool:
@@ -71,5 +81,5 @@ def _words(options: tuple[Option, ...]) -> set[tuple[str, ...]]:
 
 
 def _asked(options: tuple[Option, ...]) -> set[tuple[str, ...]]:
-    chosen = (o for o in options if o.source not in ("auto", "stoker") and o.flag not in _CONTEXT)
+    chosen = (o for o in options if o.source not in _UNASKED and o.flag not in _CONTEXT)
     return _words(tuple(chosen))

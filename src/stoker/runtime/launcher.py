@@ -9,12 +9,23 @@ from stoker.engine.process import EngineProcess
 from stoker.facts.engine import Engine
 from stoker.facts.launch import LaunchPlan, Wishes
 from stoker.facts.memory import RAM
+from stoker.facts.reports import Note
 from stoker.plan.arguments import render
+from stoker.plan.speculating import choices_of, draft_kinds, spoils, without_speculation
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
 from stoker.runtime.order import Order
-from stoker.runtime.planning import plan_model
+from stoker.runtime.profiles import plan_as_tuned
+from stoker.runtime.traffic import TrafficRecorder
+from stoker.runtime.warm.warmth import Warmth
 from stoker.settings import Settings
+
+_UNDRAFTED = Note(
+    "speculation-paused",
+    "Speculation is off until the model is next loaded: a request asked for token probabilities, "
+    "which this engine does not give for drafted tokens.",
+    "warning",
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Launcher:
     settings: Settings
     engine: Engine
     wishes: Wishes
+    warmth: Warmth
 
     def prepare(self, order: Order, loaded: Sequence[Instance]) -> Launch:
         """Reads files, so it belongs off the event loop."""
@@ -33,13 +45,21 @@ class Launcher:
 
     def start(self, launch: Launch) -> Instance:
         plan = launch.planned.plan
-        command = [*launch.planned.engine.command, *render(plan.options)]
+        arrangement = self.warmth.arrange(launch, self.wishes.preset)
+        command = [*launch.planned.engine.command, *render(plan.options), *arrangement.arguments]
         log = EngineLog(self.settings.paths.logs)
-        return Instance(launch, EngineProcess(command, plan.env, log))
+        drafts = draft_kinds(choices_of(launch.planned))
+        traffic = TrafficRecorder(self.settings, launch.model, drafts)
+        instance = Instance(launch, EngineProcess(command, plan.env, log), traffic)
+        instance.conversations = arrangement.conversations(instance.call_directly)
+        return instance
 
     def _plan(self, order: Order, held: Mapping[str, int], shrink: bool = False) -> LaunchPlan:
         wishes = replace(self.wishes, least_context=order.least_context)
-        return plan_model(order.model, wishes, self.engine, self.settings, held=held, shrink=shrink)
+        plan = plan_as_tuned(
+            order.model, wishes, self.engine, self.settings, held=held, shrink=shrink
+        )
+        return without_speculation(plan, _UNDRAFTED) if spoils(plan, order.probabilities) else plan
 
 
 def _held(loaded: Sequence[Instance]) -> Mapping[str, int]:

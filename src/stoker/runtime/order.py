@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from stoker.errors import InputError
 from stoker.facts.instructions import Instructions, Options
-from stoker.facts.launch import Habits, LaunchPlan, Option
+from stoker.facts.launch import Habits, LaunchPlan, Option, Probabilities
 from stoker.facts.model import Model
 from stoker.facts.options import OPTIONS, range_fault
 from stoker.plan.ollama import PRESET_KEYS, wanted_context
@@ -29,6 +29,7 @@ class Order:
     is_context_requested: bool
     least_context: int
     has_go_template: bool
+    probabilities: Probabilities = "none"
 
     @classmethod
     def of(cls, model: Model, terms: Terms, habits: Habits) -> "Order":
@@ -47,7 +48,8 @@ class Order:
         variant = _key(model, settings, parameters)
         context = wanted_context(model, habits)
         is_requested = "num_ctx" in given
-        return cls(model, base, variant, context, is_requested, terms.least_context, has_template)
+        least, wanted = terms.least_context, terms.probabilities
+        return cls(model, base, variant, context, is_requested, least, has_template, wanted)
 
     def needs_context(self, planned: LaunchPlan) -> int:
         """For one request. Any loaded context serves an automatic one, until it has to grow."""

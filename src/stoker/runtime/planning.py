@@ -19,6 +19,7 @@ from stoker.plan.launch import plan_launch
 from stoker.plan.ollama import with_ollama_wishes
 from stoker.plan.preset import shape_of
 from stoker.runtime.companions import find_draft, find_projector
+from stoker.runtime.failed_drafts import without_known_failures
 from stoker.runtime.machine import cards_of, free_ram, fresh_devices
 from stoker.runtime.patched import engine_for, with_inner_projector
 from stoker.settings import Settings
@@ -50,8 +51,9 @@ def plan_model(
     `held` is what stoker's loaded models could give back on each device. `vram` and `ram` are the
     bytes of another machine. `shrink` is for the retry after running out of memory.
     """
-    guard = {} if settings.load_guard else {"LOAD_GUARD": "off"}
-    wishes = replace(wishes, preset={**guard, **model.settings, **wishes.preset})
+    switches = {"LOAD_GUARD": settings.load_guard, "SPEC": settings.speculates}
+    off = {key: "off" for key, is_on in switches.items() if not is_on}
+    wishes = replace(wishes, preset={**off, **model.settings, **wishes.preset})
     header = model_facts(model.weights)
     engine, notes = engine_for(model, engine, settings)
     wishes = with_ollama_wishes(wishes, model, settings.habits, bool(engine.devices or vram))
@@ -62,6 +64,7 @@ def plan_model(
     planner = _with_model(planner, model, header, projector, draft)
     facts = LaunchFacts(model, header, engine, machine, planner, projector, draft_header)
     launch = plan_launch(wishes, facts, shrink=shrink)
+    launch = without_known_failures(settings.paths, model, launch)
     if engine.devices and not machine.cards and vram is None:
         notes.append(_GPU_LOST)
     return replace(launch, plan=replace(launch.plan, notes=(*launch.plan.notes, *notes)))

@@ -14,8 +14,8 @@ _REMEMBERED = 64
 class Plans:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        self._last: dict[tuple[str, bool], Launch] = {}
-        self._making: dict[tuple[str, int, int], asyncio.Future[Launch]] = {}
+        self._last: dict[tuple[str, bool, str], Launch] = {}
+        self._making: dict[tuple[str, int, int, str], asyncio.Future[Launch]] = {}
 
     def last(self, order: Order) -> Launch | None:
         return self._last.get(_key(order))
@@ -25,7 +25,7 @@ class Plans:
 
     async def make(self, order: Order, loaded: Sequence[Instance]) -> Launch:
         """Off the event loop, and once for all who ask at the same time."""
-        key = (order.variant, order.context, order.least_context)
+        key = (order.variant, order.context, order.least_context, order.probabilities)
         if key not in self._making:
             loop = asyncio.get_running_loop()
             work = loop.run_in_executor(None, self._launcher.prepare, order, loaded)
@@ -41,6 +41,6 @@ class Plans:
         return launch
 
 
-def _key(order: Order) -> tuple[str, bool]:
+def _key(order: Order) -> tuple[str, bool, str]:
     """Only the plan of an automatic context knows how far that can grow."""
-    return order.variant, bool(order.context)
+    return order.variant, bool(order.context), order.probabilities

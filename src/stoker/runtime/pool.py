@@ -7,6 +7,9 @@ Requests start in order of age and pause in the reverse, so the oldest is never 
 
 from dataclasses import dataclass
 
+# A draft holds its cells while it is verified, and a step that accepts it writes them all.
+_DRAFTS_AHEAD = 3
+
 
 @dataclass(eq=False)
 class Share:
@@ -23,13 +26,14 @@ class Share:
 
 
 class Pool:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, longest_draft: int = 0) -> None:
         self.capacity = capacity
         self.shares: list[Share] = []
         """Oldest first."""
         # The margin covers what the engine writes between a report and a pause taking effect.
-        self._margin = min(64, capacity // 16)
-        self._bounded_reply = min(256, capacity // 8)
+        drafted = _DRAFTS_AHEAD * longest_draft
+        self._margin = min(64, capacity // 16) + drafted
+        self._bounded_reply = min(256, capacity // 8) + drafted
 
     def balance(self) -> list[Share]:
         """Starts and pauses shares, and returns those that changed."""

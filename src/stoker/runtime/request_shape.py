@@ -1,5 +1,6 @@
 """How much a request to the engine asks for: its prompts, its choices and its limit."""
 
+from stoker.facts.launch import Probabilities
 from stoker.runtime.instance import Json
 
 _LIMITS = ("n_predict", "max_tokens")
@@ -12,6 +13,13 @@ def token_limit(body: Json) -> int | None:
 
 def with_token_limit(body: Json, limit: int) -> Json:
     return body | dict.fromkeys(_LIMITS, limit)
+
+
+def drafted_probabilities(body: Json) -> Probabilities:
+    """Those that it wants of tokens that could be drafted, which a reply's first never is."""
+    if not (body.get("logprobs") or body.get("n_probs")) or token_limit(body) in (0, 1):
+        return "none"
+    return "sampled" if body.get("post_sampling_probs") else "logits"
 
 
 def choice_count(body: Json) -> int:

@@ -5,17 +5,15 @@ import logging
 import time
 from collections.abc import Callable
 
-from stoker.engine.process import OutOfMemoryError
 from stoker.errors import EngineError, StokerError
 from stoker.facts.reports import Note
 from stoker.runtime import gpu_memory
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
 from stoker.runtime.launcher import Launcher
+from stoker.runtime.retries import Retries
 
 log = logging.getLogger("stoker")
-
-_BAD_JINJA = "chat template parsing error"
 
 
 class Resident:
@@ -28,6 +26,7 @@ class Resident:
         self.is_retired = False
         self.stop = asyncio.Event()
         self.launcher = launcher
+        self._retries = Retries(launcher)
 
     @property
     def takes_requests(self) -> bool:
@@ -39,27 +38,17 @@ class Resident:
         """Returns when nothing of it is left, with the error if it never loaded."""
         name = self.launch.model.name
         try:
-            try:
-                await self._run(self.launch, on_loaded, on_crashed)
-            except OutOfMemoryError as error:
-                await self._run(await self._smaller(error), on_loaded, on_crashed)
-            except EngineError as error:
-                if not (self.launch.order.has_go_template and _BAD_JINJA in str(error)):
-                    raise
-                await self._run(self.launch.without_jinja(), on_loaded, on_crashed)
+            launch = self.launch
+            while True:
+                try:
+                    return await self._run(launch, on_loaded, on_crashed)
+                except EngineError as error:
+                    launch = await self._retries.after(launch, error)
         except (StokerError, OSError) as error:
             return EngineError(f"Cannot load {name}. {error}")
         except Exception as error:
             log.exception("Loading %s failed", name)
             return EngineError(f"Cannot load {name}: {error!r}. Please report this as a bug.")
-        return None
-
-    async def _smaller(self, error: OutOfMemoryError) -> Launch:
-        log.warning("%s ran out of memory. %s", self.launch.model.name, error)
-        try:
-            return await asyncio.to_thread(self.launcher.shrink, self.launch)
-        except StokerError:
-            raise error from None
 
     async def _run(
         self, launch: Launch, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
@@ -81,16 +70,22 @@ class Resident:
                 serving.result()
             elif self.instance:
                 log.info("Unloading %s", launch.model.name)
+                if instance.conversations:
+                    await instance.conversations.save_all()
         finally:
+            if instance.conversations:
+                instance.conversations.close()
             serving.cancel()
             stopping.cancel()
             async with gpu_memory.returned(instance.cuda_bytes):
                 await instance.process.stop()
+            await instance.traffic.close()
 
     async def _load(self, instance: Instance) -> None:
         name, began = instance.launch.model.name, time.monotonic()
         log.info("Loading %s (log: %s)", name, instance.process.log.path)
         await instance.wait_until_ready(self.launcher.settings.load_timeout)
+        self._retries.accept(instance)
         self.instance = instance
         elapsed, context = time.monotonic() - began, instance.abilities.context
         log.info("Loaded %s in %.1f s, with a context of %d", name, elapsed, context)

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import AsyncIterator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker.facts.model import Model
 from stoker.facts.status import ModelStatus
@@ -57,6 +57,8 @@ class Runtime:
             for resident in self._residents.values():
                 if resident.instance is instance:
                     resident.model = model
+            if instance.conversations and instance.conversations.transfers:
+                instance.conversations.transfers.model = model
             yield instance
         if self._upkeep is None:
             self._upkeep = self._loop.call_later(_UPKEEP_SECONDS, self._keep_up)
@@ -95,6 +97,7 @@ class Runtime:
             self._retire(number)
         if numbers:
             await asyncio.wait([self._lives[number] for number in numbers])
+            await self._launcher.warmth.vault.settle()
 
     async def close(self, drain_seconds: float) -> None:
         """Refuses new work, lets running requests finish for a while, and stops every engine."""
@@ -104,6 +107,7 @@ class Runtime:
             await asyncio.sleep(0.01)
         self._apply(self._scheduler.stop_all())
         await asyncio.gather(*self._lives.values())
+        await self._launcher.warmth.vault.settle()
 
     @contextlib.contextmanager
     def _ticket(
@@ -143,7 +147,7 @@ class Runtime:
     def _order(self, model: Model, terms: Terms) -> Order:
         if self._is_pinned:
             context = {name: value for name, value in terms.options.items() if name == "num_ctx"}
-            terms = Terms(options=context, least_context=terms.least_context)
+            terms = replace(terms, keep_alive=None, options=context, shifts=False)
         # One request asks several times on its way to the first token.
         if self._last_order is None or self._last_order[:2] != (model, terms):
             self._last_order = model, terms, Order.of(model, terms, self._settings.habits)

@@ -12,8 +12,8 @@ class PausedError(Exception):
 
 
 class SharedContext:
-    def __init__(self, capacity: int) -> None:
-        self.pool = Pool(capacity)
+    def __init__(self, capacity: int, longest_draft: int = 0) -> None:
+        self.pool = Pool(capacity, longest_draft)
         self._seats: dict[Share, Seat] = {}
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from stoker.facts.instructions import Options
+from stoker.facts.launch import Probabilities
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Terms:
     """Whether the engine may drop old tokens to go on with a reply that fills the context."""
     least_context: int = 0
     """Grows an automatic context to hold so many tokens; see `Runtime.window`."""
+    probabilities: Probabilities = "none"
 
 
 @dataclass(frozen=True)

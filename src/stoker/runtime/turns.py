@@ -1,6 +1,7 @@
 """One prompt's turns in a shared context: waiting, running, and going on after a pause."""
 
 import contextlib
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -19,7 +20,8 @@ from stoker.runtime.shared_context import PausedError, Seat, SharedContext
 Result = TypeVar("Result")
 Send = Callable[[list[Json]], Awaitable[None]]
 
-_OVERFLOW = "Context size has been exceeded"
+# The engine halves a batch that finds no room, and gives up if that cuts a draft in two.
+_OVERFLOW = re.compile("Context size has been exceeded|speculative batch index")
 _OVERFLOW_RETRIES = 2
 _PROMPT_FIELDS = ("prompt", "input_prefix", "input_suffix", "input_extra")
 
@@ -74,7 +76,7 @@ async def _take_turns(
         except EngineRefusalError as error:
             # Some size was underestimated, as older engines do with images.
             overflows += 1
-            if _OVERFLOW not in str(error) or overflows > _OVERFLOW_RETRIES or not pause():
+            if not _OVERFLOW.search(str(error)) or overflows > _OVERFLOW_RETRIES or not pause():
                 raise
             seat.run_alone()
 

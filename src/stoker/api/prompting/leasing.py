@@ -16,7 +16,7 @@ from stoker.api.services import Call, report_truncated
 from stoker.facts.instructions import Options
 from stoker.prompt.cutting import reply_room
 from stoker.runtime.instance import Instance, Json
-from stoker.runtime.request_shape import token_limit, with_token_limit
+from stoker.runtime.request_shape import drafted_probabilities, token_limit, with_token_limit
 from stoker.runtime.sampling import OLLAMA_DEFAULTS, sampling_defaults
 from stoker.runtime.terms import Window
 
@@ -57,6 +57,9 @@ class Fitted(Generic[AnyForm]):
 @contextlib.asynccontextmanager
 async def fitted(call: Call, job: Job[AnyForm], slots: int) -> AsyncIterator[Fitted[AnyForm]]:
     """A prompt that clearly fits takes one lease, and no call to the engine."""
+    if slots:
+        probabilities = drafted_probabilities(job.body)
+        call = replace(call, terms=replace(call.terms, probabilities=probabilities))
     async with contextlib.AsyncExitStack() as held:
         held.enter_context(rewording_overflow(call))
         lease = await held.enter_async_context(contextlib.AsyncExitStack())

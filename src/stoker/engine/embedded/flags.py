@@ -185,7 +185,7 @@ FLAGS = (
     _flag("--repeat-penalty N", "ARG_REPEAT_PENALTY",
           _sampler("penalty_repeat", "PENALTY_REPEAT"), "penalty on repeats"),
     _flag("--spec-type TYPES", "ARG_SPEC_TYPE",
-          _speculation, "kinds of speculation, such as draft-simple, ngram-simple"),
+          _speculation, "kinds of speculation, such as draft-simple, draft-mtp, ngram-simple"),
     _flag("--spec-draft-model -md --model-draft FNAME", "ARG_SPEC_DRAFT_MODEL",
           _set("speculative.draft.mparams.path", str), "the draft model"),
     _flag("--spec-draft-n-max N", "ARG_SPEC_DRAFT_N_MAX",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stoker.facts.launch import Option
+from stoker.facts.preset import Shape
 from stoker.facts.reports import Note
 from stoker.plan.preset.inputs import Decisions, Inputs, Obstacle, positive, warning
 
@@ -37,13 +38,17 @@ def _separate_drafter(inputs: Inputs) -> Drafter | Obstacle:
     if not draft.path or draft.shape is None:
         cause = f" ({draft.error.rstrip('.')})" if draft.error else ""
         return Obstacle("draft-missing", f"MODEL_DRAFT={name} cannot be read{cause}")
-    if draft.shape.has_mtp_head:
-        return _head(inputs, draft.path)
-    if (kind := draft.shape.architecture) in _HEADS_SET_UP_BY_HAND:
+    return drafter_of(inputs, draft.shape, draft.path)
+
+
+def drafter_of(inputs: Inputs, shape: Shape, path: str) -> Drafter | Obstacle:
+    if shape.has_mtp_head:
+        return _head(inputs, path)
+    if (kind := shape.architecture) in _HEADS_SET_UP_BY_HAND:
         return Obstacle("draft-kind", f"an {kind} head needs -md and --spec-type in EXTRA_ARGS")
     if not (inputs.engine_has("--spec-type") and inputs.engine_has("draft-simple")):
         return Obstacle("unsupported", "this engine has no draft-simple")
-    return Drafter("draft-simple", draft.path)
+    return Drafter("draft-simple", path)
 
 
 def _head(inputs: Inputs, path: str) -> Drafter | Obstacle:

@@ -24,7 +24,7 @@ _MANUAL_FLAGS = (
     *("-hfd", "-hfrd", "--spec-draft-hf", "--hf-repo-draft", "--spec-default"),
 )
 _MANUAL_VARIABLES = ("SPEC_TYPE", "SPEC_DRAFT_MODEL", "SPEC_DRAFT_HF_REPO")
-_OLDEST_AUTOMATIC_BUILD = 11009
+OLDEST_AUTOMATIC_BUILD = 11009
 
 
 def is_speculating(inputs: Inputs) -> bool:
@@ -135,14 +135,14 @@ def _drafter_alone(inputs: Inputs) -> Decisions:
 
 def _automatic_obstacle(inputs: Inputs) -> Obstacle | None:
     facts, disabled = inputs.facts, placement.fit_disabled(inputs)
-    is_old = facts.engine_build < _OLDEST_AUTOMATIC_BUILD
+    is_old = facts.engine_build < OLDEST_AUTOMATIC_BUILD
     obstacle = first_obstacle(
         (inputs.shape.architecture == "qwen4exp", "architecture", "qwen4exp is left out"),
         (disabled, "fit-disabled", f"--fit cannot make room for the draft, since {disabled}"),
         (placement.device_list(inputs), "devices", "the devices are chosen by hand"),
         (not inputs.fixed_context, "context", "it needs CTX to be a number of tokens"),
         (inputs.has_projector, "projector", "a projector is loaded"),
-        (is_old, "old-build", f"it needs an official build, {_OLDEST_AUTOMATIC_BUILD} or later"),
+        (is_old, "old-build", f"it needs an official build, {OLDEST_AUTOMATIC_BUILD} or later"),
         (facts.speculation_failure, "failed-before", facts.speculation_failure),
     )
     return obstacle and obstacle._replace(text=f"{obstacle.text} (SPEC=mtp insists)")

@@ -1,0 +1,65 @@
+"""What is tried next when a launch fails to load. Each step gives something up, so they end."""
+
+import asyncio
+import logging
+import re
+from dataclasses import replace
+
+from stoker.engine.process import OutOfMemoryError
+from stoker.errors import EngineError, StokerError
+from stoker.facts.launch import LaunchPlan
+from stoker.plan.speculating import after_failure, has_drafter
+from stoker.runtime import failed_drafts
+from stoker.runtime.instance import Instance
+from stoker.runtime.launch import PLACEHOLDER_TEMPLATE, Launch
+from stoker.runtime.launcher import Launcher
+
+log = logging.getLogger("stoker")
+
+_BAD_JINJA = "chat template parsing error"
+_DRAFTER_REFUSED = re.compile(r"failed to initialize speculative decoding context.{0,400}")
+
+
+class Retries:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._has_shrunk = False
+        self._suspects: list[tuple[LaunchPlan, str]] = []
+
+    async def after(self, launch: Launch, error: EngineError) -> Launch:
+        """Raises `error` when nothing is left to try."""
+        lacks_memory = isinstance(error, OutOfMemoryError)
+        if _BAD_JINJA in str(error):
+            is_replaced = PLACEHOLDER_TEMPLATE in launch.planned.plan.options
+            if launch.order.has_go_template and not is_replaced:
+                return launch.without_jinja()
+            raise error
+        if lacks_memory and not self._has_shrunk and (smaller := await self._shrunk(launch, error)):
+            return smaller
+        if not (has_drafter(launch.planned) if lacks_memory else launch.drafts):
+            raise error
+        log.info("%s did not load. Trying with less speculation", launch.model.name)
+        self._suspects.append((launch.planned, str(error)))
+        return replace(launch, planned=after_failure(launch.planned, str(error)))
+
+    def accept(self, loaded: Instance) -> None:
+        """Only a launch that loads without it shows that speculation was to blame.
+
+        An engine that cannot use a draft model only logs so, holds it in memory, and drafts
+        nothing at all. That is raised as a failure.
+        """
+        launch = loaded.launch
+        if has_drafter(launch.planned) and (
+            refusal := _DRAFTER_REFUSED.search(loaded.process.log.startup())
+        ):
+            raise EngineError(f"The engine {refusal[0].strip()}.")
+        for planned, cause in self._suspects:
+            failed_drafts.remember(self._launcher.settings.paths, launch.model, planned, cause)
+
+    async def _shrunk(self, launch: Launch, error: EngineError) -> Launch | None:
+        log.warning("%s ran out of memory. %s", launch.model.name, error)
+        self._has_shrunk = True
+        try:
+            return await asyncio.to_thread(self._launcher.shrink, launch)
+        except StokerError:
+            return None

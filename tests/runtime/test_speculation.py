@@ -1,0 +1,137 @@
+"""Drafts on real engines: they are accepted, and change nothing in a reply."""
+
+import json
+import shlex
+import sys
+
+import pytest
+
+from tests.support.commands import stoker
+from tests.support.requests import user
+from tests.support.server import serving
+
+CHAT = "/v1/chat/completions"
+SOURCE = '''\
+def read_scores(path):
+    """Read one score from each line of the file."""
+    scores = []
+    with open(path) as file:
+        for line in file:
+            scores.append(float(line))
+    return scores
+'''
+ASKED = user(f"```python\n{SOURCE}```\nRename read_scores to load_scores. Give the whole file.")
+BEGUN = {"role": "assistant", "content": "```python\ndef load_scores(path):"}
+EDIT = {"messages": [*ASKED, BEGUN], "temperature": 0, "max_tokens": 44, "cache_prompt": False}
+
+
+@pytest.fixture(scope="module")
+def drafting(models_home):
+    with serving("-m", "chat", "-c", 1024, env={"STOKER_HOME": models_home}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def plain(models_home):
+    env = {"STOKER_HOME": models_home, "STOKER_SPEC": "off"}
+    with serving("-m", "chat", "-c", 1024, env=env) as server:
+        yield server
+
+
+def accepted(reply):
+    return reply["timings"].get("draft_n_accepted", 0)
+
+
+def logprobs(reply):
+    return [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
+
+
+def notes(server):
+    (model,) = server.call("/stoker/ps").json["models"]
+    return {note["code"]: note["text"] for note in model["notes"]}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"max_tokens": 13},
+        {"stop": ["of the file"]},
+        {"temperature": 0.7, "seed": 5},
+        {"messages": ASKED, "grammar": f"root ::= {json.dumps(SOURCE)}"},
+    ],
+)
+def test_drafts_are_accepted_and_change_nothing(drafting, plain, fields):
+    ours, theirs = (server.call(CHAT, EDIT | fields).json for server in (drafting, plain))
+    assert (accepted(ours) > 0, accepted(theirs)) == (True, 0)
+    assert ours["choices"] == theirs["choices"]
+    assert ours["usage"] == theirs["usage"]
+
+
+def test_probabilities_are_those_of_a_model_without_drafts(models_home, plain):
+    asking = EDIT | {"logprobs": True, "top_logprobs": 2}
+    with serving("-m", "chat", "-c", 1024, env={"STOKER_HOME": models_home}) as server:
+        assert len(logprobs(server.call(CHAT, asking | {"max_tokens": 1}).json)) == 1
+        assert "speculation-paused" not in notes(server)
+        ours = logprobs(server.call(CHAT, asking).json)
+        assert ours == pytest.approx(logprobs(plain.call(CHAT, asking).json), abs=0.01)
+        assert "speculation-paused" in notes(server)
+        for body in (EDIT, asking):
+            assert server.call(CHAT, body | {"max_tokens": 3}).status == 200
+        assert server.log.count("Loaded chat") == 2
+
+
+@pytest.mark.full
+def test_a_newer_engine_drafts_and_reports_probabilities(models_home, built_engine):
+    env = {"STOKER_HOME": models_home, "STOKER_ENGINE": built_engine}
+    with serving("-m", "chat", "-c", 1024, env=env) as server:
+        reply = server.call(CHAT, EDIT | {"logprobs": True}).json
+        assert accepted(reply) > 0
+        body = {"prompt": SOURCE * 2, "n_predict": 20, "n_probs": 2, "post_sampling_probs": True}
+        tokens = server.call("/completion", body).json["completion_probabilities"]
+        assert all(token["top_probs"] for token in tokens)
+        undrafted = server.call(CHAT, EDIT | {"logprobs": True}).json
+    assert accepted(undrafted) == 0
+    assert logprobs(reply) == pytest.approx(logprobs(undrafted), abs=0.15)
+
+
+def test_a_request_can_turn_it_off_for_itself(models_home):
+    with serving(env={"STOKER_HOME": models_home, "OLLAMA_CONTEXT_LENGTH": 512}) as server:
+        for options, drafts in (({}, True), ({"draft_num_predict": 0}, False), ({}, True)):
+            body = EDIT | {"model": "chat", "max_tokens": 16, "options": options}
+            assert bool(accepted(server.call(CHAT, body).json)) == drafts
+
+
+def test_a_named_draft_model_drafts(models):
+    weights = models["chat"].weights[0]
+    with serving("-m", weights, "-md", weights, "-c", 512) as server:
+        reply = server.call(CHAT, {"messages": user("Hi"), "temperature": 0, "max_tokens": 8}).json
+    assert accepted(reply) > 0
+
+
+def test_a_draft_model_of_another_vocabulary_is_dropped(models):
+    chat, other = (models[name].weights[0] for name in ("chat", "embed"))
+    with serving("-m", chat, "-md", other, "-c", 512) as server:
+        assert "n-grams only" in notes(server)["speculation-failed"]
+        assert accepted(server.call(CHAT, EDIT).json) > 0
+
+
+def test_a_launch_that_fails_with_it_goes_on_without_and_remembers(models, tmp_path):
+    engine, refusals = tmp_path / "llama-server", tmp_path / "refusals"
+    engine.write_text(
+        '#!/bin/sh\ncase "$*" in *--spec-type*)\n'
+        f"echo >> {shlex.quote(str(refusals))}; echo 'error: no drafts here'; exit 1;; esac\n"
+        f'exec {shlex.quote(sys.executable)} -m stoker.engine.embedded "$@"\n'
+    )
+    engine.chmod(0o755)
+    weights, env = models["chat"].weights[0], {"STOKER_ENGINE": engine}
+    with serving("-m", weights, "-c", 512, env=env) as server:
+        assert server.call(CHAT, EDIT | {"max_tokens": 2}).status == 200
+        assert "no drafts here" in notes(server)["speculation-failed"]
+        assert "Speculation is off" in server.log
+        assert "Speculation is off" in stoker("ps", env={"STOKER_HOST": server.url}).stderr
+    assert "Speculation is off" in stoker("run", weights, "Say hi.", env=env).stderr
+    assert (
+        "--spec-type" not in json.loads(stoker("plan", weights, "--json", env=env).stdout)["args"]
+    )
+    assert refusals.read_text() == "\n"
