@@ -75,6 +75,10 @@ def write_atomically(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
+class NewerFormatError(StokerError):
+    """The record is a later stoker's."""
+
+
 class _Versioned(msgspec.Struct):
     format: int
 
@@ -94,7 +98,7 @@ def load_record(path: Path, kind: type[Record], version: int) -> Record | None:
     try:
         stored = msgspec.json.decode(text, type=_Versioned).format
         if stored > version:
-            raise StokerError(
+            raise NewerFormatError(
                 f"{path} has format {stored}, and this stoker reads up to {version}. "
                 "Upgrade stoker."
             )

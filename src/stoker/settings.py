@@ -165,6 +165,7 @@ SPEC = Variable(("STOKER_SPEC",), True, _parse_ollama_switch, "on or off")
 TRAFFIC = Variable(("STOKER_TRAFFIC",), True, _parse_ollama_switch, "on or off")
 NO_HISTORY = Variable(_shared_with_ollama("NOHISTORY"), False, _parse_ollama_switch, _A_SWITCH)
 CACHE = Variable(("STOKER_CACHE",), True, _parse_ollama_switch, "on or off")
+CACHE_DIR = Variable[Path | None](("STOKER_CACHE_DIR",), None, _parse_folder, "a folder")
 CACHE_SIZE = Variable(("STOKER_CACHE_SIZE",), 16 * 2**30, _parse_bytes, "a size such as 16G")
 CACHE_EXPIRY = Variable(("STOKER_CACHE_EXPIRY",), 7 * 24 * 3600.0, parse_duration, _A_DURATION)
 CONTEXT_LENGTH = Variable(_shared_with_ollama("CONTEXT_LENGTH"), 0, _parse_count, _A_COUNT)
@@ -204,14 +205,20 @@ class Paths:
     """Hugging Face's own cache: read, never written."""
     ollama_stores: tuple[Path, ...] = ()
     """Where Ollama may keep its models, the likeliest first: read, never written."""
+    conversations_parent: Path | None = None
+
+    @property
+    def conversations(self) -> Path:
+        """Always a folder of stoker's own, since it is emptied."""
+        return (self.conversations_parent or self.cache) / "conversations"
 
 
 def _paths(environ: Mapping[str, str]) -> Paths:
-    foreign = _hub_cache(environ), _ollama_stores(environ)
+    others = _hub_cache(environ), _ollama_stores(environ), CACHE_DIR.read(environ)
     if home := HOME.read(environ):
-        return Paths(home, home / "cache", home / "logs", *foreign)
+        return Paths(home, home / "cache", home / "logs", *others)
     folders = platformdirs.PlatformDirs("stoker", appauthor=False)
-    return Paths(folders.user_data_path, folders.user_cache_path, folders.user_log_path, *foreign)
+    return Paths(folders.user_data_path, folders.user_cache_path, folders.user_log_path, *others)
 
 
 def _ollama_stores(environ: Mapping[str, str]) -> tuple[Path, ...]:

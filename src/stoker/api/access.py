@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker.api.errors import ApiError
+from stoker.runtime.warm.callers import LOCAL, Caller, caller, owner_of
 
 PUBLIC_ROUTE = "public"
 """Routes whose name starts with this need no key."""
@@ -31,19 +32,24 @@ class Access:
     origins: tuple[str, ...] = ()
     """Allowed besides the local ones; `*` is a wildcard."""
     checks_host: bool = True
+    is_private: bool = False
+    """Its key was made up for this process, and so stands for the local user."""
 
     def allows_origin(self, origin: str) -> bool:
         patterns = (p.lower().replace("[", "[[]") for p in (*_LOCAL_ORIGINS, *self.origins))
         return any(fnmatch.fnmatchcase(origin.lower(), p.removesuffix("/")) for p in patterns)
 
-    def accepts_key(self, request: web.Request) -> bool:
+    def owner(self, request: web.Request) -> str | None:
+        """Whose conversations the request may continue; None without a valid key."""
+        if not self.api_keys:
+            return LOCAL
         bearer = request.headers.get("Authorization", "")
         offered = (bearer[7:] if bearer[:7].lower() == "bearer " else bearer).strip()
-        return not self.api_keys or any(
-            hmac.compare_digest(candidate.encode(errors="surrogateescape"), key.encode())
-            for candidate in (offered, request.headers.get("X-Api-Key", ""))
-            for key in self.api_keys
-        )
+        for candidate in (offered, request.headers.get("X-Api-Key", "")):
+            for key in self.api_keys:
+                if hmac.compare_digest(candidate.encode(errors="surrogateescape"), key.encode()):
+                    return LOCAL if self.is_private else owner_of(key)
+        return None
 
 
 ACCESS = web.AppKey("access", Access)
@@ -64,7 +70,11 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.method == "OPTIONS":
             return _preflight(request)
     is_public = (request.match_info.route.name or "").startswith(PUBLIC_ROUTE)
-    if not is_public and not access.accepts_key(request):
+    if (owner := access.owner(request)) is not None:
+        caller.set(
+            Caller(owner, "no-store" not in request.headers.get("Cache-Control", "").lower())
+        )
+    elif not is_public:
         raise ApiError(401, "Invalid API Key. Send it as `Authorization: Bearer` or `X-Api-Key`.")
     return await handler(request)
 

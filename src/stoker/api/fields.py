@@ -23,6 +23,7 @@ TokenLimit = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
 """-1 is the engine's word for no limit."""
 
 _IGNORED = web.RequestKey("ignored", list[str])
+_STOKERS_OWN = ("id_slot",)
 _MOST_IGNORED = 32
 _LONGEST_IGNORED = 64
 
@@ -58,7 +59,7 @@ class Fields:
         for name, rule in self.unsupported.items():
             if name in body and body.pop(name) not in rule.harmless:
                 raise refuse(name, f"is not supported. {rule.advice}")
-        for name in self.hints:
+        for name in (*self.hints, *_STOKERS_OWN):
             if body.pop(name, None) is not None:
                 report_ignored(call, name)
         return body

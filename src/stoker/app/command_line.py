@@ -53,6 +53,8 @@ class ServeConfig:
     """The certificate and its key."""
     is_quiet: bool = False
     notes: tuple[Note, ...] = ()
+    is_private: bool = False
+    """It serves only the process that it runs in."""
 
 
 class _Given:

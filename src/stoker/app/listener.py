@@ -22,7 +22,8 @@ log = logging.getLogger("stoker")
 @contextlib.asynccontextmanager
 async def listening(config: ServeConfig, services: Services) -> AsyncIterator[Address]:
     settings = config.settings
-    access = Access(config.api_keys, settings.origins, _is_loopback(settings.address.host))
+    is_loopback = _is_loopback(settings.address.host)
+    access = Access(config.api_keys, settings.origins, is_loopback, config.is_private)
     runner = web.AppRunner(
         build_api(services, access, config.prefix),
         handler_cancellation=True,

@@ -16,6 +16,7 @@ from stoker.facts.reports import Note
 from stoker.runtime.catalog import Catalog, OneModel, StoredModels
 from stoker.runtime.launcher import Launcher
 from stoker.runtime.runtime import Runtime
+from stoker.runtime.warm.warmth import Warmth
 from stoker.settings import Address, Settings
 from stoker.store import Store
 
@@ -62,6 +63,7 @@ async def private_server(
     config = replace(
         read_command_line((), {}, replace(settings, address=Address(port=0)), engine),
         api_keys=(key,),
+        is_private=True,
     )
     async with _running(config, model, ()) as server:
         await _wait_for(server.ready, server)
@@ -83,7 +85,9 @@ async def _running(
     config: ServeConfig, model: Model | None, notes: Sequence[Note]
 ) -> AsyncIterator[_Server]:
     settings = config.settings
-    runtime = Runtime(Launcher(settings, config.engine, config.wishes), is_pinned=model is not None)
+    warmth = Warmth(settings, has_several_owners=len(set(config.api_keys)) > 1)
+    launcher = Launcher(settings, config.engine, config.wishes, warmth)
+    runtime = Runtime(launcher, is_pinned=model is not None)
     aliases = config.model.aliases if config.model else ()
     catalog: Catalog = OneModel(model, aliases) if model else StoredModels(Store(settings.paths))
     ready = asyncio.Event()
@@ -93,6 +97,7 @@ async def _running(
             await runtime.preload(model)
         keeper = asyncio.create_task(_keep_loaded(runtime, model, ready))
         stack.callback(keeper.cancel)
+        stack.callback(asyncio.create_task(warmth.vault.keep_tidy()).cancel)
         # Imported only now, while the engine loads.
         from stoker.api import Services
         from stoker.app.listener import listening

@@ -92,17 +92,20 @@ def copy(source: str, destination: str, host: str | None, port: int | None) -> N
 def remove(
     context: click.Context, names: tuple[str, ...], host: str | None, port: int | None
 ) -> None:
-    """Remove models, and the files that no other model uses."""
+    """Remove models, their saved conversations, and the files that no other model uses."""
     from stoker.cli.running import stop_if_loaded
-    from stoker.store import Store
+    from stoker.runtime.warm.removal import remove_model
 
     settings, remote = locate(host, port)
     status = 0
     for name in names:
         try:
-            if not remote:
+            notes = []
+            if remote:
+                remote.remove(name)
+            else:
                 stop_if_loaded(settings, name)
-            notes = (remote or Store(settings.paths)).remove(name) or ()
+                notes = remove_model(settings.paths, name)
         except StokerError as error:
             terminal.show_error(str(error))
             status = max(status, error.exit_status)

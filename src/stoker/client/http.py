@@ -77,6 +77,10 @@ class Client:
         if key:
             self._headers["Authorization"] = f"Bearer {key}"
 
+    def forbid_saving(self) -> None:
+        """The server then keeps nothing of its conversations on disk."""
+        self._headers["Cache-Control"] = "no-store"
+
     async def __aenter__(self) -> Self:
         # No read limit: a long prompt is silent for minutes. No reuse: llama-server closes idle
         # connections sooner than aiohttp expects.

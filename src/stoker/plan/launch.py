@@ -89,7 +89,9 @@ def _users_plan(wishes: Wishes, facts: LaunchFacts, size: int, more: Sequence[Op
         for o in plan.options
     ]
     checked = check_plan([*options, *preset.request_defaults(keys), *inherited], facts.engine)
-    plan = replace(plan, options=Choices.settle(checked, flags).options)
+    # The supervisor saves slots, whatever the preset's rules would require for it.
+    kept = tuple(note for note in plan.notes if not note.code.startswith("slot-persist-"))
+    plan = replace(plan, options=Choices.settle(checked, flags).options, notes=kept)
     return speculation.with_named_draft(plan, wishes.preset, facts)
 
 

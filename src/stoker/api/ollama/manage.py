@@ -20,6 +20,7 @@ from stoker.facts.model import Model
 from stoker.pull import pull_model, push_model
 from stoker.runtime.catalog import StoredModels
 from stoker.runtime.runtime import Runtime
+from stoker.runtime.warm.removal import remove_model
 from stoker.store import Store
 from stoker.store.names import parse_name
 
@@ -44,11 +45,12 @@ async def _delete(request: web.Request, store: Store) -> web.Response:
     if not asked.target:
         raise InputError("model is required")
     check_name(asked.target, f"name {quoted(asked.target)} is invalid")
+    services = request.app[SERVICES]
     with contextlib.suppress(StokerError):  # A damaged model can be deleted.
         model = await asyncio.to_thread(store.find, asked.target)
-        await _unload(request.app[SERVICES].runtime, model)
+        await _unload(services.runtime, model)
     try:
-        notes = await asyncio.to_thread(store.remove, asked.target)
+        notes = await asyncio.to_thread(remove_model, services.settings.paths, asked.target)
     except NotFoundError:
         raise ApiError(404, f"model '{asked.target}' not found") from None
     for note in notes:

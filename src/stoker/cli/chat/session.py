@@ -51,6 +51,8 @@ class Session:
         """Lets go of any private server first, so that two copies of a model are never loaded."""
         self.close()
         self.connection = connect(place, self.chat.parameters, self.runner, self._resources)
+        if not self.records.recording:
+            self.connection.client.forbid_saving()
         self._load()
         self._is_open = True
         self._show_new_notes()

@@ -1,0 +1,93 @@
+"""The commands for saved conversations. They need no running server."""
+
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from stoker.cli import terminal
+from stoker.cli.units import decimal_size, from_now, relative_time
+from stoker.errors import StokerError
+
+if TYPE_CHECKING:
+    from stoker.runtime.warm.folder import Folder
+    from stoker.runtime.warm.snapshots import Snapshot
+    from stoker.settings import Settings
+
+
+@click.group()
+def cache() -> None:
+    """List or delete the conversations that are kept computed on disk."""
+
+
+@cache.command("list")
+@terminal.json_option
+def list_(as_json: bool) -> None:
+    """List the saved conversations, the most recently used first."""
+    from datetime import UTC, datetime
+
+    from stoker.runtime.warm.callers import LOCAL
+    from stoker.runtime.warm.folder import Folder
+    from stoker.settings import load_settings
+
+    folder, now = Folder(load_settings().paths), time.time()
+    snapshots = [snapshot for snapshot in folder.snapshots() if not snapshot.has_expired(now)]
+    if as_json:
+        entries = [
+            {
+                "id": s.id,
+                "model": s.model,
+                "tokens": s.tokens,
+                "size": s.size,
+                "owner": None if s.owner == LOCAL else s.owner,
+                "used_at": datetime.fromtimestamp(s.used_at, UTC),
+                "expires_at": s.lifetime and datetime.fromtimestamp(s.used_at + s.lifetime, UTC),
+                "path": folder.state(s),
+            }
+            for s in snapshots
+        ]
+        terminal.show_json({"snapshots": entries, "size": sum(s.size for s in snapshots)})
+        return
+    terminal.show_table(
+        ("MODEL", "ID", "TOKENS", "SIZE", "KEY", "USED", "UNTIL"),
+        (
+            (
+                *(s.model, s.id, str(s.tokens), decimal_size(s.size)),
+                "-" if s.owner == LOCAL else s.owner[:8],
+                relative_time(s.used_at),
+                from_now(s.used_at + s.lifetime - now) if s.lifetime else "Forever",
+            )
+            for s in snapshots
+        ),
+    )
+
+
+@cache.command()
+@click.argument("model", required=False)
+def clear(model: str | None) -> None:
+    """Delete all saved conversations, or those with MODEL."""
+    from stoker.runtime.warm.folder import Folder
+    from stoker.settings import load_settings
+
+    settings = load_settings()
+    folder = Folder(settings.paths)
+    if model is None:
+        removed = folder.snapshots()
+        folder.clear()
+    else:
+        folder.remove(removed := _snapshots_of(folder, model, settings))
+    noun = "conversation" if len(removed) == 1 else "conversations"
+    terminal.show(f"deleted {len(removed)} {noun} ({decimal_size(sum(s.size for s in removed))})")
+
+
+def _snapshots_of(folder: "Folder", name: str, settings: "Settings") -> list["Snapshot"]:
+    """A model that is gone is still known by its name. Any other unknown name is an error."""
+    from stoker.pull import find_local
+    from stoker.runtime.warm.removal import snapshots_of
+
+    try:
+        return snapshots_of(folder, name, find_local(name, settings))
+    except StokerError:
+        if named := snapshots_of(folder, name, None):
+            return named
+        raise

@@ -1,0 +1,157 @@
+"""The snapshots on disk. Every step is atomic, so several processes may share the folder.
+
+`ID.kv` is the engine's file, and `ID.json`, whose time is that of the last use, makes it a
+snapshot. While the engine writes, the file is `ID.PID.part`.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from stoker.errors import StokerError
+from stoker.facts.units import GIB, MIB
+from stoker.files import NewerFormatError, load_record, save_record
+from stoker.runtime.warm.snapshots import Snapshot
+from stoker.settings import Paths
+
+_FORMAT = 1
+_LEFT_FREE = GIB
+_LEFT_FREE_SHARE = 0.05
+_ABANDONED_SECONDS = 3600
+
+
+class Folder:
+    def __init__(self, paths: Paths) -> None:
+        self.path = paths.conversations
+        self._read: dict[str, Snapshot] = {}
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.path.stat().st_mode & 0o077:
+            self.path.chmod(0o700)
+
+    def state(self, snapshot: Snapshot) -> Path:
+        return self.path / f"{snapshot.id}.kv"
+
+    def changed_at(self) -> int:
+        try:
+            return self.path.stat().st_mtime_ns
+        except OSError:
+            return 0
+
+    def snapshots(self) -> list[Snapshot]:
+        """The most recently used first, without those that cannot be read."""
+        found = {}
+        for path in self.path.glob("*.json"):
+            with contextlib.suppress(OSError, StokerError):
+                snapshot = self._read.get(path.stem) or load_record(path, Snapshot, _FORMAT)
+                if snapshot and snapshot.id == path.stem:
+                    found[path.stem] = replace(snapshot, used_at=path.stat().st_mtime)
+        self._read = found
+        return sorted(found.values(), key=lambda snapshot: -snapshot.used_at)
+
+    def has_room(self, size: int) -> bool:
+        disk = shutil.disk_usage(self.path)
+        return disk.free - size > min(_LEFT_FREE, disk.total * _LEFT_FREE_SHARE)
+
+    def begin(self, snapshot_id: str) -> Path:
+        """The engine would create the file readable by all."""
+        self.create()
+        part = self.path / f"{snapshot_id}.{os.getpid()}.part"
+        part.touch(0o600)
+        return part
+
+    def commit(self, part: Path, snapshot: Snapshot) -> Snapshot:
+        with part.open("r+b") as file:
+            os.fsync(file.fileno())
+        if part.stat().st_size != snapshot.size:
+            raise StokerError("The file is shorter than the engine says; the disk may be full.")
+        snapshot = replace(snapshot, checksum=_checksum(part))
+        try:
+            part.replace(self.state(snapshot))
+            save_record(self._record(snapshot), snapshot, _FORMAT)
+        except OSError:
+            self.remove([snapshot])
+            raise
+        return snapshot
+
+    def signature(self, snapshot: Snapshot) -> tuple[int, int] | None:
+        """Changes when the file does."""
+        try:
+            status = self.state(snapshot).stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_ctime_ns
+
+    def is_intact(self, snapshot: Snapshot) -> bool:
+        """The engine aborts on a short file, and reads flipped bytes without complaint."""
+        path = self.state(snapshot)
+        try:
+            return path.stat().st_size == snapshot.size and _checksum(path) == snapshot.checksum
+        except OSError:
+            return False
+
+    def touch(self, snapshot: Snapshot) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._record(snapshot))
+
+    def remove(self, snapshots: Iterable[Snapshot]) -> None:
+        for snapshot in snapshots:
+            self._record(snapshot).unlink(missing_ok=True)
+            self.state(snapshot).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        """Also what is being written, or cannot be read."""
+        for path in self.path.glob("*"):
+            if not path.is_dir():
+                path.unlink(missing_ok=True)
+
+    def sweep(self) -> None:
+        """Removes what killed processes left, and snapshots whose record is damaged."""
+        for path in self.path.glob("*"):
+            with contextlib.suppress(OSError):
+                if self._is_stray(path):
+                    path.unlink()
+                    path.with_suffix(".kv").unlink(missing_ok=True)
+
+    def _record(self, snapshot: Snapshot) -> Path:
+        return self.path / f"{snapshot.id}.json"
+
+    def _is_stray(self, path: Path) -> bool:
+        written = path.stat().st_mtime
+        if path.suffix == ".json":
+            return path.stem not in self._read and _is_damaged(path)
+        if path.suffix == ".part" and not _has_writer(path, written):
+            return True
+        return not path.with_suffix(".json").exists() and time.time() - written > _ABANDONED_SECONDS
+
+
+def _is_damaged(record: Path) -> bool:
+    try:
+        load_record(record, Snapshot, _FORMAT)
+    except StokerError as error:
+        return not isinstance(error, NewerFormatError)
+    return False
+
+
+def _has_writer(part: Path, written: float) -> bool:
+    import psutil
+
+    try:
+        return psutil.Process(int(part.stem.rpartition(".")[2])).create_time() <= written
+    except (ValueError, psutil.Error):
+        return False
+
+
+def _checksum(path: Path) -> str:
+    import xxhash
+
+    digest, block = xxhash.xxh3_128(), memoryview(bytearray(MIB))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(block):
+            digest.update(block[:size])
+    return digest.hexdigest()

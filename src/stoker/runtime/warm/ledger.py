@@ -1,0 +1,229 @@
+"""Decides which slot a request gets, and what is saved, erased and restored first.
+
+No I/O and no clock. The driver does one admission's steps before it asks for the next.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from stoker.runtime.warm.costs import Costs
+from stoker.runtime.warm.slots import (
+    UNKNOWN,
+    Admission,
+    Content,
+    Erase,
+    Request,
+    Restore,
+    Save,
+    Slot,
+    Step,
+)
+from stoker.runtime.warm.snapshots import Snapshot
+
+SHORT = 256
+"""Fewer tokens are never saved, and a prompt of fewer makes no others leave."""
+_WORTH_KEEPING = 128
+_WORTH_RESTORING = 64
+# Most prompts never get a second turn, so a request waits for their save only if it is cheap.
+_ODDS_OF_NO_RETURN = 10
+_REPLY_ROOM = 256
+
+
+class Ledger:
+    def __init__(self, slots: int, context: int, pool: int, costs: Costs, isolates: bool) -> None:
+        """`context` is one request's, and `pool` the cells that the slots share, or 0."""
+        self.slots = [Slot(number) for number in range(slots)]
+        self.costs = costs
+        self.persists = True
+        self.running: list[Admission] = []
+        self._context = context
+        self._pool = pool
+        self._isolates = isolates
+        self._turns = itertools.count(1)
+
+    def admit(self, request: Request, snapshots: Sequence[Snapshot]) -> Admission | None:
+        """None until another request has finished."""
+        free = self._free()
+        strays = request.strays or any(other.request.strays for other in self.running)
+        # A stray may land in a slot that was just given to somebody else.
+        is_mixed = any(other.request.scope != request.scope for other in self.running)
+        if not free or (strays and is_mixed and self._isolates):
+            return None
+        slot = max(free, key=lambda slot: (self._reuse(request, slot), slot.used))
+        reuse = self._reuse(request, slot)
+        snapshot = self._best_snapshot(request, snapshots, reuse)
+        is_continued = _continues(request, slot)
+        if not reuse or (snapshot and not is_continued):
+            slot, reuse = min(free, key=lambda slot: self._cost_of_taking(request, slot)), 0
+        is_returning = is_continued or bool(snapshot and request.prompt.continues(snapshot.trace))
+        steps = (
+            *self._vacate(request, slot, reuse, is_restoring=snapshot is not None),
+            *self._make_room(request, slot, snapshot.tokens if snapshot else 0),
+            *([Restore(slot, snapshot)] if snapshot else []),
+        )
+        slot.is_busy = True
+        self.running.append(Admission(request, slot, steps, is_returning))
+        return self.running[-1]
+
+    def may_reuse(self, admission: Admission) -> bool:
+        """Whether all that the engine could take a prefix from is the caller's own."""
+        has_strays = any(each.request.strays for each in self.running)
+        slots = self.slots if has_strays else [admission.slot]
+        own = (None, admission.request.scope)
+        return not self._isolates or all(slot.scope in own for slot in slots)
+
+    def is_sure_of_room(self, step: Restore) -> bool:
+        """A running request may hold more cells than it was guessed to."""
+        others = (slot for slot in self.slots if slot is not step.slot)
+        cells = (
+            self._pool if s.is_busy or (s.scope and not s.content) else s.tokens for s in others
+        )
+        return not self._pool or sum(cells) + step.snapshot.tokens <= self._pool
+
+    def done(self, step: Step) -> None:
+        match step:
+            case Save(slot):
+                slot.is_unsaved = False
+            case Erase(slot):
+                slot.hold(None, None)
+            case Restore(slot, snapshot):
+                slot.hold(snapshot.scope, Content(snapshot.trace, snapshot.tokens))
+
+    def failed(self, step: Step) -> None:
+        """It is not tried again, and nothing more is assumed of the slot than its scope."""
+        match step:
+            case Save(slot):
+                slot.is_unsaved = False
+            case Erase(slot) | Restore(slot):
+                slot.hold(slot.scope, None)
+
+    def finish(self, admission: Admission, reply: str | None, tokens: int) -> None:
+        """`reply` is None if the engine sent nothing, and `tokens` 0 if it refused."""
+        request, slot = admission.request, admission.slot
+        self.running.remove(admission)
+        slot.is_busy, slot.used = False, next(self._turns)
+        if request.strays:
+            for each in self.slots:
+                each.hold(request.scope if each.scope in (None, request.scope) else UNKNOWN, None)
+        elif reply is None and slot.scope not in (None, request.scope):
+            slot.hold(UNKNOWN, None)
+        elif tokens:
+            trace = request.prompt.answered(reply or "")
+            content = Content(trace, tokens, request.prompt, admission.is_returning)
+            # Past the context, the engine has shifted it.
+            slot.hold(request.scope, content, request.may_be_saved and tokens <= self._context)
+            self._note_purges(slot)
+        else:
+            slot.scope = request.scope
+
+    def saves(self) -> list[Save]:
+        """What is worth saving while nobody waits, the most recent first."""
+        unsaved = sorted(filter(self._is_worth_saving, self._free()), key=lambda slot: -slot.used)
+        return [_save(slot) for slot in unsaved]
+
+    def _free(self) -> list[Slot]:
+        return [slot for slot in self.slots if not slot.is_busy]
+
+    def _reuse(self, request: Request, slot: Slot) -> int:
+        """The tokens that the slot would spare, or 0 if it would lose more than that is worth."""
+        if not (slot.content and slot.scope == request.scope and request.is_cached):
+            return 0
+        shared = int(slot.tokens * request.prompt.share_of(slot.content.trace))
+        if _continues(request, slot):
+            return max(shared, 1)
+        return shared if shared >= min(_WORTH_KEEPING, slot.tokens / 2) else 0
+
+    def _best_snapshot(
+        self, request: Request, snapshots: Sequence[Snapshot], reuse: int
+    ) -> Snapshot | None:
+        def seconds_won(snapshot: Snapshot) -> float:
+            gain = snapshot.tokens * request.prompt.share_of(snapshot.trace) - reuse
+            least = _WORTH_RESTORING if request.prompt.continues(snapshot.trace) else _WORTH_KEEPING
+            spared = gain * snapshot.token_seconds if gain >= least else 0
+            return spared - snapshot.size * self.costs.byte_seconds
+
+        def fits(snapshot: Snapshot) -> bool:
+            taken = sum(_cells(other.request) for other in self.running) if self._pool else 0
+            return snapshot.tokens <= min(self._context, (self._pool or self._context) - taken)
+
+        if not (self.persists and request.is_cached):
+            return None
+        usable = (each for each in snapshots if each.scope == request.scope and fits(each))
+        best = max(usable, key=seconds_won, default=None)
+        return best if best and seconds_won(best) > 0 else None
+
+    def _cost_of_taking(self, request: Request, slot: Slot) -> tuple[bool, bool, bool, bool, int]:
+        must_save, is_long = self._is_worth_waiting(slot), slot.tokens >= SHORT
+        # Overwritten, it moves to the engine's RAM cache; left, it would crowd the pool.
+        crowds = self._clears(request) and is_long and slot.is_unsaved and not must_save
+        return not crowds, must_save, is_long, slot.scope is not None, slot.used
+
+    def _vacate(
+        self, request: Request, slot: Slot, reuse: int, is_restoring: bool
+    ) -> Iterator[Step]:
+        is_lost = not _continues(request, slot) and slot.tokens - reuse >= _WORTH_KEEPING
+        saves = (is_lost or request.strays) and self._is_worth_waiting(slot)
+        if saves:
+            yield _save(slot)
+        is_on_disk = self.persists and slot.tokens >= SHORT and not slot.is_unsaved
+        # Or else the engine would copy it to its RAM cache as well.
+        if not (reuse or is_restoring) and (saves or (is_on_disk and _is_long(request))):
+            yield Erase(slot)
+
+    def _make_room(self, request: Request, taken: Slot, restored: int) -> Iterator[Step]:
+        """Attention runs over every cell of a pool, and a full one loses idle slots unsaved."""
+        others = [slot for slot in self._free() if slot is not taken and slot.scope is not None]
+        needed = max(_cells(request), restored) + sum(_cells(a.request) for a in self.running)
+        room, clutter = self._pool - needed, 0
+        for slot in sorted(others, key=lambda slot: -slot.used):
+            cells = slot.tokens if slot.content else SHORT
+            lacks_room = bool(self._pool) and cells > room
+            is_clutter = self._clears(request) and clutter + cells >= SHORT
+            if lacks_room:
+                saves = self._is_worth_saving(slot)
+            else:
+                saves = (is_clutter or request.strays) and self._is_worth_waiting(slot)
+            if saves:
+                yield _save(slot)
+            is_expendable = saves or slot.tokens < SHORT or not slot.is_unsaved
+            # The engine makes room for a prompt by itself, but not for a restore.
+            if (is_clutter and is_expendable) or (lacks_room and restored):
+                yield Erase(slot)
+            else:
+                room, clutter = room - cells, clutter + cells
+
+    def _clears(self, request: Request) -> bool:
+        """Not beside running requests, which a save would pause."""
+        return bool(self._pool) and self.persists and _is_long(request) and not self.running
+
+    def _is_worth_saving(self, slot: Slot, times: float = 1) -> bool:
+        is_candidate = self.persists and slot.is_unsaved and slot.tokens >= SHORT
+        return is_candidate and self.costs.saving_pays(slot.tokens, times)
+
+    def _is_worth_waiting(self, slot: Slot) -> bool:
+        is_returning = slot.content and slot.content.is_returning
+        return self._is_worth_saving(slot, 1 if is_returning else _ODDS_OF_NO_RETURN)
+
+    def _note_purges(self, finished: Slot) -> None:
+        """When the pool fills, the engine silently empties idle slots, the lowest first."""
+        for slot in self._free() if self._pool else ():
+            if slot is not finished and sum(each.tokens for each in self.slots) > self._pool:
+                slot.hold(slot.scope, None)
+
+
+def _continues(request: Request, slot: Slot) -> bool:
+    is_own = slot.scope == request.scope and request.is_cached
+    return is_own and slot.content is not None and request.prompt.continues(slot.content.trace)
+
+
+def _is_long(request: Request) -> bool:
+    return request.prompt.tokens >= SHORT
+
+
+def _cells(request: Request) -> int:
+    return request.prompt.tokens + _REPLY_ROOM
+
+
+def _save(slot: Slot) -> Save:
+    assert slot.content is not None and slot.scope is not None
+    return Save(slot, slot.scope, slot.content)
