@@ -17,10 +17,13 @@ def weights(models):
     return models["chat"].weights[0]
 
 
-def test_every_workload_against_the_bare_engine(weights, home):
-    flags = ("--", "--ctx-size", "1024")
+def test_every_workload_against_the_bare_engine(weights, home, tmp_path):
+    flags = ("--output", tmp_path / "out", "--", "--ctx-size", "1024")
     output = stoker("bench", weights, "--against", "llama-server", *TINY, "--json", *flags).stdout
     report = json.loads(output)
+    saved = tmp_path / "out/bench.json"
+    assert json.loads(stoker("bench", "--from", saved, "--json").stdout)["date"] == report["date"]
+    assert "| Editing a file (2 samples) |" in saved.with_suffix(".md").read_text()
     results = {result["workload"]: result["series"] for result in report["results"]}
     assert list(results) == ["prose", "edit", "prefill", "4-clients", "first-token", "cold-start"]
     for name, (ours, theirs) in results.items():
@@ -34,6 +37,7 @@ def test_every_workload_against_the_bare_engine(weights, home):
     assert report["notes"] == []
     assert [server["command"][-2:] for server in report["servers"]] == [["--ctx-size", "1024"]] * 2
     assert report["servers"][1]["engine"]["kind"] == "embedded"
+    assert report["bandwidth"]["bytes_per_token"] == pytest.approx(weights.stat().st_size, rel=0.02)
     assert report["footprint"]["resident_bytes"] > 2**20
     everything = psutil.process_iter(["environ"])
     assert not [p for p in everything if (p.info["environ"] or {}).get("STOKER_HOME") == str(home)]

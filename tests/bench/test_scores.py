@@ -25,6 +25,7 @@ def workload(name):
     ("name", "began", "requests", "expected"),
     [
         ("prose", 10, [REQUEST], 10),
+        ("prose", 10, [replace(REQUEST, drafted_tokens=30)], 4),
         ("prefill", 10, [REQUEST], 50),
         ("4-clients", 10, [REQUEST, replace(REQUEST, finished=20, reply_tokens=9)], 6),
         ("first-token", 10, [REQUEST], 2000),
@@ -45,6 +46,18 @@ def test_rates_are_divided_and_times_subtracted_with_stoker_first():
     assert compare(workload("cold-start"), taken).series[1].difference.value == 15
 
 
+def test_sooner_is_the_peers_wait_over_stokers():
+    taken = {"stoker": samples(2, 4), "peer": samples(20, 40)}
+    assert compare(workload("restart"), taken).series[1].sooner.value == pytest.approx(10)
+
+
+def test_warm_workloads_are_chosen_only_when_asked():
+    default, warm = choose_workloads([]), choose_workloads(["Warm"])
+    assert len(warm) == 5
+    assert not set(default) & set(warm)
+    assert {*default, *warm} < set(choose_workloads(["all"]))
+
+
 @pytest.mark.parametrize(
     ("changes", "codes"),
     [
@@ -52,6 +65,7 @@ def test_rates_are_divided_and_times_subtracted_with_stoker_first():
         ({"read_whole_prompt": False}, ["prompt-skipped"]),
         ({"prompt_tokens": 90}, ["prompt-differs"]),
         ({"reply_tokens": 20}, ["reply-differs"]),
+        ({"drafted_tokens": 1}, ["drafted"]),
     ],
 )
 def test_unequal_work_is_noted(changes, codes):

@@ -39,12 +39,13 @@ def measure_footprint(process_id: int) -> Footprint:
 
 def _without_engines(server: psutil.Process) -> list[psutil.Process]:
     """The server and the shells that guard its engines."""
-    own = [server]
-    for child in server.children():
-        with contextlib.suppress(psutil.Error):
-            if child.cmdline()[:2] == ["/bin/sh", "-c"]:
-                own.append(child)
-    return own
+    return [server, *filter(is_guard, server.children())]
+
+
+def is_guard(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()[:2] == ["/bin/sh", "-c"]
+    return False
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:

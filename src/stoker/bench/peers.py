@@ -2,9 +2,10 @@
 
 import os
 import re
+import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from stoker.bench.timing import Api
@@ -38,6 +39,12 @@ class Launch:
     engine: Engine
     variables: Mapping[str, str]
     api: Api = "openai"
+    key: str = field(default_factory=secrets.token_urlsafe, repr=False)
+    """The same at every start, since stoker keeps conversations apart by key."""
+
+    @property
+    def is_stoker(self) -> bool:
+        return self.command[: len(STOKER_COMMAND)] == STOKER_COMMAND
 
 
 Peer = Running | Launch
@@ -48,7 +55,7 @@ def stoker_launch(
 ) -> Launch:
     """`selector` is the value for STOKER_ENGINE; None leaves the usual choice."""
     # By name where it has one, so that whatever is stored with the model applies.
-    source = ("-m", model.name) if model.origin == "store" else _file_flags(model)
+    source = _file_flags(model) if model.origin == "file" else ("-m", model.name)
     variables = {"STOKER_ENGINE": selector} if selector else {}
     command = (*STOKER_COMMAND, "serve", *source, *flags)
     return Launch(label, model.name, command, engine, variables, api)

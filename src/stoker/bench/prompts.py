@@ -36,11 +36,6 @@ class Prompt:
     system: str
     user: str
 
-    @property
-    def fewest_tokens(self) -> int:
-        """A word is a token or more, so a server that read fewer skipped part of the prompt."""
-        return len(self.system.split()) + len(self.user.split())
-
 
 def _fresh(random: Random, text: str) -> Prompt:
     """Opens with random letters, which no cache holds.

@@ -1,28 +1,65 @@
 """Sets up a benchmark from what the user asked, and gathers all that is needed to repeat it."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 
 from stoker import __version__
+from stoker.bench.bandwidth import Bandwidth, measure_bandwidth
+from stoker.bench.benchmark import Benchmark
 from stoker.bench.footprint import Footprint
+from stoker.bench.model_pair import NEED_A_ROUTER, has_router
 from stoker.bench.peers import Peer, Running, parse_peer, stoker_launch
 from stoker.bench.results import Result, fairness_notes
-from stoker.bench.runner import Benchmark, measure
+from stoker.bench.runner import measure
+from stoker.bench.scratch import isolated, scratch_folder
 from stoker.bench.timing import Api
-from stoker.bench.workloads import Sizes
+from stoker.bench.workloads import STEADY, Sizes
 from stoker.engine import Engines
 from stoker.errors import InputError
-from stoker.facts.engine import Engine
+from stoker.facts.engine import Device, Engine
 from stoker.facts.hardware import Hardware
-from stoker.facts.model import Model
-from stoker.facts.reports import Note, OnProgress
+from stoker.facts.model import Model, ModelFacts
+from stoker.facts.reports import Note, OnProgress, Progress
 from stoker.gguf import model_facts
 from stoker.hardware import detect
 from stoker.settings import Settings
 
-_FORMAT = 1
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    architecture: str
+    parameters: int
+    quantization: str
+    size: int
+
+
+@dataclass(frozen=True)
+class EngineUsed:
+    name: str
+    kind: str
+    build: int
+    commit: str
+    identity: str
+    backends: tuple[str, ...]
+    simd: tuple[str, ...]
+    devices: tuple[Device, ...]
+
+
+@dataclass(frozen=True)
+class Participant:
+    """A server that was started has a command and an engine; one that ran, a URL and a model."""
+
+    label: str
+    api: Api
+    command: tuple[str, ...] | None = None
+    engine: EngineUsed | None = None
+    url: str | None = None
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,12 +68,13 @@ class Report:
     version: str
     date: str
     hardware: Hardware
-    model: dict[str, object]
-    servers: list[dict[str, object]]
-    rounds: int
+    model: Subject
+    second_model: str | None
+    servers: list[Participant]
     sizes: Sizes
     results: list[Result]
-    footprint: Footprint
+    bandwidth: Bandwidth | None
+    footprint: Footprint | None
     notes: list[Note]
 
 
@@ -60,48 +98,70 @@ def choose_peers(
     return peers
 
 
-def run_benchmark(bench: Benchmark, model: Model, on_progress: OnProgress) -> Report:
-    facts = model_facts(model.weights)
-    if facts.kind != "generation":
-        raise InputError(f"{model.name} does not generate text. Benchmark a chat model.")
+def run_benchmark(bench: Benchmark, settings: Settings, on_progress: OnProgress) -> Report:
+    model, second = bench.model, bench.second_model
+    facts = _chat_facts(model)
+    if second:
+        _chat_facts(second)
+        if second.identity == model.identity or second.weights[0].samefile(model.weights[0]):
+            raise InputError("--second-model is the first model again. Leave it out for a copy.")
     hardware = detect()
-    results, footprint = asyncio.run(measure(bench, on_progress))
+    with scratch_folder(settings) as scratch:
+        bench = replace(bench, peers=isolated(bench.peers, scratch))
+        measured = asyncio.run(measure(bench, facts, scratch, on_progress))
+    notes = [*fairness_notes(measured.results), *_left_out(bench)]
+    bandwidth = None
+    if measured.decode_rate and bench.launches[0].engine.devices:
+        notes.append(Note("no-bandwidth", "Memory bandwidth is not measured on a GPU."))
+    elif measured.decode_rate:
+        on_progress(Progress("Measuring the memory's bandwidth"))
+        bandwidth = measure_bandwidth(hardware, facts, measured.decode_rate)
     return Report(
-        format=_FORMAT,
+        format=FORMAT,
         version=__version__,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
         hardware=hardware,
-        model={
-            "name": model.name,
-            "architecture": facts.architecture,
-            "parameters": facts.parameters,
-            "quantization": facts.quantization,
-            "size": model.size,
-        },
+        model=Subject(
+            model.name, facts.architecture, facts.parameters, facts.quantization, model.size
+        ),
+        second_model=second.name if second else None,
         servers=[_describe(peer) for peer in bench.peers],
-        rounds=bench.rounds,
         sizes=bench.sizes,
-        results=results,
-        footprint=footprint,
-        notes=[*fairness_notes(results), *_not_started_notes(bench)],
+        results=measured.results,
+        bandwidth=bandwidth,
+        footprint=measured.footprint,
+        notes=notes,
     )
 
 
-def _describe(peer: Peer) -> dict[str, object]:
+def _chat_facts(model: Model) -> ModelFacts:
+    facts = model_facts(model.weights)
+    if facts.kind != "generation":
+        raise InputError(f"{model.name} does not generate text. Benchmark a chat model.")
+    return facts
+
+
+def _describe(peer: Peer) -> Participant:
     if isinstance(peer, Running):
-        return {"label": peer.label, "api": peer.api, "url": peer.endpoint.url, "model": peer.model}
-    shown = ("name", "kind", "build", "commit", "identity", "backends", "simd", "devices")
-    engine = {field: getattr(peer.engine, field) for field in shown}
-    return {"label": peer.label, "api": peer.api, "command": peer.command, "engine": engine}
+        return Participant(peer.label, peer.api, url=peer.endpoint.url, model=peer.model)
+    shown = {field.name: getattr(peer.engine, field.name) for field in fields(EngineUsed)}
+    return Participant(peer.label, peer.api, peer.command, EngineUsed(**shown))
 
 
-def _not_started_notes(bench: Benchmark) -> list[Note]:
-    labels = [peer.label for peer in bench.peers if isinstance(peer, Running)]
-    names = [workload.name for workload in bench.workloads if workload.starts_server]
-    if not (labels and names):
-        return []
-    text = (
-        f"{', '.join(names)} leaves out {', '.join(labels)}: only a server that the benchmark "
-        "starts can be timed from its start, as with --against llama-server."
-    )
-    return [Note("not-started", text)]
+def _left_out(bench: Benchmark) -> Iterator[Note]:
+    running = ", ".join(peer.label for peer in bench.peers if isinstance(peer, Running))
+    started = ", ".join(each.name for each in bench.workloads if each not in STEADY)
+    if running and started:
+        yield Note(
+            "not-started",
+            f"{running} is left out of {started}: that takes a server which the benchmark starts, "
+            "as with --against llama-server.",
+        )
+    single = ", ".join(peer.label for peer in bench.launches if not has_router(peer))
+    routed = ", ".join(each.name for each in bench.workloads if each in NEED_A_ROUTER)
+    if single and routed:
+        yield Note(
+            "no-router",
+            f"{single} is left out of {routed}: its engine has no router, so it cannot load and "
+            "unload models. `stoker engine install` or `build` gives one that has.",
+        )

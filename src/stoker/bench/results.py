@@ -1,9 +1,11 @@
 """From samples to comparisons, with a note wherever a comparison is not like for like."""
 
+import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from stoker.bench.page_cache import PageCache
 from stoker.bench.statistics import Estimate, paired_difference, paired_ratio
 from stoker.bench.timing import Timed
 from stoker.bench.workloads import Unit, Workload
@@ -14,6 +16,7 @@ from stoker.facts.reports import Note
 class Sample:
     value: float
     requests: Sequence[Timed]
+    page_cache: PageCache | None = None
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,21 @@ class Series:
     samples: Sequence[Sample]
     """The nth sample of every server had the same prompts."""
     ratio: Estimate | None = None
-    """stoker's rate over this server's."""
+    """stoker's rate or memory over this server's."""
     difference: Estimate | None = None
     """stoker's time less this server's."""
+    sooner: Estimate | None = None
+    """This server's wait over stoker's."""
+
+    @property
+    def requests(self) -> list[Timed]:
+        return [request for sample in self.samples for request in sample.requests]
 
 
 @dataclass(frozen=True)
 class Result:
     workload: str
+    title: str
     unit: Unit
     series: Sequence[Series]
     """stoker's comes first."""
@@ -41,22 +51,24 @@ def compare(workload: Workload, samples: Mapping[str, Sequence[Sample]]) -> Resu
     series: list[Series] = []
     for server, taken in samples.items():
         values = [sample.value for sample in taken]
-        ratio = difference = None
+        ratio = difference = sooner = None
         if series:
             ours = [sample.value for sample in series[0].samples]
             if workload.unit == "ms":
                 difference = paired_difference(ours, values)
+            elif workload.unit == "s":
+                sooner = paired_ratio(values, ours)
             else:
                 ratio = paired_ratio(ours, values)
-        series.append(Series(server, statistics.median(values), taken, ratio, difference))
-    return Result(workload.name, workload.unit, series)
+        series.append(Series(server, statistics.median(values), taken, ratio, difference, sooner))
+    return Result(workload.name, workload.title, workload.unit, series)
 
 
 def fairness_notes(results: Sequence[Result]) -> list[Note]:
     affected: dict[tuple[str, str], list[str]] = {}
     for result in results:
         for series in result.series:
-            for code in _faults(_requests(result.series[0]), _requests(series)):
+            for code in _faults(result, series):
                 affected.setdefault((code, series.server), []).append(result.workload)
     return [
         Note(code, _TEXTS[code].format(server=server, workloads=", ".join(names)), "warning")
@@ -77,18 +89,35 @@ _TEXTS = {
         "{server} wrote replies of other lengths than stoker in {workloads}. "
         "Its rates use its own token counts; a smaller --reply-tokens evens them out."
     ),
+    "not-restored": (
+        "{server} read most of a conversation again in {workloads}. It does not keep short ones, "
+        "nor any when its conversation cache is off, too small, or on a full disk."
+    ),
+    "drafted": (
+        "{server} drafted tokens in {workloads}. They are not counted, so its rate there is too "
+        "low. Add -- --spec-type none."
+    ),
 }
+FAIRNESS_CODES = frozenset(_TEXTS)
 
 
-def _requests(series: Series) -> list[Timed]:
-    return [request for sample in series.samples for request in sample.requests]
-
-
-def _faults(ours: Sequence[Timed], theirs: Sequence[Timed]) -> Iterator[str]:
-    pairs = list(zip(ours, theirs, strict=True))
-    if not all(request.read_whole_prompt for request in theirs):
-        yield "prompt-skipped"
-    if any(a.prompt_tokens != b.prompt_tokens for a, b in pairs):
+def _faults(result: Result, series: Series) -> Iterator[str]:
+    pairs = list(zip(result.series[0].requests, series.requests, strict=True))
+    # Conversations hold replies, which can differ.
+    tolerance = 0.02 if result.unit == "s" else 0
+    if not all(math.isclose(a.prompt_tokens, b.prompt_tokens, rel_tol=tolerance) for a, b in pairs):
         yield "prompt-differs"
+    if result.unit == "s":
+        if series is result.series[0] and any(map(_was_read_again, series.requests)):
+            yield "not-restored"
+        return
+    if not all(request.read_whole_prompt for request in series.requests):
+        yield "prompt-skipped"
+    if any(request.drafted_tokens for request in series.requests):
+        yield "drafted"
     if any(a.reply_tokens != b.reply_tokens for a, b in pairs):
         yield "reply-differs"
+
+
+def _was_read_again(request: Timed) -> bool:
+    return (request.cached_tokens or 0) < request.prompt_tokens / 2

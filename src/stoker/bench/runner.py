@@ -1,46 +1,65 @@
 """Takes the samples: one server at a time, in an order that rotates."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from http import HTTPStatus
+from pathlib import Path
 from random import Random
 
-from stoker.bench import prompts
+from stoker.bench import llama_bench, prompts
+from stoker.bench.benchmark import Benchmark, rotations
+from stoker.bench.duration import estimate_seconds, in_words
 from stoker.bench.footprint import Footprint, measure_footprint
+from stoker.bench.peak_memory import measure_memory
 from stoker.bench.peers import Launch, Peer, Running
 from stoker.bench.results import Result, Sample, compare
-from stoker.bench.servers import Server, serving
+from stoker.bench.servers import Server, blaming, serving
 from stoker.bench.timing import timed_request
-from stoker.bench.workloads import Sizes, Task, Workload
-from stoker.client.wire import ContextFullError, ServerError
+from stoker.bench.warm import WarmWorkloads
+from stoker.bench.workloads import (
+    COLD_START,
+    LLAMA_BENCH,
+    MEMORY,
+    PROSE,
+    STEADY,
+    TG128,
+    WARM,
+    Requests,
+    Task,
+    Workload,
+)
 from stoker.errors import StokerError
+from stoker.facts.model import ModelFacts
 from stoker.facts.reports import OnProgress, Progress
 
 Sampler = Callable[[Task], Awaitable[Sample]]
 
 # An engine's threads spin for a moment after a request, on the cores that the next server needs.
 _SETTLE_SECONDS = 0.05
+# stoker saves a conversation of this length after two idle seconds, which would be in the middle
+# of the next server's sample unless samples are short.
+_SAVED_TOKENS = 128
+_SHORT_SECONDS = 1
+_SAVE_SECONDS = 2.5
 _WARM_UP_TOKENS = 8
 _CONTACT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Benchmark:
-    peers: Sequence[Peer]
-    """stoker comes first."""
-    workloads: Sequence[Workload]
-    rounds: int
-    sizes: Sizes
-    load_timeout: float
+class Measured:
+    results: list[Result]
+    footprint: Footprint | None
+    decode_rate: float | None
+    """stoker's, without drafted tokens."""
 
 
-async def measure(bench: Benchmark, on_progress: OnProgress) -> tuple[list[Result], Footprint]:
-    results = {}
+async def measure(
+    bench: Benchmark, facts: ModelFacts, scratch: Path, on_progress: OnProgress
+) -> Measured:
+    footprint = decode_rate = None
     async with AsyncExitStack() as stack:
 
         async def ready(peer: Peer) -> Server:
@@ -49,60 +68,80 @@ async def measure(bench: Benchmark, on_progress: OnProgress) -> tuple[list[Resul
             await _check(server, bench.load_timeout)
             return server
 
-        launches = [peer for peer in bench.peers if isinstance(peer, Launch)]
         servers = {p.label: await ready(p) for p in bench.peers if isinstance(p, Running)}
-        # Cold starts go first, while no other copy of the model holds memory.
-        for workload in (each for each in bench.workloads if each.starts_server):
-            cold = {p.label: partial(_cold_sample, bench, workload, p) for p in launches}
-            results[workload] = await _interleave(bench, workload, dict(cold), on_progress)
-        servers |= {peer.label: await ready(peer) for peer in launches}
-        for workload in (each for each in bench.workloads if not each.starts_server):
-            warm = {p.label: partial(_sample, workload, servers[p.label]) for p in bench.peers}
-            results[workload] = await _interleave(bench, workload, dict(warm), on_progress)
-        on_progress(Progress("Measuring stoker at rest"))
-        process_id = servers[bench.peers[0].label].process_id
-        assert process_id is not None
-        footprint = measure_footprint(process_id)
-    return [results[workload] for workload in bench.workloads], footprint
+        # These go first, while no other copy of the model holds memory.
+        results = await _with_own_servers(bench, facts, scratch, on_progress)
+        if set(bench.workloads) - {*WARM, MEMORY}:
+            started = [await ready(peer) for peer in bench.launches]
+            servers |= {server.peer.label: server for server in started}
+            for steady in (each for each in STEADY if each in bench.workloads):
+                live = {p.label: partial(_sample, steady, servers[p.label]) for p in bench.peers}
+                results[steady] = await _interleave(bench, steady, dict(live), on_progress)
+            for test in (each for each in LLAMA_BENCH if each in bench.workloads):
+                results[test] = await llama_bench.measure_test(
+                    test, bench, started, facts.vocabulary, on_progress
+                )
+            if TG128 in results:
+                decode_rate = results[TG128].series[0].median
+            elif PROSE in results:
+                tokens = bench.sizes.reply_tokens
+                decode_rate = (await llama_bench.decode_sample(started[0], tokens, [0])).value
+            on_progress(Progress("Measuring stoker at rest"))
+            assert started[0].process_id is not None
+            footprint = measure_footprint(started[0].process_id)
+    return Measured([results[workload] for workload in bench.workloads], footprint, decode_rate)
+
+
+async def _with_own_servers(
+    bench: Benchmark, facts: ModelFacts, scratch: Path, on_progress: OnProgress
+) -> dict[Workload, Result]:
+    """The workloads that start a server for each sample."""
+    results: dict[Workload, Result] = {}
+    if chosen := [workload for workload in WARM if workload in bench.workloads]:
+        warm = WarmWorkloads(bench, scratch, on_progress)
+        names = ", ".join(workload.name for workload in chosen)
+        on_progress(Progress(f"{names} will take {in_words(await estimate_seconds(bench))}"))
+        for workload in chosen:
+            results[workload] = await warm.measure(workload)
+    if COLD_START in bench.workloads:
+        cold = {p.label: partial(_cold_sample, bench, p) for p in bench.launches}
+        results[COLD_START] = await _interleave(bench, COLD_START, dict(cold), on_progress)
+    if MEMORY in bench.workloads:
+        results[MEMORY] = await measure_memory(bench, facts, on_progress)
+    return results
 
 
 async def _interleave(
-    bench: Benchmark, workload: Workload, samplers: dict[str, Sampler], on_progress: OnProgress
+    bench: Benchmark, workload: Requests, samplers: dict[str, Sampler], on_progress: OnProgress
 ) -> Result:
     # Unseeded: a server that outlives this run must not meet its prompts again in the next.
     random = Random()
-    labels = list(samplers)
-    samples: dict[str, list[Sample]] = {label: [] for label in labels}
-    count = bench.rounds * workload.samples_per_round
-    steps = (count + 1) * len(labels)
-    on_progress(Progress(workload.name, 0, steps, "steps"))
-    for turn in range(count + 1):
+    samples: dict[str, list[Sample]] = {label: [] for label in samplers}
+    count = bench.rounds_of(workload) * workload.samples_per_round
+    for turn, order in enumerate(rotations(workload.name, list(samplers), count + 1, on_progress)):
         task = workload.task(random, bench.sizes)
         if turn == 0:
             task = replace(task, reply_tokens=min(task.reply_tokens, _WARM_UP_TOKENS))
-        for place in range(len(labels)):
-            label = labels[(turn + place) % len(labels)]
+        for label in order:
             await asyncio.sleep(_SETTLE_SECONDS)
             samples[label].append(await samplers[label](task))
-            on_progress(Progress(workload.name, turn * len(labels) + place + 1, steps, "steps"))
+            await _let_it_save(bench, label, samples[label][-1])
     return compare(workload, {label: taken[1:] for label, taken in samples.items()})
 
 
-async def _cold_sample(bench: Benchmark, workload: Workload, peer: Launch, task: Task) -> Sample:
+async def _cold_sample(bench: Benchmark, peer: Launch, task: Task) -> Sample:
     async with serving(peer, bench.load_timeout) as server:
-        return await _sample(workload, server, task)
+        return await _sample(COLD_START, server, task)
 
 
-async def _sample(workload: Workload, server: Server, task: Task) -> Sample:
-    began = server.started if workload.starts_server else time.perf_counter()
+async def _sample(workload: Requests, server: Server, task: Task) -> Sample:
+    began = server.started if workload == COLD_START else time.perf_counter()
     peer = server.peer
     send = partial(
         timed_request, server.client, peer.api, peer.model, reply_tokens=task.reply_tokens
     )
-    try:
+    async with blaming(server):
         requests = await asyncio.gather(*map(send, task.prompts))
-    except ServerError as error:
-        raise await _explain(server, error) from error
     value = workload.score(began, requests)
     if value <= 0:
         raise StokerError(
@@ -110,6 +149,16 @@ async def _sample(workload: Workload, server: Server, task: Task) -> Sample:
             "Check that it has a chat model, or leave that workload out with --workload."
         )
     return Sample(value, [request.since(began) for request in requests])
+
+
+async def _let_it_save(bench: Benchmark, label: str, sample: Sample) -> None:
+    is_stoker = any(peer.label == label and peer.is_stoker for peer in bench.launches)
+    is_long = any(
+        r.prompt_tokens + r.reply_tokens >= _SAVED_TOKENS and r.finished > _SHORT_SECONDS
+        for r in sample.requests
+    )
+    if is_stoker and is_long and len(bench.peers) > 1:
+        await asyncio.sleep(_SAVE_SECONDS)
 
 
 async def _check(server: Server, load_timeout: float) -> None:
@@ -120,25 +169,9 @@ async def _check(server: Server, load_timeout: float) -> None:
             f"Nothing answers HTTP at {server.client.url}. Start that server, or correct the URL."
         )
     try:
-        async with asyncio.timeout(load_timeout):
+        async with blaming(server), asyncio.timeout(load_timeout):
             await timed_request(server.client, peer.api, peer.model, prompts.greeting(Random()), 1)
-    except ServerError as error:
-        raise await _explain(server, error) from error
     except TimeoutError:
         raise StokerError(
             f"{peer.label} gave no token within STOKER_LOAD_TIMEOUT. See its log."
         ) from None
-
-
-async def _explain(server: Server, error: ServerError) -> StokerError:
-    hint = ""
-    if isinstance(error, ContextFullError):
-        hint = "Lower --prompt-words or --reply-tokens, or give it a larger context."
-    elif error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        hint = "Put its key in a variable, and add ,key-env=VARIABLE to its URL."
-    elif error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST):
-        with contextlib.suppress(ServerError):
-            names = [model.id for model in await server.client.models()]
-            if server.peer.model not in names and isinstance(server.peer, Running):
-                hint = f"Add ,model=NAME to its URL. It has: {', '.join(names) or 'no model'}."
-    return StokerError(f"{server.peer.label} failed: {str(error).rstrip('.')}. {hint}".strip())

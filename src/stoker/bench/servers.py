@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 import socket
 import subprocess
 import tempfile
@@ -15,13 +14,14 @@ from typing import IO
 
 from stoker.bench.peers import Launch, Peer, Running
 from stoker.client.http import Client
-from stoker.errors import EngineError
+from stoker.client.wire import ContextFullError, ServerError
+from stoker.errors import EngineError, StokerError
 from stoker.facts.endpoint import Endpoint
 from stoker.processes import Child
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.005
-_STOP_SECONDS = 10
+_STOP_SECONDS = 60
 _QUOTED_LINES = 8
 
 
@@ -40,7 +40,7 @@ async def serving(peer: Peer, load_timeout: float) -> AsyncIterator[Server]:
         async with Client(peer.endpoint) as client:
             yield Server(peer, client, None, time.perf_counter())
         return
-    port, key = _free_port(), secrets.token_urlsafe()
+    port, key = _free_port(), peer.key
     command = (*peer.command, "--host", _LOOPBACK, "--port", str(port))
     async with Client(Endpoint(f"http://{_LOOPBACK}:{port}", key)) as client:
         with tempfile.TemporaryFile() as log:
@@ -52,6 +52,29 @@ async def serving(peer: Peer, load_timeout: float) -> AsyncIterator[Server]:
                     yield Server(peer, client, child.process.pid, started)
                 finally:
                     _stop(child)
+
+
+@asynccontextmanager
+async def blaming(server: Server) -> AsyncIterator[None]:
+    """Names the server in the failure of a request, with what may help."""
+    try:
+        yield
+    except ServerError as error:
+        said, hint = str(error).rstrip("."), await _hint(server, error)
+        raise StokerError(f"{server.peer.label} failed: {said}. {hint}".strip()) from error
+
+
+async def _hint(server: Server, error: ServerError) -> str:
+    if isinstance(error, ContextFullError):
+        return "Lower the workload's sizes or --rounds, or give it a larger context."
+    if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return "Put its key in a variable, and add ,key-env=VARIABLE to its URL."
+    if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST):
+        with suppress(ServerError):
+            names = [model.id for model in await server.client.models()]
+            if server.peer.model not in names and isinstance(server.peer, Running):
+                return f"Add ,model=NAME to its URL. It has: {', '.join(names) or 'no model'}."
+    return ""
 
 
 def _free_port() -> int:
@@ -66,7 +89,8 @@ def _environment(peer: Launch, key: str) -> dict[str, str]:
     inherited = {
         name: text for name, text in os.environ.items() if not name.startswith("LLAMA_ARG")
     }
-    return {**inherited, **peer.variables, "LLAMA_API_KEY": key, "STOKER_API_KEY": key}
+    own = {"LLAMA_API_KEY": key, "STOKER_API_KEY": key, "STOKER_TRAFFIC": "off"}
+    return {**inherited, **peer.variables, **own}
 
 
 async def _wait_until_ready(client: Client, child: Child, deadline: float) -> str | None:

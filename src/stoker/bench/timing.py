@@ -1,6 +1,7 @@
 """One request, timed by the client's clock."""
 
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,6 +12,7 @@ from stoker.client.wire import ServerError, Usage
 from stoker.facts.options import OPTIONS
 
 Api = Literal["openai", "ollama"]
+Message = Mapping[str, str]
 _Counts = tuple[int, int | None, int]
 """Tokens of the prompt, those of them that were cached, and tokens of the reply."""
 
@@ -43,6 +45,8 @@ class Timed:
     cached_tokens: int | None
     reply_tokens: int
     read_whole_prompt: bool
+    drafted_tokens: int = 0
+    """Those of the reply that speculation supplied. Counted only in llama-bench's tests."""
 
     def since(self, origin: float) -> "Timed":
         return replace(
@@ -60,19 +64,31 @@ async def timed_request(
         {"role": "system", "content": prompt.system},
         {"role": "user", "content": prompt.user},
     ]
+    timed, _ = await timed_chat(client, api, model, messages, reply_tokens)
+    return timed
+
+
+async def timed_chat(
+    client: Client, api: Api, model: str, messages: Sequence[Message], reply_tokens: int
+) -> tuple[Timed, str]:
+    """With the reply as a client would send it back, which is without its thinking."""
     ask = _ask_ollama if api == "ollama" else _ask_openai
     arrivals: list[float] = []
+    pieces: list[str] = []
+
+    def on_text(text: str, is_thinking: bool) -> None:
+        arrivals.append(time.perf_counter())
+        pieces.append("" if is_thinking else text)
+
+    request = {"model": model, "messages": messages}
     sent = time.perf_counter()
-    read, cached, written = await ask(
-        client,
-        {"model": model, "messages": messages},
-        reply_tokens,
-        lambda *_: arrivals.append(time.perf_counter()),
-    )
+    read, cached, written = await ask(client, request, reply_tokens, on_text)
     finished = time.perf_counter()
     if read < 1:
         raise ServerError("It reports no token counts, so it cannot be measured.")
-    return Timed(
+    # A word is a token or more, so a server that read fewer skipped part of the prompt.
+    words = sum(len(message["content"].split()) for message in messages)
+    timed = Timed(
         sent=sent,
         # A single token may have no text: half a character, or the tag that opens thinking.
         first_token=arrivals[0] if arrivals else finished,
@@ -80,12 +96,13 @@ async def timed_request(
         prompt_tokens=read,
         cached_tokens=cached,
         reply_tokens=written,
-        read_whole_prompt=read - (cached or 0) >= prompt.fewest_tokens,
+        read_whole_prompt=read - (cached or 0) >= words,
     )
+    return timed, "".join(pieces)
 
 
 async def _ask_openai(
-    client: Client, request: dict[str, object], reply_tokens: int, on_text: OnText
+    client: Client, request: Mapping[str, object], reply_tokens: int, on_text: OnText
 ) -> _Counts:
     ending = await client.chat({**request, "max_tokens": reply_tokens, **SAMPLING}, on_text)
     usage = ending.usage or Usage()
@@ -94,7 +111,7 @@ async def _ask_openai(
 
 
 async def _ask_ollama(
-    client: Client, request: dict[str, object], reply_tokens: int, on_text: OnText
+    client: Client, request: Mapping[str, object], reply_tokens: int, on_text: OnText
 ) -> _Counts:
     options = {name: value for name, value in SAMPLING.items() if name in OPTIONS}
     request = {**request, "options": {**options, "num_predict": reply_tokens}}

@@ -10,8 +10,8 @@ from stoker.bench.prompts import Prompt
 from stoker.bench.timing import Timed
 from stoker.errors import InputError
 
-Unit = Literal["tokens/s", "ms"]
-"""Rates are compared by their ratio, times by their difference."""
+Unit = Literal["tokens/s", "bytes", "ms", "s"]
+"""Compared by their ratio, except `ms`: those times are close, and their difference says more."""
 
 _CLIENTS = 4
 
@@ -20,6 +20,9 @@ _CLIENTS = 4
 class Sizes:
     reply_tokens: int
     prompt_words: int
+    conversation_tokens: int
+    turn_tokens: int
+    system_tokens: int
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,18 @@ class Task:
 class Workload:
     name: str
     unit: Unit
+    title: str
+    rounds: int = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Requests(Workload):
+    """Fresh prompts, which any server can be sent."""
+
     task: Callable[[Random, Sizes], Task]
     score: Callable[[float, Sequence[Timed]], float]
     """From the moment the sample began, and its requests."""
     samples_per_round: int = 1
-    starts_server: bool = False
 
 
 def _prose(random: Random, sizes: Sizes) -> Task:
@@ -61,14 +71,14 @@ def _greeting(random: Random, sizes: Sizes) -> Task:
     return Task([prompts.greeting(random)], 1)
 
 
-def _decode_rate(began: float, requests: Sequence[Timed]) -> float:
+def decode_rate(began: float, requests: Sequence[Timed]) -> float:
     """The first token comes out of the prefill, so it is not counted."""
     (request,) = requests
     seconds = request.finished - request.first_token
-    return (request.reply_tokens - 1) / seconds if seconds else 0
+    return (request.reply_tokens - request.drafted_tokens - 1) / seconds if seconds else 0
 
 
-def _prefill_rate(began: float, requests: Sequence[Timed]) -> float:
+def prefill_rate(began: float, requests: Sequence[Timed]) -> float:
     (request,) = requests
     return request.prompt_tokens / (request.first_token - request.sent)
 
@@ -83,20 +93,40 @@ def _wait(began: float, requests: Sequence[Timed]) -> float:
     return (request.first_token - began) * 1000
 
 
-WORKLOADS = (
-    Workload("prose", "tokens/s", _prose, _decode_rate),
-    Workload("edit", "tokens/s", _edit, _decode_rate),
-    Workload("prefill", "tokens/s", _prefill, _prefill_rate),
-    Workload("4-clients", "tokens/s", _clients, _total_rate),
-    Workload("first-token", "ms", _greeting, _wait, samples_per_round=12),
-    Workload("cold-start", "ms", _greeting, _wait, starts_server=True),
+PROSE = Requests("prose", "tokens/s", "Prose", task=_prose, score=decode_rate)
+STEADY = (
+    PROSE,
+    Requests("edit", "tokens/s", "Editing a file", task=_edit, score=decode_rate),
+    Requests("prefill", "tokens/s", "Prefill", task=_prefill, score=prefill_rate),
+    Requests("4-clients", "tokens/s", "Four clients at once", task=_clients, score=_total_rate),
+    Requests("first-token", "ms", "First token", task=_greeting, score=_wait, samples_per_round=12),
 )
+COLD_START = Requests("cold-start", "ms", "Cold start", task=_greeting, score=_wait)
+RESTART = Workload("restart", "s", "A conversation after a restart", rounds=3)
+UNLOAD = Workload("unload", "s", "A conversation after an unload", rounds=3)
+SWAP = Workload("swap", "s", "A conversation after a model swap", rounds=3)
+TURNS = Workload("turns", "s", "Four conversations on two models", rounds=4)
+SHARED_PROMPT = Workload("shared-prompt", "s", "A shared system prompt after a restart", rounds=3)
+WARM = (RESTART, UNLOAD, SWAP, TURNS, SHARED_PROMPT)
+MEMORY = Workload("memory", "bytes", "Peak memory", rounds=2)
+PP512 = Workload("pp512", "tokens/s", "llama-bench pp512")
+TG128 = Workload("tg128", "tokens/s", "llama-bench tg128")
+LLAMA_BENCH = (PP512, TG128)
+WORKLOADS = (*WARM, *STEADY, COLD_START, MEMORY, *LLAMA_BENCH)
+
+_GROUPS: dict[str, Sequence[Workload]] = {
+    "default": (*STEADY, COLD_START),
+    "warm": WARM,
+    "llama-bench": LLAMA_BENCH,
+    "all": WORKLOADS,
+}
 
 
 def choose_workloads(lists: Sequence[str]) -> list[Workload]:
-    """Those named in the comma-separated lists, or all."""
+    """The workloads and groups named in the comma-separated lists, or the default group."""
     names = {name.strip().lower() for listed in lists for name in listed.split(",")} - {""}
-    known = [workload.name for workload in WORKLOADS]
+    known = {**{workload.name: (workload,) for workload in WORKLOADS}, **_GROUPS}
     if unknown := sorted(names.difference(known)):
         raise InputError(f"There is no workload {unknown[0]!r}. Choose from {', '.join(known)}.")
-    return [workload for workload in WORKLOADS if workload.name in names or not names]
+    chosen = {workload for name in names or ["default"] for workload in known[name]}
+    return [workload for workload in WORKLOADS if workload in chosen]

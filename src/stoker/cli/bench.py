@@ -1,18 +1,25 @@
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.terminal import json_option, show, show_json, show_note, show_table
+from stoker.cli.terminal import json_option, show_json, show_note, show_status
 
 if TYPE_CHECKING:
     from stoker.bench.report import Report
-    from stoker.bench.results import Series
     from stoker.bench.timing import Api
-    from stoker.facts.engine import Engine
+
+_LONGEST = 1_000_000
+
+
+def _size(name: str, default: int, least: int, most: int, text: str) -> Callable[[Any], Any]:
+    kind = click.IntRange(least, most)
+    return click.option(name, type=kind, default=default, show_default=True, help=text)
 
 
 @click.command(short_help="Measure speed, side by side with other servers.")
-@click.argument("reference", metavar="MODEL")
+@click.argument("reference", metavar="MODEL", required=False)
 @click.argument("flags", nargs=-1, metavar="[-- FLAGS...]")
 @click.option("--against", multiple=True, metavar="PEER", help="A server to compare with; repeat.")
 @click.option(
@@ -23,40 +30,37 @@ if TYPE_CHECKING:
     help="The chat route of stoker and of each URL: /v1/chat/completions or /api/chat.",
 )
 @click.option(
-    "--workload",
-    "workloads",
+    "--workload", "workloads", multiple=True, metavar="NAME,...", help="Workloads, or their groups."
+)
+@click.option(
+    "--rounds",
+    type=click.IntRange(2, 1000),
+    metavar="N",
+    help="Repetitions: by default 5, and fewer for warm and memory.",
+)
+@_size("--reply-tokens", 64, 8, 32768, "Length of a prose reply; the other replies grow with it.")
+@_size("--prompt-words", 384, 8, _LONGEST, "Length of the prefill prompt, at about a token a word.")
+@_size("--conversation-tokens", 3000, 200, _LONGEST, "Length of the chat in restart, unload, swap.")
+@_size("--turn-tokens", 1500, 200, _LONGEST, "Length of each conversation in turns.")
+@_size("--system-tokens", 2000, 100, _LONGEST, "Length of the system prompt in shared-prompt.")
+@click.option("--second-model", metavar="MODEL", help="For swap and turns; by default a copy.")
+@click.option(
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Also write the report there as JSON, Markdown and an SVG chart.",
+)
+@click.option(
+    "--from",
+    "saved",
+    type=click.Path(path_type=Path),
     multiple=True,
-    metavar="NAME,...",
-    help="Only these: prose, edit, prefill, 4-clients, first-token, cold-start.",
-)
-@click.option(
-    "--rounds", type=click.IntRange(2, 1000), default=5, show_default=True, help="Repetitions."
-)
-@click.option(
-    "--reply-tokens",
-    type=click.IntRange(8, 32768),
-    default=64,
-    show_default=True,
-    help="Length of a prose reply; the other replies grow with it.",
-)
-@click.option(
-    "--prompt-words",
-    type=click.IntRange(8, 1_000_000),
-    default=384,
-    show_default=True,
-    help="Length of the prefill prompt, at about a token a word.",
+    metavar="FILE",
+    help="Measure nothing, and show a saved JSON report; repeat to join several.",
 )
 @json_option
 def bench(
-    reference: str,
-    flags: tuple[str, ...],
-    against: tuple[str, ...],
-    api: "Api",
-    workloads: tuple[str, ...],
-    rounds: int,
-    reply_tokens: int,
-    prompt_words: int,
-    as_json: bool,
+    reference: str | None, saved: tuple[Path, ...], output: Path | None, as_json: bool, **asked: Any
 ) -> None:
     """Measure stoker's speed on MODEL, side by side with other servers.
 
@@ -67,10 +71,48 @@ def bench(
       URL[,model=NAME][,key-env=VARIABLE][,label=TEXT]
                               a running server
 
+    \b
+    The workloads, by group:
+      default       prose, edit, prefill, 4-clients, first-token, cold-start
+      warm          restart, unload, swap, turns, shared-prompt
+      llama-bench   pp512, tg128
+      all           these, and memory
+
     FLAGS are llama-server's, and go to every server that the benchmark starts.
     """
+    if (reference is None) == (not saved):
+        raise click.UsageError("Give either a MODEL to measure, or --from FILE.")
+    if saved and (asked["against"] or asked["workloads"]):
+        raise click.UsageError("--from measures nothing. Leave out --against and --workload.")
+
+    from stoker.bench.saved import load_reports, prepare_folder, save_json, save_pages
+    from stoker.cli.bench_views import show_report
+
+    if output:
+        prepare_folder(output)
+    report = load_reports(saved) if reference is None else _measure(reference, **asked)
+    try:
+        if output:
+            written = [] if saved else [save_json(report, output)]
+            show_status(f"Wrote {', '.join(map(str, written + save_pages(report, output)))}")
+    finally:
+        (show_json if as_json else show_report)(report)
+        for note in report.notes:
+            show_note(note)
+
+
+def _measure(
+    reference: str,
+    flags: tuple[str, ...],
+    against: tuple[str, ...],
+    api: "Api",
+    workloads: tuple[str, ...],
+    rounds: int | None,
+    second_model: str | None,
+    **sizes: int,
+) -> "Report":
+    from stoker.bench.benchmark import Benchmark
     from stoker.bench.report import choose_peers, run_benchmark
-    from stoker.bench.runner import Benchmark
     from stoker.bench.workloads import Sizes, choose_workloads
     from stoker.cli.engine import choose_engine
     from stoker.cli.progress import progress_display
@@ -84,43 +126,14 @@ def bench(
     engine = choose_engine(settings, offer=False)
     with progress_display() as on_progress:
         model = obtain(reference, settings, on_progress)
-        peers = choose_peers(settings, engine, model, against, flags, api)
-        sizes = Sizes(reply_tokens, prompt_words)
-        benchmark = Benchmark(peers, chosen, rounds, sizes, settings.load_timeout)
-        report = run_benchmark(benchmark, model, on_progress)
-    if as_json:
-        show_json(report)
-    else:
-        _show_report(report, engine)
-    for note in report.notes:
-        show_note(note)
-
-
-def _show_report(report: "Report", engine: "Engine") -> None:
-    from stoker.facts.units import format_bytes
-
-    hardware, footprint = report.hardware, report.footprint
-    devices = [f"{hardware.cpu.name}, {hardware.cpu.cores} cores", *(g.name for g in hardware.gpus)]
-    show(f"{report.model['name']} ({report.model['quantization']}), engine {engine.name}")
-    show(f"{'; '.join(devices)}; {report.rounds} rounds\n")
-    show_table(
-        ("WORKLOAD", "SERVER", "MEDIAN", "STOKER AGAINST IT", "95% INTERVAL"),
-        [
-            (result.workload, series.server, f"{series.median:.1f} {result.unit}", *_versus(series))
-            for result in report.results
-            for series in result.series
-        ],
-    )
-    show(
-        f"\nstoker without its engine: {format_bytes(footprint.resident_bytes)} resident, "
-        f"{footprint.idle_cpu_percent:.1f}% CPU when idle. "
-        f"stoker --help: {footprint.help_ms:.0f} ms."
-    )
-
-
-def _versus(series: "Series") -> tuple[str, str]:
-    if ratio := series.ratio:
-        return f"{ratio.value:.2f}x", f"{ratio.low:.2f} to {ratio.high:.2f}"
-    if added := series.difference:
-        return f"{added.value:+.1f} ms", f"{added.low:+.1f} to {added.high:+.1f}"
-    return "", ""
+        benchmark = Benchmark(
+            model=model,
+            second_model=obtain(second_model, settings, on_progress) if second_model else None,
+            peers=choose_peers(settings, engine, model, against, flags, api),
+            flags=flags,
+            workloads=chosen,
+            rounds=rounds,
+            sizes=Sizes(**sizes),
+            load_timeout=settings.load_timeout,
+        )
+        return run_benchmark(benchmark, settings, on_progress)

@@ -1,0 +1,72 @@
+"""How near decoding comes to the speed at which this machine can read its memory."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy
+
+from stoker.facts.hardware import Hardware
+from stoker.facts.model import ModelFacts
+from stoker.facts.units import MIB
+from stoker.plan.memory.hparams import Hparams
+from stoker.plan.memory.weights import group_weights
+
+# Far more than any processor's caches hold.
+_LEAST_BYTES = 1024 * MIB
+_BYTES_PER_CORE = 64 * MIB
+_PASSES = 8
+# Vision and audio towers, which some files hold beside the language model.
+_TOWERS = ("v.", "a.", "mm.")
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    read_bytes_per_second: float
+    cores: int
+    bytes_per_token: int
+    tokens_per_second: float
+    """stoker's, without drafted tokens."""
+    share: float
+
+
+def measure_bandwidth(hardware: Hardware, facts: ModelFacts, rate: float) -> Bandwidth:
+    limit, per_token = read_speed(hardware), bytes_per_token(facts)
+    return Bandwidth(limit, hardware.cpu.cores, per_token, rate, rate * per_token / limit)
+
+
+def bytes_per_token(facts: ModelFacts) -> int:
+    """The weights that one token reads: its own experts, and the input table only if it is tied."""
+    tensors = {name: size for name, size in facts.tensors.items() if not name.startswith(_TOWERS)}
+    shape = Hparams(facts.architecture, facts.hparams)
+    weights = group_weights(replace(facts, tensors=tensors), shape.blocks, shape.trunk)
+    experts = shape.number("expert_count") or 1
+    used = min(shape.largest("expert_used_count") or experts, experts)
+    return sum(weights.common) + sum(weights.feed_forward) + sum(weights.experts) * used // experts
+
+
+def read_speed(hardware: Hardware) -> float:
+    """Bytes a second in the best pass, with every usable core reading a buffer of its own."""
+    cores = hardware.cpu.cores
+    total = min(max(_LEAST_BYTES, cores * _BYTES_PER_CORE), hardware.ram_free_bytes // 2)
+    size = max(total // cores, MIB)
+    starts: list[float] = []
+    together = threading.Barrier(cores, lambda: starts.append(time.perf_counter()))
+
+    def read() -> None:
+        try:
+            # Filled by the thread that reads it, which puts it on that thread's NUMA node.
+            buffer = numpy.ones(size, numpy.uint8)
+            for _ in range(_PASSES):
+                together.wait()
+                buffer.max()  # In SIMD, and without the GIL.
+            together.wait()
+        except MemoryError:
+            together.abort()
+            raise
+
+    with ThreadPoolExecutor(cores) as pool:
+        for reader in [pool.submit(read) for _ in range(cores)]:
+            reader.result()
+    return size * cores / float(numpy.diff(starts).min())
