@@ -161,18 +161,18 @@ async def _complete(
 
 
 async def _read_documents(engine: aiohttp.ClientSession, work: Work, *, reranks: bool) -> Sample:
-    random, count = Random(0), work.prompt_tokens // _WORDS_PER_DOCUMENT
+    random, count = Random(0), max(work.prompt_tokens // _WORDS_PER_DOCUMENT, 1)
     others = (" ".join(random.choices(_WORDS, k=_WORDS_PER_DOCUMENT)) for _ in range(count))
     documents = [_PASSAGE, *others]
-    path, body = "/v1/embeddings", {"input": documents}
+    path = "/v1/rerank" if reranks else "/v1/embeddings"
     ranking = {"query": "What did the keeper eat?", "documents": documents}
     began = time.perf_counter()
-    reply = await _post(engine, *(("/v1/rerank", ranking) if reranks else (path, body)), _Scores)
+    reply = await _post(engine, path, ranking if reranks else {"input": documents}, _Scores)
     rate = reply.usage.prompt_tokens / (time.perf_counter() - began)
     items = sorted(reply.data or reply.results, key=lambda item: item.index)
     if not items or rate <= 0:
         raise EngineError("The engine read nothing.")
-    numbers = [item.relevance_score for item in items] if reranks else items[0].embedding
+    numbers = [item.relevance_score for item in items[:2]] if reranks else items[0].embedding
     return Sample({"prefill": rate}, numbers=tuple(numbers))
 
 

@@ -29,12 +29,12 @@ def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
     return Estimate(math.exp(logs.value), math.exp(logs.low), math.exp(logs.high))
 
 
-def t_critical(freedom: int) -> float:
-    """The t for which |T| < t with probability `CONFIDENCE`."""
+def t_critical(freedom: int, confidence: float = CONFIDENCE) -> float:
+    """The t for which |T| < t with probability `confidence`."""
     low, high = 0.0, math.pi / 2
     for _ in range(50):
         angle = (low + high) / 2
-        low, high = (angle, high) if _central_mass(angle, freedom) < CONFIDENCE else (low, angle)
+        low, high = (angle, high) if _central_mass(angle, freedom) < confidence else (low, angle)
     return math.sqrt(freedom) * math.tan(low)
 
 

@@ -5,7 +5,7 @@ runs at a time: two need not fit, and a pair then includes what differs from lau
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -55,7 +55,7 @@ async def run_trial(
 
 async def paired_rounds(
     ours: Rival, theirs: Rival, measure: Callable[[Rival, int], Awaitable[Result]], rounds: int
-) -> AsyncIterator[tuple[Result, Result]]:
+) -> AsyncGenerator[tuple[Result, Result], None]:
     """Ours and theirs, taking turns to go first so that drift favours neither.
 
     `measure` also gets the round's number, for a seed.

@@ -25,6 +25,7 @@ def plan(words: tuple[str, ...]) -> None:
     from stoker.app.presets import take_option
     from stoker.cli.plan_views import show_plan, show_plan_json
     from stoker.runtime.planning import plan_model
+    from stoker.runtime.profiles import plan_as_tuned
 
     rest, vram = take_option([word for word in words if word != "--json"], "--vram", "8G")
     rest, ram = take_option(rest, "--ram", "64G")
@@ -39,14 +40,11 @@ def plan(words: tuple[str, ...]) -> None:
                 "Name a model first, as in `stoker plan MODEL`. `stoker list` shows them."
             )
         model = find_model(config.model, config.settings)
-        launch = plan_model(
-            model,
-            config.wishes,
-            config.engine,
-            config.settings,
-            vram=cards and [size for size in cards if size],
-            ram=ram_bytes,
-        )
+        asked = (model, config.wishes, config.engine, config.settings)
+        if cards is None and ram_bytes is None:
+            launch = plan_as_tuned(*asked)
+        else:  # What was measured here says nothing of another machine.
+            launch = plan_model(*asked, vram=cards and [s for s in cards if s], ram=ram_bytes)
     except StokerError:
         for note in config.notes:  # A mistyped key may be the cause.
             show_note(note)

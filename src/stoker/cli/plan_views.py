@@ -26,6 +26,7 @@ _CHOOSERS: dict[Source, tuple[str, str | None]] = {
     "preset": ("preset", "green"),
     "environment": ("variable", "green"),
     "planner": ("rule", "cyan"),
+    "tuned": ("tuned", "magenta"),
     "auto": ("automatic", "cyan"),
     "default": ("default", None),
     "stoker": ("stoker", None),

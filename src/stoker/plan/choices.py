@@ -8,7 +8,7 @@ from stoker.plan.arguments import FALSY, last, whole_number
 from stoker.plan.flags import Flags
 
 _PRECEDENCE: tuple[Source, ...] = (
-    *("default", "auto", "planner", "environment", "preset", "user", "stoker"),
+    *("default", "auto", "tuned", "planner", "environment", "preset", "user", "stoker"),
 )
 # The engine adds up every occurrence of these. Of any other flag it obeys the last.
 _CUMULATIVE = frozenset({

@@ -19,6 +19,8 @@ async def generate_whole(instance: Instance, path: str, body: Json) -> Any:
         reply = await instance.call(path, body)
     else:
         reply = await call_in_turns(instance.shared_context, instance, path, body)
+    if isinstance(reply, dict) and "timings" in reply:
+        instance.traffic.record(body, reply["timings"])
     return without_echo(reply, body) if path == CHAT else reply
 
 
@@ -29,6 +31,7 @@ async def generate(instance: Instance, path: str, body: Json, send: Send) -> Non
     async def forward(chunks: list[Json]) -> None:
         if is_last(chunks[-1]) and "timings" in chunks[-1]:
             instance.speed.record(chunks[-1]["timings"])
+            instance.traffic.record(body, chunks[-1]["timings"])
         await send([without_text(chunk) for chunk in chunks] if writes_nothing else chunks)
 
     context, bodies = instance.shared_context, split_prompts(body)

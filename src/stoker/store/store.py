@@ -1,5 +1,6 @@
 """Models by name: stoker's own, else Ollama's, else those in Hugging Face's cache."""
 
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -21,6 +22,7 @@ from stoker.store.names import Name, parse_name
 from stoker.store.oci import Export, ExportedBlob, RegistryManifest, parse_digest, registry_form
 from stoker.store.ollama_models import OllamaModels
 from stoker.store.own_models import OwnModels
+from stoker.store.tuning import tuning_folder
 from stoker.store.uploads import Upload
 from stoker.store.workspaces import Watch
 
@@ -32,6 +34,7 @@ _SEE_LIST = "Run `stoker list` to see the models, or `stoker pull NAME` to add o
 class Store:
     def __init__(self, paths: Paths) -> None:
         assembler = Assembler()
+        self._paths = paths
         self.root = paths.data / "models"
         self._own = OwnModels(self.root, assembler)
         self._ollama = OllamaModels(paths.ollama_stores, self.root / "ollama", assembler)
@@ -175,7 +178,9 @@ class Store:
     def remove(self, name: str) -> list[Note]:
         """Ollama's model of that name is hidden. A note says which other files remain."""
         parsed = parse_name(name)
-        notes = []
+        notes, tuned = [], None
+        with suppress(StokerError):  # A damaged model can be removed.
+            tuned = tuning_folder(self._paths, self.find(name).identity)
         if entry := self._ollama.entry(parsed):
             self._ollama.hide(entry)
             text = (
@@ -194,7 +199,13 @@ class Store:
             notes.append(Note("still-in-hub-cache", f"Another copy of {text}"))
         elif not was_known:
             raise self._not_found(parsed)
+        if tuned and tuned.exists():
+            self._remove_unless_shared(tuned)
         return notes
+
+    def _remove_unless_shared(self, tuned: Path) -> None:
+        if all(tuning_folder(self._paths, model.identity) != tuned for model in self.models()):
+            shutil.rmtree(tuned, ignore_errors=True)
 
     def _find(self, name: str) -> Stored | Model:
         try:

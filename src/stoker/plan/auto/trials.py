@@ -59,13 +59,13 @@ class Trials:
     def at(self, context: int, *flags: Option) -> Trial:
         """`context` counts only if neither the user nor `flags` name one."""
         if (context, flags) not in self._made:
-            self._made[context, flags] = self._best(self._planner(context, flags))
+            self._made[context, flags] = self.best(self._planner(context, flags))
         return self._made[context, flags]
 
     def estimate(self, load: Load) -> Estimate:
         return Estimate(self.model, load, self.facts.projector, self._draft)
 
-    def _best(self, plan: Plan) -> Trial:
+    def best(self, plan: Plan) -> Trial:
         """Slots and micro-batch yield to keep a dense model on its GPU, or any model in memory."""
         basics = serving.choose_basics(
             Choices(plan.options, read_flags(self.facts.engine.help)), self.facts

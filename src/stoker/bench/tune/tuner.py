@@ -1,0 +1,162 @@
+"""One tuning run. Nothing is written before its end, so an interrupted one changes nothing."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import filelock
+
+from stoker.bench.trials import TrialTimeoutError
+from stoker.bench.tune.asked import Asked
+from stoker.bench.tune.contest import STOP_SECONDS
+from stoker.bench.tune.mix import Mix, mix_of
+from stoker.bench.tune.report import Comparison, Report, gain_of, median_rates, notes_on
+from stoker.bench.tune.rig import EngineRig, Pace, first_pace
+from stoker.bench.tune.search import Findings, Step, search
+from stoker.bench.tune.setups import Setups
+from stoker.engine import Engines
+from stoker.errors import StokerError
+from stoker.facts.engine import Engine
+from stoker.facts.reports import Note, OnProgress, Progress
+from stoker.plan.flags import read_flags
+from stoker.plan.knobs import by_knob
+from stoker.runtime.patched import engine_for
+from stoker.runtime.profiles import BetterEngine, Profiles, TunedValue
+from stoker.runtime.traffic import recorded_replies
+from stoker.settings import Settings
+from stoker.store import Store
+
+
+@dataclass(frozen=True)
+class Budget:
+    began: float
+    """On `time.monotonic`."""
+    seconds: float
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self.began
+
+
+def tune(
+    asked: Asked, in_use: Engine, budget: Budget, on_progress: OnProgress, *, overrules: bool
+) -> Report:
+    model, settings = asked.model, asked.settings
+    with _only_tuner(settings):
+        mix, notes = _mix(asked)
+        profiles = Profiles(model, settings)
+        needed, _ = engine_for(model, in_use, settings)
+        start = profiles.better_engine(profiles.load(needed)) or needed
+        setups = Setups(asked, start, _installed(asked), overrules=overrules)
+        first, findings = asyncio.run(_measure(setups, mix, settings, budget, on_progress))
+        engine = setups.launch(tuple(step.move for step in findings.kept)).engine
+        _store(findings.kept, profiles, needed, engine)
+        if overrules:
+            notes += _remove_beaten_settings(findings.kept, asked)
+    before = after = dict(first.sample.rates)
+    confirmation, proofs = findings.confirmation, findings.proofs
+    if proofs:
+        before, after = median_rates(proofs[0], side=1), median_rates(proofs[-1], side=0)
+    return Report(
+        model.name,
+        engine.name,
+        budget.seconds,
+        budget.spent,
+        mix,
+        [Comparison.of(step.move.label, step.outcome) for step in findings.steps],
+        Comparison.of("all changes", confirmation) if confirmation else None,
+        [step.move.label for step in findings.kept],
+        math.prod(map(gain_of, proofs)),
+        before,
+        after,
+        [*notes, *notes_on(findings, model.name, asked.stored_words)],
+    )
+
+
+@contextlib.contextmanager
+def _only_tuner(settings: Settings) -> Iterator[None]:
+    settings.paths.cache.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(settings.paths.cache / "tune.lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise StokerError(
+            "Another `stoker tune` is running, and each would spoil the other's timings. "
+            "Wait for it to end."
+        ) from None
+    with held:
+        yield
+
+
+def _mix(asked: Asked) -> tuple[Mix, list[Note]]:
+    try:
+        return mix_of(recorded_replies(asked.settings.paths, asked.model)), []
+    except StokerError as error:
+        return Mix(), [Note("traffic-unreadable", f"The default mix was used. {error}", "warning")]
+
+
+def _installed(asked: Asked) -> dict[str, Engine]:
+    """Those that work and can read the model, each program once."""
+    engines, found = Engines(asked.settings), dict[str, Engine]()
+    for name in engines.names():
+        with contextlib.suppress(StokerError, OSError):
+            engine = engines.get(name)
+            if engine_for(asked.model, engine, asked.settings)[0] is engine:
+                found.setdefault(engine.identity, engine)
+    return {engine.name: engine for engine in found.values()}
+
+
+async def _measure(
+    setups: Setups, mix: Mix, settings: Settings, budget: Budget, on_progress: OnProgress
+) -> tuple[Pace, Findings]:
+    def on_step(step: Step) -> None:
+        summary = Comparison.of(step.move.label, step.outcome).summary
+        on_progress(Progress(f"{step.move.label}: {summary}"))
+
+    ticking, logs = asyncio.create_task(_tick(budget, on_progress)), settings.paths.logs
+    try:
+        left = max(budget.seconds - budget.spent - STOP_SECONDS, 0)
+        try:
+            first = await first_pace(setups.usual, mix, logs, left)
+        except TrialTimeoutError:
+            raise StokerError(
+                f"Not even one trial ended within the budget of {budget.seconds:g} s, so nothing "
+                "was changed. Raise --budget."
+            ) from None
+        rig = EngineRig(setups, mix, logs, first, budget.seconds)
+        return first, await search(rig, mix, budget.began + budget.seconds, on_step)
+    finally:
+        ticking.cancel()
+
+
+async def _tick(budget: Budget, on_progress: OnProgress) -> None:
+    while True:
+        on_progress(Progress("Seconds used", int(budget.spent), round(budget.seconds), "steps"))
+        await asyncio.sleep(1)
+
+
+def _store(kept: Sequence[Step], profiles: Profiles, in_use: Engine, best: Engine) -> None:
+    """The better engine's profile is written first, as the other one points to it."""
+    if not kept:
+        return
+    profile, flags = profiles.load(best), read_flags(best.help)
+    found = (TunedValue(o.flag, o.values, gain_of(s.outcome)) for s in kept for o in s.move.options)
+    values = {flags.spellings(value.flag): value for value in (*profile.values, *found)}
+    switches = [step for step in kept if step.move.engine]
+    onward = None if switches else profile.better_engine
+    profiles.save(best, replace(profile, values=tuple(values.values()), better_engine=onward))
+    if switches and best.identity != in_use.identity:
+        gain = math.prod(gain_of(step.outcome) for step in switches)
+        better = BetterEngine(best.name, best.identity, gain)
+        profiles.save(in_use, replace(profiles.load(in_use), better_engine=better))
+
+
+def _remove_beaten_settings(kept: Sequence[Step], asked: Asked) -> list[Note]:
+    beaten = by_knob((option for step in kept for option in step.move.options), asked.flags)
+    if not (changes := asked.removals(beaten)):
+        return []
+    Store(asked.settings.paths).change_settings(asked.model.name, changes, reset=False)
+    old = ", ".join(f"{key}={asked.model.settings[key]}" for key in changes)
+    return [Note("setting-overruled", f"Tuned values have replaced {old} in the model's settings.")]

@@ -1,0 +1,137 @@
+"""What `stoker tune` found for a model, by engine and hardware, and the plans that use it."""
+
+import contextlib
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from stoker import hardware
+from stoker.engine import Engines
+from stoker.errors import StokerError
+from stoker.facts.engine import Engine
+from stoker.facts.launch import LaunchPlan, Option, Wishes
+from stoker.facts.model import Model
+from stoker.facts.reports import Note
+from stoker.files import load_record, save_record
+from stoker.runtime.patched import engine_for
+from stoker.runtime.planning import plan_model
+from stoker.settings import Settings
+from stoker.store.tuning import tuning_folder
+
+_FORMAT = 1
+_PATTERN = "profile-*.json"
+
+
+@dataclass(frozen=True)
+class TunedValue:
+    flag: str
+    values: tuple[str, ...]
+    gain: float
+
+    @property
+    def option(self) -> Option:
+        return Option(self.flag, self.values, "tuned", f"measured {self.gain:.2f}x as fast")
+
+
+@dataclass(frozen=True)
+class BetterEngine:
+    name: str
+    identity: str
+    gain: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    values: tuple[TunedValue, ...] = ()
+    better_engine: BetterEngine | None = None
+    """That engine has a profile of its own."""
+
+    @property
+    def options(self) -> tuple[Option, ...]:
+        return tuple(value.option for value in self.values)
+
+
+class Profiles:
+    """One model's profiles for this hardware. Those for other hardware lie beside them."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._settings = settings
+        self._folder = tuning_folder(settings.paths, model.identity)
+
+    def exist(self) -> bool:
+        return any(self._folder.glob(_PATTERN))
+
+    def load(self, engine: Engine) -> Profile:
+        return load_record(self._path(engine), Profile, _FORMAT) or Profile()
+
+    def save(self, engine: Engine, profile: Profile) -> None:
+        save_record(self._path(engine), profile, _FORMAT)
+
+    def clear(self) -> int:
+        """Says how many there were."""
+        paths = list(self._folder.glob(_PATTERN))
+        for path in paths:
+            path.unlink(missing_ok=True)
+        return len(paths)
+
+    def better_engine(self, profile: Profile) -> Engine | None:
+        """Only if the user names no engine, and it is still the program that was measured."""
+        better = profile.better_engine
+        if better is None or self._settings.engine:
+            return None
+        try:
+            engine = Engines(self._settings).get(better.name)
+        except StokerError:
+            return None
+        return engine if engine.identity == better.identity else None
+
+    @cached_property
+    def _hardware(self) -> str:
+        """Without RAM, since every launch checks that the tuned values fit."""
+        found = hardware.detect()
+        gpus = [(gpu.name, 0 if gpu.integrated else gpu.total_bytes) for gpu in found.gpus]
+        return ascii((found.cpu.name, found.cpu.cores, sorted(found.cpu.simd), gpus))
+
+    def _path(self, engine: Engine) -> Path:
+        key = hashlib.sha256(f"{engine.identity} {self._hardware}".encode()).hexdigest()
+        return self._folder / _PATTERN.replace("*", key[:24])
+
+
+def plan_as_tuned(
+    model: Model,
+    wishes: Wishes,
+    engine: Engine,
+    settings: Settings,
+    *,
+    held: Mapping[str, int] | None = None,
+    shrink: bool = False,
+) -> LaunchPlan:
+    """`plan_model` with the model's profile. One that cannot be used never stops a launch."""
+
+    def plan(chosen: Engine, profile: Profile) -> LaunchPlan:
+        tuned = replace(wishes, tuned=profile.options)
+        return plan_model(model, tuned, chosen, settings, held=held or {}, shrink=shrink)
+
+    profiles = Profiles(model, settings)
+    if not profiles.exist():
+        return plan(engine, Profile())
+    needed, _ = engine_for(model, engine, settings)
+    try:
+        profile = profiles.load(needed)
+    except (StokerError, OSError) as error:
+        note = Note("profile-unreadable", f"The tuned settings are not used. {error}", "warning")
+        return _with_note(plan(engine, Profile()), note)
+    if profile.better_engine and (better := profiles.better_engine(profile)):
+        text = (
+            f"It runs on {better.name}, which `stoker tune` measured "
+            f"{profile.better_engine.gain:.2f}x as fast. STOKER_ENGINE={engine.name} prevents that."
+        )
+        with contextlib.suppress(StokerError, OSError):  # It may lack one of the user's flags.
+            return _with_note(plan(better, profiles.load(better)), Note("tuned-engine", text))
+    return plan(engine, profile)
+
+
+def _with_note(launch: LaunchPlan, note: Note) -> LaunchPlan:
+    return replace(launch, plan=replace(launch.plan, notes=(*launch.plan.notes, note)))
