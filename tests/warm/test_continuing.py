@@ -52,6 +52,7 @@ def test_every_dialect_is_warm_after_an_unload(stored):
         assert timings["cache_n"] >= WARM
 
 
+@pytest.mark.full
 def test_conversations_take_turns_on_two_models_where_one_fits(weights, stored, tmp_path):
     other = shutil.copy(weights, tmp_path / "other.gguf")
     with other.open("ab") as file:
@@ -81,7 +82,8 @@ def test_a_new_conversation_borrows_a_system_prompt_and_leaves_the_snapshot(star
 
 
 @pytest.mark.parametrize(
-    "flags", [("-np", 1), pytest.param(("-np", 2), marks=pytest.mark.full), ("-c", 768)]
+    "flags",
+    [("-np", 1), *(pytest.param(f, marks=pytest.mark.full) for f in (("-np", 2), ("-c", 768)))],
 )
 def test_a_slot_is_saved_before_it_is_overwritten(start, flags):
     talks = [Conversation(seed) for seed in range(3)]

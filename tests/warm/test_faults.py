@@ -83,6 +83,7 @@ def test_a_write_that_fails_loses_only_that_snapshot(start, home):
         assert kept.turn(server) > 320
 
 
+@pytest.mark.full
 def test_a_kill_during_a_save_loses_only_that_snapshot(start, home):
     talk = Conversation(1)
     with start() as server:

@@ -46,6 +46,7 @@ def test_a_preset_can_let_keys_share_and_can_turn_saving_off(start, home, tmp_pa
     assert files(home) == []
 
 
+@pytest.mark.full
 def test_switched_off_nothing_is_written(start, home):
     with start(STOKER_CACHE="off") as server:
         Conversation(1).turn(server)

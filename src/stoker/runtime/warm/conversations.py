@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ from stoker.runtime.warm.costs import Costs
 from stoker.runtime.warm.ledger import Ledger
 from stoker.runtime.warm.outcome import Outcome
 from stoker.runtime.warm.prompts import Prompt
-from stoker.runtime.warm.slots import Admission, Erase, Request, Restore, Save, Step
+from stoker.runtime.warm.slots import Admission, Erase, Request, Restore, Save, Slot, Step
 from stoker.runtime.warm.snapshots import Snapshot
 from stoker.runtime.warm.transfers import Call, Transfers
 from stoker.runtime.warm.visit import Visit
@@ -84,14 +83,14 @@ class Conversations:
 
     def close(self) -> None:
         """Requests that are still inside fail as the engine goes."""
-        self._rested_at = math.inf
+        self._ledger.persists = False
         for work in (self._idle, self._checking):
             if work:
                 work.cancel()
 
     def _request(self, body: Json) -> Request:
         is_cached = body.get("cache_prompt") is not False
-        may_be_saved = is_cached and caller.get().allows_saving
+        may_be_saved = caller.get().allows_saving
         prompt = Prompt(split_prompts(body)[0])
         return Request(prompt, self._scope(body), is_cached, may_be_saved, slots_needed(body) > 1)
 
@@ -162,12 +161,16 @@ class Conversations:
             await self._vacancy.wait()
 
     async def _prepare(self, admission: Admission, body: Json) -> Snapshot | None:
-        restored = None
+        restored, unsaved = None, set[Slot]()
         try:
             for step in admission.steps:
+                if isinstance(step, Erase) and step.slot in unsaved:
+                    continue
                 if isinstance(step, Restore) and self._has_adapters:
                     await self._prime(step, body)
-                if await self._do(step) and isinstance(step, Restore):
+                if not await self._do(step):
+                    unsaved.add(step.slot)
+                elif isinstance(step, Restore):
                     restored = step.snapshot
         finally:
             self._door.release()

@@ -93,7 +93,7 @@ class Ledger:
         """It is not tried again, and nothing more is assumed of the slot than its scope."""
         match step:
             case Save(slot):
-                slot.is_unsaved = False
+                slot.can_be_saved = False
             case Erase(slot) | Restore(slot):
                 slot.hold(slot.scope, None)
 
@@ -111,7 +111,8 @@ class Ledger:
             trace = request.prompt.answered(reply or "")
             content = Content(trace, tokens, request.prompt, admission.is_returning)
             # Past the context, the engine has shifted it.
-            slot.hold(request.scope, content, request.may_be_saved and tokens <= self._context)
+            slot.hold(request.scope, content, request.is_cached and tokens <= self._context)
+            slot.can_be_saved = request.may_be_saved
             self._note_purges(slot)
         else:
             slot.scope = request.scope
@@ -155,7 +156,8 @@ class Ledger:
     def _cost_of_taking(self, request: Request, slot: Slot) -> tuple[bool, bool, bool, bool, int]:
         must_save, is_long = self._is_worth_waiting(slot), slot.tokens >= SHORT
         # Overwritten, it moves to the engine's RAM cache; left, it would crowd the pool.
-        crowds = self._clears(request) and is_long and slot.is_unsaved and not must_save
+        is_cheap = is_long and slot.is_unsaved and slot.can_be_saved and not must_save
+        crowds = is_cheap and self._clears(request) and not self._isolates
         return not crowds, must_save, is_long, slot.scope is not None, slot.used
 
     def _vacate(
@@ -197,8 +199,8 @@ class Ledger:
         return bool(self._pool) and self.persists and _is_long(request) and not self.running
 
     def _is_worth_saving(self, slot: Slot, times: float = 1) -> bool:
-        is_candidate = self.persists and slot.is_unsaved and slot.tokens >= SHORT
-        return is_candidate and self.costs.saving_pays(slot.tokens, times)
+        is_candidate = slot.is_unsaved and slot.can_be_saved and slot.tokens >= SHORT
+        return self.persists and is_candidate and self.costs.saving_pays(slot.tokens, times)
 
     def _is_worth_waiting(self, slot: Slot) -> bool:
         is_returning = slot.content and slot.content.is_returning

@@ -37,6 +37,8 @@ class Slot:
     """None while it is certainly empty."""
     content: Content | None = None
     is_unsaved: bool = False
+    can_be_saved: bool = True
+    """False if its caller forbade that, or an attempt failed."""
     is_busy: bool = False
     used: int = 0
 
@@ -46,6 +48,7 @@ class Slot:
 
     def hold(self, scope: str | None, content: Content | None, is_unsaved: bool = False) -> None:
         self.scope, self.content, self.is_unsaved = scope, content, is_unsaved
+        self.can_be_saved = True
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,98 @@
+"""Models whose state cannot be rewound, and launches with more than weights."""
+
+import random
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support.architectures import write_models
+from tests.support.conversations import Conversation, files, saved, text
+from tests.support.server import serving, wait_until
+
+pytestmark = pytest.mark.full
+
+_SLIDING, _HYBRID = "gemma3-dense", "qwen35-dense"
+
+
+def _with_vocabulary(source, target):
+    """The random-weight models have none, and the engine cannot reply without one."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(
+        target, architecture := reader.fields["general.architecture"].contents()
+    )
+    for name, field in reader.fields.items():
+        if name.startswith(architecture) and field.contents() != []:
+            value = 2048 if name.endswith(".context_length") else field.contents()
+            writer.add_key_value(name, value, field.types[0], *field.types[1:])
+    count = next(t.shape[1] for t in reader.tensors if t.name == "token_embd.weight")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(3, count))])
+    writer.add_token_types([2, 3, 3, *[6] * (int(count) - 3)])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    return _written(writer, target)
+
+
+def _written(writer, path):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("rewinds", [False, True])
+@pytest.mark.parametrize("name", [_SLIDING, _HYBRID])
+def test_a_restored_window_or_recurrent_state_goes_on_as_a_resident_one(
+    engine, name, rewinds, home, tmp_path
+):
+    if engine == "old":
+        pytest.skip("it cannot load these files")
+    model = _with_vocabulary(write_models() / f"{name}.gguf", tmp_path / "model.gguf")
+    prompt = random.Random(0).choices(range(32, 127), k=900)
+    fields = {"n_predict": 24, "temperature": 0, "ignore_eos": True, "return_tokens": True}
+
+    def complete(server, tokens):
+        reply = server.call("/completion", fields | {"prompt": tokens, "n_probs": 1}).json
+        return reply["tokens"], reply["timings"]["cache_n"], reply["completion_probabilities"]
+
+    with serving("-m", model, "-c", 2048) as server:
+        written = complete(server, prompt)[0]
+        wait_until(lambda: files(home, "*.json"))
+        later = [*prompt, *([] if rewinds else written), 40, 41, 42]
+        resident = complete(server, later)
+        server.process.kill()
+    with serving("-m", model, "-c", 2048) as server:
+        assert complete(server, later) == resident
+    assert resident[1] > 800
+
+
+def test_a_snapshot_is_for_the_adapters_and_scales_that_made_it(built_engine, start, tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "adapter.gguf", "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 1)
+    for part, shape in (("a", (2, 576)), ("b", (576, 2))):
+        writer.add_tensor(f"blk.0.attn_q.weight.lora_{part}", np.full(shape, 0.01, np.float32))
+    adapted, half = ("--lora", _written(writer, path)), [{"id": 0, "scale": 0.5}]
+    with start(*adapted, STOKER_ENGINE=built_engine) as server:
+        Conversation(1).turn(server)
+    with start(*adapted, STOKER_ENGINE=built_engine) as server:
+        assert Conversation(1, lora=half).turn(server) == 0
+        assert Conversation(1).turn(server) > 320
+        server.call("/lora-adapters", half)
+        assert Conversation(1).turn(server) == 0
+    with start(STOKER_ENGINE=built_engine) as server:
+        assert Conversation(1).turn(server) == 0
+
+
+def test_with_a_projector_an_engine_saves_or_is_not_asked_again(engine, models):
+    model, talk = models["vision"], Conversation(1, system=text(0, 20))
+    launch = ("-m", model.weights[0], "--mmproj", model.projector, "-c", 2048)
+    with serving(*launch) as server:
+        talk.turn(server)
+    was_saved = bool(saved())
+    with serving(*launch) as server:
+        assert (talk.turn(server) > 320) == was_saved
+    assert was_saved or engine == "old"
