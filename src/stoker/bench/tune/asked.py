@@ -30,7 +30,7 @@ class Asked:
     def stored_words(self) -> set[str]:
         """The model's own settings, each as `KEY=value` or as a flag with its values."""
         keys = {f"{key}={value}" for key, value in self.model.settings.items()}
-        return keys | {" ".join(render([option])) for option in self._extra_options()}
+        return keys | {" ".join(render([o])) for o in self._extra_options(self.model.settings)}
 
     def without_flags(self) -> "Asked":
         """Flags for a knob give a starting point. Any others, such as -c, hold throughout."""
@@ -52,7 +52,7 @@ class Asked:
         blanks = {key: "" for knob in lifted for key in knob.keys}
         wishes = replace(
             self.wishes,
-            preset={**self.wishes.preset, **blanks, **self.removals(lifted)},
+            preset={**self.wishes.preset, **blanks, **self._removals(lifted, self.preset)},
             options=tuple(o for o in self.wishes.options if not self._covers(lifted, o)),
         )
         habits = self.settings.habits
@@ -62,14 +62,16 @@ class Asked:
 
     def removals(self, lifted: Collection[Knob]) -> dict[str, str]:
         """The changes that take these knobs out of the model's own settings."""
-        stored = self.model.settings
-        changes = {key: "" for knob in lifted for key in knob.keys if key in stored}
-        extra = self._extra_options()
+        return self._removals(lifted, self.model.settings)
+
+    def _removals(self, lifted: Collection[Knob], preset: Preset) -> dict[str, str]:
+        changes = {key: "" for knob in lifted for key in knob.keys if key in preset}
+        extra = self._extra_options(preset)
         kept = [option for option in extra if not self._covers(lifted, option)]
         return changes if kept == extra else {**changes, "EXTRA_ARGS": shlex.join(render(kept))}
 
-    def _extra_options(self) -> list[Option]:
-        return parse_words(split_words(self.model.settings.get("EXTRA_ARGS", "")), self.flags)
+    def _extra_options(self, preset: Preset) -> list[Option]:
+        return parse_words(split_words(preset.get("EXTRA_ARGS", "")), self.flags)
 
     def _covers(self, lifted: Collection[Knob], option: Option) -> bool:
         return any(knob.covers(option, self.flags) for knob in lifted)

@@ -1,6 +1,6 @@
 """Tries one change after another against the best so far, then all of them against the start."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
 from stoker.bench.probes import Work
@@ -58,7 +58,7 @@ async def search(rig: Rig, mix: Mix, deadline: float, on_step: Callable[[Step], 
     """Winners were picked from many for doing well, so only fresh rounds can tell their worth."""
     best: Setup = ()
     steps: dict[str, Step] = {}
-    while move := next((m for m in rig.moves(best) if m.label not in steps), None):
+    while rig.now() < deadline and (move := _next_move(rig, best, steps)):
         step = steps[move.label] = Step(move, await _try(rig, mix, best, move, deadline))
         on_step(step)
         if step.is_taken:
@@ -68,6 +68,10 @@ async def search(rig: Rig, mix: Mix, deadline: float, on_step: Callable[[Step], 
         work = _work_for(best)
         confirmation = await contest(rig, mix, best, start, work, _CONFIRMATION, deadline)
     return Findings(tuple(steps.values()), confirmation)
+
+
+def _next_move(rig: Rig, best: Setup, tried: Container[str]) -> Move | None:
+    return next((move for move in rig.moves(best) if move.label not in tried), None)
 
 
 def _start_of(setup: Setup) -> Setup:

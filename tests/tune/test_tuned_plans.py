@@ -1,0 +1,130 @@
+"""Tuned values in a plan, and the candidates for one, on machines that are only described."""
+
+from dataclasses import replace
+
+import pytest
+
+from stoker.bench.tune.candidates import candidates
+from stoker.bench.tune.mix import Mix
+from stoker.engine import Engines
+from stoker.facts.units import GIB
+from stoker.plan.arguments import parse_words, render
+from stoker.plan.flags import read_flags
+from stoker.plan.launch import plan_launch
+from stoker.plan.speculating import choices_of
+from stoker.settings import load_settings
+from tests.support.planning import (
+    DENSE_8B,
+    DENSE_32B,
+    RTX_3060_LAPTOP,
+    RTX_5090,
+    card,
+    codes,
+    computer,
+    launch_facts,
+    wishes,
+)
+
+# The embedded engine has no GPU flags. These lines are as llama-server prints them.
+GPU_HELP = """
+-dev,  --device <dev1,dev2,..>          comma-separated list of devices to use for offloading
+-ts,   --tensor-split N0,N1,N2,...      fraction of the model to offload to each GPU
+--op-offload, --no-op-offload           whether to offload host tensor operations to device
+"""
+CPU = computer(32)
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    settings = load_settings({"STOKER_HOME": str(tmp_path_factory.mktemp("probe"))})
+    embedded = Engines(settings).current()
+    engine = replace(embedded, help=embedded.help + GPU_HELP)
+
+    def plan(tuned, machine=CPU, header=DENSE_8B, line="", preset=None, shrink=False):
+        options = parse_words(tuned.split(), read_flags(engine.help))
+        tuned = tuple(replace(option, source="tuned") for option in options)
+        facts = launch_facts(engine, header, machine)
+        facts = replace(facts, engine=replace(facts.engine, devices=facts.planner.devices))
+        return plan_launch(replace(wishes(engine, line, preset), tuned=tuned), facts, shrink=shrink)
+
+    return plan
+
+
+def tuned_words(launch):
+    return " ".join(
+        sorted(" ".join(render([o])) for o in launch.plan.options if o.source == "tuned")
+    )
+
+
+def tried(launch, **shares):
+    found = candidates(launch, (8, 16), Mix(), shares or {"prefill": 1, "decode": 2})
+    return [" ".join(render([candidate.option])) for candidate in found]
+
+
+def test_tuned_values_replace_automatic_ones_and_count_in_the_memory(plan):
+    launch, plain = plan("--threads 6 --ubatch-size 1024 --spec-type none"), plan("")
+    assert tuned_words(launch) == "--spec-type none --threads 6 --ubatch-size 1024"
+    assert choices_of(launch).value("--threads-batch") == "8"
+    assert not choices_of(launch).get("--spec-ngram-simple-size-m")
+    assert launch.use.compute > plain.use.compute
+    assert (launch.context, launch.slots) == (plain.context, plain.slots)
+
+
+@pytest.mark.parametrize(
+    ("tuned", "line", "preset"),
+    [
+        ("--threads 6 --threads-batch 16", "-t 2", {}),
+        ("--threads 6 --threads-batch 16", "", {"THREADS": "2"}),
+        ("--flash-attn off", "-ctv q8_0", {}),
+        ("--no-repack", "--repack", {}),
+        ("--spec-type ngram-simple --spec-ngram-simple-size-m 31", "", {"SPEC": "off"}),
+        ("--device none", "-ngl 10", {}),
+        ("--device CUDA0", "", {"CUDA_VISIBLE_DEVICES": "1"}),
+        ("--device CUDA7", "", {}),
+    ],
+)
+def test_what_the_user_set_wins(plan, tuned, line, preset):
+    terms = {"machine": computer(32, card(24)), "line": line, "preset": preset}
+    assert plan(tuned, **terms).plan == plan("", **terms).plan
+
+
+@pytest.mark.parametrize(
+    ("tuned", "terms"),
+    [
+        ("--ubatch-size 2048", {"machine": computer(32, RTX_3060_LAPTOP)}),
+        ("--flash-attn off", {"machine": computer(32, RTX_3060_LAPTOP)}),
+        ("--ubatch-size 1024", {"shrink": True}),
+        ("--spec-ngram-simple-size-m 31", {"line": "-np 128"}),
+        ("--device CUDA1", {"machine": computer(64, RTX_5090, card(8, 1)), "header": DENSE_32B}),
+    ],
+)
+def test_a_value_that_no_longer_fits_is_left_out_with_a_note(plan, tuned, terms):
+    launch, plain = plan(f"{tuned} --threads 8", **terms), plan("", **terms)
+    assert tuned_words(launch) == "--threads 8"
+    assert tuned in codes(launch)["tuned-value-unused"].text
+    assert (launch.context, launch.devices) == (plain.context, plain.devices)
+
+
+def test_a_tuned_placement_moves_the_model(plan):
+    machine = computer(64, card(48), card(40, 1))
+    assert "--device CUDA0,CUDA1" in tried(plan("", machine))
+    assert tried(plan("", machine))[0] == "--device CUDA1"
+    ram, first, second = plan("--device CUDA1", machine).devices
+    assert (first.use.weights, second.use.weights > 4 * GIB > ram.use.weights) == (0, True)
+
+
+def test_candidates_suit_where_the_model_is(plan):
+    def flags(machine, header=DENSE_8B):
+        return {words.split()[0] for words in tried(plan("", machine, header))}
+
+    batches = {"--ubatch-size", "--batch-size", "--flash-attn", "--spec-type"}
+    on_cpu = {*batches, "--threads", "--threads-batch", "--no-repack"}
+    assert flags(CPU) == on_cpu
+    assert flags(computer(32, RTX_5090)) == batches
+    split = flags(computer(64, RTX_3060_LAPTOP), DENSE_32B)
+    assert split == {*on_cpu, "--device", "--no-op-offload"}
+
+
+def test_the_phase_that_takes_the_time_is_tuned_first(plan):
+    assert tried(plan(""), prefill=9, decode=1)[0] == "--threads-batch 16"
+    assert tried(plan(""), prefill=1, decode=9)[0] == "--threads 6"
