@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.commands import stoker
 
-TINY = ("--conversation-tokens", "300", "--turn-tokens", "250", "--system-tokens", "200")
+TINY = ("--conversation-tokens", "320", "--turn-tokens", "320", "--system-tokens", "300")
 SMALL_CONTEXT = ("--", "--ctx-size", "2048")
 
 
@@ -33,7 +33,7 @@ def check_restored(series, tokens):
 
 def test_a_restart_leaves_the_users_own_state_alone(models, home):
     report, results, said = bench(models, "restart,unload")
-    check_restored(results["restart"], 300)
+    check_restored(results["restart"], 320)
     assert [series["server"] for series in results["unload"]] == ["stoker"]
     assert [note["code"] for note in report["notes"]] == ["no-router"]
     assert "restart, unload will take about" in said
@@ -47,9 +47,9 @@ def test_every_warm_workload_against_the_router(models, built_engine):
     report, results, _ = bench(models, "warm", env={"STOKER_ENGINE": built_engine})
     assert list(results) == ["restart", "unload", "swap", "turns", "shared-prompt"]
     first = requests_of(results["restart"][0])[0]["prompt_tokens"]
-    for name, tokens in {"unload": first + 80, "swap": first + 160, "turns": 250}.items():
+    for name, tokens in {"unload": first + 80, "swap": first + 160, "turns": 320}.items():
         check_restored(results[name], tokens)
-    check_restored(results["shared-prompt"], 220)
+    check_restored(results["shared-prompt"], 320)
     assert [len(sample["requests"]) for sample in results["turns"][0]["samples"]] == [4, 4]
     assert report["notes"] == []
 

@@ -54,6 +54,17 @@ def test_assessment(host, subject, codes, words):
     assert words in " ".join(note.text for note in notes)
 
 
+def test_a_faster_engine_that_is_here_is_named():
+    blind, wide = engine(name="blind", simd=()), engine(name="wide", simd=AVX512)
+    gpu = engine("CUDA", devices=["CUDA0: RTX"], name="gpu")
+    for host, others, words in (
+        (machine(simd=AVX512), [blind, wide], "`stoker engine use wide`"),
+        (machine(simd=AVX512), [blind, PLAIN], "`stoker engine install`"),
+        (machine(nvidia()), [wide, gpu], "`stoker engine use gpu`"),
+    ):
+        assert words in assess(host, PLAIN, others)[-1].text
+
+
 def test_the_gpu_warning_repeats_and_the_offer_does_not(monkeypatch):
     monkeypatch.setattr(hardware, "detect", lambda: machine(nvidia()))
     calls = [advice(load_settings(), PLAIN) for _ in range(2)]

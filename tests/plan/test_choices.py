@@ -129,7 +129,8 @@ def test_a_draft_and_an_mtp_head_are_counted(plan):
     off, on = (
         plan(with_head, computer(128), f"-c 8192 {x}") for x in ("", "--spec-type draft-mtp")
     )
-    assert (off.use.draft, on.use.draft) == (0, 16 * MIB)
+    assert off.use.draft == 0
+    assert on.use.draft == pytest.approx(16 * MIB + on.use.compute, rel=0.1)
     assert on.use.recurrent == 4 * off.use.recurrent
 
 

@@ -36,11 +36,11 @@ def ngrams(plan, launch):
 @pytest.mark.parametrize(
     ("header", "machine", "line", "match", "length"),
     [
-        (DENSE_8B, computer(32), "", "6", "15"),
-        (DENSE_8B, computer(32), "-np 4 -b 32", "6", "7"),
-        (DENSE_8B, computer(32), f"{LENGTH} 31", "6", "31"),
-        (MOE_35B, computer(64), "", "12", "15"),
-        (EXPERTS, computer(64), "", "12", "15"),
+        (DENSE_8B, computer(32), "", "4", "11"),
+        (DENSE_8B, computer(32), "-np 4 -b 32", "4", "7"),
+        (DENSE_8B, computer(32), f"{LENGTH} 31", "4", "31"),
+        (MOE_35B, computer(64), "", "10", "11"),
+        (EXPERTS, computer(64), "", "10", "11"),
     ],
 )
 def test_ngrams_suit_the_model(plan, header, machine, line, match, length):
@@ -51,7 +51,7 @@ def test_ngrams_suit_the_model(plan, header, machine, line, match, length):
 
 def test_experts_are_drafted_for_with_care_only_in_ram(plan):
     whole, split = (plan(EXPERTS, computer(64, card(gib)), "-c 4096") for gib in (48, 8))
-    assert (plan.value(whole, MATCH), plan.value(split, MATCH)) == ("6", "12")
+    assert (plan.value(whole, MATCH), plan.value(split, MATCH)) == ("4", "10")
     copying = plan(EXPERTS, computer(64, card(8)), preset={"OP_OFFLOAD_MIN_BATCH": "8"})
     assert not speculating.is_drafting(copying)
 
@@ -106,7 +106,7 @@ def test_a_head_never_moves_a_layer_off_the_gpu(plan):
 def test_each_failure_gives_up_one_thing(plan):
     launch = plan(DENSE_32B, computer(128), "-md small.gguf", draft=DENSE_8B)
     second = speculating.after_failure(launch, "Why.")
-    assert ngrams(plan, second) == ("ngram-simple", "6", "15")
+    assert ngrams(plan, second) == ("ngram-simple", "4", "11")
     assert (plan.option(second, "-md"), second.use.draft) == (None, 0)
     third = speculating.after_failure(second, "Why.")
     assert ngrams(plan, third) == (None, None, None)

@@ -10,7 +10,7 @@ from tests.support.server import serving
 
 CHAT = "/v1/chat/completions"
 COUNT = "Count on: " + ", ".join(map(str, range(10, 24))) + ","
-LONG = {"temperature": 0, "ignore_eos": True, "max_tokens": 160}
+LONG = {"temperature": 0, "ignore_eos": True, "max_tokens": 200}
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +54,23 @@ def test_paused_replies_go_on_where_they_stopped(small):
     for reply in (events[-1], whole.json):
         assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (
             prompt,
-            160,
+            200,
         )
-        assert reply["timings"]["predicted_n"] == 160
-    assert (native.json["tokens_predicted"], native.json["prompt"]) == (160, COUNT)
+        assert reply["timings"]["predicted_n"] == 200
+    assert (native.json["tokens_predicted"], native.json["prompt"]) == (200, COUNT)
+
+
+def test_drafted_replies_are_paused_in_time(small):
+    line = "The ferry leaves the north pier at seven and returns before dark. "
+    body = LONG | {"prompt": line * 3, "max_tokens": 280}
+    before = len(small.engine_log)
+    replies = [reply.json for reply in together(small, *[("/completion", body)] * 3)]
+    assert "cancel task" in small.engine_log[before:], "nothing was paused"
+    assert "failed to find free space" not in small.engine_log[before:]
+    for reply in replies:
+        assert reply["content"].split() == (line * 30).split()[: len(reply["content"].split())]
+        assert reply["tokens_predicted"] == reply["timings"]["predicted_n"] == 280
+        assert reply["timings"]["draft_n_accepted"] > 200
 
 
 def test_constrained_replies_survive_a_full_context(small):
@@ -81,7 +94,7 @@ def test_each_prompt_of_a_batch_takes_its_own_turn(small):
     reply = small.call("/v1/completions", LONG | {"prompt": [COUNT] * 3}).json
     assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
     assert all(counts_on(choice["text"]) for choice in reply["choices"])
-    assert reply["usage"]["completion_tokens"] == 3 * 160
+    assert reply["usage"]["completion_tokens"] == 3 * 200
 
 
 def test_choices_that_would_overfill_the_context_end_with_length(small):

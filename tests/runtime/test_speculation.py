@@ -135,3 +135,15 @@ def test_a_launch_that_fails_with_it_goes_on_without_and_remembers(models, tmp_p
         "--spec-type" not in json.loads(stoker("plan", weights, "--json", env=env).stdout)["args"]
     )
     assert refusals.read_text() == "\n"
+
+
+def test_a_restored_conversation_is_drafted_for(models):
+    rules = {"role": "system", "content": "Keep every comment and the order of the lines. " * 35}
+    body, replies = EDIT | {"messages": [rules, *ASKED, BEGUN], "cache_prompt": True}, []
+    for _ in range(2):
+        with serving("-m", models["chat"].weights[0], "-c", 1024) as server:
+            replies.append(server.call(CHAT, body).json)
+    first, restored = replies
+    assert restored["timings"]["cache_n"] > 350
+    assert accepted(restored) == accepted(first) > 0
+    assert restored["choices"] == first["choices"]

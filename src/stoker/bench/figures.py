@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import NamedTuple
 
 from stoker.bench.report import Report
@@ -55,7 +56,8 @@ def detail(result: Result) -> str:
 def subject(report: Report) -> str:
     engine = report.servers[0].engine
     model = f"{report.model.name} ({report.model.quantization})"
-    return f"{model}, engine {engine.name}" if engine else model
+    # An engine that was given by its path has that for a name.
+    return f"{model}, engine {PurePath(engine.name).name}" if engine else model
 
 
 def machine(report: Report) -> str:

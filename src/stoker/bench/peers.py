@@ -51,12 +51,12 @@ Peer = Running | Launch
 
 
 def stoker_launch(
-    label: str, model: Model, engine: Engine, selector: str | None, flags: Sequence[str], api: Api
+    label: str, model: Model, engine: Engine, flags: Sequence[str], api: Api
 ) -> Launch:
-    """`selector` is the value for STOKER_ENGINE; None leaves the usual choice."""
     # By name where it has one, so that whatever is stored with the model applies.
     source = _file_flags(model) if model.origin == "file" else ("-m", model.name)
-    variables = {"STOKER_ENGINE": selector} if selector else {}
+    # Or else a tuned profile could choose another engine than the one that is compared with.
+    variables = {"STOKER_ENGINE": engine.name}
     command = (*STOKER_COMMAND, "serve", *source, *flags)
     return Launch(label, model.name, command, engine, variables, api)
 
@@ -73,7 +73,7 @@ def parse_peer(
     program, _, selector = text.partition(":")
     if program == "stoker":
         engine = find_engine(selector or None)
-        return stoker_launch(text, model, engine, selector or None, flags, api)
+        return stoker_launch(text, model, engine, flags, api)
     if program == "llama-server":
         engine = find_engine(selector or None)
         return Launch(text, model.name, (*engine.command, *_file_flags(model), *flags), engine, {})

@@ -89,7 +89,7 @@ def choose_peers(
     def find_engine(selector: str | None) -> Engine:
         return Engines(settings).get(selector) if selector else engine
 
-    peers: list[Peer] = [stoker_launch("stoker", model, engine, None, flags, api)]
+    peers: list[Peer] = [stoker_launch("stoker", model, engine, flags, api)]
     for text in against:
         peer = parse_peer(text, model, flags, api, find_engine)
         if any(other.label == peer.label for other in peers):

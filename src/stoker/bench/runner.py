@@ -34,15 +34,15 @@ from stoker.bench.workloads import (
 from stoker.errors import StokerError
 from stoker.facts.model import ModelFacts
 from stoker.facts.reports import OnProgress, Progress
+from stoker.runtime.warm.ledger import SHORT
 
 Sampler = Callable[[Task], Awaitable[Sample]]
 
 # An engine's threads spin for a moment after a request, on the cores that the next server needs.
 _SETTLE_SECONDS = 0.05
-# stoker saves a conversation of this length after two idle seconds, which would be in the middle
-# of the next server's sample unless samples are short.
-_SAVED_TOKENS = 128
-_SHORT_SECONDS = 1
+# stoker saves a long conversation after two idle seconds, which would be in the middle of the
+# next server's sample unless samples are brief.
+_BRIEF_SECONDS = 1
 _SAVE_SECONDS = 2.5
 _WARM_UP_TOKENS = 8
 _CONTACT_SECONDS = 10
@@ -154,7 +154,7 @@ async def _sample(workload: Requests, server: Server, task: Task) -> Sample:
 async def _let_it_save(bench: Benchmark, label: str, sample: Sample) -> None:
     is_stoker = any(peer.label == label and peer.is_stoker for peer in bench.launches)
     is_long = any(
-        r.prompt_tokens + r.reply_tokens >= _SAVED_TOKENS and r.finished > _SHORT_SECONDS
+        r.prompt_tokens + r.reply_tokens >= SHORT and r.finished > _BRIEF_SECONDS
         for r in sample.requests
     )
     if is_stoker and is_long and len(bench.peers) > 1:

@@ -1,5 +1,6 @@
 """Telling the user that this machine could go faster than the engine in use lets it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from stoker import hardware
@@ -35,23 +36,24 @@ def advice(settings: Settings, engine: Engine) -> list[Note]:
     ]
 
 
-def assess(machine: Hardware, engine: Engine) -> list[Note]:
+def assess(machine: Hardware, engine: Engine, others: Sequence[Engine] = ()) -> list[Note]:
+    """`others` are engines that are here already, and need only be chosen."""
     unused = [gpu for gpu in machine.gpus if not can_use(engine, gpu)]
     if cards := list({gpu.vendor: gpu for gpu in unused if not gpu.integrated}.values()):
         notes = [Note(GPU_UNUSED, _why_unused(engine, gpu), "warning") for gpu in cards]
-        if any(_needs_another_engine(engine, gpu) for gpu in cards):
+        if better := next((o for o in others if any(can_use(o, gpu) for gpu in cards)), None):
+            text = f"An engine for the GPU is here already: `stoker engine use {better.name}`."
+            notes.append(Note(FASTER_ENGINE, text))
+        elif any(_needs_another_engine(engine, gpu) for gpu in cards):
             notes.append(Note(FASTER_ENGINE, "An engine for the GPU would be much faster."))
         return notes
     if engine.devices:
         return []
     notes = []
     if lacking := _lacking_simd(machine, engine):
-        text = (
-            f"This CPU has {', '.join(lacking)}, which the engine {engine.name} does not use, so "
-            "a faster one is to be had: `stoker engine install` downloads it, and "
-            "`stoker engine build` compiles it."
-        )
-        notes.append(Note(FASTER_ENGINE, text))
+        text = f"This CPU has {', '.join(lacking)}, which the engine {engine.name} does not use"
+        way = _way_to_more_simd(machine, len(lacking), others)
+        notes.append(Note(FASTER_ENGINE, f"{text}, so {way}"))
     if unused:
         text = (
             f"The engine {engine.name} does not use the integrated {unused[0].name}. To see if it "
@@ -59,6 +61,16 @@ def assess(machine: Hardware, engine: Engine) -> list[Note]:
         )
         notes.append(Note("integrated-gpu-unused", text))
     return notes
+
+
+def _way_to_more_simd(machine: Hardware, lacking: int, others: Sequence[Engine]) -> str:
+    gaps = {other.name: len(_lacking_simd(machine, other)) for other in others if other.simd}
+    if gaps and gaps[best := min(gaps, key=gaps.__getitem__)] < lacking:
+        return f"{best} should be faster: `stoker engine use {best}` compares them and switches."
+    return (
+        "a faster one is to be had: `stoker engine install` downloads it, and "
+        "`stoker engine build` compiles it."
+    )
 
 
 def _lacking_simd(machine: Hardware, engine: Engine) -> list[str]:

@@ -58,7 +58,7 @@ def build_engine(
     backend: str = "auto",
     jobs: int | None = None,
 ) -> Engine:
-    """Builds, registers and chooses an engine. The build folder is kept, so a rerun resumes."""
+    """Builds and registers an engine. The build folder is kept, so a rerun resumes."""
     if source:
         _rpc_target(source := source.resolve())
     _require_tools(machine.system)
@@ -198,4 +198,4 @@ def _register(engines: Engines, folder: Path, backend: str) -> Engine:
                 shutil.copy(program, staged)
         engine = engines.examine(staged / SERVER)
         name = engines.adopt(staged, engine, "built", f"built-{version_label(engine)}-{backend}")
-    return engines.use(name)
+    return engines.get(name, refresh=True)

@@ -36,7 +36,7 @@ def install_engine(
     tag: str | None = None,
     backend: str = "auto",
 ) -> Engine:
-    """Installs and chooses an engine. Left to itself, it keeps only one that finds the GPU."""
+    """Installs an engine. Left to itself, it keeps only one that finds the GPU."""
     gpu = best_gpu(machine) if backend == "auto" else None
     if gpu and has_no_driver(gpu):
         raise EngineError(
@@ -81,12 +81,12 @@ class _Installer:
             )
         name = f"installed-{self.release.tag_name}-{backend}"
         if (known := self.engines.working(name)) and self._finds_gpu(known):
-            return self.engines.use(known.name)
+            return known
         archives = self._download(package)
         with self.engines.staging() as staged:
             server = self._unpack(archives, staged)
             name = self.engines.adopt(staged, self._check(server, package), "installed", name)
-        return self.engines.use(name)
+        return self.engines.get(name, refresh=True)
 
     def _download(self, package: Package) -> list[Path]:
         digests = [_sha256(asset) for asset in package.archives]

@@ -88,6 +88,16 @@ class EngineLog:
         return [line.strip() for line in text.splitlines() if line.strip()]
 
 
+def launched_models(folder: Path) -> list[str]:
+    """The files of the launches whose logs are kept, the latest first."""
+    paths = []
+    for log in sorted(folder.glob("launch-*.log"), reverse=True):
+        with contextlib.suppress(OSError, ValueError, IndexError), log.open("rb") as file:
+            words = shlex.split(os.fsdecode(file.readline(_TAIL_BYTES)))
+            paths.append(words[words.index("-m") + 1])
+    return paths
+
+
 def _reasons(lines: list[str], status: int) -> list[str]:
     """The first errors are the cause; those after them only pass it on."""
     errors = [line for line in lines if _is_error(line)]

@@ -9,21 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.engine.cache import probe_afresh, probe_cached
+from stoker.engine.choice import EMBEDDED, Choice
 from stoker.engine.folders import NAME, Folders, Record
 from stoker.engine.ollamas import find_ollamas_server, is_ollamas, ways_to_run
 from stoker.engine.programs import Program, embedded_program, locate_server, server_program
 from stoker.errors import EngineError, InputError, NotFoundError, StokerError
 from stoker.facts.engine import Engine, EngineKind
-from stoker.files import load_record, save_record
 from stoker.settings import Settings
-
-EMBEDDED = "embedded"
-_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class _Choice:
-    name: str
 
 
 @dataclass(frozen=True)
@@ -71,7 +63,7 @@ class Engines:
         return _describe(str(path), "added", server_program(path), self._probes, refresh)
 
     def working(self, name: str) -> Engine | None:
-        return self._listing(name).engine if name in self._names() else None
+        return self._listing(name).engine if name in self.names() else None
 
     def ollamas(self) -> Engine | None:
         """Ollama's patched engine: one that was added, or else that of an installed Ollama."""
@@ -87,7 +79,7 @@ class Engines:
 
     def listings(self) -> list[Listing]:
         """Every engine, probed afresh."""
-        names = self._names()
+        names = self.names()
         current = self._override or self._chosen_name()
         if current.lower() in names:
             current = current.lower()
@@ -95,13 +87,32 @@ class Engines:
             names.append(current)
         return [self._listing(name, in_use=name == current) for name in names]
 
-    def use(self, name_or_path: str) -> Engine:
-        """A path is added first."""
+    def chosen(self) -> Engine | None:
+        """The stored choice whatever STOKER_ENGINE says, if that engine works."""
+        return self.working(self._readable_choice().name)
+
+    def register(self, name_or_path: str) -> Engine:
+        """A known engine. A path is added."""
         engine = self.get(name_or_path, refresh=True)
-        if engine.name not in self._names():
-            engine = self.add(name_or_path)
-        save_record(self._choice, _Choice(engine.name), _FORMAT)
+        return engine if engine.name in self.names() else self.add(name_or_path)
+
+    def use(self, name_or_path: str) -> Engine:
+        engine = self.register(name_or_path)
+        self._readable_choice().followed_by(engine.name).save(self._choice)
         return engine
+
+    def rollback(self) -> tuple[Engine, list[str]]:
+        """The latest earlier engine that still works, and the names that were passed over."""
+        choice, skipped = Choice.load(self._choice), list[str]()
+        for earlier in choice.undone():
+            if engine := self.working(earlier.name):
+                earlier.save(self._choice)
+                return engine, skipped
+            skipped.append(earlier.name)
+        raise EngineError(
+            f"No engine that works was in use before {choice.name}. "
+            "`stoker engine list` shows those that `stoker engine use` can choose."
+        )
 
     def add(self, path: str, name: str | None = None) -> Engine:
         """Records where a llama-server is. Its files stay there."""
@@ -146,17 +157,23 @@ class Engines:
         name = name.lower()
         if name == EMBEDDED:
             raise InputError("The embedded engine is part of stoker. Name another to remove.")
-        if name not in self._names():
+        if name not in self.names():
             raise self._unknown(name)
         if self._chosen_name() == name:
             raise EngineError(f"{name} is in use. First choose another with `stoker engine use`.")
         self._folders.remove(name)
 
     def _chosen_name(self) -> str:
-        choice = load_record(self._choice, _Choice, _FORMAT)
-        return choice.name if choice else EMBEDDED
+        return Choice.load(self._choice).name
 
-    def _names(self) -> list[str]:
+    def _readable_choice(self) -> Choice:
+        """A damaged record must not keep `use` from replacing it."""
+        try:
+            return Choice.load(self._choice)
+        except StokerError:
+            return Choice()
+
+    def names(self) -> list[str]:
         return [EMBEDDED, *self._folders.names()]
 
     def _has_record(self, name: str, record: Record) -> bool:
@@ -173,7 +190,7 @@ class Engines:
 
     def _unknown(self, name: str) -> NotFoundError:
         return NotFoundError(
-            f"No engine is named {name}. Name one of {', '.join(self._names())}, "
+            f"No engine is named {name}. Name one of {', '.join(self.names())}, "
             "or give the path of a llama-server."
         )
 

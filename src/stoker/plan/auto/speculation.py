@@ -26,10 +26,10 @@ HEAD_LEFT_OUT = Note(
 # and one caller's text never shows in the speed of another's.
 _NGRAMS = "ngram-simple"
 _MATCH_FLAG, _LENGTH_FLAG = "--spec-ngram-simple-size-n", "--spec-ngram-simple-size-m"
-# With the token before it, a draft is a batch of 16. The engine drafts no less than it matches.
-_LENGTH = 15
+# With the token before it, a draft is a batch of 12; a CPU multiplies four rows at a time.
+_LENGTH = 11
+_MATCH, _CAUTIOUS_MATCH = 4, 10
 _HEAD_LENGTH = 3
-_MATCH, _CAUTIOUS_MATCH = 6, 12
 _MODES_OPEN_TO_NGRAMS = ("", "auto", "mtp")
 _FLAWED_HEADS = ("qwen4exp",)
 
@@ -101,7 +101,7 @@ def choose_ngrams(trial: Trial, preset: Preset, facts: LaunchFacts) -> Trial:
     length = min(_LENGTH, *(size - 1 for size in _batch_limits(trial, inputs)))
     caution = _cost_of_a_miss(trial)
     match = _CAUTIOUS_MATCH if caution else _MATCH
-    if length < match:
+    if length < match:  # The engine drafts no less than it matches.
         return trial
     kinds, reason = _NGRAMS, "drafts what repeats the context; SPEC=off stops it"
     if drafter:

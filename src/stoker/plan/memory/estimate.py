@@ -92,6 +92,7 @@ class Estimate:
         held = list(zip(model.layers, layer_sizes(model.layers, context), strict=True))
         self._kv = [0 if layer.is_mtp else size.kv for layer, size in held]
         self._recurrent = [size.recurrent for _, size in held]
+        # A head runs in a context of its own, so it has working memory besides this cache.
         drafts_itself = load.drafts_with_mtp and not draft
         self._mtp = [size.kv if layer.is_mtp and drafts_itself else 0 for layer, size in held]
         cells = context.cells if any(self._kv) else context.ubatch
@@ -139,7 +140,9 @@ class Estimate:
             recurrent=sum(self._recurrent[cached]),
             compute=self._gpu_buffer(placement, index, span),
             projector=self._projector if load.projector_on_gpu and index == 0 else 0,
-            draft=sum(self._mtp[cached]) + int(self._draft_on_gpus * share),
+            draft=sum(self._mtp[cached])
+            + (max(self._gpu_working, self._logits) if any(self._mtp[here]) else 0)
+            + int(self._draft_on_gpus * share),
             overhead=_GPU_RUNTIME,
         )
 
@@ -162,7 +165,9 @@ class Estimate:
             recurrent=sum(self._recurrent[cached]),
             compute=self._ram_buffer(has_gpu, is_idle=not cached.stop),
             projector=0 if has_gpu and load.projector_on_gpu else self._projector,
-            draft=sum(self._mtp[cached]) + (self._draft_in_ram if has_gpu else self._draft_alone),
+            draft=sum(self._mtp[cached])
+            + (self._working if any(self._mtp[:kept]) else 0)
+            + (self._draft_in_ram if has_gpu else self._draft_alone),
             overhead=self._model.overhead + (_GPU_RUNTIME_IN_RAM if has_gpu else 0),
         )
 
