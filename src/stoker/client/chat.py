@@ -30,7 +30,7 @@ class Chat:
     """A name, or an absolute path."""
     system: str | None = None
     parameters: dict[str, OptionValue] = field(default_factory=dict)
-    """By the names in `prompt.options.OPTIONS`."""
+    """By the names in `facts.options.OPTIONS`."""
     reply_format: Literal["json"] | dict[str, Any] | None = None
     """Any JSON object, or one of this schema."""
     think: bool | str | None = None

@@ -118,9 +118,11 @@ def add_timings(earlier: Json, timings: Json) -> Json:
         return dict(timings)
     count = earlier["predicted_n"] + timings["predicted_n"]
     elapsed = earlier["predicted_ms"] + timings["predicted_ms"]
-    drafts = (name for name in ("draft_n", "draft_n_accepted") if name in timings)
-    return earlier | {
-        **{name: earlier.get(name, 0) + timings[name] for name in drafts},
+    counted = timings.keys() & {"draft_n", "draft_n_accepted"}
+    drafts: Json = {name: earlier.get(name, 0) + timings[name] for name in counted}
+    return {
+        **earlier,
+        **drafts,
         "predicted_n": count,
         "predicted_ms": elapsed,
         "predicted_per_token_ms": elapsed / count if count else 0,

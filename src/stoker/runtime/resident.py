@@ -41,7 +41,8 @@ class Resident:
             launch = self.launch
             while True:
                 try:
-                    return await self._run(launch, on_loaded, on_crashed)
+                    await self._run(launch, on_loaded, on_crashed)
+                    return None
                 except EngineError as error:
                     launch = await self._retries.after(launch, error)
         except (StokerError, OSError) as error:

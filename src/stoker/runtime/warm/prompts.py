@@ -104,9 +104,9 @@ def _of(content: object) -> Iterator[bytes]:
                 yield from _of(part)
         case {"text": text}:
             yield from _of(text)
-        case {"prompt_string": text}:
+        case {"prompt_string": text, **others}:
             # The place of each is not known, so all count as coming first.
-            yield _media(content.get("multimodal_data"))
+            yield _media(others.get("multimodal_data"))
             yield from _of(text)
         case dict():
             yield _media(content)

@@ -48,7 +48,7 @@ class Arrangement:
             return None
         planned, model = self.launch.planned, self.launch.model
         costs = Costs(planned.use.kv / planned.context, planned.use.recurrent // planned.slots)
-        transfers = self.vault and Transfers(self.vault, self.key, model, call, costs)
+        transfers = Transfers(self.vault, self.key, model, call, costs) if self.vault else None
         return Conversations(planned, call, costs, transfers, self.separates, self.isolates)
 
 
