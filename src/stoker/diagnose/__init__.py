@@ -1,0 +1,1 @@
+"""Pure: turns the lines of logs into facts, and facts into findings."""

@@ -1,0 +1,28 @@
+"""What the doctor concludes, from a log, from the machine or from a running model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["fault", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    file: str
+    """Or, for a check of the machine, what was asked."""
+    line: int
+    """From 1; 0 where there are no lines."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    summary: str
+    """The cause, in plain words."""
+    evidence: tuple[Evidence, ...]
+    fix: str
+    cost: str = ""
+    symptoms: tuple["Finding", ...] = ()
+    """What follows from this cause, and goes away with it."""
