@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stoker.engine.log import EngineLog
+from stoker.engine.streaming import SocketAddress, Stream
 from stoker.errors import EngineError
 from stoker.processes import Child
 
@@ -59,6 +60,9 @@ class EngineProcess:
     @cached_property
     def session(self) -> "aiohttp.ClientSession":
         return self._address.connect()
+
+    def stream(self) -> Stream:
+        return Stream(self._address.socket, self._address.headers)
 
     @property
     def pid(self) -> int:
@@ -141,18 +145,23 @@ class _PrivateAddress:
     def __init__(self) -> None:
         self.folder: Path | None = None
         self.env: dict[str, str] = {}
+        self.headers: dict[str, str] = {}
+        self.socket: SocketAddress
         if sys.platform == "win32":
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
             self.arguments = ["--host", "127.0.0.1", "--port", str(port)]
-            self.env["LLAMA_API_KEY"] = secrets.token_urlsafe()
+            key = self.env["LLAMA_API_KEY"] = secrets.token_urlsafe()
+            self.headers["Authorization"] = f"Bearer {key}"
+            self.socket = ("127.0.0.1", port)
             self._url = f"http://127.0.0.1:{port}"
         else:
             # Cleaners delete old files from /tmp, but leave the runtime folder alone.
             candidates = (os.environ.get("XDG_RUNTIME_DIR", ""), tempfile.gettempdir())
             parent = next(filter(_can_hold_socket, candidates), "/tmp")
             self.folder = Path(tempfile.mkdtemp(prefix="stoker-", dir=parent))
-            self.arguments = ["--host", str(self.folder / "engine.sock")]
+            self.socket = str(self.folder / "engine.sock")
+            self.arguments = ["--host", self.socket]
             self._url = "http://localhost"
 
     def connect(self) -> "aiohttp.ClientSession":
@@ -164,11 +173,10 @@ class _PrivateAddress:
             if self.folder
             else aiohttp.TCPConnector(limit=0, force_close=True)
         )
-        key = self.env.get("LLAMA_API_KEY")
         return aiohttp.ClientSession(
             self._url,
             connector=connector,
-            headers={"Authorization": f"Bearer {key}"} if key else None,
+            headers=self.headers,
             timeout=aiohttp.ClientTimeout(total=None),  # Prefill can be silent for minutes.
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept-Encoding", "User-Agent"),

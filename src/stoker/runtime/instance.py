@@ -13,6 +13,7 @@ import msgspec
 
 from stoker.engine.process import EngineProcess
 from stoker.engine.startup import Placement, read_placement
+from stoker.engine.streaming import Stream
 from stoker.errors import EngineError, StokerError, UnavailableError
 from stoker.facts.memory import RAM
 from stoker.facts.reports import Note
@@ -172,8 +173,8 @@ class Instance:
 
     async def _events(self, path: str, body: object) -> AsyncGenerator[list[Json], None]:
         is_complete, partial = False, b""
-        async with self._request(path, body) as response:
-            async for data in response.content.iter_any():
+        async with self._streamed(path, body) as stream:
+            async for data in stream:
                 *lines, partial = (partial + data).split(b"\n")
                 payloads = [line[5:].strip() for line in lines if line.startswith(b"data:")]
                 events = [msgspec.json.decode(p) for p in payloads if p not in (b"[DONE]", b"null")]
@@ -186,6 +187,16 @@ class Instance:
                     yield events
         if not is_complete:
             raise await self._lost()
+
+    @contextlib.asynccontextmanager
+    async def _streamed(self, path: str, body: object) -> AsyncIterator[Stream]:
+        try:
+            with self.process.stream() as stream:
+                if (status := await stream.post(path, msgspec.json.encode(body))) != 200:
+                    raise _refusal(b"".join([part async for part in stream]), status)
+                yield stream
+        except OSError as error:
+            raise await self._lost() from error
 
     async def count_tokens(self, text: str | list[str | int]) -> int:
         return len((await self.call("/tokenize", {"content": text, "add_special": True}))["tokens"])
