@@ -27,7 +27,7 @@ _BYTE_ORDER_MARKS = (
 
 def decode_text(data: bytes, source: str) -> str:
     """Text in UTF-8, -16, -32 or Windows-1252, without its byte order mark and with LF endings."""
-    for encoding in _likely_encodings(data):
+    for encoding in likely_encodings(data):
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:
@@ -37,7 +37,7 @@ def decode_text(data: bytes, source: str) -> str:
     raise InputError(f"{source} is not text. Save it as UTF-8 and try again.")
 
 
-def _likely_encodings(data: bytes) -> tuple[str, ...]:
+def likely_encodings(data: bytes) -> tuple[str, ...]:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return (encoding,)

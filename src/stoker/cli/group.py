@@ -23,6 +23,7 @@ _COMMANDS = {
     "rm": "models:remove",
     "config": "config:config",
     "plan": "plan:plan",
+    "doctor": "doctor:doctor",
     "cache": "cache:cache",
     "engine": "engine_commands:engine",
     "bench": "bench:bench",

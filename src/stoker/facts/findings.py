@@ -1,6 +1,6 @@
 """What the doctor concludes, from a log, from the machine or from a running model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Severity = Literal["fault", "warning", "info"]
@@ -26,3 +26,20 @@ class Finding:
     cost: str = ""
     symptoms: tuple["Finding", ...] = ()
     """What follows from this cause, and goes away with it."""
+
+
+Verdict = Literal["fault", "warning", "healthy", "inconclusive", "not-a-log"]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    verdict: Verdict
+    summary: str
+    """The verdict as a sentence."""
+    findings: tuple[Finding, ...]
+    facts: dict[str, str] = field(default_factory=dict)
+    """What is known of the last run, ready to show, by label."""
+    unexplained: tuple[Evidence, ...] = ()
+    """Failures that no finding accounts for."""
+    collect: tuple[str, ...] = ()
+    """What would settle the questions that the evidence leaves open."""

@@ -1,0 +1,114 @@
+"""What is known of one run: one load of a model, with what came before and after it.
+
+A fact is None where the evidence does not give it. Checks of a live machine fill in the same types.
+"""
+
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from stoker.facts.findings import Evidence
+
+T = TypeVar("T")
+
+_QUOTED = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Seen(Generic[T]):
+    value: T
+    evidence: Evidence
+
+
+class Layers(NamedTuple):
+    on_gpu: int
+    total: int
+
+
+class Buffer(NamedTuple):
+    device: str
+    kind: str
+    """model, KV, RS, compute or output."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """A GPU as an engine lists it."""
+
+    name: str
+    evidence: Evidence
+    label: str = ""
+    """Such as CUDA0."""
+
+
+@dataclass(slots=True)
+class Card:
+    """A GPU as its driver reports it. Degrees Celsius, watts, megahertz and per cent."""
+
+    name: Seen[str] | None = None
+    slowdowns: list[Seen[str]] = field(default_factory=list)
+    """The active reasons, in nvidia-smi's words, such as `SW Thermal Slowdown`."""
+    readings: dict[str, Seen[float]] = field(default_factory=dict)
+    """By name: temperature, temperature_limit, temperature_margin, power, power_limit,
+    default_power_limit, clock, max_clock, use, and state (8 for P8)."""
+
+
+@dataclass(slots=True)
+class Message:
+    """The lines that say one thing."""
+
+    quotes: list[Evidence] = field(default_factory=list)
+    """The first few."""
+    count: int = 0
+    last_line: int = 0
+    values: dict[str, str] = field(default_factory=dict)
+    """What the lines name, such as `size` or `architecture`."""
+
+
+@dataclass(slots=True)
+class Run:
+    file: str
+    version: Seen[str] | None = None
+    model: Seen[str] | None = None
+    driver: Seen[str] | None = None
+    driver_cuda: Seen[tuple[int, int]] | None = None
+    """The newest CUDA that the driver runs."""
+    build_cuda: Seen[tuple[int, int]] | None = None
+    cards: list[Card] = field(default_factory=list)
+    gpus: list[Gpu] = field(default_factory=list)
+    used_gpus: list[Gpu] = field(default_factory=list)
+    backends: Seen[frozenset[str]] | None = None
+    """All that the engine has, CPU included."""
+    simd: Seen[frozenset[str]] | None = None
+    """What the engine uses, in its own words, such as AVX2."""
+    threads: Seen[int] | None = None
+    cores: Seen[float] | None = None
+    """Logical processors, or the container's quota if that is less."""
+    context: Seen[int] | None = None
+    flash_attention: Seen[str] | None = None
+    """on, off or auto."""
+    layers: Seen[Layers] | None = None
+    """As the engine claims; `buffers` shows whether it is so."""
+    buffers: dict[Buffer, Seen[int]] = field(default_factory=dict)
+    splits: Seen[int] | None = None
+    """Of the graph for one token."""
+    load_seconds: Seen[float] | None = None
+    prompt_rate: Seen[float] | None = None
+    generation_rate: Seen[float] | None = None
+    request_seconds: Seen[float] | None = None
+    messages: dict[str, Message] = field(default_factory=dict)
+    """By meaning. A finding's code as the meaning states that finding outright."""
+
+    def note(self, meaning: str, evidence: Evidence, **values: str) -> None:
+        message = self.messages.get(meaning) or self.messages.setdefault(meaning, Message())
+        if len(message.quotes) < _QUOTED and evidence not in message.quotes:
+            message.quotes.append(evidence)
+        message.count += 1
+        message.last_line = evidence.line
+        message.values = values | message.values
+
+    def quotes(self, *meanings: str) -> list[Evidence]:
+        found = (self.messages[meaning] for meaning in meanings if meaning in self.messages)
+        return [quote for message in found for quote in message.quotes]
+
+    def says(self, *meanings: str) -> bool:
+        return not self.messages.keys().isdisjoint(meanings)
