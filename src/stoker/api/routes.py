@@ -10,6 +10,7 @@ from stoker.api.errors import MAX_BODY_BYTES, PREFIX, render_errors
 from stoker.api.fields import add_ignored_header
 from stoker.api.ollama import embedding, generation, manage, service
 from stoker.api.openai import audio, chat, completions
+from stoker.api.request_log import record_request
 from stoker.api.services import SERVICES, Services, add_truncated_header
 from stoker.runtime.instance import EngineLostError
 
@@ -29,6 +30,7 @@ _GET: dict[tuple[str, ...], Handler] = {
     ("/slots",): state.engine_state("/slots"),
     ("/metrics",): state.engine_state("/metrics"),
     ("/lora-adapters",): state.engine_state("/lora-adapters"),
+    ("/stoker/activity",): state.activity,
     ("/stoker/notes",): state.notes,
     ("/stoker/ps",): state.list_loaded,
     ("/api/version",): service.version,
@@ -67,7 +69,13 @@ _DELETE: dict[tuple[str, ...], Handler] = {("/api/user/keys/{key}",): service.re
 
 def build_api(services: Services, access: Access, prefix: str = "") -> web.Application:
     app = web.Application(
-        middlewares=[render_errors, state.refuse_while_starting, guard, _retry_after_crash],
+        middlewares=[
+            record_request,
+            render_errors,
+            state.refuse_while_starting,
+            guard,
+            _retry_after_crash,
+        ],
         client_max_size=MAX_BODY_BYTES,
     )
     app[SERVICES], app[ACCESS], app[PREFIX] = services, access, prefix

@@ -14,6 +14,7 @@ from stoker.facts.model import Model
 from stoker.facts.reports import Note
 from stoker.runtime.catalog import Catalog
 from stoker.runtime.instance import Instance, Json
+from stoker.runtime.recording.requests import current_request
 from stoker.runtime.runtime import Runtime
 from stoker.runtime.terms import Terms, Window
 from stoker.settings import Settings
@@ -44,6 +45,9 @@ class Call:
     body: Json
     model: Model
     terms: Terms = field(default_factory=Terms)
+
+    def __post_init__(self) -> None:
+        current_request().tally = self.services.runtime.recorder.of(self.model)
 
     @classmethod
     async def read(cls, request: web.Request) -> "Call":

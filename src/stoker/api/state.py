@@ -62,6 +62,10 @@ async def list_loaded(request: web.Request) -> web.Response:
     return json_response({"models": [replace(s, notes=services.notes + s.notes) for s in statuses]})
 
 
+async def activity(request: web.Request) -> web.Response:
+    return json_response(request.app[SERVICES].runtime.recorder.activity())
+
+
 async def unload(request: web.Request) -> web.Response:
     call = await Call.read(request)
     await unload_model(call)

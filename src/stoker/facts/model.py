@@ -31,6 +31,12 @@ class Model:
     """The SHA-256 of its manifest in a registry's form, where it has one."""
     parent: str = ""
     """The model that it was created from."""
+    stored_name: str = field(default="", compare=False)
+    """Set where `name` is a caller's spelling."""
+
+    @property
+    def listed_name(self) -> str:
+        return self.stored_name or self.name
 
     @property
     def id(self) -> str:

@@ -36,7 +36,8 @@ class StoredModels:
     def find(self, name: str | None) -> Model:
         if not name:
             raise InputError("`model` is required. GET /v1/models lists the names.")
-        return replace(self.store.find(name), name=name)
+        model = self.store.find(name)
+        return replace(model, name=name, stored_name=model.name)
 
     def models(self) -> list[Model]:
         return self.store.models()

@@ -8,6 +8,7 @@ from typing import Any
 from stoker.runtime.continuation import is_last
 from stoker.runtime.instance import CHAT, Instance, Json
 from stoker.runtime.quirks import without_echo, without_text
+from stoker.runtime.recording.meter import Meter
 from stoker.runtime.request_shape import choice_count, split_prompts, token_limit
 from stoker.runtime.shared_context import SharedContext
 from stoker.runtime.turns import Send, call_in_turns, read_in_turns
@@ -19,19 +20,21 @@ async def generate_whole(instance: Instance, path: str, body: Json) -> Any:
         reply = await instance.call(path, body)
     else:
         reply = await call_in_turns(instance.shared_context, instance, path, body)
-    if isinstance(reply, dict) and "timings" in reply:
-        instance.traffic.record(body, reply["timings"])
+    Meter(instance, body).see_whole(reply)
     return without_echo(reply, body) if path == CHAT else reply
 
 
 async def generate(instance: Instance, path: str, body: Json, send: Send) -> None:
     """Sends the reply's chunks as they arrive. `send` must not wait: the engine does not."""
-    writes_nothing = token_limit(body) == 0
+    writes_nothing, meter = token_limit(body) == 0, Meter(instance, body)
+    shows_timings = body.get("timings_per_token")
+    body = body | {"timings_per_token": True}
 
     async def forward(chunks: list[Json]) -> None:
-        if is_last(chunks[-1]) and "timings" in chunks[-1]:
-            instance.speed.record(chunks[-1]["timings"])
-            instance.traffic.record(body, chunks[-1]["timings"])
+        meter.see_chunks(chunks)
+        for chunk in chunks:
+            if not (shows_timings or is_last(chunk)):
+                chunk.pop("timings", None)
         await send([without_text(chunk) for chunk in chunks] if writes_nothing else chunks)
 
     context, bodies = instance.shared_context, split_prompts(body)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from stoker.engine.log import EngineLog
 from stoker.engine.process import EngineProcess
@@ -16,6 +16,7 @@ from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
 from stoker.runtime.order import Order
 from stoker.runtime.profiles import plan_as_tuned
+from stoker.runtime.recording.recorder import Recorder
 from stoker.runtime.traffic import TrafficRecorder
 from stoker.runtime.warm.warmth import Warmth
 from stoker.settings import Settings
@@ -34,6 +35,7 @@ class Launcher:
     engine: Engine
     wishes: Wishes
     warmth: Warmth
+    recorder: Recorder = field(default_factory=Recorder)
 
     def prepare(self, order: Order, loaded: Sequence[Instance]) -> Launch:
         """Reads files, so it belongs off the event loop."""

@@ -14,6 +14,7 @@ from stoker.runtime.launch import Launch
 from stoker.runtime.launcher import Launcher
 from stoker.runtime.order import Order
 from stoker.runtime.plans import Plans
+from stoker.runtime.recording.requests import current_request
 from stoker.runtime.resident import Resident
 from stoker.runtime.scheduler import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
 from stoker.runtime.status import describe_all
@@ -34,6 +35,7 @@ class Runtime:
         """A pinned runtime's models never expire, and requests choose only their context."""
         self._is_pinned = is_pinned
         self._launcher = launcher
+        self.recorder = launcher.recorder
         self._settings = launcher.settings
         self._loop = asyncio.get_running_loop()
         self._scheduler = Scheduler(self._settings.max_queue)
@@ -53,13 +55,16 @@ class Runtime:
         """An instance of the model, which is not unloaded before the block ends."""
         launch = await self._prepare(self._order(model, terms))
         with self._ticket(launch, slots, terms.keep_alive) as answer:
-            instance = await answer
+            request = current_request()
+            with request.waiting(is_queued=not answer.done()):
+                instance = await answer
             for resident in self._residents.values():
                 if resident.instance is instance:
                     resident.model = model
             if instance.conversations and instance.conversations.transfers:
                 instance.conversations.transfers.model = model
-            yield instance
+            with request.running(holds_slot=slots > 0):
+                yield instance
         if self._upkeep is None:
             self._upkeep = self._loop.call_later(_UPKEEP_SECONDS, self._keep_up)
 

@@ -1,0 +1,68 @@
+"""The one reader of a reply's `timings`: for the request's record, for `ps` and for the tuner."""
+
+from collections.abc import Iterable
+
+from stoker.runtime.continuation import is_last
+from stoker.runtime.instance import Instance, Json
+from stoker.runtime.recording.history import Work
+from stoker.runtime.recording.requests import current_request
+from stoker.runtime.request_shape import choice_count
+
+# Less is what any two prompts share, such as the start of a template.
+_HIT_SHARE = 1 / 2
+
+
+class Meter:
+    def __init__(self, instance: Instance, body: Json) -> None:
+        self._instance = instance
+        self._body = body
+        self._request = current_request()
+        self._latest: dict[int, Json] = {}
+        """By choice. The engine's figures are running totals."""
+        self._choice = 0
+
+    def see_chunks(self, chunks: Iterable[Json]) -> None:
+        for chunk in chunks:
+            # The chunk with the usage has no choice, and follows the one that it is about.
+            for part in chunk.get("choices", (chunk,)):
+                self._choice = part.get("index", 0)
+            if timings := chunk.get("timings"):
+                self._count(timings, is_last(chunk))
+
+    def see_whole(self, reply: Json | list[Json]) -> None:
+        for self._choice, part in enumerate(reply if isinstance(reply, list) else [reply]):
+            if timings := part.get("timings"):
+                self._count(timings, True)
+
+    def _count(self, timings: Json, is_final: bool) -> None:
+        before = self._latest.get(self._choice, {})
+        self._latest[self._choice] = timings
+        work = _written_since(before, timings)
+        # The choices of one prompt all report it.
+        if not before and self._choice % choice_count(self._body) == 0:
+            self._count_prompt(work, timings)
+        self._request.add(work)
+        if is_final:
+            self._instance.speed.record(timings)
+            self._instance.traffic.record(self._body, timings)
+
+    def _count_prompt(self, work: Work, timings: Json) -> None:
+        work.read_tokens = timings.get("prompt_n", 0)
+        work.read_seconds = timings.get("prompt_ms", 0) / 1000
+        work.cached_tokens = timings.get("cache_n", 0)
+        self._request.tally.prompts += 1
+        self._request.tally.cache_hits += work.cached_tokens >= work.prompt_tokens * _HIT_SHARE
+
+
+def _written_since(before: Json, timings: Json) -> Work:
+    def growth(name: str) -> int:
+        return max((timings.get(name) or 0) - (before.get(name) or 0), 0)
+
+    tokens = growth("predicted_n")
+    return Work(
+        written_tokens=tokens,
+        written_seconds=growth("predicted_ms") / 1000,
+        drafted_tokens=growth("draft_n"),
+        accepted_tokens=growth("draft_n_accepted"),
+        timed_tokens=tokens if before else max(tokens - 1, 0),
+    )
