@@ -13,18 +13,16 @@ import json
 import re
 import shutil
 import subprocess
-import tempfile
 import threading
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from tests.support.debian import unpacked
 from tests.support.hub import serving, sha256
-from tests.support.models import TEST_CACHE
 from tests.support.server import wait_until
 from tests.support.tokens import ISSUER, SERVICE, Tokens
 
@@ -35,24 +33,7 @@ _HOP_BY_HOP = ("connection", "transfer-encoding", "content-length")
 
 
 def _program():
-    """Unpacked into the tests' cache with package lists of its own, which takes no root."""
-    unpacked = TEST_CACHE / _PACKAGE / "usr/bin" / _PACKAGE
-    if found := shutil.which(_PACKAGE) or (unpacked.exists() and unpacked):
-        return found
-    if not shutil.which("apt-get"):
-        pytest.skip(f"{_PACKAGE} is not on PATH, and there is no apt-get to fetch it with")
-    TEST_CACHE.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=TEST_CACHE) as folder:
-        Path(folder, "lists/partial").mkdir(parents=True)
-        apt = ["apt-get", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
-        for step in (["update"], ["download", _PACKAGE]):
-            result = subprocess.run([*apt, *step], cwd=folder, capture_output=True, text=True)
-        if result.returncode:
-            pytest.skip(f"apt-get cannot fetch {_PACKAGE}: {result.stderr.strip()}")
-        [package] = Path(folder).glob("*.deb")
-        subprocess.run(["dpkg", "-x", package, f"{folder}/root"], check=True)
-        Path(folder, "root").replace(TEST_CACHE / _PACKAGE)
-    return unpacked
+    return shutil.which(_PACKAGE) or unpacked(_PACKAGE) / "usr/bin" / _PACKAGE
 
 
 def digest(data):

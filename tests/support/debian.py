@@ -1,0 +1,34 @@
+"""Programs from Debian's packages, unpacked once into the tests' cache, which takes no root."""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import TEST_CACHE
+
+
+def unpacked(package, *, with_libraries=False):
+    """A root with the package's files, and if asked those that it needs and this machine lacks."""
+    root = TEST_CACHE / package
+    if root.exists():
+        return root
+    if not shutil.which("apt-get"):
+        pytest.skip(f"{package} is not on PATH, and there is no apt-get to fetch it with")
+    TEST_CACHE.mkdir(parents=True, exist_ok=True)
+    install = ["install", "--download-only", "--no-install-recommends", "-y"]
+    with tempfile.TemporaryDirectory(dir=TEST_CACHE) as folder:
+        for name in ("lists", "archives"):
+            Path(folder, name, "partial").mkdir(parents=True)
+        own = (f"Dir::State::Lists={folder}/lists", f"Dir::Cache={folder}", "Debug::NoLocking=1")
+        apt = ["apt-get", *(word for option in own for word in ("-o", option))]
+        for step in (["update"], [*(install if with_libraries else ["download"]), package]):
+            result = subprocess.run([*apt, *step], cwd=folder, capture_output=True, text=True)
+        if result.returncode:
+            pytest.skip(f"apt-get cannot fetch {package}: {result.stderr.strip()}")
+        for archive in list(Path(folder).rglob("*.deb")):
+            subprocess.run(["dpkg", "-x", archive, f"{folder}/root"], check=True)
+        Path(folder, "root").replace(root)
+    return root
