@@ -161,6 +161,7 @@ LOAD_TIMEOUT = Variable(_shared_with_ollama("LOAD_TIMEOUT"), 300.0, parse_durati
 MAX_LOADED_MODELS = Variable(_shared_with_ollama("MAX_LOADED_MODELS"), 0, _parse_count, _A_COUNT)
 MAX_MEMORY = Variable[int | None](("STOKER_MAX_MEMORY",), None, parse_size, "a size such as 16G")
 MAX_QUEUE = Variable(_shared_with_ollama("MAX_QUEUE"), 512, _parse_count, _A_COUNT)
+REQUIRE_GPU = Variable(("STOKER_REQUIRE_GPU",), False, _parse_ollama_switch, _A_SWITCH)
 SPEC = Variable(("STOKER_SPEC",), True, _parse_ollama_switch, "on or off")
 TRAFFIC = Variable(("STOKER_TRAFFIC",), True, _parse_ollama_switch, "on or off")
 NO_HISTORY = Variable(_shared_with_ollama("NOHISTORY"), False, _parse_ollama_switch, _A_SWITCH)
@@ -257,6 +258,7 @@ class Settings:
     max_loaded_models: int
     max_memory: int | None
     max_queue: int
+    requires_gpu: bool
     speculates: bool
     cache: bool
     cache_size: int
@@ -265,7 +267,7 @@ class Settings:
     habits: Habits
     go_template: bool | None
     max_transfer_streams: int
-    logs_requests: bool
+    logs_polls: bool
     editor: str
     no_history: bool
     origins: tuple[str, ...]
@@ -288,6 +290,7 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         max_loaded_models=MAX_LOADED_MODELS.read(environ),
         max_memory=MAX_MEMORY.read(environ),
         max_queue=MAX_QUEUE.read(environ),
+        requires_gpu=REQUIRE_GPU.read(environ),
         speculates=SPEC.read(environ),
         cache=CACHE.read(environ),
         cache_size=CACHE_SIZE.read(environ),
@@ -306,6 +309,6 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         ),
         go_template=GO_TEMPLATE.read(environ),
         max_transfer_streams=MAX_TRANSFER_STREAMS.read(environ) or 1,
-        logs_requests=DEBUG.read(environ),
+        logs_polls=DEBUG.read(environ),
         editor=EDITOR.read(environ),
     )

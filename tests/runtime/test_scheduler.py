@@ -1,4 +1,4 @@
-from stoker.errors import EngineError, UnavailableError
+from stoker.errors import EngineError, QueueFullError
 from stoker.runtime.scheduler import (
     PATIENCE_SECONDS,
     Demand,
@@ -61,14 +61,14 @@ def test_keep_alive_zero_unloads_only_after_the_request():
 
 def test_the_least_recently_used_goes_and_the_load_waits_for_its_memory():
     scheduler = with_idle(demand("a"), demand("b"))
-    assert scheduler.request(1, demand("c"), 1) == [Stop(1)]
+    assert scheduler.request(1, demand("c"), 1) == [Stop(1, is_eviction=True)]
     assert scheduler.tick(2) == []
     assert scheduler.ended(1, None, 3) == [Load(3, 1)]
 
 
 def test_a_small_model_is_spared_when_evicting_it_would_not_help():
     scheduler = with_idle(demand("small", ram=1), demand("large", ram=8))
-    assert scheduler.request(1, demand("c", ram=6), 1) == [Stop(2)]
+    assert scheduler.request(1, demand("c", ram=6), 1) == [Stop(2, is_eviction=True)]
 
 
 def test_steady_traffic_overtakes_a_swap_only_for_a_while():
@@ -78,7 +78,7 @@ def test_steady_traffic_overtakes_a_swap_only_for_a_while():
     assert scheduler.request(3, demand("a", ram=8), 1.5) == [Grant(3, 1)]
     assert scheduler.leave(1, 1 + LATE) == []
     assert scheduler.request(4, demand("a", ram=8), 1 + LATE) == []
-    assert scheduler.leave(3, 2 + LATE) == [Stop(1)]
+    assert scheduler.leave(3, 2 + LATE) == [Stop(1, is_eviction=True)]
 
 
 def test_a_waiter_that_left_has_nothing_evicted_for_it():
@@ -103,7 +103,7 @@ def test_the_queue_is_bounded():
     scheduler.request(1, demand("a"), 1)
     assert scheduler.request(2, demand("a"), 1) == []
     (refusal,) = scheduler.request(3, demand("a"), 1)
-    assert (refusal.ticket, type(refusal.error)) == (3, UnavailableError)
+    assert (refusal.ticket, type(refusal.error)) == (3, QueueFullError)
 
 
 def test_after_a_crash_waiters_get_a_new_instance_and_old_events_change_nothing():
@@ -135,7 +135,7 @@ def test_retiring_during_a_load_serves_those_who_wait_and_then_stops():
 def test_an_idle_model_makes_way_for_one_that_has_grown():
     scheduler = with_idle(demand("a"), demand("b"))
     assert scheduler.measured(2, {"RAM": 6}, 1) == []
-    assert scheduler.measured(2, {"RAM": 7}, 1) == [Stop(1)]
+    assert scheduler.measured(2, {"RAM": 7}, 1) == [Stop(1, is_eviction=True)]
 
 
 def test_closing_answers_waiters_and_stops_a_load():

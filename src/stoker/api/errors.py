@@ -17,6 +17,7 @@ from stoker.errors import (
 )
 from stoker.facts.units import MIB, format_bytes
 from stoker.runtime.instance import EngineRefusalError, Json
+from stoker.runtime.recording.requests import Failure, current_request
 
 log = logging.getLogger("stoker")
 
@@ -84,6 +85,12 @@ def describe_for_anthropic(error: StokerError) -> Json:
     return {"type": "error", "error": {**described, "type": kind}}
 
 
+def record_failure(error: StokerError, status: int | None = None) -> None:
+    """Not its message, which may quote the request."""
+    described = describe(error)
+    current_request().failure = Failure(status or described["code"], described["type"])
+
+
 @web.middleware
 async def render_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
@@ -95,7 +102,7 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except ConnectionError:
         return web.Response(status=499)
     except Exception:
-        log.exception("%s %r failed", request.method, request.path)
+        log.exception("The request %s failed", current_request().id)
         return _respond(request, StokerError("stoker failed; its log has the details."))
 
 
@@ -118,6 +125,7 @@ def _respond(request: web.Request, error: StokerError) -> web.Response:
         status = 500 if isinstance(error, DoesNotFitError) else status
     elif "/v1/messages" in request.path:
         body = describe_for_anthropic(error)
+    record_failure(error, status)
     response = json_response(body, status)
     if response.status == 503:
         response.headers["Retry-After"] = "1"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 from aiohttp import web
 
-from stoker.api.errors import describe
+from stoker.api.errors import describe, record_failure
 from stoker.api.services import Call, json_response
 from stoker.api.sources import Source
 from stoker.errors import StokerError
@@ -96,6 +96,7 @@ async def _stream(request: web.Request, source: Source, writer: Writer) -> web.S
     except StokerError as error:
         if not response.prepared:
             raise
+        record_failure(error)
         await write(framed(writer.failure(error)))
     finally:
         pinger.cancel()

@@ -4,13 +4,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker import __version__
-from stoker.api import anthropic, native, responses, state, vectors
+from stoker.api import anthropic, metrics, native, responses, state, vectors
 from stoker.api.access import ACCESS, PUBLIC_ROUTE, Access, add_cors_headers, guard
 from stoker.api.errors import MAX_BODY_BYTES, PREFIX, render_errors
 from stoker.api.fields import add_ignored_header
 from stoker.api.ollama import embedding, generation, manage, service
 from stoker.api.openai import audio, chat, completions
-from stoker.api.request_log import record_request
+from stoker.api.request_log import RequestLog, add_id_header
 from stoker.api.services import SERVICES, Services, add_truncated_header
 from stoker.runtime.instance import EngineLostError
 
@@ -19,16 +19,13 @@ def _also_bare(path: str) -> tuple[str, str]:
     return f"/v1{path}", path
 
 
-_PUBLIC: dict[tuple[str, ...], Handler] = {
-    ("/",): state.greet,
-    _also_bare("/health"): state.health,
-}
+_PUBLIC: dict[tuple[str, ...], Handler] = {_also_bare("/health"): state.health}
 _GET: dict[tuple[str, ...], Handler] = {
     _also_bare("/models"): state.list_models,
     ("/v1/models/{name:.+}",): state.show_model,
     ("/props",): state.props,
     ("/slots",): state.engine_state("/slots"),
-    ("/metrics",): state.engine_state("/metrics"),
+    ("/metrics",): metrics.scrape,
     ("/lora-adapters",): state.engine_state("/lora-adapters"),
     ("/stoker/activity",): state.activity,
     ("/stoker/notes",): state.notes,
@@ -67,10 +64,12 @@ _POST: dict[tuple[str, ...], Handler] = {
 _DELETE: dict[tuple[str, ...], Handler] = {("/api/user/keys/{key}",): service.refuse_cloud}
 
 
-def build_api(services: Services, access: Access, prefix: str = "") -> web.Application:
+def build_api(
+    services: Services, access: Access, prefix: str = "", home: Handler | None = None
+) -> web.Application:
     app = web.Application(
         middlewares=[
-            record_request,
+            RequestLog(services.settings.logs_polls).middleware,
             render_errors,
             state.refuse_while_starting,
             guard,
@@ -80,8 +79,9 @@ def build_api(services: Services, access: Access, prefix: str = "") -> web.Appli
     )
     app[SERVICES], app[ACCESS], app[PREFIX] = services, access, prefix
     app.on_response_prepare.extend([_add_server_header, add_cors_headers, add_ignored_header])
-    app.on_response_prepare.append(add_truncated_header)
-    for paths, handler in _PUBLIC.items():
+    app.on_response_prepare.extend([add_truncated_header, add_id_header])
+    app[metrics.ENGINE_REPORTS] = metrics.EngineReports()
+    for paths, handler in {("/",): home or state.greet, **_PUBLIC}.items():
         for path in paths:
             app.router.add_get(prefix + path, handler, name=PUBLIC_ROUTE + path.replace("/", "_"))
     for add, routes in ((web.get, _GET), (web.post, _POST), (web.delete, _DELETE)):

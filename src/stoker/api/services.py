@@ -34,7 +34,6 @@ class Services:
 
 
 SERVICES = web.AppKey("services", Services)
-_TRUNCATED = web.RequestKey("truncated", int)
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Call:
 
 def report_truncated(call: Call, tokens: int) -> None:
     """Once for a request, with all the tokens that it lost, before its reply begins."""
-    call.request[_TRUNCATED] = tokens
+    current_request().cut_tokens = tokens
     log.warning(
         "%s: dropped %d tokens of the input to %s to fit the context. Raise num_ctx to keep more.",
         call.model.name,
@@ -95,7 +94,7 @@ def report_truncated(call: Call, tokens: int) -> None:
 
 
 async def add_truncated_header(request: web.Request, response: web.StreamResponse) -> None:
-    if tokens := request.get(_TRUNCATED):
+    if tokens := current_request().cut_tokens:
         response.headers["X-Stoker-Truncated"] = str(tokens)
 
 

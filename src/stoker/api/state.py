@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker import __version__
+from stoker.api.metrics import scrape
 from stoker.api.services import SERVICES, Call, Services, json_response
 from stoker.errors import InputError, UnavailableError
 from stoker.facts.model import Model
@@ -17,9 +18,20 @@ from stoker.runtime.instance import Instance, Json
 _LOADING = "Loading model"
 
 
+def answers_while_starting(handler: Handler) -> Handler:
+    vars(handler)["answers_while_starting"] = True
+    return handler
+
+
+def require_started(request: web.Request) -> None:
+    if not request.app[SERVICES].started.is_set():
+        raise UnavailableError(_LOADING)
+
+
 @web.middleware
 async def refuse_while_starting(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if not (request.app[SERVICES].started.is_set() or request.match_info.handler is list_loaded):
+    is_watching = request.match_info.handler in (list_loaded, activity, scrape)
+    if not (request.app[SERVICES].started.is_set() or is_watching):
         raise UnavailableError(_LOADING)
     return await handler(request)
 
@@ -53,15 +65,20 @@ async def show_model(request: web.Request) -> web.Response:
 async def notes(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
     instance = services.runtime.running(Call.of(request, {}).model)
-    return json_response({"notes": [*services.notes, *(instance.notes if instance else ())]})
+    if instance is None:
+        return json_response({"notes": services.notes})
+    await instance.watch.catch_up()
+    return json_response({"notes": services.notes + instance.watch.notes})
 
 
+@answers_while_starting
 async def list_loaded(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
     statuses = services.runtime.statuses()
     return json_response({"models": [replace(s, notes=services.notes + s.notes) for s in statuses]})
 
 
+@answers_while_starting
 async def activity(request: web.Request) -> web.Response:
     return json_response(request.app[SERVICES].runtime.recorder.activity())
 

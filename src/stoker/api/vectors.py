@@ -4,6 +4,7 @@ import base64
 import math
 import re
 import struct
+import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from stoker.api.services import Call, json_response
 from stoker.errors import EngineError
 from stoker.facts.rerank import marked_query, tokenize_request
 from stoker.runtime.instance import EngineRefusalError, Instance, Json
+from stoker.runtime.recording.requests import current_request
 
 _EMBEDDING_TYPES = {
     "encoding_format": Literal["float", "base64"],
@@ -45,6 +47,7 @@ _RERANK_FIELDS = Fields(
     | {"raw_scores": Unsupported("Scores are always the model's own; leave it out.", (True,))},
 )
 _TOO_LONG = re.compile(r"too large to process|larger than the max context|exceeds the available")
+_TOKENS_READ = re.compile(rb'"prompt_tokens":(\d+)')
 _EUCLIDEAN, _UNNORMALIZED = 2, -1
 
 
@@ -120,15 +123,17 @@ async def _rank(call: Call, instance: Instance, body: Json, field: str) -> Any:
     """By the model's own scores if the engine was launched for that, else as its kind allows."""
     try:
         query = await _spell_query(instance, body["query"])
-        return await instance.call("/v1/rerank", body | {"query": query})
+        began, reply = time.monotonic(), await instance.call("/v1/rerank", body | {"query": query})
+        if "usage" in reply:
+            current_request().read(reply["usage"]["prompt_tokens"], began)
+        return reply
     except EngineRefusalError as error:
         if error.status != 501 or instance.launch.planned.facts.kind == "rerank":
             raise
     query, documents = typed(body["query"], str, "query"), typed(body[field], list[str], field)
     texts = {"input": [query, *documents], "embd_normalize": _EUCLIDEAN}
     try:
-        async with instance.open("/v1/embeddings", texts) as response:
-            (asked, *vectors), tokens = _vectors(await response.read())
+        (asked, *vectors), tokens = _vectors(await _read(instance, "/v1/embeddings", texts))
         scores = by_cosine(asked, vectors, tokens)
     except EngineRefusalError as error:
         if error.status != 501:
@@ -167,10 +172,19 @@ async def _embed(call: Call, instance: Instance, path: str, body: Json, field: s
     if instance.launch.planned.facts.kind == "rerank":  # The engine would answer with garbage.
         raise ApiError(400, f"{call.model.name} is a model for rerank. Use it with /v1/rerank.")
     try:
-        async with instance.open(path, body) as response:
-            return await response.read()
+        return await _read(instance, path, body)
     except EngineRefusalError as error:
         raise await _explain(error, call, instance, field, body[field]) from None
+
+
+async def _read(instance: Instance, path: str, body: Json) -> bytes:
+    """The reply is not decoded for its count: vectors are large."""
+    began = time.monotonic()
+    async with instance.open(path, body) as response:
+        reply = await response.read()
+    if counted := _TOKENS_READ.search(reply):
+        current_request().read(int(counted[1]), began)
+    return reply
 
 
 def _shorten(vector: list[float], dimensions: int, body: Json) -> list[float] | str:

@@ -52,6 +52,8 @@ class ServeConfig:
     tls: tuple[Path, Path] | None = None
     """The certificate and its key."""
     is_quiet: bool = False
+    serves_page: bool = True
+    logs_json: bool = False
     notes: tuple[Note, ...] = ()
     is_private: bool = False
     """It serves only the process that it runs in."""
@@ -69,6 +71,9 @@ class _Given:
 
     def value(self, name: str) -> str | None:
         return option.values[0] if (option := self.option(name)) else None
+
+    def is_on(self, name: str) -> bool:
+        return (option := self.option(name)) is not None and option.flag == name
 
     def values(self, name: str) -> list[str]:
         return [o.values[0] for o in self._options if o.flag in self._flags.spellings(name)]
@@ -103,7 +108,9 @@ def read_command_line(
         api_keys=keys,
         prefix=_prefix(given.value("--api-prefix") or ""),
         tls=_tls(given),
+        serves_page=(page := given.option("--ui")) is None or not page.flag.startswith("--no-"),
         is_quiet=given.option("--log-disable") is not None,
+        logs_json=given.is_on("--log-jsonl"),
         notes=(
             *preset.notes,
             *filter(None, (_note_no_effect(o, own.get(o.flag)) for o in options)),
@@ -139,6 +146,8 @@ def _override(settings: Settings, given: _Given) -> Settings:
     settings = replace(
         settings, address=address, origins=settings.origins + given.items("--cors-origins")
     )
+    if given.option("--require-gpu"):
+        settings = replace(settings, requires_gpu=True)
     if limit := given.option("--models-max"):
         # To llama-server 0 is no limit; to the variable it is the default.
         settings = replace(settings, max_loaded_models=whole_number(limit) or 2**31)

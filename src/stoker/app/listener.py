@@ -8,15 +8,28 @@ import os
 import ssl
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from typing import Any
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from stoker.api import Access, Services, build_api
 from stoker.app.command_line import ServeConfig
 from stoker.errors import InputError, StokerError
 from stoker.settings import Address
+from stoker.web import add_files, add_reports, home
 
 log = logging.getLogger("stoker")
+
+
+class _ProtocolLog(logging.LoggerAdapter[logging.Logger]):
+    """aiohttp takes bytes that are not HTTP for an error of its own, with a traceback."""
+
+    def exception(self, msg: object, *args: object, **kwargs: Any) -> None:
+        if isinstance(kwargs.get("exc_info"), HttpProcessingError):
+            self.info("Refused a request that is not valid HTTP, or has too long a line")
+        else:
+            super().exception(msg, *args, **kwargs)
 
 
 @contextlib.asynccontextmanager
@@ -25,10 +38,10 @@ async def listening(config: ServeConfig, services: Services) -> AsyncIterator[Ad
     is_loopback = _is_loopback(settings.address.host)
     access = Access(config.api_keys, settings.origins, is_loopback, config.is_private)
     runner = web.AppRunner(
-        build_api(services, access, config.prefix),
+        _application(config, services, access),
         handler_cancellation=True,
-        access_log=log if settings.logs_requests else None,
-        access_log_format='%a "%r" %s %Tf s',
+        access_log=None,
+        logger=_ProtocolLog(log),
         shutdown_timeout=1,
     )
     await runner.setup()
@@ -38,6 +51,15 @@ async def listening(config: ServeConfig, services: Services) -> AsyncIterator[Ad
         yield address
     finally:
         await runner.cleanup()
+
+
+def _application(config: ServeConfig, services: Services, access: Access) -> web.Application:
+    if not config.serves_page:
+        return build_api(services, access, config.prefix)
+    app = build_api(services, access, config.prefix, home)
+    add_files(app)
+    add_reports(app, config.wishes)
+    return app
 
 
 async def _listen(runner: web.AppRunner, config: ServeConfig) -> Address:

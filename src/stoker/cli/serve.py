@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stoker.cli.terminal import printable, show_note
+from stoker.cli.terminal import show_note
 
 if TYPE_CHECKING:
     from stoker.app.command_line import ServeConfig
@@ -56,28 +56,16 @@ def configure(words: Sequence[str], *, is_serving: bool) -> "ServeConfig":
 def serve(words: tuple[str, ...]) -> None:
     """Serve one model, or every stored model on demand."""
     from stoker import app
+    from stoker.cli.logs import log_note, log_to_standard_error
     from stoker.cli.progress import progress_display
     from stoker.engine import advice
 
     config = configure(words, is_serving=True)
     settings, engine = config.settings, config.engine
+    log_to_standard_error(is_quiet=config.is_quiet, as_json=config.logs_json)
     for note in config.notes:
-        show_note(note)
+        (log_note if config.logs_json else show_note)(note)
     with progress_display() as on_progress:
         model = app.obtain_model(config.model, settings, on_progress) if config.model else None
-    _log_to_standard_error(config.is_quiet)
     warnings = [note for note in advice(settings, engine) if note.severity == "warning"]
     app.serve(config, model, warnings)
-
-
-def _log_to_standard_error(is_quiet: bool) -> None:
-    import logging
-
-    class PrintableFormatter(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return printable(super().format(record))
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(PrintableFormatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("stoker").setLevel(logging.WARNING if is_quiet else logging.INFO)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
+from stoker.engine.quotations import masked
 from stoker.facts.units import MIB
 
 _KEPT_LOGS = 30
@@ -40,6 +41,8 @@ class EngineLog:
         os.close(descriptor)
         self.path = Path(name)
         self._start = 0
+        self._masked_to: int | None = None
+        """None until the engine has loaded, and so can have seen a request."""
 
     def open(self, command: Sequence[str]) -> IO[bytes]:
         output = self.path.open("ab", buffering=0)
@@ -54,9 +57,15 @@ class EngineLog:
 
     def startup(self) -> str:
         """What the engine wrote while it loaded."""
+        return self._head(self._start)
+
+    def unfinished_startup(self) -> str:
+        return self._head(_LARGEST_LOG)
+
+    def _head(self, size: int) -> str:
         try:
             with self.path.open("rb") as file:
-                return _COLOUR.sub("", file.read(self._start).decode(errors="replace"))
+                return _COLOUR.sub("", file.read(size).decode(errors="replace"))
         except OSError:
             return ""
 
@@ -66,15 +75,30 @@ class EngineLog:
 
     def mark_loaded(self) -> None:
         """What was written so far is kept by `trim`, and is not the reason of a later exit."""
-        self._start = self.size()
+        self._start = self._masked_to = self.size()
+
+    def mask_quotations(self) -> None:
+        """In place, since the engine goes on appending."""
+        if self._masked_to is None:
+            return
+        with contextlib.suppress(OSError), self.path.open("r+b") as file:
+            file.seek(self._masked_to)
+            output = file.read()
+            clean, settled = masked(output)
+            if clean != output:
+                file.seek(self._masked_to)
+                file.write(clean)
+            self._masked_to += settled
 
     def trim(self) -> None:
         if self.size() > self._start + _LARGEST_LOG:
             with contextlib.suppress(OSError):
                 os.truncate(self.path, self._start)
+                self._masked_to = self._start
 
     def explain(self, status: int) -> str:
         """How the engine ended, and why in its own words."""
+        self.mask_quotations()
         quoted = "".join(f"\n  {line[:400]}" for line in _reasons(self._tail(), status))
         return f"The engine {_describe_status(status)}.{quoted}\nIts log is {self.path}"
 

@@ -111,6 +111,7 @@ class EngineProcess:
                 await asyncio.wait_for(self._exited.wait(), _STOP_GRACE_SECONDS)
         finally:
             await asyncio.to_thread(self._child.close)
+            self.log.mask_quotations()
             await self.session.close()
 
     def _watch(self) -> None:

@@ -35,7 +35,10 @@ SERVER_FLAGS = (
     _flag("--ssl-cert-file", "FILE", "LLAMA_ARG_SSL_CERT_FILE", "Serve HTTPS with this PEM file."),
     _flag("--ssl-key-file", "FILE", "LLAMA_ARG_SSL_KEY_FILE", "The key for that certificate."),
     _flag("--models-max", "N", "LLAMA_ARG_MODELS_MAX", "The most models loaded at once."),
+    _flag("--require-gpu", "", None, "Refuse a model that would run on the CPU."),
+    _flag("--ui --webui", "", "LLAMA_ARG_UI", "Whether to serve the page.", no="--no-ui --no-webui"),
     _flag("--log-disable", "", None, "Log only warnings and errors."),
+    _flag("--log-jsonl", "", "LLAMA_ARG_LOG_JSONL", "Log as JSON lines.", no="--no-log-jsonl"),
 )
 
 # Newer engines no longer list these, but their variables live on in users' service files.
@@ -47,11 +50,10 @@ RETIRED_FLAGS = (
     _flag("--draft-min", "N", "LLAMA_ARG_DRAFT_MIN", ""),
 )
 
-_NO_CHAT_APP = "llama-server's chat app is not served."
+_NO_CHAT_APP = "stoker serves its own page, not llama-server's."
 _FIXED_CORS = "an allowed origin may use every method and header."
 # Accepted so that existing command lines work; the description says why nothing changes.
 WITHOUT_EFFECT = (
-    _flag("--ui --webui", "", "LLAMA_ARG_UI", _NO_CHAT_APP, no="--no-ui --no-webui"),
     _flag("--ui-config --webui-config", "JSON", None, _NO_CHAT_APP),
     _flag("--ui-config-file --webui-config-file", "FILE", None, _NO_CHAT_APP),
     _flag("--cors-methods", "LIST", None, _FIXED_CORS),

@@ -87,8 +87,6 @@ class Continuation:
         self._sent = chunk.get("timings") or self._sent
         if self._earlier:
             self._join(chunk)
-        if not (self._body.get("timings_per_token") or is_last(chunk)):
-            chunk.pop("timings", None)
         return chunk
 
     def _join(self, chunk: Json) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from stoker.engine.log import EngineLog
 from stoker.engine.process import EngineProcess
@@ -11,6 +12,7 @@ from stoker.facts.launch import LaunchPlan, Wishes
 from stoker.facts.memory import RAM
 from stoker.facts.reports import Note
 from stoker.plan.arguments import render
+from stoker.plan.flags import read_flags
 from stoker.plan.speculating import choices_of, draft_kinds, spoils, without_speculation
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
@@ -19,8 +21,11 @@ from stoker.runtime.profiles import plan_as_tuned
 from stoker.runtime.recording.recorder import Recorder
 from stoker.runtime.traffic import TrafficRecorder
 from stoker.runtime.warm.warmth import Warmth
+from stoker.runtime.watch.gpu import require_planned_gpu
+from stoker.runtime.watch.occupancy import Occupancy
 from stoker.settings import Settings
 
+_METRICS_FLAG = "--metrics"
 _UNDRAFTED = Note(
     "speculation-paused",
     "Speculation is off until the model is next loaded: a request asked for token probabilities, "
@@ -36,6 +41,7 @@ class Launcher:
     wishes: Wishes
     warmth: Warmth
     recorder: Recorder = field(default_factory=Recorder)
+    occupancy: Occupancy = field(default_factory=Occupancy)
 
     def prepare(self, order: Order, loaded: Sequence[Instance]) -> Launch:
         """Reads files, so it belongs off the event loop."""
@@ -49,10 +55,17 @@ class Launcher:
         plan = launch.planned.plan
         arrangement = self.warmth.arrange(launch, self.wishes.preset)
         command = [*launch.planned.engine.command, *render(plan.options), *arrangement.arguments]
+        if _METRICS_FLAG in read_flags(launch.planned.engine.help) and _METRICS_FLAG not in command:
+            command.append(_METRICS_FLAG)
         log = EngineLog(self.settings.paths.logs)
         drafts = draft_kinds(choices_of(launch.planned))
         traffic = TrafficRecorder(self.settings, launch.model, drafts)
-        instance = Instance(launch, EngineProcess(command, plan.env, log), traffic)
+        process = EngineProcess(command, plan.env, log)
+        from stoker.runtime.watch.watch import Watch  # Only now, while the engine loads.
+
+        count = partial(self.recorder.count_finding, launch.model)
+        watch = Watch(self.settings, launch, log, self.occupancy, count)
+        instance = Instance(launch, process, traffic, watch)
         instance.conversations = arrangement.conversations(instance.call_directly)
         return instance
 
@@ -61,6 +74,8 @@ class Launcher:
         plan = plan_as_tuned(
             order.model, wishes, self.engine, self.settings, held=held, shrink=shrink
         )
+        if self.settings.requires_gpu:
+            require_planned_gpu(plan)
         return without_speculation(plan, _UNDRAFTED) if spoils(plan, order.probabilities) else plan
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from stoker.facts.launch import LaunchPlan
 from stoker.facts.model import Model
 from stoker.facts.status import ModelStatus
 from stoker.runtime.instance import Instance
@@ -17,7 +18,7 @@ from stoker.runtime.plans import Plans
 from stoker.runtime.recording.requests import current_request
 from stoker.runtime.resident import Resident
 from stoker.runtime.scheduler import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
-from stoker.runtime.status import describe_all
+from stoker.runtime.status import describe_all, is_second
 from stoker.runtime.terms import Terms, Window
 
 _UPKEEP_SECONDS = 1
@@ -63,10 +64,8 @@ class Runtime:
                     resident.model = model
             if instance.conversations and instance.conversations.transfers:
                 instance.conversations.transfers.model = model
-            with request.running(holds_slot=slots > 0):
+            with request.running(holds_slot=slots > 0), self._launcher.occupancy.occupied():
                 yield instance
-        if self._upkeep is None:
-            self._upkeep = self._loop.call_later(_UPKEEP_SECONDS, self._keep_up)
 
     def window(self, model: Model, terms: Terms, instance: Instance) -> Window:
         """For a request that holds a lease on `instance`."""
@@ -79,10 +78,26 @@ class Runtime:
         with self._ticket(self._plans.make_now(self._order(model, _NO_TERMS)), 0, None):
             await asyncio.sleep(0)
 
+    async def plan(self, model: Model) -> LaunchPlan:
+        """The one that the model was started with, or else would be now. Loads nothing."""
+        if resident := self._resident(model):
+            return (resident.instance or resident).launch.planned
+        loaded = [r.instance for r in self._residents.values() if r.instance]
+        return (await self._plans.make(self._order(model, _NO_TERMS), loaded)).planned
+
     def running(self, model: Model) -> Instance | None:
         """For a look at its state, which must not keep it loaded."""
         resident = self._resident(model)
         return resident.instance if resident else None
+
+    def instances(self) -> dict[str, Instance]:
+        """As `running`, by listed name. Of a model's two engines, the one that generates."""
+        serving = sorted(self._residents.values(), key=is_second, reverse=True)
+        return {
+            r.launch.model.listed_name: r.instance
+            for r in serving
+            if r.instance and r.takes_requests
+        }
 
     def state(self, model: Model) -> str:
         if resident := self._resident(model):
@@ -137,6 +152,8 @@ class Runtime:
             caller.answer.cancel()
             del self._callers[ticket]
             self._apply(self._scheduler.leave(ticket, self._loop.time()))
+            if self._upkeep is None:
+                self._upkeep = self._loop.call_later(_UPKEEP_SECONDS, self._keep_up)
 
     def _usual_stay(self, launch: Launch) -> float:
         """A model that was told to stay still does when it is reloaded for a larger context."""
@@ -203,7 +220,8 @@ class Runtime:
                 case Load(number, ticket):
                     self._residents[number] = Resident(self._callers[ticket].launch, self._launcher)
                     self._lives[number] = self._loop.create_task(self._live(number))
-                case Stop(number):
+                case Stop(number, is_eviction):
+                    self.recorder.of(self._residents[number].launch.model).evictions += is_eviction
                     self._residents[number].stop.set()
                 # A cancelled caller's future is done; it gives the lease back as it leaves.
                 case Grant(ticket, number) if not self._callers[ticket].answer.done():
@@ -219,6 +237,7 @@ class Runtime:
         self._upkeep = None
         for number, resident in list(self._residents.items()):
             if instance := resident.instance:
+                instance.process.log.mask_quotations()
                 instance.process.log.trim()
             if instance and len(self._residents) > 1:
                 needs = resident.launch.needs_when_holding(instance.process.resident_bytes())
@@ -234,13 +253,21 @@ class Runtime:
 
     async def _live(self, number: int) -> None:
         """Every way out reaches `ended`, which answers the waiters."""
-        scheduler, now = self._scheduler, self._loop.time
-        failure = None
+        scheduler, now, resident = self._scheduler, self._loop.time, self._residents[number]
+        began, model, failure = now(), resident.launch.model, None
+
+        def on_loaded(instance: Instance) -> None:
+            self.recorder.of(model).load_seconds.add(now() - began)
+            self._apply(scheduler.loaded(number, instance.abilities.slots, now()))
+
+        def on_crashed() -> None:
+            self.recorder.of(model).crashes += 1
+            self._apply(scheduler.crashed(number, now()))
+
         try:
-            failure = await self._residents[number].live(
-                lambda loaded: self._apply(scheduler.loaded(number, loaded.abilities.slots, now())),
-                lambda: self._apply(scheduler.crashed(number, now())),
-            )
+            failure = await resident.live(on_loaded, on_crashed)
         finally:
+            self.recorder.of(model).failed_loads += failure is not None
+            self.recorder.of(model).unloads += resident.instance is not None
             del self._residents[number], self._lives[number]
             self._apply(scheduler.ended(number, failure, now()))

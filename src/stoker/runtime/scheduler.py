@@ -60,6 +60,8 @@ class Stop:
     """Answered by `ended` once its memory is free."""
 
     instance: int
+    is_eviction: bool = False
+    """It would have stayed, but another needs its room."""
 
 
 Effect = Grant | Refuse | Load | Stop
@@ -176,7 +178,7 @@ class Scheduler:
         victims = _choose_victims(
             _shortfall(instance.demand, [o.demand.needs for o in others]), others
         )
-        return [_stop(victim) for victim in victims if victim.is_idle] + self.tick(now)
+        return [_evict(victim) for victim in victims if victim.is_idle] + self.tick(now)
 
     def crashed(self, number: int, now: float) -> list[Effect]:
         """It takes no more requests, but holds its memory until `ended`."""
@@ -262,12 +264,16 @@ class Scheduler:
             claims.draining.update(victims)
         elif not all(victim.is_idle or victim.state == "stopping" for victim in victims):
             return
-        claims.effects += [_stop(victim) for victim in victims if victim.is_idle]
+        claims.effects += [_evict(victim) for victim in victims if victim.is_idle]
 
 
 def _stop(instance: _Instance) -> Stop:
     instance.state = "stopping"
     return Stop(instance.number)
+
+
+def _evict(instance: _Instance) -> Stop:
+    return replace(_stop(instance), is_eviction=instance.last_tickets is None)
 
 
 def _shortfall(demand: Demand, held: Iterable[Resources]) -> Counter[str]:

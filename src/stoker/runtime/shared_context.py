@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 from stoker.runtime.pool import Pool, Share
+from stoker.runtime.recording.requests import current_request
 
 
 class PausedError(Exception):
@@ -57,7 +58,8 @@ class Seat:
     async def turn(self) -> AsyncIterator[None]:
         """Waits for room, then runs the block until it ends or raises PausedError."""
         while not self._share.is_running:
-            await self._started.wait()
+            with current_request().waiting():
+                await self._started.wait()
         try:
             async with asyncio.timeout(None) as self._interrupt:
                 yield

@@ -14,10 +14,10 @@ from stoker.runtime.scheduler import Usage
 def describe_all(residents: Iterable[tuple[Resident, Usage]], now: float) -> list[ModelStatus]:
     """A generator that also embeds has a second engine, whose memory counts in its one row."""
     rows: list[ModelStatus] = []
-    for resident, usage in sorted(residents, key=lambda pair: _is_second(pair[0])):
+    for resident, usage in sorted(residents, key=lambda pair: is_second(pair[0])):
         row = _describe(resident, usage, now)
         same = [i for i, other in enumerate(rows) if (other.id, other.state) == (row.id, row.state)]
-        if same and _is_second(resident):
+        if same and is_second(resident):
             memory = Counter(rows[same[0]].memory) + Counter(row.memory)
             rows[same[0]] = replace(rows[same[0]], memory=dict(memory))
         else:
@@ -25,7 +25,7 @@ def describe_all(residents: Iterable[tuple[Resident, Usage]], now: float) -> lis
     return rows
 
 
-def _is_second(resident: Resident) -> bool:
+def is_second(resident: Resident) -> bool:
     planned = resident.launch.planned
     embeds = any(option.flag == "--embedding" for option in planned.plan.options)
     return embeds and planned.facts.kind == "generation"
@@ -56,5 +56,5 @@ def _describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
         slots=instance.abilities.slots,
         decode_rate=instance.speed.decode_rate,
         prefill_rate=instance.speed.prefill_rate,
-        notes=instance.notes,
+        notes=instance.watch.notes,
     )

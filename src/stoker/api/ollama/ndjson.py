@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 import msgspec
 from aiohttp import web
 
+from stoker.api.errors import record_failure
 from stoker.errors import StokerError
 
 CONTENT_TYPE = "application/x-ndjson"
@@ -36,4 +37,5 @@ async def stream_lines(request: web.Request) -> AsyncIterator[Lines]:
     except StokerError as error:
         if not lines.response.prepared:
             raise
+        record_failure(error)
         await lines.send({"error": str(error)})

@@ -3,7 +3,7 @@
 import aiohttp
 from aiohttp import web
 
-from stoker.api.errors import ApiError
+from stoker.api.errors import ApiError, record_failure
 from stoker.api.services import Call
 from stoker.errors import InputError, StokerError
 
@@ -45,6 +45,7 @@ async def _relay(call: Call, path: str, body: object) -> web.StreamResponse:
         if response.prepared and call.request.transport:
             # Audio has no place for an error; a broken connection at least is not a whole reply.
             call.request.transport.abort()
+            record_failure(error)
             return response
         if getattr(error, "status", None) == 404:
             raise ApiError(501, f"This engine has no {path}. Use a newer one.") from error

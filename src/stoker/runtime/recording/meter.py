@@ -8,9 +8,6 @@ from stoker.runtime.recording.history import Work
 from stoker.runtime.recording.requests import current_request
 from stoker.runtime.request_shape import choice_count
 
-# Less is what any two prompts share, such as the start of a template.
-_HIT_SHARE = 1 / 2
-
 
 class Meter:
     def __init__(self, instance: Instance, body: Json) -> None:
@@ -37,32 +34,31 @@ class Meter:
     def _count(self, timings: Json, is_final: bool) -> None:
         before = self._latest.get(self._choice, {})
         self._latest[self._choice] = timings
-        work = _written_since(before, timings)
         # The choices of one prompt all report it.
-        if not before and self._choice % choice_count(self._body) == 0:
-            self._count_prompt(work, timings)
-        self._request.add(work)
+        reads = not before.get("predicted_n") and self._choice % choice_count(self._body) == 0
+        self._request.add(_work_since(before, timings, reads))
+        if reads and timings.get("predicted_n"):
+            is_hit = timings.get("cache_n", 0) >= timings.get("prompt_n", 0)
+            self._request.tally.cache_hits += is_hit
+            self._request.tally.cache_misses += not is_hit
         if is_final:
             self._instance.speed.record(timings)
             self._instance.traffic.record(self._body, timings)
-
-    def _count_prompt(self, work: Work, timings: Json) -> None:
-        work.read_tokens = timings.get("prompt_n", 0)
-        work.read_seconds = timings.get("prompt_ms", 0) / 1000
-        work.cached_tokens = timings.get("cache_n", 0)
-        self._request.tally.prompts += 1
-        self._request.tally.cache_hits += work.cached_tokens >= work.prompt_tokens * _HIT_SHARE
+            self._instance.watch.record(self._body, timings)
 
 
-def _written_since(before: Json, timings: Json) -> Work:
+def _work_since(before: Json, timings: Json, reads: bool) -> Work:
     def growth(name: str) -> int:
         return max((timings.get(name) or 0) - (before.get(name) or 0), 0)
 
     tokens = growth("predicted_n")
     return Work(
+        read_tokens=growth("prompt_n") if reads else 0,
+        read_seconds=growth("prompt_ms") / 1000 if reads else 0,
+        cached_tokens=growth("cache_n") if reads else 0,
         written_tokens=tokens,
         written_seconds=growth("predicted_ms") / 1000,
         drafted_tokens=growth("draft_n"),
         accepted_tokens=growth("draft_n_accepted"),
-        timed_tokens=tokens if before else max(tokens - 1, 0),
+        timed_tokens=tokens if before.get("predicted_n") else max(tokens - 1, 0),
     )

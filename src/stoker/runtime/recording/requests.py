@@ -5,9 +5,16 @@ import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from stoker.runtime.recording.history import Work
 from stoker.runtime.recording.tally import Tally
+
+
+class Failure(NamedTuple):
+    status: int
+    """What the request would have got, had its stream not begun."""
+    kind: str
 
 
 @dataclass(slots=True)
@@ -22,9 +29,10 @@ class RequestRecord:
     first_token_seconds: float | None = None
     restored_tokens: int = 0
     cut_tokens: int = 0
+    failure: Failure | None = None
 
     @contextlib.contextmanager
-    def waiting(self, is_queued: bool) -> Iterator[None]:
+    def waiting(self, is_queued: bool = True) -> Iterator[None]:
         began = time.monotonic()
         self.tally.history.change(began, waiting=is_queued)
         try:
@@ -49,8 +57,13 @@ class RequestRecord:
         tally.work.add(work)
         tally.history.add(work, now)
         if work.written_tokens and self.first_token_seconds is None:
-            self.first_token_seconds = now - self.began
+            # An unstreamed reply is seen only at its end.
+            self.first_token_seconds = max(now - self.began - work.written_seconds, 0)
             tally.first_token_seconds.add(self.first_token_seconds)
+
+    def read(self, tokens: int, since: float) -> None:
+        """For embeddings and ranks, of which the engine gives no timings."""
+        self.add(Work(read_tokens=tokens, read_seconds=time.monotonic() - since))
 
     def restored(self, tokens: int) -> None:
         self.restored_tokens += tokens

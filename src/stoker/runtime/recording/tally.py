@@ -33,14 +33,15 @@ class Tally:
         self.queue_seconds = Distribution(_SECONDS)
         self.first_token_seconds = Distribution(_SECONDS)
         self.decode_rates = Distribution(_TOKENS_PER_SECOND)
-        self.prompts = 0
         self.cache_hits = 0
+        self.cache_misses = 0
         self.restores = 0
         self.restored_tokens = 0
         self.cut_prompts = 0
         self.cut_tokens = 0
         self.load_seconds = Distribution(_SECONDS)
         self.failed_loads = 0
-        self.unloads = Counter[str]()
-        """By reason."""
+        self.unloads = 0
+        self.evictions = 0
+        self.crashes = 0
         self.findings = Counter[str]()

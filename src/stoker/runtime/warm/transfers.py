@@ -13,6 +13,7 @@ from typing import Any
 from stoker.errors import EngineError, StokerError
 from stoker.facts.model import Model
 from stoker.facts.units import GIB, format_bytes
+from stoker.runtime.recording.requests import current_request
 from stoker.runtime.warm.costs import Costs
 from stoker.runtime.warm.ledger import SHORT
 from stoker.runtime.warm.slots import Restore, Save, Slot
@@ -103,6 +104,7 @@ class Transfers:
                 return False
         seconds = reply["timings"]["restore_ms"] / 1000
         self._costs.copied(snapshot.size, seconds)
+        current_request().restored(snapshot.tokens)
         log.info("Restored %d tokens for %s in %.2f s", snapshot.tokens, self.model.name, seconds)
         return True
 

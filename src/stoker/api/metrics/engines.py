@@ -1,0 +1,35 @@
+"""Each engine's own /metrics. It may answer only between two batches, which can take minutes."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
+
+from stoker.errors import StokerError
+from stoker.runtime.instance import Instance
+
+_PATIENCE_SECONDS = 0.5
+
+
+class EngineReports:
+    def __init__(self) -> None:
+        self._latest = WeakKeyDictionary[Instance, str]()
+        self._asking: dict[Instance, asyncio.Task[None]] = {}
+        """One question at a time, or scrapes would use up a busy engine's HTTP threads."""
+
+    async def fetch(self, instances: Mapping[str, Instance]) -> dict[str, str]:
+        """By name. For an engine that does not answer in time, its last answer, if any."""
+        for instance in set(instances.values()) - self._asking.keys():
+            self._asking[instance] = asyncio.create_task(self._ask(instance))
+        if instances:
+            asking = [self._asking[instance] for instance in instances.values()]
+            await asyncio.wait(asking, timeout=_PATIENCE_SECONDS)
+        return {name: self._latest.get(instance, "") for name, instance in instances.items()}
+
+    async def _ask(self, instance: Instance) -> None:
+        try:
+            with contextlib.suppress(StokerError):
+                async with instance.open("/metrics") as reply:
+                    self._latest[instance] = await reply.text(errors="replace")
+        finally:
+            del self._asking[instance]
