@@ -17,6 +17,7 @@ from stoker.runtime.catalog import Catalog, OneModel, StoredModels
 from stoker.runtime.launcher import Launcher
 from stoker.runtime.runtime import Runtime
 from stoker.runtime.warm.warmth import Warmth
+from stoker.runtime.watch.gpu import require_devices
 from stoker.settings import Address, Settings
 from stoker.store import Store
 
@@ -85,6 +86,8 @@ async def _running(
     config: ServeConfig, model: Model | None, notes: Sequence[Note]
 ) -> AsyncIterator[_Server]:
     settings = config.settings
+    if settings.requires_gpu and model is None:
+        require_devices(config.engine, config.wishes.options)
     warmth = Warmth(settings, has_several_owners=len(set(config.api_keys)) > 1)
     launcher = Launcher(settings, config.engine, config.wishes, warmth)
     runtime = Runtime(launcher, is_pinned=model is not None)

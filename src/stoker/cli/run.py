@@ -69,6 +69,7 @@ class _Run(click.Command):
     "--dimensions", type=click.IntRange(0), metavar="N", help="Shorten an embedding to N numbers."
 )
 @click.option("--insecure", is_flag=True, help="Pull a missing model without requiring TLS.")
+@click.option("--require-gpu", is_flag=True, help="Refuse a model that would run on the CPU.")
 @click.option("--show-prompt", is_flag=True, help="Print the exact prompt, and generate nothing.")
 @click.option("--no-history", is_flag=True, help="Record nothing of this chat.")
 @click.option(

@@ -1,13 +1,76 @@
-"""The check of this machine."""
+"""The check of this machine, by the rules that read logs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from stoker import hardware
+from stoker.diagnose.live import GPU_CAUSES, LOAD_FAILURES, find_live
+from stoker.doctor import accelerators, host
+from stoker.doctor.checks import Checks
+from stoker.doctor.trial import BELOW_BANDWIDTH, TRIAL_FAILED, Subject, check_model
 from stoker.engine import Engines
-from stoker.engine.advising import assess
-from stoker.facts.findings import Finding
+from stoker.engine.advising import FASTER_ENGINE
+from stoker.errors import StokerError
+from stoker.facts.findings import Diagnosis, Finding, Verdict
+from stoker.runtime.watch.gpu import CPU_FALLBACK
 from stoker.settings import Settings
+
+_SEVERITIES = ("fault", "warning", "info")
+# What only this check finds, with the causes under which it is folded.
+_CAUSES = {
+    CPU_FALLBACK: GPU_CAUSES,
+    TRIAL_FAILED: LOAD_FAILURES,
+    FASTER_ENGINE: {"cpu-no-simd"},
+    BELOW_BANDWIDTH: {
+        *("cpu-no-simd", "cpu-oversubscribed", "gpu-throttled", "vgpu-unlicensed"),
+        *("graph-splits", "swapping", "machine-busy"),
+    },
+}
+_SUMMARIES: dict[Verdict, str] = {
+    "fault": "This machine has a fault.",
+    "warning": "This machine has no fault, but something needs a look.",
+    "healthy": "Nothing is wrong with this machine.",
+}
 
 
 def check_machine(settings: Settings, *, is_serving: bool = False) -> list[Finding]:
+    return list(diagnose_machine(settings, is_serving=is_serving).findings)
+
+
+def diagnose_machine(
+    settings: Settings, *, is_serving: bool = False, subject: Subject | None = None
+) -> Diagnosis:
     """Blocks for a second or so, and may run in a thread. A server's own port is no fault."""
-    notes = assess(hardware.detect(), Engines(settings).current())
-    return [Finding(note.code, note.severity, note.text, (), "") for note in notes]
+    checks, machine = Checks(), hardware.detect()
+    host.check_processor(checks, machine)
+    host.check_memory(checks, machine)
+    host.check_disk(checks, settings.paths.data)
+    host.check_port(checks, settings.address, is_serving)
+    accelerators.check_driver(checks, machine)
+    try:
+        engines = Engines(settings)
+        engine = engines.get(engines.current().name, refresh=True)
+        accelerators.check_engine(checks, machine, engine)
+    except StokerError as error:
+        checks.facts["Engine"] = "does not start"
+        checks.adopt("Engine", "engine-broken", "fault", str(error))
+    else:
+        if subject:
+            check_model(checks, machine, engine, settings, subject)
+    findings = _folded([*find_live([checks.run]), *checks.findings])
+    verdict: Verdict = "healthy"
+    if findings and (worst := findings[0].severity) != "info":
+        verdict = worst
+    return Diagnosis(verdict, _SUMMARIES[verdict], tuple(findings), checks.facts)
+
+
+def _folded(found: Sequence[Finding]) -> list[Finding]:
+    """Each code once, the gravest first."""
+    by_code: dict[str, Finding] = {}
+    for finding in sorted(found, key=lambda finding: _SEVERITIES.index(finding.severity)):
+        by_code.setdefault(finding.code, finding)
+    for code, causes in _CAUSES.items():
+        cause = next((by_code[other] for other in by_code if other in causes), None)
+        if cause and code in by_code:
+            by_code[cause.code] = replace(cause, symptoms=(*cause.symptoms, by_code.pop(code)))
+    return list(by_code.values())

@@ -57,17 +57,7 @@ class EngineLog:
 
     def startup(self) -> str:
         """What the engine wrote while it loaded."""
-        return self._head(self._start)
-
-    def unfinished_startup(self) -> str:
-        return self._head(_LARGEST_LOG)
-
-    def _head(self, size: int) -> str:
-        try:
-            with self.path.open("rb") as file:
-                return _COLOUR.sub("", file.read(size).decode(errors="replace"))
-        except OSError:
-            return ""
+        return read_log(self.path, self._start)
 
     def shows_lack_of_memory(self, status: int | None) -> bool:
         was_killed = status == -getattr(signal, "SIGKILL", 0) != 0
@@ -112,10 +102,23 @@ class EngineLog:
         return [line.strip() for line in text.splitlines() if line.strip()]
 
 
+def read_log(path: Path, size: int = 4 * MIB) -> str:
+    """Its start."""
+    try:
+        with path.open("rb") as file:
+            return _COLOUR.sub("", file.read(size).decode(errors="replace"))
+    except OSError:
+        return ""
+
+
+def latest_logs(folder: Path) -> list[Path]:
+    return sorted(folder.glob("launch-*.log"), reverse=True)
+
+
 def launched_models(folder: Path) -> list[str]:
     """The files of the launches whose logs are kept, the latest first."""
     paths = []
-    for log in sorted(folder.glob("launch-*.log"), reverse=True):
+    for log in latest_logs(folder):
         with contextlib.suppress(OSError, ValueError, IndexError), log.open("rb") as file:
             words = shlex.split(os.fsdecode(file.readline(_TAIL_BYTES)))
             paths.append(words[words.index("-m") + 1])

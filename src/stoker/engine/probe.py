@@ -6,13 +6,14 @@ import signal
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from stoker.engine import output
 from stoker.engine.programs import RPC_WORKERS, SUFFIX, Program, is_engine_file
 from stoker.engine.tools import Outcome, capture
 from stoker.errors import EngineError
-from stoker.facts.engine import Device
+from stoker.facts.engine import Device, Engine
 
 # A first launch may compile GPU shaders, or wait for a virus scanner.
 TIMEOUT_SECONDS = 60
@@ -20,6 +21,8 @@ _SERVER_FLAGS = ("--model", "--ctx-size", "--host", "--port")
 _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 128 + signal.SIGILL, 0xC000001D)
 _LOADER_FAULT = re.compile(r"error while loading|version `\w+_[\d.]+' not found|Library not loaded")
 _LOADER_TRACE = {"LD_DEBUG": "files", "DYLD_PRINT_LIBRARIES": "1"}
+_TRACED = re.compile(r" *\d+:\t|dyld\[")
+_ABSENT_MODEL = "absent.gguf"
 # By a library's name, a device's prefix or the name in the system_info line, in lower case.
 _BACKENDS = {
     **{name.lower(): name for name in ("CUDA", "ROCm", "Metal", "Vulkan", "SYCL", "OpenCL")},
@@ -63,6 +66,24 @@ def probe(program: Program) -> Findings:
     )
 
 
+@dataclass(frozen=True)
+class Opening:
+    log: str
+    """Of its back ends, devices and SIMD, and of why any of them failed."""
+    libraries: tuple[Path, ...]
+
+
+def opening_of(engine: Engine) -> Opening:
+    """What the engine says now, on its way to a load."""
+    program = Program(engine.command, (), engine.name)
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        launch = _launch_without_a_model(engine.help, Path(scratch))
+        (log,) = _run(program, [launch], _LOADER_TRACE)
+    lines = (line for line in log.output.splitlines() if not _TRACED.match(line))
+    opening = takewhile(lambda line: _ABSENT_MODEL not in line, lines)
+    return Opening("\n".join(opening), tuple(map(Path, output.parse_loaded_files(log.output))))
+
+
 def _run(program: Program, arguments: list[list[str]], extra: dict[str, str]) -> list[Outcome]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     commands = [[*program.command, *words] for words in arguments]
@@ -78,7 +99,7 @@ def _run(program: Program, arguments: list[list[str]], extra: dict[str, str]) ->
 def _launch_without_a_model(usage: str, scratch: Path) -> list[str]:
     """SIMD is only printed on the way to a load, and by newer builds only at verbosity 4."""
     host = str(scratch / "probe.sock") if ".sock" in usage else "127.0.0.1"
-    words = ["--model", str(scratch / "absent.gguf"), "--host", host, "--port", "0"]
+    words = ["--model", str(scratch / _ABSENT_MODEL), "--host", host, "--port", "0"]
     if "--log-verbosity" in usage:
         words += ["--log-verbosity", "4"]
     if "--offline" in usage:  # llama.cpp's config.ini may name a model to download.

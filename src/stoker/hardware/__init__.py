@@ -10,7 +10,7 @@ from stoker.hardware import cpu, gpus, limits
 from stoker.hardware.gpus import nvidia_vram_mib
 from stoker.hardware.system_files import read_system_file
 
-__all__ = ["detect", "nvidia_vram_mib", "usable_cores"]
+__all__ = ["detect", "nvidia_vram_mib", "usable_cores", "usable_cpus"]
 
 _SYSTEMS: dict[str, Literal["macos", "windows"]] = {"darwin": "macos", "win32": "windows"}
 _ARCHITECTURES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}
@@ -36,6 +36,12 @@ def usable_cores() -> int:
     if cores := limits.cores(read_system_file):
         return cores.usable
     return min(filter(None, (cpu.physical_cores(), limits.cpu_quota(read_system_file))))
+
+
+def usable_cpus() -> int:
+    """Logical processors, within the same limits."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(allowed, limits.cpu_quota(read_system_file) or allowed)
 
 
 def _memory() -> tuple[int, int]:

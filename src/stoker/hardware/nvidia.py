@@ -10,7 +10,7 @@ from stoker.facts.hardware import Gpu
 
 def query() -> list[Gpu]:
     """Empty when no driver is installed, or when it does not answer."""
-    if not _driver_is_installed():
+    if not driver_is_installed():
         return []
     import pynvml
 
@@ -29,7 +29,7 @@ def query() -> list[Gpu]:
     return gpus
 
 
-def _driver_is_installed() -> bool:
+def driver_is_installed() -> bool:
     """Far cheaper than importing pynvml to find out."""
     try:
         ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")

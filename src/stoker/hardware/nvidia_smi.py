@@ -16,11 +16,13 @@ def query() -> list[Gpu]:
     program = shutil.which("nvidia-smi")
     if program is None:
         return []
-    table = _output(program, f"--query-gpu={','.join(_FIELDS)}", "--format=csv,noheader,nounits")
-    return parse_cards(table, _output(program)) if table else []
+    fields = f"--query-gpu={','.join(_FIELDS)}"
+    table = run_nvidia_smi(program, fields, "--format=csv,noheader,nounits")
+    return parse_cards(table, run_nvidia_smi(program)) if table else []
 
 
-def _output(*command: str) -> str:
+def run_nvidia_smi(*command: str, check: bool = True) -> str:
+    """It prints the reason of a failure to standard output, which `check` discards."""
     try:
         return subprocess.run(
             command,
@@ -29,7 +31,7 @@ def _output(*command: str) -> str:
             encoding="utf-8",
             errors="replace",
             timeout=_TIMEOUT_SECONDS,
-            check=True,
+            check=check,
         ).stdout
     except (OSError, subprocess.SubprocessError):
         return ""

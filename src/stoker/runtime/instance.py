@@ -6,17 +6,14 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from stoker.engine.process import EngineProcess
-from stoker.engine.startup import Placement, read_placement
+from stoker.engine.startup import read_placement
 from stoker.engine.streaming import Stream
 from stoker.errors import EngineError, StokerError, UnavailableError
-from stoker.facts.memory import RAM
-from stoker.facts.reports import Note
 from stoker.plan.speculating import choices_of, longest_draft
 from stoker.runtime.launch import Launch
 from stoker.runtime.shared_context import SharedContext
@@ -28,6 +25,7 @@ if TYPE_CHECKING:
     import aiohttp
 
     from stoker.runtime.warm.conversations import Conversations
+    from stoker.runtime.watch.watch import Watch
 
 Json = dict[str, Any]
 
@@ -88,9 +86,11 @@ class Instance:
     """The text of the token that the engine puts before every prompt, if there is one."""
     media_marker: str
 
-    def __init__(self, launch: Launch, process: EngineProcess, traffic: TrafficRecorder) -> None:
+    def __init__(
+        self, launch: Launch, process: EngineProcess, traffic: TrafficRecorder, watch: "Watch"
+    ) -> None:
         self.launch = launch
-        self.notes = launch.planned.plan.notes
+        self.watch = watch
         self.process = process
         self.shared_context: SharedContext | None = None
         """Set when its slots draw on one cache."""
@@ -112,7 +112,6 @@ class Instance:
         self.media_marker = props.get("media_marker", "<__media__>")
         self.description = (await self.call("/v1/models"))["data"][0]
         self.placement = read_placement(self.process.log.startup())
-        self.notes += _placement_notes(self.launch, self.placement, self.process.log.path)
         if self.launch.planned.is_unified and self.abilities.slots > 1:
             pool = max(self.launch.planned.context, self.abilities.context)
             drafted = longest_draft(choices_of(self.launch.planned))
@@ -228,17 +227,6 @@ class Instance:
             )
         log = self.process.log.path
         return EngineError(f"The engine closed the connection; try again. Its log is {log}")
-
-
-def _placement_notes(launch: Launch, placement: Placement, log: Path) -> tuple[Note, ...]:
-    planned = [d.name for d in launch.planned.devices if d.name != RAM and d.use.weights]
-    if not planned or not placement.weights or placement.gpu_layers:
-        return ()
-    text = (
-        f"The model was planned for {', '.join(planned)}, but the engine put it on the CPU, which "
-        f"is many times slower. Check the GPU's driver; the engine's reason is in {log}"
-    )
-    return (Note("cpu-fallback", text, "warning"),)
 
 
 def _is_native_ending(event: Json) -> bool:

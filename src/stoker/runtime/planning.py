@@ -27,7 +27,7 @@ from stoker.settings import Settings
 # A source build counts its own commits, so only a release's number says how old it is.
 _FIRST_TRUSTED_BUILD = 5000
 _NOTHING: Mapping[str, int] = MappingProxyType({})
-_GPU_LOST = Note(
+GPU_LOST = Note(
     "cpu-fallback",
     "The engine no longer finds its GPU, so the model runs on the CPU. Check the driver, and "
     "CUDA_VISIBLE_DEVICES.",
@@ -66,7 +66,7 @@ def plan_model(
     launch = plan_launch(wishes, facts, shrink=shrink)
     launch = without_known_failures(settings.paths, model, launch)
     if engine.devices and not machine.cards and vram is None:
-        notes.append(_GPU_LOST)
+        notes.append(GPU_LOST)
     return replace(launch, plan=replace(launch.plan, notes=(*launch.plan.notes, *notes)))
 
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 
 from stoker.errors import EngineError, StokerError
-from stoker.facts.reports import Note
 from stoker.runtime import gpu_memory
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
@@ -27,6 +26,7 @@ class Resident:
         self.stop = asyncio.Event()
         self.launcher = launcher
         self._retries = Retries(launcher)
+        self._last_tried: Instance | None = None
 
     @property
     def takes_requests(self) -> bool:
@@ -46,7 +46,9 @@ class Resident:
                 except EngineError as error:
                     launch = await self._retries.after(launch, error)
         except (StokerError, OSError) as error:
-            return EngineError(f"Cannot load {name}. {error}")
+            tried = self._last_tried if isinstance(error, EngineError) else None
+            cause = await tried.watch.explain_failure() if tried else ""
+            return EngineError(f"Cannot load {name}. {cause}{error}")
         except Exception as error:
             log.exception("Loading %s failed", name)
             return EngineError(f"Cannot load {name}: {error!r}. Please report this as a bug.")
@@ -54,7 +56,7 @@ class Resident:
     async def _run(
         self, launch: Launch, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
     ) -> None:
-        instance = self.launcher.start(launch)
+        instance = self._last_tried = self.launcher.start(launch)
 
         async def serve() -> None:
             await self._load(instance)
@@ -81,18 +83,16 @@ class Resident:
             async with gpu_memory.returned(instance.cuda_bytes):
                 await instance.process.stop()
             await instance.traffic.close()
+            await instance.watch.close()
 
     async def _load(self, instance: Instance) -> None:
         name, began = instance.launch.model.name, time.monotonic()
         log.info("Loading %s (log: %s)", name, instance.process.log.path)
-        await instance.wait_until_ready(self.launcher.settings.load_timeout)
+        with self.launcher.occupancy.occupied():
+            await instance.wait_until_ready(self.launcher.settings.load_timeout)
         self._retries.accept(instance)
+        await instance.watch.accept(instance.placement)
         self.instance = instance
         elapsed, context = time.monotonic() - began, instance.abilities.context
         log.info("Loaded %s in %.1f s, with a context of %d", name, elapsed, context)
-        for note in instance.notes:
-            _log_note(note)
-
-
-def _log_note(note: Note) -> None:
-    log.log(logging.WARNING if note.severity == "warning" else logging.INFO, "%s", note.text)
+        instance.watch.announce()

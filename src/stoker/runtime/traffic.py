@@ -95,7 +95,7 @@ class TrafficRecorder:
             log.warning("The traffic of %s is not recorded. %s", self._model.name, error)
 
     def _reply(self, ended: float, timings: Mapping[str, Any]) -> Reply:
-        counted = msgspec.convert(timings, _Timings)
+        counted = msgspec.convert(timings, Timings)
         return Reply(
             round(ended, 3),
             counted.cache_n,
@@ -107,12 +107,13 @@ class TrafficRecorder:
         )
 
 
-class _Timings(msgspec.Struct):
+class Timings(msgspec.Struct):
     cache_n: int = 0
     prompt_n: int = 0
     prompt_ms: float = 0
     predicted_n: int = 0
     predicted_ms: float = 0
+    draft_n: int = 0
     draft_n_accepted: int = 0
 
 

@@ -50,6 +50,18 @@ def reranker_refused(name: str) -> InputError:
     )
 
 
+async def require_gpu(server: Client, name: str) -> None:
+    """A running server loads by its own settings, so what it did is checked afterwards."""
+    from stoker.runtime.watch.gpu import CPU_FALLBACK, GpuRequiredError
+
+    loaded = [status for status in await server.statuses() if status.name == name]
+    if not any(status.gpu_layers for status in loaded):
+        notes = (note for status in loaded for note in status.notes)
+        causes = (note.text for note in notes if note.code in (CPU_FALLBACK, "gpu-unused"))
+        cause = next(causes, "`stoker doctor` on its machine says why.")
+        raise GpuRequiredError(f"The server at {server.url} runs {name} on the CPU. {cause}")
+
+
 def _start_private(
     place: Local, parameters: Options, runner: asyncio.Runner, resources: AsyncExitStack
 ) -> Connection:

@@ -43,6 +43,7 @@ class Options:
     truncate: bool | None
     dimensions: int | None
     insecure: bool
+    require_gpu: bool
     show_prompt: bool
     no_history: bool
     wants_input: bool | None

@@ -1,11 +1,13 @@
 """Standard input, when it is not a terminal."""
 
 import contextlib
+import io
 import os
 import select
 import stat
 import sys
 from pathlib import Path
+from typing import cast
 
 from stoker.cli.terminal import show_note
 from stoker.errors import InputError
@@ -37,6 +39,17 @@ def read_piped(*, optional: bool) -> str:
         raise InputError(
             "Standard input is not text. Convert it to UTF-8 text, or give an image with --image."
         ) from None
+
+
+def is_input_given() -> bool:
+    """A file, or a pipe with something in it. Scripts often leave an empty one, or /dev/null."""
+    if sys.stdin is None or stat.S_ISCHR(mode := os.fstat(sys.stdin.fileno()).st_mode):
+        return False
+    if stat.S_ISREG(mode):
+        return True
+    if _is_silent() and _left_open_by_caller():
+        return False
+    return bool(cast(io.BufferedReader, sys.stdin.buffer).peek(1))
 
 
 def _is_silent() -> bool:

@@ -1,15 +1,22 @@
 """A chat joined to a server and to its record."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stoker.cli.chat.connect import Connection, connect, launch_options, loading, reranker_refused
+from stoker.cli.chat.connect import (
+    Connection,
+    connect,
+    launch_options,
+    loading,
+    require_gpu,
+    reranker_refused,
+)
 from stoker.cli.chat.display import ReplyDisplay
 from stoker.cli.chat.finding import Finder
-from stoker.cli.chat.places import Place
+from stoker.cli.chat.places import Place, Served
 from stoker.cli.chat.reports import HeaderReports, Remedies, show_cut_reply, show_speeds
 from stoker.cli.terminal import show_note
 from stoker.client import inference
@@ -17,7 +24,7 @@ from stoker.client.chat import Chat, Message
 from stoker.client.images import find_images, read_image
 from stoker.client.records import ChatRecords
 from stoker.client.wire import ServerError
-from stoker.errors import InputError
+from stoker.errors import InputError, StokerError
 from stoker.facts.reports import Note
 from stoker.settings import Settings
 
@@ -54,6 +61,8 @@ class Session:
         if not self.records.recording:
             self.connection.client.forbid_saving()
         self._load()
+        if self.settings.requires_gpu and isinstance(place, Served):
+            self.runner.run(require_gpu(self.connection.client, place.name))
         self._is_open = True
         self._show_new_notes()
 
@@ -130,6 +139,8 @@ class Session:
         show_cut_reply(summary, limit, remedies)
         if chat.verbose:
             show_speeds(summary, waited)
+        with suppress(StokerError):  # The answer stands, even if the server has gone since.
+            self._show_new_notes()
 
     def save(self) -> None:
         """A full disk must not end the chat."""

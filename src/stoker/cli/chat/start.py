@@ -6,7 +6,7 @@ import json
 import sys
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import click
 
@@ -45,6 +45,8 @@ class _Input:
 
 def start(options: Options) -> None:
     settings, remote = locate(options.host, options.port)
+    if options.require_gpu:
+        settings = replace(settings, requires_gpu=True)
     records = ChatRecords(settings.paths, recording=not (options.no_history or settings.no_history))
     chat, prompt = open_chat(options, settings, records)
     given = _read_input(options, prompt)

@@ -1,0 +1,36 @@
+"""`stoker doctor` without a log."""
+
+import os
+import sys
+from pathlib import Path
+
+from stoker.app.command_line import read_command_line
+from stoker.app.models import find_model
+from stoker.cli.terminal import show_status
+from stoker.doctor.machine import diagnose_machine
+from stoker.doctor.report import require_new, write_report
+from stoker.doctor.trial import Subject
+from stoker.engine import Engines
+from stoker.facts.findings import Diagnosis
+from stoker.settings import Settings, load_settings
+
+
+def check_up(model: str | None, report: Path | None) -> Diagnosis:
+    settings = load_settings()
+    if report:
+        require_new(report)
+    subject = None if model is None else _subject(model, settings)
+    if subject and sys.stderr.isatty():
+        show_status(f"Running {subject.model.name}...")
+    diagnosis = diagnose_machine(settings, subject=subject)
+    if report:
+        write_report(report, diagnosis, settings)
+        show_status(f"Wrote {report}. Read it before you publish it.")
+    return diagnosis
+
+
+def _subject(model: str, settings: Settings) -> Subject:
+    """As `stoker serve -m MODEL` would start it."""
+    config = read_command_line(["-m", model], os.environ, settings, Engines(settings).current())
+    assert config.model is not None
+    return Subject(find_model(config.model, settings), config.wishes)

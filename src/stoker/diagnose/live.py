@@ -1,0 +1,59 @@
+"""Facts that stoker knows without a log, in the form that the rules read, and its own remedies."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stoker.diagnose.reading import read_runs
+from stoker.diagnose.rules import find
+from stoker.diagnose.run import Run, Seen
+from stoker.facts.engine import Engine
+from stoker.facts.findings import Evidence, Finding
+
+GPU_CAUSES = frozenset({
+    *("driver-too-old", "driver-library-mismatch", "gpu-lost", "gpu-not-visible"),
+    *("gpu-unsupported", "gpu-backend-missing"),
+})  # fmt: skip
+LOAD_FAILURES = GPU_CAUSES | {
+    *("out-of-vram", "out-of-ram", "unknown-architecture", "corrupt-model", "illegal-instruction"),
+    "flash-attention-unavailable",
+}
+_ANOTHER_ENGINE = (
+    "`stoker engine install` downloads an engine that suits this machine, and "
+    "`stoker engine build` compiles one."
+)
+# The rules' own remedies are for any program that runs llama.cpp.
+_FIXES = {
+    "driver-too-old": f"Upgrade the NVIDIA driver, or change the engine. {_ANOTHER_ENGINE}",
+    "gpu-backend-missing": _ANOTHER_ENGINE,
+    "gpu-unsupported": _ANOTHER_ENGINE,
+    "cpu-no-simd": _ANOTHER_ENGINE,
+    "illegal-instruction": _ANOTHER_ENGINE,
+    "unknown-architecture": "`stoker engine install` downloads the newest engine.",
+    "corrupt-model": "Remove the model and pull or import it again.",
+    "cpu-oversubscribed": (
+        "Leave out --threads (LLAMA_ARG_THREADS, THREADS, num_thread), and stoker starts one for "
+        "each core that it may use."
+    ),
+    "port-in-use": "Stop that program, or choose another address with --port or STOKER_HOST.",
+}
+
+
+def read_run(text: str, source: str) -> Run:
+    """The last in the text; an empty one if the text says nothing."""
+    return (read_runs(text.split("\n"), source) or [Run(source)])[-1]
+
+
+def add_simd(run: Run, engine: Engine) -> None:
+    quote = Evidence(f"the engine {engine.name}", 0, f"SIMD: {' '.join(engine.simd)}")
+    run.simd = Seen(frozenset(engine.simd), quote)
+
+
+def add_threads(run: Run, threads: int, cpus: int) -> None:
+    """An engine counts the host's processors, not those that a container or affinity leaves."""
+    run.cores = Seen(cpus, Evidence("this machine", 0, f"CPUs that stoker may use: {cpus}"))
+    if threads > 0:
+        run.threads = Seen(threads, Evidence("settings", 0, f"--threads {threads}"))
+
+
+def find_live(runs: Sequence[Run]) -> list[Finding]:
+    return [replace(finding, fix=_FIXES.get(finding.code, finding.fix)) for finding in find(runs)]

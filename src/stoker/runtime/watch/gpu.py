@@ -1,0 +1,45 @@
+"""Whether a model got the GPU, and the refusal of one that did not when a GPU is required."""
+
+from collections.abc import Sequence
+
+from stoker.engine.startup import Placement
+from stoker.errors import StokerError
+from stoker.facts.engine import Engine
+from stoker.facts.launch import LaunchPlan, Option
+from stoker.facts.memory import RAM
+
+CPU_FALLBACK = "cpu-fallback"
+
+
+class GpuRequiredError(StokerError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"A GPU is required (--require-gpu, STOKER_REQUIRE_GPU). {cause}")
+
+
+def planned_gpus(planned: LaunchPlan) -> list[str]:
+    return [device.name for device in planned.devices if device.name != RAM and device.use.weights]
+
+
+def fell_back(planned: LaunchPlan, placement: Placement) -> bool:
+    """Only where the engine's log says where the weights went."""
+    is_expected = bool(planned_gpus(planned)) or _is_remote(planned.plan.options)
+    return is_expected and bool(placement.weights) and not placement.gpu_layers
+
+
+def require_devices(engine: Engine, options: Sequence[Option]) -> None:
+    if not (engine.devices or _is_remote(options)):
+        raise GpuRequiredError(_no_devices(engine))
+
+
+def require_planned_gpu(planned: LaunchPlan) -> None:
+    if not (planned_gpus(planned) or _is_remote(planned.plan.options)):
+        causes = (note.text for note in planned.plan.notes if note.code == CPU_FALLBACK)
+        raise GpuRequiredError(next(causes, _no_devices(planned.engine)))
+
+
+def _no_devices(engine: Engine) -> str:
+    return f"The engine {engine.name} finds none. `stoker doctor` says why."
+
+
+def _is_remote(options: Sequence[Option]) -> bool:
+    return any(option.flag == "--rpc" for option in options)

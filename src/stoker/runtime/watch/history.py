@@ -1,0 +1,86 @@
+"""A model's samples of speed on disk, and the setup under which each was taken."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from stoker import hardware
+from stoker.diagnose.speeds import Sample, slowness, with_sample
+from stoker.errors import StokerError
+from stoker.facts.reports import Note
+from stoker.files import NewerFormatError, load_record, save_record
+from stoker.hardware.contention import cpus_left_by_others
+from stoker.hardware.system_files import read_system_file
+from stoker.plan.speculating import choices_of
+from stoker.runtime.launch import Launch
+from stoker.settings import Settings
+from stoker.store.tuning import tuning_folder
+
+_FORMAT = 1
+_LOCK_SECONDS = 2
+_FLAGS = (
+    *("--threads", "--threads-batch", "--ubatch-size", "--flash-attn", "--cache-type-k"),
+    *("--cache-type-v", "--gpu-layers", "--n-cpu-moe", "--split-mode", "--spec-type", "--rpc"),
+)
+
+
+@dataclass(frozen=True)
+class _Record:
+    samples: tuple[Sample, ...]
+
+
+class SpeedHistory:
+    """Everything here blocks."""
+
+    def __init__(self, settings: Settings, launch: Launch) -> None:
+        self._launch = launch
+        self._path = tuning_folder(settings.paths, launch.model.identity) / "speeds.json"
+        self._is_stored = settings.records_traffic
+        self._samples: Sequence[Sample] = ()
+
+    @cached_property
+    def setup(self) -> dict[str, str]:
+        """What decides the speed, and can change between launches."""
+        planned, machine = self._launch.planned, hardware.detect()
+        choices = choices_of(planned)
+        nvidia = (read_system_file("sys/module/nvidia/version") or "").strip()
+        cuda = next((gpu.driver_cuda for gpu in machine.gpus if gpu.driver_cuda), None)
+        setup = {
+            "engine": f"{planned.engine.name} ({planned.engine.identity[:7]})",
+            "processor": f"{machine.cpu.cores} cores of {machine.cpu.name}",
+            "kernel": platform.release(),  # It holds the drivers of all GPUs but NVIDIA's.
+            "NVIDIA driver": nvidia or (f"CUDA {cuda[0]}.{cuda[1]}" if cuda else ""),
+            "memory": "+".join(device.name for device in planned.devices if device.use.weights),
+            **{flag: choices.value(flag) for flag in _FLAGS},
+        }
+        return {name: value for name, value in setup.items() if value}
+
+    def add(self, samples: Sequence[Sample]) -> None:
+        import filelock  # Not at the top: it would delay every start.
+
+        # Of a model that was removed while loaded, nothing may return.
+        if not (self._is_stored and self._launch.model.weights[0].exists()):
+            self._samples = reduce(with_sample, samples, list(self._samples))
+            return
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self._path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
+            self._samples = reduce(with_sample, samples, self._load())
+            save_record(self._path, _Record(tuple(self._samples)), _FORMAT)
+
+    def verdict(self) -> Note | None:
+        note = slowness(self._samples, self.setup)
+        if note and cpus_left_by_others().is_crowded:
+            text = f"Other programs are using the CPU, which may explain this: {note.text}"
+            return Note("machine-busy", text)
+        return note
+
+    def _load(self) -> list[Sample]:
+        """A damaged history is begun again."""
+        try:
+            record = load_record(self._path, _Record, _FORMAT)
+        except NewerFormatError:
+            raise
+        except StokerError:
+            return []
+        return list(record.samples) if record else []

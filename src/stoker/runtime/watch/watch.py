@@ -1,0 +1,165 @@
+"""The notes of one launch. Looking for them waits for a timer, and happens off the event loop."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from stoker.engine.log import EngineLog
+from stoker.engine.startup import Placement
+from stoker.errors import StokerError
+from stoker.facts.reports import Note
+from stoker.hardware import usable_cpus
+from stoker.plan.speculating import choices_of
+from stoker.runtime.launch import Launch
+from stoker.runtime.planning import GPU_LOST
+from stoker.runtime.watch.gpu import CPU_FALLBACK, GpuRequiredError, fell_back
+from stoker.runtime.watch.history import SpeedHistory
+from stoker.runtime.watch.occupancy import KEPT_SPANS, Occupancy, Span
+from stoker.runtime.watch.samples import Reply, samples_of
+from stoker.settings import Settings
+
+log = logging.getLogger("stoker")
+
+_AFTER_LOAD_SECONDS = 2
+_AFTER_REPLY_SECONDS = 10
+_SAMPLED_AT_ONCE = 24
+
+
+class Watch:
+    def __init__(
+        self,
+        settings: Settings,
+        launch: Launch,
+        engine_log: EngineLog,
+        occupancy: Occupancy,
+        on_found: Callable[[str], None],
+    ) -> None:
+        """`on_found` gets the code of each warning, once."""
+        self._settings = settings
+        self._launch = launch
+        self._engine_log = engine_log
+        self._occupancy = occupancy
+        self._on_found = on_found
+        self._history = SpeedHistory(settings, launch)
+        self._of_load = launch.planned.plan.notes
+        self._of_speed: tuple[Note, ...] = ()
+        self._first_of_speed: dict[str, Note] = {}
+        self._told: set[Note] = set()
+        self._replies = deque[Reply](maxlen=KEPT_SPANS)
+        self._is_log_unread = self._has_new_replies = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._looks: set[asyncio.Task[None]] = set()
+        self._looking = asyncio.Lock()
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        return self._of_load + self._of_speed
+
+    async def accept(self, placement: Placement) -> None:
+        """Only a launch that is known to be slow has its log read before the first request."""
+        planned = self._launch.planned
+        has_fallen_back = fell_back(planned, placement) or GPU_LOST in self._of_load
+        if has_fallen_back or self._is_suspect():
+            await self._read_log(has_fallen_back)
+        else:
+            self._is_log_unread = True
+            self._look_in(_AFTER_LOAD_SECONDS)
+        if has_fallen_back and self._settings.requires_gpu:
+            self._on_found(CPU_FALLBACK)
+            raise GpuRequiredError(next(n.text for n in self.notes if n.code == CPU_FALLBACK))
+
+    def announce(self) -> None:
+        for note in self.notes:
+            if note not in self._told:
+                self._told.add(note)
+                level = logging.WARNING if note.severity == "warning" else logging.INFO
+                log.log(level, "%s: %s", self._launch.model.name, note.text)
+                if note.severity == "warning":
+                    self._on_found(note.code)
+
+    def record(self, request: Mapping[str, Any], timings: Mapping[str, Any]) -> None:
+        # The first prompt pages the weights in, and an image counts as tokens but takes longer.
+        times_reading = bool(self._replies) and not self._launch.model.projector
+        self._replies.append(Reply.of(request, timings, times_reading))
+        self._has_new_replies = True
+        self._look_in(_AFTER_REPLY_SECONDS)
+
+    async def catch_up(self) -> None:
+        """Brings the notes up to the last reply. Before the first it costs nothing."""
+        if self._replies:
+            await self._look_now()
+
+    async def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        await self.catch_up()
+        await asyncio.gather(*self._looks)
+
+    async def explain_failure(self) -> str:
+        """A line with the cause of a failed load, or nothing."""
+        from stoker.runtime.watch.startup import cause_of_failure
+
+        note = await asyncio.to_thread(cause_of_failure, self._launch.planned, self._engine_log)
+        if note:
+            self._on_found(note.code)
+        return f"{note.text}\n" if note else ""
+
+    def _is_suspect(self) -> bool:
+        planned = self._launch.planned
+        lacks_simd = {"AVX", "NEON"}.isdisjoint(planned.engine.simd)
+        return lacks_simd or choices_of(planned).number("--threads") > usable_cpus()
+
+    def _look_in(self, seconds: float) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._look_now)
+
+    def _look_now(self) -> asyncio.Future[None]:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        self._looks.add(look := asyncio.create_task(self._look()))
+        look.add_done_callback(self._looks.discard)
+        return asyncio.shield(look)
+
+    async def _look(self) -> None:
+        async with self._looking:
+            try:
+                if self._is_log_unread:
+                    self._is_log_unread = False
+                    await self._read_log(has_fallen_back=False)
+                if self._has_new_replies:
+                    self._has_new_replies = False
+                    await self._judge_speed()
+            except (StokerError, OSError, msgspec.ValidationError) as error:
+                name = self._launch.model.name
+                log.warning("The speed of %s is not recorded. %s", name, error)
+            self.announce()
+
+    async def _read_log(self, has_fallen_back: bool) -> None:
+        def read() -> list[Note]:
+            from stoker.runtime.watch.startup import notes_after_load  # The rules load slowly.
+
+            return notes_after_load(self._launch.planned, self._engine_log, has_fallen_back)
+
+        found = await asyncio.to_thread(read)
+        self._of_load = (*(note for note in self._of_load if note != GPU_LOST), *found)
+
+    async def _judge_speed(self) -> None:
+        evidence = list(self._replies), list(self._occupancy.spans)
+        note = await asyncio.to_thread(self._verdict, *evidence)
+        # It keeps its first figures, so that whoever has shown it knows it again.
+        self._of_speed = (self._first_of_speed.setdefault(note.code, note),) if note else ()
+
+    def _verdict(self, replies: Sequence[Reply], spans: Sequence[Span]) -> Note | None:
+        samples = []
+        for reply in [reply for reply in replies[-_SAMPLED_AT_ONCE:] if not reply.is_sampled]:
+            if (taken := samples_of(reply, replies, spans, self._history.setup)) is not None:
+                reply.is_sampled = True
+                samples += taken
+        if samples:
+            self._history.add(samples)
+        return self._history.verdict()
