@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import click
 
@@ -10,19 +11,35 @@ _EXIT_STATUS = {"fault": 1, "not-a-log": 2}
 
 @click.command()
 @click.argument("files", nargs=-1, metavar="[FILE]...")
+@click.option("--model", metavar="MODEL", help="Check this machine, and run the model briefly.")
+@click.option(
+    "--report",
+    type=click.Path(path_type=Path),
+    is_flag=False,
+    flag_value="stoker-report.md",
+    metavar="[PATH]",
+    help="Check this machine, and write a file for a bug report.",
+)
 @json_option
-def doctor(files: tuple[str, ...], as_json: bool) -> None:
+def doctor(files: tuple[str, ...], model: str | None, report: Path | None, as_json: bool) -> None:
     """Say why a model is slow or fails.
 
     Reads logs of Ollama, llama.cpp, nvidia-smi and programs that embed llama.cpp. A FILE of - is
-    standard input.
+    standard input. With no log, it checks this machine.
     """
+    from stoker.cli.chat.piped import is_input_given
     from stoker.cli.doctor_views import show_diagnosis
     from stoker.diagnose.diagnosis import diagnose
     from stoker.doctor.log_files import STANDARD_INPUT, read_log
 
-    if not files and sys.stdin.isatty():
-        raise InputError("Name a log, as in `stoker doctor server.log`.")
-    diagnosis = diagnose([run for path in files or [STANDARD_INPUT] for run in read_log(path)])
+    is_checkup = model is not None or report is not None
+    if files and is_checkup:
+        raise InputError("--model and --report check this machine. Leave out them, or the FILE.")
+    if files or (not is_checkup and is_input_given()):
+        diagnosis = diagnose([run for path in files or [STANDARD_INPUT] for run in read_log(path)])
+    else:
+        from stoker.cli.checkup import check_up
+
+        diagnosis = check_up(model, report)
     (show_json if as_json else show_diagnosis)(diagnosis)
     sys.exit(_EXIT_STATUS.get(diagnosis.verdict, 0))

@@ -67,7 +67,7 @@ def check_memory(checks: Checks, machine: Hardware) -> None:
 
 
 def check_disk(checks: Checks, models: Path) -> None:
-    folder = next(path for path in (models, *models.parents) if os.path.exists(path)).resolve()
+    folder = next(filter(os.path.exists, (models, *models.parents))).resolve()
     free, kind = shutil.disk_usage(folder).free, _file_system(folder)
     checks.facts["Disk"] = f"{format_bytes(free)} free for {models}" + (
         f" ({kind})" if kind else ""
