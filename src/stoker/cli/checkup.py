@@ -8,7 +8,7 @@ from stoker.app.command_line import read_command_line
 from stoker.app.models import find_model
 from stoker.cli.terminal import show_status
 from stoker.doctor.machine import diagnose_machine
-from stoker.doctor.report import require_new, write_report
+from stoker.doctor.report import report_path, write_report
 from stoker.doctor.trial import Subject
 from stoker.engine import Engines
 from stoker.facts.findings import Diagnosis
@@ -17,8 +17,7 @@ from stoker.settings import Settings, load_settings
 
 def check_up(model: str | None, report: Path | None) -> Diagnosis:
     settings = load_settings()
-    if report:
-        require_new(report)
+    report = report and report_path(report)
     subject = None if model is None else _subject(model, settings)
     if subject and sys.stderr.isatty():
         show_status(f"Running {subject.model.name}...")

@@ -16,7 +16,7 @@ _EXIT_STATUS = {"fault": 1, "not-a-log": 2}
     "--report",
     type=click.Path(path_type=Path),
     is_flag=False,
-    flag_value="stoker-report.md",
+    flag_value=".",
     metavar="[PATH]",
     help="Check this machine, and write a file for a bug report.",
 )

@@ -10,7 +10,6 @@ from stoker.doctor.checks import Checks
 from stoker.engine.advising import assess
 from stoker.engine.backends import BACKENDS_FOR_VENDOR, can_use, has_no_driver
 from stoker.engine.probe import opening_of
-from stoker.engine.registry import version_label
 from stoker.facts.engine import Engine
 from stoker.facts.findings import Evidence
 from stoker.facts.hardware import Gpu, Hardware
@@ -33,7 +32,7 @@ def check_driver(checks: Checks, machine: Hardware) -> None:
 def check_engine(checks: Checks, machine: Hardware, engine: Engine) -> None:
     devices = ", ".join(f"{device.id} ({device.name})" for device in engine.devices)
     checks.facts["Engine"] = (
-        f"{engine.name} ({version_label(engine)}); back ends {', '.join(engine.backends)}; "
+        f"{engine.name} ({engine.identity[:7]}); back ends {', '.join(engine.backends)}; "
         f"uses {devices or 'no GPU'}; {' '.join(engine.simd) or 'no SIMD seen'}"
     )
     opening = opening_of(engine)

@@ -9,7 +9,8 @@ _SHORTEST_SECRET = 4
 _PATTERNS = (
     (re.compile(r"(?<=://)[^/\s]+@"), f"{HIDDEN}@"),
     (re.compile(r"\b(?:hf_|sk-|ghp_)[\w-]{16,}|\b(?:GPU|MIG)-[0-9a-f-]{36}"), HIDDEN),
-    (re.compile(r"(?:(?<![\w.~-])/(?:home|Users)/|\b[A-Za-z]:[\\/]+Users[\\/]+)[^/\\\s'\"]+"), "~"),
+    (re.compile(r"(?<![\w.~-])/(?:home|Users)/[^/\s'\"]+"), "~"),
+    (re.compile(r"\b[A-Za-z]:[\\/]+Users[\\/]+[^/\\\n'\"]+"), "~"),
 )
 # A number, a word such as q8_0, a list of those, or a model's file.
 _PLAIN_VALUE = re.compile(r"[\w.,:+-]{1,40}|.*\.gguf")

@@ -7,6 +7,7 @@ import platform
 import re
 import shlex
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,9 +32,14 @@ _TEMPLATE = re.compile(r"chat[_ ]template")
 _ENGINES_OWN = re.compile(r"[\d.]+ [DIWE] |(?:srv|slot) |main: |(?:llama|ggml|common|print)_\w+: ")
 
 
-def require_new(path: Path) -> None:
+def report_path(given: Path) -> Path:
+    """A new file, or one in a folder."""
+    path = given / time.strftime("stoker-report-%Y%m%d-%H%M%S.md") if given.is_dir() else given
     if os.path.lexists(path):
         raise InputError(f"{path} exists, and is not overwritten. Name a new file for the report.")
+    if not path.parent.is_dir():
+        raise InputError(f"There is no folder {path.parent}. Name another file for the report.")
+    return path
 
 
 def write_report(path: Path, diagnosis: Diagnosis, settings: Settings) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from stoker.diagnose.speeds import SLOWER
 from stoker.engine.log import EngineLog
 from stoker.engine.startup import Placement
 from stoker.errors import StokerError
@@ -47,7 +48,6 @@ class Watch:
         self._history = SpeedHistory(settings, launch)
         self._of_load = launch.planned.plan.notes
         self._of_speed: tuple[Note, ...] = ()
-        self._first_of_speed: dict[str, Note] = {}
         self._told: set[Note] = set()
         self._replies = deque[Reply](maxlen=KEPT_SPANS)
         self._is_log_unread = self._has_new_replies = False
@@ -151,8 +151,11 @@ class Watch:
     async def _judge_speed(self) -> None:
         evidence = list(self._replies), list(self._occupancy.spans)
         note = await asyncio.to_thread(self._verdict, *evidence)
-        # It keeps its first figures, so that whoever has shown it knows it again.
-        self._of_speed = (self._first_of_speed.setdefault(note.code, note),) if note else ()
+        # While it lasts it keeps its first words, so that whoever has shown it knows it again.
+        if note is None:
+            self._of_speed = ()
+        elif all(old.code not in (note.code, SLOWER) for old in self._of_speed):
+            self._of_speed = (note,)
 
     def _verdict(self, replies: Sequence[Reply], spans: Sequence[Span]) -> Note | None:
         samples = []
