@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from stoker.api.metrics.series import of_engines, of_stoker
+from stoker.api.metrics.engines import labelled
+from stoker.api.metrics.series import render
 from stoker.facts.model import Model
 from stoker.runtime.recording.history import STEP_SECONDS, STEPS, History, Work
 from stoker.runtime.recording.recorder import MOST_MODELS, Recorder
@@ -53,11 +54,17 @@ def test_a_finding_is_counted_under_a_name_that_needs_escaping():
     recorder = Recorder()
     recorder.count_finding(model('my "model"\n'), "cpu-fallback")
     expected = r'stoker_findings_total{code="cpu-fallback",model="my \"model\"\n"} 1.0'
-    assert expected in of_stoker(recorder.tallies, ()).splitlines()
+    assert expected in render(recorder.tallies, ()).splitlines()
 
 
-def test_an_engine_that_answers_nonsense_costs_only_its_own_series():
-    good = '# TYPE llamacpp:drafts_total counter\nllamacpp:drafts_total{position="1"} 2\n'
-    text = of_engines({"odd": "<html> no </html>", "m": good})
-    assert 'llamacpp:drafts_total{model="m",position="1"} 2.0' in text.splitlines()
-    assert "odd" not in text
+def test_engines_series_are_merged_under_their_own_names():
+    report = '# TYPE a:max counter\na:max {0}\n# TYPE a:b gauge\na:b{{position="1"}} {0}\n'
+    reports = {"x": report.format(1), "odd": "<html> no </html>", 'y"': report.format("1e+06")}
+    assert labelled(reports).splitlines() == [
+        "# TYPE a:max counter",
+        'a:max{model="x"} 1',
+        r'a:max{model="y\""} 1e+06',
+        "# TYPE a:b gauge",
+        'a:b{model="x",position="1"} 1',
+        r'a:b{model="y\"",position="1"} 1e+06',
+    ]

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from stoker.api.metrics.engines import EngineReports
+from stoker.api.metrics.engines import EngineReports, labelled
 from stoker.api.services import SERVICES, Call
 from stoker.runtime.catalog import OneModel
 
@@ -23,9 +23,7 @@ async def scrape(request: web.Request) -> web.Response:
     if chosen:
         instances = {name: each for name, each in instances.items() if name == chosen.listed_name}
     reports = await request.app[ENGINE_REPORTS].fetch(instances)
-    if chosen:
-        own = series.of_stoker([recorder.of(chosen)], instances)
-    else:
-        own = series.of_stoker([recorder.unnamed, *recorder.tallies], instances)
-    engines = "".join(reports.values()) if is_single or chosen else series.of_engines(reports)
+    tallies = [recorder.of(chosen)] if chosen else [recorder.unnamed, *recorder.tallies]
+    own = series.render(tallies, instances)
+    engines = "".join(reports.values()) if is_single or chosen else labelled(reports)
     return web.Response(body=(own + engines).encode(), headers={"Content-Type": _CONTENT_TYPE})

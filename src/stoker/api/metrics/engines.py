@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
@@ -9,6 +10,9 @@ from stoker.errors import StokerError
 from stoker.runtime.instance import Instance
 
 _PATIENCE_SECONDS = 0.5
+_COMMENT = re.compile(r"^# (HELP|TYPE) (\S+) .*", re.MULTILINE)
+_SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(?:\{(.*)\})? (\S+)$", re.MULTILINE | re.ASCII)
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 class EngineReports:
@@ -33,3 +37,15 @@ class EngineReports:
                     self._latest[instance] = await reply.text(errors="replace")
         finally:
             del self._asking[instance]
+
+
+def labelled(reports: Mapping[str, str]) -> str:
+    """As one report, with the label `model`. prometheus_client's parser would rename counters."""
+    families: dict[str, dict[str, str]] = {}
+    for model, report in reports.items():
+        for comment in _COMMENT.finditer(report):
+            families.setdefault(comment[2], {})[comment[1]] = comment[0]
+        for name, others, value in _SAMPLE.findall(report):
+            labels = f'model="{model.translate(_ESCAPES)}"{others and ","}{others}'
+            families.setdefault(name, {})[labels] = f"{name}{{{labels}}} {value}"
+    return "".join(f"{line}\n" for lines in families.values() for line in lines.values())

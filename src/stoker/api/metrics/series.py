@@ -1,13 +1,11 @@
-"""The series, in Prometheus's text format."""
+"""stoker's own series, in Prometheus's text format."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.utils import floatToGoString
 
 from stoker import __version__
@@ -60,26 +58,11 @@ class _Families:
         return self.families
 
 
-def of_stoker(tallies: Sequence[Tally], loaded: Collection[str]) -> str:
+def render(tallies: Sequence[Tally], loaded: Collection[str]) -> str:
     build = GaugeMetricFamily("stoker_build_info", "stoker's version.", labels=["version"])
     build.add_metric([__version__], 1)
     models = [tally for tally in tallies if tally.name]
-    return _render([build, _requests(tallies), _findings(models), *_by_model(models, loaded)])
-
-
-def of_engines(reports: Mapping[str, str]) -> str:
-    """As one report, with the label `model`."""
-    merged: dict[str, Metric] = {}
-    for model, report in reports.items():
-        with contextlib.suppress(ValueError):  # One engine's bad line must not cost the scrape.
-            for family in text_string_to_metric_families(report):
-                samples = [s._replace(labels=s.labels | {"model": model}) for s in family.samples]
-                family.samples = []
-                merged.setdefault(family.name, family).samples += samples
-    return _render(merged.values())
-
-
-def _render(families: Iterable[Metric]) -> str:
+    families = [build, _requests(tallies), _findings(models), *_by_model(models, loaded)]
     return generate_latest(_Families(families)).decode()
 
 
