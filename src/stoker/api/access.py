@@ -65,7 +65,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             "send `Host: localhost`, or start stoker with --host 0.0.0.0.",
         )
     if origin := request.headers.get("Origin"):
-        if not access.allows_origin(origin):
+        if not (access.allows_origin(origin) or _is_own_page(request, origin)):
             raise ApiError(403, "Pages of this origin may not call. Add it to STOKER_ORIGINS.")
         if request.method == "OPTIONS":
             return _preflight(request)
@@ -94,6 +94,13 @@ def _preflight(request: web.Request) -> web.Response:
         "Access-Control-Max-Age": "43200",
     }
     return web.Response(status=204, headers=headers)
+
+
+def _is_own_page(request: web.Request, origin: str) -> bool:
+    """A public name may be rebound to this server by a stranger's page, which has no key."""
+    host = request.headers.get("Host", "")
+    is_trusted = bool(request.app[ACCESS].api_keys) or _is_local_host(host)
+    return is_trusted and origin.partition("://")[2].lower() == host.lower()
 
 
 def _is_local_host(header: str) -> bool:

@@ -30,9 +30,9 @@ def require_started(request: web.Request) -> None:
 
 @web.middleware
 async def refuse_while_starting(request: web.Request, handler: Handler) -> web.StreamResponse:
-    is_watching = request.match_info.handler in (list_loaded, activity, scrape)
-    if not (request.app[SERVICES].started.is_set() or is_watching):
-        raise UnavailableError(_LOADING)
+    handles = request.match_info.handler
+    if not (handles is scrape or hasattr(handles, "answers_while_starting")):
+        require_started(request)
     return await handler(request)
 
 

@@ -5,7 +5,6 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
-from dataclasses import asdict, replace
 
 import click
 
@@ -13,10 +12,10 @@ from stoker.app.command_line import ServeConfig
 from stoker.cli.memory_bars import memory_lines
 from stoker.cli.terminal import printable, show_json
 from stoker.facts.launch import LaunchPlan, Option, Source
-from stoker.facts.memory import Use
 from stoker.facts.model import Model
 from stoker.facts.reports import Note
 from stoker.plan.arguments import render
+from stoker.plan.report import attributed_options, plan_report
 
 _WIDEST = 110
 _NARROWEST = 40
@@ -35,39 +34,7 @@ _CHOOSER_WIDTH = max(len(label) for label, _ in _CHOOSERS.values())
 
 
 def show_plan_json(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
-    devices = [
-        {"name": device.name, "capacity": device.capacity, **_sizes(device.use)}
-        for device in launch.devices
-    ]
-    show_json(
-        {
-            "args": [*launch.engine.command, *render(launch.plan.options)],
-            "env": dict(launch.plan.env),
-            "notes": [*config.notes, *launch.plan.notes],
-            "memory": _sizes(launch.use),
-            "devices": devices,
-            "model": model.name,
-            "engine": launch.engine.name,
-            "context": launch.context,
-            "slots": launch.slots,
-            "largest_context": launch.largest_context,
-            "options": _attributed(config, launch),
-        }
-    )
-
-
-def _attributed(config: ServeConfig, launch: LaunchPlan) -> list[Option]:
-    """To the planner, a preset's EXTRA_ARGS and the command line's flags are one list."""
-    return [
-        replace(option, source="preset", reason="EXTRA_ARGS")
-        if option.source == "user" and option not in config.wishes.options
-        else option
-        for option in launch.plan.options
-    ]
-
-
-def _sizes(use: Use) -> dict[str, int]:
-    return {**asdict(use), "total": use.total}
+    show_json(plan_report(model, launch, config.wishes, config.notes))
 
 
 def show_plan(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
@@ -76,7 +43,7 @@ def show_plan(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
     sections = {
         "Memory": memory_lines(launch.devices, width),
         "Context": _context_lines(launch),
-        "Choices": _choice_lines(_attributed(config, launch), width),
+        "Choices": _choice_lines(attributed_options(launch, config.wishes), width),
         "Command": _command_lines(launch, width),
         "Notes": (line for note in notes for line in _note_lines(note, width)),
     }

@@ -36,7 +36,9 @@ SERVER_FLAGS = (
     _flag("--ssl-key-file", "FILE", "LLAMA_ARG_SSL_KEY_FILE", "The key for that certificate."),
     _flag("--models-max", "N", "LLAMA_ARG_MODELS_MAX", "The most models loaded at once."),
     _flag("--require-gpu", "", None, "Refuse a model that would run on the CPU."),
-    _flag("--ui --webui", "", "LLAMA_ARG_UI", "Whether to serve the page.", no="--no-ui --no-webui"),
+    _flag(
+        "--ui --webui", "", "LLAMA_ARG_UI", "Whether to serve the page.", no="--no-ui --no-webui"
+    ),
     _flag("--log-disable", "", None, "Log only warnings and errors."),
     _flag("--log-jsonl", "", "LLAMA_ARG_LOG_JSONL", "Log as JSON lines.", no="--no-log-jsonl"),
 )

@@ -1,0 +1,83 @@
+"""What `stoker plan` and `stoker doctor` print, as routes."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from aiohttp import web
+
+from stoker.api import state
+from stoker.api.errors import PREFIX, ApiError
+from stoker.api.services import SERVICES, Call, json_response
+from stoker.errors import UnavailableError
+from stoker.facts.launch import Wishes
+from stoker.facts.units import MIB, format_bytes
+from stoker.files import decode_text
+from stoker.plan.report import plan_report
+
+_LONGEST_LOG = 8 * MIB
+_MOST_PATIENTS = 4
+
+
+class _Doctor:
+    """Sees one patient at a time, in a thread that no request for a model waits for."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._places = asyncio.Semaphore(_MOST_PATIENTS)
+
+    async def examine(self, work: Callable[[], object]) -> web.Response:
+        if self._places.locked():
+            raise UnavailableError("The doctor is busy with other requests. Try again.")
+        async with self._places:
+            return json_response(await asyncio.wrap_future(self._thread.submit(work)))
+
+
+_WISHES = web.AppKey("wishes", Wishes)
+_DOCTOR = web.AppKey("doctor", _Doctor)
+
+
+def add_reports(app: web.Application, wishes: Wishes) -> None:
+    app[_WISHES], app[_DOCTOR] = wishes, _Doctor()
+    app.router.add_get(app[PREFIX] + "/stoker/plan", _plan)
+    app.router.add_post(app[PREFIX] + "/stoker/doctor/log", _diagnose_log)
+    app.router.add_post(app[PREFIX] + "/stoker/doctor/machine", _check_machine)
+
+
+async def _plan(request: web.Request) -> web.Response:
+    call = await asyncio.to_thread(Call.of, request, {})
+    launch = await call.services.runtime.plan(call.model)
+    return json_response(plan_report(call.model, launch, request.app[_WISHES], call.services.notes))
+
+
+@state.answers_while_starting
+async def _diagnose_log(request: web.Request) -> web.Response:
+    data = await _read_log(request)
+
+    def work() -> object:
+        from stoker.diagnose.diagnosis import diagnose_text
+
+        return diagnose_text(decode_text(data, "The log"), "log")
+
+    return await request.app[_DOCTOR].examine(work)
+
+
+@state.answers_while_starting
+async def _check_machine(request: web.Request) -> web.Response:
+    def work() -> object:
+        from stoker.doctor.machine import diagnose_machine
+
+        return diagnose_machine(request.app[SERVICES].settings, is_serving=True)
+
+    return await request.app[_DOCTOR].examine(work)
+
+
+async def _read_log(request: web.Request) -> bytes:
+    try:
+        return await request.clone(client_max_size=_LONGEST_LOG).read()
+    except web.HTTPRequestEntityTooLarge:
+        raise ApiError(
+            413,
+            f"The log is over the limit of {format_bytes(_LONGEST_LOG)}. Send a part of it, or "
+            "run `stoker doctor FILE`, which reads any size.",
+        ) from None

@@ -1,0 +1,66 @@
+// Paths are relative to the page, so they hold under --api-prefix and behind a proxy.
+
+import { currentKey, replaceKey } from "./key.js";
+
+const UNREACHABLE = "The server does not answer. Check that `stoker serve` is running.";
+const BROKEN_OFF = "The connection broke off. Check that `stoker serve` is running.";
+
+export class ApiError extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** `body` is a Blob, or else is sent as JSON. Throws unless the status is a success. */
+export async function call(path, { body, method = body ? "POST" : "GET", signal } = {}) {
+  const data = body instanceof Blob ? body : body && JSON.stringify(body);
+  for (;;) {
+    const key = currentKey();
+    const response = await fetch(path, { method, body: data, signal, headers: headersFor(key) }).catch(
+      (error) => Promise.reject(signal?.aborted ? error : new ApiError(UNREACHABLE)),
+    );
+    if (response.ok) return response;
+    if (response.status !== 401) throw new ApiError(await reasonOf(response), response.status);
+    await replaceKey(key);
+  }
+}
+
+export async function json(path, options) {
+  return (await call(path, options)).json();
+}
+
+export function about(path, model) {
+  return `${path}?${new URLSearchParams({ model })}`;
+}
+
+/** The objects of one of Ollama's streams, up to the one for which `isLast` holds. */
+export async function* events(response, isLast) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch((error) => {
+      if (error.name === "AbortError") throw error;
+      return { done: true };
+    });
+    if (done) throw new ApiError(BROKEN_OFF);
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    for (const event of lines.filter(Boolean).map((line) => JSON.parse(line))) {
+      if (event.error) throw new ApiError(event.error);
+      yield event;
+      if (isLast(event)) return;
+    }
+  }
+}
+
+/** A header's value is bytes, one to a character. */
+function headersFor(key) {
+  const bytes = String.fromCharCode(...new TextEncoder().encode(key));
+  return key ? { Authorization: `Bearer ${bytes}` } : {};
+}
+
+async function reasonOf(response) {
+  const { error } = await response.json().catch(() => ({}));
+  return error?.message ?? error ?? `The server answered with status ${response.status}.`;
+}

@@ -1,0 +1,68 @@
+// The frame around the views, and which of them the address shows.
+
+import { activityView } from "./activity/view.js";
+import { chatView } from "./chat/view.js";
+import { doctorView } from "./doctor/view.js";
+import { fill, h, patch } from "./dom.js";
+import { count, shortName } from "./format.js";
+import { icon } from "./icons.js";
+import { modelsView } from "./models/view.js";
+import { onChange, server, watchClosely } from "./server.js";
+import { themeButton } from "./theme.js";
+import { logo, notice } from "./widgets.js";
+
+// A view is `{ node, isLive, shown(argument) }`. Hidden ones stay, so replies and pulls go on.
+const views = Object.entries({
+  chat: { title: "Chat", ...chatView() },
+  models: { title: "Models", ...modelsView() },
+  activity: { title: "Activity", ...activityView() },
+  doctor: { title: "Doctor", ...doctorView() },
+}).map(([name, view]) => ({
+  ...view,
+  name,
+  link: h("a", { href: `#${name}` }, icon(name), view.title),
+}));
+const status = h("a.status", { href: "#models" });
+const banner = h("div.banner");
+
+function route() {
+  const [name, argument] = location.hash.slice(1).split("/");
+  const current = views.find((view) => view.name === name) ?? views[0];
+  for (const view of views) {
+    view.node.hidden = view !== current;
+    view.link.ariaCurrent = view === current ? "page" : null;
+  }
+  document.title = `${current.title} · stoker`;
+  current.shown?.(argument);
+  watchClosely(Boolean(current.isLive));
+}
+
+function summary() {
+  const { phase, loaded } = server;
+  if (phase === "away") return ["away", "Not connected"];
+  const loading = loaded.find((model) => model.state === "loading");
+  if (loading) return ["loading", `Loading ${shortName(loading.name)}`];
+  if (!loaded.length) return ["idle", "No model loaded"];
+  return ["loaded", `${loaded.length > 1 ? count(loaded.length, "model") : shortName(loaded[0].name)} loaded`];
+}
+
+onChange(() => {
+  const [state, text] = summary();
+  patch(status, h(`i.dot.${state}`), h("span", text));
+  patch(banner, server.problem && notice("fault", server.problem));
+});
+
+fill(
+  document.body,
+  h(
+    "header.top",
+    h("span.brand", logo(), "stoker"),
+    h("nav", { "aria-label": "Views" }, views.map((view) => view.link)),
+    status,
+    themeButton(),
+  ),
+  banner,
+  h("main", views.map((view) => view.node)),
+);
+addEventListener("hashchange", route);
+route();

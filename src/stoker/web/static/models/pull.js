@@ -1,0 +1,73 @@
+// The form that pulls a model, and each pull's progress.
+
+import { call, events } from "../api.js";
+import { fill, h } from "../dom.js";
+import { bytes, duration, percent } from "../format.js";
+import { icon } from "../icons.js";
+import { refresh } from "../server.js";
+import { iconButton, notice } from "../widgets.js";
+
+// What people copy from a model's page is often the whole command.
+const COMMAND = /^(ollama|stoker)\s+(run|pull)\s+/;
+
+export function pullView() {
+  const pulls = h("div.pulls");
+  const input = h("input", {
+    required: true,
+    "aria-label": "Model to pull",
+    placeholder: "qwen3:4b or hf.co/ORG/REPO:QUANT",
+    autocapitalize: "off",
+    spellcheck: "false",
+  });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    const name = input.value.trim().replace(COMMAND, "");
+    if (name) pull(name);
+  };
+
+  async function pull(name) {
+    input.value = "";
+    const controller = new AbortController();
+    const dismiss = () => {
+      controller.abort();
+      node.remove();
+    };
+    const bar = h("progress", { "aria-label": `Pulling ${name}` });
+    const figures = h("p.figures", "Starting");
+    const body = h("div", bar, figures);
+    const node = h("div.card.pull", h("header", h("b", name), iconButton("close", `Dismiss ${name}`, dismiss)), body);
+    pulls.append(node);
+    try {
+      const response = await call("api/pull", { body: { model: name }, signal: controller.signal });
+      const describe = progressText();
+      for await (const event of events(response, ({ status }) => status === "success")) {
+        if (event.total) bar.value = (event.completed ?? 0) / event.total;
+        else bar.removeAttribute("value");
+        figures.textContent = describe(event);
+      }
+      await refresh({ listing: true });
+      node.remove();
+    } catch (error) {
+      fill(body, notice("fault", error.message));
+      input.value ||= controller.signal.aborted ? "" : name;
+    }
+  }
+
+  const form = h("form.pulling", { onsubmit }, input, h("button.primary", icon("pull"), "Pull"));
+  return { node: h("div", form, pulls), pull };
+}
+
+/** The speed counts from a task's first report, since a resumed download does not start at 0. */
+function progressText() {
+  const firsts = new Map();
+  return ({ status, digest, total, completed = 0 }) => {
+    if (!total) return status;
+    if (!digest) return `${status} · ${percent(completed / total)}`;
+    if (!firsts.has(status)) firsts.set(status, { completed, at: performance.now() });
+    const first = firsts.get(status);
+    const seconds = (performance.now() - first.at) / 1000;
+    const speed = seconds > 1 ? (completed - first.completed) / seconds : 0;
+    const pace = speed > 0 ? [`${bytes(speed)}/s`, `${duration((total - completed) / speed)} left`] : [];
+    return [status, `${bytes(completed)} of ${bytes(total)}`, ...pace].join(" · ");
+  };
+}

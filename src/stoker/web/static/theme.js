@@ -1,0 +1,21 @@
+import { recall, remember } from "./preferences.js";
+import { iconButton } from "./widgets.js";
+
+const system = matchMedia("(prefers-color-scheme: dark)");
+
+/** Switching back to the system's theme follows the system again. */
+export function themeButton() {
+  apply();
+  return iconButton("theme", "Switch between light and dark", () => {
+    remember("theme", isOverridden() ? "" : system.matches ? "light" : "dark");
+    apply();
+  });
+}
+
+function isOverridden() {
+  return recall("theme") === (system.matches ? "light" : "dark");
+}
+
+function apply() {
+  document.documentElement.style.colorScheme = recall("theme") ?? "";
+}

@@ -1,0 +1,41 @@
+"""Chromium under Playwright: the one on PATH, or else Debian's."""
+
+import contextlib
+import os
+import shutil
+
+from playwright.sync_api import sync_playwright
+
+from tests.support.debian import unpacked
+
+_QUIET = (
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--disable-gpu",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP *.local 127.0.0.1, "
+    "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
+
+
+def _program():
+    if found := shutil.which("chromium") or shutil.which("chromium-browser"):
+        return found, {}
+    root = unpacked("chromium", with_libraries=True)
+    folders = {str(path.parent) for path in root.rglob("lib*.so*")}
+    return root / "usr/lib/chromium/chromium", {"LD_LIBRARY_PATH": ":".join(sorted(folders))}
+
+
+@contextlib.contextmanager
+def chromium():
+    """It can reach loopback only, also under names that end in .test or .local."""
+    program, variables = _program()
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program, args=_QUIET, env={**os.environ, **variables}
+        )
+        with contextlib.closing(browser):
+            yield browser
