@@ -1,5 +1,6 @@
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
@@ -20,8 +21,13 @@ _EXIT_STATUS = {"fault": 1, "not-a-log": 2}
     metavar="[PATH]",
     help="Check this machine, and write a file for a bug report.",
 )
+@click.option(
+    "--compare", is_flag=True, help="Of two FILEs, a good run and a bad one, show what changed."
+)
 @json_option
-def doctor(files: tuple[str, ...], model: str | None, report: Path | None, as_json: bool) -> None:
+def doctor(
+    files: tuple[str, ...], model: str | None, report: Path | None, compare: bool, as_json: bool
+) -> None:
     """Say why a model is slow or fails.
 
     Reads logs of Ollama, llama.cpp, nvidia-smi and programs that embed llama.cpp. A FILE of - is
@@ -35,6 +41,8 @@ def doctor(files: tuple[str, ...], model: str | None, report: Path | None, as_js
     is_checkup = model is not None or report is not None
     if files and is_checkup:
         raise InputError("--model and --report check this machine. Leave out them, or the FILE.")
+    if compare:
+        _compare(files, as_json)
     if files or (not is_checkup and is_input_given()):
         diagnosis = diagnose([run for path in files or [STANDARD_INPUT] for run in read_log(path)])
     else:
@@ -43,3 +51,21 @@ def doctor(files: tuple[str, ...], model: str | None, report: Path | None, as_js
         diagnosis = check_up(model, report)
     (show_json if as_json else show_diagnosis)(diagnosis)
     sys.exit(_EXIT_STATUS.get(diagnosis.verdict, 0))
+
+
+def _compare(files: tuple[str, ...], as_json: bool) -> NoReturn:
+    from stoker.cli.doctor_views import show_comparison
+    from stoker.diagnose.comparison import compare
+    from stoker.doctor.log_files import read_log
+
+    if len(files) != 2:
+        raise InputError(
+            "--compare needs two logs, as in `stoker doctor --compare good.log bad.log`."
+        )
+    before, after = map(read_log, files)
+    if not (before and after):
+        path = files[1] if before else files[0]
+        raise InputError(f"{path} is not a log of Ollama, llama.cpp or nvidia-smi. Name another.")
+    comparison = compare(before, after)
+    (show_json if as_json else show_comparison)(comparison)
+    sys.exit(_EXIT_STATUS.get(comparison.verdict, 0))

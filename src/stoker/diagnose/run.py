@@ -3,10 +3,13 @@
 A fact is None where the evidence does not give it. Checks of a live machine fill in the same types.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from stoker.engine.startup import device_of
 from stoker.facts.findings import Evidence
+from stoker.facts.memory import RAM
 
 T = TypeVar("T")
 
@@ -38,6 +41,8 @@ class Gpu:
     evidence: Evidence
     label: str = ""
     """Such as CUDA0."""
+    traits: str = ""
+    """What tells its kind where the name does not, such as `gfx1036` or `uma: 1`."""
 
 
 @dataclass(slots=True)
@@ -49,7 +54,7 @@ class Card:
     """The active reasons, in nvidia-smi's words, such as `SW Thermal Slowdown`."""
     readings: dict[str, Seen[float]] = field(default_factory=dict)
     """By name: temperature, temperature_limit, temperature_margin, power, power_limit,
-    default_power_limit, clock, max_clock, use, and state (8 for P8)."""
+    default_power_limit, clock, max_clock, use, state (8 for P8) and slowed_seconds."""
 
 
 @dataclass(slots=True)
@@ -59,7 +64,6 @@ class Message:
     quotes: list[Evidence] = field(default_factory=list)
     """The first few."""
     count: int = 0
-    last_line: int = 0
     values: dict[str, str] = field(default_factory=dict)
     """What the lines name, such as `size` or `architecture`."""
 
@@ -73,6 +77,8 @@ class Run:
     driver_cuda: Seen[tuple[int, int]] | None = None
     """The newest CUDA that the driver runs."""
     build_cuda: Seen[tuple[int, int]] | None = None
+    toolkit: Seen[tuple[int, int]] | None = None
+    """The CUDA compiler on the machine, which may not be the one that made the build."""
     cards: list[Card] = field(default_factory=list)
     gpus: list[Gpu] = field(default_factory=list)
     used_gpus: list[Gpu] = field(default_factory=list)
@@ -88,9 +94,15 @@ class Run:
     """on, off or auto."""
     layers: Seen[Layers] | None = None
     """As the engine claims; `buffers` shows whether it is so."""
+    planned_layers: Seen[Layers] | None = None
+    """Ollama's estimate before the load."""
+    blocks: Seen[int] | None = None
+    """The model's repeating layers."""
     buffers: dict[Buffer, Seen[int]] = field(default_factory=dict)
     splits: Seen[int] | None = None
     """Of the graph for one token."""
+    loaded_at: Seen[float] | None = None
+    """In seconds, on the log's own clock."""
     load_seconds: Seen[float] | None = None
     prompt_rate: Seen[float] | None = None
     generation_rate: Seen[float] | None = None
@@ -103,7 +115,6 @@ class Run:
         if len(message.quotes) < _QUOTED and evidence not in message.quotes:
             message.quotes.append(evidence)
         message.count += 1
-        message.last_line = evidence.line
         message.values = values | message.values
 
     def quotes(self, *meanings: str) -> list[Evidence]:
@@ -112,3 +123,39 @@ class Run:
 
     def says(self, *meanings: str) -> bool:
         return not self.messages.keys().isdisjoint(meanings)
+
+    def forget(self, *meanings: str) -> None:
+        for meaning in meanings:
+            self.messages.pop(meaning, None)
+
+    def held(self, kind: str = "model") -> Counter[str]:
+        """Bytes by device."""
+        sizes = Counter[str]()
+        for buffer, size in self.buffers.items():
+            if buffer.kind == kind:
+                sizes[device_of(buffer.device)] += size.value
+        return +sizes
+
+    def is_on_cpu_alone(self) -> bool:
+        """The CPU's weights are often listed first, so a log that ends there does not show it."""
+        if self.held().keys() - {RAM}:
+            return False
+        layers = self.layers or self.planned_layers
+        if layers and layers.value.on_gpu == 0:
+            return True
+        return bool(self.held()) and (self.says("ready") or self.held("KV").keys() == {RAM})
+
+    def offload(self) -> Seen[Layers] | None:
+        """The layers on the GPU, whatever the engine claims."""
+        layers = self.layers or self.planned_layers
+        if layers and self.is_on_cpu_alone():
+            return Seen(Layers(0, layers.value.total), layers.evidence)
+        return layers
+
+    def is_all_on_gpu(self) -> bool:
+        layers = self.offload()
+        return layers is not None and layers.value.on_gpu >= layers.value.total
+
+
+def evidence_of(*facts: Seen[Any] | None) -> list[Evidence]:
+    return [fact.evidence for fact in facts if fact]

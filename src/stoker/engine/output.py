@@ -36,8 +36,12 @@ def parse_devices(text: str) -> list[Device]:
 def parse_system_info(log: str) -> tuple[list[str], list[str]]:
     """The back ends and the CPU's SIMD in `system_info: … | CUDA : A = 1 | CPU : AVX = 1 |`."""
     line = _SYSTEM_INFO.search(log)
+    return parse_features(line[1] if line else "")
+
+
+def parse_features(text: str) -> tuple[list[str], list[str]]:
     backends, simd = ["CPU"], []  # Builds before late 2024 name no back end.
-    for item in line[1].split("|") if line else ():
+    for item in text.split("|"):
         if not (match := _FEATURE.fullmatch(item.strip())):
             continue
         backend, feature, value = match.groups()

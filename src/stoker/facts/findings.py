@@ -43,3 +43,21 @@ class Diagnosis:
     """Failures that no finding accounts for."""
     collect: tuple[str, ...] = ()
     """What would settle the questions that the evidence leaves open."""
+
+
+@dataclass(frozen=True)
+class Change:
+    fact: str
+    before: str
+    after: str
+    """This and `before` are empty where the log does not say."""
+    explains: bool = False
+
+
+@dataclass(frozen=True)
+class Comparison:
+    verdict: Verdict
+    """Of the second run, as are the findings, of which the new ones come first."""
+    summary: str
+    changes: tuple[Change, ...]
+    findings: tuple[Finding, ...]

@@ -1,0 +1,1 @@
+"""The rules: each reads facts, and names a cause or stays silent."""

@@ -1,0 +1,98 @@
+"""Why a GPU is not used, or the wrong one is."""
+
+from collections.abc import Iterator, Sequence
+
+from stoker.diagnose.causes.advice import finding
+from stoker.diagnose.gpu_kinds import is_card, is_integrated
+from stoker.diagnose.run import Gpu, Run, evidence_of
+from stoker.facts.findings import Evidence, Finding
+from stoker.facts.memory import RAM
+
+# Each can bring about those after it.
+GPU_FAILURES = (
+    *("driver-library-mismatch", "driver-too-old", "gpu-lost", "gpu-unsupported"),
+    *("gpu-not-visible", "gpu-backend-missing"),
+)
+_AMD_WORDS = ("amd", "rocm", "hip", "kfd", "radeon", "gfx")
+
+
+def cards_of(runs: Sequence[Run]) -> list[Gpu]:
+    """As their driver lists them, anywhere in the evidence."""
+    names = {card.name.value: card.name for run in runs for card in run.cards if card.name}
+    return [Gpu(name.value, name.evidence, traits="NVIDIA") for name in names.values()]
+
+
+def failures(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
+    present = [*(gpu.evidence for gpu in (*run.gpus, *cards)), *run.quotes("gpu-present")][:1]
+    is_idle = not run.held().keys() - {RAM} and not run.says("gpu-declined")
+    found = []
+    for code in GPU_FAILURES:
+        quotes = [quote for quote in run.quotes(f"probe:{code}") if _matters(quote, run)]
+        if present and is_idle and not (run.says("gpu-works") and not run.is_on_cpu_alone()):
+            quotes += run.quotes(f"hint:{code}") and [*run.quotes(f"hint:{code}"), *present]
+        if quotes and code == "gpu-backend-missing" and _has_backend(run) and _no_usable(quotes):
+            found.append(finding("gpu-not-visible", [*quotes, *evidence_of(run.backends)]))
+        elif quotes:
+            found.append(finding(code, quotes))
+    yield from found
+    yield from _too_old(run)
+    if is_idle and not found and not run.says(*GPU_FAILURES):
+        yield from _silent_failure(run, present)
+
+
+def _matters(quote: Evidence, run: Run) -> bool:
+    """Ollama looks for every maker's cards, and has found the one that there is."""
+    if not run.gpus or run.is_on_cpu_alone():
+        return True
+    own = " ".join(f"{gpu.name} {gpu.label} {gpu.traits}" for gpu in run.gpus).lower()
+    is_about_amd = any(word in quote.text.lower() for word in _AMD_WORDS)
+    has_intel_only = all(is_integrated(gpu) and "Intel" in gpu.name for gpu in run.gpus)
+    return has_intel_only or is_about_amd == any(word in own for word in _AMD_WORDS)
+
+
+def _has_backend(run: Run) -> bool:
+    return bool(run.backends and run.backends.value - {"CPU"})
+
+
+def _no_usable(quotes: Sequence[Evidence]) -> bool:
+    """llama.cpp has one warning for a build with no back end and a back end with no device."""
+    return any("no usable GPU" in quote.text for quote in quotes)
+
+
+def _too_old(run: Run) -> Iterator[Finding]:
+    if run.driver_cuda and run.build_cuda and run.driver_cuda.value[0] < run.build_cuda.value[0]:
+        yield finding("driver-too-old", evidence_of(run.driver_cuda, run.build_cuda))
+
+
+def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
+    wanted = [*present, *run.quotes("gpu-wanted")][:1]
+    # Vulkan and SYCL are absent from the system line, so only a load shows that none is in use.
+    has_run = run.is_on_cpu_alone() or run.generation_rate or run.says("gpu-wanted", "launched")
+    if wanted and has_run and run.backends and not _has_backend(run) and not run.used_gpus:
+        if not (run.planned_layers and run.planned_layers.value.on_gpu == 0):
+            yield finding("gpu-backend-missing", [run.backends.evidence, *wanted])
+    elif present and run.says("no-gpu-found") and not run.gpus:
+        yield finding("gpu-not-visible", [*run.quotes("no-gpu-found"), *present])
+    elif (
+        present and run.planned_layers and run.planned_layers.value.on_gpu and run.is_on_cpu_alone()
+    ):
+        if not (_has_backend(run) or run.layers):
+            weights = (size.evidence for size in run.buffers.values())
+            yield finding("gpu-backend-missing", [run.planned_layers.evidence, *weights])
+
+
+def wrong_gpu(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
+    weak = next((gpu for gpu in _in_use(run) if is_integrated(gpu)), None)
+    better = next((gpu for gpu in (*run.gpus, *cards) if is_card(gpu)), None)
+    if weak and better:
+        detail = f"It uses {weak.name}, and there is {better.name}."
+        yield finding("wrong-gpu", [weak.evidence, better.evidence], detail)
+
+
+def _in_use(run: Run) -> list[Gpu]:
+    if run.is_on_cpu_alone():
+        return []
+    holders = run.held().keys() - {RAM}
+    if listed := [gpu for gpu in (*run.used_gpus, *run.gpus) if gpu.label in holders]:
+        return listed
+    return run.used_gpus or (run.gpus if len(run.gpus) == 1 else [])

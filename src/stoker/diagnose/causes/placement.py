@@ -1,0 +1,101 @@
+"""Causes in where a model runs: its layers, its graph, and the CPU's part."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from stoker.diagnose.causes.advice import finding, symptom
+from stoker.diagnose.run import Run, evidence_of
+from stoker.facts.findings import Evidence, Finding, Severity
+from stoker.facts.memory import RAM
+
+_VECTORS = ("AVX", "AMX", "NEON", "ARM_FMA", "SVE", "VSX", "VXE", "RISCV_V", "RVV", "LSX", "WASM")
+# A healthy graph splits once for each GPU, and once or twice more.
+_MANY_SPLITS = 16
+_SPLITS_PER_LAYER = 0.4
+
+
+def vectors_of(run: Run) -> list[str]:
+    return sorted(name for name in run.simd.value if name.startswith(_VECTORS)) if run.simd else []
+
+
+def partial_offload(run: Run) -> Iterator[Finding]:
+    layers = run.offload()
+    if layers is None or layers.value.on_gpu == 0 or _is_trial(run):
+        return
+    on_gpu, total = layers.value
+    if on_gpu < total:
+        detail = f"The GPU has {on_gpu} of {total} layers."
+        yield finding("partial-offload", [layers.evidence], detail)
+    elif _has_experts_on_cpu(run):
+        found = finding(
+            "partial-offload",
+            [layers.evidence, *run.quotes("experts-on-cpu"), *_weights(run)],
+            "The CPU has the experts, which is the best split for a model that does not fit.",
+            "warning",
+        )
+        yield replace(found, cost="Generation runs at about the speed of system memory.")
+
+
+def _is_trial(run: Run) -> bool:
+    """llama.cpp finds what fits by loads that allocate nothing."""
+    return any(b.kind == "model" for b in run.buffers) and not run.held()
+
+
+def _weights(run: Run) -> list[Evidence]:
+    return [size.evidence for buffer, size in run.buffers.items() if buffer.kind == "model"]
+
+
+def _has_experts_on_cpu(run: Run) -> bool:
+    held = run.held()
+    is_mostly_in_ram = 0 < held.total() - held[RAM] < held[RAM] / 2
+    return run.says("experts-on-cpu") or (run.says("has-experts") and is_mostly_in_ram)
+
+
+def graph_splits(run: Run) -> Iterator[Finding]:
+    splits, layers = run.splits, run.offload()
+    if splits is None or run.is_on_cpu_alone() or run.says("split-by-design") or _is_trial(run):
+        return
+    is_shared = not run.is_all_on_gpu() if layers else bool(run.held("KV")[RAM])
+    if run.says("splits-may-be-of-batch") and is_shared:
+        return
+    depth = layers.value.total if layers else run.blocks.value if run.blocks else 0
+    if splits.value >= max(_MANY_SPLITS, _SPLITS_PER_LAYER * depth):
+        detail = f"The graph has {splits.value} splits, where 2 is usual."
+        quotes = evidence_of(splits, layers, run.flash_attention)
+        yield finding(
+            "graph-splits", quotes, detail, "warning" if _has_experts_on_cpu(run) else "fault"
+        )
+
+
+def no_simd(run: Run) -> Iterator[Finding]:
+    """With the whole model on a GPU, the CPU does too little for it to matter."""
+    quotes = [*evidence_of(run.simd), *(() if run.says("arm") else run.quotes("no-avx"))]
+    if not quotes or vectors_of(run):
+        return
+    has_gpu = bool(run.held().keys() - {RAM} or (run.backends and run.backends.value - {"CPU"}))
+    if not (has_gpu and run.is_all_on_gpu()):
+        is_unsure = has_gpu and run.offload() is None
+        yield finding("cpu-no-simd", quotes, severity="warning" if is_unsure else "fault")
+
+
+def too_many_threads(run: Run) -> Iterator[Finding]:
+    threads, cores = run.threads, run.cores
+    if threads and cores and threads.value > math.ceil(cores.value):
+        detail = f"{threads.value} threads share {cores.value:g}."
+        severity: Severity = "warning" if run.is_all_on_gpu() else "fault"
+        yield finding("cpu-oversubscribed", evidence_of(threads, cores), detail, severity)
+
+
+def cpu_fallback(run: Run) -> Finding | None:
+    claim = run.layers.value.on_gpu if run.layers else 0
+    if run.is_on_cpu_alone():
+        aside = f", although the log says that the GPU has {claim} layers" if claim else ""
+        quotes = evidence_of(run.layers or run.planned_layers) or _weights(run)
+        return symptom("cpu-fallback", f"The model runs on the CPU{aside}.", quotes)
+    if quotes := run.quotes("cpu-fallback", "no-gpu-found"):
+        return symptom("cpu-fallback", "No GPU is used.", quotes)
+    if run.generation_rate and not run.says("gpu-works"):
+        summary = f"Its {run.generation_rate.value:g} tokens a second are the CPU's."
+        return symptom("cpu-fallback", summary, [run.generation_rate.evidence])
+    return None

@@ -1,0 +1,47 @@
+"""Causes that a line states outright."""
+
+import contextlib
+from collections.abc import Iterator
+
+from stoker.diagnose.causes.advice import ADVICE, finding
+from stoker.diagnose.run import Run
+from stoker.facts.findings import Finding
+
+# The first whose names the lines give is added to the summary.
+_DETAILS = {
+    "port-in-use": ("It asked for {address}.",),
+    "unknown-architecture": ("It is {name}.",),
+    "out-of-vram": ("It was asked for {size}.",),
+    "out-of-ram": ("It needs {size}.",),
+    "partial-offload": ("The CPU has {share}% of it.",),
+    "prompt-truncated": (
+        "It had {tokens} tokens, and {limit} fit.",
+        "The context is {limit} tokens.",
+    ),
+}
+# What a file holds in place of a model, by its first four bytes.
+_LOOKALIKES = {
+    ("'vers'", "73726576"): "It is a Git LFS pointer.",
+    ("'<!do", "'<htm", "4f44213c", "6f64213c"): "It is a web page.",
+    ("'tjgg'", "67676a74", "'lmgg'", "67676d6c"): "It is in GGML, the format before GGUF.",
+}
+
+
+def stated(run: Run) -> Iterator[Finding]:
+    for code, message in run.messages.items():
+        if code in ADVICE:
+            text = " ".join(quote.text for quote in message.quotes).lower()
+            yield finding(code, message.quotes, _detail(code, message.values, text))
+    if run.says("unreadable-tensors") and not run.says("newer-format"):
+        yield finding("corrupt-model", run.quotes("unreadable-tensors"))
+
+
+def _detail(code: str, values: dict[str, str], text: str) -> str:
+    if code == "corrupt-model":
+        return next(
+            (said for marks, said in _LOOKALIKES.items() if any(m in text for m in marks)), ""
+        )
+    for template in _DETAILS.get(code, ()):
+        with contextlib.suppress(KeyError):
+            return template.format_map(values)
+    return ""

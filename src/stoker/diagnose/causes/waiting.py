@@ -1,0 +1,51 @@
+"""Causes of waiting before the first token: loads that are slow or many, and prompts read twice."""
+
+from collections.abc import Iterator, Sequence
+
+from stoker.diagnose.causes.advice import finding
+from stoker.diagnose.run import Run, evidence_of
+from stoker.facts.findings import Finding
+from stoker.facts.units import MIB
+
+_LONG_LOAD = 60
+_SLOW_DISK = 200 * MIB
+_IMPATIENT = 25
+_RELOAD_WINDOW = 15 * 60
+
+
+def slow_load(run: Run) -> Iterator[Finding]:
+    took, abandoned = run.load_seconds, run.quotes("load-abandoned")
+    if took and took.value >= _LONG_LOAD and run.held().total() < _SLOW_DISK * took.value:
+        detail = f"{'The client gave up after' if abandoned else 'It took'} {took.value:.0f} s."
+        yield finding("slow-load", [took.evidence, *abandoned], detail)
+    elif abandoned and (took is None or took.value >= _IMPATIENT):
+        quotes = [*abandoned, *evidence_of(took)]
+        yield finding("slow-load", quotes, "The client gave up before it ended.", "warning")
+
+
+def restarted_prompts(run: Run) -> Iterator[Finding]:
+    """Once may be another conversation of about the same length."""
+    if (restarts := run.messages.get("prompt-restarted")) and restarts.count >= 2:
+        yield finding("prompt-cache-miss", restarts.quotes)
+
+
+def reloading(runs: Sequence[Run]) -> Iterator[Finding]:
+    """Of the runs of one server, from its start."""
+    decisions = [quote for run in runs for quote in run.quotes("reload-decided")]
+    loads = [run for run in runs if run.says("launched", "started") and not run.says("failure")]
+    timed = sorted((run for run in loads if run.loaded_at), key=_time)
+    for start, first in enumerate(timed):
+        near = [
+            run for run in timed[start : start + 50] if _time(run) - _time(first) <= _RELOAD_WINDOW
+        ]
+        if len(near) - len({run.model and run.model.value for run in near}) >= 2:
+            minutes = max((_time(near[-1]) - _time(first)) / 60, 1)
+            detail = f"There were {len(near)} loads in about {minutes:.0f} min."
+            yield finding("model-reloading", evidence_of(*(run.loaded_at for run in near)), detail)
+            return
+    if len(decisions) >= 2:
+        yield finding("model-reloading", decisions)
+
+
+def _time(run: Run) -> float:
+    return run.loaded_at.value if run.loaded_at else 0

@@ -1,0 +1,28 @@
+"""Telling integrated graphics from a card, by name."""
+
+import re
+
+from stoker.diagnose.run import Gpu
+
+_CARD = re.compile(
+    r"GeForce|\b[RG]TX\b|Quadro|Tesla|NVIDIA (?!GB10|Tegra)|Radeon\S* (?:RX|Pro|AI|VII)(?! Vega \d\d? )"
+    r"|Instinct|Arc\S* (?:Pro )?[AB]\d\d"
+    r"|gfx(?:90[068a]|94\d|101\d|103[0124]|110[012]|120\d)\b|NAVI\d\d",
+    re.IGNORECASE,
+)
+_INTEGRATED = re.compile(
+    r"Intel.*(?:Graphics|Iris|Xe\b|Arc\S* 1\d0[VT])|Radeon\S* (?:Graphics|\d{3}M|Vega \d\d?\b)"
+    r"|gfx(?:902|90c|103[3567]|1103|115[023])\b|uma: 1|iGPU|llvmpipe|SwiftShader|Microsoft Basic",
+    re.IGNORECASE,
+)
+# These have memory and speed to match a card.
+_LARGE_UNIFIED = re.compile(r"80[456]0S|gfx1151|Apple|GB10|Orin|Tegra", re.IGNORECASE)
+
+
+def is_card(gpu: Gpu) -> bool:
+    return bool(_CARD.search(f"{gpu.name} {gpu.traits}"))
+
+
+def is_integrated(gpu: Gpu) -> bool:
+    text = f"{gpu.name} {gpu.traits}"
+    return bool(_INTEGRATED.search(text)) and not is_card(gpu) and not _LARGE_UNIFIED.search(text)

@@ -1,0 +1,1 @@
+"""What each kind of line says. Patterns are written as `matching` describes."""

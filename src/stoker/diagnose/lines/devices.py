@@ -1,0 +1,167 @@
+"""Lines about what the engine is, and which processors it has."""
+
+import re
+
+from stoker.diagnose.gpu_kinds import is_integrated
+from stoker.diagnose.lines.log import Log, Match, Rows
+from stoker.diagnose.run import Gpu
+from stoker.engine.output import parse_features
+
+ROWS = Rows()
+
+_MOST_GPUS = 64
+_BACKENDS = ("CPU", "CUDA", "ROCm", "Vulkan", "Metal", "SYCL", "OpenCL", "MUSA", "CANN")
+_BACKEND_NAMES = {name.lower(): name for name in _BACKENDS} | {"mtl": "Metal", "hip": "ROCm"}
+_ANY_GPU = "(?:CUDA|ROCm|Vulkan|SYCL|MTL|Metal|MUSA|CANN)"
+_OLLAMA_FEATURE = re.compile(r"(\w+)\.\d+\.(\w+)=(\S+)")
+_FIELD = re.compile(r'(\w+)=(?:"([^"]*)"|(\S*))')
+_LIST_END = re.compile(r"NEON = |cgo\(|compiler=|(?:LLAMAFILE|OPENMP|REPACK) = 1[\s|]*$")
+
+
+def gpu_works(log: Log) -> None:
+    """So what failed while looking for one did no harm."""
+    log.run.forget(*[meaning for meaning in log.run.messages if meaning.startswith("probe:")])
+    log.note("gpu-works")
+
+
+def add_backends(log: Log, *words: str) -> None:
+    names = {_BACKEND_NAMES[word.lower()] for word in words if word.lower() in _BACKEND_NAMES}
+    known = log.run.backends.value if log.run.backends else frozenset()
+    if not names | {"CPU"} <= known:
+        log.run.backends = log.seen(known | names | {"CPU"})
+
+
+def _add(gpus: list[Gpu], gpu: Gpu) -> None:
+    for index, known in enumerate(gpus):
+        if (known.name, known.label) == (gpu.name, gpu.label):
+            gpus[index] = gpu if gpu.traits or not known.traits else known
+            return
+    if len(gpus) < _MOST_GPUS:
+        gpus.append(gpu)
+
+
+@ROWS.reads(
+    r"\bbuild\b(?::| =) (\d{1,6}) \(\w+\)",
+    r"^version: (?:\S+ \(build )?(\d{1,6})(?: \(\w+\)|, commit)",
+    r"\bbuild: [0-9a-f]{7,12} \((\d{1,6})\)",
+    r"\bbuild\b(?:_info)?\s*: b(\d{1,6})-",
+    r"\bbuild (\d{1,6}) \(\w+\) with",
+)
+def _build(log: Log, match: Match) -> None:
+    log.run.version = log.seen(f"llama.cpp b{match[1]}")
+
+
+@ROWS.reads(r"ollama version is ([\w.-]{1,30})")
+def _ollama_version(log: Log, match: Match) -> None:
+    log.run.version = log.seen(f"Ollama {match[1]}")
+
+
+@ROWS.reads(r"Cuda compilation tools, release (\d\d)\.(\d)")
+def _toolkit(log: Log, match: Match) -> None:
+    log.run.toolkit = log.seen((int(match[1]), int(match[2])))
+
+
+@ROWS.reads(r"\bAVX = [01] \|.*", r"\bCPU : \w+ = .*", r"\bCPU\.\d\.\w+=.*")
+def _features(log: Log, match: Match) -> None:
+    listed = _OLLAMA_FEATURE.findall(log.text)
+    text = "|".join(f"{name} : {key} = {value}" for name, key, value in listed) or match[0]
+    simd = frozenset(parse_features(text.replace('"', "|"))[1])
+    is_whole = bool(_LIST_END.search(log.text)) and not log.text.endswith(">")
+    if is_whole or any(name.startswith(("AVX", "NEON")) for name in simd):
+        log.run.simd = log.seen(simd | (log.run.simd.value if log.run.simd else frozenset()))
+    # Before late 2024, every GPU back end showed as BLAS = 1 and nothing more.
+    if is_whole and "BLAS = 1" not in text:
+        add_backends(log, *re.findall(r"(\w+) : ", f"{log.text}|{text}"))
+
+
+@ROWS.reads(r"loaded CPU backend from .*ggml-cpu-(sse42|x64)\.")
+def _plain_cpu_backend(log: Log, match: Match) -> None:
+    log.run.simd = log.run.simd or log.seen(frozenset[str]())
+
+
+@ROWS.reads(
+    rf"load_backend: loaded ({_ANY_GPU}|HIP|OpenCL) backend",
+    r"\bggml_(cuda|vulkan|metal|sycl|opencl)(?:_\w+)?: ",
+    r"ggml_cuda_init: (?:found \d+|failed to initialize) (ROCm|MUSA)",
+)
+def _backend(log: Log, match: Match) -> None:
+    is_port_of_cuda = match[1] == "cuda" and re.search("ROCm|MUSA|FORCE_", log.text)
+    if not is_port_of_cuda:
+        add_backends(log, match[1])
+
+
+@ROWS.reads(r"Dynamic LLM libraries\W+(?:runners=\W+)?([\w.\s]+)\]")
+def _runners(log: Log, match: Match) -> None:
+    if not re.search("cuda|rocm|metal|oneapi", match[1]):
+        log.note("hint:gpu-backend-missing")
+
+
+@ROWS.reads(
+    r"\bDevice (?P<index>\d+): (?P<name>[^,]{1,80}), (?P<traits>compute capability|gfx\w+)",
+    r"ggml_vulkan: (?P<index>\d+) = (?P<name>[^|]{1,100}?) \| uma: (?P<shared>\d)",
+    rf"\b(?P<label>{_ANY_GPU}\d+)\s*: (?P<name>.{{1,100}}?) \(\d+ MiB, \d+ MiB free",
+    r"\b(?P<label>Vulkan\d+): (?P<name>[^|]{1,100}?) \| uma: (?P<shared>\d)",
+    r"ggml_metal_init: found device: (?P<name>.{1,80})",
+)
+def _listed_gpu(log: Log, match: Match) -> None:
+    found = match.groupdict()
+    traits, label = found.get("traits", ""), found.get("label", "")
+    if "shared" in found:
+        traits = f"uma: {found['shared']}"
+    if "index" in found:
+        label = {"uma": "Vulkan", "gfx": "ROCm"}.get(traits[:3], "CUDA") + found["index"]
+    add_backends(log, label.rstrip("0123456789") or "Metal")
+    _found(log, Gpu(found["name"], log.quote(), label, traits))
+
+
+def _found(log: Log, gpu: Gpu) -> None:
+    _add(log.run.gpus, gpu)
+    # Intel's graphics are what is left when the card that mattered has failed.
+    if not (is_integrated(gpu) and "Intel" in gpu.name):
+        gpu_works(log)
+
+
+def _ollama_gpu(log: Log) -> Gpu:
+    fields = {key: quoted or bare for key, quoted, bare in _FIELD.findall(log.text)}
+    name = fields.get("description") or fields.get("name") or fields.get("library", "GPU")
+    label = fields.get("name" if "description" in fields else "id", "")
+    return Gpu(name, log.quote(), label, f"{fields.get('compute', '')} {fields.get('type', '')}")
+
+
+@ROWS.reads(r"inference compute\W.*library=(?!cpu)\w")
+def _discovered_gpu(log: Log, match: Match) -> None:
+    _found(log, _ollama_gpu(log))
+
+
+@ROWS.reads(r"dropping integrated GPU.*description=")
+def _dropped_gpu(log: Log, match: Match) -> None:
+    """On laptops Ollama has taken the discrete card for the integrated one."""
+    if not is_integrated(gpu := _ollama_gpu(log)):
+        _add(log.run.gpus, gpu)
+
+
+@ROWS.reads(r"selecting (?:requested )?single GPU for .*description=")
+def _selected_gpu(log: Log, match: Match) -> None:
+    _add(log.run.used_gpus, _ollama_gpu(log))
+
+
+@ROWS.reads(r"will fit in available VRAM in single GPU.* gpu=(\S+)")
+def _selected_id(log: Log, match: Match) -> None:
+    for gpu in log.run.gpus:
+        if gpu.label == match[1]:
+            _add(log.run.used_gpus, Gpu(gpu.name, log.quote(), "", gpu.traits))
+
+
+@ROWS.reads(
+    r"using device (?P<label>[a-z]+\d*) \((?P<name>.{1,100}?)\)(?: \([^()]*\))? - \d+ MiB",
+    r"using device \d+ \((?P<name>.{1,100})\) as main device",
+    r"ggml_opencl: selecting device: '(?P<name>.{1,100})'",
+    r"ggml_vulkan: Using (?P<name>[^|]{1,100}?) \|",
+    r"picking default device: (?P<name>\w.{1,80})",
+)
+def _used_gpu(log: Log, match: Match) -> None:
+    label = match.groupdict().get("label", "")
+    traits = next((gpu.traits for gpu in log.run.gpus if label and gpu.label == label), "")
+    gpu = Gpu(match["name"], log.quote(), label, traits)
+    _add(log.run.used_gpus, gpu)
+    _found(log, gpu)

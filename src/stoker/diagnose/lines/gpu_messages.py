@@ -1,0 +1,179 @@
+"""What CUDA, ROCm, Vulkan, Metal, SYCL, their drivers and Ollama say when a GPU fails, by meaning.
+
+A meaning that is a finding's code states that finding. With `probe:` before it, it was said while
+looking for GPUs, and is forgotten if one is found after all. With `hint:`, it is also said on
+machines that have no GPU, and counts only where something shows that there is one.
+"""
+
+_CUDA_INIT = r"failed to initialize (?:CUDA|ROCm|HIP|MUSA): "
+
+
+def _cuda_codes(codes: str) -> tuple[str, ...]:
+    return (
+        rf"(?:cudart|nvcuda|cuda driver library) init failure: (?:{codes})\b",
+        rf"(?:cuInit|cudaSetDevice|cuDeviceGetCount) err: (?:{codes})\b",
+        rf"(?:cuInit|cuDeviceGetCount) failed: (?:{codes})\b",
+    )
+
+
+def _nvml_codes(codes: str) -> tuple[str, ...]:
+    return (
+        rf"nvml vram init failure: (?:{codes})\b",
+        rf"nvmlInit_v2 (?:err|failed): (?:{codes})\b",
+    )
+
+
+GPU_MESSAGES: dict[str, tuple[str, ...]] = {
+    "driver-library-mismatch": (
+        r"Driver/library version mismatch",
+        r"NVRM: API mismatch",
+        r"NVML_ERROR_LIB_RM_VERSION_MISMATCH",
+        r"kernel version \S+ does not match DSO version",
+    ),
+    "probe:driver-library-mismatch": (
+        r"forward compatibility was attempted",
+        r"unsupported display driver",
+        r"version mismatch between driver and cuda",
+        r"CUDA_ERROR_(?:SYSTEM_DRIVER_MISMATCH|COMPAT_NOT_SUPPORTED)",
+        *_cuda_codes("803|804"),
+        *_nvml_codes("18"),
+    ),
+    "driver-too-old": (
+        r"NVIDIA driver too old",
+        r"PTX was compiled with an unsupported",
+        r"CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+        r"CUDA error (?:35|222) at",
+        r"CUDA error: (?:CUDA driver version is insufficient|API call is not supported in the inst)",
+        r"unsatisfied condition: cuda>=",
+        r"NVIDIA driver on your system is too old",
+    ),
+    "probe:driver-too-old": (
+        r"driver version is insufficient",
+        r"AMD driver is too old",
+        r"symbol lookup for cu\w+ failed",
+        r"undefined symbol: cu(?:Mem|Ctx|Device|Get)\w+",
+        r"ggml_vulkan: Error: Vulkan 1\.\d required",
+    ),
+    "hint:driver-too-old": (
+        r"driver is too old or missing",
+        r"old CUDA driver detected",
+        r"please make sure to upgrade to the latest amd driver",
+        *_cuda_codes("35"),
+    ),
+    "gpu-lost": (
+        r"fallen off the bus",
+        r"GPU is lost",
+        r"GPU requires reset",
+        r"Unable to determine the device handle for",
+        r"Failed to initialize NVML: Unknown Error",
+        r"failed to get device context (?:4|46|100|201|7\d\d|80[01]|999)(?!\d)",
+        r"CUDA error\b(?: 999 at \S+|:) unknown error",
+        r"NVRM: Xid \S+ (?:79|119|120|154),",
+        r"ErrorDeviceLost",
+        r"VK_ERROR_DEVICE_LOST",
+        r"RESULT_ERROR_DEVICE_LOST",
+        r"ggml_vulkan: device lost",
+        r"amdgpu.* (?:GPU reset begin|device lost from bus)",
+        r"HW Exception by GPU node.*GPU Hang",
+        r"ERR! ERR! ERR!",
+    ),
+    "probe:gpu-lost": (
+        _CUDA_INIT + "unknown error",
+        r"unknown error initializing cuda driver",
+        r"CUDA unknown error",
+        *_cuda_codes("999"),
+        *_nvml_codes("15|999"),
+    ),
+    "gpu-unsupported": (
+        r"no kernel image is available",
+        r"error: invalid device function",
+        r"(?:CUDA|hipBLAS) error (?:98|209) at",
+        r"has no device code compatible with",
+        r"ROCm error: device kernel image is invalid",
+        r"hipErrorInvalidDeviceFunction",
+        r"hipErrorNoBinaryForGpu",
+        r"rocBLAS error: Cannot read .*TensileLibrary",
+        r"CUBLAS_STATUS_ARCH_MISMATCH",
+        r"requires an architectural feature absent from the device",
+        r"ggml was compiled without support for the current GPU",
+        r"ggml was not compiled with any CUDA arch",
+    ),
+    "probe:gpu-unsupported": (
+        r"CUDA GPU is too old",
+        r"amdgpu (?:\[\d+\] )?(?:\w+ )?is not supported",
+        r"amdgpu (?:\[\d+\] )?too old",
+        r"no rocblas support for",
+        r"compute capability not in compiled",
+        r"filtering device which didn\W+t fully",
+        r"does not support 16-bit storage",
+        r"Shared memory size too small for matrix",
+    ),
+    "gpu-not-visible": (
+        r"Failed to initialize NVML: (?:Insufficient Perm|GPU access blocked|Driver Not Loaded)",
+        r"communicate with the NVIDIA driver",
+        r"^No devices were found",
+        r"NVRM: .*RmInitAdapter failed",
+        r"could not select device driver .*gpu",
+        r"Could not initialize Tensile host: No devices",
+        r"CUDA error (?:3|46|100|802) at",
+        r"(?:CUDA|ROCm) error: (?:no \w+-capable device|.*busy or unavailable|initialization error)",
+    ),
+    "probe:gpu-not-visible": (
+        r"no (?:CUDA|ROCm|HIP|MUSA)-capable device is",
+        _CUDA_INIT
+        + "(?:initialization error|system not yet|OS call failed|operation not|named sym)",
+        _CUDA_INIT + ".*(?:busy or unavailable|stub library)",
+        r"permission problems block access",
+        r"permissions not set up properly",
+        r"/dev/(?:kfd|dri/\w+|nvidia\S*)\W.{0,40}(?:permission denied|operation not permitted)",
+        r"kfd driver not loaded",
+        r"no nvidia devices detected",
+        r"ggml_vulkan: (?:Error: )?No devices found",
+        r"ggml_vulkan: Found 0 Vulkan devices",
+        r"ErrorIncompatibleDriver",
+        r"No device of requested type",
+        r"NVIDIA Driver was not detected",
+        r"ggml_metal_init: .*(?:picking default device: \(null\)|failed to create command queue)",
+        *_cuda_codes("3|46|100|304|500|801|802"),
+        *_nvml_codes("4|9"),
+    ),
+    "probe:gpu-backend-missing": (
+        r"not compiled with GPU offload",
+        r"compiled without (?:GPU|CUDA|cuBLAS)\b.*(?:support|no effect)",
+        r"no usable GPU found",
+        r"no compatible rocm library found",
+        r"no suitable rocm found",
+        r"unable to verify rocm library",
+        r"ROCm shim library not included",
+        r"unable to locate gpu dependency libraries",
+        r"error while loading shared libraries: lib(?:cudart|cublas|hipblas|rocblas|ggml-cuda)",
+        r"lib(?:cudart|cublas|hipblas|rocblas)\w*\.so\S* cannot open shared object",
+    ),
+    "hint:gpu-backend-missing": (
+        r"failed to load \S*ggml-(?:cuda|hip|vulkan|sycl)",
+        r"compatible gpu libraries\W+compatible=\[\]",
+    ),
+    "vgpu-unlicensed": (
+        r"License Status\s*: Unlicensed",
+        r"gridd.*(?:Failed to acquire|Failed to renew|Valid GRID license not found|license expired)",
+        r"vGPU license state: Unlicensed",
+    ),
+    "gpu-present": (
+        r"(?:Nvidia|Radeon) GPU detected",
+        r"discovered GPU libraries.*(?:libcuda\.so|nvcuda\.dll|libnvidia-ml|nvml\.dll)",
+        r"(?:VGA compatible|3D) controller.*(?:NVIDIA|Radeon RX)",
+        r"NVRM version:",
+    ),
+    "gpu-declined": (r"layers\.requested=0\b", r"because num_gpu=0", r"-ngl 0\b"),
+    "no-gpu-found": (
+        r"no compatible GPUs were",
+        r"no GPU detected",
+        r"inference compute\W.*library=cpu",
+    ),
+    "cpu-fallback": (
+        r"\b100% CPU (?:\d|Forever|About|Less)",
+        r"not enough vram available",
+        r"insufficient VRAM to load any",
+        r"less than 2 GB VRAM available",
+    ),
+}

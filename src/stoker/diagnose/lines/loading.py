@@ -1,0 +1,204 @@
+"""Lines about a load: where a run begins and ends, and where the model went."""
+
+from stoker.diagnose.lines.devices import gpu_works
+from stoker.diagnose.lines.log import Log, Match, Rows
+from stoker.diagnose.quantities import DURATION, NUMBER, SIZE, moment, seconds, size_in_bytes
+from stoker.diagnose.run import Buffer, Layers, Run
+from stoker.engine.startup import BUFFER, LAYERS, device_of
+from stoker.facts.memory import RAM
+
+ROWS = Rows()
+
+_MOST_BUFFERS = 100
+# Ollama announces one load to every request that waited for it.
+_ECHO_SECONDS = 2
+
+
+@ROWS.reads(r"server config\W+env=", r"\bListening on \S+ \(version (?P<v>[\w.-]+)")
+def _server_starts(log: Log, match: Match) -> None:
+    meaning = "listening" if "v" in match.groupdict() else "configured"
+    if log.run.says(meaning, "listening", "loading", "ready", "failure"):
+        log.next_run()
+        log.run.gpus = []
+    log.note(meaning)
+    if meaning == "listening":
+        log.run.version = log.seen(f"Ollama {match['v']}")
+
+
+@ROWS.reads(
+    r"^Log start",
+    r"ggml_(?:cuda_init|init_cublas):",
+    r"ggml_vulkan: Found \d",
+    r"load_backend: loaded",
+    r"log_info: verbosity",
+    r"\bbuild\b(?::| =) \d+ \(\w+\)",
+    r"load_model: loading model",
+    r"using device \w+\d \(",
+    r'msg="system memory',
+    r'msg="?\boffload\b',
+    r"new model will fit in",
+    r"selecting (?:requested )?single GPU",
+)
+def _load_begins(log: Log, match: Match) -> None:
+    log.open_run()
+
+
+@ROWS.reads(
+    r"starting (?:llama server|llama-server|runner)\W+cmd=.*--model (?P<model>[^\"]+?)(?: --|\"|$)",
+    r"\.go:\d+: starting llama runner",
+)
+def _runner_starts(log: Log, match: Match) -> None:
+    if log.run.says("launched") and log.run.quotes("launched")[0].text != log.quote().text:
+        log.next_run()
+    log.open_run()
+    log.note("launched")
+    if (time := moment(log.text)) is not None:
+        log.run.loaded_at = log.seen(time)
+    if model := match.groupdict().get("model"):
+        _name_model(log, model)
+
+
+@ROWS.reads(
+    r"loaded meta data with .* tensors from (.+?)(?: \(version|$)",
+    r"llama\.cpp: loading model from (.+)",
+    r"load_model: loading model '(.+)'",
+)
+def _model(log: Log, match: Match) -> None:
+    log.open_run()
+    if not log.text.endswith(">"):
+        _name_model(log, match[1])
+
+
+def _name_model(log: Log, path: str) -> None:
+    log.run.model = log.seen(path.replace("\\", "/").rpartition("/")[2][:100])
+
+
+@ROWS.reads(r"\bn_layer = (\d{1,4})\b", r"\.block_count u32 = (\d{1,4})\b")
+def _blocks(log: Log, match: Match) -> None:
+    log.run.blocks = log.seen(int(match[1]))
+
+
+@ROWS.reads(LAYERS.pattern)
+def _layers(log: Log, match: Match) -> None:
+    layers = Layers(int(match[1][:6]), int(match[2][:6]))
+    if log.run.layers and log.run.says("ready"):
+        log.next_run()
+    log.run.layers = log.seen(layers)
+    log.note("loading")
+
+
+@ROWS.reads(r"offloading (\d{1,4}) (?:repeating )?layers to GPU")
+def _repeating_layers(log: Log, match: Match) -> None:
+    """All that builds before mid-2023 say."""
+    if (blocks := log.run.blocks) and int(match[1]) < blocks.value:
+        log.run.planned_layers = log.seen(Layers(int(match[1]), blocks.value))
+
+
+@ROWS.reads(
+    r"(?:layers\.requested=(?P<asked>-?\d{1,6}) )?\blayers\.model=(?P<total>\d{1,4}) "
+    r"layers\.offload=(?P<fit>\d{1,4}) "
+)
+def _estimate(log: Log, match: Match) -> None:
+    asked, total = int(match["asked"] or -1), int(match["total"])
+    is_cpu = "library=cpu" in log.text or "offload to cpu" in log.text
+    on_gpu = 0 if is_cpu else min(asked, total) if asked >= 0 else int(match["fit"])
+    log.run.planned_layers = log.seen(Layers(on_gpu, total))
+    if on_gpu:
+        log.note("gpu-present")
+
+
+@ROWS.reads(BUFFER.pattern, r"tensors: (\w+)()\s+buffer size = (\d+\.\d+) MiB")
+def _buffer(log: Log, match: Match) -> None:
+    run, name, kind = log.run, match[1].rpartition(":")[2], match[2] or "model"
+    size = size_in_bytes(f"{match[3]} MiB")
+    if not run.says("allocating"):  # What is there is Ollama's estimate.
+        run.buffers.clear()
+    log.note("allocating")
+    log.note("loading")
+    _hold(log, Buffer(name, kind), size)
+    if size and kind == "model" and device_of(name) != RAM:
+        gpu_works(log)
+
+
+@ROWS.reads(rf'msg="model weights" (?:device|buffer)=(\w+) size="({SIZE})"')
+def _weights(log: Log, match: Match) -> None:
+    if not log.run.says("allocating"):
+        _hold(log, Buffer(match[1], "model"), size_in_bytes(match[2]))
+
+
+def _hold(log: Log, buffer: Buffer, size: int) -> None:
+    if len(log.run.buffers) < _MOST_BUFFERS:
+        log.run.buffers[buffer] = log.seen(size)
+
+
+@ROWS.reads(
+    r"graph splits = (?:\d+ \(with bs=\d+\), )(?P<single>\d{1,6}) \(with bs=1\)",
+    r"graph splits = (?P<any>\d{1,6})(?![\d\s]*\(w|\d|\s*\(?>$)",
+)
+def _splits(log: Log, match: Match) -> None:
+    log.run.splits = log.seen(int(match[1]))
+    # Until late 2024 the one figure was that of a whole batch; since then it is of both.
+    if match.lastgroup == "any" and "llama_new_context_with_model" in log.text:
+        log.note("splits-may-be-of-batch")
+    _loaded(log, match)
+
+
+@ROWS.reads(r"\bn_ctx = (\d{1,9})$", r"--ctx-size (\d{1,9})\b", r"KvSize:(\d{1,9})\b")
+def _context(log: Log, match: Match) -> None:
+    log.run.context = log.seen(int(match[1]))
+
+
+@ROWS.reads(
+    r"flash_attn = (\w+)", r"Flash Attention was auto, set to (\w+)", r"FlashAttention:(\w+)"
+)
+def _flash_attention(log: Log, match: Match) -> None:
+    word = match[1].lower()
+    state = "auto" if word == "auto" else "on" if word in ("1", "enabled", "true") else "off"
+    log.run.flash_attention = log.seen(state)
+
+
+@ROWS.reads(rf"llama(?: runner|-server) started in ({NUMBER}) seconds")
+def _runner_started(log: Log, match: Match) -> None:
+    time = moment(log.text)
+    if log.run.says("started") and not _is_echo(log.run, time, float(match[1])):
+        log.next_run()
+    log.note("started")
+    _loaded(log, match)
+    log.run.load_seconds = log.seen(float(match[1]))
+    if time is not None:
+        log.run.loaded_at = log.seen(time)
+
+
+def _is_echo(run: Run, time: float | None, took: float) -> bool:
+    if time is not None and run.loaded_at:
+        return abs(time - run.loaded_at.value) <= _ECHO_SECONDS
+    return run.load_seconds is not None and abs(took - run.load_seconds.value) < 0.5
+
+
+@ROWS.reads(r"(?<![\d.])(\d{1,4})\.(\d\d)\.\d{3}\.\d{3} I .*\bmodel loaded")
+def _loaded_by_uptime(log: Log, match: Match) -> None:
+    if not log.run.says("was-idle"):  # A server that wakes from sleep loads late, not slowly.
+        log.run.load_seconds = log.seen(60.0 * int(match[1]) + int(match[2]))
+
+
+@ROWS.reads(rf"load duration: ({DURATION})", rf"Loaded (?:the model|\S+) in ({NUMBER}) seconds")
+def _load_duration(log: Log, match: Match) -> None:
+    log.run.load_seconds = log.seen(seconds(match[1]) or seconds(f"{match[1]}s"))
+
+
+@ROWS.reads(r"all slots are idle", r"server is entering sleeping state")
+def _idle(log: Log, match: Match) -> None:
+    log.note("was-idle")
+    log.note("ready")
+
+
+@ROWS.reads(
+    r"(?:main|llama_server|\[main\]):? model loaded",
+    r"server is listening on",
+    r"initializing(?: slots)?, n_slots =",
+    r"Load Text Model OK: True",
+)
+def _loaded(log: Log, match: Match) -> None:
+    if not log.run.says("failure"):
+        log.run.forget("out-of-vram", "out-of-ram")
+    log.note("ready")

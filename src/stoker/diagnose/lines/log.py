@@ -1,0 +1,80 @@
+"""The state of a log that is being read: its runs so far, and what the next lines may need."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from stoker.diagnose.run import Run, Seen
+from stoker.facts.findings import Evidence
+
+T = TypeVar("T")
+Match = re.Match[str]
+Handler = Callable[["Log", Match], None]
+
+_LONGEST_QUOTE = 600
+_RECENT_RUNS = 200
+_EARLIER_RUNS = 500
+
+
+@dataclass(slots=True)
+class Log:
+    run: Run
+    number: int = 0
+    text: str = ""
+    heading: str = ""
+    """The section of `nvidia-smi -q` that is open."""
+    follower: Callable[["Log"], None] | None = None
+    """Reads the next line, which means nothing without this one."""
+    prompt_tokens: int = 0
+    _recent: list[Run] = field(default_factory=list)
+    _earlier: dict[object, Run] = field(default_factory=dict)
+
+    def quote(self, match: Match | None = None) -> Evidence:
+        is_late = match is not None and match.start() > _LONGEST_QUOTE // 2
+        start = match.start() - 100 if match and is_late and len(self.text) > _LONGEST_QUOTE else 0
+        return Evidence(self.run.file, self.number, self.text[start : start + _LONGEST_QUOTE])
+
+    def seen(self, value: T) -> Seen[T]:
+        return Seen(value, self.quote())
+
+    def note(self, meaning: str, **values: str) -> None:
+        self.run.note(meaning, self.quote(), **values)
+
+    def open_run(self) -> None:
+        """For a line that comes early in a load: if this run is past that, another has begun."""
+        if self.run.says("loading", "ready", "failure"):
+            self.next_run()
+
+    def next_run(self) -> None:
+        old = self.run
+        self._recent.append(old)
+        self.run = Run(old.file, version=old.version, gpus=old.gpus.copy(), cores=old.cores)
+        self.prompt_tokens = 0
+        if len(self._recent) > _RECENT_RUNS:  # Memory is bounded: one run of each kind is kept.
+            oldest = self._recent.pop(0)
+            if len(self._earlier) < _EARLIER_RUNS:
+                self._earlier.setdefault(_kind(oldest), oldest)
+
+    def runs(self) -> list[Run]:
+        return [*self._earlier.values(), *self._recent, self.run]
+
+
+def _kind(run: Run) -> object:
+    facts = (run.layers, run.planned_layers, run.splits, run.simd, run.backends, run.threads)
+    return (
+        frozenset(run.messages),
+        tuple(fact and fact.value for fact in facts),
+        tuple(gpu.name for gpu in run.used_gpus),
+        tuple(bool(card.slowdowns) for card in run.cards),
+        run.load_seconds and run.load_seconds.value // 60,
+    )
+
+
+class Rows(list[tuple[str, Handler]]):
+    def reads(self, *patterns: str) -> Callable[[Handler], Handler]:
+        def register(handler: Handler) -> Handler:
+            self.extend((pattern, handler) for pattern in patterns)
+            return handler
+
+        return register

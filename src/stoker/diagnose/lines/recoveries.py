@@ -1,0 +1,25 @@
+"""Lines that take back what an earlier one said."""
+
+from stoker.diagnose.lines.log import Log, Match, Rows
+
+ROWS = Rows()
+
+
+@ROWS.reads(
+    r"retrying without pipeline parallelism",
+    r"did not fit, applying backoff",
+    r"and retrying once",
+    r"retrying with projector CPU offload",
+)
+def _retries(log: Log, match: Match) -> None:
+    """If the retry fails too, the log says so again."""
+    log.run.forget("out-of-vram", "out-of-ram", "failure")
+
+
+@ROWS.reads(
+    r"License Status\s*: Licensed",
+    r"License acquired successfully",
+    r"vGPU license state: Licensed",
+)
+def _licensed(log: Log, match: Match) -> None:
+    log.run.forget("vgpu-unlicensed")
