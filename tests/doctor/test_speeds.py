@@ -55,6 +55,13 @@ def test_a_slower_engine_is_named_after_three_replies():
     assert "What changed: engine from old to new. `stoker engine rollback`" in note.text
 
 
+def test_one_middling_reply_does_not_excuse_a_slower_engine():
+    model = Model()
+    model.answer(3)
+    model.answer(1, NEW, slow=1.45)
+    assert model.answer(2, NEW, slow=1.55)
+
+
 def test_slow_replies_do_not_become_the_norm_and_going_back_ends_the_warning():
     model = Model()
     model.answer(10)

@@ -39,3 +39,21 @@ def chromium():
         )
         with contextlib.closing(browser):
             yield browser
+
+
+def adjust(page, **values):
+    """Sets the chat settings that are named by their labels, such as `reply_limit=8`."""
+    page.get_by_role("button", name="Chat settings").click()
+    for name, value in values.items():
+        page.get_by_label(name.replace("_", " ").capitalize(), exact=True).fill(str(value))
+    page.get_by_role("button", name="Save").click()
+    page.get_by_role("dialog").wait_for(state="detached")
+
+
+def say(page, text):
+    """Returns the turn that this begins."""
+    page.get_by_role("combobox", name="Model").wait_for()
+    earlier = page.locator(".turn").count()
+    page.get_by_role("textbox", name="Message").fill(text)
+    page.keyboard.press("Enter")
+    return page.locator(".turn").nth(earlier)

@@ -46,7 +46,7 @@ def _windows(line: str) -> Iterator[str]:
 
 
 def _unwrapped(line: str) -> str:
-    """A JSON record as its message and then `key=value`, which is how the same logs read as text."""
+    """A JSON record as its message and then `key=value`, as the same logs read in text."""
     start = line.index('{"')
     try:
         record = _decode_record(line[start:])

@@ -12,8 +12,8 @@ from stoker.facts.findings import Change, Comparison, Finding
 _NOISE = 1.2
 # The facts in which a cause shows.
 _SHOWN_BY = {
-    **dict.fromkeys(GPU_FAILURES, ("Driver", "GPUs", "Back ends", "Layers", "Weights")),
-    "wrong-gpu": ("GPUs", "Weights"),
+    **dict.fromkeys(GPU_FAILURES, ("Driver", "Runs on", "Back ends", "Layers", "Weights")),
+    "wrong-gpu": ("GPUs found", "Weights"),
     "partial-offload": ("Layers", "Weights", "Context"),
     "out-of-vram": ("Context", "KV cache"),
     "out-of-ram": ("Context", "KV cache"),
@@ -25,7 +25,7 @@ _SHOWN_BY = {
 }
 # Where no rule speaks, the changes most likely to alter speed come first.
 _SUSPECTS = (
-    *("Model", "Layers", "GPUs", "Back ends", "Graph splits", "SIMD", "Threads"),
+    *("Model", "Layers", "GPUs found", "Back ends", "Graph splits", "SIMD", "Threads"),
     *("Flash attention", "Context", "Engine", "Driver"),
 )
 

@@ -12,9 +12,9 @@ from stoker.facts.findings import Diagnosis, Evidence, Finding, Verdict
 
 _MOST_UNEXPLAINED = 5
 _WHOLE_LOG = (
-    "The server's log from its start to the end of one slow request. For Ollama, set OLLAMA_DEBUG=1 "
-    "and take `journalctl -u ollama --no-pager`, `docker logs`, or server.log in ~/.ollama/logs or "
-    "%LOCALAPPDATA%\\Ollama. For llama-server, add -lv 4."
+    "The server's log from its start to the end of one slow request. For Ollama, set "
+    "OLLAMA_DEBUG=1 and take `journalctl -u ollama --no-pager`, `docker logs`, or server.log in "
+    "~/.ollama/logs or %LOCALAPPDATA%\\Ollama. For llama-server, add -lv 4."
 )
 _DRIVER_REPORT = (
     "`nvidia-smi -q`, taken while the model generates. It shows the driver, the licence, and the "
@@ -40,7 +40,7 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
     unexplained = tuple(_unexplained(runs, findings))[:_MOST_UNEXPLAINED]
     verdict, summary = _verdict(runs, findings, unexplained)
     collect = () if verdict == "fault" and not unexplained else tuple(_wanted(runs, unexplained))
-    return Diagnosis(verdict, summary, findings, outline(runs), unexplained, collect)
+    return Diagnosis(verdict, summary, findings, outline(runs, findings), unexplained, collect)
 
 
 def _unexplained(runs: Sequence[Run], findings: Sequence[Finding]) -> Iterator[Evidence]:
@@ -48,6 +48,8 @@ def _unexplained(runs: Sequence[Run], findings: Sequence[Finding]) -> Iterator[E
     for run in runs:
         if codes.isdisjoint((*FATAL, "slow-load")):
             yield from dict.fromkeys(run.quotes("newer-format", "failure"))
+        if codes.isdisjoint(GPU_FAILURES) and run.says("no-gpu-found"):
+            yield from run.quotes("probe:discovery")
         is_gpu_unused = run.gpus and run.is_on_cpu_alone() and not run.says("gpu-declined")
         if (is_gpu_unused or run.says("cpu-fallback")) and codes.isdisjoint(GPU_FAILURES):
             fallback = cpu_fallback(run)

@@ -5,8 +5,8 @@ import re
 from stoker.diagnose.run import Gpu
 
 _CARD = re.compile(
-    r"GeForce|\b[RG]TX\b|Quadro|Tesla|NVIDIA (?!GB10|Tegra)|Radeon\S* (?:RX|Pro|AI|VII)(?! Vega \d\d? )"
-    r"|Instinct|Arc\S* (?:Pro )?[AB]\d\d"
+    r"GeForce|\b[RG]TX\b|Quadro|Tesla|NVIDIA (?!GB10|Tegra)|Instinct|Arc\S* (?:Pro )?[AB]\d\d"
+    r"|Radeon\S* (?:RX|Pro|AI|VII)(?! Vega \d\d?\b(?<!56|64))|Radeon.*uma: 0"
     r"|gfx(?:90[068a]|94\d|101\d|103[0124]|110[012]|120\d)\b|NAVI\d\d",
     re.IGNORECASE,
 )

@@ -9,14 +9,6 @@ from stoker.diagnose.run import Run, Seen
 from stoker.facts.engine import Engine
 from stoker.facts.findings import Evidence, Finding
 
-GPU_CAUSES = frozenset({
-    *("driver-too-old", "driver-library-mismatch", "gpu-lost", "gpu-not-visible"),
-    *("gpu-unsupported", "gpu-backend-missing"),
-})  # fmt: skip
-LOAD_FAILURES = GPU_CAUSES | {
-    *("out-of-vram", "out-of-ram", "unknown-architecture", "corrupt-model", "illegal-instruction"),
-    "flash-attention-unavailable",
-}
 _ANOTHER_ENGINE = (
     "`stoker engine install` downloads an engine that suits this machine, and "
     "`stoker engine build` compiles one."
@@ -29,7 +21,6 @@ _FIXES = {
     "cpu-no-simd": _ANOTHER_ENGINE,
     "illegal-instruction": _ANOTHER_ENGINE,
     "unknown-architecture": "`stoker engine install` downloads the newest engine.",
-    "corrupt-model": "Remove the model and pull or import it again.",
     "cpu-oversubscribed": (
         "Leave out --threads (LLAMA_ARG_THREADS, THREADS, num_thread), and stoker starts one for "
         "each core that it may use."

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 
+from stoker.diagnose.causes.gpus import GPU_FAILURES
 from stoker.diagnose.causes.placement import vectors_of
 from stoker.diagnose.run import Run
+from stoker.facts.findings import Finding
 from stoker.facts.units import format_bytes
 
 
-def outline(runs: Sequence[Run]) -> dict[str, str]:
+def outline(runs: Sequence[Run], findings: Sequence[Finding]) -> dict[str, str]:
     """The last load, with what followed it, and the driver from wherever it is named."""
     last = last_load(runs)
-    facts = {"Engine": "", "Model": "", "Driver": "", "GPUs": ""}
+    facts = {"Engine": "", "Model": "", "Driver": "", "Cards": "", "GPUs found": ""}
     for run in runs:
         facts |= _known(_machine(run))
+    facts["Runs on"] = _processor(runs[last], findings)
     for run in runs[last:]:
         facts |= _known(_load(run) | _speeds(run))
     return _known(facts)
@@ -22,23 +25,34 @@ def last_load(runs: Sequence[Run]) -> int:
     return max((at for at, run in enumerate(runs) if run.layers or run.buffers), default=0)
 
 
+def _processor(run: Run, findings: Sequence[Finding]) -> str:
+    if run.is_on_cpu_alone():
+        return "the CPU"
+    if layers := run.offload():
+        return "the GPU" if layers.value.on_gpu >= layers.value.total else "the GPU and the CPU"
+    if not run.generation_rate:
+        return ""
+    has_failed = any(finding.code in GPU_FAILURES for finding in findings)
+    return "the GPU" if run.says("gpu-works") else "the CPU" if has_failed else ""
+
+
 def _known(facts: dict[str, str]) -> dict[str, str]:
     return {label: value for label, value in facts.items() if value}
 
 
 def _machine(run: Run) -> dict[str, str]:
     cuda = "for CUDA up to {}.{}".format(*run.driver_cuda.value) if run.driver_cuda else ""
-    names = [gpu.name for gpu in run.gpus] or [card.name.value for card in run.cards if card.name]
     return {
         "Engine": run.version.value if run.version else "",
         "Driver": ", ".join(filter(None, [run.driver.value if run.driver else "", cuda])),
-        "GPUs": ", ".join(dict.fromkeys(names)),
+        "Cards": ", ".join(dict.fromkeys(card.name.value for card in run.cards if card.name)),
+        "GPUs found": ", ".join(dict.fromkeys(gpu.name for gpu in run.gpus)),
     }
 
 
 def _load(run: Run) -> dict[str, str]:
     layers = run.offload()
-    estimate = "" if run.layers else ", by Ollama's estimate"
+    estimate = "" if run.layers or run.is_on_cpu_alone() else ", by Ollama's estimate"
     cores = f" on {run.cores.value:g} processors" if run.cores else ""
     return {
         "Model": run.model.value if run.model else "",

@@ -9,7 +9,10 @@ SIZE = rf"{NUMBER}\s*[KMGT]?i?B"
 
 _PART = re.compile(rf"({NUMBER})\s*(\D+)")
 _SECONDS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
-_MOMENT = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)(?:T| - | )(\d\d):(\d\d):(\d\d)")
+_JOURNAL_STAMP = re.compile(r"([A-Z][a-z]{2}) +(\d\d?) (\d\d:\d\d:\d\d)")
+_UPTIME = re.compile(r"(?<![\d.])(\d{1,6})\.(\d\d\.\d{3})\.\d{3} [DIWET] ")
+_MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
+_STAMP = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)(?:T| - | )(\d\d):(\d\d):(\d\d)")
 
 
 def seconds(duration: str) -> float:
@@ -23,11 +26,15 @@ def size_in_bytes(size: str) -> int:
 
 
 def moment(line: str) -> float | None:
-    """Seconds from a fixed day to the line's time stamp, whatever its zone."""
-    if not (stamp := _MOMENT.search(line)):
-        return None
+    """Seconds on the clock of the line's outermost time stamp. Only differences have a meaning."""
     try:
-        time = datetime.fromisoformat("{}-{}-{}T{}:{}:{}".format(*stamp.groups()))
+        if (stamp := _JOURNAL_STAMP.match(line)) and stamp[1] in _MONTHS:
+            month = _MONTHS.index(stamp[1]) // 3 + 1
+            time = datetime.fromisoformat(f"2024-{month:02}-{stamp[2]:0>2}T{stamp[3]}")
+        elif stamp := _STAMP.search(line):
+            time = datetime.fromisoformat("{}-{}-{}T{}:{}:{}".format(*stamp.groups()))
+        else:
+            return 60 * int(up[1]) + float(up[2]) if (up := _UPTIME.search(line)) else None
     except ValueError:
         return None
     return (time - datetime.min).total_seconds()

@@ -119,5 +119,5 @@ def _with_versions(found: Finding, runs: Sequence[Run]) -> Finding:
     detail = "It runs CUDA up to {}.{}, and the toolkit is {}.{}.".format(
         *driver.value, *build.value
     )
-    quotes = tuple(dict.fromkeys([*found.evidence, *evidence_of(driver, build)]))
+    quotes = finding(found.code, [*found.evidence[:2], *evidence_of(driver, build)]).evidence
     return replace(found, summary=f"{found.summary} {detail}", evidence=quotes)

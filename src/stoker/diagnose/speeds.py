@@ -23,6 +23,8 @@ _LEAST_PEERS, _MOST_PEERS = 3, 15
 _SHALLOW_TOKENS = 1024
 _LIKE_WORK = 1.5
 _SLOW = 1.5
+# A new setup joins the norm only if it is about as quick, or it would drag the norm down with it.
+_ABOUT_AS_QUICK = 1.2
 _REPLIES_AFTER_A_CHANGE = 3
 # With nothing to blame, a busy moment is the likelier cause, so more is asked.
 _UNEXPLAINED_REPLIES, _UNEXPLAINED_SLOWDOWN, _UNEXPLAINED_SECONDS = 6, 2, 60
@@ -46,19 +48,22 @@ class Sample:
     setup: Mapping[str, str]
     slowdown: float = 1
     """Against the slower quarter of its peers."""
+    is_usual: bool = True
+    """Only such samples are peers."""
 
 
 def with_sample(history: Sequence[Sample], sample: Sample) -> list[Sample]:
-    """Slow samples are never peers. They become the norm only by pushing out all the others."""
+    """A lower speed becomes the norm only by pushing out the usual samples."""
     kept = [old for old in history if old.phase == sample.phase]
     others = [old for old in history if old.phase != sample.phase]
     if peers := _peers(kept, sample):
         limit = statistics.quantiles([_longest_pass(sample, peer) for peer in peers])[-1]
         slowdown = sample.pass_seconds / limit
         is_like = statistics.median(_unlikeness(sample, peer) for peer in peers) <= _LIKE_WORK
-        if slowdown < _SLOW and not is_like and _streak(kept, sample.setup):
+        is_usual = slowdown < (_ABOUT_AS_QUICK if _changes(peers, sample.setup) else _SLOW)
+        if is_usual and not is_like and _streak(kept, sample.setup):
             return list(history)  # It cannot show that the slowness has ended.
-        sample = replace(sample, slowdown=round(slowdown, 2))
+        sample = replace(sample, slowdown=round(slowdown, 2), is_usual=is_usual)
     return [*others, *kept[1 - _KEPT_SAMPLES :], sample]
 
 
@@ -68,8 +73,13 @@ def slowness(history: Sequence[Sample], setup: Mapping[str, str]) -> Note | None
         samples = [sample for sample in history if sample.phase == phase]
         if streak := _streak(samples, setup):
             changes = _changes(_peers(samples, streak[0]), setup)
-            if len(streak) >= _REPLIES_AFTER_A_CHANGE if changes else _has_lasted(streak):
-                return _describe(streak, changes)
+            typical = _typical(streak[:_MOST_PEERS])
+            if changes:
+                is_slow = len(streak) >= _REPLIES_AFTER_A_CHANGE and typical.slowdown >= _SLOW
+            else:
+                is_slow = _has_lasted(streak) and typical.slowdown >= _UNEXPLAINED_SLOWDOWN
+            if is_slow:
+                return _describe(typical, changes)
     return None
 
 
@@ -78,7 +88,7 @@ def _peers(samples: Sequence[Sample], sample: Sample) -> list[Sample]:
     usual = [
         old
         for old in reversed(samples)
-        if old.slowdown < _SLOW and old.is_constrained == sample.is_constrained
+        if old.is_usual and old.is_constrained == sample.is_constrained
     ]
     usual.sort(key=lambda old: max(_unlikeness(sample, old), _LIKE_WORK))
     like = sum(_unlikeness(sample, old) <= _LIKE_WORK for old in usual[:_MOST_PEERS])
@@ -102,15 +112,16 @@ def _longest_pass(sample: Sample, peer: Sample) -> float:
 def _streak(samples: Sequence[Sample], setup: Mapping[str, str]) -> list[Sample]:
     """The latest first."""
     own = (sample for sample in reversed(samples) if sample.setup == setup)
-    return list(takewhile(lambda sample: sample.slowdown >= _SLOW, own))
+    return list(takewhile(lambda sample: not sample.is_usual, own))
 
 
 def _has_lasted(streak: Sequence[Sample]) -> bool:
-    return (
-        len(streak) >= _UNEXPLAINED_REPLIES
-        and streak[0].ended - streak[-1].ended >= _UNEXPLAINED_SECONDS
-        and statistics.median(sample.slowdown for sample in streak) >= _UNEXPLAINED_SLOWDOWN
-    )
+    seconds = streak[0].ended - streak[-1].ended
+    return len(streak) >= _UNEXPLAINED_REPLIES and seconds >= _UNEXPLAINED_SECONDS
+
+
+def _typical(samples: Sequence[Sample]) -> Sample:
+    return sorted(samples, key=lambda sample: sample.slowdown)[(len(samples) - 1) // 2]
 
 
 def _changes(peers: Sequence[Sample], setup: Mapping[str, str]) -> dict[str, str]:
@@ -125,8 +136,7 @@ def _changes(peers: Sequence[Sample], setup: Mapping[str, str]) -> dict[str, str
     }
 
 
-def _describe(streak: Sequence[Sample], changes: Mapping[str, str]) -> Note:
-    typical = sorted(streak, key=lambda sample: sample.slowdown)[(len(streak) - 1) // 2]
+def _describe(typical: Sample, changes: Mapping[str, str]) -> Note:
     text = (
         f"The model {typical.phase} {typical.slowdown:.1f} times slower than it did on like work: "
         f"{typical.rate:.1f} tokens a second, against {typical.rate * typical.slowdown:.1f}."

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from stoker.diagnose.live import read_run
+from stoker.diagnose.run import Gpu as Listed
 from stoker.diagnose.run import Run, Seen
 from stoker.doctor.checks import Checks
 from stoker.engine.advising import assess
-from stoker.engine.backends import BACKENDS_FOR_VENDOR, can_use, has_no_driver
+from stoker.engine.backends import BACKENDS_FOR_VENDOR, GPU_BACKENDS, can_use, has_no_driver
 from stoker.engine.probe import opening_of
 from stoker.facts.engine import Engine
 from stoker.facts.findings import Evidence
@@ -17,7 +18,6 @@ from stoker.facts.units import format_bytes
 from stoker.hardware.nvidia_health import driver_report
 
 _CUDA_RUNTIME = re.compile(r"(?:libcudart\.so\.|cudart64_)(\d\d)")
-_OF_THE_ENGINE = ("simd", "backends", "gpus")
 
 
 def check_driver(checks: Checks, machine: Hardware) -> None:
@@ -40,7 +40,11 @@ def check_engine(checks: Checks, machine: Hardware, engine: Engine) -> None:
     said = read_run(opening.log, f"the engine {engine.name}")
     if not (unused or engine.devices):  # Where there is no GPU, failing to find one is right.
         said = Run(said.file, simd=said.simd)
-    _take(checks.run, said, _OF_THE_ENGINE)
+    _take(checks.run, said, ("simd",))
+    listing = checks.quote("Engine")
+    checks.run.gpus = [Listed(device.name, listing, device.id) for device in engine.devices]
+    if unused or engine.devices:
+        checks.run.backends = Seen(GPU_BACKENDS.intersection(engine.backends) | {"CPU"}, listing)
     folder = Path(engine.command[0]).parent
     if runtime := _cuda_runtime([*opening.libraries, *folder.glob("*cudart*")]):
         checks.facts["Engine's CUDA"] = f"{runtime.value[0]} ({runtime.evidence.text})"
@@ -50,7 +54,7 @@ def check_engine(checks: Checks, machine: Hardware, engine: Engine) -> None:
         has_backend = not set(BACKENDS_FOR_VENDOR[gpu.vendor]).isdisjoint(engine.backends)
         code = "gpu-not-visible" if has_backend or has_no_driver(gpu) else "gpu-backend-missing"
         checks.run.note(code, checks.quote("GPUs"))
-        checks.run.note(code, checks.quote("Engine"))
+        checks.run.note(code, listing)
     if not unused:
         for note in assess(machine, engine):
             checks.adopt("Engine", note.code, "info", note.text)

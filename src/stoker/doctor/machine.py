@@ -1,10 +1,12 @@
 """The check of this machine, by the rules that read logs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from stoker import hardware
-from stoker.diagnose.live import GPU_CAUSES, LOAD_FAILURES, find_live
+from stoker.diagnose.causes.gpus import GPU_FAILURES
+from stoker.diagnose.live import find_live
+from stoker.diagnose.rules import FATAL
 from stoker.doctor import accelerators, host
 from stoker.doctor.checks import Checks
 from stoker.doctor.trial import BELOW_BANDWIDTH, TRIAL_FAILED, Subject, check_model
@@ -17,9 +19,9 @@ from stoker.settings import Settings
 
 _SEVERITIES = ("fault", "warning", "info")
 # What only this check finds, with the causes under which it is folded.
-_CAUSES = {
-    CPU_FALLBACK: GPU_CAUSES,
-    TRIAL_FAILED: LOAD_FAILURES,
+_CAUSES: dict[str, Collection[str]] = {
+    CPU_FALLBACK: GPU_FAILURES,
+    TRIAL_FAILED: FATAL,
     FASTER_ENGINE: {"cpu-no-simd"},
     BELOW_BANDWIDTH: {
         *("cpu-no-simd", "cpu-oversubscribed", "gpu-throttled", "vgpu-unlicensed"),
@@ -31,10 +33,6 @@ _SUMMARIES: dict[Verdict, str] = {
     "warning": "This machine has no fault, but something needs a look.",
     "healthy": "Nothing is wrong with this machine.",
 }
-
-
-def check_machine(settings: Settings, *, is_serving: bool = False) -> list[Finding]:
-    return list(diagnose_machine(settings, is_serving=is_serving).findings)
 
 
 def diagnose_machine(
@@ -72,5 +70,6 @@ def _folded(found: Sequence[Finding]) -> list[Finding]:
     for code, causes in _CAUSES.items():
         cause = next((by_code[other] for other in by_code if other in causes), None)
         if cause and code in by_code:
-            by_code[cause.code] = replace(cause, symptoms=(*cause.symptoms, by_code.pop(code)))
+            others = (symptom for symptom in cause.symptoms if symptom.code != code)
+            by_code[cause.code] = replace(cause, symptoms=(*others, by_code.pop(code)))
     return list(by_code.values())

@@ -55,7 +55,7 @@ ADVICE = {
         "Upgrade the driver, or use a build made for the CUDA version that `nvidia-smi` shows.",
     ),
     "gpu-lost": Advice(
-        "The GPU has stopped answering, as after a suspend, a reset, or a container's loss of access.",
+        "The GPU has stopped answering, as after a suspend or when a container loses access.",
         _ON_CPU,
         "Restart the container, if there is one. After a suspend, run `sudo rmmod nvidia_uvm && "
         "sudo modprobe nvidia_uvm`, or reboot. If it recurs, look for the GPU in `dmesg`.",
@@ -63,15 +63,15 @@ ADVICE = {
     "gpu-unsupported": Advice(
         "The GPU is seen, but this build has no kernels for it.",
         _ON_CPU,
-        "Use a build that includes this card's architecture (CMAKE_CUDA_ARCHITECTURES, GPU_TARGETS), "
-        "or a Vulkan build. For AMD, HSA_OVERRIDE_GFX_VERSION can name a close relative.",
+        "Use a build that includes this card's architecture (CMAKE_CUDA_ARCHITECTURES, "
+        "GPU_TARGETS), or a Vulkan build. For AMD, HSA_OVERRIDE_GFX_VERSION can name a relative.",
     ),
     "gpu-not-visible": Advice(
         "The process finds no GPU, or may not open it.",
         _ON_CPU,
-        "Check that `nvidia-smi` or `rocminfo` works for the server's user, who may need the groups "
-        "`render` and `video`, and that no *_VISIBLE_DEVICES hides the card. A container needs "
-        "`--gpus all`, or `--device /dev/kfd --device /dev/dri`.",
+        "Check that `nvidia-smi` or `rocminfo` works for the server's user, who may need the "
+        "groups `render` and `video`, and that no *_VISIBLE_DEVICES hides the card. A container "
+        "needs `--gpus all`, or `--device /dev/kfd --device /dev/dri`.",
     ),
     "gpu-backend-missing": Advice(
         "This build or installation has no GPU back end that it can load.",
@@ -81,14 +81,14 @@ ADVICE = {
     ),
     "out-of-vram": Advice(
         "The GPU ran out of memory, and no retry succeeded.",
-        "The load or the request fails.",
-        "Lower the context or the batch size, put fewer layers on the GPU, or close what else uses it.",
+        "The model does not load, or stops in the middle of a request.",
+        "Lower the context or the batch size, offload fewer layers, or close what else uses it.",
     ),
     "out-of-ram": Advice(
         "The model and its cache do not fit in system memory.",
         "The load fails, or the system kills the engine.",
-        "Lower the context, or choose a smaller model or quantisation. A container, WSL or a virtual "
-        "machine may have a limit of its own to raise.",
+        "Lower the context, or choose a smaller model or quantisation. A container, WSL or a "
+        "virtual machine may have a limit of its own to raise.",
     ),
     "vgpu-unlicensed": Advice(
         "This virtual GPU has no licence, so its driver slows it down.",
@@ -99,7 +99,7 @@ ADVICE = {
     "wrong-gpu": Advice(
         "An integrated GPU is used although there is a better card.",
         "Often 5 to 10 times slower than the card.",
-        "Name the card: --device for llama.cpp, or GGML_VK_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES. "
+        "Name the card: --device for llama.cpp, GGML_VK_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES. "
         "For Ollama with an NVIDIA card, set OLLAMA_VULKAN=0 or OLLAMA_LLM_LIBRARY.",
     ),
     "gpu-throttled": Advice(
@@ -147,7 +147,8 @@ ADVICE = {
         "A prompt that was already processed is processed again from the start.",
         "Each turn waits for the whole conversation, not just for its new part.",
         "Keep the start of the prompt the same between turns: no time stamps, no edits to earlier "
-        "messages. For sliding-window and recurrent models, try --swa-full or more --ctx-checkpoints.",
+        "messages. For sliding-window and recurrent models, try --swa-full or "
+        "more --ctx-checkpoints.",
     ),
     "model-reloading": Advice(
         "The model is loaded again and again.",

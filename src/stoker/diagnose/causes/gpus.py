@@ -1,5 +1,6 @@
 """Why a GPU is not used, or the wrong one is."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from stoker.diagnose.causes.advice import finding
@@ -13,6 +14,7 @@ GPU_FAILURES = (
     *("driver-library-mismatch", "driver-too-old", "gpu-lost", "gpu-unsupported"),
     *("gpu-not-visible", "gpu-backend-missing"),
 )
+_NO_VULKAN = re.compile(r"vulkan.*(?:no devices|found 0)|incompatibledriver")
 _AMD_WORDS = ("amd", "rocm", "hip", "kfd", "radeon", "gfx")
 
 
@@ -24,30 +26,35 @@ def cards_of(runs: Sequence[Run]) -> list[Gpu]:
 
 def failures(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
     present = [*(gpu.evidence for gpu in (*run.gpus, *cards)), *run.quotes("gpu-present")][:1]
-    is_idle = not run.held().keys() - {RAM} and not run.says("gpu-declined")
-    found = []
+    layers = run.offload()
+    is_idle = not (
+        run.held().keys() - {RAM} or (run.layers and layers and layers.value.on_gpu)
+    ) and not run.says("gpu-declined")
+    is_unused = is_idle and (run.is_on_cpu_alone() or not (run.gpus or run.planned_layers))
+    found = list(_too_old(run))
     for code in GPU_FAILURES:
         quotes = [quote for quote in run.quotes(f"probe:{code}") if _matters(quote, run)]
-        if present and is_idle and not (run.says("gpu-works") and not run.is_on_cpu_alone()):
-            quotes += run.quotes(f"hint:{code}") and [*run.quotes(f"hint:{code}"), *present]
+        if present and is_unused and run.says(f"hint:{code}"):
+            quotes += [*run.quotes(f"hint:{code}"), *present]
         if quotes and code == "gpu-backend-missing" and _has_backend(run) and _no_usable(quotes):
             found.append(finding("gpu-not-visible", [*quotes, *evidence_of(run.backends)]))
         elif quotes:
             found.append(finding(code, quotes))
     yield from found
-    yield from _too_old(run)
     if is_idle and not found and not run.says(*GPU_FAILURES):
         yield from _silent_failure(run, present)
 
 
 def _matters(quote: Evidence, run: Run) -> bool:
-    """Ollama looks for every maker's cards, and has found the one that there is."""
+    """Ollama looks for every maker's cards, on every machine."""
+    text = quote.text.lower()
+    if _NO_VULKAN.search(text) and run.says("no-gpu-found"):
+        return False
     if not run.gpus or run.is_on_cpu_alone():
         return True
     own = " ".join(f"{gpu.name} {gpu.label} {gpu.traits}" for gpu in run.gpus).lower()
-    is_about_amd = any(word in quote.text.lower() for word in _AMD_WORDS)
-    has_intel_only = all(is_integrated(gpu) and "Intel" in gpu.name for gpu in run.gpus)
-    return has_intel_only or is_about_amd == any(word in own for word in _AMD_WORDS)
+    is_about_amd, has_amd = (any(word in said for word in _AMD_WORDS) for said in (text, own))
+    return is_about_amd == has_amd or (not is_about_amd and all(map(is_integrated, run.gpus)))
 
 
 def _has_backend(run: Run) -> bool:
@@ -65,20 +72,19 @@ def _too_old(run: Run) -> Iterator[Finding]:
 
 
 def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
+    """No line names a failure, but a GPU is there, or was asked for, and is not used."""
     wanted = [*present, *run.quotes("gpu-wanted")][:1]
-    # Vulkan and SYCL are absent from the system line, so only a load shows that none is in use.
-    has_run = run.is_on_cpu_alone() or run.generation_rate or run.says("gpu-wanted", "launched")
-    if wanted and has_run and run.backends and not _has_backend(run) and not run.used_gpus:
-        if not (run.planned_layers and run.planned_layers.value.on_gpu == 0):
-            yield finding("gpu-backend-missing", [run.backends.evidence, *wanted])
+    plan = run.planned_layers
+    may_lack_backend = not (_has_backend(run) or run.used_gpus or (plan and not plan.value.on_gpu))
+    # Vulkan is absent from the system line, so only a load shows that no back end is in use.
+    has_run = run.is_on_cpu_alone() or run.says("ready", "gpu-wanted", "launched")
+    if may_lack_backend and wanted and run.backends and (has_run or not run.gpus):
+        yield finding("gpu-backend-missing", [run.backends.evidence, *wanted])
     elif present and run.says("no-gpu-found") and not run.gpus:
         yield finding("gpu-not-visible", [*run.quotes("no-gpu-found"), *present])
-    elif (
-        present and run.planned_layers and run.planned_layers.value.on_gpu and run.is_on_cpu_alone()
-    ):
-        if not (_has_backend(run) or run.layers):
-            weights = (size.evidence for size in run.buffers.values())
-            yield finding("gpu-backend-missing", [run.planned_layers.evidence, *weights])
+    elif may_lack_backend and plan and run.is_on_cpu_alone() and not run.layers:
+        weights = (size.evidence for size in run.buffers.values())
+        yield finding("gpu-backend-missing", [plan.evidence, *weights])
 
 
 def wrong_gpu(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
@@ -92,7 +98,7 @@ def wrong_gpu(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
 def _in_use(run: Run) -> list[Gpu]:
     if run.is_on_cpu_alone():
         return []
-    holders = run.held().keys() - {RAM}
-    if listed := [gpu for gpu in (*run.used_gpus, *run.gpus) if gpu.label in holders]:
+    by_label = {gpu.label: gpu for gpu in (*run.gpus, *run.used_gpus)}
+    if listed := [by_label[label] for label in run.held() if label in by_label]:
         return listed
     return run.used_gpus or (run.gpus if len(run.gpus) == 1 else [])

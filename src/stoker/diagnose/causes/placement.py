@@ -21,7 +21,12 @@ def vectors_of(run: Run) -> list[str]:
 
 def partial_offload(run: Run) -> Iterator[Finding]:
     layers = run.offload()
-    if layers is None or layers.value.on_gpu == 0 or _is_trial(run):
+    if layers is None:
+        is_cache_shared = RAM in run.held("KV") and len(run.held("KV")) > 1
+        quotes = _buffers(run, "KV") if is_cache_shared else run.quotes("partly-on-gpu")
+        yield from [finding("partial-offload", quotes)] if quotes else ()
+        return
+    if layers.value.on_gpu == 0 or _is_trial(run):
         return
     on_gpu, total = layers.value
     if on_gpu < total:
@@ -30,7 +35,7 @@ def partial_offload(run: Run) -> Iterator[Finding]:
     elif _has_experts_on_cpu(run):
         found = finding(
             "partial-offload",
-            [layers.evidence, *run.quotes("experts-on-cpu"), *_weights(run)],
+            [layers.evidence, *run.quotes("experts-on-cpu"), *_buffers(run, "model")],
             "The CPU has the experts, which is the best split for a model that does not fit.",
             "warning",
         )
@@ -42,8 +47,8 @@ def _is_trial(run: Run) -> bool:
     return any(b.kind == "model" for b in run.buffers) and not run.held()
 
 
-def _weights(run: Run) -> list[Evidence]:
-    return [size.evidence for buffer, size in run.buffers.items() if buffer.kind == "model"]
+def _buffers(run: Run, kind: str) -> list[Evidence]:
+    return [size.evidence for buffer, size in run.buffers.items() if buffer.kind == kind]
 
 
 def _has_experts_on_cpu(run: Run) -> bool:
@@ -56,7 +61,7 @@ def graph_splits(run: Run) -> Iterator[Finding]:
     splits, layers = run.splits, run.offload()
     if splits is None or run.is_on_cpu_alone() or run.says("split-by-design") or _is_trial(run):
         return
-    is_shared = not run.is_all_on_gpu() if layers else bool(run.held("KV")[RAM])
+    is_shared = not run.is_all_on_gpu() if layers else RAM in (run.held("KV") or {RAM})
     if run.says("splits-may-be-of-batch") and is_shared:
         return
     depth = layers.value.total if layers else run.blocks.value if run.blocks else 0
@@ -91,7 +96,7 @@ def cpu_fallback(run: Run) -> Finding | None:
     claim = run.layers.value.on_gpu if run.layers else 0
     if run.is_on_cpu_alone():
         aside = f", although the log says that the GPU has {claim} layers" if claim else ""
-        quotes = evidence_of(run.layers or run.planned_layers) or _weights(run)
+        quotes = evidence_of(run.layers or run.planned_layers) or _buffers(run, "model")
         return symptom("cpu-fallback", f"The model runs on the CPU{aside}.", quotes)
     if quotes := run.quotes("cpu-fallback", "no-gpu-found"):
         return symptom("cpu-fallback", "No GPU is used.", quotes)

@@ -1,6 +1,7 @@
 """Lines about what the engine is, and which processors it has."""
 
 import re
+from dataclasses import replace
 
 from stoker.diagnose.gpu_kinds import is_integrated
 from stoker.diagnose.lines.log import Log, Match, Rows
@@ -13,14 +14,19 @@ _MOST_GPUS = 64
 _BACKENDS = ("CPU", "CUDA", "ROCm", "Vulkan", "Metal", "SYCL", "OpenCL", "MUSA", "CANN")
 _BACKEND_NAMES = {name.lower(): name for name in _BACKENDS} | {"mtl": "Metal", "hip": "ROCm"}
 _ANY_GPU = "(?:CUDA|ROCm|Vulkan|SYCL|MTL|Metal|MUSA|CANN)"
+_ABOUT_NVIDIA = re.compile(r"initialize CUDA|nvcuda|cudart|nvidia|cuInit", re.IGNORECASE)
 _OLLAMA_FEATURE = re.compile(r"(\w+)\.\d+\.(\w+)=(\S+)")
 _FIELD = re.compile(r'(\w+)=(?:"([^"]*)"|(\S*))')
 _LIST_END = re.compile(r"NEON = |cgo\(|compiler=|(?:LLAMAFILE|OPENMP|REPACK) = 1[\s|]*$")
 
 
 def gpu_works(log: Log) -> None:
-    """So what failed while looking for one did no harm."""
-    log.run.forget(*[meaning for meaning in log.run.messages if meaning.startswith("probe:")])
+    """So what failed while looking for one did no harm, unless the better card was lost by it."""
+    run = log.run
+    is_weak = bool(run.gpus) and all(map(is_integrated, run.gpus))
+    for meaning in [meaning for meaning in run.messages if meaning.startswith("probe:")]:
+        if not (is_weak and _ABOUT_NVIDIA.search(run.quotes(meaning)[0].text)):
+            run.forget(meaning)
     log.note("gpu-works")
 
 
@@ -32,10 +38,12 @@ def add_backends(log: Log, *words: str) -> None:
 
 
 def _add(gpus: list[Gpu], gpu: Gpu) -> None:
-    for index, known in enumerate(gpus):
+    """The latest comes last: a runner that is given one GPU numbers it anew."""
+    for known in gpus:
         if (known.name, known.label) == (gpu.name, gpu.label):
-            gpus[index] = gpu if gpu.traits or not known.traits else known
-            return
+            gpus.remove(known)
+            gpu = replace(gpu, traits=gpu.traits or known.traits)
+            break
     if len(gpus) < _MOST_GPUS:
         gpus.append(gpu)
 
@@ -116,9 +124,7 @@ def _listed_gpu(log: Log, match: Match) -> None:
 
 def _found(log: Log, gpu: Gpu) -> None:
     _add(log.run.gpus, gpu)
-    # Intel's graphics are what is left when the card that mattered has failed.
-    if not (is_integrated(gpu) and "Intel" in gpu.name):
-        gpu_works(log)
+    gpu_works(log)
 
 
 def _ollama_gpu(log: Log) -> Gpu:

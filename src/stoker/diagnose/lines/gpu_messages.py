@@ -43,7 +43,9 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"PTX was compiled with an unsupported",
         r"CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
         r"CUDA error (?:35|222) at",
-        r"CUDA error: (?:CUDA driver version is insufficient|API call is not supported in the inst)",
+        r"CUDA error: CUDA driver version is insufficient",
+        r"API call is not supported in the installed CUDA driver",
+        r"CUDA error: device kernel image is invalid",
         r"unsatisfied condition: cuda>=",
         r"NVIDIA driver on your system is too old",
     ),
@@ -57,7 +59,6 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
     "hint:driver-too-old": (
         r"driver is too old or missing",
         r"old CUDA driver detected",
-        r"please make sure to upgrade to the latest amd driver",
         *_cuda_codes("35"),
     ),
     "gpu-lost": (
@@ -111,7 +112,7 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
     "gpu-not-visible": (
         r"Failed to initialize NVML: (?:Insufficient Perm|GPU access blocked|Driver Not Loaded)",
         r"communicate with the NVIDIA driver",
-        r"^No devices were found",
+        r"No devices were found",
         r"NVRM: .*RmInitAdapter failed",
         r"could not select device driver .*gpu",
         r"Could not initialize Tensile host: No devices",
@@ -120,8 +121,8 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
     ),
     "probe:gpu-not-visible": (
         r"no (?:CUDA|ROCm|HIP|MUSA)-capable device is",
-        _CUDA_INIT
-        + "(?:initialization error|system not yet|OS call failed|operation not|named sym)",
+        _CUDA_INIT + "(?:initialization error|system not yet|OS call failed)",
+        _CUDA_INIT + "(?:operation not|named symbol not found)",
         _CUDA_INIT + ".*(?:busy or unavailable|stub library)",
         r"permission problems block access",
         r"permissions not set up properly",
@@ -146,7 +147,7 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"unable to verify rocm library",
         r"ROCm shim library not included",
         r"unable to locate gpu dependency libraries",
-        r"error while loading shared libraries: lib(?:cudart|cublas|hipblas|rocblas|ggml-cuda)",
+        r"loading shared libraries: lib(?:cudart|cublas|hipblas|rocblas|ggml-cuda)",
         r"lib(?:cudart|cublas|hipblas|rocblas)\w*\.so\S* cannot open shared object",
     ),
     "hint:gpu-backend-missing": (
@@ -164,6 +165,7 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"(?:VGA compatible|3D) controller.*(?:NVIDIA|Radeon RX)",
         r"NVRM version:",
     ),
+    "probe:discovery": (r"failure during (?:llama-server )?GPU discovery",),
     "gpu-declined": (r"layers\.requested=0\b", r"because num_gpu=0", r"-ngl 0\b"),
     "no-gpu-found": (
         r"no compatible GPUs were",

@@ -60,6 +60,6 @@ def _limit(log: Log, cores: float) -> None:
     r"\bn_gpu_layers\s*=\s*(?:-1|[1-9])",
 )
 def _gpu_wanted(log: Log, match: Match) -> None:
-    if not log.run.says("launched"):
+    if match[0].startswith("-") and not log.run.says("launched"):
         log.open_run()
     log.note("gpu-wanted")

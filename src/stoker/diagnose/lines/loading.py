@@ -12,6 +12,8 @@ ROWS = Rows()
 _MOST_BUFFERS = 100
 # Ollama announces one load to every request that waited for it.
 _ECHO_SECONDS = 2
+# A greater gap is between two clocks.
+_LONGEST_LOAD = 3 * 3600
 
 
 @ROWS.reads(r"server config\W+env=", r"\bListening on \S+ \(version (?P<v>[\w.-]+)")
@@ -23,6 +25,20 @@ def _server_starts(log: Log, match: Match) -> None:
     log.note(meaning)
     if meaning == "listening":
         log.run.version = log.seen(f"Ollama {match['v']}")
+
+
+@ROWS.reads(r"discovering available GPUs")
+def _discovery_begins(log: Log, match: Match) -> None:
+    log.open_run()
+    log.note("discovering")
+
+
+@ROWS.reads(r"inference compute", r'msg="system memory')
+def _discovery_ends(log: Log, match: Match) -> None:
+    """Ollama tries each library on each GPU, and expects some of them to crash."""
+    if log.run.says("discovering") and "library=cpu" not in log.text:
+        log.run.forget("failure", "gpu-unsupported")
+    log.run.forget("discovering")
 
 
 @ROWS.reads(
@@ -48,6 +64,7 @@ def _load_begins(log: Log, match: Match) -> None:
     r"\.go:\d+: starting llama runner",
 )
 def _runner_starts(log: Log, match: Match) -> None:
+    log.run.forget("discovering")
     if log.run.says("launched") and log.run.quotes("launched")[0].text != log.quote().text:
         log.next_run()
     log.open_run()
@@ -65,6 +82,7 @@ def _runner_starts(log: Log, match: Match) -> None:
 )
 def _model(log: Log, match: Match) -> None:
     log.open_run()
+    log.load_began = moment(log.text)
     if not log.text.endswith(">"):
         _name_model(log, match[1])
 
@@ -126,6 +144,12 @@ def _weights(log: Log, match: Match) -> None:
         _hold(log, Buffer(match[1], "model"), size_in_bytes(match[2]))
 
 
+@ROWS.reads(rf'runner\.size="({SIZE})" runner\.vram="({SIZE})"')
+def _runner_size(log: Log, match: Match) -> None:
+    if not log.run.layers and 0 < size_in_bytes(match[2]) < 0.85 * size_in_bytes(match[1]):
+        log.note("partly-on-gpu")
+
+
 def _hold(log: Log, buffer: Buffer, size: int) -> None:
     if len(log.run.buffers) < _MOST_BUFFERS:
         log.run.buffers[buffer] = log.seen(size)
@@ -133,7 +157,7 @@ def _hold(log: Log, buffer: Buffer, size: int) -> None:
 
 @ROWS.reads(
     r"graph splits = (?:\d+ \(with bs=\d+\), )(?P<single>\d{1,6}) \(with bs=1\)",
-    r"graph splits = (?P<any>\d{1,6})(?![\d\s]*\(w|\d|\s*\(?>$)",
+    r"graph splits = (?P<any>\d{1,6})(?![\d\s]*\(w|\d|\s*\(?>$|, nodes)",
 )
 def _splits(log: Log, match: Match) -> None:
     log.run.splits = log.seen(int(match[1]))
@@ -175,20 +199,13 @@ def _is_echo(run: Run, time: float | None, took: float) -> bool:
     return run.load_seconds is not None and abs(took - run.load_seconds.value) < 0.5
 
 
-@ROWS.reads(r"(?<![\d.])(\d{1,4})\.(\d\d)\.\d{3}\.\d{3} I .*\bmodel loaded")
-def _loaded_by_uptime(log: Log, match: Match) -> None:
-    if not log.run.says("was-idle"):  # A server that wakes from sleep loads late, not slowly.
-        log.run.load_seconds = log.seen(60.0 * int(match[1]) + int(match[2]))
-
-
 @ROWS.reads(rf"load duration: ({DURATION})", rf"Loaded (?:the model|\S+) in ({NUMBER}) seconds")
 def _load_duration(log: Log, match: Match) -> None:
     log.run.load_seconds = log.seen(seconds(match[1]) or seconds(f"{match[1]}s"))
 
 
-@ROWS.reads(r"all slots are idle", r"server is entering sleeping state")
+@ROWS.reads(r"all slots are idle")
 def _idle(log: Log, match: Match) -> None:
-    log.note("was-idle")
     log.note("ready")
 
 
@@ -201,4 +218,8 @@ def _idle(log: Log, match: Match) -> None:
 def _loaded(log: Log, match: Match) -> None:
     if not log.run.says("failure"):
         log.run.forget("out-of-vram", "out-of-ram")
+    began, log.load_began = log.load_began, None
+    ended = None if began is None else moment(log.text)
+    if began is not None and ended is not None and 0 <= ended - began < _LONGEST_LOAD:
+        log.run.load_seconds = log.seen(ended - began)
     log.note("ready")

@@ -27,6 +27,7 @@ class Log:
     follower: Callable[["Log"], None] | None = None
     """Reads the next line, which means nothing without this one."""
     prompt_tokens: int = 0
+    load_began: float | None = None
     _recent: list[Run] = field(default_factory=list)
     _earlier: dict[object, Run] = field(default_factory=dict)
 
@@ -43,14 +44,14 @@ class Log:
 
     def open_run(self) -> None:
         """For a line that comes early in a load: if this run is past that, another has begun."""
-        if self.run.says("loading", "ready", "failure"):
+        if self.run.says("loading", "ready", "failure") and not self.run.says("discovering"):
             self.next_run()
 
     def next_run(self) -> None:
         old = self.run
         self._recent.append(old)
         self.run = Run(old.file, version=old.version, gpus=old.gpus.copy(), cores=old.cores)
-        self.prompt_tokens = 0
+        self.prompt_tokens, self.load_began = 0, None
         if len(self._recent) > _RECENT_RUNS:  # Memory is bounded: one run of each kind is kept.
             oldest = self._recent.pop(0)
             if len(self._earlier) < _EARLIER_RUNS:

@@ -1,6 +1,6 @@
-"""What engines, their wrappers and the system say of memory, files, prompts and crashes, by meaning.
+"""What engines, wrappers and the system say of memory, files, prompts and crashes, by meaning.
 
-A meaning that is a finding's code states that finding. A named group fills its place in the summary.
+A meaning that is a finding's code states that finding. Named groups go into its summary.
 """
 
 _GPU = r"(?:CUDA|ROCm|HIP|MUSA|Vulkan|SYCL|Metal|MTL|OpenCL|CANN)\d*(?:_Split|_Private)?"
@@ -75,7 +75,8 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"GGUF magic invalid",
         r"unknown \(magic, version\) combination",
         r"gguf_init\w*: failed to read (?:magic|header|key|tensor data)",
-        r"gguf_init\w*: (?:bad GGUF version|encountered (?:length|bad_alloc)|.*has offset \d+, exp)",
+        r"gguf_init\w*: (?:bad GGUF version|encountered (?:length|bad_alloc))",
+        r"tensor '\S+' has offset \d+, expected",
         r"exceeds remaining file size",
         r"unexpectedly reached end of file",
         r"tensor '\S+' has invalid data",
@@ -181,7 +182,6 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"code=dumped",
         r"\bpanic: ",
         r"terminate called after",
-        r"failure during (?:llama-server )?GPU discovery(?!.*timeout)",
         r"exceeds the available context size",
         r"\[GIN\].*\| 500 \|",
         r"^Error: ",

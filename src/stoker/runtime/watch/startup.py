@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from stoker.diagnose.causes.gpus import GPU_FAILURES
 from stoker.diagnose.live import (
-    GPU_CAUSES,
-    LOAD_FAILURES,
     add_simd,
     add_threads,
     find_live,
     read_run,
 )
+from stoker.diagnose.rules import FATAL
 from stoker.engine.log import EngineLog, read_log
 from stoker.engine.probe import opening_of
 from stoker.facts.findings import Finding
@@ -41,9 +41,9 @@ def examine(planned: LaunchPlan, log: str, file: str) -> list[Finding]:
     return [
         finding
         for finding in find_live([run])
-        if finding.severity != "info"
+        if not finding.code.startswith("prompt-")  # stoker reports on prompts itself.
         and said.isdisjoint(_SAID_BY_THE_PLAN.get(finding.code, ()))
-        and (expects_gpu or finding.code not in GPU_CAUSES)
+        and (expects_gpu or finding.code not in GPU_FAILURES)
     ]
 
 
@@ -52,14 +52,14 @@ def notes_after_load(planned: LaunchPlan, log: EngineLog, has_fallen_back: bool)
     findings = examine(planned, log.startup(), str(log.path))
     if not has_fallen_back:
         return list(map(_as_note, findings))
-    causes = [finding for finding in findings if finding.code in GPU_CAUSES]
+    causes = [finding for finding in findings if finding.code in GPU_FAILURES]
     others = [f for f in findings if f not in causes and f.code not in _SAID_BY_THE_PLAN]
     return [_fallback(planned, causes, log), *map(_as_note, others)]
 
 
 def cause_of_failure(planned: LaunchPlan, log: EngineLog) -> Note | None:
     findings = examine(planned, read_log(log.path), str(log.path))
-    return next((_as_note(f) for f in findings if f.code in LOAD_FAILURES), None)
+    return next((_as_note(f) for f in findings if f.code in FATAL), None)
 
 
 def _as_note(finding: Finding) -> Note:

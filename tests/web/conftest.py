@@ -1,0 +1,48 @@
+import subprocess
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium
+from tests.support.registry import running_registry
+from tests.support.server import serving
+
+PATIENCE_MS = 20_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Not for the session: while Playwright runs, no other test can start an event loop."""
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    """A test fails if its page throws, breaks its own policy or asks another host for anything."""
+    faults, hosts = [], set()
+    with browser.new_context() as context:
+        context.set_default_timeout(PATIENCE_MS)
+        context.on("request", lambda request: hosts.add(request.url.split("/")[2]))
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
+        yield page
+    assert not faults
+    assert len(hosts) <= 1
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    with running_registry(tmp_path_factory.mktemp("library")) as registry:
+        yield registry
+
+
+@pytest.fixture(scope="session")
+def server(models_home, library, tmp_path_factory):
+    """Serves a copy of the stored models, and pulls from `library`."""
+    home = tmp_path_factory.mktemp("page")
+    subprocess.run(["cp", "-al", models_home / "models", home], check=True)
+    with serving(env={"STOKER_HOME": home, "STOKER_REGISTRY": library.url}) as running:
+        yield running

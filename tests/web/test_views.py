@@ -1,0 +1,134 @@
+"""The models, the charts and the doctor, in Chromium."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import ggufs
+from tests.support.faults import OLD_DRIVER, ON_THE_CPU
+from tests.support.requests import CAPITAL, user
+
+VIEWS = ("Chat", "Models", "Activity", "Doctor")
+LOG = "\n".join((f"{OLD_DRIVER} <b>!</b>", *ON_THE_CPU))
+
+
+def test_a_model_is_pulled_with_progress_and_deleted_after_a_question(page, server, library):
+    library.publish("library/fresh", {"model": ggufs.model(elements=2**20)})
+    library.fail("GET", "fresh/blobs/", *["stall"] * 2)
+    page.goto(f"{server.url}/#models")
+    box = page.get_by_role("textbox", name="Model to pull")
+    box.fill("absent")
+    box.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("does not exist")
+    box.fill("ollama run fresh")
+    box.press("Enter")
+    expect(page.get_by_role("progressbar", name="Pulling fresh")).to_be_visible()
+    expect(page.locator(".pull").last).to_contain_text(re.compile(r"B of [\d.]+ (Mi)?B"))
+    library.resume.set()
+
+    card = page.get_by_role("article", name="fresh")
+    card.get_by_role("button", name="Load").click()
+    expect(card.get_by_role("alert")).to_be_visible()  # It has a header, and no weights.
+    card.get_by_role("button", name="Delete").click()
+    page.keyboard.press("Enter")  # Cancel has the focus.
+    assert "fresh" in server.call("/api/tags").text
+    card.get_by_role("button", name="Delete").click()
+    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
+    expect(card).to_have_count(0)
+    assert "fresh" not in server.call("/api/tags").text
+
+
+def test_a_model_is_planned_loaded_and_unloaded(page, server):
+    page.goto(f"{server.url}/#models")
+    card = page.get_by_role("article", name="embed")
+    card.get_by_text("Plan and memory").click()
+    expect(card.get_by_role("img", name=re.compile(r"RAM: [\d.]+ MiB of"))).to_be_visible()
+    options = server.call("/stoker/plan?model=embed").json["options"]
+    reasons = [option["reason"].replace("`", "") for option in options]
+    expect(card.locator(".reason")).to_have_text(reasons)
+    assert "embed" not in server.call("/stoker/ps").text
+
+    card.get_by_role("button", name="Load").click()
+    expect(card.locator(".live")).to_contain_text("Holds")
+    assert "embed" in server.call("/stoker/ps").text
+    card.get_by_role("button", name="Unload").click()
+    expect(card.locator(".state")).to_be_empty()
+    assert "embed" not in server.call("/stoker/ps").text
+
+
+def test_the_charts_follow_another_clients_requests(page, server):
+    page.goto(f"{server.url}/#activity")
+    for _ in range(2):
+        body = {"model": "chat", "messages": [user(CAPITAL)], "max_tokens": 4}
+        assert server.call("/v1/chat/completions", body).status == 200
+    for name in (r"Writing speed: [\d.,]+ tokens", "Queue: 0 waiting", r"Cache hits: [1-9]\d? %"):
+        expect(page.get_by_role("img", name=re.compile(name))).to_be_visible()
+
+
+def test_the_doctor_checks_the_machine_and_reads_logs(page, server):
+    page.goto(f"{server.url}/#doctor")
+    expect(page.get_by_role("region", name="This machine")).to_contain_text("embedded")
+    panel = page.get_by_role("region", name="A log")
+    panel.get_by_role("textbox").fill(LOG)
+    panel.get_by_role("button", name="Diagnose").click()
+    expect(panel.locator(".finding.fault samp").first).to_have_text(LOG.splitlines()[0])
+    found = panel.locator(".finding").all_inner_texts()
+
+    def drop(data):
+        files = page.evaluate_handle(
+            """bytes => {
+                const transfer = new DataTransfer();
+                transfer.items.add(new File([Uint8Array.from(bytes)], "saved.log"));
+                return transfer;
+            }""",
+            list(data),
+        )
+        panel.dispatch_event("drop", {"dataTransfer": files})
+        expect(panel).to_contain_text("saved.log")
+
+    drop(LOG.replace("\n", "\r\n").encode("utf-16"))
+    assert panel.locator(".finding").all_inner_texts() == found
+    drop(b"Dear diary")
+    expect(panel.locator(".finding")).to_have_count(0)
+    expect(panel.locator(".healthy")).to_have_count(0)
+
+
+def test_every_view_fits_a_phone_and_is_reached_by_keyboard(page, server):
+    page.set_viewport_size({"width": 340, "height": 640})
+    page.goto(f"{server.url}/#models")
+    page.get_by_role("article", name="chat").get_by_text("Plan and memory").press("Enter")
+    page.locator(".choices").wait_for()
+    page.get_by_role("navigation").get_by_role("link", name="Chat").focus()
+    for view in VIEWS[1:]:
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        expect(page).to_have_title(f"{view} · stoker")
+        assert_fits(page)
+    page.get_by_role("navigation").get_by_role("link", name="Chat").press("Enter")
+    expect(page.get_by_role("textbox", name="Message")).to_be_focused()
+    assert_fits(page)
+
+
+def assert_fits(page):
+    for part in page.locator("html, main > :visible").all():
+        assert part.evaluate("node => node.scrollWidth <= node.clientWidth")
+
+
+@pytest.mark.parametrize("system", ["light", "dark"])
+def test_the_theme_follows_the_system_until_it_is_switched(page, server, system):
+    def is_dark():
+        colour = page.locator("body").evaluate("node => getComputedStyle(node).backgroundColor")
+        return int(re.search(r"\d+", colour)[0]) < 128
+
+    page.emulate_media(color_scheme=system)
+    page.goto(server.url)
+    assert is_dark() == (system == "dark")
+    page.get_by_role("button", name="Switch between light and dark").click()
+    page.reload()
+    assert is_dark() != (system == "dark")
+
+
+def test_it_works_under_a_name_on_the_local_network(page, server):
+    page.goto(server.url.replace("127.0.0.1", "attic.local") + "/#doctor")
+    expect(page.get_by_role("region", name="This machine")).to_contain_text("embedded")
