@@ -55,18 +55,23 @@ def test_a_log_cannot_command_the_terminal():
     "data",
     [
         *(BAD.replace("\n", "\r\n").encode(name) for name in ("utf-16", "utf-16-be", "utf-8-sig")),
-        BAD.replace("\n", "\r").encode(),
         gzip.compress(BAD.encode()),
         b"\xff\x81 " + BAD.encode(),
-        BAD[:30].encode() + BAD[30:].encode("utf-16-le"),
+        b"-" * 600 + BAD[:30].encode() + BAD[30:].encode("utf-16-le"),
         b"x" * 5_000_000 + BAD.encode(),
     ],
-    ids=["utf-16", "no mark", "utf-8 mark", "CR", "gzip", "stray bytes", "appended", "long line"],
+    ids=["utf-16", "no mark", "utf-8 mark", "gzip", "stray bytes", "appended", "long line"],
 )
 def test_a_file_as_people_save_it(tmp_path, data):
     (tmp_path / "log").write_bytes(data)
     (run,) = read_log(str(tmp_path / "log"))
     assert (run.layers.value, run.layers.evidence.line) == ((11, 33), 2)
+
+
+def test_carriage_returns_part_messages_but_are_not_counted_as_lines(tmp_path):
+    (tmp_path / "log").write_bytes(BAD.replace("\n", "\r").encode())
+    (run,) = read_log(str(tmp_path / "log"))
+    assert (run.layers.evidence.text, run.layers.evidence.line) == (BAD.split("\n")[1], 1)
 
 
 def compared(before, after, status):

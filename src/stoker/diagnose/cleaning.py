@@ -6,6 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+# After a quotation mark, Compose's `name |`, a journal's `name[1]:` or Docker's time stamp.
+MESSAGE_START = r"(?:^|(?<=[|>]\s)|(?<=\]:\s)|(?<=\dZ\s))\s*"
+
+_PREFIX = re.compile(rf".*{MESSAGE_START}")
 _LONGEST = 4000
 _OVERLAP = 200
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|#033|\^\[|←|␛)\[[0-9;?]{0,20}[A-Za-z]")
@@ -16,7 +20,17 @@ _BREAK = re.compile(r"[\r\n]|(?<!\\)\\[nr](?![a-z]+\\)|<br ?/?>")
 _CONVERSATION = re.compile(
     r"""\b(?:prompt|content|response|input|system|template)\\?["']?[=:] ?\\?["']"""
 )
-_MESSAGE_KEYS = {"log", "MESSAGE", "message", "msg", "line", "text", "textPayload", "error"}
+_MESSAGE_KEYS = {
+    "log",
+    "MESSAGE",
+    "message",
+    "msg",
+    "line",
+    "text",
+    "textPayload",
+    "event",
+    "error",
+}
 _decode_record = msgspec.json.Decoder(dict[str, object]).decode
 
 
@@ -28,11 +42,17 @@ def pieces(line: str) -> Sequence[str]:
         line = _COLOUR.sub("", line).replace("\xa0", " ").replace("\ufeff", "")
     if "&" in line:
         line = _ENTITY.sub(lambda entity: html.unescape(entity[0]), line).replace("\xa0", " ")
-    line = line.strip()
+    if '{"' in line:  # One that was inside another, or inside colour codes.
+        line = _unwrapped(line)
+    line = line.strip().strip("`")
     if len(line) <= _LONGEST and not ("\\" in line or "\r" in line or "\n" in line or "<b" in line):
         return (line,)
     parts = (part for row in re.split("[\r\n]", line) for part in _BREAK.split(unquoted(row)))
     return [window for part in parts for window in _windows(_ESCAPED_MARK.sub(r"\1", part.strip()))]
+
+
+def without_prefix(line: str) -> str:
+    return _PREFIX.sub("", line, count=1)
 
 
 def unquoted(line: str) -> str:

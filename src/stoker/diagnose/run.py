@@ -13,10 +13,10 @@ from stoker.facts.memory import RAM
 
 T = TypeVar("T")
 
-_QUOTED = 3
+MOST_QUOTES = 3
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Seen(Generic[T]):
     value: T
     evidence: Evidence
@@ -112,7 +112,7 @@ class Run:
 
     def note(self, meaning: str, evidence: Evidence, **values: str) -> None:
         message = self.messages.get(meaning) or self.messages.setdefault(meaning, Message())
-        if len(message.quotes) < _QUOTED and evidence not in message.quotes:
+        if len(message.quotes) < MOST_QUOTES and evidence not in message.quotes:
             message.quotes.append(evidence)
         message.count += 1
         message.values = values | message.values

@@ -2,6 +2,7 @@
 
 import re
 
+from stoker.diagnose.cleaning import without_prefix
 from stoker.diagnose.lines.log import Log, Match, Rows
 
 ROWS = Rows()
@@ -10,7 +11,7 @@ _COUNT = r"(\d{1,4})\b"
 
 
 @ROWS.reads(
-    rf"\bn_threads\s*=\s*{_COUNT}",
+    rf'\bn_threads\b(?:\s*=|":)\s*{_COUNT}',
     rf"--threads\b(?: |=){_COUNT}",
     rf"\bNumThreads:{_COUNT}",
     rf"msg=system info=.* threads={_COUNT}",
@@ -22,7 +23,7 @@ def _threads(log: Log, match: Match) -> None:
 
 @ROWS.reads(
     rf"\bn_threads = \d+ (?:\(n_threads_batch = -?\d+\) )?/ {_COUNT}",
-    rf"\btotal_threads\s*=\s*{_COUNT}",
+    rf'\btotal_threads\b(?:\s*=|":)\s*{_COUNT}',
     rf"^CPU\(s\): {_COUNT}",
     r"\bcpus\b(?: |=|:\s*)['\"]?(\d{1,4}(?:\.\d+)?)['\"]?(?:$| -| \w+/)",
     rf"SLURM_CPUS_(?:PER_TASK|ON_NODE)={_COUNT}",
@@ -45,7 +46,7 @@ def _asks_for_cores(log: Log, match: Match) -> None:
 
 
 def _answer(log: Log) -> None:
-    if answer := re.fullmatch(r"(\d{1,9})(?: ([1-9]\d{3,8}))?", log.text):
+    if answer := re.fullmatch(r"(\d{1,9})(?:\s([1-9]\d{3,8}))?", without_prefix(log.text)):
         _limit(log, int(answer[1]) / int(answer[2] or 1))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from stoker.diagnose.run import Run, Seen
+from stoker.diagnose.run import MOST_QUOTES, Run, Seen
 from stoker.facts.findings import Evidence
 
 T = TypeVar("T")
@@ -37,10 +37,14 @@ class Log:
         return Evidence(self.run.file, self.number, self.text[start : start + _LONGEST_QUOTE])
 
     def seen(self, value: T) -> Seen[T]:
-        return Seen(value, self.quote())
+        return Seen(value, Evidence(self.run.file, self.number, self.text[:_LONGEST_QUOTE]))
 
-    def note(self, meaning: str, **values: str) -> None:
-        self.run.note(meaning, self.quote(), **values)
+    def note(self, meaning: str, match: Match | None = None, **values: str) -> None:
+        message = self.run.messages.get(meaning)
+        if message and len(message.quotes) >= MOST_QUOTES and not values:
+            message.count += 1
+        else:
+            self.run.note(meaning, self.quote(match), **values)
 
     def open_run(self) -> None:
         """For a line that comes early in a load: if this run is past that, another has begun."""

@@ -183,7 +183,6 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"\bpanic: ",
         r"terminate called after",
         r"exceeds the available context size",
-        r"\[GIN\].*\| 500 \|",
         r"^Error: ",
     ),
     "arm": (r"\baarch64\b", r"\barm64\b", r"Apple M\d", r"library=metal", r"tegra", r"Raspberry"),
@@ -200,4 +199,7 @@ SIGNS_OF_A_LOG = (
     r"\bsrv \w+:",
     r"\bslot \w+: id",
     r"NVSMI LOG",
+    r"\| tid=\S+ timestamp=\d",
+    r"llama threadpool init",
+    r"(?:CUDA|ROCm) error: ",
 )

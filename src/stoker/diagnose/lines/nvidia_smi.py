@@ -3,6 +3,7 @@
 import functools
 import re
 
+from stoker.diagnose.cleaning import without_prefix
 from stoker.diagnose.lines.log import Log, Match, Rows
 from stoker.diagnose.quantities import NUMBER
 from stoker.diagnose.run import Card
@@ -101,9 +102,9 @@ def _product(log: Log, match: Match) -> None:
     card.name = card.name or log.seen(match[1])
 
 
-@ROWS.reads(r"^[>\s]*(?:\w+ ){0,3}\bClocks$")
+@ROWS.reads(r"^(?:\w+ ){0,3}\bClocks$")
 def _heading(log: Log, match: Match) -> None:
-    log.heading = match[0].strip("> ").lower()
+    log.heading = match[0].strip().lower()
 
 
 @ROWS.reads(rf"\bGraphics : ({NUMBER}) MHz")
@@ -147,12 +148,12 @@ def _counter(log: Log, match: Match) -> None:
 )
 def _csv_header(log: Log, match: Match) -> None:
     if "--query" not in log.text:
-        columns = [cell.split("[")[0].strip("> ") for cell in log.text.split(",")]
+        columns = [cell.split("[")[0].strip() for cell in without_prefix(log.text).split(",")]
         log.follower = functools.partial(_csv_row, columns)
 
 
 def _csv_row(columns: list[str], log: Log) -> None:
-    cells = [cell.strip("> ") for cell in log.text.split(",")]
+    cells = [cell.strip() for cell in without_prefix(log.text).split(",")]
     if len(cells) != len(columns) or not re.search(r"\d|Active", log.text):
         return
     log.follower = functools.partial(_csv_row, columns)

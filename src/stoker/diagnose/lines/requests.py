@@ -55,13 +55,16 @@ def _benchmark_row(log: Log, match: Match) -> None:
 
 
 @ROWS.reads(
-    rf'\[GIN\].*?\| (\d+) \| ({DURATION}) \|.* POST(?! "/api/(?:show|pull|push|create|blobs))'
+    rf'\[GIN\][^|]*\| (\d+) \| ({DURATION}) \|[^|]*\| POST(?! "/api/(?:show|pull|push|create|blobs))'
 )
 def _request(log: Log, match: Match) -> None:
     run = log.run
     if match[1] == "200":
         run.request_seconds = log.seen(seconds(match[2]))
-    elif run.says("load-abandoned", "slow-load") and not run.load_seconds:
+        return
+    if match[1] == "500":
+        log.note("failure")
+    if run.says("load-abandoned", "slow-load") and not run.load_seconds:
         run.load_seconds = log.seen(seconds(match[2]))
 
 
