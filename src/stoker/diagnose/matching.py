@@ -73,9 +73,14 @@ class Table(Generic[T]):
             words = required_words(pattern)
             self._by_word.setdefault(max(words, key=len), []).append((order, words, pattern, value))
 
-    def steps(self, line: str) -> Iterator[Step[T]]:
+    def steps(self, line: str) -> tuple[Step[T], ...]:
         """What to try, in the order of the rows, on every line of this one's form."""
-        words = set(_words_of(line))
+        words = _words_of(line)
+        if self._by_word.keys().isdisjoint(words):
+            return ()
+        return tuple(self._steps(line, set(words)))
+
+    def _steps(self, line: str, words: set[bytes]) -> Iterator[Step[T]]:
         rows = (row for word in self._by_word.keys() & words for row in self._by_word[word])
         for _, _, pattern, value in sorted(row for row in rows if row[1] <= words):
             compiled = _compiled(pattern)

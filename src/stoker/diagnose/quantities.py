@@ -17,10 +17,7 @@ _STAMP = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)(?:T| - | )(\d\d):(\d\d):(\d\d)
 
 def seconds(duration: str) -> float:
     """From Go's form, such as 1m30.5s."""
-    total = 0.0
-    for number, unit in _PART.findall(duration):
-        total += float(number) * _SECONDS.get(unit, 0.0)
-    return total
+    return sum(float(n) * _SECONDS.get(unit, 0.0) for n, unit in _PART.findall(duration))
 
 
 def size_in_bytes(size: str) -> int:

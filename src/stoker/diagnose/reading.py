@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from stoker.diagnose.cleaning import pieces, unquoted
 from stoker.diagnose.lines import devices, host, loading, nvidia_smi, recoveries, requests
@@ -15,22 +16,33 @@ from stoker.diagnose.run import Run
 _COMMONPLACE = {"arm", "failure", "gpu-wanted", "gpu-declined", "experts-on-cpu", "gpu-present"}
 _REMEMBERED_FORMS = 30_000
 
-# Where the line begins to quote a conversation, and what to try on the part before.
-_Plan = tuple[int, tuple[Step[Handler], ...]]
+
+class _Plan(NamedTuple):
+    """For lines of one form: where the message is, and what to try on it."""
+
+    message: slice
+    steps: tuple[Step[Handler], ...]
+
+    def follow(self, log: Log, line: str) -> None:
+        log.text = text = line[self.message]
+        for find, start, handler in self.steps:
+            if match := find(text, start):
+                handler(log, match)
+
+
+_SILENT = _Plan(slice(0), ())
 
 
 def read_runs(lines: Iterable[str], file: str) -> list[Run]:
     """Empty if the text is no log. `file` names it in the evidence."""
-    reader = _Reader(file)
-    log, silent = reader.log, set[int]()
-    for number, line in enumerate(lines, 1):
-        if (form := form_of(line)) in silent and not log.follower:
-            continue
-        log.number = number
-        if not reader.read(line, form):
-            if len(silent) >= _REMEMBERED_FORMS:
-                silent.clear()
-            silent.add(form)
+    reader = _Reader(Log(Run(file)))
+    log, plans = reader.log, reader.plans
+    for log.number, line in enumerate(lines, 1):
+        plan = plans.get(form := form_of(line))
+        if plan is None or log.follower:
+            reader.read(line, form)
+        elif plan is not _SILENT:
+            plan.follow(log, line)
     runs = log.runs()
     return runs if reader.has_seen_log or any(map(_has_facts, runs)) else []
 
@@ -38,34 +50,43 @@ def read_runs(lines: Iterable[str], file: str) -> list[Run]:
 class _Reader:
     """A long log repeats a few thousand forms of line, so each form is studied once."""
 
-    def __init__(self, file: str) -> None:
-        self.log = Log(Run(file))
+    def __init__(self, log: Log) -> None:
+        self.log = log
         self.has_seen_log = False
-        self._plans: dict[int, _Plan] = {}
+        self.plans: dict[int, _Plan] = {}
+        """By the form of a whole line. One that must be cleaned has none, unless it is silent."""
+        self._piece_plans: dict[int, _Plan] = {}
 
-    def read(self, line: str, form: int) -> bool:
-        """Whether a line of this form can say anything."""
-        log, can_speak = self.log, False
-        for text in pieces(line):
+    def read(self, line: str, form: int) -> None:
+        log, texts, is_silent = self.log, pieces(line), True
+        for text in texts:
             if log.follower and text:
                 log.text, follower, log.follower = text, log.follower, None
                 follower(log)
-            key = form if text is line else form_of(text)
-            end, steps = self._plans.get(key) or self._study(text, key)
-            log.text = text = text[:end]
-            for find, start, handler in steps:
-                can_speak = True
-                if match := find(text, start):
-                    handler(log, match)
-        return can_speak
+            plan = self._plan(text)
+            plan.follow(log, text)
+            is_silent = is_silent and plan is _SILENT
+        if is_silent:
+            _remember(self.plans, form, _SILENT)
+        elif len(texts) == 1 and text == line.strip():
+            indent = len(line) - len(line.lstrip())
+            message = slice(indent, indent + plan.message.stop)
+            _remember(self.plans, form, _Plan(message, plan.steps))
 
-    def _study(self, text: str, form: int) -> _Plan:
-        if len(self._plans) >= _REMEMBERED_FORMS:
-            self._plans.clear()
-        self.has_seen_log = self.has_seen_log or any(_signs().steps(text))
-        own = unquoted(text)
-        plan = self._plans[form] = len(own), tuple(_table().steps(own))
+    def _plan(self, text: str) -> _Plan:
+        if (plan := self._piece_plans.get(form := form_of(text))) is None:
+            self.has_seen_log = self.has_seen_log or bool(_signs().steps(text))
+            message = unquoted(text)
+            steps = _table().steps(message)
+            plan = _Plan(slice(len(message)), steps) if steps else _SILENT
+            _remember(self._piece_plans, form, plan)
         return plan
+
+
+def _remember(plans: dict[int, _Plan], form: int, plan: _Plan) -> None:
+    if len(plans) >= _REMEMBERED_FORMS:
+        plans.clear()
+    plans[form] = plan
 
 
 def _has_facts(run: Run) -> bool:

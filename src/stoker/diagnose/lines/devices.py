@@ -1,5 +1,6 @@
 """Lines about what the engine is, and which processors it has."""
 
+import functools
 import re
 from dataclasses import replace
 
@@ -15,8 +16,10 @@ _BACKENDS = ("CPU", "CUDA", "ROCm", "Vulkan", "Metal", "SYCL", "OpenCL", "MUSA",
 _BACKEND_NAMES = {name.lower(): name for name in _BACKENDS} | {"mtl": "Metal", "hip": "ROCm"}
 _ANY_GPU = "(?:CUDA|ROCm|Vulkan|SYCL|MTL|Metal|MUSA|CANN)"
 _ABOUT_NVIDIA = re.compile(r"initialize CUDA|nvcuda|cudart|nvidia|cuInit", re.IGNORECASE)
-_OLLAMA_FEATURE = re.compile(r"(\w+)\.\d+\.(\w+)=(\S+)")
-_FIELD = re.compile(r'(\w+)=(?:"([^"]*)"|(\S*))')
+_OLLAMA_FEATURE = re.compile(r"\b(\w+)\.\d+\.(\w+)=(\S+)")
+_FIELD = re.compile(r'\b(\w+)=(?:"([^"]*)"|(\S*))')
+_BEFORE_LIST = re.compile(r"^.*?\bsystem")
+_CPU_FEATURES = re.compile(r"\bAVX = [01] \||\bCPU : ")
 _LIST_END = re.compile(r"NEON = |cgo\(|compiler=|(?:LLAMAFILE|OPENMP|REPACK) = 1[\s|]*$")
 
 
@@ -71,15 +74,23 @@ def _toolkit(log: Log, match: Match) -> None:
 
 @ROWS.reads(r"\bAVX = [01] \|.*", r"\bCPU : \w+ = .*", r"\bCPU\.\d\.\w+=.*")
 def _features(log: Log, match: Match) -> None:
-    listed = _OLLAMA_FEATURE.findall(log.text)
-    text = "|".join(f"{name} : {key} = {value}" for name, key, value in listed) or match[0]
-    simd = frozenset(parse_features(text.replace('"', "|"))[1])
-    is_whole = bool(_LIST_END.search(log.text)) and not log.text.endswith(">")
+    simd, backends, is_whole = _feature_list(_BEFORE_LIST.sub("", log.text))
     if is_whole or any(name.startswith(("AVX", "NEON")) for name in simd):
         log.run.simd = log.seen(simd | (log.run.simd.value if log.run.simd else frozenset()))
+    if is_whole and backends is not None:
+        add_backends(log, *backends)
+
+
+@functools.lru_cache(64)
+def _feature_list(line: str) -> tuple[frozenset[str], list[str] | None, bool]:
+    """The SIMD, the back ends if the list names them, and whether it is uncut."""
+    listed = _OLLAMA_FEATURE.findall(line)
+    text = "|".join(f"{name} : {key} = {value}" for name, key, value in listed) or line
+    first = _CPU_FEATURES.search(text)
+    simd = frozenset(parse_features(text[first.start() if first else 0 :].replace('"', "|"))[1])
     # Before late 2024, every GPU back end showed as BLAS = 1 and nothing more.
-    if is_whole and "BLAS = 1" not in text:
-        add_backends(log, *re.findall(r"(\w+) : ", f"{log.text}|{text}"))
+    backends = None if "BLAS = 1" in text else re.findall(r"\b(\w+) : ", text)
+    return simd, backends, bool(_LIST_END.search(line)) and not line.endswith(">")
 
 
 @ROWS.reads(r"loaded CPU backend from .*ggml-cpu-(sse42|x64)\.")

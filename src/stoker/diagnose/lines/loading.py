@@ -125,7 +125,7 @@ def _estimate(log: Log, match: Match) -> None:
         log.note("gpu-present")
 
 
-@ROWS.reads(BUFFER.pattern, r"tensors: (\w+)()\s+buffer size = (\d+\.\d+) MiB")
+@ROWS.reads(rf"(?<!\S){BUFFER.pattern}", r"tensors: (\w+)()\s+buffer size = (\d+\.\d+) MiB")
 def _buffer(log: Log, match: Match) -> None:
     run, name, kind = log.run, match[1].rpartition(":")[2], match[2] or "model"
     size = size_in_bytes(f"{match[3]} MiB")

@@ -28,6 +28,7 @@ class Log:
     """Reads the next line, which means nothing without this one."""
     prompt_tokens: int = 0
     load_began: float | None = None
+    _postponed: dict[Handler, tuple[int, Match]] = field(default_factory=dict)
     _recent: list[Run] = field(default_factory=list)
     _earlier: dict[object, Run] = field(default_factory=dict)
 
@@ -46,12 +47,25 @@ class Log:
         else:
             self.run.note(meaning, self.quote(match), **values)
 
+    def postpone(self, handler: Handler, match: Match) -> None:
+        """For a line that may come a million times: only a run's last one is handled."""
+        self._postponed[handler] = self.number, match
+
+    def _catch_up(self) -> None:
+        place = self.number, self.text
+        for handler, (self.number, match) in self._postponed.items():
+            self.text = match.string
+            handler(self, match)
+        self.number, self.text = place
+        self._postponed.clear()
+
     def open_run(self) -> None:
         """For a line that comes early in a load: if this run is past that, another has begun."""
         if self.run.says("loading", "ready", "failure") and not self.run.says("discovering"):
             self.next_run()
 
     def next_run(self) -> None:
+        self._catch_up()
         old = self.run
         self._recent.append(old)
         self.run = Run(old.file, version=old.version, gpus=old.gpus.copy(), cores=old.cores)
@@ -62,6 +76,7 @@ class Log:
                 self._earlier.setdefault(_kind(oldest), oldest)
 
     def runs(self) -> list[Run]:
+        self._catch_up()
         return [*self._earlier.values(), *self._recent, self.run]
 
 

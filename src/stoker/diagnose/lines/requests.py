@@ -55,17 +55,22 @@ def _benchmark_row(log: Log, match: Match) -> None:
 
 
 @ROWS.reads(
-    rf'\[GIN\][^|]*\| (\d+) \| ({DURATION}) \|[^|]*\| POST(?! "/api/(?:show|pull|push|create|blobs))'
+    rf"\[GIN\][^|]*\| (\d+) \| ({DURATION}) \|[^|]*\| POST"
+    r'(?! "/api/(?:show|pull|push|create|blobs))'
 )
 def _request(log: Log, match: Match) -> None:
     run = log.run
     if match[1] == "200":
-        run.request_seconds = log.seen(seconds(match[2]))
+        log.postpone(_answered, match)
         return
     if match[1] == "500":
         log.note("failure")
     if run.says("load-abandoned", "slow-load") and not run.load_seconds:
         run.load_seconds = log.seen(seconds(match[2]))
+
+
+def _answered(log: Log, match: Match) -> None:
+    log.run.request_seconds = log.seen(seconds(match[2]))
 
 
 @ROWS.reads(r"loading cache slot\W.*cache=(\d{1,9}) prompt=(\d{1,9}) used=(\d{1,9})")
