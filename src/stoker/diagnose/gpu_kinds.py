@@ -12,9 +12,11 @@ _CARD = re.compile(
 )
 _INTEGRATED = re.compile(
     r"Intel.*(?:Graphics|Iris|Xe\b|Arc\S* 1\d0[VT])|Radeon\S* (?:Graphics|\d{3}M|Vega \d\d?\b)"
-    r"|gfx(?:902|90c|103[3567]|1103|115[023])\b|uma: 1|iGPU|llvmpipe|SwiftShader|Microsoft Basic",
+    r"|gfx(?:902|90c|103[3567]|1103|115[023])\b|uma: 1|iGPU",
     re.IGNORECASE,
 )
+_EMULATED = re.compile(r"llvmpipe|SwiftShader|Microsoft Basic", re.IGNORECASE)
+_DISPLAY_CARD = re.compile(r"\bGT \d{3,4}\b|\bMX ?\d{3}\b|\bNVS \d|\b[KPT][46][02]0\b")
 # These have memory and speed to match a card.
 _LARGE_UNIFIED = re.compile(r"80[456]0S|gfx1151|Apple|GB10|Orin|Tegra", re.IGNORECASE)
 
@@ -23,6 +25,16 @@ def is_card(gpu: Gpu) -> bool:
     return bool(_CARD.search(f"{gpu.name} {gpu.traits}"))
 
 
+def is_emulated(gpu: Gpu) -> bool:
+    return bool(_EMULATED.search(gpu.name))
+
+
+def is_weak(gpu: Gpu) -> bool:
+    return is_integrated(gpu) or bool(_DISPLAY_CARD.search(gpu.name))
+
+
 def is_integrated(gpu: Gpu) -> bool:
+    if is_emulated(gpu):
+        return True
     text = f"{gpu.name} {gpu.traits}"
     return bool(_INTEGRATED.search(text)) and not is_card(gpu) and not _LARGE_UNIFIED.search(text)

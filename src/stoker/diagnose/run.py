@@ -14,6 +14,8 @@ from stoker.facts.memory import RAM
 T = TypeVar("T")
 
 MOST_QUOTES = 3
+LONG_LOAD = 60
+"""Seconds."""
 
 
 @dataclass(slots=True)

@@ -97,7 +97,7 @@ ADVICE = {
         '"Licensed".',
     ),
     "wrong-gpu": Advice(
-        "An integrated GPU is used although there is a better card.",
+        "An integrated or weak GPU is used although there is a better card.",
         "Often 5 to 10 times slower than the card.",
         "Name the card: --device for llama.cpp, GGML_VK_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES. "
         "For Ollama with an NVIDIA card, set OLLAMA_VULKAN=0 or OLLAMA_LLM_LIBRARY.",

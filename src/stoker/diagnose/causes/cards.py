@@ -8,6 +8,7 @@ from stoker.facts.findings import Finding, Severity
 
 _POWER_CAP = "sw power cap"
 _BUSY = 80
+_FAST = 0.75
 _IDLE_STATE = 8
 # No consumer or data-centre card is meant to run for long above this.
 _TOO_HOT = 93
@@ -25,8 +26,11 @@ def throttling(run: Run) -> Iterator[Finding]:
 def _reasons(card: Card) -> Iterator[Finding]:
     reasons = {reason.value.lower() for reason in card.slowdowns}
     detail = f"The driver reports {', '.join(reason.value for reason in card.slowdowns)}."
+    clock, fastest = (card.readings.get(name) for name in ("clock", "max_clock"))
+    # A healthy card at full load meets its power cap too.
+    if reasons == {_POWER_CAP} and clock and fastest and clock.value >= _FAST * fastest.value:
+        return
     if reasons and "idle" not in reasons:
-        # A healthy card at full load meets its power cap too.
         severity: Severity = "warning" if reasons == {_POWER_CAP} else "fault"
         yield finding("gpu-throttled", evidence_of(*card.slowdowns), detail, severity)
 

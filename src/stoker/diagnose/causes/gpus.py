@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from stoker.diagnose.causes.advice import finding
-from stoker.diagnose.gpu_kinds import is_card, is_integrated
+from stoker.diagnose.gpu_kinds import is_card, is_emulated, is_integrated, is_weak
 from stoker.diagnose.run import Gpu, Run, evidence_of
 from stoker.facts.findings import Evidence, Finding
 from stoker.facts.memory import RAM
@@ -78,7 +78,11 @@ def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
     may_lack_backend = not (_has_backend(run) or run.used_gpus or (plan and not plan.value.on_gpu))
     # Vulkan is absent from the system line, so only a load shows that no back end is in use.
     has_run = run.is_on_cpu_alone() or run.says("ready", "gpu-wanted", "launched")
-    if may_lack_backend and wanted and run.backends and (has_run or not run.gpus):
+    if present and run.says("no-gpu-runner"):
+        yield finding("gpu-backend-missing", [*run.quotes("no-gpu-runner"), *present])
+    elif run.says("probe:start-failed"):
+        yield finding("gpu-not-visible", run.quotes("probe:start-failed"))
+    elif may_lack_backend and wanted and run.backends and (has_run or not run.gpus):
         yield finding("gpu-backend-missing", [run.backends.evidence, *wanted])
     elif present and run.says("no-gpu-found") and not run.gpus:
         yield finding("gpu-not-visible", [*run.quotes("no-gpu-found"), *present])
@@ -88,11 +92,14 @@ def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
 
 
 def wrong_gpu(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
-    weak = next((gpu for gpu in _in_use(run) if is_integrated(gpu)), None)
-    better = next((gpu for gpu in (*run.gpus, *cards) if is_card(gpu)), None)
+    weak = next(filter(is_weak, _in_use(run)), None)
+    better = next((gpu for gpu in (*run.gpus, *cards) if is_card(gpu) and not is_weak(gpu)), None)
     if weak and better:
         detail = f"It uses {weak.name}, and there is {better.name}."
         yield finding("wrong-gpu", [weak.evidence, better.evidence], detail)
+    elif weak and all(map(is_emulated, run.gpus or [weak])):
+        detail = f"{weak.name} is the CPU, which stands in for a GPU that Vulkan has no driver for."
+        yield finding("gpu-not-visible", [weak.evidence], detail)
 
 
 def _in_use(run: Run) -> list[Gpu]:

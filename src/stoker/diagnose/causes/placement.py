@@ -8,11 +8,14 @@ from stoker.diagnose.causes.advice import finding, symptom
 from stoker.diagnose.run import Run, evidence_of
 from stoker.facts.findings import Evidence, Finding, Severity
 from stoker.facts.memory import RAM
+from stoker.facts.units import GIB
 
 _VECTORS = ("AVX", "AMX", "NEON", "ARM_FMA", "SVE", "VSX", "VXE", "RISCV_V", "RVV", "LSX", "WASM")
 # A healthy graph splits once for each GPU, and once or twice more.
 _MANY_SPLITS = 16
 _SPLITS_PER_LAYER = 0.4
+# The embeddings stay in RAM however many layers the GPU has.
+_LARGEST_EMBEDDINGS = 12 * GIB
 
 
 def vectors_of(run: Run) -> list[str]:
@@ -54,7 +57,8 @@ def _buffers(run: Run, kind: str) -> list[Evidence]:
 def _has_experts_on_cpu(run: Run) -> bool:
     held = run.held()
     is_mostly_in_ram = 0 < held.total() - held[RAM] < held[RAM] / 2
-    return run.says("experts-on-cpu") or (run.says("has-experts") and is_mostly_in_ram)
+    has_experts = run.says("has-experts") or held[RAM] > _LARGEST_EMBEDDINGS
+    return run.says("experts-on-cpu") or (has_experts and is_mostly_in_ram)
 
 
 def graph_splits(run: Run) -> Iterator[Finding]:

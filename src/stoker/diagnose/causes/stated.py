@@ -32,8 +32,18 @@ def stated(run: Run) -> Iterator[Finding]:
         if code in ADVICE:
             text = " ".join(quote.text for quote in message.quotes).lower()
             yield finding(code, message.quotes, _detail(code, message.values, text))
+    if run.says("maybe-out-of-vram") and not run.says("other-metal-error"):
+        yield _likely_out_of_vram(run)
     if run.says("unreadable-tensors") and not run.says("newer-format"):
         yield finding("corrupt-model", run.quotes("unreadable-tensors"))
+
+
+def _likely_out_of_vram(run: Run) -> Finding:
+    quotes = [*run.quotes("maybe-out-of-vram"), *run.quotes("over-working-set")[:1]]
+    if run.says("over-working-set"):
+        return finding("out-of-vram", quotes)
+    detail = "The log does not say so, but that is the usual reason for this error."
+    return finding("out-of-vram", quotes, detail, "warning")
 
 
 def _detail(code: str, values: dict[str, str], text: str) -> str:

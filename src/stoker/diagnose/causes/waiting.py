@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from stoker.diagnose.causes.advice import finding
-from stoker.diagnose.run import Run, evidence_of
+from stoker.diagnose.run import LONG_LOAD, Run, evidence_of
 from stoker.facts.findings import Finding
 from stoker.facts.units import MIB
 
-_LONG_LOAD = 60
 _SLOW_DISK = 200 * MIB
 _IMPATIENT = 25
 _RELOAD_WINDOW = 15 * 60
@@ -15,8 +14,9 @@ _RELOAD_WINDOW = 15 * 60
 
 def slow_load(run: Run) -> Iterator[Finding]:
     took, abandoned = run.load_seconds, run.quotes("load-abandoned")
-    if took and took.value >= _LONG_LOAD and run.held().total() < _SLOW_DISK * took.value:
-        detail = f"{'The client gave up after' if abandoned else 'It took'} {took.value:.0f} s."
+    if took and took.value >= LONG_LOAD and run.held().total() < _SLOW_DISK * took.value:
+        outcome = "It took" if run.says("ready") else "It had not ended after"
+        detail = f"{'The client gave up after' if abandoned else outcome} {took.value:.0f} s."
         yield finding("slow-load", [took.evidence, *abandoned], detail)
     elif abandoned and (took is None or took.value >= _IMPATIENT):
         quotes = [*abandoned, *evidence_of(took)]

@@ -112,7 +112,7 @@ def _backend(log: Log, match: Match) -> None:
 @ROWS.reads(r"Dynamic LLM libraries\W+(?:runners=\W+)?([\w.\s]+)\]")
 def _runners(log: Log, match: Match) -> None:
     if not re.search("cuda|rocm|metal|oneapi", match[1]):
-        log.note("hint:gpu-backend-missing")
+        log.note("no-gpu-runner")
 
 
 @ROWS.reads(

@@ -5,7 +5,7 @@ looking for GPUs, and is forgotten if one is found after all. With `hint:`, it i
 machines that have no GPU, and counts only where something shows that there is one.
 """
 
-_CUDA_INIT = r"failed to initialize (?:CUDA|ROCm|HIP|MUSA): "
+_CUDA_INIT = r"failed to initialize (?:CUDA|ROCm|HIP|MUSA):\s*"
 
 
 def _cuda_codes(codes: str) -> tuple[str, ...]:
@@ -52,6 +52,7 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
     "probe:driver-too-old": (
         r"driver version is insufficient",
         r"AMD driver is too old",
+        r"CUDA version \d+ not supported, falling back",
         r"symbol lookup for cu\w+ failed",
         r"undefined symbol: cu(?:Mem|Ctx|Device|Get)\w+",
         r"ggml_vulkan: Error: Vulkan 1\.\d required",
@@ -64,10 +65,11 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
     "gpu-lost": (
         r"fallen off the bus",
         r"GPU is lost",
+        r"NVML_ERROR_GPU_IS_LOST",
         r"GPU requires reset",
         r"Unable to determine the device handle for",
         r"Failed to initialize NVML: Unknown Error",
-        r"failed to get device context (?:4|46|100|201|7\d\d|80[01]|999)(?!\d)",
+        r"failed to get (?:primary )?\bdevice context (?:4|46|100|201|7\d\d|80[01]|999)(?!\d)",
         r"CUDA error\b(?: 999 at \S+|:) unknown error",
         r"NVRM: Xid \S+ (?:79|119|120|154),",
         r"ErrorDeviceLost",
@@ -93,6 +95,7 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"ROCm error: device kernel image is invalid",
         r"hipErrorInvalidDeviceFunction",
         r"hipErrorNoBinaryForGpu",
+        r"ROCm error: shared object initialization failed",
         r"rocBLAS error: Cannot read .*TensileLibrary",
         r"CUBLAS_STATUS_ARCH_MISMATCH",
         r"requires an architectural feature absent from the device",
@@ -102,7 +105,8 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
     "probe:gpu-unsupported": (
         r"CUDA GPU is too old",
         r"amdgpu (?:\[\d+\] )?(?:\w+ )?is not supported",
-        r"amdgpu (?:\[\d+\] )?too old",
+        r"amdgpu (?:\[\w+\] )?too old",
+        r"AMD GPU too old",
         r"no rocblas support for",
         r"compute capability not in compiled",
         r"filtering device which didn\W+t fully",
@@ -113,6 +117,10 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"Failed to initialize NVML: (?:Insufficient Perm|GPU access blocked|Driver Not Loaded)",
         r"communicate with the NVIDIA driver",
         r"No devices were found",
+        r"was passed but no gpus were found",
+        r"support for --gpu \w+ was explicitly requested, but",
+        r"(?:loading shared libraries|Failed to load shared library).{0,200}: libcuda\.so",
+        r"nvidia-container-cli: initialization error",
         r"NVRM: .*RmInitAdapter failed",
         r"could not select device driver .*gpu",
         r"Could not initialize Tensile host: No devices",
@@ -129,6 +137,7 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"/dev/(?:kfd|dri/\w+|nvidia\S*)\W.{0,40}(?:permission denied|operation not permitted)",
         r"kfd driver not loaded",
         r"no nvidia devices detected",
+        r"AMD ROCm reports no devices found",
         r"ggml_vulkan: (?:Error: )?No devices found",
         r"ggml_vulkan: Found 0 Vulkan devices",
         r"ErrorIncompatibleDriver",
@@ -153,6 +162,12 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
     "hint:gpu-backend-missing": (
         r"failed to load \S*ggml-(?:cuda|hip|vulkan|sycl)",
         r"compatible gpu libraries\W+compatible=\[\]",
+        r"Failed to load dynamic library .{0,200}(?:cuda|rocm)",
+    ),
+    # With an error that no other row knows, all that is sure is that no device could be opened.
+    "probe:start-failed": (
+        _CUDA_INIT + "(?!out of memory)",
+        r"(?:cudart|nvcuda|cuda driver library) init failure: (?!35\b|2\b)",
     ),
     "vgpu-unlicensed": (
         r"License Status\s*: Unlicensed",
@@ -164,6 +179,12 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"discovered GPU libraries.*(?:libcuda\.so|nvcuda\.dll|libnvidia-ml|nvml\.dll)",
         r"(?:VGA compatible|3D) controller.*(?:NVIDIA|Radeon RX)",
         r"NVRM version:",
+        r"Marketing Name: (?:AMD )?(?:Radeon (?:RX|Pro|AI)|Instinct)",
+        r"deviceName = .{0,20}(?:GeForce|Radeon RX|RTX|Tesla)",
+        r"amdgpu (?:\[\d+\] \w+ )?\bis supported",
+        r"CUDA Compute Capability detected",
+        r"detected GPUs\W+count=[1-9]",
+        r"updating (?:cuda memory data|rocm free memory)",
     ),
     "probe:discovery": (r"failure during (?:llama-server )?GPU discovery",),
     "gpu-declined": (r"layers\.requested=0\b", r"because num_gpu=0", r"-ngl 0\b"),
@@ -175,6 +196,7 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
     "cpu-fallback": (
         r"\b100% CPU (?:\d|Forever|About|Less)",
         r"not enough vram available",
+        r"gpu has too little memory to allocate any layers",
         r"insufficient VRAM to load any",
         r"less than 2 GB VRAM available",
     ),

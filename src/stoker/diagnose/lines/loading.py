@@ -1,9 +1,13 @@
 """Lines about a load: where a run begins and ends, and where the model went."""
 
+import functools
+import re
+
+from stoker.diagnose.cleaning import without_prefix
 from stoker.diagnose.lines.devices import gpu_works
 from stoker.diagnose.lines.log import Log, Match, Rows
 from stoker.diagnose.quantities import DURATION, NUMBER, SIZE, moment, seconds, size_in_bytes
-from stoker.diagnose.run import Buffer, Layers, Run
+from stoker.diagnose.run import LONG_LOAD, Buffer, Layers, Run
 from stoker.engine.startup import BUFFER, LAYERS, device_of
 from stoker.facts.memory import RAM
 
@@ -14,6 +18,10 @@ _MOST_BUFFERS = 100
 _ECHO_SECONDS = 2
 # A greater gap is between two clocks.
 _LONGEST_LOAD = 3 * 3600
+_ESTIMATE = (
+    r"(?:layers\.requested=(?P<asked>-?\d{1,6}) )?\blayers\.model=(?P<total>\d{1,4}) "
+    r"layers\.offload=(?P<fit>\d{1,4}) "
+)
 
 
 @ROWS.reads(r"server config\W+env=", r"\bListening on \S+ \(version (?P<v>[\w.-]+)")
@@ -25,6 +33,17 @@ def _server_starts(log: Log, match: Match) -> None:
     log.note(meaning)
     if meaning == "listening":
         log.run.version = log.seen(f"Ollama {match['v']}")
+
+
+@ROWS.reads(r"evaluating already loaded")
+def _checks_loaded_model(log: Log, match: Match) -> None:
+    log.follower = _maybe_reloads
+
+
+def _maybe_reloads(log: Log) -> None:
+    """Until 2025, Ollama said no more than this when a request's options differed."""
+    if "resetting model to expire immediately" in log.text:
+        log.note("reload-decided")
 
 
 @ROWS.reads(r"discovering available GPUs")
@@ -112,10 +131,7 @@ def _repeating_layers(log: Log, match: Match) -> None:
         log.run.planned_layers = log.seen(Layers(int(match[1]), blocks.value))
 
 
-@ROWS.reads(
-    r"(?:layers\.requested=(?P<asked>-?\d{1,6}) )?\blayers\.model=(?P<total>\d{1,4}) "
-    r"layers\.offload=(?P<fit>\d{1,4}) "
-)
+@ROWS.reads(_ESTIMATE)
 def _estimate(log: Log, match: Match) -> None:
     asked, total = int(match["asked"] or -1), int(match["total"])
     is_cpu = "library=cpu" in log.text or "offload to cpu" in log.text
@@ -123,6 +139,22 @@ def _estimate(log: Log, match: Match) -> None:
     log.run.planned_layers = log.seen(Layers(on_gpu, total))
     if on_gpu:
         log.note("gpu-present")
+
+
+@ROWS.reads(r"\blayers\.model=\d{1,4}$")
+def _wrapped_estimate(log: Log, match: Match) -> None:
+    log.follower = functools.partial(_rest_of_estimate, log.text)
+
+
+def _rest_of_estimate(start: str, log: Log) -> None:
+    if match := re.search(_ESTIMATE, f"{start} {without_prefix(log.text)}"):
+        _estimate(log, match)
+
+
+@ROWS.reads(rf'layers\.real=[1-9].*required\.full="({SIZE})" memory\.required\.partial="({SIZE})"')
+def _estimate_of_2024(log: Log, match: Match) -> None:
+    if "layers.requested=-1" in log.text and size_in_bytes(match[2]) < size_in_bytes(match[1]):
+        log.note("partly-on-gpu")
 
 
 @ROWS.reads(rf"(?<!\S){BUFFER.pattern}", r"tensors: (\w+)()\s+buffer size = (\d+\.\d+) MiB")
@@ -138,10 +170,11 @@ def _buffer(log: Log, match: Match) -> None:
         gpu_works(log)
 
 
-@ROWS.reads(rf'msg="model weights" (?:device|buffer)=(\w+) size="({SIZE})"')
+@ROWS.reads(rf'msg="(model weights|kv cache)" (?:device|buffer)=(\w+) size="({SIZE})"')
 def _weights(log: Log, match: Match) -> None:
     if not log.run.says("allocating"):
-        _hold(log, Buffer(match[1], "model"), size_in_bytes(match[2]))
+        kind = "KV" if match[1].startswith("kv") else "model"
+        _hold(log, Buffer(match[2], kind), size_in_bytes(match[3]))
 
 
 @ROWS.reads(rf'runner\.size="({SIZE})" runner\.vram="({SIZE})"')
@@ -202,6 +235,21 @@ def _is_echo(run: Run, time: float | None, took: float) -> bool:
 @ROWS.reads(rf"load duration: ({DURATION})", rf"Loaded (?:the model|\S+) in ({NUMBER}) seconds")
 def _load_duration(log: Log, match: Match) -> None:
     log.run.load_seconds = log.seen(seconds(match[1]) or seconds(f"{match[1]}s"))
+
+
+@ROWS.reads(
+    r"model load progress \d",
+    r"waiting for \S+ to become available",
+    r"load_tensors: (?:ggml ctx size|loading model tensors|offloaded)",
+)
+def _still_loading(log: Log, match: Match) -> None:
+    """A log that ends in the middle of a load still shows how long it had taken by then."""
+    if log.run.says("ready", "failure") or (now := moment(log.text)) is None:
+        return
+    if log.load_began is None:
+        log.load_began = now
+    elif LONG_LOAD <= now - log.load_began < _LONGEST_LOAD:
+        log.run.load_seconds = log.seen(now - log.load_began)
 
 
 @ROWS.reads(r"all slots are idle")

@@ -95,7 +95,9 @@ def _new_prompt(log: Log, match: Match) -> None:
 
 @ROWS.reads(r"n_past = (\d{1,9}), (?:slot\.prompt\.|cache_)tokens\.size\(\) = (\d{1,9})")
 def _common_start(log: Log, match: Match) -> None:
-    if int(match[1]) <= _TEMPLATE_TOKENS and int(match[2]) < _LONG_PROMPT:
+    common, cached = int(match[1]), int(match[2])
+    is_another_conversation = cached < _LONG_PROMPT or 0 < log.prompt_tokens < cached / 2
+    if common <= _TEMPLATE_TOKENS and is_another_conversation:
         log.note("nothing-to-reuse")
 
 
