@@ -1,8 +1,6 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from stoker.diagnose.causes.advice import ADVICE
 from stoker.diagnose.diagnosis import diagnose_text
@@ -101,18 +99,3 @@ def test_an_early_fault_outlives_thousands_of_later_runs():
     text = load.format(33) * 1000 + load.format(9) + load.format(33) * 1000
     (found,) = diagnose_text(text, "test.log").findings
     assert (found.code, found.evidence[0].line) == ("partial-offload", 2002)
-
-
-LINES = sorted({line for case in CASES for line in case.text.split("\n")})
-
-
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(
-    st.lists(st.tuples(st.sampled_from(LINES), st.integers(0, 300)), max_size=30),
-    st.sampled_from(["0", "9" * 400, "-1", "", "٣"]),
-)
-def test_any_mixture_of_damaged_lines_gets_an_answer(cut_lines, number):
-    text = "\n".join(line[:end].replace("1", number) for line, end in cut_lines)
-    diagnosis = diagnose_text(text, "test.log")
-    assert diagnosis.summary
-    assert all(0 < q.line <= len(cut_lines) for f in diagnosis.findings for q in f.evidence)

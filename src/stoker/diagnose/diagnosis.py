@@ -22,8 +22,8 @@ _DRIVER_REPORT = (
 )
 _SYSTEM_LOG = "`sudo dmesg -T` from just after the failure. It shows GPU resets and lack of memory."
 _OTHER_VERSION = (
-    "The same load on the newest engine, and the file's checksum. The engine expects other tensors "
-    "than the file has, which is more often a difference of versions than damage."
+    "The same load on the newest engine, and the file's checksum. The engine expects another "
+    "format or other tensors, which is more often a difference of versions than damage."
 )
 _GOOD_RUN = "A log from when it was fast, if there is one, for `stoker doctor --compare GOOD BAD`."
 

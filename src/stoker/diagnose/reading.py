@@ -63,6 +63,8 @@ class _Reader:
             if log.follower and text:
                 log.text, follower, log.follower = text, log.follower, None
                 follower(log)
+                if not log.text:
+                    return
             plan = self._plan(text)
             plan.follow(log, text)
             is_silent = is_silent and plan is _SILENT

@@ -34,6 +34,9 @@ def stated(run: Run) -> Iterator[Finding]:
             yield finding(code, message.quotes, _detail(code, message.values, text))
     if run.says("maybe-out-of-vram") and not run.says("other-metal-error"):
         yield _likely_out_of_vram(run)
+    if run.says("out-of-some-memory") and not run.says("out-of-vram", "out-of-ram"):
+        detail = "The log does not say which memory, so it may be the GPU's."
+        yield finding("out-of-ram", run.quotes("out-of-some-memory"), detail, "warning")
     if run.says("unreadable-tensors") and not run.says("newer-format"):
         yield finding("corrupt-model", run.quotes("unreadable-tensors"))
 

@@ -118,14 +118,14 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"communicate with the NVIDIA driver",
         r"No devices were found",
         r"was passed but no gpus were found",
-        r"support for --gpu \w+ was explicitly requested, but",
         r"(?:loading shared libraries|Failed to load shared library).{0,200}: libcuda\.so",
         r"nvidia-container-cli: initialization error",
         r"NVRM: .*RmInitAdapter failed",
         r"could not select device driver .*gpu",
         r"Could not initialize Tensile host: No devices",
         r"CUDA error (?:3|46|100|802) at",
-        r"(?:CUDA|ROCm) error: (?:no \w+-capable device|.*busy or unavailable|initialization error)",
+        r"(?:CUDA|ROCm) error: (?:no \w+-capable device|initialization error)",
+        r"(?:CUDA|ROCm) error: .{0,60} busy or unavailable",
     ),
     "probe:gpu-not-visible": (
         r"no (?:CUDA|ROCm|HIP|MUSA)-capable device is",
@@ -151,6 +151,7 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"not compiled with GPU offload",
         r"compiled without (?:GPU|CUDA|cuBLAS)\b.*(?:support|no effect)",
         r"no usable GPU found",
+        r"no pre-built GPU library found",
         r"no compatible rocm library found",
         r"no suitable rocm found",
         r"unable to verify rocm library",
@@ -168,10 +169,12 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
     "probe:start-failed": (
         _CUDA_INIT + "(?!out of memory)",
         r"(?:cudart|nvcuda|cuda driver library) init failure: (?!35\b|2\b)",
+        r"support for --gpu \w+ was explicitly requested, but",
     ),
     "vgpu-unlicensed": (
         r"License Status\s*: Unlicensed",
-        r"gridd.*(?:Failed to acquire|Failed to renew|Valid GRID license not found|license expired)",
+        r"gridd.* Failed to (?:acquire|renew)",
+        r"gridd.* license (?:not found|expired)",
         r"vGPU license state: Unlicensed",
     ),
     "gpu-present": (

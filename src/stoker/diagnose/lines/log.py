@@ -25,7 +25,7 @@ class Log:
     heading: str = ""
     """The section of `nvidia-smi -q` that is open."""
     follower: Callable[["Log"], None] | None = None
-    """Reads the next line, which means nothing without this one."""
+    """Reads the next line, which means nothing without this one. It may empty `text` to drop it."""
     prompt_tokens: int = 0
     load_began: float | None = None
     _postponed: dict[Handler, tuple[int, Match]] = field(default_factory=dict)
@@ -53,8 +53,8 @@ class Log:
 
     def _catch_up(self) -> None:
         place = self.number, self.text
-        for handler, (self.number, match) in self._postponed.items():
-            self.text = match.string
+        for handler, (number, match) in self._postponed.items():
+            self.number, self.text = number, match.string
             handler(self, match)
         self.number, self.text = place
         self._postponed.clear()

@@ -14,7 +14,7 @@ HARMLESS = (
     r"llama_model_loader: - kv(?!.*block_count)",
     r"failed to (?:mlock|VirtualLock) \d",
     r"MiB of pinned memory: out of memory",
-    r"Failed to allocate pinned memory",
+    r"Failed to allocate pinned memory \(",
 )
 
 MESSAGES: dict[str, tuple[str, ...]] = {
@@ -46,6 +46,8 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"cuBLAS error 1 at",
         r"CUDA error: the library was not initialized",
     ),
+    # Builds of 2024 do not say whose buffer it is.
+    "out-of-some-memory": (r"unable to allocate backend buffer",),
     "over-working-set": (r"greater than the recommended max working set size",),
     "other-metal-error": (r"error: .*\(\w+:kIO(?:GPU|Accel)CommandBufferCallback",),
     "out-of-ram": (
@@ -83,6 +85,8 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"""(?:unknown|unsupported) model architecture\b:?\s*['"]?(?P<name>[\w.-]{1,40})?""",
         r"""(?:unknown|unsupported) architecture\b:? ['"](?P<name>[\w.-]{1,40})""",
         r"Error: (?:unknown|unsupported) architecture$",
+        r"error loading model architecture: '(?P<name>[\w.-]{1,40})'",
+        r"Model type (?P<name>[\w.-]{1,40}) not supported",
         r"unknown pre-tokenizer type",
         r"unknown projector type",
         r"model is not supported by your version of Ollama",
@@ -95,7 +99,7 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"incomplete model: \d",
         r"(?:invalid|bad) (?:file |GGUF )?\bmagic\b",
         r"GGUF magic invalid",
-        r"unknown \(magic, version\) combination",
+        r"unknown \(magic, version\) combination\b(?!: 46554747)",
         r"gguf_init\w*: failed to read (?:magic|header|key|tensor data)",
         r"gguf_init\w*: (?:bad GGUF version|encountered (?:length|bad_alloc))",
         r"tensor '\S+' has offset \d+, expected",
@@ -112,6 +116,7 @@ MESSAGES: dict[str, tuple[str, ...]] = {
     "unreadable-tensors": (r"failed to read tensor info",),
     "newer-format": (
         r"invalid (?:ggml )?type \(?\d+.*(?:should be in|NONE|\))",
+        r"unknown \(magic, version\) combination: 46554747",
         r"wrong number of tensors",
         r"missing tensor '",
         r"tensor '\S+' (?:not found|has wrong shape)",
@@ -121,6 +126,7 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"(?<!an\s)\billegal (?:hardware )?(?=instruction)(?!instruction was encountered)",
         r"signal: illegal ins",
         r"SIGILL",
+        r"cpu feature \w+ was required at build time",
         r"\b0xc000001d\b",
         r"STATUS_ILLEGAL_INSTRUCTION",
         r"EXC_BAD_INSTRUCTION",
@@ -238,5 +244,8 @@ SIGNS_OF_A_LOG = (
     r"NVSMI LOG",
     r"\| tid=\S+ timestamp=\d",
     r"llama threadpool init",
+    r"llama(?: runner|-server) (?:process|exited)",
+    r"error loading model\b(?::| \w+:)",
+    r"model runner has unexpectedly stopped",
     r"(?:CUDA|ROCm) error: ",
 )

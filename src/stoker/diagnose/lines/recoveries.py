@@ -13,7 +13,18 @@ ROWS = Rows()
 )
 def _retries(log: Log, match: Match) -> None:
     """If the retry fails too, the log says so again."""
-    log.run.forget("out-of-vram", "out-of-ram", "failure")
+    log.run.forget("out-of-vram", "out-of-ram", "out-of-some-memory", "failure")
+
+
+@ROWS.reads(r"Failed to allocate pinned memory\.$")
+def _does_without_pinning(log: Log, match: Match) -> None:
+    """Vulkan's error follows on the next line, and ordinary memory is used instead."""
+    log.follower = _drop_allocation_error
+
+
+def _drop_allocation_error(log: Log) -> None:
+    if "ErrorOutOf" in log.text:
+        log.text = ""
 
 
 @ROWS.reads(
