@@ -14,7 +14,7 @@ _LONGEST = 4000
 _OVERLAP = 200
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|#033|\^\[|←|␛)\[[0-9;?]{0,20}[A-Za-z]")
 _ENTITY = re.compile(r"&(?:quot|amp|lt|gt|apos|nbsp|#\d{1,6}|#x\w{1,5});")
-_ESCAPED_MARK = re.compile(r"""\\+(["'_|*\[\]])""")
+_ESCAPED_MARK = re.compile(r"""(?<!\\)\\+(["'_|*\[\]])""")
 _BREAK = re.compile(r"[\r\n]|(?<!\\)\\[nr](?![a-z]+\\)|<br ?/?>")
 # What a person typed, or a model answered, may quote any error.
 _CONVERSATION = re.compile(
