@@ -2,9 +2,11 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
+from stoker.runtime.watch import startup
 from tests.support.commands import stoker
 from tests.support.conda import conda_program
 from tests.support.engines import NO_GPUS
@@ -52,6 +54,15 @@ def test_a_drop_in_speed_is_told_once_and_everywhere(models, home):
         # On a busy machine it is first told as information.
         levels = [line.split()[2] for line in server.log.splitlines() if told in line]
         assert levels in (["WARNING"], ["INFO"], ["INFO", "WARNING"])
+
+
+def test_a_rule_that_breaks_fails_no_load(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(startup, "read_run", lambda *_: int("a bad number"))
+    (path := tmp_path / "launch.log").write_text("main: loading model\n")
+    log = SimpleNamespace(path=path, startup=path.read_text)
+    assert startup.notes_after_load(None, log, has_fallen_back=False) == []
+    assert startup.cause_of_failure(None, log) is None
+    assert f"could not read {path}" in caplog.text
 
 
 def test_too_many_threads_are_told_before_the_first_request(models):

@@ -63,9 +63,9 @@ def test_a_second_install_downloads_nothing_and_an_upgrade_keeps_the_old_one(rel
 
 def test_the_home_folder_can_move(releases, home, tmp_path):
     releases.publish("b9000", {"ubuntu-x64": {}})
-    identity = install().identity
+    installed = install()
     moved = load_settings({"STOKER_HOME": str(home.rename(tmp_path / "moved"))})
-    assert Engines(moved).current().identity == identity
+    assert Engines(moved).get(installed.name).identity == installed.identity
 
 
 def test_without_a_stable_release_the_newest_with_programs_is_taken(releases):

@@ -53,7 +53,7 @@ def refusals(decode, prefill, noise):
 def test_noise_refuses_no_equal_engine_and_hides_no_slow_one():
     assert refusals(1, 1, noise=0.1) == 0
     assert refusals(1, 1, noise=0.2) <= 0.02
-    assert refusals(9, 0.5, noise=0.2) == 0
+    assert refusals(9, 0.5, noise=0.2) <= 0.02  # Its whole turn is as fast.
     assert refusals(0.7, 1, noise=0.05) > 0.99
     assert refusals(0.5, 1, noise=0.2) > 0.97
     assert refusals(1, 0.25, noise=0.2) > 0.97

@@ -85,7 +85,7 @@ def fail(*_):
 @pytest.fixture
 def three_cards(monkeypatch):
     """The first is healthy, the second is lost, and the third reports no memory."""
-    monkeypatch.setattr(nvidia, "_driver_is_installed", lambda: True)
+    monkeypatch.setattr(nvidia, "driver_is_installed", lambda: True)
     memory = SimpleNamespace(total=24 * GIB, free=20 * GIB)
     for name, function in {
         "Init": lambda: None,
@@ -127,7 +127,7 @@ def test_nvidia_smi_answers_when_the_library_does_not(monkeypatch, tmp_path, sta
     )
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(nvidia, "_driver_is_installed", lambda: False)
+    monkeypatch.setattr(nvidia, "driver_is_installed", lambda: False)
     monkeypatch.setattr(gpus, "on_pci_bus", lambda *_: [])
     cards = [
         Gpu("nvidia", "Big, fast", 24 * GIB, 20 * GIB, (8, 9), (12, 8)),

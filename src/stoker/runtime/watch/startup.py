@@ -1,5 +1,6 @@
 """The doctor's rules on what an engine wrote while it loaded. Everything here blocks."""
 
+import logging
 from collections.abc import Sequence
 
 from stoker.diagnose.causes.gpus import GPU_FAILURES
@@ -49,7 +50,7 @@ def examine(planned: LaunchPlan, log: str, file: str) -> list[Finding]:
 
 def notes_after_load(planned: LaunchPlan, log: EngineLog, has_fallen_back: bool) -> list[Note]:
     """A fall to the CPU and its cause are one note."""
-    findings = examine(planned, log.startup(), str(log.path))
+    findings = _examine_safely(planned, log.startup(), log)
     if not has_fallen_back:
         return list(map(_as_note, findings))
     causes = [finding for finding in findings if finding.code in GPU_FAILURES]
@@ -58,8 +59,17 @@ def notes_after_load(planned: LaunchPlan, log: EngineLog, has_fallen_back: bool)
 
 
 def cause_of_failure(planned: LaunchPlan, log: EngineLog) -> Note | None:
-    findings = examine(planned, read_log(log.path), str(log.path))
+    findings = _examine_safely(planned, read_log(log.path), log)
     return next((_as_note(f) for f in findings if f.code in FATAL), None)
+
+
+def _examine_safely(planned: LaunchPlan, text: str, log: EngineLog) -> list[Finding]:
+    """Findings are advice, so a rule that breaks on a log must not fail the load or a request."""
+    try:
+        return examine(planned, text, str(log.path))
+    except Exception as error:
+        logging.getLogger("stoker").warning("The doctor could not read %s: %r", log.path, error)
+        return []
 
 
 def _as_note(finding: Finding) -> Note:
