@@ -44,6 +44,14 @@ def test_what_cannot_be_read(logs):
     assert "letter.txt is not a log" in result.stderr
 
 
+def test_standard_input_twice():
+    assert "only once" in stoker("doctor", "--compare", "-", "-", input=GOOD, status=2).stderr
+
+
+def test_a_file_that_is_no_log_is_named_among_others(logs):
+    assert "letter.txt is not a log" in stoker("doctor", "good.log", "letter.txt", cwd=logs).stderr
+
+
 def test_a_log_cannot_command_the_terminal():
     text = "unknown model architecture: 'x' \x1b]0;title\x07 \x9b2J \u202e"
     output = stoker("doctor", "-", input=text, status=1).stdout

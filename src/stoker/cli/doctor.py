@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import click
 
-from stoker.cli.terminal import json_option, show_json
+from stoker.cli.terminal import json_option, printable, show_json
 from stoker.errors import InputError
 
 _EXIT_STATUS = {"fault": 1, "not-a-log": 2}
@@ -41,10 +41,16 @@ def doctor(
     is_checkup = model is not None or report is not None
     if files and is_checkup:
         raise InputError("--model and --report check this machine. Leave out them, or the FILE.")
+    if files.count(STANDARD_INPUT) > 1:
+        raise InputError("Standard input can be read only once. Name a file for the other log.")
     if compare:
         _compare(files, as_json)
     if files or (not is_checkup and is_input_given()):
-        diagnosis = diagnose([run for path in files or [STANDARD_INPUT] for run in read_log(path)])
+        logs = {path: read_log(path) for path in files or [STANDARD_INPUT]}
+        if any(logs.values()):
+            for path in (path for path, runs in logs.items() if not runs):
+                click.echo(printable(f"{path} is not a log, and was left out."), err=True)
+        diagnosis = diagnose([run for runs in logs.values() for run in runs])
     else:
         from stoker.cli.checkup import check_up
 
