@@ -136,7 +136,8 @@ def failing(code):
 
 def test_the_library_stands_in_for_nvidia_smi(check, nvml, monkeypatch, tmp_path):
     found = check(STOKER_ENGINE=fake_server(tmp_path, devices=[RTX_4090]))
-    assert found.keys() == {"vgpu-unlicensed", "gpu-throttled"}
+    assert found.keys() == {"vgpu-unlicensed"}
+    assert [symptom.code for symptom in found["vgpu-unlicensed"].symptoms] == ["gpu-throttled"]
     assert nvidia_health.memory_bandwidths() == {"NVIDIA GeForce RTX 4090": 1008.096e9}
     monkeypatch.setattr(
         pynvml, "nvmlDeviceGetHandleByIndex", failing(pynvml.NVML_ERROR_GPU_IS_LOST)

@@ -17,7 +17,10 @@ def test_keys_prompts_names_and_homes_are_left_out(models, tmp_path):
     (home / "model.gguf").symlink_to(models["chat"].weights[0])
     env = {
         **NO_GPUS,
-        "HOME": home, "USER": "wren", "LOGNAME": "wren", "STOKER_HOME": home / "stoker",
+        "HOME": home,
+        "USER": "wren",
+        "LOGNAME": "wren",
+        "STOKER_HOME": home / "stoker",
         "STOKER_API_KEY": KEY,
         "STOKER_REGISTRY": "http://admin:opensesame@127.0.0.1:0",
         "LLAMA_ARG_CHAT_TEMPLATE_KWARGS": f'{{"a": "{PROMPT}"}}',
