@@ -94,6 +94,12 @@ def test_other_text_is_not_a_log(text):
     assert diagnose_text(text, "test.log").verdict == "not-a-log"
 
 
+def test_a_virtual_gpu_is_asked_for_its_licence():
+    text = "Device 0: NVIDIA A16-8Q, compute capability 8.6\nllama runner started in 290 seconds\n"
+    assert "grep License" in diagnose_text(text, "test.log").collect[0]
+    assert diagnose_text(f"{text}License Status : Licensed", "test.log").collect == ()
+
+
 def test_an_early_fault_outlives_thousands_of_later_runs():
     load = "llama.cpp: loading model from m.gguf\nllm_load_tensors: offloaded {}/33 layers to GPU\n"
     text = load.format(33) * 1000 + load.format(9) + load.format(33) * 1000

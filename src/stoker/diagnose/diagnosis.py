@@ -20,6 +20,10 @@ _DRIVER_REPORT = (
     "`nvidia-smi -q`, taken while the model generates. It shows the driver, the licence, and the "
     "limits of heat and power."
 )
+_LICENCE = (
+    "`nvidia-smi -q | grep License`. This is a virtual GPU, which without a licence becomes very "
+    "slow about 20 minutes after boot."
+)
 _SYSTEM_LOG = "`sudo dmesg -T` from just after the failure. It shows GPU resets and lack of memory."
 _OTHER_VERSION = (
     "The same load on the newest engine, and the file's checksum. The engine expects another "
@@ -40,7 +44,14 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
     unexplained = tuple(_unexplained(runs, findings))[:_MOST_UNEXPLAINED]
     verdict, summary = _verdict(runs, findings, unexplained)
     collect = () if verdict == "fault" and not unexplained else tuple(_wanted(runs, unexplained))
+    if _is_licence_unknown(runs):
+        collect = (_LICENCE, *collect)
     return Diagnosis(verdict, summary, findings, outline(runs, findings), unexplained, collect)
+
+
+def _is_licence_unknown(runs: Sequence[Run]) -> bool:
+    is_known = any(run.says("licensed", "vgpu-unlicensed") for run in runs)
+    return not is_known and any(run.says("virtual-gpu") for run in runs)
 
 
 def _unexplained(runs: Sequence[Run], findings: Sequence[Finding]) -> Iterator[Evidence]:

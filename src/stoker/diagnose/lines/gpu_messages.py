@@ -177,6 +177,7 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"gridd.* license (?:not found|expired)",
         r"vGPU license state: Unlicensed",
     ),
+    "virtual-gpu": (r"GRID \w+-\d+[QCBA]\b", r"NVIDIA \w+-\d+[QCBA]\b"),
     "gpu-present": (
         r"(?:Nvidia|Radeon) GPU detected",
         r"discovered GPU libraries.*(?:libcuda\.so|nvcuda\.dll|libnvidia-ml|nvml\.dll)",

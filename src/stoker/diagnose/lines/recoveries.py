@@ -34,3 +34,4 @@ def _drop_allocation_error(log: Log) -> None:
 )
 def _licensed(log: Log, match: Match) -> None:
     log.run.forget("vgpu-unlicensed")
+    log.note("licensed")
