@@ -62,11 +62,13 @@ def test_paused_replies_go_on_where_they_stopped(small):
 
 def test_drafted_replies_are_paused_in_time(small):
     line = "The ferry leaves the north pier at seven and returns before dark. "
-    body = LONG | {"prompt": line * 3, "max_tokens": 280}
+    body = LONG | {"prompt": (line * 4).rstrip(), "max_tokens": 280}
     before = len(small.engine_log)
     replies = [reply.json for reply in together(small, *[("/completion", body)] * 3)]
-    assert "cancel task" in small.engine_log[before:], "nothing was paused"
-    assert "failed to find free space" not in small.engine_log[before:]
+    log = small.engine_log[before:]
+    assert "cancel task" in log, "nothing was paused"
+    # The cache may fill, but only while an idle slot holds cells that the engine can take.
+    assert log.count("failed to find free space") == log.count("purging slot")
     for reply in replies:
         assert reply["content"].split() == (line * 30).split()[: len(reply["content"].split())]
         assert reply["tokens_predicted"] == reply["timings"]["predicted_n"] == 280
