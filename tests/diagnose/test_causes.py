@@ -1,9 +1,11 @@
 import json
+import uuid
 
 import pytest
 
 from stoker.diagnose.causes.advice import ADVICE
 from stoker.diagnose.diagnosis import diagnose_text
+from stoker.diagnose.matching import form_of
 from tests.support.logs import SHARED_LOGS, codes_in, needs_shared_logs, shared_index, written_cases
 
 FAULTS = list(written_cases("faults.txt"))
@@ -105,3 +107,13 @@ def test_an_early_fault_outlives_thousands_of_later_runs():
     text = load.format(33) * 1000 + load.format(9) + load.format(33) * 1000
     (found,) = diagnose_text(text, "test.log").findings
     assert (found.code, found.evidence[0].line) == ("partial-offload", 2002)
+
+
+def test_lines_that_differ_in_an_id_share_a_form():
+    assert len({form_of(f"request {uuid.UUID(int=7**n)} done") for n in range(45)}) == 1
+
+
+@pytest.mark.parametrize("earlier", ["0xc0000005", "0xe06d7363"])
+def test_an_exit_code_is_not_taken_for_an_id(earlier):
+    line = "llama runner process has terminated: exit status {}\n"
+    assert codes_in(line.format(earlier) + line.format("0xc000001d")) == {"illegal-instruction"}

@@ -116,3 +116,11 @@ def test_the_sample_comparisons(before, after, code, change):
     comparison = compared(SHARED_LOGS / f"{before}.log", SHARED_LOGS / f"{after}.log", status=1)
     assert comparison["findings"][0]["code"] == code
     assert list(explaining(comparison).values()) == [change]
+
+
+def test_a_long_file_with_carriage_returns_keeps_its_middle(tmp_path):
+    chatter = "print_info: n_embd = 4096\r" * 100_000
+    text = f"\n{chatter}offloaded 9/33 layers to GPU\r{chatter}\r\nllama_context: n_ctx = 512"
+    (tmp_path / "log").write_bytes(text.encode())
+    (run,) = read_log(str(tmp_path / "log"))
+    assert (run.layers.evidence.line, run.context.evidence.line) == (2, 3)

@@ -35,9 +35,14 @@ _SILENT = _Plan(slice(0), ())
 
 def read_runs(lines: Iterable[str], file: str) -> list[Run]:
     """Empty if the text is no log. `file` names it in the evidence."""
+    return read_numbered(enumerate(lines, 1), file)
+
+
+def read_numbered(lines: Iterable[tuple[int, str]], file: str) -> list[Run]:
+    """The parts of one line may come one by one, under its number."""
     reader = _Reader(Log(Run(file)))
     log, plans = reader.log, reader.plans
-    for log.number, line in enumerate(lines, 1):
+    for log.number, line in lines:
         plan = plans.get(form := form_of(line))
         if plan is None or log.follower:
             reader.read(line, form)

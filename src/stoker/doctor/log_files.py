@@ -6,10 +6,11 @@ import io
 import sys
 import zlib
 from collections.abc import Iterator
+from itertools import repeat
 from pathlib import Path
 from typing import IO, cast
 
-from stoker.diagnose.reading import read_runs
+from stoker.diagnose.reading import read_numbered
 from stoker.diagnose.run import Run
 from stoker.errors import InputError
 from stoker.files import likely_encodings
@@ -25,22 +26,25 @@ def read_log(path: str) -> list[Run]:
     try:
         with sys.stdin.buffer if path == STANDARD_INPUT else Path(path).open("rb") as file:
             is_packed = cast(io.BufferedReader, file).peek(2).startswith(_GZIP)
-            return read_runs(_lines(gzip.GzipFile(fileobj=file) if is_packed else file), name)
+            return read_numbered(_lines(gzip.GzipFile(fileobj=file) if is_packed else file), name)
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {name}: {reason}. Name a log file.") from error
 
 
-def _lines(file: IO[bytes] | gzip.GzipFile) -> Iterator[str]:
-    """An overlong line loses its middle, so that memory is bounded and line numbers stay true."""
+def _lines(file: IO[bytes] | gzip.GzipFile) -> Iterator[tuple[int, str]]:
+    """To bound memory, a long line is parted at carriage returns, or else loses its middle."""
     block = file.read(_BLOCK)
     decoder = codecs.getincrementaldecoder(likely_encodings(block)[0])(errors="replace")
-    rest = ""
+    number, rest = 1, ""
     while block:
         # Zeros are left by a crash, and by PowerShell when it appends UTF-16 to a file in UTF-8.
         *lines, rest = (rest + decoder.decode(block).replace("\0", "")).split("\n")
-        yield from lines
+        yield from enumerate(lines, number)
+        number += len(lines)
+        *parts, rest = rest.split("\r")
+        yield from zip(repeat(number), parts)
         if len(rest) > 2 * _LONGEST_LINE:
             rest = rest[:_LONGEST_LINE] + rest[-_BLOCK:]
         block = file.read(_BLOCK)
-    yield rest
+    yield number, rest
