@@ -59,10 +59,9 @@ def _unexplained(runs: Sequence[Run], findings: Sequence[Finding]) -> Iterator[E
     for run in runs:
         if codes.isdisjoint((*FATAL, "slow-load")):
             yield from dict.fromkeys(run.quotes("newer-format", "failure"))
-        if codes.isdisjoint(GPU_FAILURES) and run.says("no-gpu-found"):
-            yield from run.quotes("probe:discovery")
         is_gpu_unused = run.gpus and run.is_on_cpu_alone() and not run.says("gpu-declined")
-        if (is_gpu_unused or run.says("cpu-fallback")) and codes.isdisjoint(GPU_FAILURES):
+        is_explained = not codes.isdisjoint((*GPU_FAILURES, "partial-offload"))
+        if (is_gpu_unused or run.says("cpu-fallback")) and not is_explained:
             fallback = cpu_fallback(run)
             yield from fallback.evidence[:1] if fallback else ()
 

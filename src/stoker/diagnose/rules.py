@@ -76,6 +76,8 @@ def _causes(run: Run, known_cards: Sequence[Gpu], has_worked: bool) -> dict[str,
     found = [cause for rule in _RULES for cause in rule(run)]
     found += [*gpus.failures(run, known_cards), *gpus.wrong_gpu(run, known_cards)]
     causes = _by_code(found)
+    if run.is_on_cpu_alone() and not causes.keys().isdisjoint(GPU_FAILURES):
+        causes.pop("partial-offload", None)  # It was not for lack of room.
     if has_worked and run.says("launched") and (unseen := causes.get("gpu-not-visible")):
         causes.setdefault("gpu-lost", finding("gpu-lost", unseen.evidence, "It worked earlier."))
         del causes[unseen.code]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stoker.facts.findings import Evidence, Finding, Severity
 
 _MOST_QUOTES = 4
-_ON_CPU = "The CPU does the GPU's work, usually 5 to 40 times more slowly, or the load fails."
+ON_CPU = "The CPU does the GPU's work, usually 5 to 40 times more slowly, or the load fails."
 _NO_RUN = "The model does not run."
 
 
@@ -45,37 +45,37 @@ ADVICE = {
     "driver-library-mismatch": Advice(
         "The GPU driver's kernel module and its libraries are of different versions, as after an "
         "update.",
-        _ON_CPU,
+        ON_CPU,
         "Reboot. If that does not help, reinstall the driver. In a container, take CUDA's `compat` "
         "folder off the library path.",
     ),
     "driver-too-old": Advice(
         "The GPU driver is older than this build needs.",
-        _ON_CPU,
+        ON_CPU,
         "Upgrade the driver, or use a build made for the CUDA version that `nvidia-smi` shows.",
     ),
     "gpu-lost": Advice(
         "The GPU has stopped answering, as after a suspend or when a container loses access.",
-        _ON_CPU,
+        ON_CPU,
         "Restart the container, if there is one. After a suspend, run `sudo rmmod nvidia_uvm && "
         "sudo modprobe nvidia_uvm`, or reboot. If it recurs, look for the GPU in `dmesg`.",
     ),
     "gpu-unsupported": Advice(
         "The GPU is seen, but this build has no kernels for it.",
-        _ON_CPU,
+        ON_CPU,
         "Use a build that includes this card's architecture (CMAKE_CUDA_ARCHITECTURES, "
         "GPU_TARGETS), or a Vulkan build. For AMD, HSA_OVERRIDE_GFX_VERSION can name a relative.",
     ),
     "gpu-not-visible": Advice(
         "The process finds no GPU, or may not open it.",
-        _ON_CPU,
+        ON_CPU,
         "Check that `nvidia-smi` or `rocminfo` works for the server's user, who may need the "
         "groups `render` and `video`, and that no *_VISIBLE_DEVICES hides the card. A container "
         "needs `--gpus all`, or `--device /dev/kfd --device /dev/dri`.",
     ),
     "gpu-backend-missing": Advice(
         "This build or installation has no GPU back end that it can load.",
-        _ON_CPU,
+        ON_CPU,
         "Install the GPU edition with all its libraries, or rebuild with -DGGML_CUDA=ON, "
         "-DGGML_HIP=ON or -DGGML_VULKAN=ON.",
     ),

@@ -7,6 +7,7 @@ from stoker.diagnose.run import Card, Run, evidence_of
 from stoker.facts.findings import Finding, Severity
 
 _POWER_CAP = "sw power cap"
+_EVEN_WHEN_IDLE = ("hw thermal slowdown", "hw power brake slowdown")
 _BUSY = 80
 _FAST = 0.75
 _IDLE_STATE = 8
@@ -30,7 +31,7 @@ def _reasons(card: Card) -> Iterator[Finding]:
     # A healthy card at full load meets its power cap too.
     if reasons == {_POWER_CAP} and clock and fastest and clock.value >= _FAST * fastest.value:
         return
-    if reasons and "idle" not in reasons:
+    if reasons and ("idle" not in reasons or not reasons.isdisjoint(_EVEN_WHEN_IDLE)):
         severity: Severity = "warning" if reasons == {_POWER_CAP} else "fault"
         yield finding("gpu-throttled", evidence_of(*card.slowdowns), detail, severity)
 

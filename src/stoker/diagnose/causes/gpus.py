@@ -34,9 +34,10 @@ def failures(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
     found = list(_too_old(run))
     for code in GPU_FAILURES:
         quotes = [quote for quote in run.quotes(f"probe:{code}") if _matters(quote, run)]
-        if present and is_unused and run.says(f"hint:{code}"):
-            quotes += [*run.quotes(f"hint:{code}"), *present]
-        if quotes and code == "gpu-backend-missing" and _has_backend(run) and _no_usable(quotes):
+        signs = present or (run.quotes("gpu-wanted")[:1] if code == "gpu-backend-missing" else [])
+        if signs and is_unused and run.says(f"hint:{code}"):
+            quotes += [*run.quotes(f"hint:{code}"), *signs]
+        if quotes and code == "gpu-backend-missing" and has_backend(run) and _no_usable(quotes):
             found.append(finding("gpu-not-visible", [*quotes, *evidence_of(run.backends)]))
         elif quotes:
             found.append(finding(code, quotes))
@@ -57,7 +58,7 @@ def _matters(quote: Evidence, run: Run) -> bool:
     return is_about_amd == has_amd or (not is_about_amd and all(map(is_integrated, run.gpus)))
 
 
-def _has_backend(run: Run) -> bool:
+def has_backend(run: Run) -> bool:
     return bool(run.backends and run.backends.value - {"CPU"})
 
 
@@ -75,7 +76,7 @@ def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
     """No line names a failure, but a GPU is there, or was asked for, and is not used."""
     wanted = [*present, *run.quotes("gpu-wanted")][:1]
     plan = run.planned_layers
-    may_lack_backend = not (_has_backend(run) or run.used_gpus or (plan and not plan.value.on_gpu))
+    may_lack_backend = not (has_backend(run) or run.used_gpus or (plan and not plan.value.on_gpu))
     # Vulkan is absent from the system line, so only a load shows that no back end is in use.
     has_run = run.is_on_cpu_alone() or run.says("ready", "gpu-wanted", "launched")
     if present and run.says("no-gpu-runner"):
@@ -86,6 +87,10 @@ def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
         yield finding("gpu-backend-missing", [run.backends.evidence, *wanted])
     elif present and run.says("no-gpu-found") and not run.gpus:
         yield finding("gpu-not-visible", [*run.quotes("no-gpu-found"), *present])
+    elif run.says("probe:discovery") and run.says("no-gpu-found"):
+        quotes = run.quotes("probe:discovery", "no-gpu-found")
+        detail = "The search for GPUs crashed or timed out. Ignore this if the machine has none."
+        yield finding("gpu-not-visible", quotes, detail, "warning")
     elif may_lack_backend and plan and run.is_on_cpu_alone() and not run.layers:
         weights = (size.evidence for size in run.buffers.values())
         yield finding("gpu-backend-missing", [plan.evidence, *weights])

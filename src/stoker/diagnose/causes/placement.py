@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from stoker.diagnose.causes.advice import finding, symptom
+from stoker.diagnose.causes.advice import ON_CPU, finding, symptom
+from stoker.diagnose.causes.gpus import has_backend
 from stoker.diagnose.run import Run, evidence_of
 from stoker.facts.findings import Evidence, Finding, Severity
 from stoker.facts.memory import RAM
@@ -16,6 +17,7 @@ _MANY_SPLITS = 16
 _SPLITS_PER_LAYER = 0.4
 # The embeddings stay in RAM however many layers the GPU has.
 _LARGEST_EMBEDDINGS = 12 * GIB
+_EMBEDDINGS_SHARE = 0.25
 
 
 def vectors_of(run: Run) -> list[str]:
@@ -24,10 +26,13 @@ def vectors_of(run: Run) -> list[str]:
 
 def partial_offload(run: Run) -> Iterator[Finding]:
     layers = run.offload()
+    if quotes := _no_room(run):
+        found = finding("partial-offload", quotes)
+        summary = "The GPU works, but has no room for even one layer, so the CPU has them all."
+        yield replace(found, summary=summary, cost=ON_CPU)
+        return
     if layers is None:
-        is_cache_shared = RAM in run.held("KV") and len(run.held("KV")) > 1
-        quotes = _buffers(run, "KV") if is_cache_shared else run.quotes("partly-on-gpu")
-        yield from [finding("partial-offload", quotes)] if quotes else ()
+        yield from [finding("partial-offload", quotes)] if (quotes := _signs_of_split(run)) else ()
         return
     if layers.value.on_gpu == 0 or _is_trial(run):
         return
@@ -45,6 +50,28 @@ def partial_offload(run: Run) -> Iterator[Finding]:
         yield replace(found, cost="Generation runs at about the speed of system memory.")
 
 
+def _no_room(run: Run) -> list[Evidence]:
+    layers = run.offload()
+    if (layers and layers.value.on_gpu) or run.held().keys() - {RAM} or run.says("gpu-declined"):
+        return []
+    has_gpu = run.gpus or run.says("gpu-present")
+    if not has_gpu and (run.says("no-gpu-found") or (run.backends and not has_backend(run))):
+        return []  # Some versions of Ollama say it of a machine with no GPU.
+    if run.says("no-room"):
+        return [*run.quotes("no-room"), *evidence_of(layers)]
+    # Left to itself, Ollama gives a GPU all the layers that fit.
+    is_by_choice = run.layers and run.layers.value.on_gpu == 0 and run.says("layers-left-open")
+    return evidence_of(layers) if is_by_choice and run.gpus and has_backend(run) else []
+
+
+def _signs_of_split(run: Run) -> list[Evidence]:
+    if RAM in run.held("KV") and len(run.held("KV")) > 1:
+        return _buffers(run, "KV")
+    if run.says("layer-on-cpu") and run.says("layer-on-gpu"):
+        return [run.quotes("layer-on-cpu")[0], run.quotes("layer-on-gpu")[0]]
+    return [] if run.is_on_cpu_alone() else run.quotes("partly-on-gpu")
+
+
 def _is_trial(run: Run) -> bool:
     """llama.cpp finds what fits by loads that allocate nothing."""
     return any(b.kind == "model" for b in run.buffers) and not run.held()
@@ -57,8 +84,9 @@ def _buffers(run: Run, kind: str) -> list[Evidence]:
 def _has_experts_on_cpu(run: Run) -> bool:
     held = run.held()
     is_mostly_in_ram = 0 < held.total() - held[RAM] < held[RAM] / 2
-    has_experts = run.says("has-experts") or held[RAM] > _LARGEST_EMBEDDINGS
-    return run.says("experts-on-cpu") or (has_experts and is_mostly_in_ram)
+    if run.says("has-experts") and held.total() > held[RAM] > _EMBEDDINGS_SHARE * held.total():
+        return True
+    return run.says("experts-on-cpu") or (held[RAM] > _LARGEST_EMBEDDINGS and is_mostly_in_ram)
 
 
 def graph_splits(run: Run) -> Iterator[Finding]:
@@ -82,7 +110,7 @@ def no_simd(run: Run) -> Iterator[Finding]:
     quotes = [*evidence_of(run.simd), *(() if run.says("arm") else run.quotes("no-avx"))]
     if not quotes or vectors_of(run):
         return
-    has_gpu = bool(run.held().keys() - {RAM} or (run.backends and run.backends.value - {"CPU"}))
+    has_gpu = bool(run.held().keys() - {RAM} or has_backend(run))
     if not (has_gpu and run.is_all_on_gpu()):
         is_unsure = has_gpu and run.offload() is None
         yield finding("cpu-no-simd", quotes, severity="warning" if is_unsure else "fault")
@@ -102,7 +130,7 @@ def cpu_fallback(run: Run) -> Finding | None:
         aside = f", although the log says that the GPU has {claim} layers" if claim else ""
         quotes = evidence_of(run.layers or run.planned_layers) or _buffers(run, "model")
         return symptom("cpu-fallback", f"The model runs on the CPU{aside}.", quotes)
-    if quotes := run.quotes("cpu-fallback", "no-gpu-found"):
+    if quotes := run.quotes("cpu-fallback", "no-room", "no-gpu-found"):
         return symptom("cpu-fallback", "No GPU is used.", quotes)
     if run.generation_rate and not run.says("gpu-works"):
         summary = f"Its {run.generation_rate.value:g} tokens a second are the CPU's."

@@ -35,10 +35,17 @@ def stated(run: Run) -> Iterator[Finding]:
     if run.says("maybe-out-of-vram") and not run.says("other-metal-error"):
         yield _likely_out_of_vram(run)
     if run.says("out-of-some-memory") and not run.says("out-of-vram", "out-of-ram"):
-        detail = "The log does not say which memory, so it may be the GPU's."
-        yield finding("out-of-ram", run.quotes("out-of-some-memory"), detail, "warning")
+        yield _out_of_some_memory(run)
     if run.says("unreadable-tensors") and not run.says("newer-format"):
         yield finding("corrupt-model", run.quotes("unreadable-tensors"))
+
+
+def _out_of_some_memory(run: Run) -> Finding:
+    layers = run.offload()
+    uses_gpu = layers.value.on_gpu if layers else run.gpus
+    code, other = ("out-of-vram", "system's") if uses_gpu else ("out-of-ram", "GPU's")
+    detail = f"The log does not say which memory, so it may be the {other}."
+    return finding(code, run.quotes("out-of-some-memory"), detail, "warning")
 
 
 def _likely_out_of_vram(run: Run) -> Finding:

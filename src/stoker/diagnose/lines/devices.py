@@ -15,6 +15,14 @@ _MOST_GPUS = 64
 _BACKENDS = ("CPU", "CUDA", "ROCm", "Vulkan", "Metal", "SYCL", "OpenCL", "MUSA", "CANN")
 _BACKEND_NAMES = {name.lower(): name for name in _BACKENDS} | {"mtl": "Metal", "hip": "ROCm"}
 _ANY_GPU = "(?:CUDA|ROCm|Vulkan|SYCL|MTL|Metal|MUSA|CANN)"
+# By the letters that begin the library's name: the least that it has.
+_CPU_VARIANTS: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("x", "sse"): (),
+    ("sandybridge", "ivybridge", "piledriver"): ("AVX",),
+    ("haswell", "alderlake", "skylakex", "cannonlake", "cascadelake"): ("AVX", "AVX2"),
+    ("icelake", "cooperlake", "sapphirerapids", "zen"): ("AVX", "AVX2"),
+    ("armv", "android", "apple"): ("NEON",),
+}
 _ABOUT_NVIDIA = re.compile(r"initialize CUDA|nvcuda|cudart|nvidia|cuInit", re.IGNORECASE)
 _OLLAMA_FEATURE = re.compile(r"\b(\w+)\.\d+\.(\w+)=(\S+)")
 _FIELD = re.compile(r'\b(\w+)=(?:"([^"]*)"|(\S*))')
@@ -75,10 +83,14 @@ def _toolkit(log: Log, match: Match) -> None:
 @ROWS.reads(r"\bAVX = [01] \|.*", r"\bCPU : \w+ = .*", r"\bCPU\.\d\.\w+=.*")
 def _features(log: Log, match: Match) -> None:
     simd, backends, is_whole = _feature_list(_BEFORE_LIST.sub("", log.text))
-    if is_whole or any(name.startswith(("AVX", "NEON")) for name in simd):
+    if is_whole or _has_vectors(simd):
         log.run.simd = log.seen(simd | (log.run.simd.value if log.run.simd else frozenset()))
     if is_whole and backends is not None:
         add_backends(log, *backends)
+
+
+def _has_vectors(simd: frozenset[str]) -> bool:
+    return any(name.startswith(("AVX", "NEON")) for name in simd)
 
 
 @functools.lru_cache(64)
@@ -93,9 +105,13 @@ def _feature_list(line: str) -> tuple[frozenset[str], list[str] | None, bool]:
     return simd, backends, bool(_LIST_END.search(line)) and not line.endswith(">")
 
 
-@ROWS.reads(r"loaded CPU backend from .*ggml-cpu-(sse42|x64)\.")
-def _plain_cpu_backend(log: Log, match: Match) -> None:
-    log.run.simd = log.run.simd or log.seen(frozenset[str]())
+@ROWS.reads(r"loaded CPU backend from .*\w*ggml-cpu-([a-z]+)")
+def _cpu_backend(log: Log, match: Match) -> None:
+    """Ollama 0.5.8 to 0.5.12 lists its features before it has loaded the back end that has them."""
+    simd = next((simd for names, simd in _CPU_VARIANTS.items() if match[1] in names), None)
+    known = log.run.simd
+    if simd is not None and (known is None or (simd and not _has_vectors(known.value))):
+        log.run.simd = log.seen(frozenset(simd))
 
 
 @ROWS.reads(
@@ -131,6 +147,11 @@ def _listed_gpu(log: Log, match: Match) -> None:
         label = {"uma": "Vulkan", "gfx": "ROCm"}.get(traits[:3], "CUDA") + found["index"]
     add_backends(log, label.rstrip("0123456789") or "Metal")
     _found(log, Gpu(found["name"], log.quote(), label, traits))
+
+
+@ROWS.reads(r"\|\s*(\d+)\|\s*\[(?:\w+):gpu:\d+\]\|\s*([^|]{1,80})\|")
+def _sycl_gpu(log: Log, match: Match) -> None:
+    _found(log, Gpu(match[2], log.quote(), f"SYCL{match[1]}"))
 
 
 def _found(log: Log, gpu: Gpu) -> None:

@@ -13,6 +13,8 @@ _COUNT = r"(\d{1,4})\b"
 @ROWS.reads(
     rf'\bn_threads\b(?:\s*=|":)\s*{_COUNT}',
     rf"--threads\b(?: |=){_COUNT}",
+    rf"\bllama-(?:server|cli)\b.* -t {_COUNT}",
+    rf"\bLLAMA_ARG_THREADS\W{{1,3}}{_COUNT}",
     rf"\bNumThreads:{_COUNT}",
     rf"msg=system info=.* threads={_COUNT}",
     rf"\bnum_thread\W{{1,4}}{_COUNT}",
@@ -36,6 +38,17 @@ def _cores(log: Log, match: Match) -> None:
 @ROWS.reads(r"cpuset\b(?:[-._]cpus\S*)?[\s:=]+['\"]?(\d{1,4})-(\d{1,4})(?![\d,])")
 def _cpu_set(log: Log, match: Match) -> None:
     _limit(log, int(match[2]) - int(match[1]) + 1)
+
+
+@ROWS.reads(rf"set bits in CPU mask \({_COUNT}\) to satisfy requested thread count: {_COUNT}")
+def _small_mask(log: Log, match: Match) -> None:
+    _limit(log, int(match[1]))
+    log.run.threads = log.seen(int(match[2]))
+
+
+@ROWS.reads(r'"NanoCpus": (\d{9,13})\b')
+def _docker_limit(log: Log, match: Match) -> None:
+    _limit(log, int(match[1]) / 1e9)
 
 
 @ROWS.reads(r"(?:^|[$#>%]\s*)\bnproc$", r"cpu\.max\b")

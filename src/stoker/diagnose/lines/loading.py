@@ -18,6 +18,7 @@ _MOST_BUFFERS = 100
 _ECHO_SECONDS = 2
 # A greater gap is between two clocks.
 _LONGEST_LOAD = 3 * 3600
+_GPU_LIBRARY = re.compile(r"(?:library=|offload to )(?:cuda|rocm|metal|vulkan)", re.IGNORECASE)
 _ESTIMATE = (
     r"(?:layers\.requested=(?P<asked>-?\d{1,6}) )?\blayers\.model=(?P<total>\d{1,4}) "
     r"layers\.offload=(?P<fit>\d{1,4}) "
@@ -139,6 +140,23 @@ def _estimate(log: Log, match: Match) -> None:
     log.run.planned_layers = log.seen(Layers(on_gpu, total))
     if on_gpu:
         log.note("gpu-present")
+    elif asked < 0 and not is_cpu and _GPU_LIBRARY.search(log.text):
+        log.note("no-room")
+
+
+@ROWS.reads(r"Operation:commit .* GPULayers:(\d{1,4})\[(.*)")
+def _layout(log: Log, match: Match) -> None:
+    """The GPUs get the last layers, so a layer's number shows how many come before it."""
+    last = max(map(int, re.findall(r"\.\.(\d{1,4})\)", match[2])), default=0)
+    if int(match[1]) <= last:
+        log.note("partly-on-gpu")
+
+
+@ROWS.reads(r"fit_impl: - .*: (\d{1,4}) layers, \d+ MiB used")
+def _fitted(log: Log, match: Match) -> None:
+    """Among several GPUs, fitting may only have moved layers from one to another."""
+    if log.run.says("one-gpu-is-short"):
+        log.note("partly-on-gpu" if int(match[1]) else "no-room")
 
 
 @ROWS.reads(r"\blayers\.model=\d{1,4}$")
@@ -265,7 +283,7 @@ def _idle(log: Log, match: Match) -> None:
 )
 def _loaded(log: Log, match: Match) -> None:
     if not log.run.says("failure"):
-        log.run.forget("out-of-vram", "out-of-ram")
+        log.run.forget("out-of-vram", "out-of-ram", "out-of-some-memory")
     began, log.load_began = log.load_began, None
     ended = None if began is None else moment(log.text)
     if began is not None and ended is not None and 0 <= ended - began < _LONGEST_LOAD:

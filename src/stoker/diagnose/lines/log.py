@@ -27,6 +27,8 @@ class Log:
     follower: Callable[["Log"], None] | None = None
     """Reads the next line, which means nothing without this one. It may empty `text` to drop it."""
     prompt_tokens: int = 0
+    evaluated: tuple[int, int] = (0, 0)
+    """The tokens of the last timed request: of its prompt, and of its answer."""
     load_began: float | None = None
     _postponed: dict[Handler, tuple[int, Match]] = field(default_factory=dict)
     _recent: list[Run] = field(default_factory=list)

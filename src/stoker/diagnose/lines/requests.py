@@ -1,5 +1,6 @@
 """Lines about requests: their speed, and how much of each prompt came from the cache."""
 
+import re
 from dataclasses import replace
 
 from stoker.diagnose.lines.devices import add_backends
@@ -11,6 +12,7 @@ ROWS = Rows()
 # Below this many tokens, starting again costs too little to matter.
 _LONG_PROMPT = 512
 _TEMPLATE_TOKENS = 32
+_SLOT = re.compile(r"\bid\s+\d+\s")
 
 
 @ROWS.reads(rf"\bload time = ({NUMBER}) ms")
@@ -130,6 +132,19 @@ def _resumes_at(log: Log, match: Match) -> None:
     run.forget("had-the-prompt", "grown-prompt")
 
 
-@ROWS.reads(r"stop processing: n_")
+@ROWS.reads(r"(prompt )?\beval time = [\d.]+ ms / (\d{1,9}) tokens")
+def _evaluated(log: Log, match: Match) -> None:
+    log.evaluated = (int(match[2]), 0) if match[1] else (log.evaluated[0], int(match[2]))
+
+
+@ROWS.reads(r"stop processing: n_\w+ = (\d{1,9})")
 def _request_ends(log: Log, match: Match) -> None:
-    log.run.forget("had-the-prompt", "nothing-to-reuse")
+    """At its usual level, a recent server shows a miss only by how many tokens it evaluated."""
+    run, slot = log.run, _SLOT.search(log.text)
+    if slot and log.evaluated[0] >= _LONG_PROMPT and sum(log.evaluated) >= int(match[1]):
+        for quote in run.quotes("had-the-prompt")[-1:]:
+            if slot[0] in quote.text:
+                run.note("prompt-cache-miss", quote)
+                log.note("prompt-cache-miss")
+    log.evaluated = 0, 0
+    run.forget("had-the-prompt", "nothing-to-reuse")
