@@ -34,6 +34,8 @@ def failures(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
     found = list(_too_old(run))
     for code in GPU_FAILURES:
         quotes = [quote for quote in run.quotes(f"probe:{code}") if _matters(quote, run)]
+        if run.says("launched") and not present:  # Ollama's runner for the CPU always says it.
+            quotes = [quote for quote in quotes if "not compiled with" not in quote.text.lower()]
         signs = present or (run.quotes("gpu-wanted")[:1] if code == "gpu-backend-missing" else [])
         if signs and is_unused and run.says(f"hint:{code}"):
             quotes += [*run.quotes(f"hint:{code}"), *signs]

@@ -38,6 +38,8 @@ def stated(run: Run) -> Iterator[Finding]:
         yield _out_of_some_memory(run)
     if run.says("unreadable-tensors") and not run.says("newer-format"):
         yield finding("corrupt-model", run.quotes("unreadable-tensors"))
+    if run.says("no-tensors") and run.says("failure"):
+        yield finding("corrupt-model", run.quotes("no-tensors"), "It holds no weights.")
 
 
 def _out_of_some_memory(run: Run) -> Finding:

@@ -151,6 +151,8 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"permissions not set up properly",
         r"/dev/(?:kfd|dri/\w+|nvidia\S*)\W.{0,40}(?:permission denied|operation not permitted)",
         r"kfd driver not loaded",
+        r"no (?:CUDA|ROCm|SYCL) devices found",
+        r"ggml_opencl: (?:could find any OpenCL devices|platform IDs not available)",
         r"no nvidia devices detected",
         r"AMD ROCm reports no devices found",
         r"ggml_vulkan: (?:Error: )?No devices found",
@@ -232,5 +234,6 @@ GPU_MESSAGES: dict[str, tuple[str, ...]] = {
         r"less than 2 GB VRAM available",
         r"VRAM available, insufficient to load",
         r"Low VRAM detected, disabling GPU",
+        r'runner\.inference=(?:cuda|rocm|metal|vulkan)\b.* runner\.vram="0 B"',
     ),
 }

@@ -152,6 +152,12 @@ def _layout(log: Log, match: Match) -> None:
         log.note("partly-on-gpu")
 
 
+@ROWS.reads(r"filling dense layers back-to-front")
+def _fills_layers(log: Log, match: Match) -> None:
+    if log.run.says("one-gpu-is-short"):
+        log.note("partly-on-gpu")
+
+
 @ROWS.reads(r"fit_impl: - .*: (\d{1,4}) layers, \d+ MiB used")
 def _fitted(log: Log, match: Match) -> None:
     """Among several GPUs, fitting may only have moved layers from one to another."""

@@ -245,7 +245,8 @@ MESSAGES: dict[str, tuple[str, ...]] = {
     "partly-on-gpu": (r"offloading output layer to CPU",),
     "layer-on-cpu": (r"layer \d+ assigned to device CPU",),
     "layer-on-gpu": (rf"layer \d+ assigned to device {_GPU}",),
-    "one-gpu-is-short": (r"cannot meet free memory target of",),
+    "one-gpu-is-short": (r"MiB, need to reduce device memory by",),
+    "no-tensors": (r"key-value pairs and 0 tensors from",),
     "failure": (
         r"error loading model",
         r"(?:failed|unable) to load model",
