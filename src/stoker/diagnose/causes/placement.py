@@ -83,10 +83,9 @@ def _buffers(run: Run, kind: str) -> list[Evidence]:
 
 def _has_experts_on_cpu(run: Run) -> bool:
     held = run.held()
-    is_mostly_in_ram = 0 < held.total() - held[RAM] < held[RAM] / 2
-    if run.says("has-experts") and held.total() > held[RAM] > _EMBEDDINGS_SHARE * held.total():
-        return True
-    return run.says("experts-on-cpu") or (held[RAM] > _LARGEST_EMBEDDINGS and is_mostly_in_ram)
+    is_much_in_ram = held.total() > held[RAM] > _EMBEDDINGS_SHARE * held.total()
+    has_experts = run.says("has-experts") or held[RAM] > _LARGEST_EMBEDDINGS
+    return run.says("experts-on-cpu") or (has_experts and is_much_in_ram)
 
 
 def graph_splits(run: Run) -> Iterator[Finding]:

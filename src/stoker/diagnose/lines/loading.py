@@ -181,15 +181,24 @@ def _estimate_of_2024(log: Log, match: Match) -> None:
         log.note("partly-on-gpu")
 
 
-@ROWS.reads(rf"(?<!\S){BUFFER.pattern}", r"tensors: (\w+)()\s+buffer size = (\d+\.\d+) MiB")
+@ROWS.reads(
+    rf"(?<!\S){BUFFER.pattern}",
+    r"(?<!\S)(\S+) (model|KV) buffer size = (\d+,\d+) MiB",
+    r"tensors: (\w+)()\s+buffer size = (\d+[.,]\d+) MiB",
+)
 def _buffer(log: Log, match: Match) -> None:
     run, name, kind = log.run, match[1].rpartition(":")[2], match[2] or "model"
-    size = size_in_bytes(f"{match[3]} MiB")
+    size = size_in_bytes(f"{match[3].replace(',', '.')} MiB")
     if not run.says("allocating"):  # What is there is Ollama's estimate.
         run.buffers.clear()
     log.note("allocating")
     log.note("loading")
-    _hold(log, Buffer(name, kind), size)
+    buffer = Buffer(name, kind)
+    known = run.buffers.get(buffer)
+    # Each file of a split model has a line. An equal line is more likely one printed twice.
+    if kind == "model" and known and known.value != size and log.number - known.evidence.line <= 2:
+        size += known.value
+    _hold(log, buffer, size)
     if size and kind == "model" and device_of(name) != RAM:
         gpu_works(log)
 

@@ -238,10 +238,11 @@ MESSAGES: dict[str, tuple[str, ...]] = {
     "has-experts": (r"n_expert = [1-9]",),
     "split-by-design": (
         r"split mode\W+graph",
+        r"_Split buffer size",
         r"-sm (?:graph|tensor)\b",
         r"buffer type overridd?en to (?:CUDA|ROCm|Vulkan)\d",
     ),
-    "reload-decided": (r"msg=reloading\b", r"\.go:\d+\W.*\bchanging loaded model"),
+    "reload-decided": (r"msg=reloading\b",),
     "partly-on-gpu": (r"offloading output layer to CPU",),
     "layer-on-cpu": (r"layer \d+ assigned to device CPU",),
     "layer-on-gpu": (rf"layer \d+ assigned to device {_GPU}",),
