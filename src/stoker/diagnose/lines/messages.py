@@ -293,6 +293,7 @@ SIGNS_OF_A_LOG = (
     r"\| tid=\S+ timestamp=\d",
     r"llama threadpool init",
     r"set bits in CPU mask",
+    r"Welcome to KoboldCpp",
     r"llama runner (?:process|exited)",
     r"llama-server process",
     r"error loading model\b(?::| \w+:)",
