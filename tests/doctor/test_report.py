@@ -25,7 +25,8 @@ def test_keys_prompts_names_and_homes_are_left_out(models, tmp_path):
         "STOKER_REGISTRY": "http://admin:opensesame@127.0.0.1:0",
         "LLAMA_ARG_CHAT_TEMPLATE_KWARGS": f'{{"a": "{PROMPT}"}}',
     }
-    template = f"Say\n{PROMPT}\nsystem: {PROMPT} {{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}"
+    turns = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    template = f"Say\n{PROMPT}\nsystem: {PROMPT} {turns}"
     with serving("-m", home / "model.gguf", "-v", "--chat-template", template, env=env) as server:
         body = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 2}
         headers = {"Authorization": f"Bearer {KEY}"}

@@ -209,7 +209,7 @@ def test_a_cut_with_a_keep_alive_of_zero_loads_once(instructed):
     body = {"model": "cutting", "messages": history(9), "max_tokens": 1, "num_ctx": 64}
     assert dropped(instructed.call("/v1/chat/completions", body | {"keep_alive": 0}))
     assert instructed.log.count("Loading") == before + 1
-    wait_until(lambda: "cutting" not in instructed.call("/api/ps").text)
+    wait_until(lambda: "cutting:latest" not in instructed.call("/api/ps").text)
 
 
 def test_an_automatic_context_grows_before_anything_is_cut(instructed_env):

@@ -74,7 +74,9 @@ def test_probabilities_are_those_of_a_model_without_drafts(models_home, plain):
         assert len(logprobs(server.call(CHAT, asking | {"max_tokens": 1}).json)) == 1
         assert "speculation-paused" not in notes(server)
         ours = logprobs(server.call(CHAT, asking).json)
-        assert ours == pytest.approx(logprobs(plain.call(CHAT, asking).json), abs=0.01)
+        assert max(ours) < 0, "a drafted token would be reported as certain"
+        # What other slots hold moves a prompt's cells, and so the rounding.
+        assert ours == pytest.approx(logprobs(plain.call(CHAT, asking).json), abs=0.15)
         assert "speculation-paused" in notes(server)
         for body in (EDIT, asking):
             assert server.call(CHAT, body | {"max_tokens": 3}).status == 200
@@ -140,10 +142,10 @@ def test_a_launch_that_fails_with_it_goes_on_without_and_remembers(models, tmp_p
 def test_a_restored_conversation_is_drafted_for(models):
     rules = {"role": "system", "content": "Keep every comment and the order of the lines. " * 35}
     body, replies = EDIT | {"messages": [rules, *ASKED, BEGUN], "cache_prompt": True}, []
-    for _ in range(2):
+    for calls in (2, 1):
         with serving("-m", models["chat"].weights[0], "-c", 1024) as server:
-            replies.append(server.call(CHAT, body).json)
-    first, restored = replies
+            replies += [server.call(CHAT, body).json for _ in range(calls)]
+    _, resident, restored = replies
     assert restored["timings"]["cache_n"] > 350
-    assert accepted(restored) == accepted(first) > 0
-    assert restored["choices"] == first["choices"]
+    assert accepted(restored) == accepted(resident) > 0
+    assert restored["choices"] == resident["choices"]

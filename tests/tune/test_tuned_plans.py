@@ -92,7 +92,7 @@ def test_what_the_user_set_wins(plan, tuned, line, preset):
     ("tuned", "terms"),
     [
         ("--ubatch-size 2048", {"machine": computer(32, RTX_3060_LAPTOP)}),
-        ("--flash-attn off", {"machine": computer(32, RTX_3060_LAPTOP)}),
+        ("--flash-attn off", {"machine": computer(32, RTX_3060_LAPTOP), "line": "-c 4608"}),
         ("--ubatch-size 1024", {"shrink": True}),
         ("--spec-ngram-simple-size-m 31", {"line": "-np 128"}),
         ("--device CUDA1", {"machine": computer(64, RTX_5090, card(8, 1)), "header": DENSE_32B}),

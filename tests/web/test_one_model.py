@@ -58,7 +58,7 @@ def test_from_the_key_to_a_reply(page, models, tmp_path):
 
         page.reload()  # The tab keeps the key.
         page.get_by_role("link", name="Activity").click()
-        expect(page.locator(".legend").first).to_have_text(NAME)
+        expect(page.get_by_role("figure").first.get_by_role("listitem")).to_have_text(NAME)
         page.get_by_role("link", name="Models", exact=True).click()
         card = page.get_by_role("article", name=NAME)
         expect(card.get_by_role("heading")).to_have_text(NAME)

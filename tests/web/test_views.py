@@ -60,7 +60,7 @@ def test_a_model_is_planned_loaded_and_unloaded(page, server):
 def test_the_charts_follow_another_clients_requests(page, server):
     page.goto(f"{server.url}/#activity")
     for _ in range(2):
-        body = {"model": "chat", "messages": [user(CAPITAL)], "max_tokens": 4}
+        body = {"model": "chat", "messages": user(CAPITAL), "max_tokens": 4}
         assert server.call("/v1/chat/completions", body).status == 200
     for name in (r"Writing speed: [\d.,]+ tokens", "Queue: 0 waiting", r"Cache hits: [1-9]\d? %"):
         expect(page.get_by_role("img", name=re.compile(name))).to_be_visible()
