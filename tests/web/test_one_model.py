@@ -20,7 +20,7 @@ TEMPLATE = Path(__file__).parents[1] / "data/tools-and-thinking.jinja"
 
 def engine_that_waits_for(gate):
     script = f"""#!/bin/sh
-case "$*" in *--host*) until [ -e {shlex.quote(str(gate))} ]; do sleep 0.05; done ;; esac
+case "$*" in *--alias*) until [ -e {shlex.quote(str(gate))} ]; do sleep 0.05; done ;; esac
 exec {shlex.join(embedded_program().command)} "$@"
 """
     return write_program(gate.with_name("llama-server"), script)
