@@ -26,7 +26,7 @@ case "$*" in
 esac
 for word; do
   shift
-  case "$last $word" in *--log-verbosity*) ;; *) set -- "$@" "$word" ;; esac
+  case "$last $word" in *--log-verbosity*|*-ngl*) ;; *) set -- "$@" "$word" ;; esac
   last=$word
 done
 exec {shlex.join(embedded_program().command)} "$@"
