@@ -9,7 +9,7 @@ run: .venv/installed
 	$(BIN)/stoker run "$(MODEL)" "$(PROMPT)"
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-full: lint
 	$(BIN)/pytest -m "full or not full"

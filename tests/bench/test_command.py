@@ -17,6 +17,7 @@ def weights(models):
     return models["chat"].weights[0]
 
 
+@pytest.mark.full
 def test_every_workload_against_the_bare_engine(weights, home, tmp_path):
     flags = ("--output", tmp_path / "out", "--", "--ctx-size", "1024")
     output = stoker("bench", weights, "--against", "llama-server", *TINY, "--json", *flags).stdout

@@ -140,7 +140,8 @@ def test_rollback_walks_back_through_the_choices(tmp_path, home):
 
 
 @pytest.mark.full
-def test_conda_forges_9222_does_not_replace_the_embedded_engine(models):
+def test_conda_forges_9222_does_not_replace_the_embedded_engine(models, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY")  # With it both engines mostly wait for their threads.
     stoker("import", models["chat"].weights[0], "chat")
     stoker("engine", "add", conda_program("llama-server", "llama.cpp", "9222"), "conda")
     assert re.search("(clearly|far) slower", stoker("engine", "use", "conda", status=1).stderr)

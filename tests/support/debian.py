@@ -7,17 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import TEST_CACHE
+from tests.support.models import TEST_CACHE, filling_cache
 
 
 def unpacked(package, *, with_libraries=False):
     """A root with the package's files, and if asked those that it needs and this machine lacks."""
     root = TEST_CACHE / package
-    if root.exists():
-        return root
+    with filling_cache(package):
+        if not root.exists():
+            _unpack(package, root, with_libraries)
+    return root
+
+
+def _unpack(package, root, with_libraries):
     if not shutil.which("apt-get"):
         pytest.skip(f"{package} is not on PATH, and there is no apt-get to fetch it with")
-    TEST_CACHE.mkdir(parents=True, exist_ok=True)
     install = ["install", "--download-only", "--no-install-recommends", "-y"]
     with tempfile.TemporaryDirectory(dir=TEST_CACHE) as folder:
         for name in ("lists", "archives"):
@@ -31,4 +35,3 @@ def unpacked(package, *, with_libraries=False):
         for archive in list(Path(folder).rglob("*.deb")):
             subprocess.run(["dpkg", "-x", archive, f"{folder}/root"], check=True)
         Path(folder, "root").replace(root)
-    return root

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import platformdirs
 import pytest
+from filelock import FileLock
 
 from tests.support.commands import stoker
 
@@ -15,6 +16,12 @@ REPOSITORIES = {
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
+
+
+def filling_cache(name):
+    """Held while one of the test processes makes `name` in the cache."""
+    TEST_CACHE.mkdir(parents=True, exist_ok=True)
+    return FileLock(TEST_CACHE / f"{name}.lock")
 
 
 def safetensors_folder(name):

@@ -1,6 +1,7 @@
 """Models whose state cannot be rewound, and launches with more than weights."""
 
 import random
+import re
 
 import gguf
 import numpy as np
@@ -13,6 +14,8 @@ from tests.support.server import serving, wait_until
 pytestmark = pytest.mark.full
 
 _SLIDING, _HYBRID = "gemma3-dense", "qwen35-dense"
+# The generator writes every optional part, which makes embedders that older engines cannot load.
+_OPTIONAL = re.compile(r"pooling_type|classifier|^cls\.|^blk\..*scale$")
 
 
 def _with_vocabulary(source, target):
@@ -22,7 +25,7 @@ def _with_vocabulary(source, target):
         target, architecture := reader.fields["general.architecture"].contents()
     )
     for name, field in reader.fields.items():
-        if name.startswith(architecture) and field.contents() != []:
+        if name.startswith(architecture) and field.contents() != [] and not _OPTIONAL.search(name):
             value = 2048 if name.endswith(".context_length") else field.contents()
             writer.add_key_value(name, value, field.types[0], *field.types[1:])
     count = next(t.shape[1] for t in reader.tensors if t.name == "token_embd.weight")
@@ -30,7 +33,8 @@ def _with_vocabulary(source, target):
     writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(3, count))])
     writer.add_token_types([2, 3, 3, *[6] * (int(count) - 3)])
     for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
+        if not _OPTIONAL.search(tensor.name):
+            writer.add_tensor(tensor.name, tensor.data)
     return _written(writer, target)
 
 
@@ -55,7 +59,8 @@ def test_a_restored_window_or_recurrent_state_goes_on_as_a_resident_one(
 
     def complete(server, tokens):
         reply = server.call("/completion", fields | {"prompt": tokens, "n_probs": 1}).json
-        return reply["tokens"], reply["timings"]["cache_n"], reply["completion_probabilities"]
+        logprobs = [token["logprob"] for token in reply["completion_probabilities"]]
+        return reply["tokens"], reply["timings"]["cache_n"], logprobs
 
     with serving("-m", model, "-c", 2048) as server:
         written = complete(server, prompt)[0]
@@ -64,8 +69,11 @@ def test_a_restored_window_or_recurrent_state_goes_on_as_a_resident_one(
         resident = complete(server, later)
         server.process.kill()
     with serving("-m", model, "-c", 2048) as server:
-        assert complete(server, later) == resident
-    assert resident[1] > 800
+        restored = complete(server, later)
+    assert restored[0] == resident[0]
+    # A snapshot holds only the window, so the engine may go on from a checkpoint a little earlier.
+    assert min(restored[1], resident[1]) > 800
+    assert restored[2] == pytest.approx(resident[2], abs=1e-3)
 
 
 def test_a_snapshot_is_for_the_adapters_and_scales_that_made_it(built_engine, start, tmp_path):
