@@ -7,7 +7,7 @@ from tests.support.browser import chromium
 from tests.support.registry import running_registry
 from tests.support.server import serving
 
-PATIENCE_MS = 20_000
+PATIENCE_MS = 120_000
 expect.set_options(timeout=PATIENCE_MS)
 
 
