@@ -65,6 +65,7 @@ def test_running_peers_get_equal_fresh_prompts_in_rotating_order(weights):
     assert "a reused or cut part of a prompt in prefill" in result.stderr
 
 
+@pytest.mark.full
 def test_ollamas_route_is_used_on_both_sides(weights):
     lines = [
         b'{"message": {"content": "Hi"}}\n',

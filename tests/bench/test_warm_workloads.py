@@ -31,6 +31,7 @@ def check_restored(series, tokens):
     assert 0 < sooner["low"] < sooner["value"] < sooner["high"]
 
 
+@pytest.mark.full
 def test_a_restart_leaves_the_users_own_state_alone(models, home):
     report, results, said = bench(models, "restart,unload")
     check_restored(results["restart"], 320)

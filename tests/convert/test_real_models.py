@@ -53,6 +53,7 @@ def test_a_chat_model_answers_and_stops(tmp_path):
         assert marked(post, QUERIES[0]) == QUERIES[0]
 
 
+@pytest.mark.full
 def test_a_vision_model_sees(tmp_path):
     # The published size enlarges every picture to 17 tiles, which takes a minute or two.
     folder = linked_copy("vision", tmp_path / "vision", "preprocessor_config.json")

@@ -60,6 +60,7 @@ def test_noise_refuses_no_equal_engine_and_hides_no_slow_one():
     assert refusals(35 / 149, 1, noise=0.2) == 1
 
 
+@pytest.mark.full
 def test_an_equal_engine_is_taken_with_its_figures(models, tmp_path):
     engine, model = wrapper(tmp_path, ":"), models["chat"].weights[0]
     shown = stoker("engine", "use", engine, "--model", model).stdout

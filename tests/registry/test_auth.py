@@ -135,6 +135,7 @@ def test_a_realm_on_another_host_is_asked_only_if_trusted(registry, guarded, mon
     assert set(guarded.tokens.asked_by) == {None}
 
 
+@pytest.mark.full
 def test_tls_is_checked_and_never_left(guarded, registry, tmp_path):
     key, certificate = self_signed()
     pem = certificate.public_bytes(Encoding.PEM)

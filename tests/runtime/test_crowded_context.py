@@ -92,6 +92,7 @@ def test_long_prompts_take_turns(small):
     assert [reply.status for reply in together(small, *((CHAT, b) for b in bodies))] == [200] * 3
 
 
+@pytest.mark.full
 def test_each_prompt_of_a_batch_takes_its_own_turn(small):
     reply = small.call("/v1/completions", LONG | {"prompt": [COUNT] * 3}).json
     assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]

@@ -28,6 +28,7 @@ def shards(models, tmp_path_factory):
     return paths
 
 
+@pytest.mark.full
 def test_imported_shards_answer(shards):
     stoker("import", shards[1], "split")
     assert stoker("run", "split", PROMPT).stdout.strip()
