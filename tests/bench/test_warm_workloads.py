@@ -65,7 +65,7 @@ def test_a_cache_that_is_off_is_noted(models):
 def test_memory_and_llama_benchs_tests(models):
     report, results, _ = bench(models, "memory,llama-bench", "--prompt-words", "16")
     assert all(series["median"] > report["model"]["size"] for series in results["memory"])
-    assert results["memory"][1]["ratio"]["value"] > 1
+    assert results["memory"][1]["ratio"]["value"] > 1, results["memory"]
     assert {r["prompt_tokens"] for s in results["pp512"] for r in requests_of(s)} == {512}
     assert {r["reply_tokens"] for s in results["tg128"] for r in requests_of(s)} == {129}
     assert report["bandwidth"]["tokens_per_second"] == results["tg128"][0]["median"]
