@@ -21,7 +21,7 @@ CHATTER = [
     "",
 ]
 
-quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+quick = settings(max_examples=150)
 cases = st.sampled_from(CASES)
 mixtures = st.lists(st.sampled_from(LINES), max_size=30)
 

@@ -57,7 +57,7 @@ def test_a_drop_in_speed_is_told_once_and_everywhere(models, home):
 
 
 def test_a_rule_that_breaks_fails_no_load(monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr(startup, "read_runs", lambda *_: int("a bad number"))
+    monkeypatch.setattr(startup, "runs_in", lambda *_: int("a bad number"))
     (path := tmp_path / "launch.log").write_text("main: loading model\n")
     log = SimpleNamespace(path=path, startup=path.read_text)
     assert startup.notes_after_load(None, log, has_fallen_back=False) == []

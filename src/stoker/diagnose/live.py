@@ -29,9 +29,14 @@ _FIXES = {
 }
 
 
+def runs_in(text: str, source: str) -> list[Run]:
+    """One empty run if the text says nothing."""
+    return read_runs(text.split("\n"), source) or [Run(source)]
+
+
 def read_run(text: str, source: str) -> Run:
-    """The last in the text; an empty one if the text says nothing."""
-    return (read_runs(text.split("\n"), source) or [Run(source)])[-1]
+    """The last in the text."""
+    return runs_in(text, source)[-1]
 
 
 def add_simd(run: Run, engine: Engine) -> None:

@@ -10,7 +10,6 @@ from stoker.diagnose.causes.gpus import GPU_FAILURES
 from stoker.diagnose.causes.stated import stated
 from stoker.diagnose.run import Gpu, Run, evidence_of
 from stoker.facts.findings import Finding
-from stoker.facts.memory import RAM
 
 _RULES = (
     stated,
@@ -50,7 +49,7 @@ def find(runs: Sequence[Run]) -> list[Finding]:
             if after and after.says("ready") and not run.says("ready", "failure"):
                 causes.pop("out-of-vram", None)  # The next load was the retry.
             found += _folded(causes, run)
-            has_worked = has_worked or (run.says("ready") and bool(run.held().keys() - {RAM}))
+            has_worked = has_worked or (run.says("ready") and run.has_weights_on_gpu())
         found += waiting.reloading(session)
     merged = _by_code(found)
     if licence := merged.get("vgpu-unlicensed"):  # It is seldom in the same file as its effects.

@@ -138,9 +138,12 @@ class Run:
                 sizes[device_of(buffer.device)] += size.value
         return +sizes
 
+    def has_weights_on_gpu(self) -> bool:
+        return bool(self.held().keys() - {RAM})
+
     def is_on_cpu_alone(self) -> bool:
         """The CPU's weights are often listed first, so a log that ends there does not show it."""
-        if self.held().keys() - {RAM}:
+        if self.has_weights_on_gpu():
             return False
         layers = self.layers or self.planned_layers
         if layers and layers.value.on_gpu == 0:

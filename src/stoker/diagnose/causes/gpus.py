@@ -7,7 +7,6 @@ from stoker.diagnose.causes.advice import finding
 from stoker.diagnose.gpu_kinds import is_card, is_emulated, is_integrated, is_weak
 from stoker.diagnose.run import Gpu, Run, evidence_of
 from stoker.facts.findings import Evidence, Finding
-from stoker.facts.memory import RAM
 
 # Each can bring about those after it.
 GPU_FAILURES = (
@@ -28,7 +27,7 @@ def failures(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
     present = [*(gpu.evidence for gpu in (*run.gpus, *cards)), *run.quotes("gpu-present")][:1]
     layers = run.offload()
     is_idle = not (
-        run.held().keys() - {RAM} or (run.layers and layers and layers.value.on_gpu)
+        run.has_weights_on_gpu() or (run.layers and layers and layers.value.on_gpu)
     ) and not run.says("gpu-declined")
     is_unused = is_idle and (run.is_on_cpu_alone() or not (run.gpus or run.planned_layers))
     found = list(_too_old(run))

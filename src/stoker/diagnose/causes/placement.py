@@ -52,7 +52,7 @@ def partial_offload(run: Run) -> Iterator[Finding]:
 
 def _no_room(run: Run) -> list[Evidence]:
     layers = run.offload()
-    if (layers and layers.value.on_gpu) or run.held().keys() - {RAM} or run.says("gpu-declined"):
+    if (layers and layers.value.on_gpu) or run.has_weights_on_gpu() or run.says("gpu-declined"):
         return []
     has_gpu = run.gpus or run.says("gpu-present")
     if not has_gpu and (run.says("no-gpu-found") or (run.backends and not has_backend(run))):
@@ -109,7 +109,7 @@ def no_simd(run: Run) -> Iterator[Finding]:
     quotes = [*evidence_of(run.simd), *(() if run.says("arm") else run.quotes("no-avx"))]
     if not quotes or vectors_of(run):
         return
-    has_gpu = bool(run.held().keys() - {RAM} or has_backend(run))
+    has_gpu = run.has_weights_on_gpu() or has_backend(run)
     if not (has_gpu and run.is_all_on_gpu()):
         is_unsure = has_gpu and run.offload() is None
         yield finding("cpu-no-simd", quotes, severity="warning" if is_unsure else "fault")

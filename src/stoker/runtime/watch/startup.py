@@ -4,15 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from stoker.diagnose.causes.gpus import GPU_FAILURES
-from stoker.diagnose.live import (
-    add_simd,
-    add_threads,
-    find_live,
-    read_run,
-)
-from stoker.diagnose.reading import read_runs
+from stoker.diagnose.live import add_simd, add_threads, find_live, read_run, runs_in
 from stoker.diagnose.rules import FATAL
-from stoker.diagnose.run import Run
 from stoker.engine.log import EngineLog, read_log
 from stoker.engine.probe import opening_of
 from stoker.facts.findings import Finding
@@ -33,7 +26,8 @@ _SAID_BY_THE_PLAN = {
 def examine(planned: LaunchPlan, log: str, file: str) -> list[Finding]:
     """Without what the plan or the advice on the engine has said, such as that no GPU is used."""
     # What a wrapper or a back end prints before the server's banner can look like an earlier run.
-    *earlier, run = read_runs(log.split("\n"), file) or [Run(file)]
+    runs = runs_in(log, file)
+    run = runs[-1]
     engine = planned.engine
     if engine.simd:  # At its usual level, the log does not show it.
         add_simd(run, engine)
@@ -44,7 +38,7 @@ def examine(planned: LaunchPlan, log: str, file: str) -> list[Finding]:
     expects_gpu = planned_gpus(planned) or GPU_LOST in planned.plan.notes
     return [
         finding
-        for finding in find_live([*earlier, run])
+        for finding in find_live(runs)
         if not finding.code.startswith("prompt-")  # stoker reports on prompts itself.
         and said.isdisjoint(_SAID_BY_THE_PLAN.get(finding.code, ()))
         and (expects_gpu or finding.code not in GPU_FAILURES)
