@@ -2,6 +2,7 @@ PYTHON ?= python3
 MODEL ?= hf.co/HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= In two sentences, why is the sky blue?
 BIN := .venv/bin
+KERNELS := $(wildcard src/stoker/kernels/*.cpp src/stoker/kernels/*.h)
 
 .PHONY: run test test-full lint reference
 
@@ -19,6 +20,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(BIN)/python -m stoker.kernels.compiling -Wall -Wextra -Werror
+endif
 
 reference: .venv/installed
 	$(BIN)/python -m reference
@@ -26,7 +31,8 @@ reference: .venv/installed
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/pip
+# Installing compiles the kernels. So does `lint`, which the tests depend on.
+.venv/installed: pyproject.toml $(KERNELS) src/stoker/kernels/libraries.py | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	$(BIN)/python -m compileall -q src
 	touch $@
