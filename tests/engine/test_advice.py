@@ -7,7 +7,8 @@ from stoker import hardware
 from stoker.cli import engine as cli
 from stoker.engine import Engines, advice
 from stoker.engine.advising import assess
-from stoker.facts.engine import Device, Engine
+from stoker.engine.kernels import NO_LOADER
+from stoker.facts.engine import Device, Engine, Kernels
 from stoker.facts.hardware import Gpu
 from stoker.settings import load_settings
 from tests.support.engines import RTX_4090, fake_server, machine, nvidia
@@ -31,6 +32,9 @@ def engine(*backends, devices=(), **changes):
         (machine(simd=AVX512), PLAIN, ["faster-engine"], "has AVX512,"),
         (machine(simd=AVX512), engine(kind="built"), [], ""),
         (machine(simd=(*AVX512, "AVX_VNNI")), engine(simd=AVX512), [], ""),
+        (machine(simd=AVX512), engine(kernels=Kernels("avx2")), [], ""),
+        (machine(simd=AVX512), engine(kernels=NO_LOADER), ["stock-kernels"], "use embedded`"),
+        (machine(nvidia()), engine("CUDA", devices=["CUDA0: RTX"], kernels=NO_LOADER), [], ""),
         (machine(nvidia()), PLAIN, ["gpu-unused", "faster-engine"], "no CUDA or Vulkan back end"),
         (machine(nvidia(), nvidia()), engine("CUDA"), ["gpu-unused"], "does not find it"),
         (machine(Gpu("nvidia", "NVIDIA GPU")), PLAIN, ["gpu-unused"], "nvidia-smi"),
@@ -63,6 +67,11 @@ def test_a_faster_engine_that_is_here_is_named():
         (machine(nvidia()), [wide, gpu], "`stoker engine use gpu`"),
     ):
         assert words in assess(host, PLAIN, others)[-1].text
+
+
+def test_a_built_engine_with_kernels_is_named_before_the_embedded_one():
+    old, new = engine(kernels=NO_LOADER), engine(name="new", kind="built", kernels=Kernels("avx2"))
+    assert "`stoker engine use new`" in assess(machine(), old, [new])[0].text
 
 
 def test_the_gpu_warning_repeats_and_the_offer_does_not(monkeypatch):

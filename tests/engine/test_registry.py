@@ -43,6 +43,7 @@ def test_add_use_list_and_remove(tmp_path):
         "USE": "*",
         "KIND": "added",
         "BUILD": "b7000-abcdef0",
+        "KERNELS": "stock",
         "BACKENDS": "CPU,CUDA",
         "DEVICES": "CUDA0",
         "SIMD": "AVX,AVX2",

@@ -37,7 +37,7 @@ RECORDS = {
     "tuning/*/speeds.json": "runtime.watch.history:_Record",
     "cache/conversations/*.json": "runtime.warm.folder:Snapshot",
     "cache/engine-probes/*.json": "engine.cache:Probed",
-    "cache/failed-speculation/*.json": "runtime.failed_drafts:_Failure",
+    "cache/failed-speculation/*.json": "runtime.failures:_Failure",
 }
 VALID_KEY = "sk-stoker-bb068ad1a446981848bf10bcf233d7898eddba83758b1662"
 REVOKED_KEY = "sk-stoker-23aca04d2e7a3f743a554173f2e8c4410c73cbacd7713046"

@@ -122,6 +122,18 @@ def test_weights_are_read_once_where_the_mapped_file_would_crowd_the_machine(pla
     assert tight.use.weights == sum(DENSE_8B.tensors.values()) < 0.6 * roomy.use.weights
 
 
+def test_weights_that_the_kernels_read_in_place_are_counted_once_and_stay_mapped(plan):
+    def weights(header=DENSE_8B, **engine):
+        return plan(header, computer(64), "-c 4096", **engine).use.weights
+
+    size = sum(DENSE_8B.tensors.values())
+    assert weights(kernels="avx2") == size < weights()
+    assert weights(kernels="avx2", simd=("AVX2", "AMX_INT8")) == weights()
+    other_type = replace(DENSE_8B, tensor_types=dict.fromkeys(DENSE_8B.tensors, "IQ4_NL"))
+    assert weights(other_type, kernels="avx2") == weights()
+    assert plan.option(plan(DENSE_8B, computer(12), kernels="avx2"), "--load-mode") is None
+
+
 def test_a_draft_and_an_mtp_head_are_counted(plan):
     drafted = plan(DENSE_32B, computer(128), "-c 8192 -md small.gguf", draft=DENSE_8B)
     assert drafted.use.draft > sum(DENSE_8B.tensors.values()) + 1 * GIB

@@ -11,6 +11,7 @@ from stoker.app.command_line import read_command_line
 from stoker.app.presets import read_preset
 from stoker.engine import Engines
 from stoker.errors import InputError
+from stoker.engine.kernels import variables_for
 from stoker.settings import Address, load_settings
 from tests.support import ggufs
 from tests.support.commands import stoker
@@ -122,7 +123,8 @@ class TestPlan:
     def test_json(self, models, engine):
         plan = planned("-c", 2048, models["chat"].weights[0])
         assert plan["args"][: len(engine.command)] == list(engine.command)
-        assert (plan["env"], plan["context"], choice(plan, "-c")) == ({}, 2048, ("2048", "user"))
+        assert plan["env"] == variables_for(engine.kernels)
+        assert (plan["context"], choice(plan, "-c")) == (2048, ("2048", "user"))
         memory = plan["memory"]
         # 30 layers of 3 heads of 64, for keys and values, in f16.
         assert (memory["kv"], memory["recurrent"]) == (2048 * 30 * 3 * 64 * 2 * 2, 0)

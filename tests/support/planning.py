@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from stoker.facts.engine import Device
+from stoker.facts.engine import Device, Kernels
 from stoker.facts.launch import LaunchFacts, Wishes
 from stoker.facts.machine import Card, Machine
 from stoker.facts.model import Model, ModelFacts
@@ -93,7 +93,7 @@ MOE_35B = model(
 )
 
 
-def launch_facts(engine, header, machine, **more):
+def launch_facts(engine, header, machine, kernels="stock", simd=("AVX2",), **more):
     files = Model("test", (Path("/models/test.gguf"),), None, "file", "test", 0, 0)
     cuda = [c for c in machine.cards if c.id.startswith("CUDA")]
     planner = PlannerFacts(
@@ -107,7 +107,7 @@ def launch_facts(engine, header, machine, **more):
         vram_mib=sum(c.total for c in cuda) // MIB,
         devices=tuple(Device(c.id, "", c.total // MIB, c.free // MIB) for c in cuda),
     )
-    engine = replace(engine, simd=("AVX2",))
+    engine = replace(engine, simd=simd, kernels=Kernels(kernels))
     return LaunchFacts(files, header, engine, machine, planner, **more)
 
 

@@ -40,10 +40,10 @@ def plan(tmp_path_factory):
     embedded = Engines(settings).current()
     engine = replace(embedded, help=embedded.help + GPU_HELP)
 
-    def plan(tuned, machine=CPU, header=DENSE_8B, line="", preset=None, shrink=False):
+    def plan(tuned, machine=CPU, header=DENSE_8B, line="", preset=None, shrink=False, **more):
         options = parse_words(tuned.split(), read_flags(engine.help))
         tuned = tuple(replace(option, source="tuned") for option in options)
-        facts = launch_facts(engine, header, machine)
+        facts = launch_facts(engine, header, machine, **more)
         facts = replace(facts, engine=replace(facts.engine, devices=facts.planner.devices))
         return plan_launch(replace(wishes(engine, line, preset), tuned=tuned), facts, shrink=shrink)
 
@@ -123,6 +123,11 @@ def test_candidates_suit_where_the_model_is(plan):
     assert flags(computer(32, RTX_5090)) == batches
     split = flags(computer(64, RTX_3060_LAPTOP), DENSE_32B)
     assert split == {*on_cpu, "--device", "--no-op-offload"}
+
+
+def test_flash_attention_stays_on_where_the_kernels_run_it(plan):
+    assert "--flash-attn off" in tried(plan(""))
+    assert "--flash-attn off" not in tried(plan("", kernels="avx2"))
 
 
 def test_the_phase_that_takes_the_time_is_tuned_first(plan):

@@ -30,7 +30,7 @@ def engine() -> None:
 @engine.command("list")
 @json_option
 def list_(as_json: bool) -> None:
-    """Show each engine's build, back ends and SIMD. A star marks the one in use."""
+    """Show each engine's build, back ends, kernels and SIMD. A star marks the one in use."""
     from stoker.cli.engine_views import show_listings
     from stoker.engine import Engines
     from stoker.engine.advising import assess

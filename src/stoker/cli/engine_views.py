@@ -19,10 +19,13 @@ def show_listings(listings: Sequence[Listing], notes: Sequence[Note], *, as_json
     if as_json:
         show_json({"engines": [_fields(listing) for listing in listings], "notes": notes})
         return
-    show_table(("NAME", "USE", "KIND", "BUILD", "BACKENDS", "DEVICES", "SIMD"), map(_row, listings))
+    columns = ("NAME", "USE", "KIND", "BUILD", "BACKENDS", "DEVICES", "KERNELS", "SIMD")
+    show_table(columns, map(_row, listings))
     for listing in listings:
         if listing.error:
             show_status(f"{listing.name}: {listing.error}")
+        elif listing.engine and listing.engine.kernels.are_stock:
+            show_status(f"{listing.name}: its CPU kernels are {listing.engine.kernels}.")
     for note in notes:
         show_note(note)
 
@@ -36,8 +39,13 @@ def _fields(listing: Listing) -> dict[str, object]:
 def _row(listing: Listing) -> list[str]:
     start = [listing.name, "*" if listing.in_use else "-"]
     if (found := listing.engine) is None:
-        return [*start, "broken", "-", "-", "-", "-"]
-    lists = (found.backends, [device.id for device in found.devices], found.simd)
+        return [*start, "broken", "-", "-", "-", "-", "-"]
+    lists = (
+        found.backends,
+        [device.id for device in found.devices],
+        [found.kernels.name],
+        found.simd,
+    )
     return [
         *start,
         found.kind,

@@ -1,11 +1,13 @@
 import errno
 import importlib
+import os
 from typing import Any
 
 import click
 
 from stoker import __version__
 from stoker.cli.terminal import show_error
+from stoker.engine.environment import KERNEL_LIBRARY
 from stoker.errors import StokerError
 
 _COMMANDS = {
@@ -54,6 +56,7 @@ class _Stoker(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        os.environ.pop(KERNEL_LIBRARY, None)  # An engine that any command starts bare is stock.
         try:
             return super().invoke(ctx)
         except StokerError as error:

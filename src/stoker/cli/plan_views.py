@@ -43,6 +43,7 @@ def show_plan(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
     sections = {
         "Memory": memory_lines(launch.devices, width),
         "Context": _context_lines(launch),
+        "CPU kernels": _wrapped(str(launch.engine.kernels), width),
         "Choices": _choice_lines(attributed_options(launch, config.wishes), width),
         "Command": _command_lines(launch, width),
         "Notes": (line for note in notes for line in _note_lines(note, width)),

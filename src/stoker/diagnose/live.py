@@ -18,7 +18,10 @@ _FIXES = {
     "driver-too-old": f"Upgrade the NVIDIA driver, or change the engine. {_ANOTHER_ENGINE}",
     "gpu-backend-missing": _ANOTHER_ENGINE,
     "gpu-unsupported": _ANOTHER_ENGINE,
-    "cpu-no-simd": _ANOTHER_ENGINE,
+    "cpu-no-simd": (
+        "`stoker engine use embedded` chooses the engine that comes with stoker, and "
+        "`stoker engine build` compiles one for this machine."
+    ),
     "illegal-instruction": _ANOTHER_ENGINE,
     "unknown-architecture": "`stoker engine install` downloads the newest engine.",
     "cpu-oversubscribed": (

@@ -35,6 +35,7 @@ def check_engine(checks: Checks, machine: Hardware, engine: Engine) -> None:
         f"{engine.name} ({engine.identity[:7]}); back ends {', '.join(engine.backends)}; "
         f"uses {devices or 'no GPU'}; {' '.join(engine.simd) or 'no SIMD seen'}"
     )
+    checks.facts["CPU kernels"] = str(engine.kernels)
     opening = opening_of(engine)
     unused = [gpu for gpu in machine.gpus if not (gpu.integrated or can_use(engine, gpu))]
     said = read_run(opening.log, f"the engine {engine.name}")

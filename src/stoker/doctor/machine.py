@@ -11,7 +11,7 @@ from stoker.doctor import accelerators, host
 from stoker.doctor.checks import Checks
 from stoker.doctor.trial import BELOW_BANDWIDTH, TRIAL_FAILED, Subject, check_model
 from stoker.engine import Engines
-from stoker.engine.advising import FASTER_ENGINE
+from stoker.engine.advising import FASTER_ENGINE, STOCK_KERNELS
 from stoker.errors import StokerError
 from stoker.facts.findings import Diagnosis, Finding, Verdict
 from stoker.runtime.watch.gpu import CPU_FALLBACK
@@ -23,6 +23,7 @@ _CAUSES: dict[str, Collection[str]] = {
     CPU_FALLBACK: GPU_FAILURES,
     TRIAL_FAILED: FATAL,
     FASTER_ENGINE: {"cpu-no-simd"},
+    STOCK_KERNELS: {"cpu-no-simd"},
     BELOW_BANDWIDTH: {
         *("cpu-no-simd", "cpu-oversubscribed", "gpu-throttled", "vgpu-unlicensed"),
         *("graph-splits", "swapping", "machine-busy"),

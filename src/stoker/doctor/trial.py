@@ -51,6 +51,7 @@ def check_model(
     except DoesNotFitError as error:
         checks.adopt("Model", "out-of-ram", "fault", str(error))
         return
+    checks.facts["CPU kernels"] = str(launch.engine.kernels)
     for note in launch.plan.notes:
         if note.severity == "warning":
             checks.adopt("Model", note.code, "warning", note.text)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from stoker import hardware
 from stoker.engine.backends import BACKENDS_FOR_VENDOR, can_use, has_no_driver
+from stoker.engine.choice import EMBEDDED
+from stoker.engine.kernels import NO_LOADER
 from stoker.facts.engine import Engine
 from stoker.facts.hardware import Gpu, Hardware
 from stoker.facts.reports import Note
@@ -13,6 +15,7 @@ from stoker.settings import Settings
 
 FASTER_ENGINE = "faster-engine"
 GPU_UNUSED = "gpu-unused"
+STOCK_KERNELS = "stock-kernels"
 # Extensions that llama.cpp's matrix kernels gain from, and one that makes up for each if any.
 _WORTHWHILE_SIMD = {
     "AVX": None,
@@ -50,7 +53,10 @@ def assess(machine: Hardware, engine: Engine, others: Sequence[Engine] = ()) -> 
     if engine.devices:
         return []
     notes = []
-    if lacking := _lacking_simd(machine, engine):
+    # stoker's kernels gain more than wider SIMD does, and an installed engine would lose them.
+    if engine.kernels == NO_LOADER:
+        notes.append(Note(STOCK_KERNELS, _way_to_kernels(engine, others)))
+    elif engine.kernels.are_stock and (lacking := _lacking_simd(machine, engine)):
         text = f"This CPU has {', '.join(lacking)}, which the engine {engine.name} does not use"
         way = _way_to_more_simd(machine, len(lacking), others)
         notes.append(Note(FASTER_ENGINE, f"{text}, so {way}"))
@@ -61,6 +67,15 @@ def assess(machine: Hardware, engine: Engine, others: Sequence[Engine] = ()) -> 
         )
         notes.append(Note("integrated-gpu-unused", text))
     return notes
+
+
+def _way_to_kernels(engine: Engine, others: Sequence[Engine]) -> str:
+    built = (o.name for o in others if o.kind == "built" and not o.kernels.are_stock)
+    return (
+        f"The engine {engine.name} cannot load stoker's CPU kernels, which are faster, most of all "
+        f"in long conversations. `stoker engine use {next(built, EMBEDDED)}` chooses an engine "
+        "that runs them, and `stoker engine build` compiles a new one that does."
+    )
 
 
 def _way_to_more_simd(machine: Hardware, lacking: int, others: Sequence[Engine]) -> str:

@@ -36,6 +36,7 @@ _OPTIONS = {
     # stoker does the downloading, so the engine needs no TLS library.
     **dict.fromkeys(("LLAMA_OPENSSL", "LLAMA_CURL"), "OFF"),
 }
+_LOADER = {"CMAKE_PROJECT_llama.cpp_INCLUDE": str(Path(__file__).parent / "loader/loader.cmake")}
 _COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDAHOSTCXX", "CUDAFLAGS")
 _INSTALL_HINTS = {
     "linux": "`sudo apt install build-essential cmake` or `sudo dnf install gcc-c++ make cmake`",
@@ -64,6 +65,7 @@ def build_engine(
     _require_tools(machine.system)
     backend = _backend_for(machine) if backend == "auto" else backend
     options = _cmake_options(machine, backend, is_pinned=source is None)
+    takes_kernels = source is None and (machine.system, machine.architecture) == ("linux", "x64")
     workshop = settings.paths.cache / "engine-build"
     with exclusive(workshop, "build", on_progress):
         require_space(workshop, _DISK_BYTES[backend], "Building an engine")
@@ -71,6 +73,8 @@ def build_engine(
         on_progress(Progress(f"Building for {backend.upper()}. The log is {log.path}"))
         source = source or pinned_source(workshop, log, on_progress)
         folder = workshop / _folder_name(source, options, machine)
+        if takes_kernels:  # The loader is not in the folder's name: it changes no object file.
+            options |= _LOADER
         _configure(source, folder, options, log, on_progress)
         jobs = jobs or default_jobs(machine, backend)
         _compile(source, folder, jobs, log, on_progress)
@@ -126,7 +130,7 @@ def _require_tools(system: str) -> None:
     if missing := [tool for tool, names in tools.items() if not _find(*names)]:
         raise EngineError(
             f"Building needs {' and '.join(missing)}. Install with {_INSTALL_HINTS[system]}, "
-            "or run `stoker engine install`, which needs no compiler."
+            "or, for a GPU, run `stoker engine install`, which needs no compiler."
         )
 
 

@@ -2,8 +2,13 @@
 
 from collections.abc import Mapping
 
+KERNEL_LIBRARY = "STOKER_KERNEL_LIBRARY"
+"""Names the kernels that an engine is to load. It is no setting: only a plan or a probe sets it."""
 # They would override the plan, or hand the engine stoker's own keys.
-_SCRUBBED_PREFIXES = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_SERVER_", "STOKER_API_KEY")
+_SCRUBBED_PREFIXES = (
+    *("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_SERVER_", "STOKER_API_KEY"),
+    KERNEL_LIBRARY,
+)
 _TUNABLES = "GLIBC_TUNABLES"
 # Much of a load on a CPU is page faults in the cache and the repacked weights. With this, glibc
 # 2.35 and later asks for huge pages, which most distributions give only on request.

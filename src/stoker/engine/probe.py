@@ -10,10 +10,11 @@ from itertools import takewhile
 from pathlib import Path
 
 from stoker.engine import output
+from stoker.engine.kernels import NO_LOADER, is_fault, read_report, variables_for
 from stoker.engine.programs import RPC_WORKERS, SUFFIX, Program, is_engine_file
 from stoker.engine.tools import Outcome, capture
 from stoker.errors import EngineError
-from stoker.facts.engine import Device, Engine
+from stoker.facts.engine import Device, Engine, Kernels
 
 # A first launch may compile GPU shaders, or wait for a virus scanner.
 TIMEOUT_SECONDS = 60
@@ -23,6 +24,7 @@ _LOADER_FAULT = re.compile(r"error while loading|version `\w+_[\d.]+' not found|
 _LOADER_TRACE = {"LD_DEBUG": "files", "DYLD_PRINT_LIBRARIES": "1"}
 _TRACED = re.compile(r" *\d+:\t|dyld\[")
 _ABSENT_MODEL = "absent.gguf"
+_CRASHING = Kernels(reason="the engine dies as it loads stoker's")
 # By a library's name, a device's prefix or the name in the system_info line, in lower case.
 _BACKENDS = {
     **{name.lower(): name for name in ("CUDA", "ROCm", "Metal", "Vulkan", "SYCL", "OpenCL")},
@@ -42,14 +44,20 @@ class Findings:
     devices: tuple[Device, ...]
     help: str
     files: tuple[str, ...]
+    kernels: Kernels = NO_LOADER
 
 
-def probe(program: Program) -> Findings:
+def probe(program: Program, offered: Kernels) -> Findings:
     usage, version = _run(program, [["--help"], ["--version"]], {})
     _require_llama_server(program, usage)
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         launch = _launch_without_a_model(usage.output, Path(scratch))
-        log, listing = _run(program, [launch, ["--list-devices"]], _LOADER_TRACE)
+        runs = [launch, ["--list-devices"]]
+        log, listing = _run(program, runs, _LOADER_TRACE | variables_for(offered))
+        kernels = offered if offered.are_stock else read_report(log.output) or NO_LOADER
+        if is_fault(log.status) and not offered.are_stock:
+            log, listing = _run(program, runs, _LOADER_TRACE)
+            kernels = kernels if is_fault(log.status) else _CRASHING
     if log.status in _ILLEGAL_INSTRUCTION:
         raise _failure(program, log)
     loaded = map(Path, output.parse_loaded_files(log.output))
@@ -63,6 +71,7 @@ def probe(program: Program) -> Findings:
         devices=tuple(device for device in devices if device.total_mib),  # BLAS is listed too.
         help=usage.output,
         files=tuple(map(str, files)),
+        kernels=kernels,
     )
 
 

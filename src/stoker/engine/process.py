@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stoker.engine.environment import inherited
+from stoker.engine.kernels import is_fault
 from stoker.engine.log import EngineLog
 from stoker.engine.streaming import SocketAddress, Stream
 from stoker.engine.usage import usage_of
@@ -36,6 +37,10 @@ _LONGEST_SOCKET_FOLDER = 60
 
 class OutOfMemoryError(EngineError):
     """A load failed for lack of memory, so a smaller one may succeed."""
+
+
+class FaultError(EngineError):
+    """A load failed in a way that stoker's kernels may be to blame for."""
 
 
 class StalledError(EngineError):
@@ -86,6 +91,10 @@ class EngineProcess:
     def has_exited(self) -> bool:
         return self._exited.is_set()
 
+    @property
+    def has_faulted(self) -> bool:
+        return is_fault(self._child.process.returncode)
+
     async def wait_for_exit(self) -> None:
         await self._exited.wait()
 
@@ -108,8 +117,7 @@ class EngineProcess:
         due = progressed_at + interval
         while not await self._is_healthy():
             if self.has_exited:
-                lacks_memory = self.log.shows_lack_of_memory(self._child.process.returncode)
-                raise (OutOfMemoryError if lacks_memory else EngineError)(self.describe_exit())
+                raise self._failure_to_load()
             if (now := time.monotonic()) > due:
                 if progress != (progress := (self.log.size(), self.resident_bytes())):
                     progressed_at = now
@@ -134,6 +142,11 @@ class EngineProcess:
             await asyncio.to_thread(self._child.close)
             self.log.mask_quotations()
             await self.session.close()
+
+    def _failure_to_load(self) -> EngineError:
+        if self.log.shows_lack_of_memory(self._child.process.returncode):
+            return OutOfMemoryError(self.describe_exit())
+        return (FaultError if self.has_faulted else EngineError)(self.describe_exit())
 
     def _kill_as_hung(self, symptom: str) -> None:
         self._hang_symptom = symptom

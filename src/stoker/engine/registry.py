@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.engine.cache import probe_afresh, probe_cached
+from stoker.engine.cache import Probed, probe_afresh, probe_cached
 from stoker.engine.choice import EMBEDDED, Choice
 from stoker.engine.folders import NAME, Folders, Record
+from stoker.engine.kernels import on_offer
 from stoker.engine.ollamas import find_ollamas_server, is_ollamas, ways_to_run
 from stoker.engine.programs import Program, embedded_program, locate_server, server_program
 from stoker.errors import EngineError, InputError, NotFoundError, StokerError
@@ -32,6 +33,7 @@ class Engines:
         self._folders = Folders(settings.paths.data / "engines")
         self._choice = settings.paths.data / "engine-in-use.json"
         self._probes = settings.paths.cache / "engine-probes"
+        self._offered = on_offer(settings.uses_kernels)
 
     def current(self) -> Engine:
         """STOKER_ENGINE, else the one chosen with `use`, else the embedded one."""
@@ -52,15 +54,15 @@ class Engines:
         """Without `refresh`, its devices' free memory is that of an earlier probe."""
         name = name_or_path.lower()
         if name == EMBEDDED:
-            return _describe(name, "embedded", embedded_program(), self._probes, refresh)
+            return self._describe(name, "embedded", embedded_program(), refresh)
         if record := self._folders.record(name):
             if not (path := Path(record.program)).is_file():
                 raise EngineError(f"{path} is gone. Put it back, or remove the engine.")
-            return _describe(name, record.kind, server_program(path), self._probes, refresh)
+            return self._describe(name, record.kind, server_program(path), refresh)
         if NAME.fullmatch(name) and not Path(name_or_path).exists():
             raise self._unknown(name_or_path)
         path = locate_server(name_or_path)
-        return _describe(str(path), "added", server_program(path), self._probes, refresh)
+        return self._describe(str(path), "added", server_program(path), refresh)
 
     def working(self, name: str) -> Engine | None:
         return self._listing(name).engine if name in self.names() else None
@@ -72,7 +74,7 @@ class Engines:
         server = next(filter(Path.is_file, added), None) or find_ollamas_server()
         engine = None
         for program in ways_to_run(server) if server else ():
-            engine = _describe("ollama", "added", program, self._probes, False)
+            engine = self._describe("ollama", "added", program, False)
             if engine.devices:
                 break
         return engine
@@ -122,7 +124,7 @@ class Engines:
                 f"underscores, and not `{EMBEDDED}`."
             )
         server = locate_server(path)
-        engine = _describe(str(server), "added", server_program(server), self._probes, True)
+        engine = self._describe(str(server), "added", server_program(server), True)
         record = Record("added", str(server))
         known = [n for n in self._folders.names() if not name and self._has_record(n, record)]
         candidates = [name] if name else known or _numbered(f"added-{version_label(engine)}")
@@ -141,7 +143,8 @@ class Engines:
         return self._folders.staging()
 
     def examine(self, server: Path) -> Engine:
-        return _describe(str(server), "added", server_program(server), None, True)
+        program = server_program(server)
+        return _engine(str(server), "added", program, probe_afresh(program, self._offered))
 
     def adopt(self, staged: Path, examined: Engine, kind: EngineKind, name: str) -> str:
         """Keeps a staged engine and gives its name. An earlier one is never overwritten."""
@@ -162,6 +165,10 @@ class Engines:
         if self._chosen_name() == name:
             raise EngineError(f"{name} is in use. First choose another with `stoker engine use`.")
         self._folders.remove(name)
+
+    def _describe(self, name: str, kind: EngineKind, program: Program, refresh: bool) -> Engine:
+        probed = probe_cached(program, self._offered, self._probes, refresh=refresh)
+        return _engine(name, kind, program, probed)
 
     def _chosen_name(self) -> str:
         return Choice.load(self._choice).name
@@ -200,10 +207,7 @@ def version_label(engine: Engine) -> str:
     return f"b{engine.build}" if engine.build > 1 else engine.commit.lower()[:7]
 
 
-def _describe(
-    name: str, kind: EngineKind, program: Program, probes: Path | None, refresh: bool
-) -> Engine:
-    probed = probe_cached(program, probes, refresh=refresh) if probes else probe_afresh(program)
+def _engine(name: str, kind: EngineKind, program: Program, probed: Probed) -> Engine:
     found = probed.findings
     return Engine(
         name=name,
@@ -216,6 +220,7 @@ def _describe(
         simd=found.simd,
         devices=found.devices,
         help=found.help,
+        kernels=found.kernels,
     )
 
 

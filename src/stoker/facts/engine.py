@@ -15,6 +15,23 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Kernels:
+    """The code that computes attention and matrix products on the CPU."""
+
+    name: str = "stock"
+    """`stock` for llama.cpp's own, or else the instruction set of stoker's."""
+    reason: str = ""
+    """Why they are stock."""
+
+    @property
+    def are_stock(self) -> bool:
+        return self.name == "stock"
+
+    def __str__(self) -> str:
+        return f"stock, because {self.reason}" if self.are_stock else f"stoker's, for {self.name}"
+
+
+@dataclass(frozen=True)
 class Engine:
     """A command that behaves as llama-server, and what it says of itself."""
 
@@ -30,3 +47,5 @@ class Engine:
     simd: tuple[str, ...]
     devices: tuple[Device, ...]
     help: str
+    kernels: Kernels = Kernels()
+    """Those that it runs when stoker starts it. They are no part of its identity."""

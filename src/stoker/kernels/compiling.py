@@ -12,7 +12,7 @@ GLIBC = "2.17"
 # `cc`, since `c++` would build and link Zig's C++ library. Zig itself turns -O3 into -O2.
 ZIG = (
     *(sys.executable, "-m", "ziglang", "cc", "-target", f"x86_64-linux-gnu.{GLIBC}"),
-    *("-g0", "-Xclang", "-O3"),
+    *("-g0", "-Xclang", "-O3", "-Wl,-z,defs"),
 )
 _FLAGS = (
     *("-O3", "-std=c++20", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-exceptions"),

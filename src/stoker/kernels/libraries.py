@@ -16,13 +16,17 @@ class InstructionSet:
 
     @property
     def library(self) -> Path:
-        return FOLDER / f"{self.name}.so"
+        return library_of(self.name)
 
 
 # The best comes first.
 INSTRUCTION_SETS = (
     InstructionSet("avx2", ("-march=x86-64-v3",), frozenset({"AVX2", "FMA", "F16C"})),
 )
+
+
+def library_of(name: str) -> Path:
+    return FOLDER / f"{name}.so"
 
 
 def best_for(simd: Set[str]) -> InstructionSet | None:

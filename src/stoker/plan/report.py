@@ -25,6 +25,7 @@ def plan_report(
         "devices": devices,
         "model": model.name,
         "engine": launch.engine.name,
+        "kernels": asdict(launch.engine.kernels),
         "context": launch.context,
         "slots": launch.slots,
         "largest_context": launch.largest_context,

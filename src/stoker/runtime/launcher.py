@@ -14,7 +14,7 @@ from stoker.facts.reports import Note
 from stoker.plan.arguments import render
 from stoker.plan.flags import read_flags
 from stoker.plan.speculating import choices_of, draft_kinds, spoils, without_speculation
-from stoker.runtime import control_tokens
+from stoker.runtime import control_tokens, failed_kernels
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
 from stoker.runtime.order import Order
@@ -55,6 +55,9 @@ class Launcher:
         return replace(launch, planned=self._plan(launch.order, {}, shrink=True))
 
     def start(self, launch: Launch) -> Instance:
+        # A request may have waited, with its plan, since before the kernels failed.
+        if cause := failed_kernels.recall(self.settings.paths, launch.model, launch.planned.engine):
+            launch = replace(launch, planned=failed_kernels.without_kernels(launch.planned, cause))
         arrangement = self.warmth.arrange(launch, self.wishes.preset)
         launch = arrangement.launch
         plan = launch.planned.plan

@@ -6,6 +6,7 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from stoker import hardware
+from stoker.engine.kernels import variables_for
 from stoker.facts.engine import Device, Engine
 from stoker.facts.launch import LaunchFacts, LaunchPlan, Wishes
 from stoker.facts.machine import Machine
@@ -18,6 +19,7 @@ from stoker.gguf import model_facts
 from stoker.plan.launch import named_workers, plan_launch
 from stoker.plan.ollama import with_ollama_wishes
 from stoker.plan.preset import shape_of
+from stoker.runtime import failed_kernels
 from stoker.runtime.companions import find_draft, find_projector
 from stoker.runtime.failed_drafts import without_known_failures
 from stoker.runtime.machine import cards_of, free_ram, fresh_devices
@@ -58,6 +60,9 @@ def plan_model(
     wishes = replace(wishes, preset={**off, **model.settings, **wishes.preset})
     header = model_facts(model.weights)
     engine, notes = engine_for(model, engine, settings)
+    if cause := failed_kernels.recall(settings.paths, model, engine):
+        engine = failed_kernels.as_stock(engine)
+        notes.append(failed_kernels.warning(cause))
     wishes = with_ollama_wishes(wishes, model, settings.habits, bool(engine.devices or vram))
     model, projector = find_projector(model, wishes, settings)
     model = with_inner_projector(model, header)
@@ -72,7 +77,8 @@ def plan_model(
     launch = without_known_failures(settings.paths, model, launch)
     if engine.devices and not machine.cards and vram is None:
         notes.append(GPU_LOST)
-    return replace(launch, plan=replace(launch.plan, notes=(*launch.plan.notes, *notes)))
+    env = {**launch.plan.env, **variables_for(engine.kernels)}
+    return replace(launch, plan=replace(launch.plan, env=env, notes=(*launch.plan.notes, *notes)))
 
 
 def _survey(

@@ -96,7 +96,8 @@ class Profiles:
         return ascii((found.cpu.name, found.cpu.cores, sorted(found.cpu.simd), gpus))
 
     def _path(self, engine: Engine) -> Path:
-        key = hashlib.sha256(f"{engine.identity} {self._hardware}".encode()).hexdigest()
+        kernels = "" if engine.kernels.are_stock else f" {engine.kernels.name}"
+        key = hashlib.sha256(f"{engine.identity} {self._hardware}{kernels}".encode()).hexdigest()
         return self._folder / _PATTERN.replace("*", key[:24])
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from stoker.errors import EngineError, StokerError
-from stoker.runtime import gpu_memory
+from stoker.runtime import failed_kernels, gpu_memory
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
 from stoker.runtime.launcher import Launcher
@@ -63,6 +63,7 @@ class Resident:
             on_loaded(instance)
             await instance.process.wait_for_exit()
             log.error("%s stopped. %s", launch.model.name, instance.process.describe_exit())
+            self._blame_kernels(instance)
             self.stop.set()
             on_crashed()
 
@@ -84,6 +85,13 @@ class Resident:
                 await instance.process.stop()
             await instance.traffic.close()
             await instance.watch.close()
+
+    def _blame_kernels(self, dead: Instance) -> None:
+        model, engine = dead.launch.model, dead.launch.planned.engine
+        if dead.process.has_faulted and not engine.kernels.are_stock:
+            log.warning("%s will run on stock kernels from its next load", model.name)
+            cause = dead.process.describe_exit()
+            failed_kernels.remember(self.launcher.settings.paths, model, engine, cause)
 
     async def _load(self, instance: Instance) -> None:
         name, began = instance.launch.model.name, time.monotonic()

@@ -5,11 +5,13 @@ import logging
 import re
 from dataclasses import replace
 
-from stoker.engine.process import OutOfMemoryError, StalledError
+from stoker.engine.kernels import read_report
+from stoker.engine.process import FaultError, OutOfMemoryError, StalledError
 from stoker.errors import EngineError, StokerError
+from stoker.facts.engine import Engine
 from stoker.facts.launch import LaunchPlan
 from stoker.plan.speculating import after_failure, has_drafter
-from stoker.runtime import failed_drafts
+from stoker.runtime import failed_drafts, failed_kernels
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import PLACEHOLDER_TEMPLATE, Launch
 from stoker.runtime.launcher import Launcher
@@ -25,11 +27,19 @@ class Retries:
         self._launcher = launcher
         self._has_shrunk = False
         self._suspects: list[tuple[LaunchPlan, str]] = []
+        self._faulted: tuple[Engine, str] | None = None
 
     async def after(self, launch: Launch, error: EngineError) -> Launch:
         """Raises `error` when nothing is left to try."""
         if isinstance(error, StalledError):
             raise error
+        if isinstance(error, FaultError):
+            self._faulted = None  # If it dies on stock kernels too, stoker's are not to blame.
+            if not launch.planned.engine.kernels.are_stock:
+                log.info("%s did not load. Trying with stock kernels", launch.model.name)
+                self._faulted = launch.planned.engine, str(error)
+                stock = failed_kernels.without_kernels(launch.planned, str(error))
+                return replace(launch, planned=stock)
         lacks_memory = isinstance(error, OutOfMemoryError)
         if _BAD_JINJA in str(error):
             is_replaced = PLACEHOLDER_TEMPLATE in launch.planned.plan.options
@@ -45,18 +55,22 @@ class Retries:
         return replace(launch, planned=after_failure(launch.planned, str(error)))
 
     def accept(self, loaded: Instance) -> None:
-        """Only a launch that loads without it shows that speculation was to blame.
+        """Only a launch that loads without it shows that speculation, or a kernel, was to blame.
 
         An engine that cannot use a draft model only logs so, holds it in memory, and drafts
-        nothing at all. That is raised as a failure.
+        nothing at all. That is raised as a failure, and so are kernels that it did not take.
         """
-        launch = loaded.launch
-        if has_drafter(launch.planned) and (
-            refusal := _DRAFTER_REFUSED.search(loaded.process.log.startup())
-        ):
+        launch, said = loaded.launch, loaded.process.log.startup()
+        paths = self._launcher.settings.paths
+        was_asked = not launch.planned.engine.kernels.are_stock
+        if was_asked and (kernels := read_report(said)) and kernels.are_stock:
+            raise FaultError(f"The engine did not take them: {kernels.reason}.")
+        if has_drafter(launch.planned) and (refusal := _DRAFTER_REFUSED.search(said)):
             raise EngineError(f"The engine {refusal[0].strip()}.")
         for planned, cause in self._suspects:
-            failed_drafts.remember(self._launcher.settings.paths, launch.model, planned, cause)
+            failed_drafts.remember(paths, launch.model, planned, cause)
+        if self._faulted:
+            failed_kernels.remember(paths, launch.model, *self._faulted)
 
     async def _shrunk(self, launch: Launch, error: EngineError) -> Launch | None:
         log.warning("%s ran out of memory. %s", launch.model.name, error)

@@ -15,6 +15,7 @@ class Settings:
     address: Address
     api_key: str | None
     engine: str | None
+    uses_kernels: bool
     releases_url: str
     registry_url: str
     registry_auth: str
@@ -50,6 +51,7 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         address=variables.HOST.read(environ),
         api_key=variables.API_KEY.read(environ),
         engine=variables.ENGINE.read(environ),
+        uses_kernels=variables.KERNELS.read(environ),
         releases_url=variables.RELEASES_URL.read(environ),
         registry_url=variables.REGISTRY.read(environ).rstrip("/"),
         registry_auth=variables.REGISTRY_AUTH.read(environ),

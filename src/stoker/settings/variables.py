@@ -76,6 +76,8 @@ DEBUG = Variable(
 ENGINE = Variable[str | None](("STOKER_ENGINE",), None, str, "an engine's name or path")
 """An engine's name, or the path of a llama-server, in place of the one chosen with `stoker engine
 use`."""
+KERNELS = Variable(("STOKER_KERNELS",), True, parse_switch, "on or off")
+"""`off` runs llama.cpp's stock CPU kernels in place of [stoker's](engines.md#kernels)."""
 KEEP_ALIVE = Variable(_shared_with_ollama("KEEP_ALIVE"), 300.0, parse_duration, _A_DURATION)
 """How long an idle model stays loaded; negative is for ever."""
 LOAD_GUARD = Variable(

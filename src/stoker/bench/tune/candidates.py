@@ -88,6 +88,8 @@ def _values(knob: Knob, launch: LaunchPlan, cpus: tuple[int, int]) -> Iterable[o
         return ()
     if knob in (knobs.MICRO_BATCH, knobs.BATCH) and embeds(choices):
         return ()
+    if knob is knobs.FLASH_ATTENTION and not (has_gpu or launch.engine.kernels.are_stock):
+        return ("auto",)  # stoker's kernels gain most at depths that a trial does not reach.
     flash = choices.flags.get("--flash-attn")
     values: dict[Knob, Iterable[object]] = {
         knobs.THREADS: (cores, *fewer, logical),

@@ -108,8 +108,8 @@ class Setups:
         return launch
 
 
-def _promise(engine: Engine) -> tuple[bool, int]:
-    return bool(engine.devices), len(engine.simd)
+def _promise(engine: Engine) -> tuple[bool, bool, int]:
+    return bool(engine.devices), not engine.kernels.are_stock, len(engine.simd)
 
 
 def _effect(launch: LaunchPlan) -> list[object]:

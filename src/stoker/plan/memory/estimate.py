@@ -70,7 +70,7 @@ class Anatomy:
         self.facts = facts
         self.hparams = Hparams(facts.architecture, facts.hparams)
         self.layers = describe_layers(self.hparams)
-        self.repacked, self.needed_twice = repacked_size(facts, engine.simd)
+        self.repacked, self.needed_twice = repacked_size(facts, engine)
         self.is_gated = facts.kind == "generation" or any("ffn_gate" in n for n in facts.tensors)
         self.embeds_with_logits = _SKIPS_LOGITS not in engine.help
         self.overhead = _ENGINE + _PER_TOKEN_OR_MERGE * (facts.vocabulary + facts.merges)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from stoker.facts.engine import Engine
 from stoker.facts.model import ModelFacts
 
 _BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.([0-9]{1,9})\.")
@@ -20,6 +21,8 @@ _REPACKED = {
     "AMX_INT8": ("Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"),
     "DOTPROD": ("Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4", "Q8_0", "Q1_0"),
 }
+# stoker's kernels read these in the file's own order. Only AMX takes them first.
+_READ_IN_PLACE = frozenset({"Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"})
 
 Override = tuple[re.Pattern[str], str]
 """Tensors whose name matches go to this device."""
@@ -65,9 +68,14 @@ def group_weights(
     return weights
 
 
-def repacked_size(model: ModelFacts, simd: Sequence[str]) -> tuple[int, int]:
+def repacked_size(model: ModelFacts, engine: Engine) -> tuple[int, int]:
     """The bytes that the CPU copies, and those of them that it needs in both forms."""
-    types = {name for extension in simd for name in _REPACKED.get(extension, ())}
+    types = {
+        name
+        for extension in engine.simd
+        for name in _REPACKED.get(extension, ())
+        if engine.kernels.are_stock or extension == "AMX_INT8" or name not in _READ_IN_PLACE
+    }
     sizes = {n: size for n, size in model.tensors.items() if model.tensor_types.get(n) in types}
     twice = sizes.get(_TOKENS, 0) if _is_tied(model) else 0
     return twice + sum(size for name, size in sizes.items() if not _INPUT.match(name)), twice

@@ -47,6 +47,7 @@ class SpeedHistory:
         cuda = next((gpu.driver_cuda for gpu in machine.gpus if gpu.driver_cuda), None)
         setup = {
             "engine": f"{planned.engine.name} ({planned.engine.identity[:7]})",
+            "CPU kernels": "" if planned.engine.kernels.are_stock else planned.engine.kernels.name,
             "processor": f"{machine.cpu.cores} cores of {machine.cpu.name}",
             "kernel": platform.release(),  # It holds the drivers of all GPUs but NVIDIA's.
             "NVIDIA driver": nvidia or (f"CUDA {cuda[0]}.{cuda[1]}" if cuda else ""),
