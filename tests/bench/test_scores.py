@@ -71,3 +71,13 @@ def test_warm_workloads_are_chosen_only_when_asked():
 def test_unequal_work_is_noted(changes, codes):
     result = compare(workload("edit"), {"stoker": samples(1, 2), "peer": samples(1, 2, **changes)})
     assert [note.code for note in fairness_notes([result])] == codes
+
+
+@pytest.mark.parametrize(
+    ("cached", "codes"), [(70, []), (3, ["not-cached"] * 2), (None, ["not-cached"] * 2)]
+)
+def test_a_follow_up_must_come_from_the_cache(cached, codes):
+    taken = samples(1, 2, cached_tokens=cached, read_whole_prompt=False)
+    names = ("follow-up", "deep-decode")
+    results = [compare(workload(name), {"stoker": taken, "peer": taken}) for name in names]
+    assert [note.code for note in fairness_notes(results)] == codes

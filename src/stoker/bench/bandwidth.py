@@ -1,8 +1,11 @@
 """How near decoding comes to the speed at which this machine can read its memory."""
 
+import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy
@@ -11,12 +14,14 @@ from stoker.facts.hardware import Hardware
 from stoker.facts.model import ModelFacts
 from stoker.facts.units import MIB
 from stoker.plan.memory.hparams import Hparams
+from stoker.plan.memory.layers import describe_layers
 from stoker.plan.memory.weights import group_weights
 
 # Far more than any processor's caches hold.
 _LEAST_BYTES = 1024 * MIB
 _BYTES_PER_CORE = 64 * MIB
-_PASSES = 8
+_PASSES = 16
+_F16_BYTES = 2
 # Vision and audio towers, which some files hold beside the language model.
 _TOWERS = ("v.", "a.", "mm.")
 
@@ -29,11 +34,23 @@ class Bandwidth:
     tokens_per_second: float
     """stoker's, without drafted tokens."""
     share: float
+    depth: int = 0
+    """The tokens in the context, whose cache is part of `bytes_per_token`."""
 
 
-def measure_bandwidth(hardware: Hardware, facts: ModelFacts, rate: float) -> Bandwidth:
-    limit, per_token = read_speed(hardware), bytes_per_token(facts)
-    return Bandwidth(limit, hardware.cpu.cores, per_token, rate, rate * per_token / limit)
+def share_of(limit: float, cores: int, facts: ModelFacts, rate: float, depth: int) -> Bandwidth:
+    per_token = bytes_per_token(facts) + cache_bytes(facts, depth)
+    return Bandwidth(limit, cores, per_token, rate, rate * per_token / limit, depth)
+
+
+def cache_bytes(facts: ModelFacts, depth: int) -> int:
+    """The keys and values, as f16, that one token reads after `depth` others."""
+    layers = describe_layers(Hparams(facts.architecture, facts.hparams))
+    caches = (cache for layer in layers if not layer.is_mtp for cache in layer.caches)
+    return _F16_BYTES * sum(
+        min(cache.window or depth, depth) // cache.tokens_per_cell * (cache.keys + cache.values)
+        for cache in caches
+    )
 
 
 def bytes_per_token(facts: ModelFacts) -> int:
@@ -54,7 +71,8 @@ def read_speed(hardware: Hardware) -> float:
     starts: list[float] = []
     together = threading.Barrier(cores, lambda: starts.append(time.perf_counter()))
 
-    def read() -> None:
+    def read(number: int) -> None:
+        _keep_apart(number, cores)
         try:
             # Filled by the thread that reads it, which puts it on that thread's NUMA node.
             buffer = numpy.ones(size, numpy.uint8)
@@ -67,6 +85,13 @@ def read_speed(hardware: Hardware) -> float:
             raise
 
     with ThreadPoolExecutor(cores) as pool:
-        for reader in [pool.submit(read) for _ in range(cores)]:
+        for reader in [pool.submit(read, number) for number in range(cores)]:
             reader.result()
     return size * cores / float(numpy.diff(starts).min())
+
+
+def _keep_apart(number: int, count: int) -> None:
+    """Gives this thread processors of its own, since Linux may wake all the readers on one."""
+    if sys.platform == "linux" and (own := sorted(os.sched_getaffinity(0))[number::count]):
+        with suppress(OSError):
+            os.sched_setaffinity(0, own)

@@ -6,6 +6,7 @@ from xml.sax.saxutils import escape
 from stoker.bench import figures
 from stoker.bench.report import Report
 from stoker.bench.results import Result
+from stoker.bench.workloads import FOLLOW_UP
 
 _WIDTH, _MARGIN, _HEADER = 880, 24, 84
 _BARS_X, _LONGEST_BAR, _BAR, _BAR_STEP = 316, 270, 12, 17
@@ -41,7 +42,7 @@ def chart(report: Report) -> str:
     ]
     top = _HEADER
     for unit, heading in _SECTIONS.items():
-        if results := [result for result in report.results if result.unit == unit]:
+        if results := [result for result in report.results if _section(result) == unit]:
             parts.append(_text(_MARGIN, top + 20, heading, "section"))
             top += 28
         for result in results:
@@ -50,6 +51,11 @@ def chart(report: Report) -> str:
     footer = "Bars are medians, each row on its own scale. Ranges are 95% intervals."
     parts.append(_text(_MARGIN, top + 16, footer, "small"))
     return _document(title, top + 34, parts)
+
+
+def _section(result: Result) -> str:
+    """A follow-up is timed in seconds, but includes no load."""
+    return "ms" if result.workload == FOLLOW_UP.name else result.unit
 
 
 def _document(title: str, height: int, parts: Sequence[str]) -> str:

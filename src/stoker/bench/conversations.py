@@ -59,6 +59,16 @@ async def long_system(server: Server, model: str, random: Random, tokens: int) -
     return {"role": "system", "content": f"{short_system(random)['content']} {notes}"}
 
 
+async def long_chat(server: Server, random: Random, tokens: int) -> list[Message]:
+    """A chat of about that many tokens, with a reply that is the same for every server."""
+    notes = await _notes(server, server.peer.model, random, tokens - _TURN_TOKENS)
+    return [
+        short_system(random),
+        {"role": "user", "content": notes},
+        {"role": "assistant", "content": "I have read the notes. What can I do for you next?"},
+    ]
+
+
 async def _notes(server: Server, model: str, random: Random, tokens: int) -> str:
     """Text of about that many tokens."""
     if tokens < 1:

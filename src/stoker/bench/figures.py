@@ -8,10 +8,11 @@ from typing import NamedTuple
 from stoker.bench.report import Report
 from stoker.bench.results import Result, Series
 from stoker.bench.statistics import Estimate
-from stoker.bench.workloads import LLAMA_BENCH, Unit
+from stoker.bench.workloads import DEEP_DECODE, DEEP_PREFILL, LLAMA_BENCH, Unit
 from stoker.facts.units import MIB, format_bytes
 
 _NEARLY_ALL = 0.99
+_MANY_TIMES = 10
 
 
 class Verdict(NamedTuple):
@@ -29,7 +30,8 @@ def amount(value: float, unit: Unit) -> str:
 
 def verdict(series: Series) -> Verdict:
     if series.sooner:
-        return _written(series.sooner, ".1f", " times sooner")
+        style = ".2f" if series.sooner.value < _MANY_TIMES else ".1f"
+        return _written(series.sooner, style, " times sooner")
     if series.ratio:
         return _written(series.ratio, ".2f", "x")
     if series.difference:
@@ -47,10 +49,10 @@ def detail(result: Result) -> str:
     """What a row's title leaves out."""
     ours = result.series[0]
     samples = f"{len(ours.samples)} samples"
-    if result.unit != "s":
-        return samples
     tokens = statistics.fmean(request.prompt_tokens for request in ours.requests)
-    return f"first token at {tokens:,.0f} tokens, {samples}"
+    if result.workload in (DEEP_PREFILL.name, DEEP_DECODE.name):
+        return f"{tokens:,.0f} tokens, {samples}"
+    return f"first token at {tokens:,.0f} tokens, {samples}" if result.unit == "s" else samples
 
 
 def subject(report: Report) -> str:
@@ -75,9 +77,10 @@ def compared(report: Report) -> list[Result]:
 def remarks(report: Report) -> Iterator[str]:
     """The figures that are no comparison."""
     yield from _page_cache(report)
-    if bandwidth := report.bandwidth:
+    for bandwidth in filter(None, (report.bandwidth, report.bandwidth_at_depth)):
+        where = f" at {bandwidth.depth:,} tokens" if bandwidth.depth else ""
         yield (
-            f"Decoding reaches {bandwidth.share:.0%} of the measured memory bandwidth: "
+            f"Decoding{where} reaches {bandwidth.share:.0%} of the measured memory bandwidth: "
             f"{bandwidth.tokens_per_second:.1f} tokens/s of {bandwidth.bytes_per_token / 1e9:.2f} "
             f"GB each, where {bandwidth.cores} cores read "
             f"{bandwidth.read_bytes_per_second / 1e9:.1f} GB/s."

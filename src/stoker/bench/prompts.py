@@ -47,6 +47,8 @@ class {name}Log:
         return sum(self.readings) / max(len(self.readings), 1)
 '''
 _TOKENS_PER_CLASS = 110
+FOLLOW_UP_TOKENS = 30
+"""This includes what the template puts after the question."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,12 @@ def greeting(random: Random) -> Prompt:
 
 def essay(random: Random) -> Prompt:
     return _fresh(random, f"Write a long, detailed essay about {random.choice(_TOPICS)}.")
+
+
+def follow_up(random: Random, number: int) -> str:
+    """The question opens with its number, so that a cache holds none of it from the last one."""
+    topic = random.choice(_TOPICS)
+    return f"{number}. Thank you, that is all. Now please write a long essay about {topic}."
 
 
 def edit(random: Random, reply_tokens: int) -> Prompt:

@@ -1,21 +1,23 @@
 """Sets up a benchmark from what the user asked, and gathers all that is needed to repeat it."""
 
 import asyncio
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 
 from stoker import __version__
-from stoker.bench.bandwidth import Bandwidth, measure_bandwidth
+from stoker.bench.bandwidth import Bandwidth, read_speed, share_of
 from stoker.bench.benchmark import Benchmark
+from stoker.bench.depth import check_room
 from stoker.bench.footprint import Footprint
 from stoker.bench.model_pair import NEED_A_ROUTER, has_router
 from stoker.bench.peers import Peer, Running, parse_peer, stoker_launch
 from stoker.bench.results import Result, fairness_notes
-from stoker.bench.runner import measure
+from stoker.bench.runner import Measured, measure
 from stoker.bench.scratch import isolated, scratch_folder
 from stoker.bench.timing import Api
-from stoker.bench.workloads import STEADY, Sizes
+from stoker.bench.workloads import DEEP_DECODE, DEPTH, STEADY, Sizes
 from stoker.engine import Engines
 from stoker.errors import InputError
 from stoker.facts.engine import Device, Engine
@@ -76,6 +78,7 @@ class Report:
     bandwidth: Bandwidth | None
     footprint: Footprint | None
     notes: list[Note]
+    bandwidth_at_depth: Bandwidth | None = None
 
 
 def choose_peers(
@@ -101,6 +104,7 @@ def choose_peers(
 def run_benchmark(bench: Benchmark, settings: Settings, on_progress: OnProgress) -> Report:
     model, second = bench.model, bench.second_model
     facts = _chat_facts(model)
+    check_room(bench, facts)
     if second:
         _chat_facts(second)
         if second.identity == model.identity or second.weights[0].samefile(model.weights[0]):
@@ -109,13 +113,14 @@ def run_benchmark(bench: Benchmark, settings: Settings, on_progress: OnProgress)
     with scratch_folder(settings) as scratch:
         bench = replace(bench, peers=isolated(bench.peers, scratch))
         measured = asyncio.run(measure(bench, facts, scratch, on_progress))
-    notes = [*fairness_notes(measured.results), *_left_out(bench)]
-    bandwidth = None
-    if measured.decode_rate and bench.launches[0].engine.devices:
+    notes = [*fairness_notes(measured.results), *measured.notes, *_left_out(bench)]
+    rates, shares = _decode_rates(measured), []
+    if rates and bench.launches[0].engine.devices:
         notes.append(Note("no-bandwidth", "Memory bandwidth is not measured on a GPU."))
-    elif measured.decode_rate:
+    elif rates:
         on_progress(Progress("Measuring the memory's bandwidth"))
-        bandwidth = measure_bandwidth(hardware, facts, measured.decode_rate)
+        limit, cores = read_speed(hardware), hardware.cpu.cores
+        shares = [share_of(limit, cores, facts, rate, depth) for depth, rate in rates.items()]
     return Report(
         format=FORMAT,
         version=__version__,
@@ -128,10 +133,20 @@ def run_benchmark(bench: Benchmark, settings: Settings, on_progress: OnProgress)
         servers=[_describe(peer) for peer in bench.peers],
         sizes=bench.sizes,
         results=measured.results,
-        bandwidth=bandwidth,
+        bandwidth=next((share for share in shares if not share.depth), None),
         footprint=measured.footprint,
         notes=notes,
+        bandwidth_at_depth=next((share for share in shares if share.depth), None),
     )
+
+
+def _decode_rates(measured: Measured) -> dict[int, float]:
+    """Gives stoker's rates by the tokens in the context, halfway through the reply."""
+    rates = {0: measured.decode_rate} if measured.decode_rate else {}
+    for ours in (r.series[0] for r in measured.results if r.workload == DEEP_DECODE.name):
+        depths = (request.prompt_tokens + request.reply_tokens / 2 for request in ours.requests)
+        rates[round(statistics.fmean(depths))] = ours.median
+    return rates
 
 
 def _chat_facts(model: Model) -> ModelFacts:
@@ -150,7 +165,7 @@ def _describe(peer: Peer) -> Participant:
 
 def _left_out(bench: Benchmark) -> Iterator[Note]:
     running = ", ".join(peer.label for peer in bench.peers if isinstance(peer, Running))
-    started = ", ".join(each.name for each in bench.workloads if each not in STEADY)
+    started = ", ".join(each.name for each in bench.workloads if each not in (*STEADY, *DEPTH))
     if running and started:
         yield Note(
             "not-started",

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stoker.bench.page_cache import PageCache
+from stoker.bench.prompts import FOLLOW_UP_TOKENS
 from stoker.bench.statistics import Estimate, paired_difference, paired_ratio
 from stoker.bench.timing import Timed
-from stoker.bench.workloads import Unit, Workload
+from stoker.bench.workloads import DEEP_DECODE, FOLLOW_UP, Unit, Workload
 from stoker.facts.reports import Note
 
 
@@ -93,12 +94,17 @@ _TEXTS = {
         "{server} read most of a conversation again in {workloads}. It does not keep short ones, "
         "nor any when its conversation cache is off, too small, or on a full disk."
     ),
+    "not-cached": (
+        "{server} read more than the new question in {workloads}, or reports no cached tokens. "
+        "Check that its prompt cache is on, and that its context holds the conversation."
+    ),
     "drafted": (
         "{server} drafted tokens in {workloads}. They are not counted, so its rate there is too "
         "low. Add -- --spec-type none."
     ),
 }
 FAIRNESS_CODES = frozenset(_TEXTS)
+_MOST_NEW_TOKENS = 2 * FOLLOW_UP_TOKENS
 
 
 def _faults(result: Result, series: Series) -> Iterator[str]:
@@ -107,11 +113,16 @@ def _faults(result: Result, series: Series) -> Iterator[str]:
     tolerance = 0.02 if result.unit == "s" else 0
     if not all(math.isclose(a.prompt_tokens, b.prompt_tokens, rel_tol=tolerance) for a, b in pairs):
         yield "prompt-differs"
+    if result.workload == FOLLOW_UP.name:
+        if any(request.new_tokens > _MOST_NEW_TOKENS for request in series.requests):
+            yield "not-cached"
+        return
     if result.unit == "s":
         if series is result.series[0] and any(map(_was_read_again, series.requests)):
             yield "not-restored"
         return
-    if not all(request.read_whole_prompt for request in series.requests):
+    is_fresh = result.workload != DEEP_DECODE.name
+    if is_fresh and not all(request.read_whole_prompt for request in series.requests):
         yield "prompt-skipped"
     if any(request.drafted_tokens for request in series.requests):
         yield "drafted"

@@ -11,16 +11,18 @@ from random import Random
 
 from stoker.bench import llama_bench, prompts
 from stoker.bench.benchmark import Benchmark, rotations
+from stoker.bench.depth import DepthWorkloads
 from stoker.bench.duration import estimate_seconds, in_words
 from stoker.bench.footprint import Footprint, measure_footprint
 from stoker.bench.peak_memory import measure_memory
 from stoker.bench.peers import Launch, Peer, Running
 from stoker.bench.results import Result, Sample, compare
-from stoker.bench.servers import Server, blaming, serving
+from stoker.bench.servers import SETTLE_SECONDS, Server, blaming, scored, serving
 from stoker.bench.timing import timed_request
 from stoker.bench.warm import WarmWorkloads
 from stoker.bench.workloads import (
     COLD_START,
+    DEPTH,
     LLAMA_BENCH,
     MEMORY,
     PROSE,
@@ -33,13 +35,11 @@ from stoker.bench.workloads import (
 )
 from stoker.errors import StokerError
 from stoker.facts.model import ModelFacts
-from stoker.facts.reports import OnProgress, Progress
+from stoker.facts.reports import Note, OnProgress, Progress
 from stoker.runtime.warm.ledger import SHORT
 
 Sampler = Callable[[Task], Awaitable[Sample]]
 
-# An engine's threads spin for a moment after a request, on the cores that the next server needs.
-_SETTLE_SECONDS = 0.05
 # stoker saves a long conversation after two idle seconds, which would be in the middle of the
 # next server's sample unless samples are brief.
 _BRIEF_SECONDS = 1
@@ -54,12 +54,14 @@ class Measured:
     footprint: Footprint | None
     decode_rate: float | None
     """stoker's, without drafted tokens."""
+    notes: list[Note]
 
 
 async def measure(
     bench: Benchmark, facts: ModelFacts, scratch: Path, on_progress: OnProgress
 ) -> Measured:
     footprint = decode_rate = None
+    notes: list[Note] = []
     async with AsyncExitStack() as stack:
 
         async def ready(peer: Peer) -> Server:
@@ -71,7 +73,11 @@ async def measure(
         servers = {p.label: await ready(p) for p in bench.peers if isinstance(p, Running)}
         # These go first, while no other copy of the model holds memory.
         results = await _with_own_servers(bench, facts, scratch, on_progress)
-        if set(bench.workloads) - {*WARM, MEMORY}:
+        if set(bench.workloads) & set(DEPTH):
+            depth = DepthWorkloads(bench, on_progress)
+            results |= await depth.measure()
+            notes = depth.notes()
+        if set(bench.workloads) - {*WARM, *DEPTH, MEMORY}:
             started = [await ready(peer) for peer in bench.launches]
             servers |= {server.peer.label: server for server in started}
             for steady in (each for each in STEADY if each in bench.workloads):
@@ -89,7 +95,7 @@ async def measure(
             on_progress(Progress("Measuring stoker at rest"))
             assert started[0].process_id is not None
             footprint = measure_footprint(started[0].process_id)
-    return Measured([results[workload] for workload in bench.workloads], footprint, decode_rate)
+    return Measured([results[each] for each in bench.workloads], footprint, decode_rate, notes)
 
 
 async def _with_own_servers(
@@ -123,7 +129,7 @@ async def _interleave(
         if turn == 0:
             task = replace(task, reply_tokens=min(task.reply_tokens, _WARM_UP_TOKENS))
         for label in order:
-            await asyncio.sleep(_SETTLE_SECONDS)
+            await asyncio.sleep(SETTLE_SECONDS)
             samples[label].append(await samplers[label](task))
             await _let_it_save(bench, label, samples[label][-1])
     return compare(workload, {label: taken[1:] for label, taken in samples.items()})
@@ -142,12 +148,7 @@ async def _sample(workload: Requests, server: Server, task: Task) -> Sample:
     )
     async with blaming(server):
         requests = await asyncio.gather(*map(send, task.prompts))
-    value = workload.score(began, requests)
-    if value <= 0:
-        raise StokerError(
-            f"{server.peer.label} ended its reply in {workload.name} too soon to be timed. "
-            "Check that it has a chat model, or leave that workload out with --workload."
-        )
+    value = scored(server, workload.name, workload.score(began, requests))
     return Sample(value, [request.since(began) for request in requests])
 
 

@@ -98,6 +98,7 @@ def _merged(reports: Sequence[Report]) -> Report:
         servers=list({server.label: server for r in reports for server in r.servers}.values()),
         results=results,
         bandwidth=next((r.bandwidth for r in reversed(reports) if r.bandwidth), None),
+        bandwidth_at_depth=next(filter(None, (r.bandwidth_at_depth for r in reports[::-1])), None),
         footprint=next((r.footprint for r in reversed(reports) if r.footprint), None),
         notes=[*fairness_notes(results), *dict.fromkeys(others)],
     )

@@ -19,6 +19,8 @@ from stoker.errors import EngineError, StokerError
 from stoker.facts.endpoint import Endpoint
 from stoker.processes import Child
 
+# An engine's threads spin for a moment after a request, on the cores that the next server needs.
+SETTLE_SECONDS = 0.05
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.005
 _STOP_SECONDS = 60
@@ -64,6 +66,16 @@ async def blaming(server: Server) -> AsyncIterator[None]:
         raise StokerError(f"{server.peer.label} failed: {said}. {hint}".strip()) from error
 
 
+def scored(server: Server, workload: str, value: float) -> float:
+    """A ratio needs a value above 0."""
+    if value <= 0:
+        raise StokerError(
+            f"{server.peer.label} ended its reply in {workload} too soon to be timed. "
+            "Check that it has a chat model, or leave that workload out with --workload."
+        )
+    return value
+
+
 async def _hint(server: Server, error: ServerError) -> str:
     if isinstance(error, ContextFullError):
         return "Lower the workload's sizes or --rounds, or give it a larger context."
@@ -90,6 +102,8 @@ def _environment(peer: Launch, key: str) -> dict[str, str]:
         name: text for name, text in os.environ.items() if not name.startswith("LLAMA_ARG")
     }
     own = {"LLAMA_API_KEY": key, "STOKER_API_KEY": key, "STOKER_TRAFFIC": "off"}
+    # Another server's turn can outlast the time for which stoker keeps an idle model.
+    own["STOKER_KEEP_ALIVE"] = "-1"
     return {**inherited, **peer.variables, **own}
 
 

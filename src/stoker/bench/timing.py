@@ -5,16 +5,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import msgspec
+
 from stoker.bench.prompts import Prompt
 from stoker.client.http import Client, OnText
 from stoker.client.inference import stream_chat
-from stoker.client.wire import ServerError, Usage
+from stoker.client.wire import (
+    Chunk,
+    EventSplitter,
+    PromptDetails,
+    ServerError,
+    Usage,
+    raise_reported,
+)
 from stoker.facts.options import OPTIONS
 
 Api = Literal["openai", "ollama"]
 Message = Mapping[str, str]
-_Counts = tuple[int, int | None, int]
-"""Tokens of the prompt, those of them that were cached, and tokens of the reply."""
+_Counts = tuple[int, int | None, int, int]
+"""Tokens of the prompt, the cached ones of those, tokens of the reply, and the drafted ones."""
+_CHAT = "/v1/chat/completions"
 
 # Servers have different defaults, so nothing is left to them.
 SAMPLING = {
@@ -34,6 +44,14 @@ SAMPLING = {
 }
 
 
+class _Timings(msgspec.Struct):
+    draft_n_accepted: int = 0
+
+
+class _Chunk(Chunk):
+    timings: _Timings | None = None
+
+
 @dataclass(frozen=True)
 class Timed:
     """Moments are in seconds; counts are the server's own."""
@@ -46,7 +64,11 @@ class Timed:
     reply_tokens: int
     read_whole_prompt: bool
     drafted_tokens: int = 0
-    """Those of the reply that speculation supplied. Counted only in llama-bench's tests."""
+    """Those of the reply that speculation supplied. It is 0 where drafts count as speed."""
+
+    @property
+    def new_tokens(self) -> int:
+        return self.prompt_tokens - (self.cached_tokens or 0)
 
     def since(self, origin: float) -> "Timed":
         return replace(
@@ -65,11 +87,16 @@ async def timed_request(
         {"role": "user", "content": prompt.user},
     ]
     timed, _ = await timed_chat(client, api, model, messages, reply_tokens)
-    return timed
+    return replace(timed, drafted_tokens=0)
 
 
 async def timed_chat(
-    client: Client, api: Api, model: str, messages: Sequence[Message], reply_tokens: int
+    client: Client,
+    api: Api,
+    model: str,
+    messages: Sequence[Message],
+    reply_tokens: int,
+    sampling: Mapping[str, float] = SAMPLING,
 ) -> tuple[Timed, str]:
     """With the reply as a client would send it back, which is without its thinking."""
     ask = _ask_ollama if api == "ollama" else _ask_openai
@@ -82,7 +109,7 @@ async def timed_chat(
 
     request = {"model": model, "messages": messages}
     sent = time.perf_counter()
-    read, cached, written = await ask(client, request, reply_tokens, on_text)
+    read, cached, written, drafted = await ask(client, request, sampling, reply_tokens, on_text)
     finished = time.perf_counter()
     if read < 1:
         raise ServerError("It reports no token counts, so it cannot be measured.")
@@ -97,23 +124,48 @@ async def timed_chat(
         cached_tokens=cached,
         reply_tokens=written,
         read_whole_prompt=read - (cached or 0) >= words,
+        drafted_tokens=drafted,
     )
     return timed, "".join(pieces)
 
 
 async def _ask_openai(
-    client: Client, request: Mapping[str, object], reply_tokens: int, on_text: OnText
+    client: Client,
+    request: Mapping[str, object],
+    sampling: Mapping[str, float],
+    reply_tokens: int,
+    on_text: OnText,
 ) -> _Counts:
-    ending = await client.chat({**request, "max_tokens": reply_tokens, **SAMPLING}, on_text)
-    usage = ending.usage or Usage()
-    cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
-    return usage.prompt_tokens, cached, usage.completion_tokens
+    """Unlike `Client.chat`, this also reads llama-server's count of drafted tokens."""
+    body = {**request, **sampling, "max_tokens": reply_tokens}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    usage, timings, events = Usage(), _Timings(), EventSplitter()
+    async with client.request(_CHAT, body) as response:
+        async for received in response.content.iter_any():
+            for data in events.feed(received):
+                if data == b"[DONE]":
+                    cached = (usage.prompt_tokens_details or PromptDetails()).cached_tokens
+                    drafted = timings.draft_n_accepted
+                    return usage.prompt_tokens, cached, usage.completion_tokens, drafted
+                chunk = client.decoded(_Chunk, data, _CHAT)
+                raise_reported(chunk)
+                usage, timings = chunk.usage or usage, chunk.timings or timings
+                for delta in (choice.delta for choice in chunk.choices or ()):
+                    if thinking := delta.reasoning_content or delta.reasoning:
+                        on_text(thinking, True)
+                    if delta.content:
+                        on_text(delta.content, False)
+    raise client.cut_short()
 
 
 async def _ask_ollama(
-    client: Client, request: Mapping[str, object], reply_tokens: int, on_text: OnText
+    client: Client,
+    request: Mapping[str, object],
+    sampling: Mapping[str, float],
+    reply_tokens: int,
+    on_text: OnText,
 ) -> _Counts:
-    options = {name: value for name, value in SAMPLING.items() if name in OPTIONS}
+    options = {name: value for name, value in sampling.items() if name in OPTIONS}
     request = {**request, "options": {**options, "num_predict": reply_tokens}}
     summary = await stream_chat(client, request, on_text)
-    return summary.prompt_eval_count, summary.prompt_eval_cached_count, summary.eval_count
+    return summary.prompt_eval_count, summary.prompt_eval_cached_count, summary.eval_count, 0

@@ -115,14 +115,19 @@ SWAP = Workload("swap", "s", "A conversation after a model swap", rounds=3)
 TURNS = Workload("turns", "s", "Four conversations on two models", rounds=4)
 SHARED_PROMPT = Workload("shared-prompt", "s", "A shared system prompt after a restart", rounds=3)
 WARM = (RESTART, UNLOAD, SWAP, TURNS, SHARED_PROMPT)
+DEEP_PREFILL = Workload("deep-prefill", "tokens/s", "Prefill of a long conversation")
+FOLLOW_UP = Workload("follow-up", "s", "A follow-up in a long conversation")
+DEEP_DECODE = Workload("deep-decode", "tokens/s", "Decoding in a long conversation")
+DEPTH = (DEEP_PREFILL, FOLLOW_UP, DEEP_DECODE)
 MEMORY = Workload("memory", "bytes", "Peak memory", rounds=2)
 PP512 = Workload("pp512", "tokens/s", "llama-bench pp512")
 TG128 = Workload("tg128", "tokens/s", "llama-bench tg128")
 LLAMA_BENCH = (PP512, TG128)
-WORKLOADS = (*WARM, *STEADY, COLD_START, MEMORY, *LLAMA_BENCH)
+WORKLOADS = (*WARM, *DEPTH, *STEADY, COLD_START, MEMORY, *LLAMA_BENCH)
 
 _GROUPS: dict[str, Sequence[Workload]] = {
     "default": [each for each in (*STEADY, COLD_START) if each is not _RENAME],
+    "depth": DEPTH,
     "warm": WARM,
     "llama-bench": LLAMA_BENCH,
     "all": WORKLOADS,

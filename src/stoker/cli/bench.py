@@ -41,7 +41,7 @@ def _size(name: str, default: int, least: int, most: int, text: str) -> Callable
 )
 @_size("--reply-tokens", 64, 8, 32768, "Length of a prose reply; the other replies grow with it.")
 @_size("--prompt-words", 384, 8, _LONGEST, "Length of the prefill prompt, at about a token a word.")
-@_size("--conversation-tokens", 3000, 300, _LONGEST, "Length of the chat in restart, unload, swap.")
+@_size("--conversation-tokens", 3000, 300, _LONGEST, "Chat length in depth, restart, unload, swap.")
 @_size("--turn-tokens", 1500, 300, _LONGEST, "Length of each conversation in turns.")
 @_size("--system-tokens", 2000, 300, _LONGEST, "Length of the system prompt in shared-prompt.")
 @click.option("--second-model", metavar="MODEL", help="For swap and turns; by default a copy.")
@@ -75,6 +75,7 @@ def bench(
     \b
     The workloads, by group:
       default       prose, edit, prefill, 4-clients, first-token, cold-start
+      depth         deep-prefill, follow-up, deep-decode
       warm          restart, unload, swap, turns, shared-prompt
       llama-bench   pp512, tg128
       all           these, rename and memory
