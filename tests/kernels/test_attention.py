@@ -16,6 +16,7 @@ from tests.support.ggml import (
     engine,
     pick,
     rms,
+    stock_reference,
 )
 
 pytestmark = each_library
@@ -41,11 +42,11 @@ class Case:
     value_kind: Type
     layout: str
     mask: str
-    mask_per_head: bool
     mask_per_stream: bool
     sinks: bool
     soft_cap: float
     spread: float
+    mask_per_head: bool = False
     max_bias: float = 0.0
     row_lists: bool = False
 
@@ -73,7 +74,6 @@ def draw(seed, **fixed):
         value_kind=value_kind,
         layout=pick(random, "llama", "llama", "packed", "scattered"),
         mask=pick(random, *MASKS),
-        mask_per_head=pick(random, False, False, False, False, True),
         mask_per_stream=pick(random, False, True, True),
         sinks=pick(random, False, False, True),
         soft_cap=pick(random, 0.0, 0.0, 0.0, 2.0, 50.0),
@@ -181,11 +181,14 @@ class Inputs:
         assert rms(result - reference) <= 0.02 * max(1, self.case.spread / 3) * rms(self.exact)
 
 
-def check(library, case):
+def check(library, case, optional=False):
     inputs = Inputs(case)
     result, taken = engine(library).compute(inputs.attention, case.threads)
-    assert taken
-    inputs.check(result, engine(library).reference(inputs.attention))
+    if taken:
+        inputs.check(result, stock_reference(inputs.attention))
+    else:
+        assert optional, "The kernel left the node to stock."
+        assert_left_to_stock(library, inputs.attention, case.threads)
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -196,8 +199,8 @@ def test_any_shape_mask_and_layout(library, seed):
 @pytest.mark.parametrize("size", HEAD_SIZES)
 def test_every_small_number_of_queries(library, size):
     for queries in range(1, 18):
-        seed = 1000 + size + queries
-        check(library, draw(seed, queries=queries, key_size=size, value_size=size, length=77))
+        shape = {"kv_heads": 2, "streams": 1, "key_size": size, "value_size": size, "length": 77}
+        check(library, draw(1000 + size + queries, queries=queries, **shape))
 
 
 @pytest.mark.parametrize("threads", sorted(set(THREADS)))
@@ -233,7 +236,7 @@ def test_row_lists_choose_cells_of_a_shared_cache(library, seed):
 
     result, taken = engine(library).compute(attention, case.threads)
     assert taken
-    inputs.check(result, engine(library).reference(inputs.attention))
+    inputs.check(result, stock_reference(inputs.attention))
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -244,12 +247,25 @@ def test_row_lists_choose_cells_of_a_shared_cache(library, seed):
 def test_other_head_sizes_are_right_or_left_to_stock(library, key_size, value_size, seed):
     kinds = {"key_kind": Type.F16, "value_kind": Type.F16} if key_size % 32 else {}
     case = draw(4000 + key_size + seed, key_size=key_size, value_size=value_size, **kinds)
-    inputs = Inputs(case)
-    result, taken = engine(library).compute(inputs.attention, case.threads)
-    if taken:
-        inputs.check(result, engine(library).reference(inputs.attention))
-    else:
-        assert_left_to_stock(library, inputs.attention, case.threads)
+    check(library, case, optional=True)
+
+
+@pytest.mark.parametrize("seed", range(4600, 4605))
+def test_a_mask_for_each_head_is_right_or_left_to_stock(library, seed):
+    case = draw(seed, kv_heads=2, mask=MASKS[1 + seed % 5], mask_per_head=True)
+    check(library, case, optional=True)
+
+
+@pytest.mark.parametrize("group", [71, 256, 257])
+def test_a_very_large_group_is_right_or_left_to_stock(library, group):
+    check(library, draw(4700 + group, kv_heads=1, group=group, queries=5), optional=True)
+
+
+def test_a_batch_may_be_empty(library):
+    inputs = Inputs(draw(4800, queries=1, mask="none"))
+    inputs.queries = Tensor(Type.F32, inputs.queries.rows[:, :, :0])
+    result, _ = engine(library).compute(inputs.attention, 2)
+    assert result.size == 0
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tests.support.ggml import (
     engine,
     pick,
     rms,
+    stock_reference,
 )
 
 pytestmark = each_library
@@ -28,6 +29,8 @@ each_product = pytest.mark.parametrize("by_expert", [False, True], ids=["plain",
 SCALES = {Type.Q4_K: (0, 2), Type.Q5_K: (0, 2), Type.Q6_K: (208,), Type.Q4_1: (0, 2)}
 # A case has at most about this many weights, and as many activations.
 BUDGET = 400_000
+# A matrix with fewer rows than the widest vector has lanes may be left to stock.
+FEWEST_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ def draw(seed, kind, by_expert, **fixed):
         seed=seed,
         kind=kind,
         threads=pick(random, *THREADS),
-        rows=int(random.integers(1, 1 + pick(random, 9, 70, 70, 300, 1100))),
+        rows=int(random.integers(FEWEST_ROWS, pick(random, 35, 70, 70, 300, 1100))),
         blocks=pick(random, 1, 2, 3, 8, 30, int(random.integers(1, 91)), 16384 // block),
         columns=int(random.integers(1, 1 + pick(random, 1, 4, 17, 17, 70, 512))),
         strided_weights=pick(random, False, False, True),
@@ -84,10 +87,10 @@ def draw(seed, kind, by_expert, **fixed):
     case = replace(case, **fixed)
     matrices = case.experts or np.prod(case.matrices)
     copies = case.used * np.prod(case.matrices) * np.prod(case.repeats)
-    most = int(BUDGET // block // max(copies * case.columns, matrices * 9))
+    most = int(BUDGET // block // max(copies * case.columns, matrices * 2 * FEWEST_ROWS))
     case = replace(case, blocks=fixed.get("blocks", max(1, min(case.blocks, most))))
     most = int(BUDGET // block // case.blocks // matrices)
-    return replace(case, rows=fixed.get("rows", max(1, min(case.rows, most))))
+    return replace(case, rows=fixed.get("rows", max(FEWEST_ROWS, min(case.rows, most))))
 
 
 def make_weights(case, random, extreme):
@@ -200,9 +203,9 @@ class Inputs:
 def check(library, case):
     inputs = Inputs(case)
     result, taken = engine(library).compute(inputs.product, case.threads)
-    reference = engine(library).reference(inputs.product)
+    reference = stock_reference(inputs.product)
     assert_within(result, reference, inputs.rounding(reference))
-    assert taken
+    assert taken or case.rows < FEWEST_ROWS
 
 
 @each_kind
@@ -216,6 +219,44 @@ def test_any_shape_and_layout(library, kind, by_expert, seed):
 def test_every_small_number_of_columns(library, kind):
     for columns in range(1, 18):
         check(library, draw(100 + columns, kind, False, columns=columns, rows=37, blocks=3))
+
+
+@each_product
+def test_every_small_number_of_rows(library, by_expert):
+    for rows in range(1, 18):
+        check(library, draw(150 + rows, KINDS[rows % len(KINDS)], by_expert, rows=rows))
+
+
+@each_product
+def test_a_batch_may_be_empty(library, by_expert):
+    """llama.cpp plans such products for a batch from which it needs no logits."""
+    inputs = Inputs(draw(170, Type.Q8_0, by_expert))
+    inputs.activations = Tensor(Type.F32, inputs.activations.rows[:, :0])
+    if by_expert:
+        inputs.ids = Tensor(Type.I32, inputs.ids.rows[:0])
+    result, _ = engine(library).compute(inputs.product, 2)
+    assert result.size == 0
+
+
+@each_kind
+@each_product
+def test_the_number_of_threads_changes_no_bit(library, kind, by_expert):
+    inputs = Inputs(draw(180, kind, by_expert, rows=203, blocks=2, columns=19), rounded=False)
+    alone, taken = engine(library).compute(inputs.product, 1)
+    assert taken
+    for threads in sorted(set(THREADS) - {1}):
+        assert_within(engine(library).compute(inputs.product, threads)[0], alone, 0)
+
+
+@pytest.mark.parametrize("columns", [1, 9, 70])
+def test_a_negative_expert_gives_zeros(library, columns):
+    """A newer engine than the embedded one marks unused slots with -1."""
+    inputs = Inputs(draw(190 + columns, Type.Q4_K, True, experts=5, used=3, columns=columns))
+    skipped = inputs.routes % 2 == 0
+    reference = np.where(skipped[..., None], 0, stock_reference(inputs.product))
+    inputs.ids = Tensor.of(np.where(skipped, -1, inputs.routes), Type.I32)
+    result, _ = engine(library).compute(inputs.product, inputs.case.threads)
+    assert_within(result, reference, inputs.rounding(reference))
 
 
 @each_kind
@@ -249,7 +290,7 @@ def test_activations_lose_no_more_than_in_stock(library, kind, by_expert, column
     case = draw(400 + columns, kind, by_expert, activations=activations, **shape)
     inputs = Inputs(case, rounded=False)
     result, taken = engine(library).compute(inputs.product, case.threads)
-    reference, exact = engine(library).reference(inputs.product), inputs.exact()
+    reference, exact = stock_reference(inputs.product), inputs.exact()
     assert rms(result - exact) <= 1.05 * rms(reference - exact) < 0.05 * rms(exact)
     assert taken
 

@@ -190,13 +190,12 @@ class Engine:
         self.ggml.ggml_free(graph.context)
         return result, self.operations() > before
 
-    def reference(self, build):
-        result, taken = self.compute(build, 1, reference=True)
-        assert not taken, "The kernels computed what was asked of ggml's reference."
-        return result
-
 
 engine = functools.cache(Engine)
+
+
+def stock_reference(build):
+    return engine().compute(build, 1, reference=True)[0]
 
 
 def pick(random, *choices):
