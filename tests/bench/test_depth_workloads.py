@@ -30,6 +30,9 @@ def test_one_reading_gives_a_rounds_three_figures(weights, tmp_path):
     assert replies == follow_ups
     assert {(r["reply_tokens"], r["drafted_tokens"]) for r in replies} == {(16, 0)}
     assert report["notes"] == []
+    ours, theirs = (server["engine"]["kernels"] for server in report["servers"])
+    assert ours == json.loads(stoker("plan", weights, "--json").stdout)["kernels"]
+    assert theirs == {"name": "stock", "reason": "the engine was started bare"}
     assert report["bandwidth_at_depth"]["bytes_per_token"] > report["model"]["size"]
     assert "Decoding at 3" in stoker("bench", "--from", tmp_path / "bench.json").stdout
     assert "| A follow-up in a long conversation (" in (tmp_path / "bench.md").read_text()

@@ -58,8 +58,10 @@ def detail(result: Result) -> str:
 def subject(report: Report) -> str:
     engine = report.servers[0].engine
     model = f"{report.model.name} ({report.model.quantization})"
+    if not engine:
+        return model
     # An engine that was given by its path has that for a name.
-    return f"{model}, engine {PurePath(engine.name).name}" if engine else model
+    return f"{model}, engine {PurePath(engine.name).name}, {engine.kernels.name} kernels"
 
 
 def machine(report: Report) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 
 from stoker import __version__
@@ -20,15 +20,17 @@ from stoker.bench.timing import Api
 from stoker.bench.workloads import DEEP_DECODE, DEPTH, STEADY, Sizes
 from stoker.engine import Engines
 from stoker.errors import InputError
-from stoker.facts.engine import Device, Engine
+from stoker.facts.engine import Device, Engine, Kernels
 from stoker.facts.hardware import Hardware
 from stoker.facts.model import Model, ModelFacts
 from stoker.facts.reports import Note, OnProgress, Progress
 from stoker.gguf import model_facts
 from stoker.hardware import detect
+from stoker.runtime import failed_kernels
 from stoker.settings import Settings
 
 FORMAT = 1
+_BARE = Kernels(reason="the engine was started bare")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class EngineUsed:
     backends: tuple[str, ...]
     simd: tuple[str, ...]
     devices: tuple[Device, ...]
+    kernels: Kernels = field(default_factory=Kernels)
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ def run_benchmark(bench: Benchmark, settings: Settings, on_progress: OnProgress)
             model.name, facts.architecture, facts.parameters, facts.quantization, model.size
         ),
         second_model=second.name if second else None,
-        servers=[_describe(peer) for peer in bench.peers],
+        servers=[_describe(peer, model, settings) for peer in bench.peers],
         sizes=bench.sizes,
         results=measured.results,
         bandwidth=next((share for share in shares if not share.depth), None),
@@ -156,10 +159,15 @@ def _chat_facts(model: Model) -> ModelFacts:
     return facts
 
 
-def _describe(peer: Peer) -> Participant:
+def _describe(peer: Peer, model: Model, settings: Settings) -> Participant:
     if isinstance(peer, Running):
         return Participant(peer.label, peer.api, url=peer.endpoint.url, model=peer.model)
-    shown = {field.name: getattr(peer.engine, field.name) for field in fields(EngineUsed)}
+    engine = peer.engine
+    if not peer.is_stoker:
+        engine = replace(engine, kernels=_BARE)
+    elif failed_kernels.recall(settings.paths, model, engine):
+        engine = failed_kernels.as_stock(engine)
+    shown = {each.name: getattr(engine, each.name) for each in fields(EngineUsed)}
     return Participant(peer.label, peer.api, peer.command, EngineUsed(**shown))
 
 

@@ -85,7 +85,8 @@ def _is_whole(report: Report) -> bool:
 
 def _conditions(report: Report) -> object:
     engine, hardware = report.servers[0].engine, report.hardware
-    return report.model, engine and engine.identity, hardware.cpu, [g.name for g in hardware.gpus]
+    code = engine and (engine.identity, engine.kernels.name)
+    return report.model, code, hardware.cpu, [g.name for g in hardware.gpus]
 
 
 def _merged(reports: Sequence[Report]) -> Report:
