@@ -1,0 +1,69 @@
+// Vectors as wide as the instruction set that is being compiled for. What the compiler cannot
+// derive from operators is in avx2.h and avx512.h, which offer the same functions.
+#pragma once
+#include <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+// Arrays of vectors stay in registers only if the loops over them are unrolled.
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+
+#ifdef __AVX512VNNI__
+constexpr int LANES = 16, REGISTERS = 32;
+#else
+constexpr int LANES = 8, REGISTERS = 16;
+#endif
+
+typedef uint16_t Half; // The bits of an f16.
+typedef Half Halves __attribute__((vector_size(2 * LANES)));
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES))); // Integers that may wrap around.
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef int16_t SignedShorts __attribute__((vector_size(4 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(4 * LANES)));
+
+template <class T> INLINE T read(const void *from) {
+    T value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+template <class T> INLINE void write(void *to, T value) { memcpy(to, &value, sizeof value); }
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats load(const float *from) { return read<Floats>(from); }
+INLINE Floats to_floats(Bits x) { return __builtin_convertvector((Ints)x, Floats); }
+INLINE float to_float(Half x) { return _cvtsh_ss(x); }
+
+// The address may lie past the end of anything.
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+
+// Has the value computed by this point, in a register. Left free, compilers load all the operands
+// of an unrolled loop first, and spill its sums.
+INLINE void settle(Floats &x) { asm volatile("" : "+v"(x)); }
+
+// The sum of each of four vectors of eight.
+INLINE __m128 sums(const __m256 x[4]) {
+    __m256 a = _mm256_unpacklo_ps(x[0], x[1]) + _mm256_unpackhi_ps(x[0], x[1]);
+    __m256 b = _mm256_unpacklo_ps(x[2], x[3]) + _mm256_unpackhi_ps(x[2], x[3]);
+    __m256 c = _mm256_shuffle_ps(a, b, 0x4E) + _mm256_blend_ps(a, b, 0xCC);
+    return _mm256_castps256_ps128(c) + _mm256_extractf128_ps(c, 1);
+}
+
+// Each lane holds the sum of 16 signed bytes, as two 16-bit halves.
+INLINE __m128i sum_in_halves(const int8_t *bytes) {
+    __m128i x = _mm_maddubs_epi16(_mm_set1_epi8(1), read<__m128i>(bytes));
+    x = _mm_add_epi16(x, _mm_shuffle_epi32(x, 0x4E));
+    return _mm_add_epi16(x, _mm_shuffle_epi32(x, 0xB1));
+}
+
+#ifdef __AVX512VNNI__
+#include "avx512.h"
+#else
+#include "avx2.h"
+#endif
+
+INLINE Floats load(const Half *from) { return to_floats(read<Halves>(from)); }
