@@ -10,8 +10,8 @@ import pytest
 from stoker.app.command_line import read_command_line
 from stoker.app.presets import read_preset
 from stoker.engine import Engines
-from stoker.errors import InputError
 from stoker.engine.kernels import variables_for
+from stoker.errors import InputError
 from stoker.settings import Address, load_settings
 from tests.support import ggufs
 from tests.support.commands import stoker
