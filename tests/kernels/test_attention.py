@@ -152,7 +152,8 @@ class Inputs:
     def _exact(self, keys, values, bias):
         case = self.case
         queries = self.queries.values().reshape(case.streams, case.kv_heads, -1, case.key_size)
-        scores = self.scale * queries @ keys.swapaxes(2, 3)
+        # `@` would start BLAS's threads, which crawl on a busy machine.
+        scores = self.scale * np.einsum("shqd,shcd->shqc", queries, keys)
         scores = scores.reshape(case.streams, case.heads, case.queries, case.length)
         if case.soft_cap:
             scores = case.soft_cap * np.tanh(scores / case.soft_cap)
@@ -161,7 +162,8 @@ class Inputs:
         top = np.maximum(scores.max(3, keepdims=True), np.maximum(sinks, -1e30))
         weights = np.exp(scores - top)
         weights /= np.maximum(weights.sum(3, keepdims=True) + np.exp(sinks - top), 1e-30)
-        mixed = weights.reshape(case.streams, case.kv_heads, -1, case.length) @ values
+        weights = weights.reshape(case.streams, case.kv_heads, -1, case.length)
+        mixed = np.einsum("shqc,shcd->shqd", weights, values)
         # A score is rounded in f32, and its error is the relative error of its weight.
         largest = np.where(top > -1e30, np.abs(top), 0).swapaxes(1, 2)
         self.tolerance = 1e-5 * (1 + case.spread) + 5e-7 * largest

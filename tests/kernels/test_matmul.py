@@ -187,11 +187,12 @@ class Inputs:
         weights, activations = self.weights.values(), self.activations.values()
         if not case.experts:
             weights = weights.repeat(case.repeats[0], 0).repeat(case.repeats[1], 1)
-            return activations @ weights.swapaxes(2, 3)
+            return np.einsum("abcv,abrv->abcr", activations, weights)
         columns = np.broadcast_to(activations[0], (*self.routes.shape, weights.shape[-1]))
         result = np.empty((*self.routes.shape, case.rows))
         for expert, matrix in enumerate(weights[0]):
-            result[self.routes == expert] = columns[self.routes == expert] @ matrix.T
+            chosen = self.routes == expert
+            result[chosen] = np.einsum("cv,rv->cr", columns[chosen], matrix)
         return result[None]
 
     def rounding(self, expected):
