@@ -151,7 +151,7 @@ def test_an_engine_without_simd_and_too_many_threads(check, tmp_path):
     engine = fake_server(tmp_path, simd=["SSE3"])
     found = check(STOKER_ENGINE=engine, LLAMA_ARG_THREADS=4 * os.cpu_count(), **NO_GPUS)
     assert found.keys() == {"cpu-no-simd", "cpu-oversubscribed"}
-    assert "stoker engine install" in found["cpu-no-simd"].fix
+    assert "stoker engine use embedded" in found["cpu-no-simd"].fix
 
 
 def test_an_engine_that_does_not_start(check, tmp_path):
