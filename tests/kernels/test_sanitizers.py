@@ -11,7 +11,7 @@ import pytest
 from stoker.kernels.compiling import compile_library
 from tests.support.ggml import RUNNABLE
 
-SANITIZERS = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+SANITIZERS = ("-O1", "-g1", "-w", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 TESTS = [Path(__file__).with_name(name) for name in ("test_attention.py", "test_matmul.py")]
 
 

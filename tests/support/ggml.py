@@ -161,7 +161,7 @@ class Engine:
         package = Path(importlib.util.find_spec("xllamacpp").origin).parent
         with tempfile.TemporaryDirectory() as folder:
             self.ggml = ctypes.CDLL(shutil.copy(next(package.glob("xllamacpp*.so")), folder))
-            self.kernels = library and ctypes.CDLL(shutil.copy(library, folder))
+        self.kernels = library and ctypes.CDLL(str(library))
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self.ggml, name)
             function.restype, function.argtypes = result, arguments
