@@ -139,8 +139,7 @@ INLINE void with_heads(const Tensor &cache, const char *const *tokens, int ahead
     size_t stride = cache.nb[2];
     if (cache.type == Type::f16)
         visit([=](int h) { return Cached<F16Block>{tokens, h * stride, ahead}; });
-    else
-        visit([=](int h) { return Cached<Q8_0Block>{tokens, h * stride, ahead}; });
+    else visit([=](int h) { return Cached<Q8_0Block>{tokens, h * stride, ahead}; });
 }
 
 // Each run of rows widens the cache's numbers again, and a copy as f32 costs about as much as

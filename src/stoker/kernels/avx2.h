@@ -36,29 +36,32 @@ INLINE void round_to_bytes(const float *from, float factor, int8_t *to) {
 
 // ---- Rearranging
 
-// Transposes 16 bytes of each of LANES rows: lane r of out[i] is the i-th 4 bytes of row r.
-INLINE void transpose(const char *first, size_t stride, Bits out[4]) {
-    __m256i x[4];
-    UNROLLED for (int r = 0; r < 4; r++) {
-        auto row = [&](int i) { return read<__m128i>(first + (r + i) * stride); };
-        x[r] = _mm256_set_m128i(row(4), row(0));
-    }
-    __m256i a = _mm256_unpacklo_epi32(x[0], x[1]), b = _mm256_unpacklo_epi32(x[2], x[3]);
-    __m256i c = _mm256_unpackhi_epi32(x[0], x[1]), d = _mm256_unpackhi_epi32(x[2], x[3]);
-    out[0] = (Bits)_mm256_unpacklo_epi64(a, b), out[1] = (Bits)_mm256_unpackhi_epi64(a, b);
-    out[2] = (Bits)_mm256_unpacklo_epi64(c, d), out[3] = (Bits)_mm256_unpackhi_epi64(c, d);
+// Each 16 bytes of the vector come from another row: this one, and every fourth after it.
+INLINE Bits load_rows(const char *first, size_t stride) {
+    return (Bits)_mm256_set_m128i(read<__m128i>(first + 4 * stride), read<__m128i>(first));
+}
+INLINE Bits repeat_16_bytes(const void *from) {
+    return (Bits)_mm256_broadcastsi128_si256(read<__m128i>(from));
 }
 
-// Each byte of `indices` picks one of 16 bytes.
-INLINE Bits look_up(const uint8_t table[16], Bits indices) {
-    __m256i repeated = _mm256_broadcastsi128_si256(read<__m128i>(table));
-    return (Bits)_mm256_shuffle_epi8(repeated, (__m256i)indices);
+// Within each 16 bytes, lanes and then pairs of lanes are taken in turn from a and b.
+INLINE Bits zip_low(Bits a, Bits b) { return (Bits)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b); }
+INLINE Bits zip_high(Bits a, Bits b) { return (Bits)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b); }
+INLINE Bits zip_low_pairs(Bits a, Bits b) {
+    return (Bits)_mm256_unpacklo_epi64((__m256i)a, (__m256i)b);
+}
+INLINE Bits zip_high_pairs(Bits a, Bits b) {
+    return (Bits)_mm256_unpackhi_epi64((__m256i)a, (__m256i)b);
+}
+
+// Each byte of `indices` picks one of the 16 bytes of `table` that lie where it does.
+INLINE Bits look_up(Bits table, Bits indices) {
+    return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
 // Copies one byte of each lane to all four of its bytes.
 INLINE Bits repeat_byte(Bits x, int byte) {
-    Bits indices = (Bits{0, 4, 8, 12, 0, 4, 8, 12} + byte) * 0x01010101;
-    return (Bits)_mm256_shuffle_epi8((__m256i)x, (__m256i)indices);
+    return look_up(x, (Bits{0, 4, 8, 12, 0, 4, 8, 12} + byte) * 0x01010101);
 }
 
 // Four bytes in every lane. The float form of the instruction is a plain load on every CPU.
@@ -81,7 +84,7 @@ INLINE Bits multiply_pairs(Bits a, Bits b) {
 typedef Shorts Dot;
 constexpr int DOT_BITS = 16;
 
-INLINE Dot dot_add(Dot sum, Bits unsigned_bytes, Bits signed_bytes) {
+INLINE Dot add_products(Dot sum, Bits unsigned_bytes, Bits signed_bytes) {
     return sum + (Dot)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
 }
 
@@ -99,8 +102,8 @@ template <int length> INLINE uint32_t offset_correction(int offset, const int8_t
     return _mm_cvtsi128_si32(_mm_mullo_epi16(sum, _mm_set1_epi16(-offset)));
 }
 
-// In each lane, the sum of four products of signed bytes. `b` must not hold -128.
-INLINE Bits multiply_signed(Bits a, Bits b) {
+// Adds four products of signed bytes to each whole lane. `b` must not hold -128.
+INLINE Bits add_signed_products(Bits sum, Bits a, Bits b) {
     __m256i sizes = _mm256_abs_epi8((__m256i)a), signs = _mm256_sign_epi8((__m256i)b, (__m256i)a);
-    return widened((Dot)_mm256_maddubs_epi16(sizes, signs));
+    return sum + widened((Dot)_mm256_maddubs_epi16(sizes, signs));
 }

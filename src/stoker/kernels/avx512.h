@@ -32,27 +32,31 @@ INLINE void round_to_bytes(const float *from, float factor, int8_t *to) {
 
 // ---- Rearranging
 
-INLINE void transpose(const char *first, size_t stride, Bits out[4]) {
-    __m512i x[4];
-    UNROLLED for (int r = 0; r < 4; r++) {
-        auto row = [&](int i) { return read<__m128i>(first + (r + i) * stride); };
-        __m256i low = _mm256_set_m128i(row(4), row(0)), high = _mm256_set_m128i(row(12), row(8));
-        x[r] = _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
-    }
-    __m512i a = _mm512_unpacklo_epi32(x[0], x[1]), b = _mm512_unpacklo_epi32(x[2], x[3]);
-    __m512i c = _mm512_unpackhi_epi32(x[0], x[1]), d = _mm512_unpackhi_epi32(x[2], x[3]);
-    out[0] = (Bits)_mm512_unpacklo_epi64(a, b), out[1] = (Bits)_mm512_unpackhi_epi64(a, b);
-    out[2] = (Bits)_mm512_unpacklo_epi64(c, d), out[3] = (Bits)_mm512_unpackhi_epi64(c, d);
+INLINE Bits load_rows(const char *first, size_t stride) {
+    auto row = [&](int i) { return read<__m128i>(first + i * stride); };
+    __m256i low = _mm256_set_m128i(row(4), row(0)), high = _mm256_set_m128i(row(12), row(8));
+    return (Bits)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
+}
+INLINE Bits repeat_16_bytes(const void *from) {
+    return (Bits)_mm512_broadcast_i32x4(read<__m128i>(from));
 }
 
-INLINE Bits look_up(const uint8_t table[16], Bits indices) {
-    __m512i repeated = _mm512_broadcast_i32x4(read<__m128i>(table));
-    return (Bits)_mm512_shuffle_epi8(repeated, (__m512i)indices);
+INLINE Bits zip_low(Bits a, Bits b) { return (Bits)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b); }
+INLINE Bits zip_high(Bits a, Bits b) { return (Bits)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b); }
+INLINE Bits zip_low_pairs(Bits a, Bits b) {
+    return (Bits)_mm512_unpacklo_epi64((__m512i)a, (__m512i)b);
+}
+INLINE Bits zip_high_pairs(Bits a, Bits b) {
+    return (Bits)_mm512_unpackhi_epi64((__m512i)a, (__m512i)b);
+}
+
+INLINE Bits look_up(Bits table, Bits indices) {
+    return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
 INLINE Bits repeat_byte(Bits x, int byte) {
-    Bits indices = (Bits{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} + byte) * 0x01010101;
-    return (Bits)_mm512_shuffle_epi8((__m512i)x, (__m512i)indices);
+    return look_up(x,
+                   (Bits{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} + byte) * 0x01010101);
 }
 
 INLINE Bits broadcast(const void *from) { return Bits{} + read<uint32_t>(from); }
@@ -67,7 +71,7 @@ INLINE Bits multiply_pairs(Bits a, Bits b) {
 typedef Bits Dot;
 constexpr int DOT_BITS = 32;
 
-INLINE Dot dot_add(Dot sum, Bits unsigned_bytes, Bits signed_bytes) {
+INLINE Dot add_products(Dot sum, Bits unsigned_bytes, Bits signed_bytes) {
     return (Dot)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
 }
 

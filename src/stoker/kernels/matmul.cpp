@@ -124,26 +124,27 @@ template <class Format> class Multiplication {
         });
     }
 
-    void multiply(Group group, auto columns, int64_t first_panel, int64_t end_panel) const {
+    template <bool single>
+    void multiply(Group group, int64_t first_panel, int64_t end_panel) const {
         const char *matrix = product.matrix(group.matrix);
         const size_t stride = product.weights.nb[1];
         for (int64_t row = first_panel * LANES; row < end_panel * LANES; row += LANES) {
             // A last panel that is not full moves back over rows that are done.
             int done = max<int64_t>(row + LANES - rows, 0);
-            Panel panel{matrix + (row - done) * stride, stride, 0};
-            panel.ahead = reinterpret_cast<uintptr_t>(panel.block) + LANES * stride;
+            const char *first = matrix + (row - done) * stride;
+            Panel<single> panel{first, stride, uintptr_t(first) + LANES * stride, group.size};
+            const int columns = panel.columns();
             const Activations *x = activations + group.first * blocks;
             Floats out[MAX_COLUMNS];
             for (int c = 0; c < columns; c++) out[c] = Floats{};
             for (int64_t b = 0; b < blocks; b++, x += columns) {
-                Format::multiply(panel, x, columns, out);
+                Format::multiply(panel, x, out);
                 panel.block += Format::BYTES, panel.ahead += Format::BYTES * LANES;
             }
             for (int c = 0; c < columns; c++) {
                 float *to = outputs[group.first + c] + row;
                 Floats sums = out[c];
-                if (!done)
-                    write(to, sums);
+                if (!done) write(to, sums);
                 else
                     for (int r = done; r < LANES; r++) to[r - done] = sums[r];
             }
@@ -171,10 +172,8 @@ template <class Format> class Multiplication {
             for (int64_t end = min(task + size, tasks); task < end;) {
                 Group group = grouping.group(task / panels);
                 int64_t first = task % panels, last = min(panels, first + end - task);
-                if (group.size == 1)
-                    multiply(group, OneColumn{}, first, last);
-                else
-                    multiply(group, group.size, first, last);
+                if (group.size == 1) multiply<true>(group, first, last);
+                else multiply<false>(group, first, last);
                 task += last - first;
             }
             size = share(tasks - __atomic_load_n(work.claimed, __ATOMIC_RELAXED));

@@ -43,7 +43,7 @@ INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)addre
 
 // Has the value computed by this point, in a register. Left free, compilers load all the operands
 // of an unrolled loop first, and spill its sums.
-INLINE void settle(Floats &x) { asm volatile("" : "+v"(x)); }
+INLINE void settle(auto &x) { asm volatile("" : "+v"(x)); }
 
 // The sum of each of four vectors of eight.
 INLINE __m128 sums(const __m256 x[4]) {
@@ -67,3 +67,22 @@ INLINE __m128i sum_in_halves(const int8_t *bytes) {
 #endif
 
 INLINE Floats load(const Half *from) { return to_floats(read<Halves>(from)); }
+
+// Takes 16 bytes of each of LANES rows, so that lane r of out[i] is the i-th 4 bytes of row r.
+INLINE void transpose(const char *first, size_t stride, Bits out[4]) {
+    Bits x[4];
+    UNROLLED for (int r = 0; r < 4; r++) x[r] = load_rows(first + r * stride, stride);
+    Bits a = zip_low(x[0], x[1]), b = zip_low(x[2], x[3]);
+    Bits c = zip_high(x[0], x[1]), d = zip_high(x[2], x[3]);
+    out[0] = zip_low_pairs(a, b), out[1] = zip_high_pairs(a, b);
+    out[2] = zip_low_pairs(c, d), out[3] = zip_high_pairs(c, d);
+}
+
+// Of four vectors that lie as load_rows gives them, lane r gets the sum of row r's four lanes.
+template <class Sum> INLINE Sum sum_rows(const Sum x[4]) {
+    auto fold = [](auto low, auto high, Sum a, Sum b) {
+        return (Sum)low((Bits)a, (Bits)b) + (Sum)high((Bits)a, (Bits)b);
+    };
+    Sum a = fold(zip_low, zip_high, x[0], x[1]), b = fold(zip_low, zip_high, x[2], x[3]);
+    return fold(zip_low_pairs, zip_high_pairs, a, b);
+}
