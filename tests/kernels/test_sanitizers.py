@@ -34,7 +34,16 @@ def test_the_kernels_stay_inside_their_tensors(instructions, tmp_path):
     }
     compile_library(instructions, tmp_path / instructions.library.name, ["g++"], SANITIZERS)
     # A report ends the process, so pytest must not hold back the output.
-    command = [sys.executable, "-m", "pytest", "-xqs", "-k", instructions.name, *TESTS]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-xqs",
+        "--tb=short",
+        "-k",
+        instructions.name,
+        *TESTS,
+    ]
     run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-2000:] + run.stderr
     assert "skipped" not in run.stdout
