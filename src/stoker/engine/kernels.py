@@ -1,7 +1,7 @@
 """Asking an engine to run stoker's CPU kernels, and reading its answer.
 
-An engine with a loader (`embedded/kernels.py`, `loader/loader.c`) installs the library that a
-variable names, and prints one line about it. Any other engine ignores the variable.
+An engine with a loader (see `stoker.engine.loader`) installs the library that a variable names,
+and prints one line about it. Any other engine ignores the variable.
 """
 
 import re

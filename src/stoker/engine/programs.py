@@ -34,7 +34,7 @@ def embedded_program() -> Program:
     shim = Path(__file__).with_name("embedded").glob("*.py")
     # -P keeps the working directory, which may hold a `signal.py` or a `stoker/`, off sys.path.
     # One word, so that the only -m in a command line is the model's.
-    command = (sys.executable, "-P", "-mstoker.engine.embedded")
+    command = (sys.executable, "-P", "-mstoker.engine.loader")
     return Program(command, tuple(sorted([*native, *shim])), "The embedded engine")
 
 

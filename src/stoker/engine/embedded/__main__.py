@@ -4,7 +4,7 @@ import time
 
 import xllamacpp
 
-from stoker.engine.embedded import kernels, native
+from stoker.engine.embedded import native
 
 
 def main(arguments: list[str]) -> int:
@@ -23,7 +23,6 @@ def main(arguments: list[str]) -> int:
     if not params.model.path:
         print("error: the embedded engine serves one local file: give --model", file=sys.stderr)
         return 1
-    kernels.install()
     try:
         _server = xllamacpp.Server(params)  # It serves for as long as it is referenced.
     except RuntimeError:

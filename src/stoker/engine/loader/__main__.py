@@ -1,4 +1,8 @@
-"""Installs stoker's CPU kernels into the wheel's ggml, if stoker has named their library."""
+"""The embedded engine runs here with stoker's CPU kernels, if stoker has named their library.
+
+This lies outside `embedded`, whose files are the engine's identity: a change to them discards
+every saved conversation.
+"""
 
 import ctypes
 import os
@@ -6,6 +10,7 @@ import sys
 
 import xllamacpp
 
+from stoker.engine.embedded.__main__ import main
 from stoker.engine.environment import KERNEL_LIBRARY
 
 
@@ -24,3 +29,8 @@ def _refusal(path: str) -> str:
         return str(error)
     function.argtypes, function.restype = [ctypes.c_void_p], ctypes.c_char_p
     return os.fsdecode(function(ctypes.CDLL(xllamacpp.xllamacpp.__file__)._handle) or b"")
+
+
+if __name__ == "__main__":
+    install()
+    sys.exit(main(sys.argv[1:]))
