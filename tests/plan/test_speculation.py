@@ -51,6 +51,13 @@ def test_ngrams_suit_the_model(plan, header, machine, line, match, length):
     assert plan.option(launch, "--spec-type").source == "auto"
 
 
+def test_drafts_are_short_on_stokers_kernels(plan):
+    on_a_cpu = plan(DENSE_8B, computer(32), kernels="avx2")
+    assert ngrams(plan, on_a_cpu) == ("ngram-simple", "5", "5")
+    on_a_gpu = plan(DENSE_8B, computer(32, card(24)), kernels="avx2")
+    assert ngrams(plan, on_a_gpu) == ("ngram-simple", "4", "11")
+
+
 def test_experts_are_drafted_for_with_care_only_in_ram(plan):
     whole, split = (plan(EXPERTS, computer(64, card(gib)), "-c 4096") for gib in (48, 8))
     assert (plan.value(whole, MATCH), plan.value(split, MATCH)) == ("4", "10")

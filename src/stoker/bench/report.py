@@ -186,5 +186,5 @@ def _left_out(bench: Benchmark) -> Iterator[Note]:
         yield Note(
             "no-router",
             f"{single} is left out of {routed}: its engine has no router, so it cannot load and "
-            "unload models. `stoker engine install` or `build` gives one that has.",
+            "unload models. `stoker engine build` gives one that has.",
         )

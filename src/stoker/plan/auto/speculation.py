@@ -26,9 +26,10 @@ HEAD_LEFT_OUT = Note(
 # and one caller's text never shows in the speed of another's.
 _NGRAMS = "ngram-simple"
 _MATCH_FLAG, _LENGTH_FLAG = "--spec-ngram-simple-size-n", "--spec-ngram-simple-size-m"
-# Tokens that must match, and tokens drafted. A CPU pays for each token of a wrong draft, and is
-# quickest at batches of 16: a draft and the token before it.
-_ON_A_CPU, _ON_A_GPU, _CAUTIOUS = (6, 15), (4, 11), (10, 11)
+# Tokens that must match, and tokens drafted. A CPU pays for each token of a wrong draft. Stock
+# kernels need a batch of 16, a draft and the token before it, to be quick; stoker's need no more
+# than 6, so a wrong draft wastes little.
+_WITH_KERNELS, _ON_A_CPU, _ON_A_GPU, _CAUTIOUS = (5, 5), (6, 15), (4, 11), (10, 11)
 _HEAD_LENGTH = 3
 _MODES_OPEN_TO_NGRAMS = ("", "auto", "mtp")
 _FLAWED_HEADS = ("qwen4exp",)
@@ -99,7 +100,8 @@ def choose_ngrams(trial: Trial, preset: Preset, facts: LaunchFacts) -> Trial:
     ):
         return trial
     caution = _cost_of_a_miss(trial)
-    match, length = _CAUTIOUS if caution else _ON_A_GPU if trial.placement.gpus else _ON_A_CPU
+    on_a_cpu = _ON_A_CPU if facts.engine.kernels.are_stock else _WITH_KERNELS
+    match, length = _CAUTIOUS if caution else _ON_A_GPU if trial.placement.gpus else on_a_cpu
     length = max(length, choices.number(_MATCH_FLAG, match))
     length = min(length, *(size - 1 for size in _batch_limits(trial, inputs)))
     if length < match:  # The engine drafts no less than it matches.
