@@ -284,3 +284,12 @@ def test_a_batch_may_be_empty(library):
 def test_what_the_kernel_lacks_is_left_to_stock(library, unsupported):
     case = draw(5000, queries=3, length=90, **unsupported)
     assert_left_to_stock(library, Inputs(case).attention, case.threads)
+
+
+@pytest.mark.parametrize("seed", range(4000, 4008))
+def test_in_a_short_cache_a_query_has_the_same_bits_alone_as_in_a_batch(library, seed):
+    inputs = Inputs(draw(seed, queries=24, length=512, key_size=64, value_size=64))
+    together, _ = engine(library).compute(inputs.attention, 2)
+    inputs.queries = Tensor(inputs.queries.kind, inputs.queries.rows[:, :, :1])
+    alone, _ = engine(library).compute(inputs.attention, 16)
+    np.testing.assert_array_equal(alone, together[:, :1])

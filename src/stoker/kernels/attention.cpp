@@ -18,6 +18,11 @@ constexpr int TILES_A_PART = 4;
 // are often 4 KiB apart, and the L1 cache holds eight such lines.
 constexpr int STRIDE = 8;
 
+// Up to here attention takes little time, so every row adds up its sums in one order, whatever the
+// batch, the threads and its cells' place. A short request then has the same reply when it is
+// repeated or drafted, as it has with ggml's kernel.
+constexpr int SHORT_CACHE = 512;
+
 constexpr Half HIDDEN = 0xFC00; // Minus infinity.
 
 struct Operands {
@@ -31,6 +36,7 @@ struct Operands {
     const int query_count = queries.ne[1], kv_heads = keys.ne[2], streams = queries.ne[3];
     const int group = queries.ne[2] / max(kv_heads, 1); // The query heads of a KV head.
     const int tokens = row_lists ? row_lists->ne[0] : keys.ne[1], tiles = ceil_div(tokens, TILE);
+    const bool is_short = tokens <= SHORT_CACHE;
     const size_t row_bytes = sizeof(Row) + (key_blocks + value_blocks) * sizeof(F32Block);
     const size_t task_bytes = min(query_count * kv_heads * group, TASK_ROWS) * row_bytes;
 };
@@ -47,16 +53,19 @@ struct Division {
         query_blocks = ceil_div(op.query_count, TASK_ROWS / op.group);
         queries = ceil_div(op.query_count, query_blocks);
         // Heads stay together unless the tiles are too few to go round.
-        int blocks = op.streams * query_blocks, most_parts = max(op.tiles / TILES_A_PART, 1);
+        int blocks = op.streams * query_blocks,
+            most_parts = op.is_short ? 1 : op.tiles / TILES_A_PART;
         int wanted = min<int>(ceil_div(threads, int64_t{blocks} * most_parts), op.kv_heads);
         heads = min(op.kv_heads / wanted, TASK_ROWS / (queries * op.group));
         head_blocks = ceil_div(op.kv_heads, heads);
         heads = ceil_div(op.kv_heads, head_blocks);
         tasks = blocks * head_blocks;
-        // The fewest parts that keep the threads busy for nine tenths of the time.
+        // The fewest parts that keep the threads busy. A causal mask makes blocks of queries
+        // uneven, so those need two turns of each thread.
         auto busy = [&](int n) { return 1.f * tasks * n / threads / ceil_div(tasks * n, threads); };
         most_parts = min(most_parts, TASKS_A_THREAD * threads / tasks);
-        for (int n = 2; n <= most_parts && busy(parts) < 0.9f; n++)
+        if (query_blocks > 1) parts = max(min<int>(ceil_div(2 * threads, tasks), most_parts), 1);
+        for (int n = parts + 1; n <= most_parts && busy(parts) < 0.99f; n++)
             if (busy(n) > busy(parts)) parts = n;
     }
 
@@ -162,7 +171,7 @@ void attend(const Operands &op, const Task &task, Rows rows, const Tile &tile) {
                 active[n].mask = tile.viewer[v].mask;
             }
 
-    if (int blocks = op.key_blocks; is_worth_packing(op.keys, count))
+    if (int blocks = op.key_blocks; !op.is_short && is_worth_packing(op.keys, count))
         with_heads(op.keys, tile.keys, TILE, [&](auto head) {
             for (int h = 0; h < heads; h++)
                 score_transposed(active + h * count, count, pack(head(h), blocks, copy));
@@ -174,7 +183,8 @@ void attend(const Operands &op, const Task &task, Rows rows, const Tile &tile) {
                     score_directly(active + h * count, count, head(h), blocks, t);
         });
 
-    for (int n = 0; n < count * heads; n++) weigh(active[n], op.soft_cap, op.value_blocks);
+    for (int n = 0; n < count * heads; n++)
+        weigh(active[n], op.soft_cap, op.value_blocks, op.is_short);
 
     if (int blocks = op.value_blocks; is_worth_packing(op.values, count))
         with_heads(op.values, tile.values, TILE, [&](auto head) {
@@ -215,9 +225,9 @@ void run_part(const Operands &op, const Task &task, int part, int parts, Rows ro
 // Merges one row of each part into the result. A sink is one more score, which has no value.
 void finish_row(const Operands &op, Rows parts, int count, int stream, int query, int head) {
     float sink = op.sinks ? op.sinks->row<float>(0)[head] * LOG2_E : -__builtin_inff();
-    float top = max(sink, NO_SCORE);
+    float top = max(__builtin_ceilf(sink), NO_SCORE);
     for (int p = 0; p < count; p++) top = max(top, parts[p].top);
-    auto weight = [&](float score) { return power_of_2(splat(score - top)); };
+    auto weight = [&](float score) { return power_of_2(splat(score), splat(top)); };
     Floats totals = {};
     for (int p = 0; p < count; p++) totals += weight(parts[p].top) * parts[p].total;
     float total = weight(sink)[0];

@@ -32,13 +32,15 @@ struct Q8_0Block {
     Half scale;
     int8_t quants[BLOCK];
 
-    INLINE Floats operator[](int v) const { return load(quants + v * LANES) * to_float(scale); }
+    INLINE Floats operator[](int v) const {
+        return load(quants + v * LANES) * to_floats(Halves{} + scale);
+    }
 };
 
 // A row's progress. The blocks of its output and then of its scaled query follow it in memory.
 struct alignas(CACHE_LINE) Row {
     Floats total; // The lanes add up to the softmax's denominator.
-    float top;    // The highest score so far, to which `total` and the output are relative.
+    float top;    // A whole number near the highest score; the sums are relative to it.
 
     F32Block *output() { return reinterpret_cast<F32Block *>(this + 1); }
 };
@@ -83,13 +85,14 @@ INLINE Packed pack(auto cached, int blocks, F32Block *copy) {
     return {copy, blocks};
 }
 
-// A least-squares fit, right to 2e-7 up to x = 127. Under -60 it gives 0, as subnormals are slow.
-INLINE Floats power_of_2(Floats x) {
-    constexpr float ROUNDER = 0x1.8p23f; // Adding it leaves the nearest integer in the low bits.
-    Floats rounded = x + ROUNDER, r = x - (rounded - ROUNDER);
+// 2^(x - top) for a whole `top`, which thus changes nothing but the exponent. It is a least-squares
+// fit, right to 2e-7 up to 2^127. Under 2^-60 it gives 0, as subnormal numbers are slow.
+INLINE Floats power_of_2(Floats x, Floats top = Floats{}) {
+    Floats whole = nearest_whole(x), r = x - whole, exponent = whole - top;
     Floats p = ((0.00132186769f * r + 0.00967170764f) * r + 0.0555089302f) * r + 0.24022238f;
     p = (p * r + 0.693146884f) * r + 1;
-    return (Floats)(((Bits)p + ((Bits)rounded << 23)) & ~(Bits)(x < -60));
+    Bits low_bits = (Bits)(exponent + 0x1.8p23f); // The sum has the integer there.
+    return (Floats)(((Bits)p + (low_bits << 23)) & ~(Bits)(exponent < -60));
 }
 
 INLINE Floats hyperbolic_tangent(Floats x) {
@@ -159,7 +162,7 @@ INLINE void score_transposed(Active *active, int count, Packed keys) {
 }
 
 // Turns a row's scores into weights. With a soft cap they come divided by it, as exponents of e.
-INLINE void weigh(Active &active, float soft_cap, int value_blocks) {
+INLINE void weigh(Active &active, float soft_cap, int value_blocks, bool adds_in_order) {
     Row &row = *active.row;
     Floats scores[VECTORS], highest = splat(NO_SCORE);
     UNROLLED for (int v = 0; v < VECTORS; v++) {
@@ -169,15 +172,20 @@ INLINE void weigh(Active &active, float soft_cap, int value_blocks) {
         highest = max(highest, scores[v]);
     }
     if (any_greater(highest, splat(row.top))) { // Rare after the first tiles.
-        float top = greatest(highest);
-        Floats shrink = power_of_2(splat(row.top - top));
+        float top = __builtin_ceilf(greatest(highest));
+        Floats shrink = power_of_2(splat(row.top), splat(top));
         row.top = top, row.total *= shrink;
         for (int b = 0; b < value_blocks; b++)
             for (Floats &output : row.output()[b].vectors) output *= shrink;
     }
     Floats total = row.total, top = splat(row.top);
     UNROLLED for (int v = 0; v < VECTORS; v++) {
-        total += active.scores.vectors[v] = power_of_2(scores[v] - top);
+        total += active.scores.vectors[v] = power_of_2(scores[v], top);
+    }
+    if (adds_in_order) {
+        float sum = row.total[0];
+        for (int t = 0; t < TILE; t++) sum += active.scores.floats()[t];
+        total = Floats{sum};
     }
     row.total = total;
 }

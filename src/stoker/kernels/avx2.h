@@ -9,6 +9,7 @@ INLINE Floats load(const int8_t *from) {
 }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Floats nearest_whole(Floats x) { return _mm256_round_ps(x, _MM_FROUND_NO_EXC); }
 INLINE bool any_greater(Floats a, Floats b) {
     return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ));
 }

@@ -69,6 +69,6 @@ extern "C" const char *stoker_kernels_install(void *engine) {
 }
 
 // How many nodes the kernels have computed.
-extern "C" uint64_t stoker_kernels_operations() { return Kernel::nodes_computed; }
+extern "C" uint64_t stoker_kernels_operations() { return Kernel::computed.nodes; }
 
 #pragma GCC visibility pop

@@ -2,8 +2,13 @@
 #pragma once
 #include "ggml.h"
 
+constexpr int CACHE_LINE = 64;
+
 struct Kernel : TensorTraits {
-    static inline uint64_t nodes_computed;
+    // It fills a cache line, which no other thread then needs.
+    static inline struct alignas(CACHE_LINE) {
+        uint64_t nodes;
+    } computed;
 
     virtual size_t work_bytes(const Tensor &node, int threads) const = 0;
     virtual void run(const Thread &thread, const Tensor &node) const = 0;
@@ -13,7 +18,7 @@ struct Kernel : TensorTraits {
         return true;
     }
     bool compute(const Thread &thread, const Tensor &node) final {
-        if (thread.index == 0) __atomic_fetch_add(&nodes_computed, 1, __ATOMIC_RELAXED);
+        if (thread.index == 0) __atomic_fetch_add(&computed.nodes, 1, __ATOMIC_RELAXED);
         run(thread, node);
         return true;
     }
@@ -24,8 +29,6 @@ Kernel *attention_kernel(const Tensor &node);
 Kernel *matmul_kernel(const Tensor &node);
 
 bool has_matmul_kernel(Type weights);
-
-constexpr int CACHE_LINE = 64;
 
 template <class T> constexpr T min(T a, T b) { return a < b ? a : b; }
 template <class T> constexpr T max(T a, T b) { return a > b ? a : b; }

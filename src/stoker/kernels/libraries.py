@@ -21,6 +21,8 @@ class InstructionSet:
 
 # The best comes first.
 INSTRUCTION_SETS = (
+    # Every CPU with AVX-512 VNNI also has the rest of x86-64-v4.
+    InstructionSet("avx512", ("-march=x86-64-v4", "-mavx512vnni"), frozenset({"AVX512_VNNI"})),
     InstructionSet("avx2", ("-march=x86-64-v3",), frozenset({"AVX2", "FMA", "F16C"})),
 )
 

@@ -35,8 +35,8 @@ struct Product {
                     int input = i1 < inputs.ne[1] ? i1 : i1 % inputs.ne[1];
                     int matrix =
                         experts ? read<int32_t>(experts->row(i2) + i1 * experts->nb[0]) : shared;
-                    visit(Column{matrix, inputs.row<float>(input, i2, i3),
-                                 result.row<float>(i1, i2, i3)});
+                    visit(Column{matrix < matrices() ? matrix : -1,
+                                 inputs.row<float>(input, i2, i3), result.row<float>(i1, i2, i3)});
                 }
             }
     }
@@ -87,6 +87,43 @@ class Grouping {
     }
 };
 
+// One thread's tasks. It begins with a fraction of a fair share, and each later claim is that
+// fraction of a fair share of what is left: long runs read memory in order, and the short ones at
+// the end make up for slow or busy cores. A small product is shared out at once, as claims take
+// time too.
+class Claims {
+    static constexpr int64_t LEAST_PRODUCTS = 1 << 18; // A thread's, or about 10 microseconds.
+
+    const WorkBuffer &work;
+    const int64_t tasks;
+    int64_t next, end, shared_out, divisor;
+
+  public:
+    // Every thread must have made its own before any calls `take`.
+    Claims(const Thread &thread, const WorkBuffer &work, const Product &product, int64_t tasks)
+        : work(work), tasks(tasks) {
+        const int64_t threads = thread.count;
+        const int fraction = product.experts ? 4 : 2; // Popular experts make tasks uneven.
+        int64_t products = product.columns() * product.weights.ne[0] * product.weights.ne[1];
+        bool is_small = products < LEAST_PRODUCTS * threads || tasks <= threads;
+        shared_out = is_small ? tasks : max(tasks / fraction, threads);
+        divisor = fraction * threads;
+        next = shared_out * thread.index / threads, end = shared_out * (thread.index + 1) / threads;
+        if (thread.index == 0) *work.claimed = shared_out;
+    }
+
+    // The result is `tasks` or more once none is left.
+    int64_t take() {
+        if (next < end) return next++;
+        if (shared_out == tasks) return tasks;
+        int64_t left = tasks - __atomic_load_n(work.claimed, __ATOMIC_RELAXED);
+        if (left <= 0) return tasks;
+        int64_t size = ceil_div(left, divisor);
+        next = work.claim(size), end = next + size;
+        return next++;
+    }
+};
+
 // In the work buffer, each group's activations lie by block and then by column, the order in which
 // they are read.
 template <class Format> class Multiplication {
@@ -97,6 +134,8 @@ template <class Format> class Multiplication {
     const Grouping grouping{product};
     const WorkBuffer work{thread};
     const int64_t blocks = product.weights.ne[0] / Format::LENGTH, rows = product.weights.ne[1];
+    const int64_t panels = ceil_div(rows, LANES);
+    const size_t stride = product.weights.nb[1];
     float **const outputs = reinterpret_cast<float **>(work.data);
     Activations *const activations = reinterpret_cast<Activations *>(outputs + product.columns());
 
@@ -124,30 +163,40 @@ template <class Format> class Multiplication {
         });
     }
 
-    template <bool single>
-    void multiply(Group group, int64_t first_panel, int64_t end_panel) const {
-        const char *matrix = product.matrix(group.matrix);
-        const size_t stride = product.weights.nb[1];
-        for (int64_t row = first_panel * LANES; row < end_panel * LANES; row += LANES) {
-            // A last panel that is not full moves back over rows that are done.
-            int done = max<int64_t>(row + LANES - rows, 0);
-            const char *first = matrix + (row - done) * stride;
-            Panel<single> panel{first, stride, uintptr_t(first) + LANES * stride, group.size};
-            const int columns = panel.columns();
-            const Activations *x = activations + group.first * blocks;
-            Floats out[MAX_COLUMNS];
-            for (int c = 0; c < columns; c++) out[c] = Floats{};
-            for (int64_t b = 0; b < blocks; b++, x += columns) {
-                Format::multiply(panel, x, out);
-                panel.block += Format::BYTES, panel.ahead += Format::BYTES * LANES;
-            }
-            for (int c = 0; c < columns; c++) {
-                float *to = outputs[group.first + c] + row;
-                Floats sums = out[c];
-                if (!done) write(to, sums);
-                else
-                    for (int r = done; r < LANES; r++) to[r - done] = sums[r];
-            }
+    // A last panel that is not full moves back over rows that are done.
+    int64_t first_row(int64_t panel) const { return min(panel * LANES, rows - LANES); }
+
+    struct Task {
+        int64_t group_index = -1, panel;
+        Group group;
+        const char *matrix, *weights;
+    };
+
+    void move_to(Task &task, int64_t index) const {
+        if (index / panels != task.group_index) {
+            task.group = grouping.group(task.group_index = index / panels);
+            task.matrix = product.matrix(task.group.matrix);
+        }
+        task.panel = index % panels;
+        task.weights = task.matrix + first_row(task.panel) * stride;
+    }
+
+    template <bool single> void multiply(const Task &task, const char *next_weights) const {
+        Panel<single> panel{task.weights, stride, uintptr_t(next_weights), task.group.size};
+        const int columns = panel.columns();
+        const Activations *x = activations + task.group.first * blocks;
+        Floats out[MAX_COLUMNS];
+        for (int c = 0; c < columns; c++) out[c] = Floats{};
+        for (int64_t b = 0; b < blocks; b++, x += columns) {
+            Format::multiply(panel, x, out);
+            panel.block += Format::BYTES, panel.ahead += Format::BYTES * LANES;
+        }
+        const int64_t row = first_row(task.panel), done = task.panel * LANES - row;
+        for (int c = 0; c < columns; c++) {
+            float *to = outputs[task.group.first + c] + row;
+            Floats sums = out[c];
+            if (!done) write(to, sums);
+            for (int r = done; done && r < LANES; r++) to[r] = sums[r];
         }
     }
 
@@ -159,25 +208,20 @@ template <class Format> class Multiplication {
         return WorkBuffer::OVERHEAD + product.columns() * (sizeof(float *) + column);
     }
 
-    // A claim is half of a fair share of what is left. Long runs keep the prefetching useful, and
-    // the short ones at the end make up for slow or busy cores.
+    // A thread knows its next task, so that it prefetches no other thread's weights.
     void run() const {
-        const int64_t panels = ceil_div(rows, LANES), tasks = grouping.groups() * panels;
-        auto share = [&](int64_t left) { return max<int64_t>(left / (2 * thread.count), 1); };
-        int64_t size = share(tasks), task = thread.index * size;
-        if (thread.index == 0) *work.claimed = thread.count * size;
+        const int64_t tasks = grouping.groups() * panels;
+        Claims claims(thread, work, product, tasks);
         quantise();
         thread.barrier();
-        while (task < tasks) {
-            for (int64_t end = min(task + size, tasks); task < end;) {
-                Group group = grouping.group(task / panels);
-                int64_t first = task % panels, last = min(panels, first + end - task);
-                if (group.size == 1) multiply<true>(group, first, last);
-                else multiply<false>(group, first, last);
-                task += last - first;
-            }
-            size = share(tasks - __atomic_load_n(work.claimed, __ATOMIC_RELAXED));
-            task = work.claim(size);
+        Task next;
+        int64_t index = claims.take();
+        if (index < tasks) move_to(next, index);
+        while (index < tasks) {
+            const Task task = next;
+            if ((index = claims.take()) < tasks) move_to(next, index);
+            if (task.group.size == 1) multiply<true>(task, next.weights);
+            else multiply<false>(task, next.weights);
         }
     }
 };
@@ -220,8 +264,9 @@ bool has_matmul_kernel(Type weights) { return kernel_of(weights, 1); }
 
 Kernel *matmul_kernel(const Tensor &node) {
     Product product{node};
+    bool is_hadamard = read<int32_t>(node.op_params + 1); // ggml then ignores the weights.
     bool fits = node.has_float_rows() && product.inputs.has_float_rows() &&
                 product.weights.ne[1] >= LANES && product.matrices() > 0 &&
-                product.matrices() <= MAX_MATRICES && !read<int32_t>(node.op_params + 1);
+                product.matrices() <= MAX_MATRICES && !is_hadamard;
     return fits ? kernel_of(product.weights.type, product.columns() / product.matrices()) : nullptr;
 }

@@ -36,7 +36,6 @@ template <class T> INLINE void write(void *to, T value) { memcpy(to, &value, siz
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats load(const float *from) { return read<Floats>(from); }
 INLINE Floats to_floats(Bits x) { return __builtin_convertvector((Ints)x, Floats); }
-INLINE float to_float(Half x) { return _cvtsh_ss(x); }
 
 // The address may lie past the end of anything.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
