@@ -287,9 +287,19 @@ def test_what_the_kernel_lacks_is_left_to_stock(library, unsupported):
 
 
 @pytest.mark.parametrize("seed", range(4000, 4008))
-def test_in_a_short_cache_a_query_has_the_same_bits_alone_as_in_a_batch(library, seed):
-    inputs = Inputs(draw(seed, queries=24, length=512, key_size=64, value_size=64))
+def test_a_short_cache_gives_the_same_bits_in_any_batch_and_place(library, seed):
+    inputs = Inputs(draw(seed, queries=24, length=512, key_size=64, value_size=64, mask="holes"))
     together, _ = engine(library).compute(inputs.attention, 2)
     inputs.queries = Tensor(inputs.queries.kind, inputs.queries.rows[:, :, :1])
+    # The first query's cells keep their order, but move to the front.
+    mask = inputs.mask.rows.view(np.float16)[:, :, :1]
+    streams = range(inputs.case.streams)
+    orders = [np.argsort(np.isinf(mask[n % len(mask), 0, 0]), kind="stable") for n in streams]
+    inputs.keys, inputs.values = (
+        Tensor(cache.kind, np.stack([cache.rows[n][:, orders[n]] for n in streams]).copy())
+        for cache in (inputs.keys, inputs.values)
+    )
+    moved = np.stack([mask[n % len(mask)][..., orders[n]] for n in streams])
+    inputs.mask = Tensor.of(moved, Type.F16)
     alone, _ = engine(library).compute(inputs.attention, 16)
     np.testing.assert_array_equal(alone, together[:, :1])

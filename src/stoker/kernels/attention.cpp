@@ -45,6 +45,7 @@ struct Task {
     int stream, first_query, queries, first_head, heads;
 };
 
+// How a node is cut into tasks, and each of those into parts.
 struct Division {
     int queries, heads; // In a task.
     int query_blocks, head_blocks, tasks, parts = 1;
@@ -53,8 +54,8 @@ struct Division {
         query_blocks = ceil_div(op.query_count, TASK_ROWS / op.group);
         queries = ceil_div(op.query_count, query_blocks);
         // Heads stay together unless the tiles are too few to go round.
-        int blocks = op.streams * query_blocks,
-            most_parts = op.is_short ? 1 : op.tiles / TILES_A_PART;
+        int blocks = op.streams * query_blocks;
+        int most_parts = op.is_short ? 1 : op.tiles / TILES_A_PART;
         int wanted = min<int>(ceil_div(threads, int64_t{blocks} * most_parts), op.kv_heads);
         heads = min(op.kv_heads / wanted, TASK_ROWS / (queries * op.group));
         head_blocks = ceil_div(op.kv_heads, heads);

@@ -96,8 +96,9 @@ struct Mxfp4Layout {
         static constexpr uint8_t VALUES[] = {12, 13, 14, 15, 16, 18, 20, 24,
                                              12, 11, 10, 9,  8,  6,  4,  0};
         unpack_nibbles(panel, 1, quants);
-        UNROLLED for (int i = 0; i < 8; i++) quants[i] =
-            look_up(repeat_16_bytes(VALUES), quants[i]);
+        UNROLLED for (int i = 0; i < 8; i++) {
+            quants[i] = look_up(repeat_16_bytes(VALUES), quants[i]);
+        }
         Bits head[4];
         panel.words(0, head);
         Ints exponent = (Ints)(head[0] & 0xFF);
@@ -339,7 +340,8 @@ struct Q6_K {
             }
         }
         Floats d = panel.f16(208);
-        ROLLED for (int c = 0; c < panel.columns(); c++) out[c] +=
-            to_floats(sums[c]) * (d * x[c].scale);
+        ROLLED for (int c = 0; c < panel.columns(); c++) {
+            out[c] += to_floats(sums[c]) * (d * x[c].scale);
+        }
     }
 };

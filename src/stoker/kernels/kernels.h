@@ -5,7 +5,7 @@
 constexpr int CACHE_LINE = 64;
 
 struct Kernel : TensorTraits {
-    // It fills a cache line, which no other thread then needs.
+    // For the tests. It fills a cache line, so that counting disturbs no other thread.
     static inline struct alignas(CACHE_LINE) {
         uint64_t nodes;
     } computed;

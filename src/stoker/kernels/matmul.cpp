@@ -239,22 +239,15 @@ template <class Format> Matmul<Format> kernel;
 
 Kernel *kernel_of(Type weights, int64_t columns_a_matrix) {
     switch (weights) {
-    case Type::q4_0:
-        return &kernel<Q4_0>;
-    case Type::q5_0:
-        return &kernel<Q5_0>;
+    case Type::q4_0: return &kernel<Q4_0>;
+    case Type::q5_0: return &kernel<Q5_0>;
     case Type::q8_0:
         return columns_a_matrix < WIDE_COLUMNS ? &kernel<Q8_0> : (Kernel *)&kernel<WideQ8_0>;
-    case Type::q4_k:
-        return &kernel<Q4_K>;
-    case Type::q5_k:
-        return &kernel<Q5_K>;
-    case Type::q6_k:
-        return &kernel<Q6_K>;
-    case Type::mxfp4:
-        return &kernel<Mxfp4>;
-    default:
-        return nullptr;
+    case Type::q4_k: return &kernel<Q4_K>;
+    case Type::q5_k: return &kernel<Q5_K>;
+    case Type::q6_k: return &kernel<Q6_K>;
+    case Type::mxfp4: return &kernel<Mxfp4>;
+    default: return nullptr;
     }
 }
 

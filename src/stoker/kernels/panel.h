@@ -30,8 +30,9 @@ template <bool single> struct Panel {
 
     INLINE Floats f16(int offset) const {
         Halves halves;
-        UNROLLED for (int r = 0; r < LANES; r++) halves[r] =
-            read<Half>(block + offset + r * stride);
+        UNROLLED for (int r = 0; r < LANES; r++) {
+            halves[r] = read<Half>(block + offset + r * stride);
+        }
         return to_floats(halves);
     }
 };
