@@ -23,18 +23,20 @@ def read_scores(path):
 ASKED = user(f"```python\n{SOURCE}```\nRename read_scores to load_scores. Give the whole file.")
 BEGUN = {"role": "assistant", "content": "```python\ndef load_scores(path):"}
 EDIT = {"messages": [*ASKED, BEGUN], "temperature": 0, "max_tokens": 44, "cache_prompt": False}
+# In a longer cache, attention rounds a batch differently from one token, and sampling shows that.
+SHORT = 512
 
 
 @pytest.fixture(scope="module")
 def drafting(models_home):
-    with serving("-m", "chat", "-c", 1024, env={"STOKER_HOME": models_home}) as server:
+    with serving("-m", "chat", "-c", SHORT, env={"STOKER_HOME": models_home}) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def plain(models_home):
     env = {"STOKER_HOME": models_home, "STOKER_SPEC": "off"}
-    with serving("-m", "chat", "-c", 1024, env=env) as server:
+    with serving("-m", "chat", "-c", SHORT, env=env) as server:
         yield server
 
 
@@ -57,6 +59,7 @@ def notes(server):
         {},
         {"max_tokens": 13},
         {"stop": ["of the file"]},
+        {"temperature": 0.7, "seed": 5},
         {"messages": ASKED, "grammar": f"root ::= {json.dumps(SOURCE)}"},
     ],
 )
@@ -65,18 +68,6 @@ def test_drafts_are_accepted_and_change_nothing(drafting, plain, fields):
     assert (accepted(ours) > 0, accepted(theirs)) == (True, 0)
     assert ours["choices"] == theirs["choices"]
     assert ours["usage"] == theirs["usage"]
-
-
-def test_a_seed_gives_the_same_reply_with_drafts(models_home):
-    """Sampling shows any change in rounding, so the cache must stay within 512 tokens."""
-    replies = []
-    for speculation in ("auto", "off"):
-        env = {"STOKER_HOME": models_home, "STOKER_SPEC": speculation}
-        with serving("-m", "chat", "-c", 512, env=env) as server:
-            replies.append(server.call(CHAT, EDIT | {"temperature": 0.7, "seed": 5}).json)
-    ours, theirs = replies
-    assert (accepted(ours) > 0, accepted(theirs)) == (True, 0)
-    assert (ours["choices"], ours["usage"]) == (theirs["choices"], theirs["usage"])
 
 
 def test_probabilities_are_those_of_a_model_without_drafts(models_home, plain):
