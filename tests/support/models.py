@@ -1,12 +1,16 @@
-"""Real small models. Downloads are kept between runs; conversion is done again in each run."""
+"""Real small models. Downloads are kept, and conversions until the converter changes."""
 
+import hashlib
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
 import platformdirs
 import pytest
 from filelock import FileLock
 
+import stoker as stoker_package
 from tests.support.commands import stoker
 
 TEST_CACHE = platformdirs.user_cache_path("stoker-tests")
@@ -48,16 +52,35 @@ def _with_one_tile(original, copy):
     return copy
 
 
-@pytest.fixture(scope="session")
-def models_home(tmp_path_factory):
-    """A STOKER_HOME with the models `chat`, `vision`, `embed` and `rerank`. Do not change them."""
-    home = tmp_path_factory.mktemp("models")
+def _converter_digest():
+    sources = sorted(Path(stoker_package.__file__).with_name("convert").rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+def _converted():
+    """A STOKER_HOME in the cache with the models imported."""
+    folder = TEST_CACHE / "converted" / _converter_digest()
+    with filling_cache(f"converted-{folder.name}"):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=TEST_CACHE) as scratch:
+                _convert_into(Path(scratch))
+                folder.parent.mkdir(exist_ok=True)
+                Path(scratch, "home").rename(folder)
+    return folder
+
+
+def _convert_into(scratch):
     for name in REPOSITORIES:
         folder = safetensors_folder(name)
         if name == "vision":
-            folder = _with_one_tile(folder, tmp_path_factory.mktemp("vision"))
-        stoker("import", folder, name, env={"STOKER_HOME": home})
-    return home
+            folder = _with_one_tile(folder, Path(tempfile.mkdtemp(dir=scratch)))
+        stoker("import", folder, name, env={"STOKER_HOME": scratch / "home"})
+
+
+@pytest.fixture(scope="session")
+def models_home(tmp_path_factory):
+    """A STOKER_HOME with the models `chat`, `vision`, `embed` and `rerank`. Do not change them."""
+    return shutil.copytree(_converted(), tmp_path_factory.mktemp("models"), dirs_exist_ok=True)
 
 
 @pytest.fixture(scope="session")
