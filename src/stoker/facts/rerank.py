@@ -25,3 +25,8 @@ def marked_query(query: str, tokens: Sequence[Mapping[str, Any]]) -> str:
     if not tokens or str(tokens[0]["piece"]).strip() != query_word(0):
         return query
     return " ".join(query_word(token["id"]) for token in tokens[1:])
+
+
+def marks_queries(template: str) -> bool:
+    """Whether a GGUF with this rerank template has the copies."""
+    return template.startswith(_MARK)
