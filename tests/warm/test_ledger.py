@@ -98,6 +98,24 @@ def test_what_cannot_be_saved_stays_in_its_slot():
     assert [slot.tokens for slot in world.ledger.slots] == [2000, 2000, 2000, 0]
 
 
+@pytest.mark.parametrize("tokens", [0, 2030], ids=["refused", "left"])
+@pytest.mark.parametrize("may_be_saved", [False, True])
+def test_a_slot_is_not_saved_after_a_request_that_got_no_reply(tokens, may_be_saved):
+    world, system = World(slots=1, pool=0), words(0, 2000)
+    world.run(system + words(1, 30), may_be_saved=may_be_saved)
+    world.ledger.finish(world.admit(system + words(2, 30)), None, tokens)
+    assert world.ledger.saves() == []
+    assert world.run(words(3, 2000)) == []
+
+
+def test_no_slot_is_saved_while_the_engine_may_give_it_to_a_stray():
+    world = World(slots=2, pool=0)
+    ordinary = world.admit(words(0, 2000))
+    world.admit(words(1, 2000), strays=True, may_be_saved=False)
+    world.finish(ordinary)
+    assert world.admit(words(2, 2000)).steps == ()
+
+
 def test_a_restore_must_beat_computing():
     world, text = World(), words(0, 6000)
     world.run(text)

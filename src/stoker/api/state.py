@@ -94,6 +94,11 @@ async def describe_key(request: web.Request) -> web.Response:
     return json_response(request[HOLDER])
 
 
+async def forget_conversation(request: web.Request) -> web.Response:
+    runtime, owner = request.app[SERVICES].runtime, request[HOLDER].owner
+    return json_response({"deleted": await runtime.forget(request.match_info["id"], owner)})
+
+
 async def unload(request: web.Request) -> web.Response:
     call = await Call.read(request)
     await unload_model(call)

@@ -11,7 +11,6 @@ from stoker.cli.units import decimal_size, from_now, relative_time
 from stoker.errors import StokerError
 
 if TYPE_CHECKING:
-    from stoker.runtime.warm.folder import Folder
     from stoker.runtime.warm.snapshots import Snapshot
     from stoker.settings import Settings
 
@@ -71,24 +70,19 @@ def clear(model: str | None) -> None:
     from stoker.settings import load_settings
 
     settings = load_settings()
-    folder = Folder(settings.paths)
-    if model is None:
-        removed = folder.snapshots()
-        folder.clear()
-    else:
-        folder.remove(removed := _snapshots_of(folder, model, settings))
+    removed = Folder(settings.paths).clear() if model is None else _forget(model, settings)
     noun = "conversation" if len(removed) == 1 else "conversations"
     terminal.show(f"deleted {len(removed)} {noun} ({decimal_size(sum(s.size for s in removed))})")
 
 
-def _snapshots_of(folder: "Folder", name: str, settings: "Settings") -> list["Snapshot"]:
+def _forget(name: str, settings: "Settings") -> list["Snapshot"]:
     """A model that is gone is still known by its name. Any other unknown name is an error."""
     from stoker.pull import find_local
-    from stoker.runtime.warm.removal import snapshots_of
+    from stoker.runtime.warm.removal import forget_model
 
     try:
-        return snapshots_of(folder, name, find_local(name, settings))
+        return forget_model(settings.paths, name, find_local(name, settings))
     except StokerError:
-        if named := snapshots_of(folder, name, None):
+        if named := forget_model(settings.paths, name, None):
             return named
         raise

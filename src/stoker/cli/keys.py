@@ -72,11 +72,12 @@ def revoke(name: str) -> None:
     """Refuse a key from now on, and delete its saved conversations."""
     from stoker.runtime.keyring import Holder
     from stoker.runtime.warm.folder import Folder
+    from stoker.runtime.warm.topics import of_owner
     from stoker.settings import load_settings
 
     file, folder = _key_file(), Folder(load_settings().paths)
     holder = Holder.of(file.revoke(name))
-    folder.remove([snapshot for snapshot in folder.snapshots() if snapshot.owner == holder.owner])
+    folder.forget(of_owner(holder.owner))
     terminal.show(f"revoked '{holder.name}'")
     if not file.valid_keys():
         terminal.show_status(

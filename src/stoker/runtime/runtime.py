@@ -20,6 +20,8 @@ from stoker.runtime.resident import Resident
 from stoker.runtime.scheduler import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
 from stoker.runtime.status import describe_all, is_second
 from stoker.runtime.terms import Terms, Window
+from stoker.runtime.warm.callers import label_of
+from stoker.runtime.warm.removal import forget_conversation
 
 _UPKEEP_SECONDS = 1
 _NO_TERMS = Terms()
@@ -122,6 +124,16 @@ class Runtime:
         if numbers:
             await asyncio.wait([self._lives[number] for number in numbers])
             await self._launcher.warmth.vault.settle()
+
+    async def forget(self, conversation: str, owner: str) -> int:
+        """Returns how many snapshots of the owner's conversation were deleted."""
+        for resident in self._residents.values():
+            if resident.instance and resident.instance.conversations:
+                resident.instance.conversations.forget(owner, label_of(conversation))
+        paths = self._settings.paths
+        deleted = await asyncio.to_thread(forget_conversation, paths, conversation, owner)
+        await self._launcher.warmth.vault.settle()
+        return deleted
 
     async def close(self, drain_seconds: float) -> None:
         """Refuses new work, lets running requests finish for a while, and stops every engine."""

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import AsyncIterator, Coroutine
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from stoker.errors import StokerError
 from stoker.facts.launch import LaunchPlan
 from stoker.facts.units import MIB
-from stoker.runtime.instance import CHAT, EngineLostError, Json
+from stoker.runtime.instance import CHAT, EngineLostError, EngineRefusalError, Json
 from stoker.runtime.request_shape import slots_needed, split_prompts
-from stoker.runtime.warm.callers import LOCAL, caller
+from stoker.runtime.warm.callers import LOCAL, Caller, caller
 from stoker.runtime.warm.costs import Costs
 from stoker.runtime.warm.ledger import Ledger
 from stoker.runtime.warm.outcome import Outcome
@@ -34,6 +36,10 @@ _LAST_SAVES_SECONDS = 5
 _LEAST_USE = 1 / 4
 
 
+def has_adapters(planned: LaunchPlan) -> bool:
+    return any(option.flag.startswith("--lora") for option in planned.plan.options)
+
+
 class Conversations:
     def __init__(
         self,
@@ -44,13 +50,13 @@ class Conversations:
         separates: bool,
         isolates: bool,
     ) -> None:
-        """`separates`: each key has its own snapshots. `isolates`: several share the slots."""
+        """`separates`: each key has its own snapshots. `isolates`: several scopes share slots."""
         pool = planned.context if planned.is_unified and planned.slots > 1 else 0
         self.transfers = transfers
         self._ledger = Ledger(planned.slots, planned.request_context, pool, costs, isolates)
         self._call = call
         self._separates = separates
-        self._has_adapters = any(o.flag.startswith("--lora") for o in planned.plan.options)
+        self._has_adapters = has_adapters(planned)
         self._scales: object = None
         self._loop = asyncio.get_running_loop()
         self._door = asyncio.Lock()
@@ -58,6 +64,8 @@ class Conversations:
         self._vacancy = asyncio.Event()
         self._idle: asyncio.TimerHandle | None = None
         self._rested_at = 0.0
+        self._forgotten: set[Admission] = set()
+        """These run, and their slots are emptied when they end."""
         self._tasks: set[asyncio.Task[Any]] = set()
         self._checking = self._loop.create_task(transfers.check_ahead()) if transfers else None
 
@@ -77,6 +85,21 @@ class Conversations:
         else:
             yield Visit(body)
 
+    def forget(self, owner: str, conversation: str) -> None:
+        """Empties that conversation's slots, ahead of any request that arrives later."""
+
+        def is_meant(asker: Caller) -> bool:
+            return (asker.owner, asker.conversation) == (owner, conversation)
+
+        async def erase() -> None:
+            async with self._door:
+                self._forgotten |= {a for a in self._ledger.running if is_meant(a.request.caller)}
+                for slot in self._ledger.slots:
+                    if slot.content and is_meant(slot.content.caller) and not slot.is_busy:
+                        await self._do(Erase(slot))
+
+        self._spawn(erase())
+
     async def save_all(self) -> None:
         """Before the engine is stopped. A save that does not end in time is given up."""
         with contextlib.suppress(TimeoutError):
@@ -93,9 +116,8 @@ class Conversations:
 
     def _request(self, body: Json) -> Request:
         is_cached = body.get("cache_prompt") is not False
-        may_be_saved = caller.get().allows_saving
-        prompt = Prompt(split_prompts(body)[0])
-        return Request(prompt, self._scope(body), is_cached, may_be_saved, slots_needed(body) > 1)
+        prompt, asker, strays = Prompt(split_prompts(body)[0]), caller.get(), slots_needed(body) > 1
+        return Request(prompt, self._scope(body), is_cached, asker.allows_saving, strays, asker)
 
     def _scope(self, body: Json) -> str:
         owner = caller.get().owner if self._separates else LOCAL
@@ -144,7 +166,8 @@ class Conversations:
             self._checking.cancel()
         await self._door.acquire()
         try:
-            admission = await self._admit(request)
+            # The scales may have changed while it waited.
+            admission = await self._admit(replace(request, scope=self._scope(body)))
         except BaseException:
             self._door.release()
             raise
@@ -215,6 +238,9 @@ class Conversations:
 
     def _leave(self, admission: Admission, reply: str | None, tokens: int) -> None:
         self._ledger.finish(admission, reply, tokens)
+        if admission in self._forgotten:
+            self._forgotten.remove(admission)
+            self.forget(admission.request.caller.owner, admission.request.caller.conversation)
         self._vacancy.set()
         self._await_idleness()
 
@@ -242,7 +268,13 @@ class Conversations:
             while self._has_adapters and self._ledger.running:
                 self._vacancy.clear()
                 await self._vacancy.wait()
-            yield
+            # If its client leaves, the scales are unknown, and match nothing made under others.
+            before, self._scales = self._scales, secrets.token_hex()
+            try:
+                yield
+            except EngineRefusalError:
+                self._scales = before
+                raise
             self._scales = scales
 
     def _spawn(self, work: Coroutine[None, None, Result]) -> asyncio.Task[Result]:

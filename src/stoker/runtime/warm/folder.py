@@ -2,6 +2,10 @@
 
 `ID.kv` is the engine's file, and `ID.json`, whose time is that of the last use, makes it a
 snapshot. While the engine writes, the file is `ID.PID.part`.
+
+Forgetting a topic first leaves an empty file in the folder `forgotten`, whose time says when, and
+then deletes. A server looks for such marks before a save and again after it, so whichever of the
+two comes first, nothing that was asked earlier stays on disk.
 """
 
 import contextlib
@@ -15,18 +19,22 @@ from pathlib import Path
 from stoker.errors import StokerError
 from stoker.facts.units import GIB, MIB
 from stoker.files import NewerFormatError, load_record, save_record
+from stoker.runtime.warm.callers import label_of
 from stoker.runtime.warm.snapshots import Snapshot
+from stoker.runtime.warm.topics import EVERYTHING
 from stoker.settings import Paths
 
 _FORMAT = 1
 _LEFT_FREE = GIB
 _LEFT_FREE_SHARE = 0.05
 _ABANDONED_SECONDS = 3600
+_MARK_SECONDS = 24 * 3600
 
 
 class Folder:
     def __init__(self, paths: Paths) -> None:
         self.path = paths.conversations
+        self._marks = self.path.with_name("forgotten")
         self._read: dict[str, Snapshot] = {}
 
     def create(self) -> None:
@@ -104,14 +112,40 @@ class Folder:
             self._record(snapshot).unlink(missing_ok=True)
             self.state(snapshot).unlink(missing_ok=True)
 
-    def clear(self) -> None:
-        """Also what is being written, or cannot be read."""
+    def forget(self, *topics: str) -> list[Snapshot]:
+        """Deletes their snapshots, and keeps every server from saving what it has of them."""
+        now = time.time()
+        with contextlib.suppress(OSError):  # A disk that takes no empty file takes no snapshot.
+            self._marks.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for mark in (self._marks / label_of(topic) for topic in topics):
+                mark.touch(0o600)
+                os.utime(mark, (now, now))  # The file system's own clock is coarser.
+        going = [each for each in self.snapshots() if not each.topics.isdisjoint(topics)]
+        self.remove(going)
+        return going
+
+    def has_forgotten(self, topics: Iterable[str], asked_at: float) -> bool:
+        """What is older than the marks are kept counts as forgotten."""
+        for topic in topics:
+            with contextlib.suppress(FileNotFoundError):
+                if (self._marks / label_of(topic)).stat().st_mtime >= asked_at:
+                    return True
+        return time.time() - asked_at > _MARK_SECONDS
+
+    def clear(self) -> list[Snapshot]:
+        """Forgets everything, with what is being written or cannot be read."""
+        removed = self.forget(EVERYTHING)
         for path in self.path.glob("*"):
             if not path.is_dir():
                 path.unlink(missing_ok=True)
+        return removed
 
     def sweep(self) -> None:
-        """Removes what killed processes left, and snapshots whose record is damaged."""
+        """Removes what killed processes left, snapshots whose record is damaged, and old marks."""
+        for mark in self._marks.glob("*"):
+            with contextlib.suppress(OSError):
+                if time.time() - mark.stat().st_mtime > _MARK_SECONDS:
+                    mark.unlink()
         for path in self.path.glob("*"):
             with contextlib.suppress(OSError):
                 if self._is_stray(path):

@@ -44,7 +44,7 @@ class Ledger:
     def admit(self, request: Request, snapshots: Sequence[Snapshot]) -> Admission | None:
         """None until another request has finished."""
         free = self._free()
-        strays = request.strays or any(other.request.strays for other in self.running)
+        strays = request.strays or self._has_strays()
         # A stray may land in a slot that was just given to somebody else.
         is_mixed = any(other.request.scope != request.scope for other in self.running)
         if not free or (strays and is_mixed and self._isolates):
@@ -71,8 +71,7 @@ class Ledger:
 
     def foreign(self, admission: Admission) -> list[Slot]:
         """The slots that the engine could give it, and that may hold another's tokens."""
-        has_strays = any(each.request.strays for each in self.running)
-        slots = self.slots if has_strays else [admission.slot]
+        slots = self.slots if self._has_strays() else [admission.slot]
         own = (None, admission.request.scope)
         return [slot for slot in slots if self._isolates and slot.scope not in own]
 
@@ -113,13 +112,17 @@ class Ledger:
             slot.hold(UNKNOWN, None)
         elif tokens:
             trace = request.prompt.answered(reply or "")
-            content = Content(trace, tokens, request.prompt, admission.is_returning)
+            content = Content(trace, tokens, request.prompt, admission.is_returning, request.caller)
             # Past the context, the engine has shifted it.
             slot.hold(request.scope, content, request.is_cached and tokens <= self._context)
             slot.can_be_saved = request.may_be_saved
             self._note_purges(slot)
         else:
             slot.scope = request.scope
+        # Until it replies, the engine may have left the slot as it was, filled it from its RAM
+        # cache, or begun on the prompt. So the content still guides requests, but is not saved.
+        if reply is None:
+            slot.can_be_saved = False
 
     def saves(self) -> list[Save]:
         """What is worth saving while nobody waits, the most recent first."""
@@ -128,6 +131,9 @@ class Ledger:
 
     def _free(self) -> list[Slot]:
         return [slot for slot in self.slots if not slot.is_busy]
+
+    def _has_strays(self) -> bool:
+        return any(admission.request.strays for admission in self.running)
 
     def _reuse(self, request: Request, slot: Slot) -> int:
         """The tokens that the slot would spare, or 0 if it would lose more than that is worth."""
@@ -203,7 +209,8 @@ class Ledger:
         return bool(self._pool) and self.persists and _is_long(request) and not self.running
 
     def _is_worth_saving(self, slot: Slot, times: float = 1) -> bool:
-        is_candidate = slot.is_unsaved and slot.can_be_saved and slot.tokens >= SHORT
+        is_known = slot.can_be_saved and not self._has_strays()  # A stray takes any idle slot.
+        is_candidate = is_known and slot.is_unsaved and slot.tokens >= SHORT
         return self.persists and is_candidate and self.costs.saving_pays(slot.tokens, times)
 
     def _is_worth_waiting(self, slot: Slot) -> bool:

@@ -1,7 +1,8 @@
 """What stoker believes the engine's slots hold, and the steps that change it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from stoker.runtime.warm.callers import Caller
 from stoker.runtime.warm.prompts import Prompt, Trace
 from stoker.runtime.warm.snapshots import Snapshot
 
@@ -18,6 +19,7 @@ class Request:
     may_be_saved: bool = True
     strays: bool = False
     """The engine gives it slots of its own choosing."""
+    caller: Caller = field(default_factory=Caller)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Content:
     """None if it was restored, and no request has run on it."""
     is_returning: bool = False
     """Its caller has come back to it before, and so is likely to again."""
+    caller: Caller = field(default_factory=Caller)
 
 
 @dataclass(eq=False)
@@ -38,7 +41,7 @@ class Slot:
     content: Content | None = None
     is_unsaved: bool = False
     can_be_saved: bool = True
-    """False if its caller forbade that, or an attempt failed."""
+    """False if its caller forbade that, an attempt failed, or `content` is only a guess."""
     is_busy: bool = False
     used: int = 0
 

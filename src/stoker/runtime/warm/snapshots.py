@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from stoker.runtime.warm.prompts import Trace
+from stoker.runtime.warm.topics import covering
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,17 @@ class Snapshot:
     trace: Trace = field(repr=False)
     checksum: str = ""
     used_at: float = 0
+    author: str = ""
+    """The owner who asked, also where all keys share one scope. Older records lack it."""
+    conversation: str = ""
 
     @property
     def owner(self) -> str:
         return self.scope.partition(" ")[0]
+
+    @property
+    def topics(self) -> set[str]:
+        return covering(self.model, self.weights, self.author or self.owner, self.conversation)
 
     def has_expired(self, now: float) -> bool:
         return self.lifetime is not None and now - self.used_at > self.lifetime

@@ -18,6 +18,7 @@ from stoker.runtime.warm.costs import Costs
 from stoker.runtime.warm.ledger import SHORT
 from stoker.runtime.warm.slots import Restore, Save, Slot
 from stoker.runtime.warm.snapshots import Snapshot
+from stoker.runtime.warm.topics import covering
 from stoker.runtime.warm.vault import Vault
 
 log = logging.getLogger("stoker")
@@ -62,7 +63,7 @@ class Transfers:
     async def save(self, step: Save) -> bool:
         part = None
         try:
-            if self._admits(self._costs.size(step.content.tokens)):
+            if not self._is_forgotten(step) and self._admits(self._costs.size(step.content.tokens)):
                 part = self._vault.folder.begin(secrets.token_hex(8))
                 reply = await self._act(step.slot, "save", part.name)
                 self._costs.copied(reply["n_written"], reply["timings"]["save_ms"] / 1000)
@@ -125,6 +126,11 @@ class Transfers:
             self._checks[snapshot.id] = signature, check
         return self._checks[snapshot.id][1]
 
+    def _is_forgotten(self, step: Save) -> bool:
+        asker = step.content.caller
+        topics = covering(self.model.name, self.model.identity, asker.owner, asker.conversation)
+        return self._vault.folder.has_forgotten(topics, asker.asked_at)
+
     def _admits(self, size: int, is_written: bool = False) -> bool:
         folder, budget = self._vault.folder, self._vault.budget
         folder.create()
@@ -151,6 +157,8 @@ class Transfers:
             lifetime=None if lifetime == math.inf else lifetime,
             trace=content.trace if is_whole else content.trace.cut_to(tokens / content.tokens),
             used_at=time.time(),
+            author=content.caller.owner,
+            conversation=content.caller.conversation,
         )
         earlier = [
             older
@@ -158,7 +166,7 @@ class Transfers:
             if older.scope == step.scope and (is_whole or older.tokens <= tokens)
             if content.prompt and content.prompt.continues(older.trace)
         ]
-        self._vault.commit(part, snapshot, earlier)
+        self._vault.commit(part, snapshot, earlier, content.caller.asked_at)
         self._last_complaint = ""
 
     async def _act(self, slot: Slot, action: str, filename: str = "") -> Any:

@@ -42,14 +42,16 @@ class Vault:
         oldest = time.time() - self.lifetime
         return [each for each in known.values() if each.key == key and each.used_at >= oldest]
 
-    def commit(self, part: Path, snapshot: Snapshot, replaced: Collection[Snapshot]) -> None:
+    def commit(
+        self, part: Path, snapshot: Snapshot, replaced: Collection[Snapshot], asked_at: float
+    ) -> None:
         """In the background: nothing but a restore of this snapshot waits for the disk."""
 
         async def work() -> Snapshot | None:
             try:
                 for older in replaced:
                     await self.committed(older)
-                return await asyncio.to_thread(self._commit, part, snapshot, replaced)
+                return await asyncio.to_thread(self._commit, part, snapshot, replaced, asked_at)
             except (OSError, StokerError) as error:
                 log.warning("A conversation with %s was not saved: %s", snapshot.model, error)
                 return None
@@ -95,11 +97,16 @@ class Vault:
                 await asyncio.to_thread(self._tidy)
             await asyncio.sleep(min(max(self.lifetime / 2, shortest), longest))
 
-    def _commit(self, part: Path, snapshot: Snapshot, replaced: Collection[Snapshot]) -> Snapshot:
+    def _commit(
+        self, part: Path, snapshot: Snapshot, replaced: Collection[Snapshot], asked_at: float
+    ) -> Snapshot | None:
         try:
             snapshot = self.folder.commit(part, snapshot)
         finally:
             part.unlink(missing_ok=True)
+        if self.folder.has_forgotten(snapshot.topics, asked_at):
+            self.folder.remove([snapshot])
+            return None
         self.folder.remove(older for older in replaced if older.id not in self._in_use)
         self._tidy()
         return snapshot

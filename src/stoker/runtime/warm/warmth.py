@@ -9,7 +9,7 @@ from stoker.plan.flags import read_flags
 from stoker.plan.preset.inputs import SWITCHED_OFF
 from stoker.runtime.launch import Launch
 from stoker.runtime.warm.callers import caller
-from stoker.runtime.warm.conversations import Conversations
+from stoker.runtime.warm.conversations import Conversations, has_adapters
 from stoker.runtime.warm.costs import Costs
 from stoker.runtime.warm.drafts import without_shared_drafts
 from stoker.runtime.warm.identity import key_of
@@ -22,7 +22,8 @@ log = logging.getLogger("stoker")
 _FOLDER_FLAG = "--slot-save-path"
 # Or the engine would empty idle slots whenever a request starts. Its older name is last.
 _KEEP_IDLE_FLAGS = ("--no-cache-idle-slots", "--no-clear-idle")
-# The RAM cache serves a prefix to anybody, and a slot chosen by similarity shows its number.
+# The RAM cache serves a prefix to anybody, and in the embedded engine (b11549) at any LoRA scale.
+# A slot chosen by similarity shows its number.
 _ZERO_FOR_SEVERAL = ("--cache-ram", "--slot-prompt-similarity")
 
 
@@ -33,6 +34,7 @@ class Arrangement:
     key: str
     separates: bool
     isolates: bool
+    """Whether the slots serve several keys, or several scales of adapters."""
 
     @property
     def arguments(self) -> list[str]:
@@ -87,8 +89,9 @@ class Warmth:
             and _FOLDER_FLAG in read_flags(planned.engine.help)
             and self._has_folder()
         )
-        isolates = separates and self._has_several_owners
-        if isolates:
+        has_several_owners = separates and self._has_several_owners
+        isolates = has_several_owners or (generates and has_adapters(planned))
+        if has_several_owners:
             launch = replace(launch, planned=without_shared_drafts(planned))
         vault, key = (self.vault, key_of(launch)) if persists else (None, "")
         return Arrangement(launch, vault, key, separates, isolates)

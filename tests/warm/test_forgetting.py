@@ -1,0 +1,64 @@
+"""What was deleted, or was never to be stored, stays off the disk."""
+
+import asyncio
+import signal
+import time
+
+import pytest
+
+from stoker.runtime.warm import topics
+from stoker.runtime.warm.folder import Folder
+from stoker.runtime.warm.prompts import Trace
+from stoker.runtime.warm.snapshots import Snapshot
+from stoker.runtime.warm.vault import Vault
+from stoker.settings import load_settings
+from tests.support.commands import stoker
+from tests.support.conversations import Conversation, files
+from tests.support.server import wait_until
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("key", "revoke", "ada"),
+        pytest.param(("cache", "clear"), marks=pytest.mark.full),
+        pytest.param(("cache", "clear", "chat"), marks=pytest.mark.full),
+    ],
+    ids=" ".join,
+)
+def test_a_server_does_not_write_again_what_a_command_deleted(stored, start, home, command):
+    key = stoker("key", "create", "ada").stdout.strip()
+    talk = Conversation(1, key=key)
+    with start("--alias", "chat") as server:
+        talk.turn(server)
+        wait_until(lambda: files(home, "*.json"))
+        talk.turn(server)
+        server.process.send_signal(signal.SIGSTOP)  # Or it may save before the command starts.
+        try:
+            stoker(*command)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+    assert files(home) == []
+
+
+def _commit(vault, asked_at, meanwhile=lambda: None):
+    async def commit():
+        (part := vault.folder.begin("a")).write_bytes(b"x")
+        meanwhile()
+        vault.commit(
+            part, Snapshot("a", "m", "w", "k", "ada", 1, 1, 1, None, Trace()), (), asked_at
+        )
+        await vault.settle()
+
+    asyncio.run(commit())
+    return len(vault.folder.snapshots())
+
+
+def test_what_is_forgotten_during_its_save_is_deleted_and_a_later_turn_is_kept():
+    vault, other = Vault(load_settings()), Folder(load_settings().paths)
+    assert _commit(vault, time.time(), lambda: other.forget(topics.of_owner("ada"))) == 0
+    assert _commit(vault, time.time(), lambda: other.forget(topics.of_owner("bob"))) == 1
+
+
+def test_a_turn_that_is_older_than_the_marks_are_kept_is_not_saved():
+    assert _commit(Vault(load_settings()), time.time() - 25 * 3600) == 0
