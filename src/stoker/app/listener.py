@@ -15,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 
 from stoker.api import Access, Services, build_api
 from stoker.app.command_line import ServeConfig
+from stoker.client.presence import present_at
 from stoker.errors import StokerError
 from stoker.runtime.keyring import Keyring
 from stoker.settings import Address
@@ -50,7 +51,8 @@ async def listening(
     try:
         address = await _listen(runner, config.settings.address, tls)
         _announce(config, address, keyring)
-        yield address
+        with present_at(config.settings.paths, address.port):
+            yield address
     finally:
         await runner.cleanup()
 

@@ -52,10 +52,9 @@ class Local:
 
         if self.model.origin != "file":
             creation = Creation(base=self.name, instructions=added)
-            create_model(name, creation, self.settings, ignore_progress)
-            return
-        paths = filter(None, (*self.model.weights, self.model.projector))
-        creation = Creation(files={path.name: path for path in paths}, instructions=added)
+        else:
+            paths = filter(None, (*self.model.weights, self.model.projector))
+            creation = Creation(files={path.name: path for path in paths}, instructions=added)
         with progress_display() as on_progress:
             create_model(name, creation, self.settings, on_progress)
 
