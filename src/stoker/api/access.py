@@ -59,8 +59,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         holder = request[HOLDER] = _holder(request)
         if permission is Permission.MANAGE:
             require_manager(request)
-        allows_saving = "no-store" not in request.headers.get("Cache-Control", "").lower()
-        caller.set(Caller(holder.owner, allows_saving))
+        caller.set(Caller.of(holder.owner, request.headers))
     return await handler(request)
 
 

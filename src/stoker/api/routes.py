@@ -80,6 +80,7 @@ ROUTES = (
     # stoker
     _infer("GET", ("/openapi.json",), openapi.describe),
     _infer("GET", ("/stoker/activity",), state.activity),
+    _infer("DELETE", ("/stoker/conversations/{id}",), state.forget_conversation),
     _infer("GET", ("/stoker/key",), state.describe_key),
     _infer("GET", ("/stoker/notes",), state.notes),
     _infer("GET", ("/stoker/ps",), state.list_loaded),

@@ -41,7 +41,9 @@ async def list_everywhere(errand: Errand, fleet: Fleet, merge: Merge) -> web.Res
     return good[0].response(merge({answer.member.name: answer.body for answer in good}))
 
 
-async def change_everywhere(errand: Errand, fleet: Fleet) -> web.StreamResponse:
+async def change_everywhere(
+    errand: Errand, fleet: Fleet, merge: Merge | None = None
+) -> web.StreamResponse:
     """Succeeds once every node has, but for those that lack the model."""
     members = fleet.ready()
     unfinished = members.copy()
@@ -61,6 +63,8 @@ async def change_everywhere(errand: Errand, fleet: Fleet) -> web.StreamResponse:
     answers = await asyncio.gather(*map(change, members))
     concerned = [answer for answer in answers if answer.status != 404] or answers
     failed = [answer for answer in concerned if answer.status >= 400]
+    if merge and not failed:
+        return concerned[0].response(merge({each.member.name: each.body for each in concerned}))
     if not stream.prepared and len(failed) in (0, len(concerned)):
         return _refusal(failed[0]) if failed else concerned[0].response()
     if not failed:

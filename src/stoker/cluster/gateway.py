@@ -116,6 +116,8 @@ async def _forward(errand: Errand, fleet: Fleet, is_pinned: bool) -> web.StreamR
     request = errand.request
     if merge := _LISTINGS.get(errand.route):
         return await list_everywhere(errand, fleet, merge)
+    if errand.route == "/stoker/conversations/{id}":
+        return await change_everywhere(errand, fleet, merging.deletions)
     named = request.match_info.get("name") or request.query.get("model")
     asked = read_asked(errand.route, errand.body, named, request[HOLDER].owner, is_pinned=is_pinned)
     if asked.unloads or (errand.route in _CHANGES and request.method not in ("GET", "HEAD")):

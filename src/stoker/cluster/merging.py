@@ -31,6 +31,11 @@ def _with(bodies: Mapping[str, bytes], **fields: list[Json]) -> bytes:
     return msgspec.json.encode(msgspec.json.decode(next(iter(bodies.values()))) | fields)
 
 
+def deletions(bodies: Mapping[str, bytes]) -> bytes:
+    counts = (msgspec.json.decode(body)["deleted"] for body in bodies.values())
+    return msgspec.json.encode({"deleted": sum(counts)})
+
+
 def ollama_models(bodies: Mapping[str, bytes]) -> bytes:
     return _with(bodies, models=_once_each(bodies, "models", "name"))
 

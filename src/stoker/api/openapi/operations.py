@@ -180,6 +180,9 @@ _STOKER = {
     "GET /": Operation("The page, or for a program Ollama's greeting", gives="text/*"),
     "GET /stoker/page/{name}": Operation("A file of the page", gives="*/*"),
     "GET /openapi.json": Operation("This description", gives={"openapi": str, "paths": Json}),
+    "DELETE /stoker/conversations/{id}": Operation(
+        "Forget the caller's conversation that X-Stoker-Conversation named", gives={"deleted": int}
+    ),
     "GET /stoker/key": Operation("What the caller's key may do", gives=Holder),
     "GET /stoker/activity": Operation("Recent speed, queue and cache hits", gives=Activity),
     "GET /stoker/ps": Operation("List the loaded models", gives={"models": list[ModelStatus]}),

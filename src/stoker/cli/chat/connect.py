@@ -67,8 +67,8 @@ def _start_private(
 ) -> Connection:
     from stoker.app import private_server
     from stoker.cli.engine import choose_engine
+    from stoker.describe.models import listed
     from stoker.gguf import model_facts
-    from stoker.prompt.template import capabilities
 
     model, settings = place.model, place.settings
     facts, given = model_facts(model.weights), model.instructions
@@ -88,7 +88,7 @@ def _start_private(
 
     with loading():
         client = runner.run(start())
-    abilities = capabilities(given, facts, model.projector is not None, settings.go_template)
+    abilities = listed(model, settings.go_template).capabilities
     return Connection(place, client, abilities)
 
 
