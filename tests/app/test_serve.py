@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support import ggufs
 from tests.support.commands import stoker
 from tests.support.faults import engine_that_waits_for
 from tests.support.requests import user
@@ -125,6 +126,15 @@ def test_a_failed_load_gives_the_engines_reason(weights, tmp_path):
     with serving() as server:
         reply = server.call(CHAT, SHORT | {"model": "odd"})
         assert (reply.status, "'lluma'" in reply.error) == (500, True)
+        assert "stoker engine install" in reply.error
+
+
+def test_a_failed_load_says_when_the_engine_is_older_than_the_file(tmp_path):
+    metadata = {"general.architecture": "llama", "llama.context_length": 2048}
+    (tmp_path / "new.gguf").write_bytes(ggufs.gguf(metadata, [("token_embd.weight", 99)]))
+    said = " ".join(stoker("serve", "-m", tmp_path / "new.gguf", status=1).stderr.split())
+    assert "older than the model's file. It does not know the tensor type 99." in said
+    assert "stoker engine install" in said
 
 
 def test_models_load_on_demand_make_room_and_expire(models_home):

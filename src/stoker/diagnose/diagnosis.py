@@ -58,7 +58,7 @@ def _unexplained(runs: Sequence[Run], findings: Sequence[Finding]) -> Iterator[E
     codes = {finding.code for finding in findings}
     for run in runs:
         if codes.isdisjoint((*FATAL, "slow-load")):
-            yield from dict.fromkeys(run.quotes("newer-format", "failure"))
+            yield from dict.fromkeys(run.quotes("other-format", "failure"))
         is_gpu_unused = run.gpus and run.is_on_cpu_alone() and not run.says("gpu-declined")
         is_explained = not codes.isdisjoint((*GPU_FAILURES, "partial-offload"))
         if (is_gpu_unused or run.says("cpu-fallback")) and not is_explained:
@@ -81,7 +81,7 @@ def _verdict(
 
 
 def _wanted(runs: Sequence[Run], unexplained: Sequence[Evidence]) -> Iterator[str]:
-    if any(run.says("newer-format") for run in runs):
+    if any(run.says("other-format") for run in runs):
         yield _OTHER_VERSION
     if not any(run.held() and run.says("ready", "failure") for run in runs):
         yield _WHOLE_LOG

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stoker.diagnose.reading import read_runs
-from stoker.diagnose.rules import find
+from stoker.diagnose.rules import VERSION_MISMATCHES, find
 from stoker.diagnose.run import Run, Seen
 from stoker.facts.engine import Engine
 from stoker.facts.findings import Evidence, Finding
@@ -24,6 +24,10 @@ _FIXES = {
     ),
     "illegal-instruction": _ANOTHER_ENGINE,
     "unknown-architecture": "`stoker engine install` downloads the newest engine.",
+    "engine-too-old": (
+        "`stoker engine install` downloads the newest engine. If that fails too, the file was made "
+        "for a fork of llama.cpp: pull another quantisation, such as Q4_K_M."
+    ),
     "cpu-oversubscribed": (
         "Leave out --threads (LLAMA_ARG_THREADS, THREADS, num_thread), and stoker starts one for "
         "each core that it may use."
@@ -56,3 +60,9 @@ def add_threads(run: Run, threads: int, cpus: int) -> None:
 
 def find_live(runs: Sequence[Run]) -> list[Finding]:
     return [replace(finding, fix=_FIXES.get(finding.code, finding.fix)) for finding in find(runs)]
+
+
+def version_mismatch(output: str) -> str | None:
+    """The cause and its fix, if an engine's output shows that it is older or newer than a file."""
+    found = (f for f in find_live(runs_in(output, "")) if f.code in VERSION_MISMATCHES)
+    return next((f"{finding.summary} {finding.fix}" for finding in found), None)

@@ -22,10 +22,11 @@ _RULES = (
     waiting.slow_load,
     waiting.restarted_prompts,
 )
+VERSION_MISMATCHES = ("unknown-architecture", "engine-too-old", "model-too-old")
 FATAL = (
     *GPU_FAILURES,
-    *("port-in-use", "illegal-instruction", "corrupt-model", "unknown-architecture"),
-    *("out-of-vram", "out-of-ram"),
+    *VERSION_MISMATCHES,
+    *("port-in-use", "illegal-instruction", "corrupt-model", "out-of-vram", "out-of-ram"),
 )
 _WITHOUT_GPU = ("partial-offload", "flash-attention-unavailable", "graph-splits", "wrong-gpu")
 # What each cause brings about, when both are seen in one run.

@@ -49,7 +49,7 @@ class Retries:
         if lacks_memory and not self._has_shrunk and (smaller := await self._shrunk(launch, error)):
             return smaller
         if not (has_drafter(launch.planned) if lacks_memory else launch.drafts):
-            raise error
+            raise await asyncio.to_thread(_explained, error)
         log.info("%s did not load. Trying with less speculation", launch.model.name)
         self._suspects.append((launch.planned, str(error)))
         return replace(launch, planned=after_failure(launch.planned, str(error)))
@@ -79,3 +79,10 @@ class Retries:
             return await asyncio.to_thread(self._launcher.shrink, launch)
         except StokerError:
             return None
+
+
+def _explained(error: EngineError) -> EngineError:
+    from stoker.diagnose.live import version_mismatch  # A server starts without the rules.
+
+    cause = version_mismatch(str(error))
+    return EngineError(f"{cause}\n{error}") if cause else error

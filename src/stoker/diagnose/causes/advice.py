@@ -37,10 +37,22 @@ ADVICE = {
         "Delete it and download it again, then compare its size and checksum with the source's.",
     ),
     "unknown-architecture": Advice(
-        "This version of the engine does not know the model's architecture.",
+        "This version of the engine does not know the model's architecture, tokenizer or "
+        "projector.",
         _NO_RUN,
         "Use a version that does: usually a newer one, but an older one if support was removed. "
         "The file is not damaged.",
+    ),
+    "engine-too-old": Advice(
+        "The engine is older than the model's file.",
+        _NO_RUN,
+        "Upgrade the engine, or the program that bundles it. If the newest fails too, the file was "
+        "made for a fork of llama.cpp: choose another quantisation, such as Q4_K_M.",
+    ),
+    "model-too-old": Advice(
+        "The model's file is in a format that the engine no longer reads.",
+        _NO_RUN,
+        "Download a newer GGUF of the model. Q4_0 has replaced Q4_0_4_4, Q4_0_4_8 and Q4_0_8_8.",
     ),
     "driver-library-mismatch": Advice(
         "The GPU driver's kernel module and its libraries are of different versions, as after an "

@@ -11,6 +11,11 @@ from stoker.facts.findings import Finding
 _DETAILS = {
     "port-in-use": ("It asked for {address}.",),
     "unknown-architecture": ("It is {name}.",),
+    "engine-too-old": (
+        "It does not know the tensor type {type}.",
+        "It does not know GGUF version {version}.",
+    ),
+    "model-too-old": ("It has tensors of type {type}.",),
     "out-of-vram": ("It was asked for {size}.",),
     "out-of-ram": ("It needs {size}.",),
     "partial-offload": ("The CPU has {share}% of it.",),
@@ -36,8 +41,9 @@ def stated(run: Run) -> Iterator[Finding]:
         yield _likely_out_of_vram(run)
     if run.says("out-of-some-memory") and not run.says("out-of-vram", "out-of-ram"):
         yield _out_of_some_memory(run)
-    if run.says("unreadable-tensors") and not run.says("newer-format"):
-        yield finding("corrupt-model", run.quotes("unreadable-tensors"))
+    is_other_version = run.says("engine-too-old", "model-too-old", "other-format")
+    if run.says("unreadable") and not is_other_version:
+        yield finding("corrupt-model", run.quotes("unreadable"))
     if run.says("no-tensors") and run.says("failure"):
         yield finding("corrupt-model", run.quotes("no-tensors"), "It holds no weights.")
 

@@ -120,7 +120,8 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"error loading model architecture: '(?P<name>[\w.-]{1,40})'",
         r"Model type (?P<name>[\w.-]{1,40}) not supported",
         r"unknown pre-tokenizer type",
-        r"unknown projector type",
+        r"(?:unknown|unsupported) (?:vision )?\bprojector\b(?: type\b|$)",
+        r"unsupported minicpmv version",
         r"error loading model architecture: unknown(?: model)?$",
         r"unknown vision model architecture",
         r"loading model: unknown architecture",
@@ -137,7 +138,7 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"(?:invalid|bad) (?:file |GGUF )?\bmagic\b",
         r"GGUF magic invalid",
         r"unknown \(magic, version\) combination\b(?!: 46554747)",
-        r"gguf_init\w*: failed to read (?:magic|header|key|tensor data)",
+        r"gguf_init\w*: failed to read (?:magic|key|tensor data)",
         r"gguf_init\w*: (?:bad GGUF version|encountered (?:length|bad_alloc))",
         r"tensor '\S+' has offset \d+, expected",
         r"exceeds remaining file size",
@@ -145,6 +146,7 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"gguf_\w+: (?:array size is too large|tensor name \d+ is too long)",
         r"gguf_\w+: duplicate (?:key|tensor)",
         r"key '\S+' has invalid GGUF type",
+        r"has invalid ggml type (?:-\d|\d{4})",
         r"string length \d+ exceeds maximum",
         r"tensor '\S+' has wrong size in model file",
         r"error loading model: missing tok_embeddings",
@@ -161,17 +163,29 @@ MESSAGES: dict[str, tuple[str, ...]] = {
         r"decode ggml\W+error=\W?(?:unexpected )?\bEOF",
         r"SHA mismatch for file",
     ),
-    "unreadable-tensors": (r"failed to read tensor info",),
-    "newer-format": (
-        r"invalid (?:ggml )?type \(?\d+.*(?:should be in|NONE|\))",
+    # These also follow a line that names another cause.
+    "unreadable": (r"failed to read tensor info", r"gguf_init\w*: failed to read header"),
+    # A type's number has at most three digits, in forks too. A longer one is read from damage.
+    "engine-too-old": (
+        r"has invalid ggml type (?P<type>\d{1,3})\b",
+        r"gguf_\w+: invalid type \((?P<type>\d{1,3})\)",
+        r"unrecognized tensor type (?P<type>\d{1,3})\b",
+        r"GGML_ASSERT.*\btype < GGML_TYPE_COUNT",
+        r"this GGUF file is version (?P<version>\d\d?)\b",
         r"unknown \(magic, version\) combination: 46554747",
+        r"unknown (?:rope section order|metaspace prepend_scheme)\b: ",
+    ),
+    "model-too-old": (
+        r"of type (?P<type>\d{1,3}) \((?:\w+ )?(?:REMOVED|DEPRECATED)\b",
+        r"GGUFv1 is no longer supported",
+        r"this format is no longer supported",
+    ),
+    # Either side may be the older one, or the file may be badly converted.
+    "other-format": (
         r"wrong number of tensors",
         r"missing tensor '",
         r"tensor '\S+' (?:not found|has wrong shape)",
         r"key not found in model",
-        r"GGUFv1 is no longer supported",
-        r"this GGUF file is version \d\d?\b",
-        r"this format is no longer supported",
         r"may be incompatible with your version of Ollama",
     ),
     "illegal-instruction": (
