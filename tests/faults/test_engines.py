@@ -27,6 +27,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\n")
 socketserver.UnixStreamServer(sys.argv[-1], Handler).serve_forever()
 """
+BUSY_ENGINE = """
+import http.server, socketserver, sys, threading, time
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\nllamacpp:n_decode_total %d" % BATCHES)
+threading.Thread(target=socketserver.UnixStreamServer(sys.argv[-1], Handler).serve_forever).start()
+while True:
+    pass
+"""
 
 
 @pytest.mark.parametrize(
@@ -107,6 +116,30 @@ def test_a_silent_prefill_is_no_hang(start):
         assert "killed" not in server.log
     if seconds <= 2:
         pytest.skip("no prefill is slow enough on this machine")
+
+
+@pytest.mark.parametrize(
+    ("batches", "longest_batch", "is_killed"),
+    [("7", 0.2, True), ("7", 60, False), ("time.monotonic_ns()", 0, False)],
+    ids=["spinning", "amid a long batch", "silent between batches"],
+)
+def test_a_busy_engine_is_killed_only_if_it_finishes_no_batch_in_time(
+    tmp_path, batches, longest_batch, is_killed
+):
+    async def supervise():
+        command = [sys.executable, "-c", BUSY_ENGINE.replace("BATCHES", batches)]
+        process = EngineProcess(command, {}, EngineLog(tmp_path), hang_seconds=0.6)
+        process.watchdog.longest_batch = lambda: longest_batch
+        try:
+            await process.wait_until_ready(60)
+            with process.watchdog.expecting(), contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.wait_for_exit(), 30 if is_killed else 2)
+            return process.describe_exit() if process.has_exited else ""
+        finally:
+            await process.stop()
+
+    ending = asyncio.run(supervise())
+    assert "without progress" in ending if is_killed else not ending
 
 
 def test_a_blocked_engine_has_the_whole_timeout_and_only_while_a_request_waits(tmp_path):

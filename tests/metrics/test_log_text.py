@@ -57,11 +57,13 @@ def test_an_exception_is_logged_with_its_place_and_without_its_text(formatter):
 
 def masked_as_written(folder, *pieces):
     log = EngineLog(folder)
-    with log.open(["llama-server"]) as output:
-        log.mark_loaded()
-        for piece in pieces:
-            output.write(piece)
-            log.mask_quotations()
+    output = log.open(["llama-server"])
+    log.mark_loaded()
+    for piece in pieces:
+        output.write(piece)
+        log.flush()
+        assert b"xy" not in log.path.read_bytes()  # As a kill would leave it.
+    log.close()
     return log.path.read_bytes().removeprefix(b"llama-server\n")
 
 
@@ -83,3 +85,14 @@ def test_a_quotation_is_masked_wherever_the_writing_pauses(tmp_path, quoting):
 @pytest.mark.parametrize("line", HARMLESS)
 def test_the_engines_own_errors_are_kept(tmp_path, line):
     assert masked_as_written(tmp_path, line) == line
+
+
+def test_the_last_words_of_a_crash_are_kept_without_an_end_of_line(tmp_path):
+    assert masked_as_written(tmp_path, HARMLESS[0].strip()) == HARMLESS[0]
+    assert b"xyzzy" not in masked_as_written(tmp_path, QUOTING[-1].strip())
+
+
+def test_a_log_that_grows_too_large_keeps_its_start_and_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.engine.log._LARGEST_LOG", 1000)
+    kept = masked_as_written(tmp_path, *[BEFORE] * 50, AFTER[0])
+    assert len(kept) < 1200 and kept.startswith(BEFORE) and kept.endswith(AFTER[0])

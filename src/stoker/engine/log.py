@@ -1,4 +1,4 @@
-"""An engine's output. It goes to a file, because an undrained pipe would block the engine."""
+"""An engine's output, which a thread copies to a file without the requests that it quotes."""
 
 import contextlib
 import logging
@@ -6,12 +6,13 @@ import os
 import re
 import shlex
 import signal
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from stoker.engine.quotations import masked
+from stoker.engine.quotations import Quotations
 from stoker.facts.units import MIB
 
 log = logging.getLogger("stoker")
@@ -19,7 +20,11 @@ log = logging.getLogger("stoker")
 _KEPT_LOGS = 30
 _LARGEST_LOG = 32 * MIB
 _TAIL_BYTES = 64 * 1024
+_READ_BYTES = MIB
+"""No less than a pipe holds, so that a read never splits a bookmark."""
+_FLUSH_SECONDS = 2
 _QUOTED_LINES = 4
+_LINE = re.compile(rb".+\n")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PREFIX = re.compile(r"^(?:[\d.]+ )?([DIWET]) ")
 _FAILURE = re.compile(r"error|failed|unable to|out of memory|GGML_ASSERT|what\(\)|invalid", re.I)
@@ -38,10 +43,22 @@ class EngineLog:
         stem = time.strftime("launch-%Y%m%d-%H%M%S")
         self.path = folder / f"{stem}-{os.urandom(4).hex()}.log"
         self._start = 0
-        self._masked_to: int | None = None
+        self._quotations: Quotations | None = None
         """None until the engine has loaded, and so can have seen a request."""
+        self._inlet: IO[bytes] | None = None
+        self._bookmark = os.urandom(16).hex().encode()
+        """It is sent down the pipe, to learn when the thread has got that far."""
+        self._has_caught_up = threading.Event()
 
     def open(self, command: Sequence[str]) -> IO[bytes]:
+        """Returns what the engine writes to, which stays open until `close`."""
+        reading, writing = os.pipe()
+        self._inlet = os.fdopen(writing, "wb", buffering=0)
+        ends = os.fdopen(reading, "rb", buffering=0), self._create(command)
+        threading.Thread(target=self._copy, args=ends, daemon=True).start()
+        return self._inlet
+
+    def _create(self, command: Sequence[str]) -> IO[bytes]:
         """An engine runs without its log rather than not at all."""
         for old in latest_logs(self.path.parent)[_KEPT_LOGS:]:
             with contextlib.suppress(OSError):
@@ -70,35 +87,58 @@ class EngineLog:
         return was_killed or any(_OUT_OF_MEMORY.search(line) for line in self._tail())
 
     def mark_loaded(self) -> None:
-        """What was written so far is kept by `trim`, and is not the reason of a later exit."""
-        self._start = self._masked_to = self.size()
+        """What was written so far is never trimmed, and is not the reason of a later exit."""
+        self.flush()
+        self._start, self._quotations = self.size(), Quotations()
 
-    def mask_quotations(self) -> None:
-        """In place, since the engine goes on appending."""
-        if self._masked_to is None:
-            return
-        with contextlib.suppress(OSError), self.path.open("r+b") as file:
-            file.seek(self._masked_to)
-            output = file.read()
-            clean, settled = masked(output)
-            if clean != output:
-                file.seek(self._masked_to)
-                file.write(clean)
-            self._masked_to += settled
+    def flush(self) -> None:
+        """Returns when the whole lines that the engine has written so far are in the file."""
+        self._pass_through(self._bookmark)
 
-    def trim(self) -> None:
-        if self.size() > self._start + _LARGEST_LOG:
-            with contextlib.suppress(OSError):
-                os.truncate(self.path, self._start)
-                self._masked_to = self._start
+    def close(self) -> None:
+        """For when the engine is gone."""
+        self._finish()
+        if self._inlet:
+            self._inlet.close()
+
+    def _finish(self) -> None:
+        """A crash may leave its last line without an end."""
+        self._pass_through(b"\n" + self._bookmark if self._quotations else self._bookmark)
+
+    def _pass_through(self, data: bytes) -> None:
+        if self._inlet and not self._inlet.closed:
+            self._has_caught_up.clear()
+            self._inlet.write(data)
+            self._has_caught_up.wait(_FLUSH_SECONDS)
+
+    def _copy(self, outlet: IO[bytes], file: IO[bytes]) -> None:
+        """It goes on reading whatever becomes of the file, or the engine would block."""
+        unfinished = bytearray()
+        with outlet, file:
+            while data := outlet.read(_READ_BYTES):
+                output = data.replace(self._bookmark, b"")
+                quotations, searched = self._quotations, len(unfinished)
+                unfinished += output
+                # A load shows its progress in dots, with no end of line.
+                end = unfinished.rfind(b"\n", searched) + 1 if quotations else len(unfinished)
+                lines = bytes(unfinished[:end])
+                del unfinished[:end]
+                if quotations:
+                    lines = b"".join(map(quotations.removed_from, _LINE.findall(lines)))
+                with contextlib.suppress(OSError):
+                    if quotations and file.tell() > self._start + _LARGEST_LOG:
+                        file.truncate(self._start)
+                    file.write(lines)
+                if len(output) < len(data):
+                    self._has_caught_up.set()
 
     def explain(self, status: int) -> str:
         """How the engine ended, and why in its own words."""
-        self.mask_quotations()
         quoted = "".join(f"\n  {line[:400]}" for line in _reasons(self._tail(), status))
         return f"The engine {_describe_status(status)}.{quoted}\nIts log is {self.path}"
 
     def _tail(self) -> list[str]:
+        self._finish()
         try:
             with self.path.open("rb") as file:
                 file.seek(max(self._start, self.size() - _TAIL_BYTES))

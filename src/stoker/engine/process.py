@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
+import re
 import secrets
 import socket
 import sys
@@ -33,6 +34,7 @@ _PROGRESS_SECONDS = 5
 _STOP_GRACE_SECONDS = 3
 # A socket's path is limited to about 100 bytes.
 _LONGEST_SOCKET_FOLDER = 60
+_BATCHES = re.compile(rb"^llamacpp:n_decode_total (\S+)", re.MULTILINE)
 
 
 class OutOfMemoryError(EngineError):
@@ -62,18 +64,20 @@ class EngineProcess:
         self._hang_symptom: str | None = None
         self._address = _PrivateAddress()
         try:
-            with log.open(command) as output:
-                self._child = Child(
-                    [*command, *self._address.arguments],
-                    output=output,
-                    env={**inherited(os.environ), **env, **self._address.env},
-                    scratch=self._address.folder,
-                )
+            self._child = Child(
+                [*command, *self._address.arguments],
+                output=log.open(command),
+                env={**inherited(os.environ), **env, **self._address.env},
+                scratch=self._address.folder,
+            )
         except OSError as error:
+            log.close()
             raise EngineError(
                 f"Cannot start {command[0]}: {error}. `stoker engine list` shows the engines."
             ) from error
-        self.watchdog = Watchdog(self.pid, hang_seconds, self._is_healthy, self._kill_as_hung)
+        self.watchdog = Watchdog(
+            self.pid, hang_seconds, self._is_healthy, self._count_batches, self._kill_as_hung
+        )
         threading.Thread(target=self._watch, daemon=True).start()
 
     @cached_property
@@ -140,7 +144,7 @@ class EngineProcess:
                 await asyncio.wait_for(self._exited.wait(), _STOP_GRACE_SECONDS)
         finally:
             await asyncio.to_thread(self._child.close)
-            self.log.mask_quotations()
+            self.log.close()
             await self.session.close()
 
     def _failure_to_load(self) -> EngineError:
@@ -165,6 +169,17 @@ class EngineProcess:
                 return response.status == 200
         except (aiohttp.ClientError, TimeoutError):
             return False
+
+    async def _count_batches(self) -> bytes | None:
+        """Older engines answer only between two batches, so this may take as long as one."""
+        import aiohttp
+
+        try:
+            async with self.session.get("/metrics") as response:
+                found = _BATCHES.search(await response.read())
+        except aiohttp.ClientError:
+            return None
+        return found[1] if found else None
 
 
 class _PrivateAddress:

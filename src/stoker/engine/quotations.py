@@ -5,8 +5,13 @@ import re
 _QUOTING = (
     # An error's own words go up to its first colon or quote. Those of Vulkan quote nothing.
     rb"""(?:got exception: (?:\{.{0,80}?"message":")?+|task id = -?\d+, error: """
-    rb"""|post_decode\(\) failed: )(?!vk::)[^:'"`\n]*[:'"`]""",
+    rb"""|(?:pre|post)_decode\(\) failed: )(?!vk::)[^:'"`\n]*[:'"`]""",
     rb"error parsing grammar:",
+    rb"unsupported grammar:",
+    rb"got another exception:",
+    rb"Ignoring (?:non-text )?content part(?: type)?:",
+    rb"unable to match sampler by name",
+    rb"downloading image from",
     rb"error initializing grammar sampler for grammar:",
     rb"JSON schema conversion was incomplete:",
     rb"unparsed [^\n:]{0,40} output:",
@@ -20,18 +25,19 @@ _ENTRY = (
     rb"(?:\x1b\[[\d;]*m)*(?:\d+\.\d\d\.\d{3}\.\d{3}\b|(?:srv|slot|que|res) +\w+: "
     rb"|\S+:\d+: GGML_ASSERT|terminate called)"
 )
-_QUOTATION = re.compile(rb"(%b)(.*(?:\n(?!%b).*)*+)" % (b"|".join(_QUOTING), _ENTRY))
-_STARS = bytes(byte if byte == ord("\n") else ord("*") for byte in range(256))
+_QUOTES = re.compile(b"|".join(_QUOTING))
+_BEGINS_ENTRY = re.compile(_ENTRY)
 
 
-def masked(output: bytes) -> tuple[bytes, int]:
-    """The same number of bytes, and how many of them no further output could change."""
-    settled = output.rfind(b"\n") + 1
+class Quotations:
+    """Takes them out of a log's lines, which it must be given in order."""
 
-    def mask(found: re.Match[bytes]) -> bytes:
-        nonlocal settled
-        if found.end() == len(output):
-            settled = min(settled, found.start())
-        return found[1] + found[2].translate(_STARS)
+    def __init__(self) -> None:
+        self._is_inside = False
 
-    return _QUOTATION.sub(mask, output), settled
+    def removed_from(self, line: bytes) -> bytes:
+        if self._is_inside and not _BEGINS_ENTRY.match(line):
+            return b""
+        found = _QUOTES.search(line)
+        self._is_inside = found is not None
+        return line[: found.end()] + b" ***\n" if found else line

@@ -1,14 +1,15 @@
 """Tells a hung engine from a slow one.
 
 Silence proves nothing: a prefill can be silent for an hour. But a slow engine uses the CPU or the
-disk, and one that waits for a GPU or for remote workers still answers /health. Time is counted in
+disk, and one that waits for a GPU or for remote workers still answers /health. One that spins uses
+the CPU too, but finishes no batch in the time that the largest could take. Time is counted in
 looks, not read from a clock, so that a pause of the whole machine is not held against the engine.
 """
 
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 
 from stoker.engine.usage import Usage, usage_of
 
@@ -27,19 +28,25 @@ class Watchdog:
         pid: int,
         patience_seconds: float,
         is_healthy: Callable[[], Awaitable[bool]],
+        count_batches: Callable[[], Coroutine[None, None, object]],
         on_hung: Callable[[str], None],
     ) -> None:
         """`on_hung` gets the symptom, as a predicate of "the engine"."""
+        self.longest_batch: Callable[[], float] = lambda: math.inf
+        """The seconds that one batch may take. Whoever knows the model sets it."""
         self._pid = pid
         self._patience = patience_seconds
         self._interval = min(_LOOK_SECONDS, patience_seconds / _FROZEN_LOOKS)
         self._is_healthy = is_healthy
+        self._count_batches = count_batches
+        self._counting: asyncio.Task[object] | None = None
+        self._batches: object = None
         self._on_hung = on_hung
         self._requests: set[object] = set()
         self._overdue: set[object] = set()
         """The requests that were open when the current look began."""
         self._was_asked = self._has_progressed = False
-        self._idle_seconds = 0.0
+        self._idle_seconds = self._spun_seconds = 0.0
         """Kept between requests, or clients that give up early would hide a hang for ever."""
         self._usage = Usage()
         self._watching: asyncio.Task[None] | None = None
@@ -63,15 +70,16 @@ class Watchdog:
 
     def close(self) -> None:
         self._patience = math.inf
-        if self._watching:
-            self._watching.cancel()
+        for task in (self._watching, self._counting):
+            if task:
+                task.cancel()
 
     async def _watch(self) -> None:
         while self._requests or self._was_asked:
             self._overdue, self._was_asked = set(self._requests), False
             await asyncio.sleep(self._interval)
             if self._has_progressed:
-                self._has_progressed, self._idle_seconds = False, 0
+                self._has_progressed, self._idle_seconds, self._spun_seconds = False, 0, 0
             elif symptom := await self._symptom():
                 self._on_hung(symptom)
                 return
@@ -80,11 +88,11 @@ class Watchdog:
         if await self._is_frozen():
             return "neither answered nor ran"
         if self._overdue & self._requests:
-            self._idle_seconds = (
-                0 if await self._has_worked() else self._idle_seconds + self._interval
-            )
+            await self._weigh_work()
         if self._idle_seconds >= self._patience:
             return f"did no work on a request for {self._patience:g} s (STOKER_HANG_TIMEOUT)"
+        if self._spun_seconds >= self._patience + self.longest_batch():
+            return f"ran for {self._spun_seconds:.0f} s without progress (STOKER_HANG_TIMEOUT)"
         return None
 
     async def _is_frozen(self) -> bool:
@@ -98,11 +106,27 @@ class Watchdog:
                 return False
         return not await self._is_healthy()
 
-    async def _has_worked(self) -> bool:
+    async def _weigh_work(self) -> None:
         before, self._usage = self._usage, await self._measure()
-        idle_cpu_seconds = self._interval * _IDLE_CPU_SHARE + _TICK_SECONDS
-        has_computed = self._usage.cpu_seconds - before.cpu_seconds > idle_cpu_seconds
-        return has_computed or self._usage.disk_bytes != before.disk_bytes
+        cpu_seconds = self._usage.cpu_seconds - before.cpu_seconds
+        if self._has_finished_a_batch() or self._usage.disk_bytes != before.disk_bytes:
+            self._idle_seconds = self._spun_seconds = 0
+        elif cpu_seconds > self._interval * _IDLE_CPU_SHARE + _TICK_SECONDS:
+            # An engine that gets little of the CPU is charged only for what it got.
+            self._idle_seconds = 0
+            self._spun_seconds += min(cpu_seconds, self._interval)
+        else:
+            self._idle_seconds += self._interval
+
+    def _has_finished_a_batch(self) -> bool:
+        """Goes by the answer to the previous look's question, and asks again."""
+        if self._counting and not self._counting.done():
+            return False
+        before = self._batches
+        if self._counting:
+            self._batches = self._counting.result() or before
+        self._counting = asyncio.create_task(self._count_batches())
+        return self._batches != before
 
     async def _measure(self) -> Usage:
         return await asyncio.to_thread(usage_of, self._pid)

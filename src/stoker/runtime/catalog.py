@@ -3,9 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from stoker.errors import InputError
+from stoker.errors import InputError, StokerError
 from stoker.facts.model import Model
 from stoker.store import Store
+from stoker.store.names import parse_name
+
+
+def plain_name(name: str) -> str:
+    """Equal for all spellings of one name."""
+    try:
+        return str(parse_name(name)).lower()
+    except StokerError:
+        return name
 
 
 class Catalog(Protocol):

@@ -15,6 +15,7 @@ from stoker.plan.arguments import render
 from stoker.plan.flags import read_flags
 from stoker.plan.speculating import choices_of, draft_kinds, spoils, without_speculation
 from stoker.runtime import control_tokens, failed_kernels
+from stoker.runtime.batch_time import longest_batch
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
 from stoker.runtime.order import Order
@@ -74,6 +75,8 @@ class Launcher:
         count = partial(self.recorder.count_finding, launch.model)
         watch = Watch(self.settings, launch, log, self.occupancy, count)
         instance = Instance(launch, process, traffic, watch)
+        speed = instance.speed
+        process.watchdog.longest_batch = lambda: longest_batch(launch.planned, speed.prefill_rate)
         instance.conversations = arrangement.conversations(instance.call_directly)
         control_tokens.read_ahead(launch)
         return instance

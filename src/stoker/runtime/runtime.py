@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from stoker.facts.launch import LaunchPlan
 from stoker.facts.model import Model
 from stoker.facts.status import ModelStatus
+from stoker.runtime.catalog import plain_name
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import Launch
 from stoker.runtime.launcher import Launcher
@@ -114,11 +115,14 @@ class Runtime:
         now, usage = self._loop.time(), self._scheduler.usage
         return describe_all([(r, usage(n)) for n, r in self._residents.items()], now)
 
-    async def unload(self, model_identity: str) -> None:
+    def loaded_as(self, name: str) -> list[Model]:
+        """The models that `statuses` shows under a name, whatever that name stands for now."""
+        models = (resident.model for resident in self._residents.values())
+        return [model for model in models if plain_name(model.name) == plain_name(name)]
+
+    async def unload(self, *identities: str) -> None:
         """Returns once the requests that are running have ended and the memory is free."""
-        numbers = [
-            n for n, r in self._residents.items() if r.launch.model.identity == model_identity
-        ]
+        numbers = [n for n, r in self._residents.items() if r.launch.model.identity in identities]
         for number in numbers:
             self._retire(number)
         if numbers:
@@ -220,8 +224,10 @@ class Runtime:
         launch = await self._plans.make(order, loaded)
         if serving := self._serving(order):
             return serving
+        model = launch.model
+        outdated = [old for old in self.loaded_as(model.name) if old.identity != model.identity]
         for number, resident in list(self._residents.items()):
-            if launch.replaces(resident.launch):
+            if launch.replaces(resident.launch) or resident.model in outdated:
                 self._retire(number)
         return launch
 
@@ -249,13 +255,10 @@ class Runtime:
         self._arm_timer()
 
     def _keep_up(self) -> None:
-        """Soon after requests, never on an idle server: engines' logs and memory grow with use."""
+        """Soon after requests, never on an idle server: engines' memory grows with use."""
         self._upkeep = None
         for number, resident in list(self._residents.items()):
-            if instance := resident.instance:
-                instance.process.log.mask_quotations()
-                instance.process.log.trim()
-            if instance and len(self._residents) > 1:
+            if (instance := resident.instance) and len(self._residents) > 1:
                 needs = resident.launch.needs_when_holding(instance.process.resident_bytes())
                 self._apply(self._scheduler.measured(number, needs, self._loop.time()))
 

@@ -1,16 +1,12 @@
 """The names by which conversations can be forgotten. Each conversation falls under several."""
 
-from stoker.errors import StokerError
-from stoker.store.names import parse_name
+from stoker.runtime.catalog import plain_name
 
 EVERYTHING = "everything"
 
 
 def of_model(name: str) -> str:
-    try:
-        return f"model {str(parse_name(name)).lower()}"
-    except StokerError:
-        return f"model {name}"
+    return f"model {plain_name(name)}"
 
 
 def of_weights(identity: str) -> str:
