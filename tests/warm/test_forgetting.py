@@ -7,13 +7,15 @@ import time
 import pytest
 
 from stoker.runtime.warm import topics
+from stoker.runtime.warm.callers import owner_of
 from stoker.runtime.warm.folder import Folder
 from stoker.runtime.warm.prompts import Trace
+from stoker.runtime.warm.removal import forget_conversation
 from stoker.runtime.warm.snapshots import Snapshot
 from stoker.runtime.warm.vault import Vault
 from stoker.settings import load_settings
 from tests.support.commands import stoker
-from tests.support.conversations import Conversation, files
+from tests.support.conversations import Conversation, files, saved
 from tests.support.server import wait_until
 
 
@@ -38,6 +40,30 @@ def test_a_server_does_not_write_again_what_a_command_deleted(stored, start, hom
             stoker(*command)
         finally:
             server.process.send_signal(signal.SIGCONT)
+    assert files(home) == []
+
+
+def test_deleting_a_conversation_forgets_all_its_branches_and_nobody_elses(start, home):
+    def talk(seed, key, name):
+        conversation = Conversation(seed, key=key)
+        conversation.headers["X-Stoker-Conversation"] = name
+        return conversation
+
+    def delete(key):
+        bearer = {"Authorization": f"Bearer {key}"}
+        return server.call("/stoker/conversations/one", None, bearer, "DELETE").json["deleted"]
+
+    with start("--api-key", "ada,bob", "-np", 1) as server:
+        for each in (talk(1, "bob", "one"), talk(2, "ada", "one")):
+            each.turn(server)
+            each.turn(server)
+        (edited := talk(3, "ada", "one")).turn(server)
+        wait_until(lambda: len(files(home, "*.json")) >= 2)
+        assert delete("ada") >= 1
+        edited.headers["Cache-Control"] = "no-store"
+        assert edited.turn(server) == 0
+    assert [snapshot["owner"] for snapshot in saved()] == [owner_of("bob")]
+    assert forget_conversation(load_settings().paths, "one") == 1
     assert files(home) == []
 
 

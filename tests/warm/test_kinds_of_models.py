@@ -76,14 +76,37 @@ def test_a_restored_window_or_recurrent_state_goes_on_as_a_resident_one(
     assert restored[2] == pytest.approx(resident[2], abs=1e-3)
 
 
-def test_a_snapshot_is_for_the_adapters_and_scales_that_made_it(built_engine, start, tmp_path):
+@pytest.fixture
+def adapted(tmp_path):
     writer = gguf.GGUFWriter(path := tmp_path / "adapter.gguf", "llama")
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", 1)
     for part, shape in (("a", (2, 576)), ("b", (576, 2))):
         writer.add_tensor(f"blk.0.attn_q.weight.lora_{part}", np.full(shape, 0.01, np.float32))
-    adapted, half = ("--lora", _written(writer, path)), [{"id": 0, "scale": 0.5}]
+    return "--lora", _written(writer, path)
+
+
+@pytest.mark.parametrize("cache", ["on", "off"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_nothing_computed_at_one_scale_is_used_at_another(engine, start, adapted, is_global, cache):
+    def ask(seed, scale):
+        scales = [{"id": 0, "scale": scale}]
+        if is_global:
+            assert server.call("/lora-adapters", scales).status == 200
+        return Conversation(seed, words=100, **({} if is_global else {"lora": scales})).turn(server)
+
+    with start(*adapted, STOKER_CACHE=cache) as server:
+        ask(0, 1)
+        for seed in range(1, 6):
+            ask(seed, 0)
+        assert ask(0, 0) < 50  # The template's start is shared with the five.
+        assert ask(0, 0) > 100
+        assert ask(0, 1) == 0
+
+
+def test_a_snapshot_is_for_the_adapters_and_scales_that_made_it(built_engine, start, adapted):
+    half = [{"id": 0, "scale": 0.5}]
     with start(*adapted, STOKER_ENGINE=built_engine) as server:
         Conversation(1).turn(server)
     with start(*adapted, STOKER_ENGINE=built_engine) as server:

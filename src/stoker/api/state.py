@@ -12,7 +12,7 @@ from stoker import __version__
 from stoker.api.access import require_manager
 from stoker.api.metrics import scrape
 from stoker.api.quotas import counted
-from stoker.api.services import HOLDER, SERVICES, Call, Services, json_response
+from stoker.api.services import HOLDER, SERVICES, Call, Services, json_response, read_json
 from stoker.errors import InputError, UnavailableError
 from stoker.facts.model import Model
 from stoker.runtime.catalog import OneModel
@@ -100,9 +100,23 @@ async def forget_conversation(request: web.Request) -> web.Response:
 
 
 async def unload(request: web.Request) -> web.Response:
-    call = await Call.read(request)
-    await unload_model(call)
-    return json_response({"model": call.model.name, "state": "unloaded"})
+    body = await read_json(request)
+    name = (body.get("model") if isinstance(body, dict) else None) or request.query.get("model")
+    if not (isinstance(name, str) and await unload_shown(request, name)):
+        call = Call.of(request, {"model": name})
+        await unload_model(call)
+        name = call.model.name
+    return json_response({"model": name, "state": "unloaded"})
+
+
+async def unload_shown(request: web.Request, name: str) -> bool:
+    """Unloads what `ps` shows under the name, which may have other weights by now, or none."""
+    services = request.app[SERVICES]
+    if isinstance(services.catalog, OneModel) or not (shown := services.runtime.loaded_as(name)):
+        return False
+    require_manager(request)
+    await services.runtime.unload(*(model.identity for model in shown))
+    return True
 
 
 async def unload_model(call: Call) -> None:
@@ -112,7 +126,8 @@ async def unload_model(call: Call) -> None:
             f"This server was started for {call.model.name} alone, and keeps it loaded. "
             "Stop the server instead."
         )
-    await call.services.runtime.unload(call.model.identity)
+    if not await unload_shown(call.request, call.model.name):
+        await call.services.runtime.unload(call.model.identity)
 
 
 async def props(request: web.Request) -> web.StreamResponse:
