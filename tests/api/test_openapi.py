@@ -18,6 +18,7 @@ IN_PATHS = {
     "page/{name}": "page/index.html",
     "{digest}": f"sha256:{sha256(BLOB)}",
     "{key}": "key",
+    "{id}": "mine",
 }
 # No small model has audio, or tokens for the middle of a file.
 REFUSED = ("POST /v1/audio/transcriptions", "POST /v1/audio/speech", "POST /infill")

@@ -41,6 +41,10 @@ class Address:
         return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{self.port}{self.path}"
 
 
+DEFAULT_ADDRESS = Address()
+"""The settings hold this very object only if no variable names an address."""
+
+
 def parse_address(text: str) -> Address:
     """`[scheme://]host[:port][/path]`. As in Ollama, a scheme brings its own default port."""
     scheme, _, rest = text.rpartition("://")

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from stoker.errors import InputError
 from stoker.settings.values import (
-    Address,
+    DEFAULT_ADDRESS,
     parse_address,
     parse_bytes,
     parse_count,
@@ -53,7 +53,9 @@ _A_SWITCH = "1 or 0"
 
 HOME = Variable[Path | None](("STOKER_HOME",), None, parse_folder, "a folder")
 """One folder for all of stoker's state, in place of the platform's data, cache and log folders."""
-HOST = Variable(_shared_with_ollama("HOST"), Address(), parse_address, "[scheme://]host[:port]")
+HOST = Variable(
+    _shared_with_ollama("HOST"), DEFAULT_ADDRESS, parse_address, "[scheme://]host[:port]"
+)
 """`[scheme://]host[:port][/path]`, for the server and the commands. With a scheme the default port
 is 80 or 443. Only the commands use the path."""
 API_KEY = Variable[str | None](("STOKER_API_KEY",), None, str, "a key")
