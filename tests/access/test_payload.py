@@ -1,5 +1,6 @@
 import asyncio
 import gzip
+import sys
 import tracemalloc
 
 import pytest
@@ -8,10 +9,15 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from stoker.api.payload import read_payload
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 LIMIT = 16 * 2**20
 
 
-def post(body):
+def post(body, encoding="gzip"):
     async def read_twice(request):
         sizes = [len(await read_payload(request, LIMIT)) for _ in range(2)]
         return web.json_response(sizes)
@@ -20,7 +26,7 @@ def post(body):
         app = web.Application(client_max_size=LIMIT)
         app.router.add_post("/", read_twice)
         async with TestClient(TestServer(app)) as client:
-            reply = await client.post("/", data=body, headers={"Content-Encoding": "gzip"})
+            reply = await client.post("/", data=body, headers={"Content-Encoding": encoding})
             return await reply.json() if reply.ok else reply.status
 
     return asyncio.run(send())
@@ -31,11 +37,12 @@ def test_a_body_up_to_the_limit_can_be_read_again(size, answer):
     assert post(gzip.compress(bytes(size), 1)) == answer
 
 
-def test_a_compressed_body_is_inflated_little_further_than_the_limit():
-    body = gzip.compress(bytes(8 * LIMIT), 1)
+@pytest.mark.parametrize(("encoding", "codec"), [("gzip", gzip), ("zstd", zstd)])
+def test_a_compressed_body_is_inflated_little_further_than_the_limit(encoding, codec):
+    body = codec.compress(bytes(8 * LIMIT), 1)
     tracemalloc.start()
     try:
-        assert post(body) == 413
+        assert post(body, encoding) == 413
         assert tracemalloc.get_traced_memory()[1] < 2 * LIMIT
     finally:
         tracemalloc.stop()

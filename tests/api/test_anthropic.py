@@ -73,8 +73,10 @@ def test_image(server, anthropic_for, red_png):
     "fields",
     [
         {"tools": TOOLS},
-        {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
-        {"thinking": {"type": "enabled", "budget_tokens": 1024}},
+        {
+            "tool_choice": {"type": "tool", "name": "web_search"},
+            "tools": [{"type": "web_search_20250305", "name": "web_search"}],
+        },
         {"messages": user([{"type": "document", "source": {"type": "base64", "data": "AAAA"}}])},
         {"messages": user([{"type": "search_result"}])},
     ],

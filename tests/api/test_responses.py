@@ -73,7 +73,7 @@ def test_image(ask, red_png):
         {"previous_response_id": "resp_1"},
         {"background": True},
         {"truncation": "middle"},
-        {"tools": [{"type": "web_search"}]},
+        {"tool_choice": {"type": "web_search"}, "tools": [{"type": "web_search"}]},
         {"tools": TOOLS},
         {"input": [{"type": "item_reference", "id": "msg_1"}]},
         {"input": user([{"type": "input_file", "file_id": "f"}])},

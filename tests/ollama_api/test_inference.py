@@ -266,7 +266,7 @@ def test_jinja_streams_a_call_whole_and_with_logprobs(jinja):
     assert lines[-1]["done_reason"] == "stop"
 
 
-def test_jinja_holds_to_a_format_beside_tools(jinja):
+def test_jinja_may_call_a_tool_beside_a_format(jinja):
     reply = chat(jinja, tools=[WEATHER], format=CITY_SCHEMA, think=False, options={"top_k": 1})
-    assert json.loads(reply.json["message"]["content"])["city"] in ("Paris", "Rome")
-    assert reply.headers["X-Stoker-Ignored"] == "tools"
+    assert reply.json["message"]["tool_calls"][0]["function"]["name"] == "get_weather"
+    assert "X-Stoker-Ignored" not in reply.headers

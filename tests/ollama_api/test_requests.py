@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from stoker.api.history import link_calls
 from stoker.api.ollama.images import media_part
 from stoker.api.ollama.lenient import decode
-from stoker.api.ollama.messages import link_calls, translate_messages
+from stoker.api.ollama.messages import translate_messages
 from stoker.api.ollama.requests import ChatRequest
 from stoker.errors import InputError
 from tests.support.ollama_cases import picture

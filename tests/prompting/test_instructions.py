@@ -137,10 +137,21 @@ def test_special_tokens_that_the_parser_needs_are_kept(instructed):
     assert reply.json["thinking"].startswith("assistant")
 
 
-@pytest.mark.parametrize("fields", [{"tools": TOOLS}, {"reasoning_effort": "low"}])
-def test_the_go_template_says_what_has_no_place(ask, fields):
+def test_the_go_template_says_what_has_no_place(ask):
     with pytest.raises(openai.BadRequestError, match="no place"):
-        ask("infill", user("Hi"), **fields)
+        ask("infill", user("Hi"), tools=TOOLS)
+    with pytest.raises(openai.BadRequestError, match="does not support thinking"):
+        ask("infill", user("Hi"), {"think": True})
+    assert ask("infill", user("Hi"), reasoning_effort="low", max_tokens=1).usage.completion_tokens
+
+
+def test_beside_tools_the_reply_is_a_call_or_fits_the_schema(ask):
+    fields = {"tools": TOOLS, "response_format": FORMAT}
+    assert json.loads(ask("go", user(CAPITAL), **fields).choices[0].message.content)["city"]
+    call = {"id": "c1", "type": "function", "function": {"name": "get_time", "arguments": "{}"}}
+    example = [*user("Time?"), {"role": "assistant", "tool_calls": [call]}]
+    choice = ask("go", example * 4 + example[:1], **fields).choices[0]
+    assert choice.message.tool_calls[0].function.name == "get_time"
 
 
 def test_a_suffix_on_openais_completions(instructed):

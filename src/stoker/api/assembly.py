@@ -14,7 +14,7 @@ from stoker.runtime.request_shape import choice_count, token_limit
 
 # Up to this limit an unstreamed reply ends soon enough by itself.
 _SHORT_REPLY = 64
-_DEFAULT_ALTERNATIVES = 20
+DEFAULT_ALTERNATIVES = 20
 _JOINED = {
     "content",
     "reasoning_content",
@@ -35,7 +35,7 @@ def as_stream(path: str, body: Json) -> Json | None:
             return None
         # With tools in a stream the engine refuses OpenAI's field, but not its own.
         del streamed["logprobs"]
-        streamed["n_probs"] = streamed.pop("top_logprobs", None) or _DEFAULT_ALTERNATIVES
+        streamed["n_probs"] = streamed.pop("top_logprobs", None) or DEFAULT_ALTERNATIVES
     if not path.startswith("/v1/"):
         if body.get("return_tokens"):  # A stream omits those that hold part of a character.
             return None

@@ -1,14 +1,17 @@
 """What every chat dialect shares, once its request has the shape of OpenAI's chat."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
 from aiohttp import web
 
-from stoker.api.chat_body import apply_think
+from stoker.api.call_or_format import CallOrFormat
+from stoker.api.chat_body import apply_think, with_nested_schema, without_effort
 from stoker.api.errors import ApiError, refuse, speaks_ollama
-from stoker.api.fields import SAMPLING, report_ignored, typed
+from stoker.api.fields import SAMPLING, report_ignored, typed, without_empty_stops
 from stoker.api.forced_call import ForcedCallWriter
+from stoker.api.history import media_of_tools, repaired, without_media_of_tools
 from stoker.api.media import find_media, require_media
 from stoker.api.prompting.context_tokens import WithContext
 from stoker.api.prompting.draft import Draft
@@ -18,28 +21,48 @@ from stoker.api.prompting.messages import instructed
 from stoker.api.prompting.request import Chat as Chat
 from stoker.api.replies import Writer, respond
 from stoker.api.services import Call
-from stoker.api.tools import TOOLS_ADVICE, omits_calls, require_tools, resolve_tool_choice
+from stoker.api.sources import Source
+from stoker.api.tools import TOOLS_ADVICE, Reply, omits_calls, require_tools, resolve_tool_choice
 from stoker.api.vetting import vet
-from stoker.runtime.instance import Abilities, Instance, Json
+from stoker.runtime.instance import Abilities, EngineRefusalError, Instance, Json
+
+_ABOUT_EFFORT = re.compile(r"reasoning.effort", re.IGNORECASE)
 
 
 async def answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:
-    body, is_forced_call = resolve_tool_choice(chat.body)
+    chat = await _prepared(call, chat)
+    try:
+        return await _answer(call, chat, writer)
+    except EngineRefusalError as error:
+        # Some templates raise on a level of effort that they lack, and only trying tells which.
+        field = chat.thinking_field
+        if not (field and "reasoning_effort" in chat.body and _ABOUT_EFFORT.search(str(error))):
+            raise
+    report_ignored(call, field)
+    return await _answer(call, replace(chat, body=without_effort(chat.body)), writer)
+
+
+async def _answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:
+    body, reply = resolve_tool_choice(chat.body)
     async with fitted(call, await _job(call, chat, body), slots=body.get("n", 1)) as ready:
         instance, form = ready.instance, ready.form
         require_generation(call, instance)
         writer.leased()
-        source = await form.source(ready.draft)
+        if reply is Reply.CALL_OR_FORMAT:
+            source: Source = CallOrFormat(form, ready.draft)
+        else:
+            source = await form.source(ready.draft)
         if chat.returns_context:
             source = WithContext(
                 source, form.quoter, partial(form.text, ready.draft), form.thinking_tags
             )
-        writer = ForcedCallWriter(writer) if is_forced_call else writer
-        return await respond(call, source, writer, bool(body.get("stream")))
+        writer = ForcedCallWriter(writer) if reply is Reply.FORCED_CALL else writer
+        return await respond(call, source, writer, bool(chat.body.get("stream")))
 
 
 async def render_prompt(call: Call, chat: Chat) -> Json:
     """`{"prompt": text}`, as `answer` would have it after any cut. No length is refused."""
+    chat = await _prepared(call, chat)
     job = await _job(call, chat, resolve_tool_choice(chat.body)[0])
     async with fitted(call, replace(job, is_measured=call.cuts(chat.cuts)), slots=0) as ready:
         return {"prompt": await ready.form.text(ready.draft)}
@@ -47,6 +70,7 @@ async def render_prompt(call: Call, chat: Chat) -> Json:
 
 async def count_tokens(call: Call, chat: Chat) -> int:
     """Before any cut, since callers ask in order to stay within the context."""
+    chat = await _prepared(call, chat)
     job = await _job(call, chat, resolve_tool_choice(chat.body)[0])
     async with fitted(call, replace(job, is_measured=False), slots=0) as ready:
         return await ready.form.count(ready.draft)
@@ -61,7 +85,7 @@ def with_extra_params(body: Json) -> Json:
         typed(value, SAMPLING.get(name, object), "extra_params")
     if (merged := body | extra).get("n", 1) != 1:
         raise refuse("n", "must be 1: this API has no place for several replies.")
-    return merged
+    return without_empty_stops(merged)
 
 
 def require_generation(call: Call, instance: Instance) -> None:
@@ -69,6 +93,18 @@ def require_generation(call: Call, instance: Instance) -> None:
     if kind != "generation":
         route = "/v1/rerank" if kind == "rerank" else "/v1/embeddings"
         raise ApiError(400, f"{call.model.name} is a model for {kind}. Use it with {route}.")
+
+
+async def _prepared(call: Call, chat: Chat) -> Chat:
+    messages = repaired(chat.body["messages"])
+    if needed := media_of_tools(messages):
+        # With a keep_alive of 0 this look would unload the model.
+        async with replace(call, terms=replace(call.terms, keep_alive=None)).lease(0) as instance:
+            missing = needed - instance.abilities.media
+        if missing:
+            messages = without_media_of_tools(messages, missing)
+            report_ignored(call, "messages.tool_media")
+    return replace(chat, body=with_nested_schema(chat.body) | {"messages": messages})
 
 
 async def _job(call: Call, chat: Chat, body: Json) -> Job[ChatForm]:
@@ -113,11 +149,9 @@ def _require_places(call: Call, chat: Chat, abilities: Abilities) -> None:
     if not abilities.renders_names and any(map(_is_named, messages)):
         report_ignored(call, "messages.name")
     if chat.thinking_field and not abilities.thinks:
-        raise refuse(
-            chat.thinking_field,
-            "asks for thinking, which this model's chat template has no place for. "
-            "Leave it out, or use a model that thinks.",
-        )
+        if chat.think:
+            raise ApiError(400, f'"{call.model.name}" does not support thinking', param="think")
+        report_ignored(call, chat.thinking_field)
 
 
 def _is_named(message: Json) -> bool:

@@ -43,6 +43,13 @@ def apply_reasoning_effort(body: Json, effort: str | None, field: str) -> str | 
     return field if thinks else None
 
 
+def without_effort(body: Json) -> Json:
+    def without(fields: Json) -> Json:
+        return {name: value for name, value in fields.items() if name != "reasoning_effort"}
+
+    return without(body) | {"chat_template_kwargs": without(body.get("chat_template_kwargs", {}))}
+
+
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
@@ -65,6 +72,14 @@ def function_tool(name: str, description: str | None, parameters: Json | None) -
     parameters = parameters or {"type": "object", "properties": {}}
     function = {"name": name, "description": description or "", "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def with_nested_schema(body: Json) -> Json:
+    """llama-server also reads a `schema` beside the `type`; the embedded engine does not."""
+    match body.get("response_format"):
+        case {"type": "json_schema", "schema": dict(schema), **rest} if not rest.get("json_schema"):
+            return body | {"response_format": schema_format(schema or {"type": "object"})}
+    return body
 
 
 def schema_format(schema: Json) -> Json:

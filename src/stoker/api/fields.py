@@ -43,7 +43,7 @@ class Fields:
     required: tuple[str, ...] = ()
     unsupported: Mapping[str, Unsupported] = field(default_factory=dict)
     hints: tuple[str, ...] = ()
-    """Labels and advice on billing or caching: no reply depends on them."""
+    """Labels, advice and hosted extras: a reply without them is still right."""
 
     def accept(self, call: Call) -> Json:
         """The body without what has been dealt with."""
@@ -59,9 +59,19 @@ class Fields:
             if name in body and body.pop(name) not in rule.harmless:
                 raise refuse(name, f"is not supported. {rule.advice}")
         for name in (*self.hints, *_STOKERS_OWN):
-            if body.pop(name, None) is not None:
+            if body.pop(name, False) is not False:
                 report_ignored(call, name)
+        return without_empty_stops(body) if "stop" in self.types else body
+
+
+def without_empty_stops(body: Json) -> Json:
+    """The engine finds an empty stop string before the first token, and writes nothing."""
+    stop = body.get("stop", [])
+    words = [stop] if isinstance(stop, str) else stop
+    if "" not in words:
         return body
+    rest = {name: value for name, value in body.items() if name != "stop"}
+    return rest | {"stop": [word for word in words if word]} if any(words) else rest
 
 
 def typed(value: object, kind: "TypeForm[Value]", name: str) -> Value:
@@ -114,6 +124,6 @@ ACCOUNT_HINTS = (
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "store",
 )
-NOT_STORED = Unsupported("Replies are not kept for later retrieval; leave it out.", (False,))
 NOT_OFFERED = Unsupported("It needs a hosted service; leave it out.", ([], {}))

@@ -1,11 +1,13 @@
 """Tool requests that the engine would answer in prose are enforced or refused."""
 
+from enum import Enum, auto
 from typing import Literal
 
 import msgspec
 
+from stoker.api.assembly import DEFAULT_ALTERNATIVES
 from stoker.api.chat_body import schema_format, set_thinking
-from stoker.api.errors import refuse
+from stoker.api.errors import ApiError, refuse
 from stoker.api.fields import typed
 from stoker.api.forced_call import call_schema
 from stoker.runtime.instance import Abilities, Json
@@ -33,31 +35,60 @@ _FORMATS = ("response_format", "json_schema", "grammar")
 TOOLS_ADVICE = "Use a model that calls tools, or another TEMPLATE or --chat-template-file."
 
 
-def resolve_tool_choice(body: Json) -> tuple[Json, bool]:
-    """The body in the engine's terms, and whether its reply is a call for `ForcedCallWriter`."""
+class Reply(Enum):
+    AS_IT_COMES = auto()
+    FORCED_CALL = auto()
+    """For `ForcedCallWriter`."""
+    CALL_OR_FORMAT = auto()
+    """For `CallOrFormat`."""
+
+
+def resolve_tool_choice(body: Json) -> tuple[Json, Reply]:
+    """The body in the engine's terms, and how its reply is made."""
     tools, mode = _allowed_tools(body)
     rest = {name: value for name, value in body.items() if name not in ("tools", "tool_choice")}
     if not tools:
         if mode == "required":
             raise refuse("tool_choice", "requires a call, but there are no `tools`. Add one.")
-        return rest, False
+        return rest, Reply.AS_IT_COMES
+    reply = Reply.AS_IT_COMES
     if mode == "required":
         if body["messages"] and body["messages"][-1].get("role") == "assistant":
             raise refuse(
                 "tool_choice", "cannot force a call in a reply that is begun. Leave it out."
             )
         # Stop words are for text, and would cut the arguments short.
-        rest = {name: value for name, value in rest.items() if name not in _FORMATS} | {"stop": []}
+        rest = without_format(rest) | {"stop": []}
         if len(tools) == 1 and body["tool_choice"] != "required":
             # A call by name leaves no choice to think about, unless the caller asks for thinking.
             set_thinking(rest, False)
         schema = schema_format(call_schema([tool["function"] for tool in tools]))
-        return rest | {
-            "tools": body["tools"],
-            "tool_choice": "none",
-            "response_format": schema,
-        }, True
-    return rest | {"tools": tools, "tool_choice": mode}, False
+        rest["response_format"] = schema
+        tools, mode, reply = body["tools"], "none", Reply.FORCED_CALL
+    elif not _has_format(body):
+        rest = without_format(rest)  # Beside tools the engine refuses even an empty grammar.
+    elif mode == "auto":
+        mode, reply = "none", Reply.CALL_OR_FORMAT
+        if not body.get("stream"):
+            rest |= {"stream": True, "stream_options": {"include_usage": True}}
+    if rest.get("stream") and rest.pop("logprobs", False):
+        # With tools in a stream the engine refuses OpenAI's field, but not its own.
+        rest["n_probs"] = rest.pop("top_logprobs", None) or DEFAULT_ALTERNATIVES
+    return rest | {"tools": tools, "tool_choice": mode}, reply
+
+
+def without_format(body: Json) -> Json:
+    return {name: value for name, value in body.items() if name not in _FORMATS}
+
+
+def _has_format(body: Json) -> bool:
+    return any(body.get(name) not in (None, "", {"type": "text"}) for name in _FORMATS)
+
+
+def refuse_hosted_choice(name: str) -> ApiError:
+    return refuse(
+        "tool_choice", f"requires {name!r}, a built-in tool. Only your own can be called."
+    )
 
 
 def _allowed_tools(body: Json) -> tuple[list[Json], str]:

@@ -1,18 +1,19 @@
 """Anthropic's content blocks as chat messages."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
 
 from stoker.api.chat_body import image_part, message, text_part, tool_call
 from stoker.api.errors import refuse
+from stoker.api.fields import typed
+from stoker.api.history import unseen
 from stoker.runtime.instance import Json
 
-# Claude Code opens its system prompt with a stamp that differs in every request, which would
-# keep the prompt from ever matching the cache.
-_BILLING_STAMP = re.compile(r"\A(x-anthropic-billing-header:[^\n]*?cch=)\w+")
+# The ends of the types of the blocks that Anthropic's hosted tools leave in a conversation.
+_HOSTED = ("_tool_use", "_tool_result", "container_upload")
+_TEXT_SOURCES = ("text", "content")
 
 
 class Text(msgspec.Struct, tag="text"):
@@ -35,7 +36,16 @@ class _Document(msgspec.Struct, tag="document"):
     source: _Source
     title: str | None = None
     context: str | None = None
-    citations: Json | None = None
+
+
+class _SearchResult(msgspec.Struct, tag="search_result"):
+    content: list[Text]
+    title: str = ""
+    source: str = ""
+
+
+class _Hosted(msgspec.Struct, tag="hosted"):
+    """Stands for a hosted tool's call or result. The text after it says what came of it."""
 
 
 class _ToolReference(msgspec.Struct, tag="tool_reference"):
@@ -53,16 +63,17 @@ class _RedactedThinking(msgspec.Struct, tag="redacted_thinking"):
 class _ToolUse(msgspec.Struct, tag="tool_use"):
     id: str
     name: str
-    input: Json
+    input: Json | None = None
 
 
 class _ToolResult(msgspec.Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[Text | _Image | _Document | _ToolReference] | None = None
+    content: str | list[Text | _Image | _Document | _SearchResult | _ToolReference] | None = None
     is_error: bool | None = None
 
 
-_Block = Text | _Image | _Document | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
+_Said = Text | _Image | _Document | _SearchResult
+_Block = _Said | _Thinking | _RedactedThinking | _ToolUse | _ToolResult | _Hosted
 
 
 class Message(msgspec.Struct):
@@ -70,9 +81,28 @@ class Message(msgspec.Struct):
     content: str | list[_Block]
 
 
+def read_turns(given: object, ignore: Callable[[str], None]) -> list[Message]:
+    def known(block: object) -> object:
+        match block:
+            case {"type": str(kind)} if kind.endswith(_HOSTED):
+                ignore(f"messages.{kind}")
+                return {"type": "hosted"}
+            case {"citations": {"enabled": True}}:
+                ignore("messages.citations")
+        return block
+
+    turns = [
+        turn | {"content": list(map(known, blocks))}
+        if isinstance(blocks := turn.get("content"), list)
+        else turn
+        for turn in typed(given, list[Json], "messages")
+    ]
+    return typed(turns, list[Message], "messages")
+
+
 def to_messages(system: str | list[Text], turns: list[Message]) -> list[Json]:
     text = system if isinstance(system, str) else "\n".join(block.text for block in system)
-    opening = [message("system", [text_part(_BILLING_STAMP.sub(r"\g<1>0", text))])] if text else []
+    opening = [message("system", [text_part(text)])] if text else []
     return opening + [converted for turn in turns for converted in _convert(turn)]
 
 
@@ -86,7 +116,8 @@ def _convert(turn: Message) -> Iterator[Json]:
         converted["reasoning_content"] = "".join(thoughts)
     if uses := [block for block in blocks if isinstance(block, _ToolUse)]:
         converted["tool_calls"] = [
-            tool_call(use.id, use.name, msgspec.json.encode(use.input).decode()) for use in uses
+            tool_call(use.id, use.name, msgspec.json.encode(use.input or {}).decode())
+            for use in uses
         ]
     if converted["content"] or not results:
         yield converted
@@ -94,11 +125,11 @@ def _convert(turn: Message) -> Iterator[Json]:
 
 def _tool_message(result: _ToolResult) -> Json:
     failure = [text_part("Error:")] if result.is_error else []
-    parts = failure + _parts(result.content or "")
+    parts = failure + _parts(result.content or "", is_result=True)
     return {**message("tool", parts), "tool_call_id": result.tool_use_id}
 
 
-def _parts(content: str | Sequence[object]) -> list[Json]:
+def _parts(content: str | Sequence[object], is_result: bool = False) -> list[Json]:
     parts = []
     for block in [Text(content)] if isinstance(content, str) else content:
         match block:
@@ -112,6 +143,10 @@ def _parts(content: str | Sequence[object]) -> list[Json]:
                 parts.append(image_part(source.url))
             case _Image():
                 raise refuse("messages", "has an image by reference. Send its data as base64.")
+            case _SearchResult(found, title, origin):
+                parts += [text_part(text) for text in (title, origin) if text] + _parts(found)
+            case _Document(source) if is_result and source.type not in _TEXT_SOURCES:
+                parts.append(unseen("a document"))
             case _Document():
                 parts += _document_parts(block)
     return parts
@@ -119,9 +154,7 @@ def _parts(content: str | Sequence[object]) -> list[Json]:
 
 def _document_parts(document: _Document) -> list[Json]:
     source = document.source
-    if source.type not in ("text", "content"):
+    if source.type not in _TEXT_SOURCES:
         raise refuse("messages", "has a document that is not text. Send the text that it holds.")
-    if document.citations and document.citations.get("enabled"):
-        raise refuse("messages", "asks for `citations`, which are not supported. Leave them out.")
     heading = [text_part(text) for text in (document.title, document.context) if text]
     return heading + _parts(source.data or source.content)

@@ -1,20 +1,23 @@
+from functools import partial
 from typing import Literal
 
 import msgspec
 
-from stoker.api.anthropic.messages import Message, Text, to_messages
+from stoker.api.anthropic.messages import Text, read_turns, to_messages
 from stoker.api.chat import Chat, with_extra_params
 from stoker.api.chat_body import function_tool, schema_format, set_thinking
 from stoker.api.errors import refuse
-from stoker.api.fields import NOT_OFFERED, SAMPLING, Count, Fields, report_ignored, typed
+from stoker.api.fields import SAMPLING, Count, Fields, report_ignored, typed
 from stoker.api.services import Call
+from stoker.api.tools import refuse_hosted_choice
 from stoker.runtime.instance import Json
 
 FIELDS = Fields(
     required=("messages",),
     types={**SAMPLING, "stop_sequences": list[str], "chat_template_kwargs": dict},
-    unsupported={"container": NOT_OFFERED, "mcp_servers": NOT_OFFERED},
     hints=(
+        "container",
+        "mcp_servers",
         "metadata",
         "service_tier",
         "speed",
@@ -61,9 +64,9 @@ def to_chat(call: Call) -> Chat:
     body = FIELDS.accept(call)
     body["messages"] = to_messages(
         typed(body.pop("system", ""), str | list[Text], "system"),
-        typed(body["messages"], list[Message], "messages"),
+        read_turns(body["messages"], partial(report_ignored, call)),
     )
-    _translate_tools(body)
+    _translate_tools(call, body)
     _translate_output(call, body)
     thinking_field = _translate_thinking(call, body)
     if stops := body.pop("stop_sequences", None):
@@ -74,18 +77,21 @@ def to_chat(call: Call) -> Chat:
     return Chat(with_extra_params(body), thinking_field=thinking_field)
 
 
-def _translate_tools(body: Json) -> None:
+def _translate_tools(call: Call, body: Json) -> None:
     tools = typed(body.get("tools", []), list[_Tool], "tools")
+    body["tools"], built_in = [], set()
     for tool in tools:
-        if tool.type not in (None, "custom") or not tool.name or tool.input_schema is None:
-            raise refuse(
-                "tools",
-                f"has {tool.type or tool.name!r}, which is not a tool with a `name` and an "
-                "`input_schema`. Built-in tools are not supported; remove it.",
-            )
-    body["tools"] = [function_tool(t.name, t.description, t.input_schema) for t in tools]
+        if tool.type not in (None, "custom"):
+            built_in.add(tool.name)
+            report_ignored(call, f"tools.{tool.type}")
+        elif tool.name:
+            body["tools"].append(function_tool(tool.name, tool.description, tool.input_schema))
+        else:
+            raise refuse("tools", "has one without a `name`. Give it one.")
     if "tool_choice" in body:
         choice = typed(body["tool_choice"], _ToolChoice, "tool_choice")
+        if choice.type == "tool" and choice.name in built_in:
+            raise refuse_hosted_choice(choice.name)
         named = {"type": "function", "function": {"name": choice.name}}
         body["tool_choice"] = _CHOICES.get(choice.type, named)
         if choice.disable_parallel_tool_use:
@@ -98,7 +104,6 @@ def _translate_output(call: Call, body: Json) -> None:
     if output_format := config.format or earlier:
         body["response_format"] = schema_format(output_format.schema)
     if config.effort:
-        # Anthropic calls it guidance, and agents send it to every model, so it is not refused.
         report_ignored(call, "output_config.effort")
 
 
@@ -111,4 +116,4 @@ def _translate_thinking(call: Call, body: Json) -> str | None:
         body["thinking_budget_tokens"] = thinking.budget_tokens
     if thinking.display:
         report_ignored(call, "thinking.display")
-    return "thinking" if thinking.type == "enabled" else None
+    return None if thinking.type == "disabled" else "thinking"

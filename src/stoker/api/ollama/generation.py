@@ -6,12 +6,11 @@ from dataclasses import replace
 from aiohttp import web
 
 from stoker.api import chat
-from stoker.api.fields import report_ignored
+from stoker.api.history import link_calls
 from stoker.api.ollama.calls import MODEL_REQUIRED, UNNAMED_NOT_FOUND, open_call, with_options
 from stoker.api.ollama.capabilities import Capabilities, capabilities_of, require
 from stoker.api.ollama.lenient import read_body
 from stoker.api.ollama.messages import (
-    link_calls,
     translate_format,
     translate_messages,
     translate_tool,
@@ -39,7 +38,7 @@ async def converse(request: web.Request) -> web.StreamResponse:
         return await _load(call, writer)
     asked = await _chat(body, body.messages, has)
     if body.tools:
-        _add_tools(call, asked.body, body, has)
+        asked.body["tools"] = [translate_tool(t, fills_gaps=has.is_jinja) for t in body.tools]
     return await _reply(call, asked, body, body.messages, writer)
 
 
@@ -93,16 +92,6 @@ async def _chat(body: Generation, messages: list[Message], has: Capabilities) ->
         # Asked for no alternatives, the engine leaves out the chosen token's probability too.
         fields |= {"logprobs": True, "top_logprobs": max(body.top_logprobs, 1)}
     return chat.Chat(fields, think=body.think, cuts=body.truncate, defaults=OLLAMA_DEFAULTS)
-
-
-def _add_tools(call: Call, fields: Json, body: ChatRequest, has: Capabilities) -> None:
-    fields["tools"] = [translate_tool(tool, fills_gaps=has.is_jinja) for tool in body.tools]
-    if has.is_jinja and "response_format" in fields:
-        fields["tool_choice"] = "none"  # The engine has one grammar, for calls or for the format.
-        report_ignored(call, "tools")
-    if has.is_jinja and body.stream and fields.pop("logprobs", False):
-        # With tools in a stream the engine refuses OpenAI's field, but not its own.
-        fields["n_probs"] = fields.pop("top_logprobs")
 
 
 async def _reply(

@@ -1,7 +1,5 @@
 """Ollama's messages, tools and `format`, in the shape of OpenAI's chat."""
 
-from collections import OrderedDict, defaultdict, deque
-
 import msgspec
 
 from stoker.api.chat_body import function_tool, message, schema_format, text_part, tool_call
@@ -15,31 +13,6 @@ from stoker.runtime.instance import Json
 def translate_messages(messages: list[Message]) -> list[Json]:
     check_media_count(sum(len(given.images) for given in messages), FIELD)
     return [_translate(given) for given in messages]
-
-
-def link_calls(messages: list[Json]) -> None:
-    """Gives ids to the calls and results that have none, since some Jinja templates need them.
-
-    They come from the position: random ones would change the prompt's prefix on every turn.
-    """
-    count, unanswered = 0, OrderedDict[str, str]()
-    by_name = defaultdict[object, deque[str]](deque)
-    for item in messages:
-        if calls := item.get("tool_calls"):
-            unanswered.clear()
-            by_name.clear()
-            for call in calls:
-                count += 1
-                call["id"] = call["id"] or f"call{count:05}"  # Mistral's take 9 alphanumerics.
-                unanswered[call["id"]] = call["function"]["name"]
-                by_name[call["function"]["name"]].append(call["id"])
-        elif item["role"] == "tool" and unanswered:
-            named = by_name[item.get("name")]
-            while named and named[0] not in unanswered:
-                named.popleft()
-            item.setdefault("tool_call_id", named[0] if named else next(iter(unanswered)))
-            if name := unanswered.pop(item["tool_call_id"], None):
-                item.setdefault("name", name)
 
 
 def translate_tool(tool: Tool, *, fills_gaps: bool) -> Json:

@@ -6,7 +6,6 @@ from stoker.api.chat_body import ResponseFormat, apply_reasoning_effort
 from stoker.api.fields import (
     ACCOUNT_HINTS,
     NOT_OFFERED,
-    NOT_STORED,
     SAMPLING,
     Count,
     Fields,
@@ -14,6 +13,7 @@ from stoker.api.fields import (
     Unsupported,
     typed,
 )
+from stoker.api.openai.tools import CallShapes, translate_tools
 from stoker.api.prompting.terms import read_call
 from stoker.api.replies import Writer
 from stoker.api.services import Call, json_response
@@ -29,6 +29,8 @@ FIELDS = Fields(
         "logprobs": bool,
         "top_logprobs": Count,
         "parallel_tool_calls": bool,
+        "tools": list[Json],
+        "functions": list[Json],
         "response_format": ResponseFormat,
         "reasoning_effort": str,
         "think": bool | str,
@@ -36,16 +38,11 @@ FIELDS = Fields(
         "_debug_render_only": bool,
     },
     unsupported={
-        "functions": Unsupported("Send them as `tools`.", ([],)),
-        "function_call": Unsupported("Use `tool_choice`.", ("none", "auto")),
         "audio": Unsupported(_TEXT_ONLY),
         "modalities": Unsupported(_TEXT_ONLY, (["text"],)),
-        "verbosity": Unsupported("Ask for it in the system message.", ("medium",)),
-        "store": NOT_STORED,
         "moderation": NOT_OFFERED,
-        "web_search_options": Unsupported(NOT_OFFERED.advice),
     },
-    hints=(*ACCOUNT_HINTS, "prediction"),
+    hints=(*ACCOUNT_HINTS, "prediction", "verbosity", "web_search_options"),
 )
 
 
@@ -59,12 +56,14 @@ class _ChatWriter(Writer):
     def __init__(self, call: Call) -> None:
         super().__init__(call.model.name)
         self._wants_alternatives = call.body.get("top_logprobs") != 0
+        self._shapes = CallShapes(call.body)
 
     def whole(self, reply: Json) -> Json:
         for choice in reply.get("choices", []):
             said = choice.get("delta") or choice.get("message") or {}
             if thought := said.get("reasoning_content"):
                 said["reasoning"] = thought  # Ollama's name for it.
+            self._shapes.restore(choice)
             if not self._wants_alternatives:
                 for token in (choice.get("logprobs") or {}).get("content") or []:
                     token["top_logprobs"] = []
@@ -79,6 +78,7 @@ def _read(call: Call) -> chat.Chat:
         # Asked for no alternatives, the engine leaves out the chosen token's probability too.
         body["top_logprobs"] = 1 if body.get("logprobs") else None
     body["messages"] = [_in_engines_words(message) for message in body["messages"]]
+    translate_tools(call, body)
     if (think := body.pop("think", None)) is not None:
         return chat.Chat(body, thinking_field="think" if think else None, think=think)
     effort, field = body.get("reasoning_effort"), "reasoning_effort"

@@ -3,21 +3,19 @@ from collections import Counter
 from aiohttp import web
 
 from stoker.api import chat
-from stoker.api.fields import SAMPLING, Count, Fields, Unsupported, typed
+from stoker.api.errors import refuse
+from stoker.api.fields import ACCOUNT_HINTS, SAMPLING, Count, Fields, typed
 from stoker.api.prompting.plain import answer_plainly
 from stoker.api.prompting.terms import read_call
 from stoker.api.replies import Writer
 from stoker.api.services import Call
 from stoker.runtime.instance import Json
+from stoker.runtime.request_shape import choice_count, split_prompts
 
 FIELDS = Fields(
     required=("prompt",),
-    types={**SAMPLING, "logprobs": Count | bool, "suffix": str},
-    unsupported={
-        "echo": Unsupported("Put the prompt before the reply yourself.", (False,)),
-        "best_of": Unsupported("Ask for `n` replies and choose among them.", (1,)),
-    },
-    hints=("user",),
+    types={**SAMPLING, "logprobs": Count | bool, "suffix": str, "echo": bool},
+    hints=(*ACCOUNT_HINTS, "best_of"),
 )
 
 
@@ -26,8 +24,10 @@ class _CompletionWriter(Writer):
 
     terminator = b"data: [DONE]\n\n"
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, echoes: list[str]) -> None:
         super().__init__(call.model.name)
+        self._echoes, self._choices = echoes, choice_count(call.body)
+        self._begun = set[int]()
         self._alternatives = call.body.get("logprobs")
         prompt = call.body["prompt"]
         self._prompt_length = len(prompt) if isinstance(prompt, str) else 0
@@ -39,6 +39,9 @@ class _CompletionWriter(Writer):
             if "text" not in choice:  # A filled-in middle comes in a chat's shape.
                 said = choice.pop("message", None) or choice.pop("delta")
                 choice |= {"text": said.get("content") or "", "logprobs": choice.get("logprobs")}
+            if self._echoes and (index := choice.get("index", 0)) not in self._begun:
+                self._begun.add(index)
+                choice["text"] = self._echoes[index // self._choices] + choice["text"]
             if tokens := (choice.get("logprobs") or {}).get("content"):
                 choice["logprobs"] |= self._columns(tokens, choice.get("index", 0))
         return super().whole(reply)
@@ -67,10 +70,19 @@ async def complete(request: web.Request) -> web.StreamResponse:
     body = FIELDS.accept(call)
     if (alternatives := body.pop("logprobs", False)) is not False:
         body.setdefault("n_probs", max(int(alternatives), 1))
-    writer = _CompletionWriter(call)
+    writer = _CompletionWriter(call, _echoes(body) if body.pop("echo", False) else [])
     if suffix := body.pop("suffix", ""):
         return await _fill_in(call, body, suffix, writer)
     return await answer_plainly(call, "/v1/completions", body, writer)
+
+
+def _echoes(body: Json) -> list[str]:
+    if "n_probs" in body:
+        raise refuse("echo", "asks for the prompt's `logprobs`, which the engine lacks. Drop one.")
+    prompts = [each["prompt"] for each in split_prompts(body)]
+    if not all(isinstance(prompt, str) for prompt in prompts):
+        raise refuse("echo", "needs a prompt that is text. Send text, or leave it out.")
+    return prompts
 
 
 async def _fill_in(call: Call, body: Json, suffix: str, writer: Writer) -> web.StreamResponse:

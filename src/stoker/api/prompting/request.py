@@ -10,7 +10,7 @@ class Chat:
     """In the shape of OpenAI's chat. Its sampling fields win over `Call.terms.options`."""
     messages_field: str = "messages"
     thinking_field: str | None = None
-    """The field by which the caller insists that the model thinks."""
+    """The field by which the caller asks the model to think."""
     think: bool | str | None = None
     """Ollama's switch or level, in place of `chat_template_kwargs`."""
     cuts: bool | None = None

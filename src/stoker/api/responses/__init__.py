@@ -5,21 +5,27 @@ not know, and depending on its age drops `text.format`, logprobs and `timings`, 
 that was cut short completed.
 """
 
+from functools import partial
+
 from aiohttp import web
 
 from stoker.api import chat
+from stoker.api.fields import report_ignored
 from stoker.api.prompting.terms import read_call
 from stoker.api.responses.reply import ResponseWriter
 from stoker.api.responses.request import to_chat
+from stoker.api.responses.tools import Toolbox
 from stoker.api.services import json_response
 
 
 async def create(request: web.Request) -> web.StreamResponse:
     call = await read_call(request)
-    return await chat.answer(call, to_chat(call), ResponseWriter(call.model.name, call.body))
+    tools = Toolbox(partial(report_ignored, call))
+    asked = to_chat(call, tools)
+    return await chat.answer(call, asked, ResponseWriter(call.model.name, call.body, tools))
 
 
 async def count_tokens(request: web.Request) -> web.Response:
     call = await read_call(request)
-    count = await chat.count_tokens(call, to_chat(call))
+    count = await chat.count_tokens(call, to_chat(call, Toolbox(partial(report_ignored, call))))
     return json_response({"input_tokens": count, "object": "response.input_tokens"})

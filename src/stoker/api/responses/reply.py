@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from stoker.api.chunks import Block, Piece, Transcript
 from stoker.api.replies import NamedEventWriter
+from stoker.api.responses.tools import Toolbox
 from stoker.errors import StokerError
 from stoker.runtime.instance import Json
 
@@ -21,17 +22,20 @@ _ECHOED: Json = {
     "tools": [],
     "top_p": None,
 }
-# By kind of block: the prefix of its id, and the stem of its events.
-_KINDS = {
-    "thinking": ("rs", "response.reasoning_text"),
-    "text": ("msg", "response.output_text"),
-    "call": ("fc", "response.function_call_arguments"),
+# By type of item: the prefix of its id.
+_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
 }
 
 
 class ResponseWriter(NamedEventWriter):
-    def __init__(self, model: str, request: Json) -> None:
+    def __init__(self, model: str, request: Json, tools: Toolbox) -> None:
         super().__init__(model)
+        self._tools = tools
         self._token = secrets.token_hex(12)
         self._created_at = int(time.time())
         self._echo = {name: request.get(name, default) for name, default in _ECHOED.items()}
@@ -106,32 +110,50 @@ class ResponseWriter(NamedEventWriter):
         for piece in pieces:
             block = piece.block
             place = {"item_id": self._item_id(block), "output_index": block.index}
-            if block.kind != "call":
-                place["content_index"] = 0
-            yield from ({**event, **place} for event in self._piece_events(piece))
+            if block.kind == "call":
+                events = self._call_events(piece)
+            else:
+                events, place["content_index"] = self._text_events(piece), 0
+            yield from ({**event, **place} for event in events)
 
-    def _piece_events(self, piece: Piece) -> Iterator[Json]:
+    def _text_events(self, piece: Piece) -> Iterator[Json]:
         block = piece.block
-        stem, has_parts = _KINDS[block.kind][1], block.kind != "call"
+        stem = "response.output_text" if block.kind == "text" else "response.reasoning_text"
         if piece.step == "open":
-            item = {**self._item(block), "status": "in_progress"}
-            empty: Json = {"content": []} if has_parts else {}
-            yield {"type": "response.output_item.added", "item": item | empty}
-            if has_parts:
-                yield {"type": "response.content_part.added", "part": self._part(block)}
+            item = {**self._item(block), "status": "in_progress", "content": []}
+            yield {"type": "response.output_item.added", "item": item}
+            yield {"type": "response.content_part.added", "part": self._part(block)}
         elif piece.step == "delta":
             logprobs = {"logprobs": self._trim(piece.logprobs)} if block.kind == "text" else {}
             yield {"type": f"{stem}.delta", "delta": piece.text, **logprobs}
         else:
-            if has_parts:
-                yield {**self._part(block), "type": f"{stem}.done"}
-                yield {"type": "response.content_part.done", "part": self._part(block)}
-            else:
-                yield {"type": f"{stem}.done", "name": block.name, "arguments": block.text}
+            yield {**self._part(block), "type": f"{stem}.done"}
+            yield {"type": "response.content_part.done", "part": self._part(block)}
             yield {"type": "response.output_item.done", "item": self._item(block)}
 
+    def _call_events(self, piece: Piece) -> Iterator[Json]:
+        block = piece.block
+        kind = self._tools.call_type(block.name)
+        if piece.step == "open":
+            item = {**self._item(block), "status": "in_progress"}
+            yield {"type": "response.output_item.added", "item": item}
+        elif piece.step == "delta":
+            if kind == "function_call":
+                yield {"type": "response.function_call_arguments.delta", "delta": piece.text}
+        else:
+            item = self._item(block)
+            if kind == "function_call":
+                whole = {"name": item["name"], "arguments": item["arguments"]}
+                yield {"type": "response.function_call_arguments.done", **whole}
+            elif kind == "custom_tool_call":
+                yield {"type": "response.custom_tool_call_input.delta", "delta": item["input"]}
+                yield {"type": "response.custom_tool_call_input.done", "input": item["input"]}
+            yield {"type": "response.output_item.done", "item": item}
+
     def _item_id(self, block: Block) -> str:
-        return f"{_KINDS[block.kind][0]}_{self._token}{block.index}"
+        said = "message" if block.kind == "text" else "reasoning"
+        kind = self._tools.call_type(block.name) if block.kind == "call" else said
+        return f"{_PREFIXES[kind]}_{self._token}{block.index}"
 
     def _item(self, block: Block) -> Json:
         transcript = self._transcript
@@ -141,8 +163,7 @@ class ResponseWriter(NamedEventWriter):
             return {**item, "type": "reasoning", "summary": [], "content": [self._part(block)]}
         if block.kind == "text":
             return {**item, "type": "message", "role": "assistant", "content": [self._part(block)]}
-        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-        return {**item, "type": "function_call", **call}
+        return {**item, "call_id": block.call_id, **self._tools.call_item(block.name, block.text)}
 
     def _part(self, block: Block) -> Json:
         if block.kind == "thinking":
