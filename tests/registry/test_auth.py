@@ -1,5 +1,6 @@
 import ssl
 import stat
+from urllib.parse import urlsplit
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -12,8 +13,10 @@ from cryptography.hazmat.primitives.serialization import (
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker.download.web import origin
 from stoker.errors import InputError, StokerError
-from stoker.pull.registry.auth import Login, find_login, parse_challenge
+from stoker.pull.registry.auth import Authority, Login, find_login, parse_challenge
+from stoker.settings import load_settings
 from tests.support.commands import stoker
 from tests.support.ggufs import model, write_files
 from tests.support.hub import contents, serving
@@ -30,6 +33,52 @@ def credentials(proxy):
     return {exchange.headers.get("Authorization") for exchange in proxy.exchanges}
 
 
+@pytest.fixture
+def as_ollamas(guarded, monkeypatch):
+    monkeypatch.setattr("stoker.pull.registry.auth._OLLAMA_ORIGINS", {origin(guarded.url)})
+
+
+def test_another_registry_never_gets_the_key(guarded, home):
+    name = guarded.publish("me/model", {"model": model()})
+    push(pull(name).name)
+    assert set(guarded.tokens.asked_by) == {None}
+    assert not (home / "id_ed25519").exists()
+
+
+@pytest.mark.parametrize(
+    ("registry", "realm", "is_signed"),
+    [
+        ("https://registry.ollama.ai", "https://registry.ollama.ai/v2/token", True),
+        ("https://registry.ollama.ai", "https://ollama.com/token", True),
+        ("https://registry.ollama.ai", "https://other.test/token", False),
+        ("http://registry.ollama.ai", "http://registry.ollama.ai/v2/token", False),
+        ("https://other.test", "https://ollama.com/token", False),
+        ("https://ollama.com.other.test", "https://ollama.com.other.test/token", False),
+    ],
+)
+def test_a_token_request_is_signed_only_between_ollamas_hosts(
+    monkeypatch, registry, realm, is_signed
+):
+    sent = []
+    monkeypatch.setattr("stoker.pull.registry.auth.request", lambda _, h, **__: sent.append(h))
+    monkeypatch.setattr("stoker.pull.registry.auth.read_body", lambda *_: b'{"token": "t"}')
+    monkeypatch.setenv("STOKER_REGISTRY_AUTH", f"{urlsplit(registry)[1]},{urlsplit(realm)[1]}")
+    assert Authority(registry, load_settings()).renew([f'Bearer realm="{realm}"'], None)
+    assert ["Authorization" in headers for headers in sent] == [is_signed]
+
+
+@pytest.mark.usefixtures("as_ollamas")
+def test_the_signature_does_not_follow_a_redirect_of_the_realm(guarded):
+    away = {"Location": f"{guarded.storage.url}/token"}
+    token = guarded.pass_for("me/model")["Authorization"].split()[1]
+    guarded.fail("GET", "^/token", lambda handler: handler.reply(307, headers=away))
+    guarded.storage.fail("GET", "", lambda h: h.reply(200, f'{{"token": "{token}"}}'.encode()))
+    pull(guarded.publish("me/model", {"model": model()}))
+    assert "Authorization" in guarded.seen("GET", "^/token")[0].headers
+    assert credentials(guarded.storage) == {None}
+
+
+@pytest.mark.usefixtures("as_ollamas")
 def test_a_key_is_made_on_first_need_and_kept(registry, guarded, home, user_home):
     pull(registry.publish("me/model", {"model": model()}))
     assert not (home / "id_ed25519").exists()
@@ -44,6 +93,7 @@ def test_a_key_is_made_on_first_need_and_kept(registry, guarded, home, user_home
 @pytest.mark.parametrize(
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
 )
+@pytest.mark.usefixtures("as_ollamas")
 def test_ollamas_key_is_used_in_place(guarded, home, user_home, encoding, newline):
     key = Ed25519PrivateKey.generate()
     text = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()).decode()
@@ -58,6 +108,7 @@ def test_ollamas_key_is_used_in_place(guarded, home, user_home, encoding, newlin
     assert (contents(user_home), (home / "id_ed25519").exists()) == (before, False)
 
 
+@pytest.mark.usefixtures("as_ollamas")
 def test_a_damaged_key_is_named(guarded, user_home):
     write_files(user_home, {".ollama/id_ed25519": b"-----BEGIN OPENSSH PRIVATE KEY-----\n"})
     with pytest.raises(StokerError, match="id_ed25519 is not an ed25519 key"):

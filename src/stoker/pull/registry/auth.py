@@ -21,6 +21,7 @@ from stoker.settings import Settings
 if TYPE_CHECKING:
     from stoker.pull.registry.keys import Key
 
+_OLLAMA_ORIGINS = {origin("https://registry.ollama.ai"), origin("https://ollama.com")}
 _PARAMETER = re.compile(r'([\w-]+) *= *(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))', re.DOTALL)
 _LOGIN = re.compile(r"(?:([^:]+:.*)@)?([\w.:\[\]-]+)(?:,([\w.:\[\]-]+))?")
 
@@ -95,8 +96,9 @@ class Authority:
 
     def _token(self, challenge: dict[str, str]) -> str:
         url = self._token_url(challenge)
-        is_own = origin(url) == origin(self._url)
-        proof = self._basic or (self.key.authorization(url) if is_own else None)
+        # The key identifies its user for good, so no other registry may learn it.
+        is_ollamas = {origin(self._url), origin(url)} <= _OLLAMA_ORIGINS
+        proof = self._basic or (self.key.authorization(url) if is_ollamas else None)
         response = request(url, {"Authorization": proof} if proof else {}, proxy_loopback=False)
         with suppress(ValueError, RecursionError, msgspec.DecodeError):
             grant = msgspec.json.decode(read_body(response, MIB), type=_Grant)
