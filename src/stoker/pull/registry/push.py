@@ -17,11 +17,13 @@ from stoker.pull.registry.repository import (
 from stoker.pull.registry.upload import Upload
 from stoker.store import Store, oci
 from stoker.store.names import Name, parse_name
+from stoker.store.rerankers import check_shareable
 
 
 def push(
     store: Store, model: Model, repository: Repository, streams: int, on_progress: OnProgress
 ) -> None:
+    check_shareable(model)
     export = store.export(model.name)
     holders = _holders(store, model, repository.name)
 
