@@ -80,12 +80,12 @@ def test_a_conversion_over_an_older_model(kill_at_each_step, tmp_path):
     kill_at_each_step("import", write_case(tmp_path / "checkpoint", "mistral"), "tiny")
 
 
-def test_the_adoption_of_ollamas_model(kill_at_each_step, newer, tmp_path, monkeypatch, start):
+def test_a_copy_of_ollamas_model(kill_at_each_step, newer, tmp_path, monkeypatch, start):
     ollama = OllamaFolder(tmp_path / "ollama")
     ollama.name("theirs/latest", ollama.manifest(("model", newer)))
     monkeypatch.setenv("OLLAMA_MODELS", str(ollama.root))
     untouched = snapshot(ollama.root)
-    kill_at_each_step("config", "theirs", "CTX=512")
+    kill_at_each_step("cp", "theirs", "mine")
     with start() as server:
-        assert ask(server, model="theirs") == WHOLE
+        assert ask(server, model="mine") == WHOLE
     assert snapshot(ollama.root) == untouched

@@ -72,7 +72,8 @@ def test_every_module_that_stores_a_record_has_a_fixture():
         for path in source.rglob("*.py")
         if " save_record(" in path.read_text().replace("def save_record", "")
     }
-    assert storing == {kind.partition(":")[0] for kind in RECORDS.values()}
+    only_read = {"store.blobs"}
+    assert storing == {kind.partition(":")[0] for kind in RECORDS.values()} - only_read
 
 
 @pytest.fixture

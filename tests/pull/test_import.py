@@ -1,18 +1,16 @@
-import errno
 import os
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from stoker.errors import InputError, NotFoundError, StokerError
-from stoker.facts.reports import ignore_progress
+from stoker.facts.reports import Progress, ignore_progress
 from stoker.pull import import_model, obtain
 from stoker.settings import load_settings
 from stoker.store import Store
 from tests.support.ggufs import model, projector, shards, write_files
-from tests.support.hub import contents
+from tests.support.ollama_stores import snapshot
 
 
 def add(path, name="m", on_progress=ignore_progress, **options):
@@ -30,23 +28,16 @@ def original(tmp_path):
 
 @pytest.fixture
 def no_clones(monkeypatch):
-    monkeypatch.setattr("stoker.pull.staging.clone", lambda *_: False)
+    monkeypatch.setattr("stoker.store.duplicates.clone", lambda *_: False)
 
 
-@pytest.fixture
-def another_disk(monkeypatch, no_clones):
-    def refuse(*_):
-        raise OSError(errno.EXDEV, "Invalid cross-device link")
-
-    monkeypatch.setattr(Path, "hardlink_to", refuse)
-
-
-def test_a_file_is_shared_and_left_as_it_was(original, no_clones):
+def test_a_file_is_copied_and_left_as_it_was(original, no_clones):
     original.chmod(0o440)
-    before = contents(original.parent)
-    assert add(original).weights[0].samefile(original)
+    before, reports = snapshot(original.parent), []
+    assert not add(original, on_progress=reports.append).weights[0].samefile(original)
+    assert reports == [Progress("Copying m.gguf", len(model()), len(model()))]
     store().remove("m")
-    assert contents(original.parent) == before
+    assert snapshot(original.parent) == before
 
 
 def test_the_model_outlives_its_original_and_a_link_to_it(original, tmp_path):
@@ -68,34 +59,20 @@ def test_a_clone_is_tried_first(original, monkeypatch):
     assert store().find("m").weights[0].read_bytes() == model()
 
 
-def test_a_file_on_another_disk_is_copied_if_it_fits(original, another_disk, monkeypatch):
+def test_a_file_is_copied_only_if_it_fits_and_only_once(original, no_clones, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
         with pytest.raises(StokerError, match=r"Copying m\.gguf needs"):
             add(original)
+    first = add(original)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
+    assert add(original, "twin").weights == first.weights
+
+
+def test_overwriting_the_original_leaves_the_model(original, no_clones):
     add(original)
     original.write_bytes(model(1))
     assert store().find("m").weights[0].read_bytes() == model()
-
-
-def test_a_rewritten_original_is_never_served_as_the_old_model(original, no_clones, tmp_path):
-    old = add(original)
-    add(original, "twin")
-    original.write_bytes(model(1))
-    os.utime(original, (5, 5))
-    with pytest.raises(StokerError, match=f"{original}, which was modified after the import"):
-        store().find("m")
-
-    assert add(original).identity != old.identity
-    assert [found.name for found in store().models()] == ["m:latest"]
-    add(write_files(tmp_path, {"backup.gguf": model()})[0], "restored")
-    assert store().find("twin").weights[0].read_bytes() == model()
-
-
-def test_a_touched_original_needs_only_another_import(original, no_clones):
-    old = add(original)
-    os.utime(original, (5, 5))
-    assert add(original).identity == old.identity == store().find("m").identity
 
 
 def test_a_file_that_is_still_being_written_is_refused(original):

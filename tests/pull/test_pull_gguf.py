@@ -12,6 +12,7 @@ from stoker.gguf import find_shards
 from stoker.pull import obtain, pull_model
 from stoker.settings import load_settings
 from stoker.store import Store
+from stoker.store.verification import verify
 from tests.support.commands import STOKER, stoker
 from tests.support.ggufs import model, projector, shards
 from tests.support.hub import FileHost, contents, fill_cache, serving, sha256
@@ -215,12 +216,25 @@ def test_names_the_cause_when_the_hub_does_not_help(hub, monkeypatch):
 
 
 @pytest.mark.parametrize("links", [True, False])
-def test_a_model_in_the_hub_cache_is_used_in_place(hub, cache, home, links):
+def test_a_model_in_the_hub_cache_is_copied_and_outlives_it(hub, cache, links):
     commit = hub.push("Org/Repo", FILES)
     fill_cache(cache, "Org/Repo", FILES, commit=commit, links=links)
-    assert pull().origin == pull("hf.co/org/repo:Q8_0").origin == "hf-cache"
+    pulled = pull()
+    shutil.rmtree(cache)
+    assert (pulled.origin, pulled.weights[0].read_bytes()) == ("store", model(1))
     assert hub.downloaded == []
-    assert not home.exists()
+
+
+def test_a_pull_repairs_what_verify_found_in_the_cache_or_the_store(hub, cache):
+    commit = hub.push("Org/Repo", {"m-Q4_0.gguf": model(1)})
+    snapshot = fill_cache(cache, "Org/Repo", {"m-Q4_0.gguf": model(1)}, commit=commit)
+    name, weights = "hf.co/Org/Repo:Q4_0", snapshot / "m-Q4_0.gguf"
+    for _ in ("the cache", "the store"):
+        weights.write_bytes(model(2))
+        [verdict] = verify(Store(load_settings().paths), None, ignore_progress)
+        assert (verdict.state, f"`stoker pull {name}`" in verdict.detail) == ("damaged", True)
+        [weights] = pull(name).weights
+        assert weights.read_bytes() == model(1)
 
 
 def test_only_what_the_hub_cache_lacks_is_downloaded(hub, cache):

@@ -6,6 +6,7 @@ import pytest
 
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.gguf import find_shards
+from stoker.store.verification import verify
 from tests.support.commands import stoker
 from tests.support.ggufs import model, projector, shards, write_files
 from tests.support.hub import contents, sha256
@@ -78,12 +79,27 @@ def test_what_ollama_has_is_neither_downloaded_nor_touched(registry, tmp_path, m
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     before = contents(tmp_path / "ollama")
 
-    assert pull(name).origin == "ollama"
+    assert pull(name).origin == "store"
     other = pull(registry.publish("me/other", {"model": model(1), "system": b"New"}))
 
     assert other.weights[0].read_bytes() == model(1)
     assert [x.path[-71:] for x in registry.seen("GET", "/blobs/")] == [digest(b"New")]
     assert contents(tmp_path / "ollama") == before
+    shutil.rmtree(tmp_path / "ollama")
+    assert store().find(name).weights[0].read_bytes() == model(1)
+
+
+@pytest.mark.parametrize("content", [model(1), b"Be brief."], ids=["weights", "text"])
+def test_a_pull_repairs_what_verify_found(registry, content):
+    name = registry.publish("me/model", {"model": model(1), "system": b"Be brief."})
+    pull(name)
+    blob = store().blobs.named(sha256(content))
+    blob.write_bytes(content[:-1] + b"!")
+    [verdict] = verify(store(), name, Reports())
+    assert f"`stoker pull {name}` repairs it" in verdict.detail
+    pull(name)
+    assert blob.read_bytes() == content
+    assert [verdict.state for verdict in verify(store(), None, Reports())] == ["ok"]
 
 
 def test_pulls_shards(registry):

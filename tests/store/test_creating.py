@@ -101,7 +101,7 @@ def test_a_model_can_be_made_from_one_of_ollamas(theirs):
     before = snapshot(theirs.root)
     made = create(base="base", instructions=Instructions(parameters={"seed": 1}))
     assert made.instructions.parameters == {"seed": 1, "top_k": 5}
-    assert made.weights[0].resolve() == theirs.blob_path(model())
+    assert not made.weights[0].samefile(theirs.blob_path(model()))
     assert snapshot(theirs.root) == before
 
 

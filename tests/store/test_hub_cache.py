@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from stoker.errors import NotFoundError, StokerError
@@ -74,5 +76,15 @@ def test_a_cached_model_can_be_copied_and_then_exported(store, cache, links):
     assert find_shards(copy.weights[0]) == copy.weights
     exported = [blob.path.read_bytes() for blob in store.export("mine").blobs]
     assert exported[:-1] == list(files.values())
-    store.remove("mine")
     assert contents(cache) == before
+    shutil.rmtree(cache)
+    assert store.find("mine").projector.read_bytes() == projector()
+
+
+def test_settings_leave_a_cached_model_in_place(store, cache):
+    fill_cache(cache, "o/r", {"m-Q4_0.gguf": model()})
+    store.change_settings("hf.co/o/r", {"CTX": "512"}, reset=False)
+    [found] = store.models()
+    assert (found.origin, found.settings) == ("hf-cache", {"CTX": "512"})
+    assert store.find("hf.co/o/r") == found
+    assert store.copy("hf.co/o/r", "mine").settings == {"CTX": "512"}

@@ -1,14 +1,16 @@
 import json
 import os
+import shutil
 from dataclasses import replace
 
 import pytest
 
-from stoker.errors import NotFoundError
+from stoker.errors import NotFoundError, StokerError
 from stoker.facts.instructions import Instructions
 from stoker.facts.reports import ignore_progress
 from stoker.gguf import find_shards
 from stoker.pull import import_model
+from stoker.pull.creating import Creation, create_model
 from stoker.settings import load_settings
 from stoker.store import Store
 from stoker.store.manifests import WEIGHTS, Layer
@@ -180,30 +182,37 @@ def test_an_unusable_model_is_named_with_its_cause_and_can_be_hidden(store, thei
     assert (names(store), store.damage()) == (["good:latest"], [])
 
 
-def test_a_copy_borrows_the_weights_and_says_when_ollama_has_deleted_them(store, theirs):
+@pytest.mark.parametrize("verb", ["cp", "cp to itself", "create"])
+def test_a_model_made_from_ollamas_outlives_ollama(store, theirs, verb):
     theirs.name("m/latest", theirs.manifest(*EVERY_LAYER))
-    before = snapshot(theirs.root)
-    original, copy = store.find("m"), store.copy("m", "mine")
-    assert (copy.id, copy.identity, copy.origin) == (original.id, original.identity, "store")
-    assert copy.weights[0].resolve() == original.weights[0]
-    store.copy("mine", "again")
-    store.remove("again")
+    before, original = snapshot(theirs.root), store.find("m")
+    if verb == "create":
+        made = create_model("mine", Creation(base="m"), load_settings(), ignore_progress)
+    else:
+        made = store.copy("m", "mine" if verb == "cp" else "m")
+        assert made.id == original.id
+    assert (made.identity, made.origin) == (original.identity, "store")
     assert snapshot(theirs.root) == before
 
-    original.weights[0].unlink()
-    with pytest.raises(DamagedModelError, match="in place, and Ollama's store no longer has"):
-        store.find("mine")
-    store.remove("mine")
-    assert list(store.root.glob("blobs/*")) == []
+    shutil.rmtree(theirs.root)
+    assert store.find(made.name).weights[0].read_bytes() == model()
+    assert store.find(made.name).projector.read_bytes() == projector()
 
 
-def test_importing_the_weights_ends_the_loan(store, theirs, tmp_path):
+def test_a_damaged_file_of_ollamas_is_not_copied(store, theirs):
     theirs.name("m/latest")
-    store.copy("m", "mine")
-    [path] = write_files(tmp_path, {"m.gguf": model()})
-    import_model(path, "other", load_settings(), ignore_progress)
-    theirs.blob_path(model()).unlink()
-    assert store.find("mine").weights[0].read_bytes() == model()
+    theirs.blob_path(model()).write_bytes(model(1))
+    with pytest.raises(StokerError, match="does not match its digest"):
+        store.copy("m", "mine")
+    assert (names(store), list(store.root.glob("blobs/*"))) == (["m:latest"], [])
+
+
+def test_a_create_copies_only_the_files_that_it_keeps(store, theirs, tmp_path):
+    theirs.name("m/latest", theirs.manifest(("model", model()), ("system", b"Be brief.")))
+    [path], reports = write_files(tmp_path, {"new.gguf": model(1)}), []
+    create_model("mine", Creation("m", {"new.gguf": path}), load_settings(), reports.append)
+    assert [report.task for report in reports if report.total] == ["Copying new.gguf"]
+    assert store.find("mine").instructions.system == "Be brief."
 
 
 def test_importing_one_of_ollamas_blobs_leaves_it_untouched(store, theirs):
@@ -226,23 +235,45 @@ def test_rm_hides_a_model_until_its_manifest_changes(store, theirs):
     assert names(store) == ["m:latest"]
 
 
-def test_config_adopts_a_model_under_its_name_and_rm_removes_both(store, theirs):
+def test_settings_copy_nothing_and_follow_ollamas_pulls(store, theirs):
     theirs.name("My-Model/latest")
-    original = store.find("my-model")
     stoker("config", "my-model", "CTX=1024")
-    [adopted] = store.models()
-    assert (adopted.name, adopted.id) == (original.name, original.id)
-    assert adopted.settings == {"CTX": "1024"}
+    assert not (store.root / "blobs").exists()
+    theirs.name("My-Model/latest", theirs.manifest(("model", model(1))))
+    [found] = store.models()
+    assert (found.weights[0].read_bytes(), found.settings) == (model(1), {"CTX": "1024"})
+    assert found == store.find("my-model")
+    assert store.copy("my-model", "other").settings == {"CTX": "1024"}
+
     assert [note.code for note in store.remove("my-model")] == ["still-in-ollama-store"]
-    assert store.models() == []
+    theirs.name("My-Model/latest")
+    assert store.find("my-model").settings == {}
+
+
+def test_settings_stay_with_a_name_that_gets_a_stored_model(store, theirs, tmp_path):
+    theirs.name("m/latest")
+    store.change_settings("m", {"CTX": "1024"}, reset=False)
+    [path] = write_files(tmp_path, {"m.gguf": model(1)})
+    assert import_model(path, "m", load_settings(), ignore_progress).settings == {"CTX": "1024"}
+
+
+def test_damaged_settings_are_named_and_never_passed_over(store, theirs):
+    theirs.name("m/latest")
+    store.change_settings("m", {"CTX": "1024"}, reset=False)
+    [record] = store.root.glob("settings/**/*.json")
+    record.write_text("{")
+    with pytest.raises(DamagedModelError, match=f"{record} is damaged"):
+        store.find("m")
 
 
 def test_a_pull_can_reuse_only_a_whole_blob(store, theirs):
     theirs.blob(model())
+    layer = Layer(WEIGHTS, sha256(model()), len(model()))
     with store.workspace("key", ignore_progress) as workspace:
-        staged = store.reuse(workspace, Layer(WEIGHTS, sha256(model()), len(model())))
-        assert store.blobs.location(staged) == theirs.blob_path(model())
-        assert store.reuse(workspace, replace(staged.layer, size=len(model()) + 1)) is None
+        assert store.reuse(workspace, layer).file.read_bytes() == model()
+        assert store.reuse(workspace, replace(layer, size=len(model()) + 1)) is None
+        theirs.blob_path(model()).write_bytes(model(1))
+        assert store.reuse(workspace, layer) is None
 
 
 def test_a_missing_tag_names_those_that_ollama_has(store, theirs):

@@ -9,7 +9,7 @@ from stoker.cli import terminal
 from stoker.cli.address import address_options
 from stoker.cli.completion import complete_model
 from stoker.cli.progress import progress_display
-from stoker.cli.remote import locate
+from stoker.cli.remote import locate_models
 from stoker.errors import InputError
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -41,7 +41,7 @@ def create(
     from stoker.store.names import parse_name
 
     parse_name(model)
-    settings, remote = locate(host, port)
+    settings, remote = locate_models(host, port, [model])
     creation, notes = read_creation(file, settings)
     creation = replace(creation, quantization=quantize, draft_quantization=draft_quantize)
     for note in notes:
@@ -73,7 +73,7 @@ def pull(
     from stoker.cli.model_views import show_added
     from stoker.pull import pull_model
 
-    settings, remote = locate(host, port)
+    settings, remote = locate_models(host, port, [model], pulls=True)
     if remote and revision:
         raise InputError("A server cannot be asked for a revision. Run this on its machine.")
     with progress_display() as on_progress:
@@ -95,7 +95,7 @@ def push(model: str, insecure: bool, host: str | None, port: int | None) -> None
     """Send a model to the registry that its name begins with."""
     from stoker.pull import push_model
 
-    settings, remote = locate(host, port)
+    settings, remote = locate_models(host, port, [model])
     with progress_display() as on_progress:
         if remote:
             remote.follow("/api/push", {"model": model, "insecure": insecure}, on_progress)
@@ -119,8 +119,8 @@ def push(model: str, insecure: bool, host: str | None, port: int | None) -> None
 def import_(path: Path, name: str, quantize: str | None, mmproj: Path | None) -> None:
     """Add a model from your own files.
 
-    PATH is a GGUF file, any shard of one, or a folder of GGUF files or safetensors. GGUF files
-    are not copied where the file system can share them.
+    PATH is a GGUF file, any shard of one, or a folder of GGUF files or safetensors. The store
+    gets a copy of its own, so you may change or delete yours afterwards.
     """
     from stoker.cli.model_views import show_added
     from stoker.pull import import_model

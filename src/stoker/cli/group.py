@@ -23,6 +23,7 @@ _COMMANDS = {
     "show": "models:show",
     "cp": "models:copy",
     "rm": "models:remove",
+    "verify": "models:verify",
     "config": "config:config",
     "key": "keys:key",
     "plan": "plan:plan",

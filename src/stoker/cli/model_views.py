@@ -9,13 +9,23 @@ from typing import Any
 import click
 import msgspec
 
-from stoker.cli.terminal import printable, show, show_json, show_status, show_table
+from stoker.cli.terminal import (
+    printable,
+    show,
+    show_error,
+    show_json,
+    show_note,
+    show_status,
+    show_table,
+)
 from stoker.cli.units import decimal_size, relative_time
 from stoker.describe.wire import Listed, Shown
 from stoker.facts.model import Model, ModelFacts
+from stoker.facts.reports import Note
 from stoker.facts.units import format_bytes
 from stoker.store.instructions import parameter_size
 from stoker.store.manifests import Source
+from stoker.store.verification import Verdict
 
 ID_LENGTH = 12
 _LISTING_HEADER = ("NAME", "ID", "SIZE", "MODIFIED")
@@ -32,11 +42,7 @@ _Row = Sequence[object]
 
 
 def show_added(verb: str, model: Model) -> None:
-    size = format_bytes(model.size)
-    if model.origin == "store":
-        show(f"{verb} {model.name} ({size})")
-    else:
-        show(f"Found {model.name} ({size}) in {_PLACES[model.origin]}")
+    show(f"{verb} {model.name} ({format_bytes(model.size)})")
 
 
 def show_models(models: Sequence[Model], as_json: bool) -> None:
@@ -46,6 +52,15 @@ def show_models(models: Sequence[Model], as_json: bool) -> None:
     show_table(_LISTING_HEADER, (_entry(m.name, m.id, m.size, m.modified_at) for m in models))
     if not models:
         show_status("None found. Add one with `stoker pull MODEL` or `stoker import PATH NAME`.")
+
+
+def show_verdicts(verdicts: Sequence[Verdict]) -> None:
+    show_table(("NAME", "STATUS"), ((verdict.name, verdict.state) for verdict in verdicts))
+    for verdict in verdicts:
+        if verdict.state == "damaged":
+            show_error(verdict.detail)
+        elif verdict.detail:
+            show_note(Note("verify", verdict.detail))
 
 
 def show_remote_models(models: Sequence[Listed], as_json: bool) -> None:

@@ -1,11 +1,12 @@
-"""The commands that look at, copy and remove models. None of them needs a running server."""
+"""The commands that look at, copy, verify and remove models. None needs a running server."""
 
 import click
 
 from stoker.cli import terminal
 from stoker.cli.address import address_options
 from stoker.cli.completion import complete_model
-from stoker.cli.remote import locate
+from stoker.cli.progress import progress_display
+from stoker.cli.remote import locate_models
 from stoker.errors import InputError, StokerError
 
 
@@ -21,7 +22,7 @@ def list_(prefix: str, host: str | None, port: int | None, as_json: bool) -> Non
     def is_wanted(name: str) -> bool:
         return name.lower().startswith(prefix.lower())
 
-    settings, remote = locate(host, port)
+    settings, remote = locate_models(host, port)
     if remote:
         show_remote_models([m for m in remote.listed() if is_wanted(m.name)], as_json)
         return
@@ -54,7 +55,7 @@ def show(
     chosen = [part for part, is_chosen in parts.items() if is_chosen]
     if len(chosen) > 1:
         raise InputError(f"Give only one of {' and '.join(f'--{part}' for part in chosen)}.")
-    settings, remote = locate(host, port)
+    settings, remote = locate_models(host, port)
     if remote:
         found, source, description = None, None, remote.shown(model, verbose)
     else:
@@ -78,12 +79,39 @@ def show(
 @click.argument("destination")
 @address_options
 def copy(source: str, destination: str, host: str | None, port: int | None) -> None:
-    """Give a model a second name."""
+    """Give a model a second name.
+
+    Files that are Ollama's or Hugging Face's are copied into the store. To do only that, give the
+    same name twice.
+    """
     from stoker.store import Store
 
-    settings, remote = locate(host, port)
-    (remote or Store(settings.paths)).copy(source, destination)
+    settings, remote = locate_models(host, port, [destination])
+    if remote:
+        remote.copy(source, destination)
+    else:
+        with progress_display() as on_progress:
+            Store(settings.paths).copy(source, destination, on_progress)
     terminal.show(f"copied '{source}' to '{destination}'")
+
+
+@click.command()
+@click.argument("model", required=False, shell_complete=complete_model)
+@click.pass_context
+def verify(context: click.Context, model: str | None) -> None:
+    """Check a model's files, or every model's, against their digests.
+
+    Exits with 1 if one is damaged. A stored model that is damaged is refused from then on, until
+    a pull or an import replaces the file.
+    """
+    from stoker.cli.model_views import show_verdicts
+    from stoker.settings import load_settings
+    from stoker.store import Store, verification
+
+    with progress_display() as on_progress:
+        verdicts = list(verification.verify(Store(load_settings().paths), model, on_progress))
+    show_verdicts(verdicts)
+    context.exit(int(any(verdict.state == "damaged" for verdict in verdicts)))
 
 
 @click.command("rm")
@@ -97,7 +125,7 @@ def remove(
     from stoker.cli.running import stop_if_loaded
     from stoker.runtime.warm.removal import remove_model
 
-    settings, remote = locate(host, port)
+    settings, remote = locate_models(host, port, names)
     status = 0
     for name in names:
         try:

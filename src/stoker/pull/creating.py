@@ -57,6 +57,7 @@ def create_model(
         files = _overlay(files, _texts(workspace, facts, inherited, creation.instructions))
         files.sort(key=lambda file: (file.layer.kind not in GGUF_KINDS, file.layer.kind == CONFIG))
         _report_layers(store, files, on_progress)
+        files = store.copied(workspace, files, on_progress)
         on_progress(Progress("writing manifest"))
         return store.commit(
             parsed,

@@ -18,6 +18,7 @@ from stoker.pull.hub import Listing, RemoteFile, Repository
 from stoker.pull.staging import stage_foreign, stage_own, with_kinds
 from stoker.store import Store
 from stoker.store.blobs import Staged
+from stoker.store.duplicates import MismatchError, stage_layer
 from stoker.store.in_place import check_model, identity_of
 from stoker.store.manifests import Layer, Source
 from stoker.store.names import HUB_HOST, Name
@@ -68,39 +69,34 @@ class HubPull:
             (kind, self.listing.files[path])
             for kind, path in with_kinds(variant.weights, variant.projector)
         ]
-        if model := self._served_in_place([file for _, file in parts]):
-            return model
         with self._workspace([file for _, file in parts]) as (workspace, folder):
             stored = [self._reuse(workspace, kind, file) for kind, file in parts]
             absent = [file for (_, file), found in zip(parts, stored, strict=True) if not found]
             self._require_space(folder, absent)
             files = [
-                found or self._stage(workspace, folder, kind, file)
+                found or self._stage(folder, kind, file)
                 for (kind, file), found in zip(parts, stored, strict=True)
             ]
             paths = list(map(self.store.blobs.location, files))
             check_model(paths[: len(variant.weights)], paths[-1] if variant.projector else None)
             return self.store.commit(self.name, files, Source(self._location, self.listing.commit))
 
-    def _served_in_place(self, files: Sequence[RemoteFile]) -> Model | None:
-        """The model, if its name already leads to these very files in Hugging Face's cache."""
-        try:
-            model = self.store.find(str(self.name))
-        except StokerError:
-            return None
-        found = [path.resolve() for _, path in with_kinds(model.weights, model.projector)]
-        cached = [path and path.resolve() for path in map(self._cached, files)]
-        return model if found == cached else None
-
     def _reuse(self, workspace: Path, kind: str, file: RemoteFile) -> Staged | None:
+        """The store's blob, or a copy of Ollama's or of the cache's, unless that is damaged."""
+        cached = self._cached(file)
         if file.sha256 is None or file.size is None:
-            return None
-        return self.store.reuse(workspace, Layer(kind, file.sha256, file.size))
+            if cached is None:
+                return None
+            return stage_foreign(self.store, workspace, kind, cached, self.on_progress)
+        layer = Layer(kind, file.sha256, file.size)
+        staged = self.store.reuse(workspace, layer, self.on_progress)
+        if cached and not staged:
+            with suppress(MismatchError):
+                return stage_layer(workspace, layer, cached, self.on_progress)
+        return staged
 
-    def _stage(self, workspace: Path, folder: Path, kind: str, file: RemoteFile) -> Staged:
-        if cached := self._cached(file):
-            return stage_foreign(self.store, workspace, kind, cached, self.on_progress, file.sha256)
-        path = self._fetch(folder, file)
+    def _stage(self, folder: Path, kind: str, file: RemoteFile) -> Staged:
+        path = self._download(folder, file)
         if file.sha256 is None:
             return stage_own(kind, path, self.on_progress)
         return Staged(Layer(kind, file.sha256, path.stat().st_size), path)
@@ -118,7 +114,8 @@ class HubPull:
             if model := conversion.reuse(workspace):
                 return model
             _inspect(self._fetch(folder, self.listing.files[_CONFIG]))
-            self._require_space(folder, files, self._converted_size(files, quantization))
+            absent = [file for file in files if not self._cached(file)]
+            self._require_space(folder, absent, self._converted_size(files, quantization))
             for file in files:
                 if file.path != _CONFIG:
                     self._fetch(folder, file)
@@ -151,8 +148,7 @@ class HubPull:
             self.repository.name, self.listing.commit, file.path, file.blob, file.size
         )
 
-    def _require_space(self, folder: Path, files: Sequence[RemoteFile], extra: int = 0) -> None:
-        absent = (file for file in files if not self._cached(file))
+    def _require_space(self, folder: Path, absent: Sequence[RemoteFile], extra: int = 0) -> None:
         to_come = sum(max((f.size or 0) - bytes_kept(folder / f.path), 0) for f in absent)
         require_space(self.store.root, to_come + extra, f"Pulling {self.name}")
 
@@ -166,6 +162,11 @@ class HubPull:
                 with suppress(OSError):
                     link(cached.resolve())
                     return path
+        return self._download(folder, file)
+
+    def _download(self, folder: Path, file: RemoteFile) -> Path:
+        path = folder / file.path
+        path.parent.mkdir(parents=True, exist_ok=True)
         is_small = file.size is not None and file.size < _SMALLEST_WITH_PROGRESS
         is_shown = not is_small or file.path.lower().endswith(".gguf")
         on_progress = self.on_progress if is_shown else ignore_progress

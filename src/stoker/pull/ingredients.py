@@ -162,8 +162,7 @@ class Ingredients:
         return shards
 
     def _stage(self, kind: str, path: Path) -> Staged:
-        """No hard link: the next training run often overwrites the file of the last."""
-        return stage_foreign(self.store, self.workspace, kind, path, self.on_progress, links=False)
+        return stage_foreign(self.store, self.workspace, kind, path, self.on_progress)
 
     def _convert(self, paths: Mapping[str, Path], quantization: str | None) -> list[Staged]:
         """The converter reads a folder, which here holds links to the given files and no more."""

@@ -1,26 +1,20 @@
-"""Bringing a file next to the store, without a second copy where the file system allows."""
+"""Bringing a file next to the store, as a layer."""
 
-import hashlib
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from stoker.errors import InputError, StokerError
-from stoker.facts.reports import OnProgress, Progress
-from stoker.facts.units import MIB
-from stoker.files import require_space
+from stoker.facts.reports import OnProgress
 from stoker.store import Store
 from stoker.store.blobs import Staged
-from stoker.store.duplicates import clone
+from stoker.store.duplicates import read_digest, stage_copy, stage_layer
 from stoker.store.in_place import file_signature
 from stoker.store.manifests import PROJECTOR, WEIGHTS, Layer
 from stoker.store.oci import parse_digest
 
 Item = TypeVar("Item")
-
-_CHUNK_BYTES = 4 * MIB
 
 
 def with_kinds(weights: tuple[Item, ...], projector: Item | None) -> list[tuple[str, Item]]:
@@ -32,29 +26,36 @@ def stage_own(kind: str, file: Path, on_progress: OnProgress) -> Staged:
     """A file that stoker made in its workspace."""
     with file.open("r+b") as opened:
         os.fsync(opened.fileno())
-    return Staged(Layer(kind, _digest(file, on_progress), file.stat().st_size), file)
+    return Staged(_hashed(kind, file, on_progress), file)
 
 
 def stage_foreign(
-    store: Store,
-    workspace: Path,
-    kind: str,
-    original: Path,
-    on_progress: OnProgress,
-    sha256: str | None = None,
-    *,
-    links: bool = True,
+    store: Store, workspace: Path, kind: str, original: Path, on_progress: OnProgress
 ) -> Staged:
-    """Someone else's file: cloned, else hard-linked if `links`, else copied. It stays as it is."""
-    before = file_signature(original)
-    blob = _as_blob(store, original)
-    layer = Layer(kind, sha256 or blob or _digest(original, on_progress), original.stat().st_size)
-    # The user's own file is a safer home than a blob that Ollama may delete.
-    staged = store.reuse(workspace, layer) if blob or store.blobs.owns(layer) else None
-    staged = staged or _duplicate(layer, original, workspace, links, on_progress)
+    """Someone else's file, which stays as it is. It is copied unless the store has it whole."""
+    before, size = file_signature(original), original.stat().st_size
+    if sha256 := _as_blob(store, original):
+        layer = Layer(kind, sha256, size)
+        staged = store.reuse(workspace, layer, on_progress)
+        return staged or stage_layer(workspace, layer, original, on_progress)
+    # Only a blob of this size can have its content. Most files are thus read once, as they copy.
+    is_known = store.blobs.has_size(size)
+    staged = _stored(store, workspace, kind, original, on_progress) if is_known else None
+    staged = staged or stage_copy(workspace, kind, original, on_progress)
     if file_signature(original) != before:
         raise StokerError(f"{original} changed while it was read. Try again when it is complete.")
     return staged
+
+
+def _stored(
+    store: Store, workspace: Path, kind: str, original: Path, on_progress: OnProgress
+) -> Staged | None:
+    """Reads the store's blob too, since a user who imports a file again may mean to repair it."""
+    layer = _hashed(kind, original, on_progress)
+    if not (store.own.pin(workspace, layer) and store.blobs.owns(layer)):
+        return None
+    found = read_digest(store.blobs.path(layer), f"Verifying {layer.sha256[:12]}", on_progress)
+    return Staged(layer, None) if found == layer.sha256 else None
 
 
 def _as_blob(store: Store, file: Path) -> str | None:
@@ -66,35 +67,5 @@ def _as_blob(store: Store, file: Path) -> str | None:
     return None
 
 
-def _duplicate(
-    layer: Layer, original: Path, workspace: Path, links: bool, on_progress: OnProgress
-) -> Staged:
-    target = workspace / layer.sha256
-    target.unlink(missing_ok=True)
-    if clone(original, target):
-        return Staged(layer, target)
-    if links:
-        with suppress(OSError):
-            target.hardlink_to(original.resolve())
-            return Staged(layer, target, original)
-    require_space(workspace, layer.size, f"Copying {original.name}")
-    with target.open("xb") as copy:
-        copy.writelines(_chunks(original, f"Copying {original.name}", on_progress))
-        copy.flush()
-        os.fsync(copy.fileno())
-    return Staged(layer, target)
-
-
-def _digest(file: Path, on_progress: OnProgress) -> str:
-    digest = hashlib.sha256()
-    for chunk in _chunks(file, f"Hashing {file.name}", on_progress):
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
-def _chunks(file: Path, task: str, on_progress: OnProgress) -> Iterator[bytes]:
-    total = file.stat().st_size
-    with file.open("rb") as opened:
-        while chunk := opened.read(_CHUNK_BYTES):
-            yield chunk
-            on_progress(Progress(task, opened.tell(), total))
+def _hashed(kind: str, file: Path, on_progress: OnProgress) -> Layer:
+    return Layer(kind, read_digest(file, f"Hashing {file.name}", on_progress), file.stat().st_size)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.errors import StokerError
-from stoker.files import load_record, save_record
+from stoker.files import load_record
 from stoker.gguf import shard_name
-from stoker.store.in_place import file_size, identity_of, storable
+from stoker.store.in_place import file_size, identity_of
 from stoker.store.manifests import WEIGHTS, Layer
 
 _PREFIX = "sha256-"
@@ -22,16 +22,14 @@ class Staged:
 
     layer: Layer
     file: Path | None
-    """To be moved into the store; None when the store has the blob, or borrows it."""
-    original: Path | None = None
-    """The user's file, when `file` is a hard link to it."""
-    borrowed: Path | None = None
-    """Another program's file, which the store points to in place of a copy."""
+    """To be moved into the store; None when the store has the blob, or has yet to copy it."""
+    foreign: Path | None = None
+    """Someone else's file with this content, which `Store.copied` copies before the commit."""
 
 
 @dataclass(frozen=True)
 class _Stamp:
-    """Kept for a blob that is a hard link, which changes when its original is written to."""
+    """The first release hard-linked imported files. Such a blob changes when its original does."""
 
     original: str
     inode: int
@@ -44,6 +42,7 @@ class Blobs:
     def __init__(self, root: Path) -> None:
         self._blobs = root / "blobs"
         self._stamps = root / "stamps"
+        self._damaged = root / "damaged"
         self._links = root / "links"
 
     def path(self, layer: Layer) -> Path:
@@ -58,20 +57,24 @@ class Blobs:
 
     def location(self, staged: Staged) -> Path:
         """Where its content can be read before the commit."""
-        return staged.file or staged.borrowed or self.path(staged.layer)
+        return staged.file or staged.foreign or self.path(staged.layer)
 
     def weights_of(self, files: Sequence[Staged]) -> list[Path]:
         return [self.location(file) for file in files if file.layer.kind == WEIGHTS]
 
     def owns(self, layer: Layer) -> bool:
-        return self.fault(layer) is None and not self.path(layer).is_symlink()
+        """False also for the first release's links to files outside the store."""
+        path = self.path(layer)
+        if self.fault(layer) or path.is_symlink():
+            return False
+        stamp, status = self._stamp(path), path.stat()
+        return not (stamp and stamp.inode == status.st_ino and status.st_nlink > 1)
 
     def fault(self, layer: Layer) -> str | None:
         """Why the blob cannot be trusted, as far as that shows without reading it."""
         path = self.path(layer)
         try:
-            status = path.stat()
-            stamp = load_record(self._stamps / path.name, _Stamp, _STAMP_FORMAT)
+            status, stamp = path.stat(), self._stamp(path)
         except FileNotFoundError:
             return _lost_loan(path.readlink()) if path.is_symlink() else f"{path} is missing"
         except StokerError:
@@ -81,28 +84,38 @@ class Blobs:
             return f"it shares its data with {stamp.original}, which was modified after the import"
         if status.st_size != layer.size:
             return f"{path} has {status.st_size:,} bytes in place of {layer.size:,}"
+        if self.is_marked(layer):
+            return f"`stoker verify` found that {path} does not match its digest"
         return None
 
+    def is_marked(self, layer: Layer) -> bool:
+        return (self._damaged / self.path(layer).name).exists()
+
+    def mark(self, layer: Layer, *, is_damaged: bool) -> None:
+        """The blob itself stays, since it may be the only copy."""
+        mark = self._damaged / self.path(layer).name
+        if is_damaged:
+            self._damaged.mkdir(exist_ok=True)
+            mark.touch()
+        else:
+            mark.unlink(missing_ok=True)
+
     def add(self, staged: Staged) -> None:
-        """A file of the store's own takes the place of a borrowed one."""
+        """A staged file was just hashed, so it replaces a blob that may be damaged or linked."""
         path = self.path(staged.layer)
-        if self.fault(staged.layer) is None and not (staged.file and path.is_symlink()):
+        # Two layers can have one file, which the first of them has moved.
+        if staged.file is None or not staged.file.exists():
+            if self.fault(staged.layer):
+                raise StokerError(f"{path} changed while it was being reused. Try again.")
             return
-        if staged.file is None and staged.borrowed is None:
-            raise StokerError(f"{path} changed while it was being reused. Try again.")
-        stamp_path = self._stamps / path.name
-        # The old blob goes first, so that no kill can leave it beside the new one's stamp.
-        path.unlink(missing_ok=True)
-        stamp_path.unlink(missing_ok=True)
-        if staged.file and staged.original:
-            status = staged.file.stat()
-            stamp = _Stamp(storable(staged.original), status.st_ino, status.st_mtime_ns)
-            save_record(stamp_path, stamp, _STAMP_FORMAT)
         self._blobs.mkdir(parents=True, exist_ok=True)
-        if staged.file:
+        try:
             staged.file.replace(path)
-        elif staged.borrowed:
-            link(path, staged.borrowed)
+        except PermissionError:  # Windows keeps a file that an engine has open.
+            if not self.owns(staged.layer):
+                raise
+        (self._stamps / path.name).unlink(missing_ok=True)
+        self.mark(staged.layer, is_damaged=False)
 
     def weight_paths(self, shards: Sequence[Layer]) -> tuple[Path, ...]:
         if len(shards) == 1:
@@ -118,6 +131,9 @@ class Blobs:
     def digests(self) -> set[str]:
         return {path.name.removeprefix(_PREFIX) for path in self._blobs.glob(f"{_PREFIX}*")}
 
+    def has_size(self, size: int) -> bool:
+        return any(file_size(self.named(digest)) == size for digest in self.digests())
+
     def delete(self, digests: Collection[str], kept_links: Collection[str]) -> None:
         for folder in self._links.glob("*"):
             if folder.name not in kept_links:
@@ -126,9 +142,12 @@ class Blobs:
             # Windows keeps a file that an engine has open; a later sweep takes it.
             with suppress(PermissionError):
                 self.named(digest).unlink(missing_ok=True)
-        for stamp in self._stamps.glob("*"):
-            if not (self._blobs / stamp.name).exists():
-                stamp.unlink()
+        for remark in (*self._stamps.glob("*"), *self._damaged.glob("*")):
+            if not (self._blobs / remark.name).exists():
+                remark.unlink()
+
+    def _stamp(self, blob: Path) -> _Stamp | None:
+        return load_record(self._stamps / blob.name, _Stamp, _STAMP_FORMAT)
 
 
 def links_key(shards: Sequence[Layer]) -> str:

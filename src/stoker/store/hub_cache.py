@@ -59,14 +59,22 @@ class HubCache:
 
 def cached_layers(model: Model) -> list[tuple[Layer, Path]]:
     """The files of a model from here. One that the cache does not name by its digest is read."""
-    files = [(WEIGHTS, shard) for shard in model.weights]
-    files += [(PROJECTOR, model.projector)] if model.projector else []
     layers = []
-    for kind, path in files:
+    for kind, path in _files(model):
         with path.open("rb") as file:
             [sha256] = _digests((path,)) or [hashlib.file_digest(file, "sha256").hexdigest()]
-        layers.append((Layer(kind, sha256, path.stat().st_size), path.resolve()))
+        layers.append((Layer(kind, sha256, path.stat().st_size), path))
     return layers
+
+
+def named_layers(model: Model) -> list[tuple[Layer, Path]]:
+    """As `cached_layers`, but empty unless the cache names every file by its digest."""
+    return cached_layers(model) if _digests(tuple(path for _, path in _files(model))) else []
+
+
+def _files(model: Model) -> list[tuple[str, Path]]:
+    files = [(WEIGHTS, shard) for shard in model.weights]
+    return files + ([(PROJECTOR, model.projector)] if model.projector else [])
 
 
 def _children(folder: Path) -> list[Path]:

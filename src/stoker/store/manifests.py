@@ -72,6 +72,12 @@ class Manifest:
     parent: str = ""
     registry_form: RegistryForm | None = None
 
+    @property
+    def is_pulled(self) -> bool:
+        """Under this very name. A repository of Hugging Face's is recorded without its tag."""
+        names = (self.name.lower(), self.name.lower().rpartition(":")[0])
+        return self.source.revision is not None and self.source.location.lower() in names
+
     def of_kind(self, kind: str) -> list[Layer]:
         return [layer for layer in self.layers if layer.kind == kind]
 

@@ -5,7 +5,7 @@ Writers do their long work in a workspace, and hold the lock only to move files 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from stoker.errors import StokerError
@@ -13,6 +13,7 @@ from stoker.facts.model import Model
 from stoker.facts.reports import OnProgress
 from stoker.store.assembly import Assembler, DamagedModelError, Stored
 from stoker.store.blobs import Blobs, Staged, links_key
+from stoker.store.in_place import file_signature
 from stoker.store.manifests import GGUF_KINDS, WEIGHTS, Layer, Manifest, Manifests
 from stoker.store.names import Name
 from stoker.store.uploads import Holds, Upload
@@ -67,6 +68,13 @@ class OwnModels:
                 return False
             self._holds.hold(sha256)
         return True
+
+    def record_check(self, layer: Layer, signature: str, *, is_damaged: bool) -> None:
+        """`signature` is the blob's from before it was read: a pull may have replaced it since."""
+        if is_damaged != self.blobs.is_marked(layer):
+            with suppress(OSError), self._lock():  # A store that is read-only can be verified too.
+                if file_signature(self.blobs.path(layer)) == signature:
+                    self.blobs.mark(layer, is_damaged=is_damaged)
 
     def upload(self, sha256: str, size: int | None) -> Upload:
         with self._lock():

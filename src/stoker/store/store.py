@@ -1,7 +1,7 @@
 """Models by name: stoker's own, else Ollama's, else those in Hugging Face's cache."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,8 @@ from stoker.gguf import model_facts
 from stoker.settings import Paths
 from stoker.store.assembly import Assembler, DamagedModelError, Stored, check_blobs
 from stoker.store.blobs import Staged
-from stoker.store.duplicates import borrow, stage_bytes
+from stoker.store.duplicates import MismatchError, stage_bytes, stage_layer
+from stoker.store.foreign_settings import ForeignSettings
 from stoker.store.hub_cache import HubCache, cached_layers
 from stoker.store.instructions import encode_config
 from stoker.store.manifests import CONFIG, Layer, Manifest, Source
@@ -36,15 +37,36 @@ class Store:
         assembler = Assembler()
         self._paths = paths
         self.root = paths.data / "models"
-        self._own = OwnModels(self.root, assembler)
-        self._ollama = OllamaModels(paths.ollama_stores, self.root / "ollama", assembler)
-        self.blobs = self._own.blobs
+        self.own = OwnModels(self.root, assembler)
+        self.ollama = OllamaModels(paths.ollama_stores, self.root / "ollama", assembler)
+        self.blobs = self.own.blobs
         self.hub_cache = HubCache(paths.hub_cache)
+        self._foreign_settings = ForeignSettings(self.root)
 
     def find(self, name: str) -> Model:
         """Never a path: `name` is untrusted."""
         found = self._find(name)
         return found.model if isinstance(found, Stored) else found
+
+    def has(self, name: str) -> bool:
+        """Damaged models count."""
+        try:
+            self._find(name)
+        except StokerError as error:
+            return not isinstance(error, NotFoundError)
+        return True
+
+    def is_pullable(self, name: str) -> bool:
+        """Whether a pull of the name loses nothing: it has no stored model, or a pulled one."""
+        manifest = self.own.manifests.readable(parse_name(name))
+        return manifest is None or manifest.is_pulled
+
+    def names(self) -> list[Name]:
+        """Those of damaged models too."""
+        names = [parse_name(model.name) for model in self.hub_cache.models()]
+        names += [*(entry.name for entry in self.ollama.entries()), *self.own.manifests.names()]
+        by_key = {str(name).lower(): name for name in names}
+        return [by_key[key] for key in sorted(by_key)]
 
     def models(self) -> list[Model]:
         """Every usable model, the newest first."""
@@ -54,15 +76,15 @@ class Store:
     def damage(self) -> list[Note]:
         """A note for each name that `models` leaves out."""
         faults = [str(found) for found in self._survey() if not isinstance(found, Model)]
-        return [Note("damaged-model", text, "warning") for text in faults + self._ollama.refusals()]
+        return [Note("damaged-model", text, "warning") for text in faults + self.ollama.refusals()]
 
     def source(self, model: Model) -> Source | None:
         is_own = model.origin == "store"
-        manifest = self._own.manifests.readable(parse_name(model.name)) if is_own else None
+        manifest = self.own.manifests.readable(parse_name(model.name)) if is_own else None
         return manifest.source if manifest else None
 
     def made_by(self, recipe: str) -> list[Manifest]:
-        manifests = filter(None, map(self._own.manifests.readable, self._own.manifests.names()))
+        manifests = filter(None, map(self.own.manifests.readable, self.own.manifests.names()))
         return [manifest for manifest in manifests if recipe in manifest.source.recipes]
 
     def export(self, name: str) -> Export:
@@ -71,21 +93,18 @@ class Store:
         if not isinstance(found, Stored) or found.manifest.registry_form is None:
             raise InputError(f"{name} has no manifest yet. `stoker cp {name} NAME` gives it one.")
         layers = {layer.sha256: layer for layer in found.manifest.layers}.values()
-        try:
-            check_blobs(list(layers), found.blobs)
-        except StokerError as error:
-            raise DamagedModelError(f"The model {name} cannot be used: {error}.") from error
+        _require_blobs(found)
         blobs = (ExportedBlob(x.digest, x.size, found.blobs.path(x)) for x in layers)
         return Export(found.manifest.registry_form.text.encode(), tuple(blobs))
 
     def has_blob(self, digest: str) -> bool:
         """Here or in Ollama's store; it then stays for a `create`."""
         sha256 = parse_digest(digest)
-        return self._own.hold(sha256) or bool(self._ollama.blob_paths(sha256))
+        return self.own.hold(sha256) or bool(self.ollama.blob_paths(sha256))
 
     def upload(self, digest: str, size: int | None = None) -> Upload:
         """`size`, if the sender has told it, is checked against the disk's free space."""
-        return self._own.upload(parse_digest(digest), size)
+        return self.own.upload(parse_digest(digest), size)
 
     def workspace(
         self,
@@ -96,35 +115,56 @@ class Store:
         while_waiting: Watch | None = None,
     ) -> AbstractContextManager[Path]:
         """A folder for files on their way to `commit`. Processes with one `key` take turns."""
-        return self._own.workspace(
+        return self.own.workspace(
             key, on_progress, resumable=resumable, while_waiting=while_waiting
         )
 
-    def reuse(self, workspace: Path, layer: Layer) -> Staged | None:
-        """The blob, if stoker or Ollama has it; safe from `remove` while the workspace lives."""
-        if self._own.pin(workspace, layer):
+    def reuse(
+        self, workspace: Path, layer: Layer, on_progress: OnProgress = ignore_progress
+    ) -> Staged | None:
+        """The store's blob, safe from `remove` while the workspace lives, or a copy of Ollama's."""
+        is_here = self.own.pin(workspace, layer)
+        if is_here and self.blobs.owns(layer):
             return Staged(layer, None)
-        for path in self._ollama.blob_paths(layer.sha256):
-            with suppress(StokerError):
-                return borrow(workspace, layer, path)
+        linked = [self.blobs.path(layer)] if is_here else []
+        for path in linked + self.ollama.blob_paths(layer.sha256):
+            with suppress(MismatchError):
+                return stage_layer(workspace, layer, path, on_progress)
         return None
 
     def blob_paths(self, sha256: str) -> list[Path]:
         """Its whole copies, here and in Ollama's stores. Only `reuse` keeps one from going."""
         own = [self.blobs.named(sha256)] if self.blobs.is_whole(sha256) else []
-        return own + self._ollama.blob_paths(sha256)
+        return own + self.ollama.blob_paths(sha256)
 
     def take(self, workspace: Path, name: str) -> tuple[Manifest, list[Staged]]:
-        """The layers of any model that `find` gives, staged for a model made from them."""
+        """The layers of any model that `find` gives, staged for a model made from them.
+
+        Nothing is copied yet, since the new model may not keep every layer.
+        """
         found = self._find(name)
         if isinstance(found, Model):
-            files = [borrow(workspace, layer, path) for layer, path in cached_layers(found)]
-            return Manifest(found.name, _layers(files), Source(found.name)), files
+            layers = cached_layers(found)
+            manifest = Manifest(found.name, tuple(x for x, _ in layers), Source(found.name))
+            settings = found.settings
+        else:
+            _require_blobs(found)
+            layers = [(layer, found.blobs.path(layer)) for layer in found.manifest.layers]
+            manifest, settings = found.manifest, found.model.settings
         files = [
-            self.reuse(workspace, layer) or self._refuse_lost(found, layer)
-            for layer in found.manifest.layers
+            Staged(x, None, None if self.own.pin(workspace, x) and self.blobs.owns(x) else path)
+            for x, path in layers
         ]
-        return found.manifest, files
+        return replace(manifest, settings=dict(settings)), files
+
+    def copied(
+        self, workspace: Path, files: Sequence[Staged], on_progress: OnProgress
+    ) -> list[Staged]:
+        """Readies what `take` gave for `commit`, by copying each file that is not the store's."""
+        return [
+            stage_layer(workspace, file.layer, file.foreign, on_progress) if file.foreign else file
+            for file in files
+        ]
 
     def commit(
         self,
@@ -146,34 +186,34 @@ class Store:
             new = replace(
                 new, layers=pulled.layers, parent=pulled.parent, registry_form=pulled.form
             )
+        inherited = self._settings_in_place(name)
         with self._completed(new, files) as (new, files):
-            return self._own.write(name, files, lambda old: new.succeeding(old, settings))
+            return self._write(name, files, lambda old: new.succeeding(old or inherited, settings))
 
-    def copy(self, source: str, destination: str) -> Model:
-        """A second name for the same blobs, with the same ID and settings."""
+    def copy(
+        self, source: str, destination: str, on_progress: OnProgress = ignore_progress
+    ) -> Model:
+        """A stored model with the same ID and settings. It may have the source's own name."""
         name = parse_name(destination)
-        with (
-            self.workspace("copy", ignore_progress) as workspace,
-            self._completed(*self.take(workspace, source)) as (manifest, files),
-        ):
-            return self._own.write(name, files, lambda _: replace(manifest, name=str(name)))
+        with self.workspace(f"copy {str(name).lower()}", on_progress) as workspace:
+            taken, files = self.take(workspace, source)
+            with self._completed(taken, self.copied(workspace, files, on_progress)) as (new, owned):
+                return self._write(name, owned, lambda _: replace(new, name=str(name)))
 
     def change_settings(self, name: str, changes: Mapping[str, str], *, reset: bool) -> Model:
-        """An empty value removes its key. With `reset`, only `changes` remain.
-
-        Another program's model becomes one of stoker's first, under the same name.
-        """
+        """An empty value removes its key. With `reset`, only `changes` remain."""
         model = self.find(name)
-        if model.origin != "store":
-            model = self.copy(name, model.name)
         parsed = parse_name(model.name)
+        if model.origin != "store":
+            self._foreign_settings.change(parsed, changes, reset=reset)
+            return self.find(name)
 
         def revise(manifest: Manifest | None) -> Manifest:
             if manifest is None:
                 raise self._not_found(parsed)
             return manifest.configured(changes, reset=reset)
 
-        return self._own.write(parsed, (), revise)
+        return self.own.write(parsed, (), revise)
 
     def remove(self, name: str) -> list[Note]:
         """Ollama's model of that name is hidden. A note says which other files remain."""
@@ -181,14 +221,14 @@ class Store:
         notes, tuned = [], None
         with suppress(StokerError):  # A damaged model can be removed.
             tuned = tuning_folder(self._paths, self.find(name).identity)
-        if entry := self._ollama.entry(parsed):
-            self._ollama.hide(entry)
+        if entry := self.ollama.entry(parsed):
+            self.ollama.hide(entry)
             text = (
                 f"{entry.name} is now hidden from stoker. Its files remain in {entry.store.root}, "
                 "which stoker never changes: `ollama rm`, with Ollama as the server, deletes them."
             )
             notes.append(Note("still-in-ollama-store", text))
-        was_known = self._own.remove(parsed) or entry is not None
+        was_known = self.own.remove(parsed) or entry is not None
         if parsed.is_on_hub and self.hub_cache.find(parsed):
             text = (
                 f"{parsed} is in Hugging Face's cache, which stoker never changes. To delete the "
@@ -199,9 +239,23 @@ class Store:
             notes.append(Note("still-in-hub-cache", f"Another copy of {text}"))
         elif not was_known:
             raise self._not_found(parsed)
+        self._foreign_settings.remove(parsed)
         if tuned and tuned.exists():
             self._remove_unless_shared(tuned)
         return notes
+
+    def _write(
+        self, name: Name, files: Sequence[Staged], revise: Callable[[Manifest | None], Manifest]
+    ) -> Model:
+        model = self.own.write(name, files, revise)
+        self._foreign_settings.remove(name)
+        return model
+
+    def _settings_in_place(self, name: Name) -> Manifest | None:
+        """In Hugging Face's cache, a name without a tag stands for one with."""
+        cached = self.hub_cache.find(name) if name.is_on_hub else None
+        record = self._foreign_settings.record
+        return record(name) or (record(parse_name(cached.name)) if cached else None)
 
     def _remove_unless_shared(self, tuned: Path) -> None:
         if all(tuning_folder(self._paths, model.identity) != tuned for model in self.models()):
@@ -212,28 +266,30 @@ class Store:
             parsed = parse_name(name)
         except InputError as error:
             raise NotFoundError(str(error)) from None
-        if stored := self._own.open(parsed):
+        if stored := self.own.open(parsed):
             return stored
-        if entry := self._ollama.entry(parsed):
-            return self._ollama.open(entry)
+        if entry := self.ollama.entry(parsed):
+            stored = self.ollama.open(entry)
+            return replace(stored, model=self._foreign_settings.applied(stored.model))
         if not parsed.is_on_hub:
             raise self._not_found(parsed)
         if model := self.hub_cache.find(parsed):
-            return model
+            return self._foreign_settings.applied(model)
         raise self._not_found(parsed, f"Run `stoker pull {parsed}` to download it.")
 
     def _survey(self) -> Iterator[Model | DamagedModelError]:
         """What `find` gives or raises for each name."""
         cached = {model.name.lower(): model for model in self.hub_cache.models()}
-        entries = {str(entry.name).lower(): entry for entry in self._ollama.entries()}
-        own = {str(name).lower(): name for name in self._own.manifests.names()}
+        entries = {str(entry.name).lower(): entry for entry in self.ollama.entries()}
+        own = {str(name).lower(): name for name in self.own.manifests.names()}
         for key in cached | entries | own:
             try:
                 if key in own:
-                    if stored := self._own.open(own[key]):
+                    if stored := self.own.open(own[key]):
                         yield stored.model
                 else:
-                    yield self._ollama.open(entries[key]).model if key in entries else cached[key]
+                    model = self.ollama.open(entries[key]).model if key in entries else cached[key]
+                    yield self._foreign_settings.applied(model)
             except DamagedModelError as error:
                 yield error
 
@@ -252,18 +308,20 @@ class Store:
             form = registry_form(_layers(files), manifest.parent)
             yield replace(manifest, layers=_layers(files), registry_form=form), files
 
-    def _refuse_lost(self, found: Stored, layer: Layer) -> Staged:
-        fault = found.blobs.fault(layer) or f"{found.blobs.path(layer)} does not match its digest"
-        raise DamagedModelError(
-            f"The model {found.model.name} cannot be used: {fault}. Pull or import it again."
-        )
-
     def _not_found(self, name: Name, step: str = _SEE_LIST) -> NotFoundError:
-        if record := self._ollama.hiding_record(name):
+        if record := self.ollama.hiding_record(name):
             step = f"`stoker rm` hid Ollama's model of that name: delete {record} to use it again."
-        elif tags := sorted({*self._own.manifests.tags(name), *self._ollama.tags(name)}):
+        elif tags := sorted({*self.own.manifests.tags(name), *self.ollama.tags(name)}):
             step = f"Its stored tags are: {', '.join(tags)}. {step}"
         return NotFoundError(f"Model '{name}' not found. {step}")
+
+
+def _require_blobs(found: Stored) -> None:
+    """`find` passes over layers of unknown kinds, which a copy or a push needs too."""
+    try:
+        check_blobs(found.manifest.layers, found.blobs)
+    except StokerError as error:
+        raise DamagedModelError(f"The model {found.model.name} cannot be used: {error}.") from error
 
 
 def _layers(files: Sequence[Staged]) -> tuple[Layer, ...]:

@@ -105,12 +105,6 @@ class _Pull:
 
     def run(self) -> Model:
         earlier, its_blobs = self._earlier()
-        is_same = earlier is not None and earlier.manifest_digest == self.manifest.form.sha256
-        if earlier and is_same and earlier.origin == "ollama":
-            for layer in self._blobs:
-                self._report(layer, layer.size)
-            self._report_ending()
-            return earlier
         model = self._fetch_and_commit()
         if earlier and earlier.origin == "store" and its_blobs - {x.digest for x in self._blobs}:
             self.on_progress(Progress("removing unused layers"))
@@ -130,7 +124,7 @@ class _Pull:
     def _fetch_and_commit(self) -> Model:
         name = self.repository.name
         with self._workspaces() as (workspace, shared):
-            held = {layer: self.store.reuse(workspace, layer) for layer in self._blobs}
+            held = {x: self.store.reuse(workspace, x, self.on_progress) for x in self._blobs}
             paths = {x: shared.get(x, workspace) / x.sha256 for x in held if held[x] is None}
             to_come = sum(max(layer.size - bytes_kept(path), 0) for layer, path in paths.items())
             require_space(self.store.root, to_come, f"Pulling {name}")
