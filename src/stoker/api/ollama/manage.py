@@ -18,13 +18,10 @@ from stoker.api.ollama.requests import quoted
 from stoker.api.route_table import Permission, Route
 from stoker.api.services import SERVICES
 from stoker.errors import InputError, NotFoundError, StokerError
-from stoker.facts.model import Model
 from stoker.pull import pull_model, push_model
 from stoker.runtime.catalog import StoredModels
-from stoker.runtime.runtime import Runtime
 from stoker.runtime.warm.removal import remove_model
 from stoker.store import Store
-from stoker.store.names import parse_name
 
 log = logging.getLogger("stoker")
 
@@ -48,9 +45,9 @@ async def _delete(request: web.Request, store: Store) -> web.Response:
         raise InputError("model is required")
     check_name(asked.target, f"name {quoted(asked.target)} is invalid")
     services = request.app[SERVICES]
-    with contextlib.suppress(StokerError):  # A damaged model can be deleted.
-        model = await asyncio.to_thread(store.find, asked.target)
-        await _unload(services.runtime, model)
+    loaded = (model.identity for model in services.runtime.loaded_as(asked.target))
+    with contextlib.suppress(TimeoutError):  # A busy model goes once its requests have ended.
+        await asyncio.wait_for(services.runtime.unload(*loaded), _UNLOAD_SECONDS)
     try:
         notes = await asyncio.to_thread(remove_model, services.settings.paths, asked.target)
     except NotFoundError:
@@ -58,14 +55,6 @@ async def _delete(request: web.Request, store: Store) -> web.Response:
     for note in notes:
         log.info("%s", note.text)
     return web.Response()
-
-
-async def _unload(runtime: Runtime, model: Model) -> None:
-    """Not if another name loaded these weights. A busy model goes once its requests have ended."""
-    loaded = (str(parse_name(status.name)).lower() for status in runtime.statuses())
-    if model.name.lower() in loaded:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(runtime.unload(model.identity), _UNLOAD_SECONDS)
 
 
 async def _pull(request: web.Request, store: Store) -> web.StreamResponse:
