@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from stoker.convert import generation, pooling, projector, safetensors
+from stoker.convert import embedder, generation, pooling, projector, safetensors
 from stoker.convert.config import parse_config
 from stoker.convert.conversion import CONFIG, Converted, convert
 from stoker.convert.quantize import QUANTIZATIONS
@@ -26,6 +26,8 @@ _SMALL_FILES = (
     templates.TEMPLATE_JSON,
     f"{templates.MORE_TEMPLATES}/*.jinja",
     pooling.MODULES,
+    embedder.MODEL_SETTINGS,
+    embedder.INPUT_SETTINGS,
     "[0-9]_Pooling/config.json",
     projector.PREPROCESSOR,
     projector.PROCESSOR,

@@ -13,6 +13,7 @@ Section = TypeVar("Section")
 
 Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
+Weight = Annotated[float, msgspec.Meta(ge=0, lt=1e38)]
 VocabularySize = Annotated[int, msgspec.Meta(ge=1, le=2**21)]
 
 
@@ -22,14 +23,16 @@ class Family:
     """llama.cpp's name for it."""
     task: Literal["generate", "embed", "rerank"] = "generate"
     vision: bool = False
+    has_window: bool = False
+    """Whether `sliding_window` applies without `use_sliding_window`."""
 
 
 _FAMILIES = {
     "LlamaForCausalLM": Family("llama"),
     "LLaMAForCausalLM": Family("llama"),
     "LlamaModel": Family("llama", "embed"),
-    "MistralForCausalLM": Family("llama"),
-    "MistralModel": Family("llama", "embed"),
+    "MistralForCausalLM": Family("llama", has_window=True),
+    "MistralModel": Family("llama", "embed", has_window=True),
     "Qwen2ForCausalLM": Family("qwen2"),
     "Qwen2Model": Family("qwen2", "embed"),
     "Qwen3ForCausalLM": Family("qwen3"),
@@ -43,6 +46,7 @@ _FAMILIES = {
 _GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 # "dynamic" changes nothing within the trained context.
 _ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+_DEFAULT_WINDOW = 4096
 
 
 class Rope(msgspec.Struct):
@@ -57,6 +61,12 @@ class Rope(msgspec.Struct):
     attention_factor: Positive | None = None
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
+    mscale: Weight | None = None
+    mscale_all_dim: Weight | None = None
+    truncate: bool = True
+    # With these, each kind of layer has settings of its own.
+    full_attention: Any = None
+    sliding_attention: Any = None
 
     @property
     def kind(self) -> str:
@@ -82,6 +92,31 @@ class DecoderConfig(msgspec.Struct):
     partial_rotary_factor: Positive | None = None
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
+    original_max_position_embeddings: Count | None = None
+    sliding_window: Annotated[int, msgspec.Meta(lt=2**31)] | None = None
+    use_sliding_window: bool | None = None
+    max_window_layers: int = 28
+    layer_types: list[str] | None = None
+
+    @property
+    def context_length(self) -> int:
+        """The engine attends to every token here, which is right only within a sliding window."""
+        if self.layer_types is None:
+            slides = self.max_window_layers < self.num_hidden_layers
+        else:
+            slides = "sliding_attention" in self.layer_types
+        window = self.sliding_window or 0
+        is_windowed = self.use_sliding_window and slides and window > 0
+        return (
+            min(window, self.max_position_embeddings)
+            if is_windowed
+            else self.max_position_embeddings
+        )
+
+    @property
+    def original_context_length(self) -> int | None:
+        """Before rope scaling. transformers prefers the outer of the two keys."""
+        return self.original_max_position_embeddings or self.rope.original_max_position_embeddings
 
     @property
     def rope(self) -> Rope:
@@ -108,6 +143,7 @@ class BertConfig(msgspec.Struct):
     hidden_act: str = "gelu"
     position_embedding_type: str | None = None
     id2label: dict[Any, str] | None = None
+    is_decoder: bool | None = None
 
 
 class VisionConfig(msgspec.Struct):
@@ -133,6 +169,7 @@ class _Outline(msgspec.Struct):
     quantization_config: dict[str, Any] | None = None
     # MLX's spelling.
     quantization: Any = None
+    per_layer_config: Any = None
     text_config: dict[str, Any] | None = None
     vision_config: dict[str, Any] | None = None
     scale_factor: Count = 2
@@ -180,6 +217,8 @@ def _family(outline: _Outline) -> Family:
     if outline.quantization_config or outline.quantization:
         method = str((outline.quantization_config or {}).get("quant_method", "unnamed method"))
         raise unsupported(f"a checkpoint that is already quantised ({method[:40]!r})")
+    if outline.per_layer_config:
+        raise unsupported("a model whose layers have settings of their own")
     inner = (outline.text_config or {}).get("model_type", "llama")
     if inner not in ("llama", "vllama3"):
         raise unsupported(f"a vision model built on {str(inner)[:40]!r}")
@@ -187,8 +226,14 @@ def _family(outline: _Outline) -> Family:
 
 
 def _decoder(document: Mapping[str, Any], family: Family) -> DecoderConfig:
-    defaults = {"head_dim": 128} if family.architecture == "qwen3" else {}
-    config = _section({**defaults, **document}, DecoderConfig)
+    defaults: dict[str, Any] = {"head_dim": 128} if family.architecture == "qwen3" else {}
+    config = _section({**defaults, **document, **_window(document, family)}, DecoderConfig)
+    if others := set(config.layer_types or ()) - {"full_attention", "sliding_attention"}:
+        raise unsupported(f"a model with layers of the type {min(others)[:40]!r}")
+    if config.rope.full_attention or config.rope.sliding_attention:
+        raise unsupported("a model with rope settings for each type of layer")
+    if config.rope.kind == "yarn" and not config.rope.truncate:
+        raise unsupported("YaRN scaling without `truncate`")
     _check_activation(config.hidden_act, ("silu", "swish"))
     if config.rope.kind not in _ROPE_TYPES:
         raise unsupported(f"the rope scaling {config.rope.kind[:40]!r}")
@@ -202,11 +247,23 @@ def _decoder(document: Mapping[str, Any], family: Family) -> DecoderConfig:
     return config
 
 
+def _window(document: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """In Qwen's keys. In transformers, Mistral's window needs no switch and Llama has none."""
+    window = {"sliding_window": document.get("sliding_window", _DEFAULT_WINDOW)}
+    if family.architecture != "llama":
+        return window
+    if family.has_window:
+        return window | {"use_sliding_window": True, "max_window_layers": 0}
+    return {"sliding_window": None}
+
+
 def _bert(document: Mapping[str, Any], family: Family) -> BertConfig:
     config = _section(document, BertConfig)
     _check_activation(config.hidden_act, _GELU)
     if config.position_embedding_type not in (None, "absolute"):
         raise unsupported("a BERT model without absolute positions")
+    if config.is_decoder:
+        raise unsupported("a BERT model that is a decoder")
     if config.hidden_size % config.num_attention_heads:
         raise unsupported("attention heads of these sizes")
     # transformers leaves id2label out when it is the default pair.

@@ -9,13 +9,16 @@ from stoker.convert.bert import bert_blueprint
 from stoker.convert.config import BertConfig, parse_config
 from stoker.convert.decoder import decoder_blueprint
 from stoker.convert.documents import read_json, read_optional_json, unsupported
-from stoker.convert.generation import GENERATION, Generation
+from stoker.convert.embedder import embedder_notes
+from stoker.convert.generation import GENERATION, Generation, generation_notes
 from stoker.convert.projector import projector_blueprint
 from stoker.convert.quantize import default_quantization, parse_quantization
+from stoker.convert.rerankers import refuse_reranker
 from stoker.convert.safetensors import read_checkpoint
 from stoker.convert.tensors import Blueprint, Checkpoint
 from stoker.convert.token_types import with_query_tokens
-from stoker.convert.tokenizer import tokenizer_metadata
+from stoker.convert.tokenizer import spacing_notes, tokenizer_metadata
+from stoker.convert.tokenizer.files import read_tokenizer_files
 from stoker.convert.writer import GgufFile
 from stoker.errors import InputError, StokerError
 from stoker.facts.reports import OnProgress, Progress
@@ -46,6 +49,8 @@ def convert(
         files = {weights_path: GgufFile(model, chosen)}
         if projector:
             files[projector_path] = GgufFile(projector, "F16")
+        for note in (*model.notes, *(projector.notes if projector else ())):
+            on_progress(Progress(note))
         _write_all(files, output_folder, f"Converting to {chosen}", on_progress)
     except OSError as error:
         raise StokerError(
@@ -56,7 +61,8 @@ def convert(
 
 
 def _blueprints(folder: Path) -> tuple[Blueprint, Blueprint | None]:
-    config = parse_config(_read_config(folder))
+    document = _read_config(folder)
+    config = parse_config(document)
     checkpoint = Checkpoint(read_checkpoint(folder))
     if isinstance(config.text, BertConfig):
         model = bert_blueprint(folder, config.family, config.text, checkpoint)
@@ -69,8 +75,15 @@ def _blueprints(folder: Path) -> tuple[Blueprint, Blueprint | None]:
         )
     checkpoint.check_all_taken()
     generation = read_optional_json(folder / GENERATION, Generation)
-    tokenizer = tokenizer_metadata(folder, config, generation)
-    model = replace(model, metadata=generation.sampling_metadata() | model.metadata | tokenizer)
+    files = read_tokenizer_files(folder)
+    tokenizer = tokenizer_metadata(files, config, generation)
+    model = replace(model, metadata=generation.metadata() | model.metadata | tokenizer)
+    if f"{model.architecture}.pooling_type" in model.metadata:
+        notes = embedder_notes(folder, model)
+    else:
+        refuse_reranker(folder, document)
+        notes = generation_notes(read_optional_json(folder / GENERATION, dict[str, Any]))
+    model = replace(model, notes=(*model.notes, *notes, *spacing_notes(files, tokenizer)))
     return with_query_tokens(model) if config.family.task == "rerank" else model, projector
 
 

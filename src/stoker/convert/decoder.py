@@ -25,7 +25,7 @@ def decoder_blueprint(
     metadata = {
         "vocab_size": config.vocab_size,
         "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
+        "context_length": config.context_length,
         "embedding_length": config.hidden_size,
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
@@ -36,10 +36,15 @@ def decoder_blueprint(
         "attention.causal": False if config.is_causal is False else None,
         "pooling_type": pooling,
     }
+    window = (
+        f"The context is limited to the model's sliding window, {config.context_length} tokens: "
+        "beyond it, the engine's attention would differ from the model's."
+    )
     return Blueprint(
         family.architecture,
         prefixed(family.architecture, metadata) | rope_metadata(family.architecture, config),
         rope_tensors(family.architecture, config) + tensors,
+        (window,) if config.context_length < config.max_position_embeddings else (),
     )
 
 

@@ -35,17 +35,28 @@ class _Module(msgspec.Struct):
 
 
 def declared_pooling(folder: Path) -> Pooling | None:
+    settings = _pooling_settings(folder)
+    return None if settings is None else _mode(settings)
+
+
+def leaves_prompt_out(folder: Path) -> bool:
+    """Whether a prompt's tokens are read but not pooled, which the engine cannot do."""
+    settings = _pooling_settings(folder) or {}
+    return settings.get("include_prompt") is False and _mode(settings) != Pooling.LAST
+
+
+def _pooling_settings(folder: Path) -> dict[str, Any] | None:
     listing = folder / MODULES
     if not listing.exists():
         return None
-    pooling = None
+    settings = None
     for module in read_json(listing, list[_Module]):
         kind = module.type.rpartition(".")[2]
         if kind == "Pooling":
-            pooling = _mode(read_json(inside(listing, module.path) / "config.json", dict[str, Any]))
+            settings = read_json(inside(listing, module.path) / "config.json", dict[str, Any])
         elif kind not in ("Transformer", "Normalize"):
             raise unsupported(f"a sentence-transformers model with a {kind[:40]!r} module")
-    return pooling
+    return settings
 
 
 def _mode(settings: dict[str, Any]) -> Pooling:

@@ -7,12 +7,13 @@ from typing import Annotated
 import msgspec
 
 from stoker.convert.config import Count, VisionConfig
-from stoker.convert.documents import read_json, read_optional_json
+from stoker.convert.documents import read_json, read_optional_json, unsupported
 from stoker.convert.tensors import Blueprint, Checkpoint, Module, Value, layers, prefixed
 
 PREPROCESSOR = "preprocessor_config.json"
 PROCESSOR = "processor_config.json"
 
+_ALWAYS_TILED = "The engine resizes images and splits them into tiles, which this model turns off."
 _Channel = Annotated[float, msgspec.Meta(ge=0, le=255)]
 
 
@@ -24,6 +25,10 @@ class _ImageProcessor(msgspec.Struct):
     image_mean: tuple[_Channel, _Channel, _Channel]
     image_std: tuple[_Channel, _Channel, _Channel]
     size: _Size = msgspec.field(default_factory=_Size)
+    do_rescale: bool = True
+    do_normalize: bool = True
+    do_resize: bool = True
+    do_image_splitting: bool = True
 
 
 class _Processor(msgspec.Struct):
@@ -36,6 +41,8 @@ def projector_blueprint(
     # transformers 5 nests these settings in the processor's file.
     nested = read_optional_json(folder / PROCESSOR, _Processor).image_processor
     images = nested or read_json(folder / PREPROCESSOR, _ImageProcessor)
+    if not (images.do_rescale and images.do_normalize):
+        raise unsupported("a vision model whose pixels are not rescaled and normalised")
     metadata: dict[str, Value] = {
         "has_vision_encoder": True,
         "projector_type": "idefics3",
@@ -54,7 +61,8 @@ def projector_blueprint(
         "vision.projector.scale_factor": scale_factor,
     }
     tensors = checkpoint.take(_modules(config, scale_factor, text_width))
-    return Blueprint("clip", prefixed("clip", metadata), tensors)
+    notes = () if images.do_resize and images.do_image_splitting else (_ALWAYS_TILED,)
+    return Blueprint("clip", prefixed("clip", metadata), tensors, notes)
 
 
 def _modules(config: VisionConfig, scale_factor: int, text_width: int) -> Iterator[Module]:

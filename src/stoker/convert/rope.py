@@ -18,7 +18,7 @@ def rope_metadata(architecture: str, config: DecoderConfig) -> Metadata:
     if rope.kind == "linear" and rope.factor:
         values |= {"scaling.type": "linear", "scaling.factor": rope.factor}
     if rope.kind == "yarn":
-        original = rope.original_max_position_embeddings or config.max_position_embeddings
+        original = config.original_context_length or config.max_position_embeddings
         factor = rope.factor or config.max_position_embeddings / original
         values |= {
             "scaling.type": "yarn",
@@ -27,11 +27,17 @@ def rope_metadata(architecture: str, config: DecoderConfig) -> Metadata:
             "scaling.yarn_beta_fast": rope.beta_fast,
             "scaling.yarn_beta_slow": rope.beta_slow,
         }
-        if rope.attention_factor:
+        attention = rope.attention_factor
+        if not attention and rope.mscale and rope.mscale_all_dim:
+            attention = _mscale(factor, rope.mscale) / _mscale(factor, rope.mscale_all_dim)
+        if attention:
             # transformers' factor replaces YaRN's own; the engine's multiplies it.
-            own = 1 + 0.1 * math.log(max(factor, 1))
-            values["scaling.attn_factor"] = rope.attention_factor / own
+            values["scaling.attn_factor"] = attention / _mscale(factor)
     return prefixed(f"{architecture}.rope", values)
+
+
+def _mscale(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def rope_tensors(architecture: str, config: DecoderConfig) -> list[Tensor]:
@@ -43,7 +49,7 @@ def rope_tensors(architecture: str, config: DecoderConfig) -> list[Tensor]:
         raise unsupported(f"a {architecture} model with Llama 3's rope scaling")
     exponents = np.arange(0, config.head_size, 2) / config.head_size
     wavelengths = 2 * math.pi * (rope.rope_theta or config.rope_theta) ** exponents
-    turns = (rope.original_max_position_embeddings or 8192) / wavelengths
+    turns = (config.original_context_length or 8192) / wavelengths
     unscaled_share = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
     stretched_share = (1 - unscaled_share) / (rope.factor or 8.0)
     divisors = (1 / (unscaled_share + stretched_share)).astype(np.float32)

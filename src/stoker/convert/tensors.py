@@ -35,6 +35,8 @@ class Blueprint:
     architecture: str
     metadata: Metadata
     tensors: list[Tensor]
+    notes: tuple[str, ...] = ()
+    """What the user must know, since the model will differ from what its files say."""
 
     @property
     def parameters(self) -> int:

@@ -23,6 +23,8 @@ class AddedToken(msgspec.Struct):
     content: str
     id: TokenId = 0
     special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
 
 
 class NamedTemplate(msgspec.Struct):
@@ -53,6 +55,7 @@ class Step(msgspec.Struct):
     prepend_scheme: str | None = None
     individual_digits: bool = False
     lowercase: bool | None = None
+    handle_chinese_chars: bool | None = None
     strip_accents: bool | None = None
     single: list[TemplatePiece] = []
 
@@ -96,6 +99,9 @@ class Settings(msgspec.Struct):
     add_prefix_space: bool | None = None
     clean_up_tokenization_spaces: bool | None = None
     do_lower_case: bool | None = True
+    do_basic_tokenize: bool | None = None
+    tokenize_chinese_chars: bool | None = None
+    word_tokenizer_type: str | None = None
     strip_accents: bool | None = None
     added_tokens_decoder: dict[TokenId, AddedToken] = {}
     chat_template: str | list[NamedTemplate] | None = None

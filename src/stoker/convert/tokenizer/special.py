@@ -11,6 +11,13 @@ from stoker.errors import InputError
 
 # "seperator" is llama.cpp's spelling.
 _KEYS = {"unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
+_END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+# The engine ends a reply at these, whatever the header says. It drops `</s>` and `<|end|>` from
+# its list for some vocabularies, so those need a place.
+_KNOWN_ENDS = frozenset({
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<EOT>"),
+})  # fmt: skip
 
 
 def wordpiece_special_tokens(files: TokenizerFiles, vocabulary: Vocabulary) -> dict[str, Value]:
@@ -62,11 +69,25 @@ def decoder_special_tokens(
         **{f"{key}_token_id": named(role) for role, key in _KEYS.items()},
         "padding_token_id": next(iter(valid(named("pad"), config.pad_token_id)), None),
         "bos_token_id": next(iter(starts), None),
-        # GGUF has three places for tokens that end a reply. The engine knows others by their text.
-        **dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), ends, strict=False)),
+        **_placed_ends(ends, vocabulary),
         "add_bos_token": adds_start,
         "add_eos_token": adds_end,
     }
+
+
+def _placed_ends(ends: list[int], vocabulary: Vocabulary) -> dict[str, int]:
+    """The first is the end token. The other places go to those that the engine would run past."""
+    if len(ends) > len(_END_KEYS):
+        ends = ends[:1] + [n for n in ends[1:] if vocabulary.pieces[n].text not in _KNOWN_ENDS]
+    if unplaced := ends[len(_END_KEYS) :]:
+        text = vocabulary.pieces[unplaced[0]].text
+        raise InputError(
+            "stoker cannot convert a model with so many stop tokens: GGUF has places for "
+            f"{len(_END_KEYS)}, and a reply would run past {text[:40]!r}. "
+            "Shorten `eos_token_id` in generation_config.json in a copy of the folder and import "
+            "that, or use a GGUF of this model."
+        )
+    return dict(zip(_END_KEYS, ends, strict=False))
 
 
 def _numbers(vocabulary: Vocabulary) -> dict[str, int]:

@@ -24,6 +24,7 @@ from stoker.files import read_text
 SPACE = "\u2581"
 # BERT's tokenizer takes these when its settings name no others.
 BERT_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]", "mask": "[MASK]"}
+_BERT_STEPS = ("BertNormalizer", "BertPreTokenizer", "Lowercase", "StripAccents", "NFC", "NFD")
 
 # Control tokens that their authors often leave unmarked, such as Qwen's <|fim_prefix|>.
 _LOOKS_SPECIAL = re.compile(r"<[|\uff5c].*[|\uff5c]>|<unused.*>|<pad>|<mask>")
@@ -69,6 +70,8 @@ def wordpiece_vocabulary(files: TokenizerFiles, size: int) -> Vocabulary:
         words = list(enumerate(read_text(files.folder / WORD_LIST).rstrip("\n").split("\n")))
     else:
         raise missing(files.folder / TOKENIZER)
+    if not _splits_as_bert(files):
+        raise unsupported("a WordPiece tokenizer that prepares text in another way than BERT's")
     special = {files.named_token(role) or usual for role, usual in BERT_TOKENS.items()}
     pieces = (
         (number, Piece(word, 0, TokenType.CONTROL) if word in special else _word_piece(word))
@@ -76,6 +79,17 @@ def wordpiece_vocabulary(files: TokenizerFiles, size: int) -> Vocabulary:
     )
     options = {"normalizer.lowercase": lowercase, "normalizer.strip_accents": strip_accents}
     return Vocabulary("bert", _complete(files, pieces, size), options)
+
+
+def _splits_as_bert(files: TokenizerFiles) -> bool:
+    """The engine splits at spaces and punctuation, and around each Chinese character."""
+    settings, pipeline = files.settings, files.pipeline
+    if settings.word_tokenizer_type not in (None, "basic"):  # Japanese models name MeCab here.
+        return False
+    if pipeline is None:
+        return False not in (settings.do_basic_tokenize, settings.tokenize_chinese_chars)
+    steps = (*flatten(pipeline.normalizer), *flatten(pipeline.pre_tokenizer))
+    return all(s.type in _BERT_STEPS and s.handle_chinese_chars is not False for s in steps)
 
 
 def _word_piece(word: str) -> Piece:
