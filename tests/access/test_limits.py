@@ -174,7 +174,6 @@ def test_a_deep_schema_wherever_it_is(unloaded, path, fields):
         ({"json_schema": with_properties(501, {})}, "500 optional properties"),
         ({"json_schema": {"type": "array", "minItems": 10**9}}, "repetitions"),
         ({"json_schema": {"type": "string", "pattern": "^a{1000000000}$"}}, "repetitions"),
-        ({"json_schema": {"$ref": "http://127.0.0.1:0/schema"}}, "reads no other document"),
         ({"grammar": 'root ::= "a"{1000000000}'}, "repetitions"),
         ({"grammar": "#" * (limits.GRAMMAR_BYTES + 1)}, "1.0 MiB"),
     ],

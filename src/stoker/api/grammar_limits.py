@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stoker.api import limits
-from stoker.api.errors import ApiError, over_limit
+from stoker.api.errors import over_limit
 from stoker.facts.units import format_bytes
 from stoker.runtime.instance import Json
 
@@ -121,12 +121,6 @@ class _Cost:
 
 
 def _followed(visit: _Visit, reference: str, root: object, built: set[str]) -> list[_Visit]:
-    if "://" in reference:
-        raise ApiError(
-            400,
-            f"A JSON schema refers to {reference[:200]!r}, and stoker reads no other document. "
-            "Put that schema in `$defs`.",
-        )
     if reference in visit.through:
         return []
     target, through = _at(root, *reference.split("/")[1:]), (*visit.through, reference)
@@ -142,8 +136,8 @@ def _copies(types: object) -> int:
     """The engine builds a schema once for each of its types."""
     if not isinstance(types, list):
         return 1
-    if len(types) > 16 or not all(isinstance(name, str) for name in types):
-        raise ApiError(400, "A JSON schema has a `type` that is not a list of types. Correct it.")
+    if not all(isinstance(name, str) for name in types):
+        return 1  # No engine gets to see it.
     return len(types) - len(set(types)) + 1
 
 

@@ -5,13 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from stoker.api.chat_body import ResponseFormat
 from stoker.api.errors import refuse
-from stoker.api.fields import typed
 from stoker.api.prompting.choices import Choice, Envelope
 from stoker.api.prompting.messages import MEDIA_TAG
 from stoker.api.prompting.quoting import Quoter, Spelling
-from stoker.api.prompting.schemas import held_to_schema
+from stoker.api.schemas.requests import ORIGINAL, asked_schema, for_native_route
 from stoker.api.sources import collected
 from stoker.prompt.output import OutputParser
 from stoker.prompt.template import Template
@@ -21,7 +19,7 @@ from stoker.runtime.request_shape import choice_count, token_limit, with_token_l
 from stoker.runtime.turns import Send
 
 _CHAT_ONLY = {"messages", "tools", "tool_choice", "response_format", "json_schema", "logprobs"}
-_CHAT_ONLY |= {"top_logprobs", "verbose", "response_fields", "chat_template_kwargs"}
+_CHAT_ONLY |= {"top_logprobs", "verbose", "response_fields", "chat_template_kwargs", ORIGINAL}
 _TOKEN_LIKE = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 _DEFAULT_ALTERNATIVES = 20
 _CLOSING_TOKENS = 8
@@ -51,7 +49,7 @@ class Completion:
     async def stream(self, send: Send) -> None:
         if choice_count(self.body) > (slots := self.instance.abilities.slots):
             raise refuse("n", f"is over {slots}, the replies that this model writes at once.")
-        whole = await held_to_schema(self.instance, await self._request())
+        whole = await for_native_route(await self._request())
         envelope = Envelope()
         choices = [self._choice(index, envelope) for index in range(choice_count(self.body))]
         tags = self.template.thinking_tags if self.template and self.thinks else None
@@ -129,7 +127,7 @@ class Completion:
         request |= {**self.extra, "prompt": await self._prompt(self.prompt), "stream": True}
         if isinstance(body.get("stop"), str):
             request["stop"] = [body["stop"]]
-        if schema := _schema(body):
+        if schema := asked_schema(body):
             request["json_schema"] = schema
         if body.get("logprobs"):
             request["n_probs"] = body.get("top_logprobs") or _DEFAULT_ALTERNATIVES
@@ -154,11 +152,3 @@ class Completion:
         if placed:
             return {"prompt_string": text, "multimodal_data": placed}
         return await self.quoter.spell(text)
-
-
-def _schema(body: Json) -> Json | None:
-    wanted = typed(body.get("response_format"), ResponseFormat | None, "response_format")
-    if wanted is None or wanted.type == "text":
-        return body.get("json_schema")
-    schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
-    return schema or body.get("json_schema") or {"type": "object"}
