@@ -9,8 +9,9 @@ from stoker.api.prompting.sizes import require_sizes
 from stoker.api.prompting.terms import read_call
 from stoker.api.replies import Writer
 from stoker.api.services import Call, json_response, read_json
+from stoker.runtime.instance import Json
 
-_GENERATION_TYPES = {**SAMPLING, "stop": list[str] | str}
+_GENERATION_TYPES = {**SAMPLING, "stop": list[str] | str, "response_fields": list[str]}
 COMPLETION = Fields(_GENERATION_TYPES, required=("prompt",))
 INFILL = Fields(
     {**_GENERATION_TYPES, "prompt": str, "input_extra": list[dict[str, str]]},
@@ -21,15 +22,32 @@ TOKENIZE = Fields(
     required=("content",),
 )
 DETOKENIZE = Fields({"tokens": list[int]}, required=("tokens",))
+_EVALUATED = "tokens_evaluated"
+
+
+class _NativeWriter(Writer):
+    """To an empty prompt the engine reports what the slot still holds, which may be another's."""
+
+    def __init__(self, model: str, fields: list[str] | None) -> None:
+        super().__init__(model)
+        self.hides_evaluated = _EVALUATED not in (fields or [_EVALUATED])
+
+    def whole(self, reply: Json) -> Json:
+        if "tokens_cached" in reply and not reply.get(_EVALUATED):
+            reply["tokens_cached"] = 0
+        if self.hides_evaluated and reply.get("stop") is not False:
+            reply.pop(_EVALUATED, None)
+        return super().whole(reply)
 
 
 def generation(path: str, fields: Fields) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         call = await read_call(request)
         body = fields.accept(call)
-        if isinstance(body.get("stop"), str):
-            body["stop"] = [body["stop"]]
-        return await answer_plainly(call, path, body, Writer(call.model.name))
+        writer = _NativeWriter(call.model.name, body.get("response_fields"))
+        if writer.hides_evaluated:
+            body["response_fields"] = [*body["response_fields"], _EVALUATED]
+        return await answer_plainly(call, path, body, writer)
 
     return handle
 
