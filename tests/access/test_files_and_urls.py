@@ -7,17 +7,18 @@ import http.server
 import io
 import shutil
 import struct
-import sys
 import threading
+import zlib
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from stoker.api import limits
 from stoker.api.errors import ApiError
-from stoker.api.media_types import pixels_of, type_of
+from stoker.api.media_types import type_of
 from stoker.api.media_urls import is_public, read_url
-from stoker.api.vetting import check_encoded_size, webp_as_png
+from stoker.api.pictures import for_engine, pixels_of
+from stoker.api.vetting import check_encoded_size
 from stoker.facts.media import MediaSources
 from tests.support.access import CHATS, bearer, chat_for, refusal
 from tests.support.ollama_cases import picture
@@ -187,7 +188,9 @@ def test_which_addresses_are_public():
 
 def claiming(width, height, padding=0):
     """The opening of a PNG file."""
-    data = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", width, height) + bytes(padding)
+    header = b"IHDR" + struct.pack(">IIB4x", width, height, 8)
+    data = b"\x89PNG\r\n\x1a\n\0\0\0\r" + header + struct.pack(">I", zlib.crc32(header))
+    data += b"\0\0\0\0IDAT" + bytes(padding)
     return base64.b64encode(data).decode()
 
 
@@ -196,6 +199,7 @@ def claiming(width, height, padding=0):
     [
         (lambda: [claiming(1, 1)] * 513, "512 images"),
         (lambda: [claiming(8001, 8000)], "64,000,000 pixels"),
+        (lambda: [claiming(60_000, 60_000)], "64,000,000 pixels"),
         (lambda: [claiming(8000, 8000)] * 9, "512,000,000 pixels in all"),
         (lambda: [claiming(0, 0)], "damaged"),
         pytest.param(
@@ -231,13 +235,28 @@ def test_a_pictures_size_is_read_from_its_header(kind, options):
     Image.new("RGB", (301, 17)).save(file, kind, **options)
     data = file.getvalue()
     assert type_of(data) == Image.MIME[kind]
-    assert pixels_of(data, type_of(data)) == 301 * 17
+    assert pixels_of(data, type_of(data), "images") == 301 * 17
 
 
-def test_webp_is_converted_or_says_what_to_install(monkeypatch):
-    webp = base64.b64decode(picture("WEBP"))
-    assert type_of(webp_as_png(webp, "images")) == "image/png"
-    monkeypatch.setitem(sys.modules, "PIL", None)
-    monkeypatch.setenv("PATH", "")
-    with pytest.raises(ApiError, match="`webp` extra"):
-        webp_as_png(webp, "images")
+def test_only_what_the_engine_would_misread_is_converted():
+    def converted(kind):
+        data = base64.b64decode(picture(kind))
+        return for_engine(data, type_of(data), "images")
+
+    data, kind = converted("WEBP")
+    assert type_of(data) == kind == "image/png"
+    assert converted("JPEG") is converted("PNG") is None
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_photo_is_turned_upright(kind, orientation):
+    stored, exif, file = Image.new("RGB", (64, 32)), Image.Exif(), io.BytesIO()
+    stored.paste("white", (0, 0, 16, 16))
+    exif[0x0112] = orientation
+    stored.save(file, kind, exif=exif)
+    seen = Image.open(io.BytesIO(for_engine(file.getvalue(), Image.MIME[kind], "images")[0]))
+    shown = ImageOps.exif_transpose(Image.open(file))
+    assert (seen.size, dict(seen.getexif())) == (shown.size, {})
+    bright = [each.convert("L").point(lambda v: 255 * (v > 127)) for each in (seen, shown)]
+    assert bright[0].getbbox() == bright[1].getbbox()

@@ -2,23 +2,26 @@
 
 import asyncio
 import base64
-import io
-import shutil
 
 from stoker.api import limits
-from stoker.api.errors import ApiError, over_limit, refuse
+from stoker.api.errors import over_limit, refuse
 from stoker.api.grammar_limits import check_grammars
 from stoker.api.media import BARE_KEYS, Place, is_url, places_in
-from stoker.api.media_types import WEBP, pixels_of, type_of
+from stoker.api.media_types import type_of
 from stoker.api.media_urls import read_url
+from stoker.api.pictures import for_engine, pixels_of
+from stoker.api.schemas.requests import require_valid_schema
 from stoker.api.services import Call
 from stoker.facts.units import format_bytes
+from stoker.runtime.bounds import check_lists
 from stoker.runtime.instance import Json
 
 
 async def vet(call: Call, body: Json, field: str) -> None:
     """For a request to generate, in the engine's terms. `field` names its prompt or messages."""
+    check_lists(body)
     check_grammars(body)
+    await require_valid_schema(body)
     check_batch(body.get("prompt"), field)
     await vet_media(call, [body.get("messages"), body.get("prompt")], field)
 
@@ -36,7 +39,7 @@ def check_media_count(count: int, field: str) -> None:
 
 
 async def vet_media(call: Call, parts: object, field: str) -> None:
-    """Changes `parts`: a URL gives way to its file, and a WebP picture to a PNG."""
+    """Changes `parts`: a URL gives way to its file, and a picture to one that the engine reads."""
     places: list[Place] = []
     for place in places_in(parts):
         places.append(place)
@@ -54,13 +57,8 @@ def check_file(data: bytes, field: str) -> tuple[str, int]:
             "has a file of an unknown type. Send an image as PNG, JPEG, GIF, BMP or WebP, audio "
             "as WAV, MP3 or FLAC, and video as MP4 or WebM.",
         )
-    if (pixels := pixels_of(data, kind)) is None:
-        raise _damaged(kind, field)
     _check_size(kind, len(data), field)
-    if pixels > limits.IMAGE_PIXELS:
-        limit = f"{limits.IMAGE_PIXELS:,} pixels"
-        raise over_limit(f"An image in `{field}`", limit, "Shrink it.", field)
-    return kind, pixels
+    return kind, pixels_of(data, kind, field)
 
 
 def check_encoded_size(encoded: str, field: str) -> None:
@@ -104,8 +102,8 @@ def _check_and_inline(places: list[Place], read: list[bytes | None], field: str)
         limit = f"{limits.ALL_PIXELS:,} pixels in all"
         raise over_limit(f"`{field}`", limit, "Send fewer or smaller images.", field)
     for place, data, (kind, _) in zip(places, files, checked, strict=True):
-        if kind == WEBP and (png := webp_as_png(data, field)):
-            place.put(png, "image/png")
+        if converted := for_engine(data, kind, field):
+            place.put(*converted)
         elif is_url(place.source):
             place.put(data, kind)
 
@@ -120,29 +118,3 @@ def _decoded(source: str, field: str) -> bytes:
     except ValueError:
         pass
     raise refuse(field, "has an image or other file that is not valid base64. Encode it again.")
-
-
-def webp_as_png(data: bytes, field: str) -> bytes | None:
-    try:
-        from PIL import Image
-    except ImportError:
-        if shutil.which("ffmpeg"):  # Compiled engines read WebP through it.
-            return None
-        raise refuse(
-            field,
-            "has a WebP picture, which the engine cannot read. Send PNG or JPEG, or install "
-            "stoker with its `webp` extra (the package pillow), and it will convert them.",
-        ) from None
-    converted = io.BytesIO()
-    try:
-        with Image.open(io.BytesIO(data), formats=["WEBP"]) as picture:
-            picture.save(converted, "PNG", compress_level=1)
-    except (OSError, ValueError, Image.DecompressionBombError):
-        raise _damaged(WEBP, field) from None
-    return converted.getvalue()
-
-
-def _damaged(kind: str, field: str) -> ApiError:
-    return refuse(
-        field, f"has a damaged {'WebP' if kind == WEBP else kind} picture. Save it again."
-    )

@@ -1,6 +1,7 @@
 """Images named in a message: typed, quoted, or escaped as a terminal does for a dropped file."""
 
 import base64
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from stoker.facts.units import MIB, format_bytes
 
 MAX_IMAGE_BYTES = 20 * MIB
 _MAX_PATH_CHARACTERS = 1024
-_SIGNATURE = re.compile(rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|GIF8|BM|RIFF....WEBP", re.DOTALL)
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
 # The server cannot decode the last two. They are found so that they can be refused.
 _ENDING = re.compile(r"\.(?:png|jpe?g|gif|bmp|webp|heic|avif)(?![\w/-]|\.\w)", re.IGNORECASE)
 _START = re.compile(r"""(?<![^\s"'(\[`])\S""")
@@ -73,6 +74,8 @@ def _spellings(written: str) -> Iterator[str]:
 
 def read_image(path: Path) -> str:
     """The file in base64."""
+    from PIL import Image
+
     try:
         with path.open("rb") as file:
             data = file.read(MAX_IMAGE_BYTES + 1)
@@ -83,6 +86,12 @@ def read_image(path: Path) -> str:
             f"{path} is over the limit of {format_bytes(MAX_IMAGE_BYTES)} for an image. "
             "Scale it down."
         )
-    if _SIGNATURE.match(data):
-        return base64.b64encode(data).decode()
-    raise InputError(f"{path} is not a PNG, JPEG, GIF, BMP or WebP image. Convert it to one.")
+    try:
+        Image.open(io.BytesIO(data), formats=_FORMATS).close()
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} has too many pixels. Scale it down.") from None
+    except (OSError, ValueError):
+        raise InputError(
+            f"{path} is not a PNG, JPEG, GIF, BMP or WebP image. Convert it to one."
+        ) from None
+    return base64.b64encode(data).decode()

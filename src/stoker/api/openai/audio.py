@@ -1,5 +1,7 @@
 """Transcription and speech, relayed as bytes for the models and engines that have them."""
 
+import asyncio
+
 import aiohttp
 from aiohttp import web
 
@@ -22,7 +24,7 @@ async def transcribe(request: web.Request) -> web.StreamResponse:
         if isinstance(value, web.FileField):
             value.file.seek(0)
             data = value.file.read()
-            check_file(data, "file")
+            await asyncio.to_thread(check_file, data, "file")
             form.add_field(name, data, filename="audio", content_type=value.content_type)
         elif not isinstance(value, str):  # It would reach the engine as an unchecked file.
             raise InputError(f"The form's {name[:64]!r} is not text, and has no filename. Add one.")
