@@ -63,14 +63,14 @@ def _located(settings: "Settings", target: _Target) -> _Located:
 def _target(host: str | None, port: int | None) -> tuple["Settings", _Target]:
     from stoker.client.machines import is_listening, is_this_machine
     from stoker.client.presence import is_own_server
-    from stoker.settings import load_settings, variables
+    from stoker.settings import DEFAULT_ADDRESS, load_settings
 
     settings = load_settings()
     if host is not None or port is not None:
         return with_address(settings, host, port), "server"
     address = settings.address
     # By identity: a variable that spells out the default address may still name a tunnel.
-    if address is variables.HOST.default:
+    if address is DEFAULT_ADDRESS:
         return settings, "store"
     if not is_this_machine(address):
         return settings, "server"
