@@ -67,8 +67,20 @@ def test_infill(server, engine_env):
     ids = [
         f"tokenizer.ggml.fim_{k}_token_id=int:{n}" for n, k in enumerate(("pre", "suf", "mid"), 3)
     ]
-    with serving("-m", "chat", "-c", 512, "--override-kv", ",".join(ids), env=engine_env) as coder:
-        assert "def f(" in coder.call("/infill", body).json["prompt"]
+    flags = ("-m", "chat", "-c", 512, "-b", 64, "--override-kv", ",".join(ids))
+    with serving(*flags, env=engine_env) as coder:
+        prefix, suffix = "start " + "x " * 100, " y" * 50 + " end"  # More than a batch.
+        body |= {"input_prefix": prefix, "input_suffix": suffix, "prompt": "def"}
+        body["input_extra"] = [{"filename": "a.py", "text": "import os"}]
+        assert coder.call("/infill", body).json["prompt"] == (
+            "<reponame>myproject\n\n\n--- snippet ---\n\nimport os"
+            f"<repo_name>{prefix}def<reponame>{suffix}<file_sep>"
+        )
+        body["input_prefix"] = "x " * 600 + "near"
+        assert '"truncate": true' in coder.call("/infill", body).error
+        cut = coder.call("/infill", body | {"truncate": True})
+        assert "x neardef" in cut.json["prompt"]
+        assert int(cut.headers["X-Stoker-Truncated"]) > 150
 
 
 def test_state_routes(server):

@@ -70,7 +70,9 @@ def test_a_stream_is_counted_once_and_shows_timings_only_as_asked(server):
 def test_a_cut_prompt_and_an_embedding_are_counted(server):
     grown, embedded = growth(server), growth(server, "embed:latest")
     options = {"num_ctx": 64, "num_predict": 1}
-    reply = server.call("/api/generate", {"model": "chat", "prompt": text(1), "options": options})
+    reply = server.call(
+        "/api/generate", {"model": "chat", "prompt": text(1), "options": options, "truncate": True}
+    )
     assert grown("stoker_truncated_prompts_total") == 1
     assert grown("stoker_truncated_tokens_total") == int(reply.headers["X-Stoker-Truncated"])
     reply = server.call("/api/embed", {"model": "embed", "input": ["A cat.", "Two dogs."]}).json

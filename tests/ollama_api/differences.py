@@ -11,7 +11,11 @@ _BAD_VALUES = [*_starting("chat bad option"), "chat bad format", "generate bad t
 _FOREIGN = ["origin foreign", "origin lookalike", "origin extension", "preflight foreign"]
 
 DIFFERENCES = {
-    "A caller's fault is 400": ([*_BAD_VALUES, "embeddings too long"], ["HTTP status"]),
+    "A caller's fault is 400": (_BAD_VALUES, ["HTTP status"]),
+    "A long input is embedded whole": (
+        ["embed cut", "embeddings too long"],
+        [r"prompt_eval_count|HTTP status|error|embedding\[\]"],
+    ),
     "Errors name the field": (
         [
             *_starting("chat malformed", "generate malformed"),

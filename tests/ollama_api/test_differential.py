@@ -90,7 +90,11 @@ def test_stoker_answers_as_ollama_does(pair, tmp_path):
 def test_vectors_are_ollamas(pair, model):
     texts = ["A cat sleeps.", "Size, 大小 and 42!", f"The start. {LONG_TEXT} The end."]
     for path, fields, key in (
-        ("/api/embed", {"input": texts if model == "embed" else texts[:2]}, "embeddings"),
+        (
+            "/api/embed",
+            {"input": texts if model == "embed" else texts[:2], "truncate": True},
+            "embeddings",
+        ),
         ("/api/embed", {"input": texts[:1], "dimensions": 16}, "embeddings"),
         ("/api/embeddings", {"prompt": texts[0]}, "embedding"),
     ):

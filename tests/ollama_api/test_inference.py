@@ -158,7 +158,7 @@ def test_a_bad_image_is_named(server, image, fault):
 
 
 def test_a_cut_input_is_reported_and_keeps_its_closing_token(server):
-    cut = embed(server, ["A cat.", LONG_TEXT + "the end"])
+    cut = embed(server, ["A cat.", LONG_TEXT + "the end"], truncate=True)
     fitting = embed(server, "word " * 510, truncate=False)
     assert cut.headers["X-Stoker-Truncated"] == "92"
     assert "dropped 92 tokens" in server.log
@@ -168,7 +168,7 @@ def test_a_cut_input_is_reported_and_keeps_its_closing_token(server):
 
 
 def test_num_ctx_limits_an_input(server):
-    reply = embed(server, "größe " * 40, options={"num_ctx": 16})
+    reply = embed(server, "größe " * 40, options={"num_ctx": 16}, truncate=True)
     assert reply.json["prompt_eval_count"] == 16
 
 
@@ -184,7 +184,7 @@ def test_a_batch_keeps_its_order_and_dimensions_are_normalised(server):
 @pytest.mark.full
 def test_a_generator_embeds_in_batches_up_to_its_context(models_home):
     with serving(env={"STOKER_HOME": models_home, "STOKER_MAX_MEMORY": "720M"}) as server:
-        reply = embed(server, "word " * 900, model="chat", options={"num_ctx": 768})
+        reply = embed(server, "word " * 900, model="chat", options={"num_ctx": 768}, truncate=True)
         assert reply.json["prompt_eval_count"] == 767
         assert reply.headers["X-Stoker-Truncated"] == "134"
 

@@ -82,7 +82,9 @@ def test_a_tool_loop_keeps_its_task_and_whole_rounds(instructed):
 @pytest.mark.parametrize("model", ["chat", "go"])
 def test_a_long_message_loses_its_middle_inside_the_template(instructed, model):
     messages = [SYSTEM, *user(LONG)]
-    prompt, lost = prompt_of(instructed, "chat", model, {"num_keep": 3}, messages=messages)
+    prompt, lost = prompt_of(
+        instructed, "chat", model, {"num_keep": 3}, messages=messages, truncate=True
+    )
     assert "Be brief.<|im_end|>\n<|im_start|>user\nOpening words word" in prompt
     assert prompt.endswith("word The end.<|im_end|>\n<|im_start|>assistant\n")
     assert lost > 300
@@ -90,15 +92,15 @@ def test_a_long_message_loses_its_middle_inside_the_template(instructed, model):
 
 
 def test_a_cut_breaks_no_character(instructed):
-    prompt, _ = prompt_of(instructed, "chat", "chat", messages=user("鬱🦜é" * 300))
+    prompt, _ = prompt_of(instructed, "chat", "chat", messages=user("鬱🦜é" * 300), truncate=True)
     assert set(prompt.split("user\n")[1].split("<")[0]) == set("鬱🦜é")
 
 
 def test_raw_prompts_suffixes_and_contexts_are_cut_too(instructed):
-    raw, lost = prompt_of(instructed, "generate", "chat", prompt=LONG, raw=True)
+    raw, lost = prompt_of(instructed, "generate", "chat", prompt=LONG, raw=True, truncate=True)
     assert re.fullmatch(r"Opening words go( word)+ The end\.", raw)
     assert 128 <= count(instructed, raw) == count(instructed, LONG) - lost
-    filled, _ = prompt_of(instructed, "generate", "infill", prompt=LONG, suffix=LONG)
+    filled, _ = prompt_of(instructed, "generate", "infill", prompt=LONG, suffix=LONG, truncate=True)
     assert re.fullmatch(r"\[Opening words go here\.( word)+\] Opening.* The end\.", filled)
     context = instructed.call("/tokenize", {"model": "chat", "content": LONG}).json["tokens"]
     prompt, _ = prompt_of(instructed, "generate", "go", prompt="Hi there, you.", context=context)
@@ -107,15 +109,63 @@ def test_raw_prompts_suffixes_and_contexts_are_cut_too(instructed):
 
 
 def test_a_stream_has_the_header_and_a_prompt_that_fits_has_none(instructed):
-    reply = ollama(instructed, "chat", "chat", {"num_predict": 1}, messages=user(LONG), stream=True)
+    reply = ollama(
+        instructed,
+        "chat",
+        "chat",
+        {"num_predict": 1},
+        messages=user(LONG),
+        stream=True,
+        truncate=True,
+    )
     assert dropped(reply) > 300
     assert reply.lines[-1]["prompt_eval_count"] < 256
     assert not dropped(ollama(instructed, "chat", "chat", {"num_predict": 1}, messages=history(2)))
 
 
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("chat", {"messages": [*history(3)[:-1], *user(LONG)]}),
+        ("chat", {"messages": [{"role": "system", "content": LONG}, *user("Hi")]}),
+        ("generate", {"prompt": LONG}),
+        ("generate", {"prompt": LONG, "raw": True}),
+        ("generate", {"prompt": LONG, "context": [5] * 300}),
+    ],
+    ids=["message", "system", "prompt", "raw", "after a context"],
+)
+def test_no_message_is_cut_unasked(instructed, route, fields):
+    reply = ollama(instructed, route, "chat", **fields)
+    assert (reply.status, '"truncate": true' in reply.json["error"]) == (400, True)
+
+
+def test_a_message_that_barely_fits_stays_whole_while_older_turns_go(instructed):
+    text = "word " * 225
+    prompt, lost = prompt_of(instructed, "chat", "chat", messages=[*history(9)[:-1], *user(text)])
+    assert (text in prompt, "Question" in prompt, lost > 0) == (True, False, True)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/api/chat"])
+def test_a_huge_prompt_is_refused_from_its_beginning(instructed, path):
+    text = "word " * 20_000 + "1" * 200_000  # A token for each word, and for each digit.
+    given = {"prompt": text} if path == "/v1/completions" else {"messages": user(text)}
+    reply = instructed.call(path, {"model": "chat", **given})
+    assert (reply.status, "is estimated" in reply.text) == (400, True)
+    assert 55_000 < max(map(int, re.findall(r"(\d+) tokens", reply.text))) < 65_000
+
+
+def test_a_large_prompt_of_few_tokens_is_not_refused(instructed):
+    body = {"model": "chat", "messages": user(("-" * 64 + "\n") * 1100)}
+    assert instructed.call("/v1/messages/count_tokens", body).json["input_tokens"] < 6000
+    assert prompt_of(instructed, "chat", "chat", {"num_ctx": 0}, messages=body["messages"])[1] == 0
+
+
 def test_what_no_cut_can_help_and_truncate_false_are_refused(instructed):
     tools = [{"type": "function", "function": {"name": "x" + "1" * 300}}]
-    for fields in ({"messages": user(LONG), "truncate": False}, {"tools": tools}):
+    for fields in (
+        {"messages": history(30), "truncate": False},
+        {"tools": tools, "truncate": True},
+    ):
         reply = ollama(instructed, "chat", "go", **{"messages": user("Hi")} | fields)
         assert reply.status == 400
         assert reply.json["error"].startswith("the input length exceeds the context length")
@@ -141,6 +191,8 @@ def test_other_dialects_cut_when_asked(instructed):
     assert dropped(instructed.call("/v1/responses", body | {"truncation": "auto"})) > 500
     body = {"model": "cutting", "prompt": LONG, "max_tokens": 1, "num_ctx": 64}
     assert dropped(instructed.call("/v1/completions", body)) > 500
+    body |= {"model": "chat", "truncate": True}
+    assert dropped(instructed.call("/completion", body)) > 500
     body = {"model": "cutting", "messages": user(LONG), "num_ctx": 64}
     assert instructed.call("/v1/messages/count_tokens", body).json["input_tokens"] > 600
 
@@ -220,7 +272,9 @@ def test_an_automatic_context_grows_before_anything_is_cut(instructed_env):
 
         def lost(words):
             messages = user("word " * words)
-            return prompt_of(server, "chat", "long", {"num_ctx": 0}, messages=messages)[1]
+            return prompt_of(
+                server, "chat", "long", {"num_ctx": 0}, messages=messages, truncate=True
+            )[1]
 
         assert not lost(10)
         automatic = context()

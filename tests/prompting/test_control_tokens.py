@@ -187,7 +187,7 @@ def test_counts_and_cuts_are_of_the_tokens_that_the_model_gets(witness):
     counted = witness.server.call("/v1/messages/count_tokens", body).json["input_tokens"]
     assert counted == len(witness.tokens("chat", "/v1/messages", body | {"max_tokens": 1}))
     options = {"num_predict": 1, "num_ctx": 128}
-    body = {"messages": user(END * 60), "stream": False, "options": options}
+    body = {"messages": user(END * 60), "stream": False, "truncate": True, "options": options}
     held = witness.tokens("chat", "/api/chat", body)
     assert int(witness.reply.headers["X-Stoker-Truncated"]) > 200
     assert 110 < len(held) < 128

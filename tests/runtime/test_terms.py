@@ -48,9 +48,11 @@ def test_a_context_that_serves_is_kept_and_a_larger_one_replaces_it(server):
     wait_until(lambda: len(server.engines()) == 1)
 
 
-@pytest.mark.parametrize(("limit", "context"), [(None, 8192), (1000, 8192), (200, 256)])
-def test_anothers_tiny_context_serves_only_a_reply_that_it_holds(server, limit, context):
-    ask(server, -1, num_ctx=256)
+@pytest.mark.parametrize(
+    ("theirs", "limit", "context"), [(4096, None, 8192), (256, 1000, 8192), (256, 200, 256)]
+)
+def test_anothers_context_serves_only_a_reply_that_it_holds(server, theirs, limit, context):
+    ask(server, -1, num_ctx=theirs)
     body = {"model": "chat", "messages": user("Hi"), "grammar": 'root ::= "Hello"'}
     assert server.call("/v1/chat/completions", body | {"max_tokens": limit}).status == 200
     assert [(m["context"], m["expires_in"]) for m in loaded(server)] == [(context, None)]

@@ -1,35 +1,89 @@
-"""Fits the inputs of an embedding or a ranking to the context: by growing it, or by cutting."""
+"""The inputs of an embedding or a ranking: their lease, their tokens, and their turns."""
 
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import TypeVar
 
 from stoker.api.errors import ApiError
 from stoker.api.prompting.leasing import exchange
-from stoker.api.services import Call, report_truncated
+from stoker.api.services import Call
 from stoker.runtime.instance import Instance
 
-Input = str | list[int]
+Item = TypeVar("Item")
 
 # ASCII has no more tokens than characters, besides a leading space and the special tokens.
 _ADDED_TOKENS = 4
 _RANKING_TEMPLATE_TOKENS = 128
+_NO_TOKEN = -1
+# The engine serves its queue in order, so another request waits for one piece at most.
+_PIECE_INPUTS = 32
+_PIECE_TOKENS = 2048
+_USUAL_TOKEN_CHARACTERS = 4
+
+
+class Lease:
+    """Holds a model for a batch, which goes back into the queue before each of its pieces."""
+
+    def __init__(self, call: Call, held: contextlib.AsyncExitStack, instance: Instance) -> None:
+        self.call = call
+        self.instance = instance
+        self._held = held
+
+    @property
+    def limit(self) -> int:
+        """The most tokens of one input."""
+        facts = self.instance.launch.planned.facts
+        # With a cache, the engine keeps the last position free.
+        kept_free = 1 if facts.hparams.get("attention.causal", True) else 0
+        loaded = self.instance.abilities.context - kept_free
+        return min(self.call.window(self.instance).tokens, loaded, facts.context_length or loaded)
+
+    async def take_turn(self) -> Instance:
+        """With a slot. The model may have been loaded anew, but with no smaller a context."""
+        call = self.call.needing(self.instance.launch.planned.request_context)
+        self.instance = await exchange(self._held, call.lease())
+        return self.instance
 
 
 @contextlib.asynccontextmanager
 async def lease_for(
     call: Call, inputs: Sequence[object], query: object = None
-) -> AsyncIterator[Instance]:
-    """An instance whose context holds the longest input, if an automatic one can."""
+) -> AsyncIterator[Lease]:
+    """Its context holds the longest input, if an automatic one can. It has no slot yet."""
     async with contextlib.AsyncExitStack() as held:
-        instance = await held.enter_async_context(call.lease(1 if inputs else 0))
+        instance = await held.enter_async_context(call.lease(0))
         window = call.window(instance)
         if window.largest > window.tokens:
             beside = await length(instance, query) + _RANKING_TEMPLATE_TOKENS if query else 1
-            long = (item for item in inputs if not _surely_fits(item, window.tokens - beside))
+            long = (item for item in inputs if not surely_fits(item, window.tokens - beside))
             wanted = beside + max([await length(instance, item) for item in long], default=0)
             if wanted > window.tokens:
-                instance = await exchange(held, call.needing(wanted).lease())
-        yield instance
+                instance = await exchange(held, call.needing(wanted).lease(0))
+        yield Lease(call, held, instance)
+
+
+def pieces(inputs: Sequence[Item]) -> Iterator[list[Item]]:
+    """In order. Each is short work for the engine, unless a single input is not."""
+    piece: list[Item] = []
+    tokens = 0
+    for item in inputs:
+        if piece and (len(piece) == _PIECE_INPUTS or tokens + _guess(item) > _PIECE_TOKENS):
+            yield piece
+            piece, tokens = [], 0
+        piece.append(item)
+        tokens += _guess(item)
+    if piece:
+        yield piece
+
+
+def _guess(item: object) -> int:
+    if isinstance(item, str):
+        return len(item.encode()) // _USUAL_TOKEN_CHARACTERS
+    return len(item) if isinstance(item, list) else _PIECE_TOKENS  # Media go one at a time.
+
+
+def surely_fits(item: object, limit: int) -> bool:
+    return isinstance(item, str) and item.isascii() and len(item) + _ADDED_TOKENS <= limit
 
 
 async def length(instance: Instance, item: object) -> int:
@@ -41,48 +95,37 @@ async def length(instance: Instance, item: object) -> int:
     return await instance.count_tokens(str(item))
 
 
-async def fit(call: Call, instance: Instance, given: Sequence[Input], *, cuts: bool) -> list[Input]:
-    """A text that had to be counted stays in tokens, so that the engine does not read it twice."""
-    limit = _limit(call, instance)
-    inputs = [
-        await _tokenize(instance, item, add_special=True)
-        if isinstance(item, str) and not _surely_fits(item, limit)
-        else item
-        for item in given
-    ]
-    excess = sum(max(len(item) - limit, 0) for item in inputs if isinstance(item, list))
-    if not excess:
-        return inputs
-    closing = await _closing_tokens(instance)
-    if not cuts or limit <= len(closing):
-        raise ApiError(400, "the input length exceeds the context length")
-    report_truncated(call, excess)
-    kept = limit - len(closing)
-    return [
-        item[:kept] + closing if isinstance(item, list) and len(item) > limit else item
-        for item in inputs
-    ]
+async def tokenize_each(
+    instance: Instance, texts: Sequence[str], *, obeys: bool = True
+) -> list[list[int]]:
+    """Many in one call: the engine passes a number among the texts through."""
+    each: list[list[int]] = []
+    for piece in pieces(texts):
+        content: list[str | int] = []
+        for text in piece:
+            content += [_NO_TOKEN, text]
+        for token in await instance.tokenize(content, obeys=obeys):
+            if token == _NO_TOKEN:
+                each.append([])
+            else:
+                each[-1].append(token)
+    return each
 
 
-def _limit(call: Call, instance: Instance) -> int:
-    facts = instance.launch.planned.facts
-    # With a cache, the engine keeps the last position free.
-    kept_free = 1 if facts.hparams.get("attention.causal", True) else 0
-    limit = min(call.window(instance).tokens, instance.abilities.context - kept_free)
-    return min(limit, facts.context_length or limit)
+def too_long_input(call: Call, name: str, tokens: int, limit: int, advice: str) -> ApiError:
+    """Ollama's clients look for its own words, and some compare the whole message."""
+    if call.request.path.startswith("/api/embed"):
+        return ApiError(400, "the input length exceeds the context length")
+    return ApiError(
+        400,
+        f"`{name}` has {tokens} tokens, and {call.model.name} has room for {limit}. {advice}",
+        type="exceed_context_size_error",
+        param=name,
+        n_prompt_tokens=tokens,
+        n_ctx=limit,
+    )
 
 
-def _surely_fits(item: object, limit: int) -> bool:
-    return isinstance(item, str) and item.isascii() and len(item) + _ADDED_TOKENS <= limit
-
-
-async def _closing_tokens(instance: Instance) -> list[int]:
-    """What the tokenizer puts after a text. Some models pool the vector from that very token."""
-    plain = await _tokenize(instance, "a", add_special=False)
-    whole = await _tokenize(instance, "a", add_special=True)
-    return whole[whole.index(plain[-1]) + 1 :]
-
-
-async def _tokenize(instance: Instance, text: str, *, add_special: bool) -> list[int]:
-    reply = await instance.call("/tokenize", {"content": text, "add_special": add_special})
-    return list(reply["tokens"])
+def refused_input(call: Call, name: str, tokens: int, limit: int) -> ApiError:
+    advice = 'Shorten it, or leave out "truncate": false to have it read in windows.'
+    return too_long_input(call, name, tokens, limit, advice)

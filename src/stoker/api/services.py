@@ -22,6 +22,7 @@ from stoker.runtime.keyring import Holder
 from stoker.runtime.recording.requests import current_request
 from stoker.runtime.runtime import Runtime
 from stoker.runtime.terms import Terms, Window
+from stoker.runtime.warm.callers import LOCAL
 from stoker.settings import Settings
 
 log = logging.getLogger("stoker")
@@ -53,6 +54,10 @@ class Call:
     body: Json
     model: Model
     terms: Terms = field(default_factory=Terms)
+    truncate: bool | None = None
+    """The request's own field."""
+    drops_turns: bool = False
+    """Whether its dialect lets a chat's oldest turns go unasked."""
 
     def __post_init__(self) -> None:
         current_request().tally = self.services.runtime.recorder.of(self.model)
@@ -79,9 +84,9 @@ class Call:
         return self.request.app[SERVICES]
 
     def lease(self, slots: int = 1) -> AbstractAsyncContextManager[Instance]:
-        terms = self.terms
+        terms, holder = self.terms, self.request[HOLDER]
         # It would unload or pin a model for everybody.
-        if terms.keep_alive is not None and not self.request[HOLDER].manages:
+        if terms.keep_alive is not None and not (holder.manages or holder.owner == LOCAL):
             terms = replace(terms, keep_alive=None)
             if "keep_alive" not in (ignored := self.request.setdefault(IGNORED, [])):
                 ignored.append("keep_alive")
@@ -95,13 +100,19 @@ class Call:
         return replace(self, terms=replace(self.terms, least_context=tokens))
 
     def cuts(self, asked: bool | None = None) -> bool:
-        """Whether input that is too long is cut rather than refused."""
+        """Whether input that is too long may lose anything, if only whole turns."""
+        is_unasked = asked is None and self.truncate is None
+        return self.cuts_text(asked) or (is_unasked and self.drops_turns)
+
+    def cuts_text(self, asked: bool | None = None) -> bool:
+        """Whether a message or an input may lose a part. `asked` is a dialect's own field."""
+        asked = self.truncate if asked is None else asked
         return self.model.settings.get("TRUNCATE") == "on" if asked is None else asked
 
 
 def report_truncated(call: Call, tokens: int) -> None:
-    """Once for a request, with all the tokens that it lost, before its reply begins."""
-    current_request().cut_tokens = tokens
+    """Before the request's reply begins."""
+    current_request().cut_tokens += tokens
     log.warning(
         "%s: dropped %d tokens of the input to %s to fit the context. Raise num_ctx to keep more.",
         call.model.name,

@@ -15,6 +15,7 @@ from stoker.engine.startup import read_placement
 from stoker.engine.streaming import Stream
 from stoker.errors import EngineError, StokerError, UnavailableError
 from stoker.plan.speculating import choices_of, longest_draft
+from stoker.prompt.jinja import plain_error
 from stoker.runtime.launch import Launch
 from stoker.runtime.shared_context import SharedContext
 from stoker.runtime.speed import Speed
@@ -45,7 +46,10 @@ class EngineRefusalError(StokerError):
 
     def __init__(self, reported: object, status: int = 500) -> None:
         self.details: Json = dict(reported) if isinstance(reported, dict) else {"message": reported}
-        super().__init__(str(self.details.pop("message", "The engine gave no reason.")))
+        message = str(self.details.pop("message", "The engine gave no reason."))
+        if plain := plain_error(message):
+            message, self.details = plain, {"code": 400}
+        super().__init__(message)
         code = self.details.pop("code", status)
         self.status = code if isinstance(code, int) and 400 <= code < 600 else status
 

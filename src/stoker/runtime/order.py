@@ -62,12 +62,12 @@ class Order:
     def window(self, planned: LaunchPlan, loaded: int) -> Window:
         """A chosen context is the limit whatever is loaded, so a prompt is always cut alike."""
         if not (planned.is_context_fixed or self.context):
-            return Window(loaded, max(planned.growth_limit, loaded))
+            return Window(loaded, max(planned.growth_limit, loaded), planned.request_context)
         if planned.is_context_fixed and not self.is_context_requested:
             tokens = min(planned.request_context, loaded)
         else:
             tokens = min(self.context, loaded)
-        return Window(tokens, tokens)
+        return Window(tokens, tokens, tokens)
 
 
 def _launch_options(options: Options) -> Options:

@@ -25,3 +25,5 @@ class Window:
     """What the request may fill: its `num_ctx`, or else a slot's context."""
     largest: int
     """What `Terms.least_context` can make of it; no more than `tokens` if anyone chose those."""
+    planned: int
+    """What the request would be given if it loaded the model itself."""

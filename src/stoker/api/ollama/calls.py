@@ -57,7 +57,7 @@ def open_call(
             text = f"model {quoted(body.model)} not found, try pulling it first"
             raise ApiError(404, text) from None
         raise ApiError(404, f"model '{body.model}' not found") from None
-    return Call(request, {}, model, terms)
+    return Call(request, {}, model, terms, body.truncate, drops_turns=True)
 
 
 def with_options(call: Call, body: Request, unknown_fields: list[str]) -> Call:

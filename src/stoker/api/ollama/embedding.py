@@ -2,21 +2,21 @@
 
 import asyncio
 import functools
-import math
 from dataclasses import replace
 from pathlib import Path
 
 from aiohttp import web
 
+from stoker.api.embedding import EUCLIDEAN, UNNORMALIZED, embed_all, shortened
 from stoker.api.errors import ApiError
-from stoker.api.inputs import fit, lease_for
+from stoker.api.inputs import lease_for
 from stoker.api.ollama.calls import MODEL_REQUIRED, UNNAMED_NOT_FOUND, open_call, with_options
 from stoker.api.ollama.capabilities import header_of
 from stoker.api.ollama.lenient import read_body
 from stoker.api.ollama.requests import EmbeddingsRequest, EmbedRequest, quoted
 from stoker.api.ollama.writers import Stopwatch
 from stoker.api.services import Call, json_response
-from stoker.api.vectors import embed_inputs
+from stoker.api.vectors import requiring_embedder, vector_json
 from stoker.api.vetting import check_batch
 from stoker.facts.launch import Option
 from stoker.gguf import read_header
@@ -33,15 +33,14 @@ async def embed(request: web.Request) -> web.Response:
     texts = body.texts()
     call = open_call(request, body, UNNAMED_NOT_FOUND, suggests_pull=True)
     call = await _for_embedding(with_options(call, body, unknown))
-    async with lease_for(call, texts) as instance:
+    async with lease_for(call, texts) as lease:
         stopwatch.loaded()
         if not texts:
             return json_response({"model": call.model.name, "embeddings": []})
-        inputs = await fit(call, instance, texts, cuts=body.truncate)
-        vectors, tokens = await embed_inputs(call, instance, inputs)
-    if 0 < body.dimensions < len(vectors[0]):
-        vectors = [_normalized(vector[: body.dimensions]) for vector in vectors]
-    counts = {**stopwatch.durations(), "prompt_eval_count": tokens}
+        with requiring_embedder(call):
+            read = await embed_all(lease, texts, "input", EUCLIDEAN)
+    vectors = [vector_json(shortened(v, body.dimensions, EUCLIDEAN)) for v in read.vectors]
+    counts = {**stopwatch.durations(), "prompt_eval_count": read.tokens}
     return json_response({"model": call.model.name, "embeddings": vectors, **counts})
 
 
@@ -50,15 +49,16 @@ async def embed_one(request: web.Request) -> web.Response:
     call = open_call(request, body, MODEL_REQUIRED, suggests_pull=True)
     call = await _for_embedding(with_options(call, body, unknown))
     texts = [body.prompt] if body.prompt else []
-    async with lease_for(call, texts) as instance:
+    async with lease_for(call, texts) as lease:
         if not texts:
             return json_response({"embedding": []})
-        inputs = await fit(call, instance, texts, cuts=call.cuts())
-        is_raw = instance.launch.planned.facts.kind == "generation" or await asyncio.to_thread(
-            _is_left_raw, call.model.identity, call.model.weights[0]
+        is_raw = (
+            lease.instance.launch.planned.facts.kind == "generation"
+            or await asyncio.to_thread(_is_left_raw, call.model.identity, call.model.weights[0])
         )
-        (vector,), _ = await embed_inputs(call, instance, inputs, normalizes=not is_raw)
-    return json_response({"embedding": vector})
+        with requiring_embedder(call):
+            read = await embed_all(lease, texts, "prompt", UNNORMALIZED if is_raw else EUCLIDEAN)
+    return json_response({"embedding": vector_json(read.vectors[0])})
 
 
 async def _for_embedding(call: Call) -> Call:
@@ -81,8 +81,3 @@ def _is_left_raw(identity: str, path: Path) -> bool:
     if architecture == "bert":
         return header.text("tokenizer.ggml.model") != "bert" or normalizes is False
     return architecture.startswith("nomic-bert") and not normalizes
-
-
-def _normalized(vector: list[float]) -> list[float]:
-    length = math.hypot(*vector) or 1
-    return [value / length for value in vector]

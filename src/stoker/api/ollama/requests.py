@@ -48,6 +48,7 @@ class Request(msgspec.Struct):
     model: str = ""
     options: Json = {}
     keep_alive: float | str | None = None
+    truncate: bool | None = None
 
     def seconds_to_stay(self) -> float | None:
         if not isinstance(self.keep_alive, str):
@@ -68,7 +69,6 @@ class Generation(Request):
     stream: bool = True
     format: object = ""
     think: bool | str | None = None
-    truncate: bool = True
     shift: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
@@ -103,7 +103,6 @@ class GenerateRequest(Generation):
 
 class EmbedRequest(Request):
     input: object = ""
-    truncate: bool = True
     dimensions: int = 0
 
     def texts(self) -> list[str]:

@@ -9,13 +9,13 @@ from typing import Generic, TypeVar
 
 from stoker.api.prompting.context_tokens import read_context
 from stoker.api.prompting.draft import Draft
-from stoker.api.prompting.fitting import Fitter
-from stoker.api.prompting.forms import Form
+from stoker.api.prompting.fitting import Fitter, Form, is_oversized
 from stoker.api.prompting.overflow import rewording_overflow, too_long
 from stoker.api.prompting.quoting import Quoter, control_tokens_of
 from stoker.api.services import Call, report_truncated
 from stoker.facts.instructions import Options
 from stoker.prompt.cutting import reply_room
+from stoker.runtime.bounds import bounded
 from stoker.runtime.instance import Instance, Json
 from stoker.runtime.request_shape import drafted_probabilities, token_limit, with_token_limit
 from stoker.runtime.sampling import OLLAMA_DEFAULTS, sampling_defaults
@@ -26,9 +26,6 @@ AnyForm = TypeVar("AnyForm", bound=Form)
 # What a template may add of its own, such as a default system prompt or how to call tools.
 _TEMPLATE_TOKENS = 512
 _MOST_CONTEXTS_WRITTEN = 10
-# Another caller's small num_ctx must not end a reply. Both are within a usual automatic context.
-_LEAST_WITHOUT_LIMIT = 2048
-_MOST_FOR_A_LIMIT = 8192
 
 
 @dataclass(frozen=True)
@@ -86,6 +83,7 @@ async def fitted(call: Call, job: Job[AnyForm], slots: int) -> AsyncIterator[Fit
 def _with_defaults(call: Call, job: Job[AnyForm], instance: Instance) -> Json:
     launched, terms = instance.launch.planned.plan.options, call.terms
     body = sampling_defaults(call.model, launched, terms.options, defaults=job.defaults) | job.body
+    body = bounded(body, instance.abilities.context)
     if terms.shifts and token_limit(body) is None:
         return with_token_limit(body, _MOST_CONTEXTS_WRITTEN * call.window(instance).tokens)
     return body
@@ -97,18 +95,21 @@ async def _fit(
     body = _with_defaults(call, job, instance)
     limit, window = token_limit(body), call.window(instance)
     fitter = Fitter(instance, job.form(instance, body), job.draft)
+    cuts, cuts_text = call.cuts(job.cuts), call.cuts_text(job.cuts)
+    if not cuts_text and (excess := await fitter.overflow(window.largest, drops_turns=cuts)):
+        raise too_long(call, excess.tokens, window.largest, is_estimate=excess.is_estimate)
     total = await fitter.total()
-    if total >= window.largest and not call.cuts(job.cuts):
-        raise too_long(call, total, window.largest)
-    if window.largest > window.tokens and _wanted(window, total, limit) > window.tokens:
-        wanted = _wanted(replace(window, tokens=window.largest), total, limit)
+    if window.largest > window.tokens and _wanted(instance, window, total, limit) > window.tokens:
+        wanted = _wanted(instance, replace(window, tokens=window.largest), total, limit)
         instance = await exchange(lease, call.needing(wanted).lease(0))
         window = call.window(instance)
         fitter = Fitter(instance, job.form(instance, body), job.draft)
     draft, tokens = job.draft, total
-    if call.cuts(job.cuts):
+    if cuts:
         num_keep = body.get("n_keep", OLLAMA_DEFAULTS["num_keep"])
-        draft, tokens = await fitter.cut(window.tokens, limit, num_keep, job.grows_by_turns)
+        draft, tokens = await fitter.cut(
+            window.tokens, limit, num_keep, in_steps=job.grows_by_turns, cuts_text=cuts_text
+        )
     if tokens >= window.tokens:
         raise too_long(call, total, window.tokens)
     if draft != job.draft:
@@ -120,20 +121,25 @@ def _needs_count(call: Call, job: Job[AnyForm], instance: Instance) -> bool:
     if not job.is_measured:
         return False
     window = call.window(instance)
+    size = job.draft.without_media().size(job.body.get("tools"))
     if window.largest == instance.abilities.context and not call.cuts(job.cuts):
-        return False  # The engine's own refusal is all that could come of it.
+        # The engine refuses as well, but only once it has read all, while others wait their turn.
+        # It would also unpack all images first.
+        return is_oversized(size, window.largest) or len(list(job.draft.media)) > 1
     if any(job.draft.media):
         return True
-    # A token takes at least a byte.
-    most = job.draft.size(job.body.get("tools")) + job.template_bytes + _TEMPLATE_TOKENS
+    most = size + job.template_bytes + _TEMPLATE_TOKENS  # A token takes at least a byte.
     limit = token_limit(_with_defaults(call, job, instance))
-    return _wanted(window, most, limit) > window.tokens
+    return _wanted(instance, window, most, limit) > window.tokens
 
 
-def _wanted(window: Window, prompt: int, limit: int | None) -> int:
+def _wanted(instance: Instance, window: Window, prompt: int, limit: int | None) -> int:
     """The context that serves so many tokens and their reply."""
-    least = _LEAST_WITHOUT_LIMIT if limit is None else min(prompt + limit, _MOST_FOR_A_LIMIT)
-    return max(prompt + reply_room(window.tokens, limit), min(least, window.largest))
+    wanted = prompt + reply_room(window.tokens, limit)
+    if not instance.launch.order.context:
+        return wanted
+    # The loaded context is someone's choice, which must not end this reply sooner than its own.
+    return max(wanted, window.planned if limit is None else min(prompt + limit, window.planned))
 
 
 async def exchange(

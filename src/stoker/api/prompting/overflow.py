@@ -8,10 +8,11 @@ from stoker.api.services import Call
 from stoker.runtime.instance import EngineRefusalError
 
 _TYPE = "exceed_context_size_error"
-_ADVICE = "Send less, or set a larger num_ctx."
+_ADVICE = 'Send less, set a larger num_ctx, or set "truncate": true to have the text cut.'
+_ADVICE_AFTER_CUTS = "Send less, or set a larger num_ctx."
 
 
-def too_long(call: Call, tokens: int, window: int) -> ApiError:
+def too_long(call: Call, tokens: int, window: int, *, is_estimate: bool = False) -> ApiError:
     path, details = call.request.path, {"type": _TYPE, "n_prompt_tokens": tokens, "n_ctx": window}
     if speaks_ollama(call.request):
         text = f"the input length exceeds the context length: {tokens} tokens for {window}."
@@ -25,7 +26,10 @@ def too_long(call: Call, tokens: int, window: int) -> ApiError:
         )
     else:
         text = f"request ({tokens} tokens) exceeds the available context size ({window} tokens)."
-    return ApiError(400, f"{text} {_ADVICE}", **details)
+    if is_estimate:
+        text += " The count is estimated from the prompt's beginning."
+    advice = _ADVICE_AFTER_CUTS if call.cuts_text() else _ADVICE
+    return ApiError(400, f"{text} {advice}", **details)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,9 @@ from aiohttp import web
 
 from stoker.api.chat import require_generation
 from stoker.api.prompting.draft import Draft
+from stoker.api.prompting.infill import InfillForm, infill_draft
 from stoker.api.prompting.leasing import Job, fitted
+from stoker.api.prompting.media_room import require_media_room
 from stoker.api.prompting.quoting import Quoter
 from stoker.api.prompting.schemas import held_to_schema
 from stoker.api.replies import Writer, respond
@@ -26,13 +28,21 @@ class _PlainForm:
     def quoter(self) -> Quoter:
         return Quoter(self.instance)
 
-    def request(self, draft: Draft) -> Json:
+    def _request(self, draft: Draft) -> Json:
         text = draft.messages[0].get("content")
         return self.body if text is None else self.body | {"prompt": text}
 
+    async def request(self, draft: Draft) -> Json:
+        return self._request(draft)
+
+    async def text(self, draft: Draft) -> str:
+        """The longest prompt that is a text."""
+        prompts = (body["prompt"] for body in split_prompts(self._request(draft)))
+        return max((prompt for prompt in prompts if isinstance(prompt, str)), key=len, default="")
+
     async def count(self, draft: Draft) -> int:
         """Of the longest prompt. One with media is left for the engine to measure."""
-        prompts = [body["prompt"] for body in split_prompts(self.request(draft))]
+        prompts = [body["prompt"] for body in split_prompts(self._request(draft))]
         countable = (prompt for prompt in prompts if isinstance(prompt, str | list))
         return max([await self.instance.count_tokens(prompt) for prompt in countable], default=0)
 
@@ -40,15 +50,19 @@ class _PlainForm:
 async def answer_plainly(call: Call, path: str, body: Json, writer: Writer) -> web.StreamResponse:
     await vet(call, body, "prompt")
 
-    def form(instance: Instance, whole: Json) -> _PlainForm:
-        require_generation(call, instance)
-        return _PlainForm(instance, whole)
-
-    # Only a single text can be cut. The engine fits the parts of an infill itself.
     is_infill, prompt = path == "/infill", body.get("prompt")
-    message = {"content" if isinstance(prompt, str) else "prompts": prompt}
-    job = Job(body, Draft([message]), form, is_measured=not is_infill, grows_by_turns=True)
+
+    def form(instance: Instance, whole: Json) -> _PlainForm | InfillForm:
+        require_generation(call, instance)
+        return InfillForm(instance, whole) if is_infill else _PlainForm(instance, whole)
+
+    if is_infill:
+        path, draft = "/completion", infill_draft(body)
+    else:  # Only a single text can be cut.
+        draft = Draft([{"content" if isinstance(prompt, str) else "prompts": prompt}])
+    job = Job(body, draft, form, grows_by_turns=True)
     async with fitted(call, job, slots_needed(body)) as ready:
-        request = await held_to_schema(ready.instance, ready.form.request(ready.draft))
+        await require_media_room(ready.instance, prompt, "prompt")
+        request = await held_to_schema(ready.instance, await ready.form.request(ready.draft))
         source = Relay(ready.instance, path, request)
         return await respond(call, source, writer, bool(body.get("stream")))

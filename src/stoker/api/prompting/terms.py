@@ -1,4 +1,4 @@
-"""Ollama's `options` and `keep_alive`, for the dialects that have no such fields."""
+"""Ollama's `options`, `keep_alive` and `truncate`, for the dialects that have no such fields."""
 
 import math
 from dataclasses import replace
@@ -27,7 +27,9 @@ async def read_call(request: web.Request) -> Call:
     options = {**header_options(request), **_options(call, body.pop("options", {}))}
     if "num_ctx" in body:
         options["num_ctx"] = typed(body.pop("num_ctx"), Count, "num_ctx")
-    return replace(call, body=body, terms=Terms(_keep_alive(body.pop("keep_alive", None)), options))
+    terms = Terms(_keep_alive(body.pop("keep_alive", None)), options)
+    truncate = _truncate(call, body.pop("truncate", None))
+    return replace(call, body=body, terms=terms, truncate=truncate)
 
 
 def header_options(request: web.Request) -> Options:
@@ -49,6 +51,15 @@ def _options(call: Call, given: object) -> Options:
         if OPTIONS[name].shapes_launch and (fault := range_fault(name, value)):
             raise refuse("options", f"is invalid: {fault}")
     return options
+
+
+def _truncate(call: Call, given: object) -> bool | None:
+    if given is None or isinstance(given, bool):
+        return given
+    if given in ("END", "NONE"):  # As Cohere's and NVIDIA's clients spell it.
+        return given == "END"
+    report_ignored(call, "truncate")
+    return None
 
 
 def _keep_alive(given: object) -> float | None:
