@@ -21,6 +21,7 @@ from stoker.plan.ollama import with_ollama_wishes
 from stoker.plan.preset import shape_of
 from stoker.runtime import failed_kernels
 from stoker.runtime.companions import find_draft, find_projector
+from stoker.runtime.corrections import corrected
 from stoker.runtime.failed_drafts import without_known_failures
 from stoker.runtime.machine import cards_of, free_ram, fresh_devices
 from stoker.runtime.patched import engine_for, with_inner_projector
@@ -73,7 +74,7 @@ def plan_model(
     if addresses := named_workers(wishes, facts):
         cards = (*(workers or Workers()).cards(engine, addresses), *machine.cards)
         facts = replace(facts, machine=replace(machine, cards=cards))
-    launch = plan_launch(wishes, facts, shrink=shrink)
+    launch = corrected(plan_launch(wishes, facts, shrink=shrink), model)
     launch = without_known_failures(settings.paths, model, launch)
     if engine.devices and not machine.cards and vram is None:
         notes.append(GPU_LOST)

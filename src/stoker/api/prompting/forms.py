@@ -16,7 +16,6 @@ from stoker.api.prompting.quoting import Quoter, Unquoted, control_tokens_of
 from stoker.api.prompting.request import Chat
 from stoker.api.services import Call
 from stoker.api.sources import Relay, Source
-from stoker.api.tools import refuse_tools_with_format
 from stoker.errors import InputError
 from stoker.facts.model import Model
 from stoker.prompt.template import BARE_TEMPLATE, Template, chosen_template
@@ -164,7 +163,6 @@ def choose_form(
         quoter = Quoter(instance, control, is_exact=not has_media)
         drops_old_thinking = _drops_old_thinking(call.model, instance)
         return FinishedForm(instance, body, quoter, chat, template, drops_old_thinking)
-    refuse_tools_with_format(body)
     # Only the chat route parses calls and thinking, and neither it nor media go with tokens.
     needs_text = has_media or body.get("tools") or instance.abilities.thinks
     return JinjaForm(instance, body, Quoter(instance, control, is_exact=not needs_text))
