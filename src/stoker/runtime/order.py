@@ -9,6 +9,7 @@ from stoker.facts.model import Model
 from stoker.facts.options import OPTIONS, range_fault
 from stoker.plan.ollama import PRESET_KEYS, wanted_context
 from stoker.plan.preset import with_options
+from stoker.prompt.renderers import renderer_of
 from stoker.runtime.sampling import launch_settings
 from stoker.runtime.terms import Terms, Window
 
@@ -44,7 +45,8 @@ class Order:
         if terms.shifts:
             settings = with_options(settings, [Option("--context-shift")])
         parameters, has_template = {**own, **given}, bool(model.instructions.template)
-        model = replace(model, settings=settings, instructions=Instructions(parameters=parameters))
+        launched = Instructions(parameters=parameters, renderer=renderer_of(model.instructions))
+        model = replace(model, settings=settings, instructions=launched)
         variant = _key(model, settings, parameters)
         context = wanted_context(model, habits)
         is_requested = "num_ctx" in given
@@ -80,4 +82,5 @@ def _launch_options(options: Options) -> Options:
 
 def _key(model: Model, settings: dict[str, str], parameters: Options) -> str:
     others = sorted(item for item in parameters.items() if item[0] != "num_ctx")
-    return f"{model.identity} {model.adapters} {model.draft} {sorted(settings.items())} {others}"
+    files = f"{model.identity} {model.adapters} {model.draft}"
+    return f"{files} {sorted(settings.items())} {others}{renderer_of(model.instructions)}"
