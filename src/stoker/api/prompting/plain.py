@@ -10,8 +10,9 @@ from stoker.api.prompting.infill import InfillForm, infill_draft
 from stoker.api.prompting.leasing import Job, fitted
 from stoker.api.prompting.media_room import require_media_room
 from stoker.api.prompting.quoting import Quoter
-from stoker.api.prompting.schemas import held_to_schema
 from stoker.api.replies import Writer, respond
+from stoker.api.schemas.check import checked
+from stoker.api.schemas.requests import for_native_route
 from stoker.api.services import Call
 from stoker.api.sources import Relay
 from stoker.api.vetting import vet
@@ -63,6 +64,6 @@ async def answer_plainly(call: Call, path: str, body: Json, writer: Writer) -> w
     job = Job(body, draft, form, grows_by_turns=True)
     async with fitted(call, job, slots_needed(body)) as ready:
         await require_media_room(ready.instance, prompt, "prompt")
-        request = await held_to_schema(ready.instance, await ready.form.request(ready.draft))
-        source = Relay(ready.instance, path, request)
+        request = await for_native_route(await ready.form.request(ready.draft))
+        source = checked(Relay(ready.instance, path, request), body)
         return await respond(call, source, writer, bool(body.get("stream")))
