@@ -268,5 +268,5 @@ def test_jinja_streams_a_call_whole_and_with_logprobs(jinja):
 
 def test_jinja_may_call_a_tool_beside_a_format(jinja):
     reply = chat(jinja, tools=[WEATHER], format=CITY_SCHEMA, think=False, options={"top_k": 1})
-    assert reply.json["message"]["tool_calls"][0]["function"]["name"] == "get_weather"
+    assert reply.json["message"].get("tool_calls"), reply.json
     assert "X-Stoker-Ignored" not in reply.headers

@@ -9,7 +9,7 @@ that it was not trained to call tools in.
 from dataclasses import dataclass, replace
 
 from stoker.api.prompting.draft import Draft
-from stoker.api.prompting.forms import ChatForm
+from stoker.api.prompting.forms import ChatForm, FinishedForm
 from stoker.api.sources import collected
 from stoker.api.tools import without_format
 from stoker.runtime.instance import Json
@@ -50,6 +50,8 @@ class CallOrFormat:
             try:
                 await self._call(body, send_as_choice)
             except _DoesNotCallError:
+                if isinstance(self.form, FinishedForm) and self.form.template:
+                    body["tool_choice"] = "auto"  # As in Ollama, a format may spell out a call.
                 await self._ask(body, send_as_choice)
 
     async def _call(self, body: Json, send: Send) -> None:

@@ -18,7 +18,7 @@ from stoker.api.ollama.messages import (
 from stoker.api.ollama.requests import ChatRequest, GenerateRequest, Generation, Message
 from stoker.api.ollama.writers import ChatWriter, GenerateWriter, GenerationWriter, Stopwatch
 from stoker.api.services import Call, json_response
-from stoker.api.state import unload_model
+from stoker.api.state import unload_model, unload_shown
 from stoker.errors import InputError
 from stoker.runtime.instance import Json
 from stoker.runtime.sampling import OLLAMA_DEFAULTS
@@ -27,6 +27,8 @@ from stoker.runtime.sampling import OLLAMA_DEFAULTS
 async def converse(request: web.Request) -> web.StreamResponse:
     stopwatch = Stopwatch()
     body, unknown = await read_body(request, ChatRequest)
+    if not body.messages and await _unloads_by_name(request, body):
+        return json_response(ChatWriter(body.model, body, stopwatch).without_generation("unload"))
     call = open_call(request, body, MODEL_REQUIRED)
     writer = ChatWriter(call.model.name, body, stopwatch)
     if not body.messages and call.terms.keep_alive == 0:
@@ -45,6 +47,10 @@ async def converse(request: web.Request) -> web.StreamResponse:
 async def generate(request: web.Request) -> web.StreamResponse:
     stopwatch = Stopwatch()
     body, unknown = await read_body(request, GenerateRequest)
+    if not body.prompt and await _unloads_by_name(request, body):
+        return json_response(
+            GenerateWriter(body.model, body, stopwatch).without_generation("unload")
+        )
     call = open_call(request, body, UNNAMED_NOT_FOUND)
     writer = GenerateWriter(call.model.name, body, stopwatch)
     if not body.prompt and call.terms.keep_alive == 0:
@@ -71,6 +77,11 @@ async def generate(request: web.Request) -> web.StreamResponse:
         returns_context=not body.raw,
     )
     return await _reply(call, asked, body, messages, writer)
+
+
+async def _unloads_by_name(request: web.Request, body: Generation) -> bool:
+    """The store may no longer have the name of a model that is loaded."""
+    return body.seconds_to_stay() == 0 and await unload_shown(request, body.model)
 
 
 def _with_terms(call: Call, body: Generation, unknown_fields: list[str]) -> Call:
