@@ -267,6 +267,9 @@ def test_jinja_streams_a_call_whole_and_with_logprobs(jinja):
 
 
 def test_jinja_may_call_a_tool_beside_a_format(jinja):
-    reply = chat(jinja, tools=[WEATHER], format=CITY_SCHEMA, think=False, options={"top_k": 1})
-    assert reply.json["message"].get("tool_calls"), reply.json
+    example = [AFTER_A_CALL[0], AFTER_A_CALL[1] | {"thinking": " "}]
+    asked = {"messages": example * 4 + example[:1], "tools": [WEATHER], "think": False}
+    options = {"temperature": 0, "num_predict": 60, "stop": ["</tool_call>"]}
+    reply = chat(jinja, format=CITY_SCHEMA, options=options, **asked)
+    assert reply.json["message"]["tool_calls"][0]["function"]["name"] == "get_weather"
     assert "X-Stoker-Ignored" not in reply.headers

@@ -13,6 +13,7 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)
 _MEDIA_PARTS = {
     "image_url": ("vision", "an image"),
     "input_audio": ("audio", "a recording"),
+    "file": ("file", "a file"),
     "input_video": ("video", "a video"),
     "video_url": ("video", "a video"),
 }
