@@ -63,3 +63,5 @@ class ModelFacts:
     vocabulary: int = 0
     merges: int = 0
     """The pairs of a BPE tokenizer."""
+    has_tool_template: bool = False
+    """The engine renders a chat that has tools with a second template."""

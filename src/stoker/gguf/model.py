@@ -57,6 +57,7 @@ def model_facts(weights: Sequence[Path]) -> ModelFacts:
         tensor_types={t.name: TENSOR_TYPES[t.type].name for t in tensors if t.size is not None},
         vocabulary=_length(first, "tokenizer.ggml.tokens"),
         merges=_length(first, "tokenizer.ggml.merges"),
+        has_tool_template="tokenizer.chat_template.tool_use" in first.metadata,
     )
 
 
