@@ -40,6 +40,7 @@ class Runtime:
         self._is_pinned = is_pinned
         self._launcher = launcher
         self.recorder = launcher.recorder
+        self.wishes = launcher.wishes
         self._settings = launcher.settings
         self._loop = asyncio.get_running_loop()
         self._scheduler = Scheduler(self._settings.max_queue)
