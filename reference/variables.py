@@ -1,47 +1,55 @@
 import ast
 import inspect
 import itertools
-from typing import Any
 
-from stoker.settings import Address, parse_duration, variables
-from stoker.settings.values import parse_bytes
-from stoker.settings.variables import Variable
+from stoker.settings import Address, Settings
+from stoker.settings.loaded import HabitVariables
+from stoker.settings.paths import PathVariables
+from stoker.settings.variables import (
+    BYTES,
+    DURATION,
+    HUB_SWITCH,
+    SWITCH,
+    TIMEOUT,
+    Kind,
+    declared_in,
+)
 
-_UNITS: dict[object, dict[str, int]] = {
-    parse_duration: {"h": 3600, "m": 60, "s": 1},
-    parse_bytes: {"G": 2**30, "M": 2**20},
-}
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
+_UNITS = {DURATION: _SECONDS, TIMEOUT: _SECONDS, BYTES: {"G": 2**30, "M": 2**20}}
 
 
 def variable_table() -> str:
-    meanings = _meanings()
-    rows = [
-        f"| {', '.join(f'`{n}`' for n in each.names)} | {_default(each)} | {meanings[name]} |"
-        for name, each in vars(variables).items()
-        if isinstance(each, Variable)
-    ]
-    return "\n".join(["| Variable | Default | Meaning |", "|---|---|---|", *rows])
+    rows = ["| Variable | Default | Meaning |", "|---|---|---|"]
+    for table in (PathVariables, Settings, HabitVariables):
+        meanings = _meanings(table)
+        for field, variable in declared_in(table).items():
+            names = ", ".join(f"`{name}`" for name in variable.names)
+            default = _default(getattr(table, field), variable.kind)
+            rows.append(f"| {names} | {default} | {meanings[field]} |")
+    return "\n".join(rows)
 
 
-def _meanings() -> dict[str, str]:
-    """The string under each assignment, which Python does not keep."""
-    statements = ast.parse(inspect.getsource(variables)).body
+def _meanings(table: type) -> dict[str, str]:
+    """The string under each field, which Python does not keep."""
+    (definition,) = ast.parse(inspect.getsource(table)).body
     return {
-        ast.unparse(first.targets[0]): " ".join(ast.literal_eval(second.value).split())[:-1]
-        for first, second in itertools.pairwise(statements)
-        if isinstance(first, ast.Assign) and isinstance(second, ast.Expr)
+        ast.unparse(first.target): " ".join(ast.literal_eval(second.value).split())[:-1]
+        for first, second in itertools.pairwise(ast.iter_child_nodes(definition))
+        if isinstance(first, ast.AnnAssign) and isinstance(second, ast.Expr)
     }
 
 
-def _default(variable: Variable[Any]) -> str:
-    match value := variable.default:
-        case None | "" | ():
-            return ""
-        case bool():
+def _default(value: object, kind: Kind) -> str:
+    match value:
+        case bool() if kind in (SWITCH, HUB_SWITCH):
             return "`on`" if value else "`off`"
+        case None | False | "" | ():
+            return ""
         case Address():
             return f"`{value.host}:{value.port}`"
-    for unit, size in _UNITS.get(variable.parse, {}).items():
-        if value and value % size == 0:
-            return f"`{int(value // size)}{unit}`"
+        case int() | float() if value:
+            for unit, size in _UNITS.get(kind, {}).items():
+                if value % size == 0:
+                    return f"`{int(value // size)}{unit}`"
     return f"`{value}`"

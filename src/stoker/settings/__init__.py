@@ -1,7 +1,7 @@
 """The settings that the environment gives."""
 
 from stoker.settings.loaded import Settings, load_settings
-from stoker.settings.paths import Paths
+from stoker.settings.paths import CACHE_DIR, Paths
 from stoker.settings.values import (
     DEFAULT_ADDRESS,
     DEFAULT_HOST,
@@ -10,7 +10,6 @@ from stoker.settings.values import (
     parse_duration,
     parse_size,
 )
-from stoker.settings.variables import CACHE_DIR
 
 __all__ = [
     "CACHE_DIR",

@@ -1,90 +1,146 @@
-import math
+"""The settings, each with the environment variable that gives it."""
+
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
 from stoker.facts.launch import Habits
-from stoker.settings import variables
 from stoker.settings.paths import Paths, find_paths
-from stoker.settings.values import Address
+from stoker.settings.values import DEFAULT_ADDRESS, Address
+from stoker.settings.variables import (
+    ADDRESS,
+    AT_LEAST_ONE,
+    BYTES,
+    COUNT,
+    DURATION,
+    HUB_SWITCH,
+    LIST,
+    SIZE,
+    SWITCH,
+    TEXT,
+    TIMEOUT,
+    URL,
+    WORD,
+    Kind,
+    Variable,
+    own,
+    read_all,
+    shared,
+)
+
+_NAMES_CPU = Kind(lambda text: text.lower().startswith("cpu"))
 
 
 @dataclass(frozen=True)
 class Settings:
     paths: Paths
-    address: Address
-    api_key: str | None
-    engine: str | None
-    uses_kernels: bool
-    releases_url: str
-    registry_url: str
-    registry_auth: str
-    hub_url: str
-    hub_offline: bool
-    keep_alive: float
-    load_guard: bool
-    load_timeout: float
-    hang_timeout: float
-    client_timeout: float
-    max_loaded_models: int
-    max_memory: int | None
-    max_queue: int
-    requires_gpu: bool
-    speculates: bool
-    cache: bool
-    cache_size: int
-    cache_expiry: float
-    records_traffic: bool
     habits: Habits
-    go_template: bool | None
-    obeys_control_tokens: bool
-    max_transfer_streams: int
-    logs_polls: bool
-    editor: str
-    no_history: bool
-    origins: tuple[str, ...]
+
+    address: Annotated[Address, shared("HOST", ADDRESS)] = DEFAULT_ADDRESS
+    """`[scheme://]host[:port][/path]`, for the server and the commands. With a scheme the default
+    port is 80 or 443. Only the commands use the path."""
+    api_key: Annotated[str | None, own("API_KEY", TEXT)] = None
+    """The [key](access.md) that the commands send, and that the server requires."""
+    allows_remote_management: Annotated[bool, own("REMOTE_MANAGEMENT", SWITCH)] = False
+    """`on` lets other machines [manage](access.md#without-a-key) a server that has no key, as in a
+    container."""
+    origins: Annotated[tuple[str, ...], shared("ORIGINS", LIST)] = ()
+    """More [browser origins](access.md#browsers), separated by commas; `*` is a wildcard."""
+    obeys_control_tokens: Annotated[bool, own("OBEY_CONTROL_TOKENS", SWITCH)] = False
+    """`on` lets a model obey [control tokens](templates.md#control-tokens) in user and tool
+    text."""
+    # Longer than the 90 s that Go's clients keep a connection, so that the client closes first.
+    client_timeout: Annotated[float, own("CLIENT_TIMEOUT", TIMEOUT)] = 120.0
+    """How long a [slow client](limits.md) may send or read nothing; 0 is no limit."""
+    logs_polls: Annotated[
+        bool, Variable(SWITCH, "STOKER_DEBUG", "OLLAMA_DEBUG_LOG_REQUESTS", "OLLAMA_DEBUG")
+    ] = False
+    """[Log](monitoring.md#the-log) every health check and poll too."""
+
+    engine: Annotated[str | None, own("ENGINE", TEXT)] = None
+    """An engine's name, or the path of a llama-server, in place of the one chosen with `stoker
+    engine use`."""
+    uses_kernels: Annotated[bool, own("KERNELS", SWITCH)] = True
+    """`off` runs llama.cpp's stock CPU kernels in place of [stoker's](engines.md#kernels)."""
+    keep_alive: Annotated[float, shared("KEEP_ALIVE", DURATION)] = 300.0
+    """How long an idle model stays loaded; negative is for ever."""
+    load_guard: Annotated[bool, own("LOAD_GUARD", SWITCH)] = True
+    """`off` loads a model that [does not seem to fit](planning.md#when-a-model-does-not-fit)."""
+    load_timeout: Annotated[float, shared("LOAD_TIMEOUT", TIMEOUT)] = 300.0
+    """How long a load may make no progress; 0 is no limit."""
+    hang_timeout: Annotated[float, own("HANG_TIMEOUT", TIMEOUT)] = 600.0
+    """How long an engine may do no work on a request before it is [replaced](faults.md); 0 is no
+    limit."""
+    max_memory: Annotated[int | None, own("MAX_MEMORY", SIZE)] = None
+    """The most RAM that all loaded models may hold together, such as `16G`, in place of what is
+    free."""
+    max_loaded_models: Annotated[int, shared("MAX_LOADED_MODELS", COUNT)] = 0
+    """The most models loaded at once; 0 is as many as fit."""
+    max_queue: Annotated[int, shared("MAX_QUEUE", COUNT)] = 512
+    """The most requests that may wait."""
+    requires_gpu: Annotated[bool, own("REQUIRE_GPU", SWITCH)] = False
+    """[`--require-gpu`](checkup.md#refusing-the-cpu): a model that would run on the CPU is
+    refused."""
+    go_template: Annotated[bool | None, shared("GO_TEMPLATE", SWITCH)] = None
+    """`1` prefers a model's [Go template](templates.md), `0` that of its GGUF. Unset, it is chosen
+    for each model."""
+    speculates: Annotated[bool, own("SPEC", SWITCH)] = True
+    """[Speculation](speculation.md), for every model that sets no `SPEC` of its own."""
+    records_traffic: Annotated[bool, own("TRAFFIC", SWITCH)] = True
+    """`off` stops the [record of token counts and timings](tuning.md#your-traffic) that `stoker
+    tune` weighs by, and keeps the [history of speed](checkup.md#speed-against-its-own-history) in
+    memory."""
+
+    cache: Annotated[bool, own("CACHE", SWITCH)] = True
+    """Whether [conversations are saved](conversations.md#settings)."""
+    cache_size: Annotated[int, own("CACHE_SIZE", BYTES)] = 16 * 2**30
+    """The most disk that saved conversations take."""
+    cache_expiry: Annotated[float, own("CACHE_EXPIRY", DURATION)] = 7 * 24 * 3600.0
+    """How long a saved conversation is kept after its last use."""
+
+    registry_url: Annotated[str, own("REGISTRY", URL)] = "https://registry.ollama.ai"
+    """The [registry](registry.md) where names without a host are pulled and pushed."""
+    registry_auth: Annotated[str, own("REGISTRY_AUTH", TEXT)] = ""
+    """[Logins](registry.md#logging-in) for private registries: `USER:PASSWORD@HOST`, separated by
+    spaces."""
+    hub_url: Annotated[str, Variable(URL, "HF_ENDPOINT")] = "https://huggingface.co"
+    """The Hugging Face Hub that [`hf.co/` models](models.md) come from."""
+    hub_offline: Annotated[bool, Variable(HUB_SWITCH, "HF_HUB_OFFLINE")] = False
+    """Use only what has been downloaded from the Hub."""
+    max_transfer_streams: Annotated[int, shared("MAX_TRANSFER_STREAMS", AT_LEAST_ONE)] = 4
+    """Connections for one download."""
+    releases_url: Annotated[str, own("RELEASES_URL", TEXT)] = (
+        "https://api.github.com/repos/ggml-org/llama.cpp/releases"
+    )
+    """The releases API that `engine install` asks."""
+
+    editor: Annotated[str, shared("EDITOR", TEXT, "VISUAL", "EDITOR")] = ""
+    """The editor for a message in `stoker run`."""
+    no_history: Annotated[bool, shared("NOHISTORY", SWITCH)] = False
+    """`stoker run` records no chats and no input history."""
+
+
+@dataclass(frozen=True)
+class HabitVariables(Habits):
+    context: Annotated[int, shared("CONTEXT_LENGTH", COUNT)] = 0
+    """Tokens for each request, where neither it nor the model has `num_ctx`; 0 is
+    [automatic](planning.md)."""
+    slots: Annotated[int, shared("NUM_PARALLEL", COUNT)] = 0
+    """Slots, each with a whole context of its own; 0 is four that [share
+    one](sharing.md#one-context-several-requests)."""
+    flash_attention: Annotated[bool | None, shared("FLASH_ATTENTION", SWITCH)] = None
+    """`1` or `0`. Unset, it is on where the engine has it."""
+    cache_type: Annotated[str, shared("KV_CACHE_TYPE", WORD)] = ""
+    """The type of cached keys and values, such as `q8_0`, in place of `f16`."""
+    gpu_overhead: Annotated[int, shared("GPU_OVERHEAD", BYTES)] = 0
+    """Bytes, or a size such as `2G`, to leave free on each GPU."""
+    spreads: Annotated[bool, shared("SCHED_SPREAD", SWITCH)] = False
+    """Split a model over all GPUs, even if one would hold it."""
+    is_cpu_only: Annotated[bool, shared("LLM_LIBRARY", _NAMES_CPU)] = False
+    """A value that starts with `cpu` keeps models off the GPUs; others have no effect."""
 
 
 def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
-    return Settings(
-        paths=find_paths(environ),
-        address=variables.HOST.read(environ),
-        api_key=variables.API_KEY.read(environ),
-        engine=variables.ENGINE.read(environ),
-        uses_kernels=variables.KERNELS.read(environ),
-        releases_url=variables.RELEASES_URL.read(environ),
-        registry_url=variables.REGISTRY.read(environ).rstrip("/"),
-        registry_auth=variables.REGISTRY_AUTH.read(environ),
-        hub_url=variables.HUB_URL.read(environ).rstrip("/"),
-        hub_offline=variables.HUB_OFFLINE.read(environ),
-        keep_alive=variables.KEEP_ALIVE.read(environ),
-        load_guard=variables.LOAD_GUARD.read(environ),
-        load_timeout=variables.LOAD_TIMEOUT.read(environ) or math.inf,
-        hang_timeout=variables.HANG_TIMEOUT.read(environ) or math.inf,
-        client_timeout=variables.CLIENT_TIMEOUT.read(environ) or math.inf,
-        max_loaded_models=variables.MAX_LOADED_MODELS.read(environ),
-        max_memory=variables.MAX_MEMORY.read(environ),
-        max_queue=variables.MAX_QUEUE.read(environ),
-        requires_gpu=variables.REQUIRE_GPU.read(environ),
-        speculates=variables.SPEC.read(environ),
-        cache=variables.CACHE.read(environ),
-        cache_size=variables.CACHE_SIZE.read(environ),
-        cache_expiry=variables.CACHE_EXPIRY.read(environ),
-        records_traffic=variables.TRAFFIC.read(environ),
-        no_history=variables.NO_HISTORY.read(environ),
-        origins=variables.ORIGINS.read(environ),
-        habits=Habits(
-            context=variables.CONTEXT_LENGTH.read(environ),
-            slots=variables.NUM_PARALLEL.read(environ),
-            flash_attention=variables.FLASH_ATTENTION.read(environ),
-            cache_type=variables.KV_CACHE_TYPE.read(environ),
-            gpu_overhead=variables.GPU_OVERHEAD.read(environ),
-            spreads=variables.SCHED_SPREAD.read(environ),
-            is_cpu_only=variables.LLM_LIBRARY.read(environ).startswith("cpu"),
-        ),
-        go_template=variables.GO_TEMPLATE.read(environ),
-        obeys_control_tokens=variables.OBEY_CONTROL_TOKENS.read(environ),
-        max_transfer_streams=variables.MAX_TRANSFER_STREAMS.read(environ) or 1,
-        logs_polls=variables.DEBUG.read(environ),
-        editor=variables.EDITOR.read(environ),
-    )
+    habits = Habits(**read_all(HabitVariables, environ))
+    return Settings(find_paths(environ), habits, **read_all(Settings, environ))

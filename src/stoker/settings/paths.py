@@ -3,12 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import platformdirs
 
-from stoker.settings import variables
+from stoker.settings.variables import FOLDER, Variable, own, read_all
 
 _OLLAMA_SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models")
+CACHE_DIR = own("CACHE_DIR", FOLDER)
+
+
+@dataclass(frozen=True)
+class PathVariables:
+    home: Annotated[Path | None, own("HOME", FOLDER)] = None
+    """One folder for all of stoker's state, in place of the platform's data, cache and log
+    folders."""
+    conversations_parent: Annotated[Path | None, CACHE_DIR] = None
+    """Where the folder of saved conversations is made, in place of stoker's cache folder."""
+    ollama_store: Annotated[Path | None, Variable(FOLDER, "OLLAMA_MODELS")] = None
+    """[Ollama's store](models.md), which is read and never written, in place of `~/.ollama/models`
+    and the Linux service's."""
 
 
 @dataclass(frozen=True)
@@ -31,15 +45,16 @@ class Paths:
 
 
 def find_paths(environ: Mapping[str, str]) -> Paths:
-    others = _hub_cache(environ), _ollama_stores(environ), variables.CACHE_DIR.read(environ)
-    if home := variables.HOME.read(environ):
+    given = PathVariables(**read_all(PathVariables, environ))
+    others = _hub_cache(environ), _ollama_stores(given.ollama_store), given.conversations_parent
+    if home := given.home:
         return Paths(home, home / "cache", home / "logs", *others)
     folders = platformdirs.PlatformDirs("stoker", appauthor=False)
     return Paths(folders.user_data_path, folders.user_cache_path, folders.user_log_path, *others)
 
 
-def _ollama_stores(environ: Mapping[str, str]) -> tuple[Path, ...]:
-    if chosen := variables.OLLAMA_MODELS.read(environ):
+def _ollama_stores(chosen: Path | None) -> tuple[Path, ...]:
+    if chosen:
         return (chosen,)
     return Path.home() / ".ollama/models", *map(Path, _OLLAMA_SERVICE_STORES)
 

@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 11434
 _SCHEME_PORTS = {"http": 80, "https": 443}
+_ON = ("1", "on", "true", "t", "yes", "y", "enable", "enabled")
+_OFF = ("0", "off", "false", "f", "no", "n", "disable", "disabled", "none")
 _SECONDS = {
     "ns": 1e-9,
     "us": 1e-6,
@@ -83,6 +85,12 @@ def parse_hub_switch(text: str) -> bool:
 
 
 def parse_switch(text: str) -> bool:
+    if text.lower() not in (*_ON, *_OFF):
+        raise ValueError(text)
+    return text.lower() in _ON
+
+
+def parse_ollama_switch(text: str) -> bool:
     """As in Ollama, a word that is no boolean counts as true."""
     return text.lower() not in ("0", "f", "false", "off", "no")
 
