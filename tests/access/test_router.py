@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import tempfile
 from dataclasses import replace
 
 import aiohttp
@@ -12,7 +13,7 @@ from stoker.app.command_line import read_command_line
 from stoker.app.server import running
 from stoker.engine.registry import Engines
 from stoker.settings import load_settings
-from tests.support.access import bearer, key_file, new_key
+from tests.support.access import bearer, key_file, new_key, refusal
 
 PUBLIC = {"GET /", "GET /health", "GET /v1/health", "GET /stoker/page/{name}"}
 MANAGING = {
@@ -75,6 +76,66 @@ def test_every_route_but_health_and_the_page_needs_a_key(home, prefix):
         stranger = REACHED if names[route] in PUBLIC else 401
         inferring = 403 if names[route] in MANAGING else REACHED
         assert got == [stranger] * len(strangers) + [inferring] * 2 + [REACHED] * 2, route
+
+
+def keyless_managers(callers):
+    """Those who reach the managing routes. All of them must reach every other route."""
+    found = asyncio.run(statuses([], "", callers))
+    manages = [status == REACHED for status in found["DELETE", "/api/delete"]]
+    for route, got in found.items():
+        is_managing = " ".join(route).replace("HEAD", "GET") in MANAGING
+        assert got == [403 if is_managing and not each else REACHED for each in manages], route
+    return [caller for caller, each in zip(callers, manages, strict=True) if each]
+
+
+OWN_PAGE = {"Host": "localhost:1", "Origin": "http://localhost:1"}
+OTHER_PAGE = {"Host": "localhost:1", "Origin": "http://localhost:3000"}
+PROXIED = {"X-Forwarded-For": "127.0.0.1"}
+
+
+def test_without_a_key_no_proxy_and_no_page_that_is_not_named_manages(monkeypatch):
+    monkeypatch.setenv("OLLAMA_ORIGINS", "*,https://*.named.test")
+    managers = [{}, OWN_PAGE, {"Origin": "https://a.named.test"}, {"Origin": "tauri://localhost"}]
+    pages = [OTHER_PAGE, {"Origin": "https://any.test"}, {"Origin": "file://"}]
+    proxies = [PROXIED, OWN_PAGE | {"Forwarded": "for=x"}, bearer("any") | {"X-Real-IP": "::1"}]
+    assert keyless_managers(managers + pages + proxies) == managers
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_without_a_key_another_machine_manages_only_by_the_setting(monkeypatch, is_allowed):
+    monkeypatch.setattr(web.BaseRequest, "remote", "192.0.2.7")
+    monkeypatch.setenv("STOKER_REMOTE_MANAGEMENT", str(is_allowed))
+    callers = [{}, OWN_PAGE, PROXIED]
+    assert keyless_managers([*callers, OTHER_PAGE]) == (callers if is_allowed else [])
+
+
+def test_a_key_manages_from_anywhere(team, keys):
+    headers = bearer(keys["admin"]) | PROXIED | OTHER_PAGE
+    assert team.call("/api/delete", {"model": "absent"}, headers, "DELETE").status == 404
+
+
+def test_the_refusal_names_the_way_out(unloaded):
+    for path, body in (("/api/pull", {}), ("/api/generate", {"model": "chat", "keep_alive": 0})):
+        for headers, step in ((PROXIED, "STOKER_REMOTE_MANAGEMENT=on"), (OTHER_PAGE, "ORIGINS")):
+            assert step in refusal(unloaded.call(path, body, headers), path, 403)
+
+
+def test_a_unix_socket_manages_and_a_rebound_name_or_a_silent_proxy_does_not():
+    async def manages(host, version=aiohttp.HttpVersion11, **headers):
+        settings = load_settings()
+        config = read_command_line(["--host", host], {}, settings, Engines(settings).current())
+        async with running(config, None, ()) as server:
+            connector = aiohttp.UnixConnector(host) if server.address.is_socket else None
+            url = "http://any" if connector else f"http://127.0.0.1:{server.address.port}"
+            async with aiohttp.ClientSession(url, connector=connector, version=version) as session:
+                return (await (await session.get("/stoker/key", headers=headers)).json())["manages"]
+
+    with tempfile.TemporaryDirectory() as folder:
+        assert asyncio.run(manages(f"{folder}/s.sock"))
+    # 127.1 is loopback to the kernel, but stoker treats it as an address on the network.
+    assert asyncio.run(manages("127.1"))
+    assert not asyncio.run(manages("127.1", Host="rebound.test"))
+    assert not asyncio.run(manages("127.1", aiohttp.HttpVersion10))
 
 
 def test_only_a_holder_learns_which_routes_there_are(team, keys):

@@ -81,6 +81,31 @@ def test_a_node_that_is_too_small_or_gone_is_passed_over(tmp_path, monkeypatch):
     asyncio.run(scenario())
 
 
+def test_a_caller_from_afar_forgets_on_every_node_and_manages_none(monkeypatch):
+    monkeypatch.setattr("stoker.cluster.node.log", logging.getLogger("a node's own"))
+    headers = {"X-Forwarded-For": "192.0.2.7", "X-Stoker-Manages": "1"}
+
+    async def has_one_snapshot(*_):
+        return 1
+
+    monkeypatch.setattr("stoker.runtime.runtime.Runtime.forget", has_one_snapshot)
+
+    async def scenario():
+        async with (
+            cluster_of({"first": None, "second": None}) as (url, _),
+            aiohttp.ClientSession(url) as client,
+        ):
+            reply = await client.delete("/stoker/conversations/mine", headers=headers)
+            assert await reply.json() == {"deleted": 2}
+            for path in ("/stoker/stop", "/api/generate"):
+                body = {"model": "absent", "keep_alive": 0}
+                reply = await client.post(path, json=body, headers=headers)
+                assert (reply.status, "REMOTE_MANAGEMENT" in await reply.text()) == (403, True)
+                assert (await client.post(path, json=body)).status == 404
+
+    asyncio.run(scenario())
+
+
 @pytest.mark.full
 def test_a_node_that_answers_503_is_passed_over(tmp_path, monkeypatch):
     monkeypatch.setattr("stoker.cluster.node.log", logging.getLogger("a node's own"))

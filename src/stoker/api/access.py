@@ -1,11 +1,12 @@
-"""Who may call: API keys, browser origins, and the Host check against DNS rebinding."""
+"""Who may call and who may manage: by API key, address, browser origin and Host."""
 
 import fnmatch
 import ipaddress
 import socket
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from aiohttp import web
+from aiohttp import HttpVersion10, web
 from aiohttp.typedefs import Handler
 
 from stoker.api.errors import ApiError
@@ -14,6 +15,8 @@ from stoker.api.services import HOLDER
 from stoker.runtime.keyring import Holder, Keyring
 from stoker.runtime.warm.callers import Caller, caller
 
+_APP_ORIGINS = tuple(f"{name}://*" for name in ("app", "tauri", "vscode-webview", "vscode-file"))
+"""Only a program that is installed on the caller's machine has one of these, never a web page."""
 _LOCAL_ORIGINS = (
     *(
         f"{scheme}://{host}{port}"
@@ -21,9 +24,14 @@ _LOCAL_ORIGINS = (
         for host in ("localhost", "127.0.0.1", "0.0.0.0", "[::1]")
         for port in ("", ":*")
     ),
-    *(f"{scheme}://*" for scheme in ("app", "file", "tauri", "vscode-webview", "vscode-file")),
+    "file://*",
+    *_APP_ORIGINS,
 )
 _LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
+_PROXY_HEADERS = (
+    *("Forwarded", "Via", "X-Real-IP"),
+    *("X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,13 +40,23 @@ class Access:
     origins: tuple[str, ...] = ()
     """Allowed besides the local ones; `*` is a wildcard."""
     checks_host: bool = True
+    allows_remote_management: bool = False
 
     def allows_origin(self, origin: str) -> bool:
-        patterns = (p.lower().replace("[", "[[]") for p in (*_LOCAL_ORIGINS, *self.origins))
-        return any(fnmatch.fnmatchcase(origin.lower(), p.removesuffix("/")) for p in patterns)
+        return _matches(origin, (*_LOCAL_ORIGINS, *self.origins))
+
+    def lets_origin_manage(self, origin: str) -> bool:
+        """A bare `*`, which many have set for Ollama, names no origin."""
+        return _matches(origin, (*_APP_ORIGINS, *(each for each in self.origins if each != "*")))
 
 
 ACCESS = web.AppKey("access", Access)
+_OBJECTION = web.RequestKey("objection", str)
+"""Why a caller of a server without keys may not manage."""
+_KEY_MAY_NOT_MANAGE = (
+    "This key may use models, but not manage them or the server. "
+    "Use one from `stoker key create NAME --manage`."
+)
 
 
 @web.middleware
@@ -65,19 +83,60 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 def require_manager(request: web.Request) -> None:
     if not request[HOLDER].manages:
-        raise ApiError(
-            403,
-            "This key may use models, but not manage them or the server. "
-            "Use one from `stoker key create NAME --manage`.",
-        )
+        raise ApiError(403, request.get(_OBJECTION, _KEY_MAY_NOT_MANAGE))
 
 
 def _holder(request: web.Request) -> Holder:
     bearer = request.headers.get("Authorization", "")
     bearer = (bearer[7:] if bearer[:7].lower() == "bearer " else bearer).strip()
-    if holder := request.app[ACCESS].keyring.holder((bearer, request.headers.get("X-Api-Key", ""))):
-        return holder
-    raise ApiError(401, "Invalid API Key. Send it as `Authorization: Bearer` or `X-Api-Key`.")
+    keyring = request.app[ACCESS].keyring
+    # Asked first: the first key may be made at any moment, and a server never opens again.
+    is_open = not keyring.needs_key()
+    holder = keyring.holder((bearer, request.headers.get("X-Api-Key", "")))
+    if holder is None:
+        raise ApiError(401, "Invalid API Key. Send it as `Authorization: Bearer` or `X-Api-Key`.")
+    if is_open and (objection := _objection_to_managing(request)):
+        request[_OBJECTION] = objection
+        return replace(holder, manages=False)
+    return holder
+
+
+def _objection_to_managing(request: web.Request) -> str | None:
+    access, origin = request.app[ACCESS], request.headers.get("Origin")
+    if not (access.allows_remote_management or _is_from_this_machine(request)):
+        return (
+            "This server has no key, so it is managed only from its own machine, at localhost and "
+            "through no proxy. Use a key from `stoker key create NAME --manage`, or let in all who "
+            "reach the port, as for a container, by starting it with STOKER_REMOTE_MANAGEMENT=on."
+        )
+    if origin and not (access.lets_origin_manage(origin) or _is_own_page(request, origin)):
+        return (
+            "Pages of this origin may use models, but not manage them or the server. "
+            f"Add {origin} to STOKER_ORIGINS."
+        )
+    return None
+
+
+def _is_from_this_machine(request: web.Request) -> bool:
+    # Unless it is told otherwise, nginx adds no header, but speaks HTTP/1.0.
+    if request.version <= HttpVersion10 or any(name in request.headers for name in _PROXY_HEADERS):
+        return False
+    if isinstance(request.get_extra_info("sockname"), str):  # It is the path of a Unix socket.
+        return True
+    # A page whose name was rebound to loopback sends no Origin with a GET, but its Host shows it.
+    return is_loopback(request.remote or "") and _is_local_host(request.headers.get("Host", ""))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _matches(origin: str, patterns: Iterable[str]) -> bool:
+    escaped = (each.lower().replace("[", "[[]").removesuffix("/") for each in patterns)
+    return any(fnmatch.fnmatchcase(origin.lower(), each) for each in escaped)
 
 
 async def add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:

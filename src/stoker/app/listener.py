@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import ipaddress
 import logging
 import os
 import ssl
@@ -14,6 +13,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from stoker.api import Access, Services, build_api
+from stoker.api.access import is_loopback
 from stoker.app.command_line import ServeConfig
 from stoker.client.presence import present_at
 from stoker.errors import StokerError
@@ -59,7 +59,12 @@ async def listening(
 
 def application(config: ServeConfig, services: Services, keyring: Keyring) -> web.Application:
     settings = config.settings
-    access = Access(keyring, settings.origins, checks_host=_is_loopback(settings.address.host))
+    access = Access(
+        keyring,
+        settings.origins,
+        checks_host=is_loopback(settings.address.host),
+        allows_remote_management=settings.allows_remote_management,
+    )
     app = build_api(services, access, config.prefix, home if config.serves_page else None)
     if config.serves_page:
         add_files(app)
@@ -89,21 +94,16 @@ async def _listen(
     return replace(address, port=runner.addresses[0][1])
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 def _announce(config: ServeConfig, address: Address, keyring: Keyring) -> None:
     where = address.host if address.is_socket else address.url
     log.info("Listening on %s%s with the engine %s", where, config.prefix, config.engine.name)
     if keyring.needs_key():
         keyring.announce()
-    elif not (address.is_socket or _is_loopback(address.host)):
+    elif not (address.is_socket or is_loopback(address.host)):
+        is_open = config.settings.allows_remote_management
         log.warning(
-            "This server needs no key, so anyone who can reach %s can use it and manage its "
-            "models. Run `stoker key create NAME`, or set --api-key.",
+            "This server needs no key, so anyone who can reach %s can use %s. "
+            "Run `stoker key create NAME`, or set --api-key.",
             address.host,
+            "and manage its models" if is_open else "its models, though not manage them",
         )

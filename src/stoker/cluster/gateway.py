@@ -14,6 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker import __version__
+from stoker.api.access import require_manager
 from stoker.api.errors import ApiError
 from stoker.api.payload import read_payload
 from stoker.api.route_table import PREFIX, Permission, permission_for
@@ -120,6 +121,8 @@ async def _forward(errand: Errand, fleet: Fleet, is_pinned: bool) -> web.StreamR
         return await change_everywhere(errand, fleet, merging.deletions)
     named = request.match_info.get("name") or request.query.get("model")
     asked = read_asked(errand.route, errand.body, named, request[HOLDER].owner, is_pinned=is_pinned)
+    if asked.unloads:
+        require_manager(request)
     if asked.unloads or (errand.route in _CHANGES and request.method not in ("GET", "HEAD")):
         return await change_everywhere(errand, fleet)
     return await relay(errand, asked, fleet)

@@ -18,7 +18,8 @@ _ANYTHING = {"description": "Of more than one type."}
 _JSON = "application/json"
 _ABOUT = (
     "The fields that stoker checks, and those that a reply always has. Others are as in the API "
-    "that the route stands in for. Unless the server has a key, no route needs one."
+    "that the route stands in for. Unless the server has a key, no route needs one, and those "
+    "that manage answer only its own machine."
 )
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},
