@@ -4,13 +4,13 @@ import pytest
 
 from stoker.client import records
 from stoker.client.chat import Chat, Message
-from stoker.client.records import ChatRecords
+from stoker.client.records import ChatRecords, Kind
 from stoker.errors import StokerError
 from stoker.settings import load_settings
 
 
-def opened(recording=True):
-    return ChatRecords(load_settings().paths, recording=recording)
+def opened(recording=True, kind=Kind.CHAT):
+    return ChatRecords(load_settings().paths, recording=recording, kind=kind)
 
 
 def chat_about(text, model="chat"):
@@ -57,6 +57,20 @@ def test_only_the_newest_chats_are_kept(home, monkeypatch):
     for model in "abcde":
         opened().save(chat_about("hi", model))
     assert [model for model in "abcde" if opened().has_chat_with(model)] == ["c", "d", "e"]
+
+
+def test_single_answers_push_out_no_chat_and_scripts_hide_none(monkeypatch):
+    monkeypatch.setattr(records, "KEPT_CHATS", 2)
+    opened().save(chat_about("real", "mine"))
+    continued = opened(kind=Kind.SCRIPT)
+    continued.save(continued.resume(None))
+    for kind in (Kind.ANSWER, Kind.SCRIPT):
+        runs = [opened(kind=kind) for _ in range(3)]
+        pruned = [run.save(chat_about(kind.name)) for run in runs]
+        assert pruned == [[], [], [runs[0].conversation]]
+    assert opened().resume("mine").messages[0].text == "real"
+    assert opened().resume(None).messages[0].text == "ANSWER"
+    assert opened(kind=Kind.SCRIPT).resume(None).messages[0].text == "SCRIPT"
 
 
 def test_nothing_is_written_when_not_recording(home):

@@ -83,9 +83,10 @@ def test_the_exact_prompt_is_shown_and_nothing_is_recorded(joined, home):
 
 
 def test_a_running_server_keeps_to_the_context_that_is_asked_for(joined):
-    result = stoker(
-        "run", "chat", "apple " * 300, "--ctx-size", "256", "--truncate=false", status=1
-    )
+    long = ("run", "chat", "apple " * 300, "--ctx-size", "256", "--max-tokens", "1")
+    assert "was truncated" in stoker(*long, "--truncate").stderr
+    result = stoker(*long, status=1)
+    assert (result.stdout, "--truncate cuts it" in result.stderr) == ("", True)
     assert "the context holds 256. Send less, or give a larger --ctx-size." in result.stderr
     assert "in this process" not in result.stderr
 
@@ -109,7 +110,7 @@ def test_an_embedding_model_prints_its_vector(joined):
 
 
 def test_a_long_text_is_embedded_with_a_warning_or_refused(joined):
-    result = stoker("run", "embed", "--dimensions", "8", input="apple " * 600)
+    result = stoker("run", "embed", "--dimensions", "8", "--truncate", input="apple " * 600)
     assert (len(json.loads(result.stdout)), "was truncated" in result.stderr) == (8, True)
     result = stoker("run", "embed", "--truncate=false", input="apple " * 600, status=1)
     assert (result.stdout, "exceeds the context length" in result.stderr) == ("", True)

@@ -1,8 +1,6 @@
 """`stoker run` against a scripted server: what it sends, and replies no small model gives."""
 
-import contextlib
 import itertools
-import os
 import shlex
 import subprocess
 
@@ -12,7 +10,9 @@ from PIL import Image
 
 from stoker.cli import main
 from stoker.cli.chat.piped import MAX_INPUT_BYTES
-from tests.support.chatting import done, said, scripted_server
+from stoker.client.chat import PIPED_MARK
+from stoker.runtime.warm.callers import CONVERSATION_HEADER
+from tests.support.chatting import Terminal, done, said, scripted_server
 from tests.support.commands import STOKER, stoker
 
 RUN = [*STOKER, "run", "scripted"]
@@ -33,12 +33,21 @@ def test_output_holds_only_the_answer(server):
     thinking = said("Let me see.", "thinking")
     server.reply = [thinking, said("\x1b["), said("31mRed"), said("\x1b[0m é"), done()]
     result = stoker("run", "scripted", "--think", "Why?", env={"PYTHONIOENCODING": "ascii"})
-    assert result.stdout == "Red é\n"
+    assert result.stdout == "\x1b[31mRed\x1b[0m é\n"
     assert "Let me see." in result.stderr
     assert "\x1b" not in result.stderr
     assert contents(server) == ["Why?"]
     assert server.requests[-1]["think"] is True
     assert stoker("run", "scripted", "--hidethinking", "Why?").stderr == ""
+
+
+def test_a_reply_is_filtered_only_for_a_terminal(server):
+    written = "a,b\r\n\u202bמה\u202c\x0c\x1b]0;title\x07end\n"
+    server.reply = [said(written), done()]
+    redirected = subprocess.run([*RUN, "Hi"], input=b"", capture_output=True, timeout=60)
+    assert redirected.stdout == written.encode()
+    with Terminal("run", "scripted", "Hi") as terminal:
+        assert terminal.expect("end").endswith("\ufffdמה\ufffd\ufffdend")
 
 
 def test_a_reply_that_breaks_off_is_an_error(server):
@@ -75,23 +84,33 @@ def test_unusable_input_is_refused(server, data, message):
     assert (result.returncode, message in result.stderr, server.requests) == (2, True, [])
 
 
-@contextlib.contextmanager
-def with_silent_input(*options):
-    with subprocess.Popen(
-        [*RUN, "Hi", *options], stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
-        yield process
-
-
-@pytest.mark.skipif(not os.access("/proc/self/fd", os.R_OK), reason="needs /proc")
-def test_input_that_the_caller_only_left_open_is_not_waited_for(server):
-    with with_silent_input() as process:
+def test_input_that_the_caller_holds_open_is_waited_for_unless_it_is_declined(server):
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*RUN, "Hi", "--no-stdin"], **pipes) as process:
         assert process.wait(60) == 0
-        assert "open but silent" in process.stderr.read()
-    with with_silent_input("--stdin") as process:
-        assert "Waiting for standard input" in process.stderr.readline()
+    with subprocess.Popen([*RUN, "Hi"], **pipes) as process:
+        assert "Waiting for standard input. --no-stdin" in process.stderr.readline()
         process.communicate("late")
     assert contents(server) == ["late\n\nHi"]
+
+
+def test_piped_input_is_kept_nowhere_and_its_answer_can_be_continued(server, home):
+    stoker("run", "scripted", "Sum up.", input="hunter2")
+    assert not any(b"hunter2" in file.read_bytes() for file in home.rglob("*.json"))
+    assert "no longer sees" in stoker("run", "--continue", "Shorter.").stderr
+    assert contents(server) == [f"{PIPED_MARK}\n\nSum up.", "Fine.", "Shorter."]
+    first, second = server.request_headers
+    assert (first["Cache-Control"], second["Cache-Control"]) == ("no-store", None)
+    assert first[CONVERSATION_HEADER] == second[CONVERSATION_HEADER]
+    assert [request["truncate"] for request in server.requests] == [False, None]
+
+
+def test_a_pruned_chat_is_forgotten_by_the_server(server, monkeypatch):
+    monkeypatch.setattr("stoker.client.records.KEPT_CHATS", 2)
+    for _ in range(3):
+        assert CliRunner().invoke(main, ["run", "scripted", "Hi", "--no-stdin"]).exit_code == 0
+    oldest = server.request_headers[0][CONVERSATION_HEADER]
+    assert server.deleted == [f"/stoker/conversations/{oldest}"]
 
 
 def test_a_slow_pipeline_is_waited_for(server, tmp_path):
@@ -122,7 +141,8 @@ def test_continue_brings_back_messages_images_and_settings(server, tmp_path):
     assert first["messages"][1]["images"][0].startswith("iVBOR")
     assert (first["think"], first["format"]) == ("low", "json")
     assert [r["options"] for r in (first, last)] == [{"temperature": 0, "seed": n} for n in (7, 8)]
-    assert {**last, "messages": 0, "options": 0} == {**first, "messages": 0, "options": 0}
+    differing = {name for name in first | last if first[name] != last[name]}
+    assert differing == {"messages", "options", "truncate"}
 
 
 def test_switches_are_taken_as_ollama_spells_them(server):

@@ -5,9 +5,12 @@ import re
 import pytest
 
 from stoker.client.records import ChatRecords
+from stoker.runtime.warm.callers import CONVERSATION_HEADER
 from stoker.settings import load_settings
 from stoker.store import Store
 from tests.support.chatting import Terminal, done, said, scripted_server
+from tests.support.commands import stoker
+from tests.support.conversations import files, text
 
 UP, ALT_ENTER, CTRL_C, CTRL_D, CTRL_G = "\x1b[A", "\x1b\r", "\x03", "\x04", "\x07"
 
@@ -97,7 +100,24 @@ def test_commands(server):
     assert [message["content"] for message in request["messages"]] == ["Be\nbrief.", "Second"]
     assert request["options"] == {"top_p": 40, "stop": ["a b", "c"]}
     assert [(r["format"], r["think"]) for r in server.requests] == [("json", "high"), (None, False)]
-    assert last_chat().messages[0].text == "First"
+    first, second = server.request_headers
+    assert (first["Cache-Control"], second["Cache-Control"]) == (None, "no-store")
+    assert server.deleted == [f"/stoker/conversations/{first[CONVERSATION_HEADER]}"]
+    assert first[CONVERSATION_HEADER] != second[CONVERSATION_HEADER]
+    assert last_chat() is None
+
+
+def test_clear_deletes_the_record_and_the_snapshot_of_a_resumed_chat(models, home):
+    for seed in (1, 2):
+        stoker("run", models["chat"].weights[0], text(seed), "--max-tokens", 1)
+    kept, _ = sorted(files(home, "*.json"), key=lambda file: file.stat().st_mtime)
+    with Terminal("run", "--continue") as terminal:
+        terminal.prompt()
+        assert "Warning" not in terminal.say("/clear")
+        terminal.leave()
+    assert files(home, "*.json") == [kept]
+    recorded = "".join(file.read_text() for file in (home / "chats").iterdir())
+    assert (text(1) in recorded, text(2) in recorded) == (True, False)
 
 
 def test_wrapping_the_editor_and_what_the_server_reports(server, monkeypatch):

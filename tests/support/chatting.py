@@ -64,6 +64,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.keys.append(self.headers["Authorization"])
         self._send(200, [line(id="scripted", data=[{"id": "scripted"}], notes=[])])
 
+    def do_DELETE(self):
+        self.server.deleted.append(self.path)
+        self._send(200, [line(deleted=0)])
+
     def do_POST(self):
         self.server.keys.append(self.headers["Authorization"])
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -73,6 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, [done("load")])
         else:
             self.server.requests.append(request)
+            self.server.request_headers.append(self.headers)
             reply = self.server.reply
             parts = reply(request) if callable(reply) else reply
             self._send(self.server.status, parts, self.server.headers)
@@ -94,6 +99,7 @@ def scripted_server(reply=None, *, status=200, signature="stoker/0.0.0"):
         server.reply = reply or [said("Fine."), done()]
         server.status, server.signature = status, signature
         server.requests, server.keys, server.headers = [], [], {}
+        server.request_headers, server.deleted = [], []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -64,7 +64,7 @@ class _Run(click.Command):
 @click.option(
     "--truncate/--no-truncate",
     default=None,
-    help="Cut input that is too long for the context (the default), or refuse it.",
+    help="Cut a message that is too long for the context, or keep even a chat's oldest turns.",
 )
 @click.option(
     "--dimensions", type=click.IntRange(0), metavar="N", help="Shorten an embedding to N numbers."
@@ -75,9 +75,9 @@ class _Run(click.Command):
 @click.option("--no-history", is_flag=True, help="Record nothing of this chat.")
 @click.option(
     "--stdin/--no-stdin",
-    "wants_input",
-    default=None,
-    help="Wait for piped input however long it takes, or leave it unread.",
+    "reads_input",
+    default=True,
+    help="Read piped input to its end (the default), or leave it unread.",
 )
 @address_options
 def run(**options: Any) -> None:

@@ -6,6 +6,8 @@ from typing import Any, Literal
 from stoker.facts.instructions import OptionValue
 
 THINK_LEVELS = ("low", "medium", "high", "max")
+PIPED_MARK = "[Piped input, not recorded]"
+"""It stands in a recorded message for the text that was piped in."""
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,17 @@ class Client:
         """The server then keeps nothing of its conversations on disk."""
         self._headers["Cache-Control"] = "no-store"
 
+    def join_conversation(self, name: str, *, allows_saving: bool) -> None:
+        """The server files snapshots of the next requests under this name, or writes none."""
+        self._headers["X-Stoker-Conversation"] = name
+        self._headers.pop("Cache-Control", None)
+        if not allows_saving:
+            self.forbid_saving()
+
+    async def forget(self, conversation: str) -> None:
+        async with self.request(f"/stoker/conversations/{conversation}", method="DELETE"):
+            pass
+
     async def __aenter__(self) -> Self:
         # No read limit: a long prompt is silent for minutes. No reuse: llama-server closes idle
         # connections sooner than aiohttp expects.

@@ -4,7 +4,9 @@ import hashlib
 import secrets
 import time
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker.client.chat import Chat
 from stoker.client.names import canonical
@@ -22,49 +24,92 @@ class _Inputs:
     entries: list[str]
 
 
+class Kind(IntEnum):
+    """Each kind is pruned apart from the others, so that a script pushes out nobody's chats."""
+
+    CHAT = 0
+    """It was held in the terminal chat."""
+    ANSWER = 1
+    """Its questions were given on a command line in a terminal."""
+    SCRIPT = 2
+    """No terminal saw any of it."""
+
+
+class _Record(NamedTuple):
+    """A file's name: `MOMENT-CONVERSATION[-KIND]-TAG.json`. A chat's has no kind."""
+
+    path: Path
+    moment: int
+    conversation: str
+    kind: Kind
+
+    @classmethod
+    def at(cls, path: Path) -> "_Record":
+        moment, conversation, mark = path.name.split("-")[:3]
+        return cls(path, int(moment), conversation, Kind.__members__.get(mark.upper(), Kind.CHAT))
+
+
 class ChatRecords:
     """Reads any chat, and keeps the file of the one in progress."""
 
-    def __init__(self, paths: Paths, *, recording: bool) -> None:
+    def __init__(self, paths: Paths, *, recording: bool, kind: Kind = Kind.CHAT) -> None:
         self._folder = paths.data / "chats"
         self._inputs = self._folder / "inputs.json"
         self.recording = recording
-        self._current: Path | None = None
+        self.kind = kind
+        """What this process makes. A resumed record keeps its own kind if that comes earlier."""
+        self.start_another()
+
+    def start_another(self) -> None:
+        """Leaves the current chat's file as it is; the next save makes a new one."""
+        self._current: _Record | None = None
+        self.conversation = secrets.token_hex(8)
+        """A server files the chat's snapshots under this id."""
 
     @property
     def has_current(self) -> bool:
         return self._current is not None
 
     def has_chat_with(self, model: str) -> bool:
-        return bool(self._files(model))
+        return bool(self._records(model))
 
     def resume(self, model: str | None) -> Chat | None:
-        """The last chat, or the last with that model."""
-        for path in reversed(self._files(model)):
-            if chat := load_record(path, Chat, _FORMAT):
-                self._current = path
+        """The last chat, or the last with that model. In a terminal, a script's is tried last."""
+        records = self._records(model)
+        if self.kind is not Kind.SCRIPT:
+            records.sort(key=lambda record: record.kind is not Kind.SCRIPT)
+        for record in reversed(records):
+            if chat := load_record(record.path, Chat, _FORMAT):
+                self._current, self.conversation = record, record.conversation
                 return chat
         return None
 
-    def save(self, chat: Chat) -> None:
-        """Each save takes a new name, so two processes that resume one chat both keep theirs."""
-        if not self.recording:
-            return
-        self._make_folder()
-        older = self._files()
-        # The order must hold even if the clock is set back.
-        moment = max(time.time_ns(), int(older[-1].name[:20]) + 1 if older else 0)
-        path = self._folder / f"{moment:020}-{secrets.token_hex(4)}-{_tag(chat.model)}.json"
-        save_record(path, chat, _FORMAT)
-        replaced, self._current = self._current, path
-        if replaced:
-            replaced.unlink(missing_ok=True)
-        for old in [file for file in older if file != replaced][: 1 - KEPT_CHATS]:
-            old.unlink(missing_ok=True)
+    def save(self, chat: Chat) -> list[str]:
+        """Returns the ids of the old chats that it pruned.
 
-    def start_another(self) -> None:
-        """Leaves the current chat's file as it is; the next save makes a new one."""
-        self._current = None
+        Each save takes a new name, so two processes that resume one chat both keep theirs.
+        """
+        if not self.recording:
+            return []
+        self._make_folder()
+        older, replaced = self._records(), self._current
+        kind = min(self.kind, replaced.kind) if replaced else self.kind
+        # The order must hold even if the clock is set back.
+        moment = max(time.time_ns(), older[-1].moment + 1 if older else 0)
+        mark = "" if kind is Kind.CHAT else f"-{kind.name.lower()}"
+        path = self._folder / f"{moment:020}-{self.conversation}{mark}-{_tag(chat.model)}.json"
+        save_record(path, chat, _FORMAT)
+        self._current = _Record.at(path)
+        if replaced:
+            replaced.path.unlink(missing_ok=True)
+        pruned = [old for old in older if old.kind is kind and old != replaced][: 1 - KEPT_CHATS]
+        for old in pruned:
+            old.path.unlink(missing_ok=True)
+        return [old.conversation for old in pruned]
+
+    def delete_current(self) -> None:
+        if self._current:
+            self._current.path.unlink(missing_ok=True)
 
     def inputs(self) -> list[str]:
         """What was typed at the prompt, oldest first."""
@@ -79,8 +124,9 @@ class ChatRecords:
     def _make_folder(self) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def _files(self, model: str | None = None) -> list[Path]:
-        return sorted(self._folder.glob(f"{'[0-9]' * 20}-*-{_tag(model) if model else '*'}.json"))
+    def _records(self, model: str | None = None) -> list[_Record]:
+        pattern = f"{'[0-9]' * 20}-*-{_tag(model) if model else '*'}.json"
+        return [_Record.at(path) for path in sorted(self._folder.glob(pattern))]
 
 
 def _tag(model: str) -> str:

@@ -122,7 +122,7 @@ COMMANDS = (
     Command("/list", "List the models", model_commands.list_models, "[PREFIX]"),
     Command("/load", "Start a chat with another model", model_commands.load, "MODEL"),
     Command("/save", "Save this chat and its settings as a model", model_commands.save, "MODEL"),
-    Command("/clear", "Forget the conversation, keep the settings", _clear),
+    Command("/clear", "Delete the conversation, keep the settings", _clear),
     Command("/bye", "Leave (also /exit and Ctrl-D)", _leave),
     Command(
         "/?", "Show help (also /help)", _help, "[set|show|shortcuts]", ("set", "show", "shortcuts")

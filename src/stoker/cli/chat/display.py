@@ -42,9 +42,12 @@ def _without_escapes(text: str) -> str:
 
 
 class _Channel:
+    """Text for a terminal is filtered and wrapped. Redirected text stays as the model wrote it."""
+
     def __init__(self, *, is_thinking: bool, word_wrap: bool) -> None:
         stream = sys.stderr if is_thinking else sys.stdout
-        wraps = word_wrap and stream is not None and stream.isatty()
+        self._is_terminal = stream is not None and stream.isatty()
+        wraps = word_wrap and self._is_terminal
         self._wrapper = WordWrapper(lambda: _line_width(stream)) if wraps else None
         self.pieces: list[str] = []
         self._is_thinking = is_thinking
@@ -52,7 +55,7 @@ class _Channel:
         self._in_line = False
 
     def write(self, piece: str) -> None:
-        text = self._filter.feed(piece)
+        text = self._filter.feed(piece) if self._is_terminal else piece
         self._echo(self._wrapper.feed(text) if self._wrapper else text)
 
     def end_line(self) -> None:
@@ -64,8 +67,10 @@ class _Channel:
     def _echo(self, text: str) -> None:
         if text:
             self._in_line = not text.endswith("\n")
-            styled = click.style(text, dim=True) if self._is_thinking else text
-            click.echo(styled, nl=False, err=self._is_thinking)
+            if self._is_thinking and self._is_terminal:
+                text = click.style(text, dim=True)
+            # Without `color`, click strips escape sequences from what is redirected.
+            click.echo(text, nl=False, err=self._is_thinking, color=True)
 
 
 def _line_width(stream: TextIO) -> int:

@@ -46,7 +46,7 @@ class Options:
     require_gpu: bool
     show_prompt: bool
     no_history: bool
-    wants_input: bool | None
+    reads_input: bool
     host: str | None
     port: int | None
 

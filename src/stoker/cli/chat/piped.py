@@ -19,13 +19,9 @@ MAX_INPUT_BYTES = 16 * MIB
 _PATIENCE_SECONDS = 2
 
 
-def read_piped(*, optional: bool) -> str:
-    """With `optional`, a silent pipe that is no part of a pipeline is passed over."""
+def read_piped() -> str:
+    """Waits for its end, since a slow writer cannot be told from one that will never write."""
     if _is_silent():
-        if optional and _left_open_by_caller():
-            text = "Standard input is open but silent, so it is left out. --stdin waits for it."
-            show_note(Note("input-skipped", text, "warning"))
-            return ""
         show_note(Note("input-awaited", "Waiting for standard input. --no-stdin leaves it out."))
     data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
     if len(data) > MAX_INPUT_BYTES:
@@ -58,7 +54,7 @@ def _is_silent() -> bool:
 
 
 def _left_open_by_caller() -> bool:
-    """In `slow | stoker run` the writer is a sibling, and worth waiting for.
+    """In `slow | stoker doctor` the writer is a sibling, and worth waiting for.
 
     ssh, editors and CI runners hold the writing end themselves, and often never close it.
     """

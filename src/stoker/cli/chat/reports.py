@@ -23,7 +23,7 @@ TERMINAL_CHAT = Remedies(
     "Make room with `/set parameter num_ctx N`, or start afresh with /clear.",
     "Raise it with `/set parameter num_predict N`.",
 )
-EMBEDDING = Remedies("Split the text, or give --truncate=false to make this an error.", "")
+EMBEDDING = Remedies("Without --truncate it is read whole.", "")
 
 
 class HeaderReports:

@@ -20,9 +20,9 @@ from stoker.cli.chat.places import Place, Served
 from stoker.cli.chat.reports import HeaderReports, Remedies, show_cut_reply, show_speeds
 from stoker.cli.terminal import show_note
 from stoker.client import inference
-from stoker.client.chat import Chat, Message
+from stoker.client.chat import PIPED_MARK, Chat, Message
 from stoker.client.images import find_images, read_image
-from stoker.client.records import ChatRecords
+from stoker.client.records import ChatRecords, Kind
 from stoker.client.wire import ServerError
 from stoker.errors import InputError, StokerError
 from stoker.facts.reports import Note
@@ -58,8 +58,6 @@ class Session:
         """Lets go of any private server first, so that two copies of a model are never loaded."""
         self.close()
         self.connection = connect(place, self.chat.parameters, self.runner, self._resources)
-        if not self.records.recording:
-            self.connection.client.forbid_saving()
         self._load()
         if self.settings.requires_gpu and isinstance(place, Served):
             self.runner.run(require_gpu(self.connection.client, place.name))
@@ -89,7 +87,10 @@ class Session:
         self._start_afresh()
 
     def clear(self) -> None:
+        """Deletes the chat's record and snapshots. Its settings go on in a new one."""
         had_record = self.records.has_current
+        self.records.delete_current()
+        self._forget(self.records.conversation)
         self.chat.messages.clear()
         self._start_afresh()
         if had_record:
@@ -101,7 +102,7 @@ class Session:
                 f"{self.chat.model} cannot see images. Use a vision model, with its mmproj file."
             )
 
-    def question(self, typed: str, piped: str = "") -> Message:
+    def question(self, typed: str) -> Message:
         """Only what the user typed is searched for images: piped text must not open files."""
         mentions = find_images(typed)
         if self.connection.sees_images:
@@ -111,19 +112,34 @@ class Session:
         if mentions.found or self.attachments:
             self.require_vision()
         images = (*self.attachments, *map(_added, mentions.found))
-        return Message("user", "\n\n".join(filter(None, (piped, mentions.text))), images)
+        return Message("user", mentions.text, images)
 
-    def answer(self, question: Message, remedies: Remedies, waited: float = 0) -> None:
-        """The turn joins the chat once any of the answer was shown, however the reply ends."""
+    def request(self, question: Message, piped: str) -> dict[str, object]:
+        chat = self.chat
+        # A first single answer has no old turns to spare, so nothing may be left out of it.
+        if chat.truncate is None and self.records.kind is not Kind.CHAT and not chat.messages:
+            chat = replace(chat, truncate=False)
+        return chat.request(self.connection.place.name, _preceded(question, piped))
+
+    def answer(
+        self, question: Message, remedies: Remedies, waited: float = 0, piped: str = ""
+    ) -> None:
+        """The turn joins the chat once any of the answer was shown, however the reply ends.
+
+        `piped` goes before the question, but into neither the record nor a snapshot.
+        """
         if not self._is_open:
             self.open(self.connection.place)
+        self.connection.client.join_conversation(
+            self.records.conversation, allows_saving=self.records.recording and not piped
+        )
         chat, summary = self.chat, None
         display = ReplyDisplay(hide_thinking=chat.hide_thinking, word_wrap=chat.word_wrap)
         try:
             summary = self.runner.run(
                 inference.stream_chat(
                     self.connection.client,
-                    chat.request(self.connection.place.name, question),
+                    self.request(question, piped),
                     display.add,
                     lambda headers: self.reports.show(headers, remedies),
                 )
@@ -131,7 +147,7 @@ class Session:
         finally:
             reply = display.message()
             if summary or reply.text:
-                chat.messages += [question, reply]
+                chat.messages += [_preceded(question, PIPED_MARK if piped else ""), reply]
                 self.attachments = []
                 self.save()
             display.close()
@@ -145,10 +161,28 @@ class Session:
     def save(self) -> None:
         """A full disk must not end the chat."""
         try:
-            self.records.save(self.chat)
+            pruned = self.records.save(self.chat)
         except OSError as error:
             text = f"The chat could not be recorded ({error}), so --continue will miss this turn."
             show_note(Note("not-recorded", text, "warning"))
+            return
+        for conversation in pruned:
+            self._forget(conversation)
+
+    def _forget(self, conversation: str) -> None:
+        """Deletes its snapshots on this machine and at the server; either may have made some."""
+        from stoker.runtime.warm.removal import forget_conversation
+
+        try:
+            forget_conversation(self.settings.paths, conversation)
+            if self._is_open:
+                self.runner.run(self.connection.client.forget(conversation))
+        except (StokerError, OSError) as error:
+            text = (
+                f"A deleted chat may still have a snapshot: {str(error).rstrip('.')}. "
+                "`stoker cache clear` on the server's machine deletes all."
+            )
+            show_note(Note("not-forgotten", text, "warning"))
 
     def _start_afresh(self) -> None:
         self.attachments, self.reports = [], HeaderReports()
@@ -192,6 +226,10 @@ class Session:
             if note not in self._told:
                 self._told.add(note)
                 show_note(note)
+
+
+def _preceded(message: Message, text: str) -> Message:
+    return replace(message, text="\n\n".join(filter(None, (text, message.text))))
 
 
 def _added(path: Path) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import os
 import sys
 import time
 from contextlib import closing
@@ -19,9 +20,9 @@ from stoker.cli.chat.session import Session
 from stoker.cli.remote import locate
 from stoker.cli.terminal import show, show_note
 from stoker.client import inference
-from stoker.client.chat import Message
+from stoker.client.chat import PIPED_MARK, Message
 from stoker.client.images import read_image
-from stoker.client.records import ChatRecords
+from stoker.client.records import ChatRecords, Kind
 from stoker.client.wire import ContextFullError
 from stoker.errors import InputError, StokerError
 from stoker.facts.reports import Note
@@ -47,9 +48,18 @@ def start(options: Options) -> None:
     settings, remote = locate(options.host, options.port)
     if options.require_gpu:
         settings = replace(settings, requires_gpu=True)
-    records = ChatRecords(settings.paths, recording=not (options.no_history or settings.no_history))
+    records = ChatRecords(
+        settings.paths,
+        recording=not (options.no_history or settings.no_history),
+        kind=Kind.ANSWER if os.isatty(0) or os.isatty(2) else Kind.SCRIPT,
+    )
     chat, prompt = open_chat(options, settings, records)
+    if any(message.text.startswith(PIPED_MARK) for message in chat.messages):
+        text = "Piped input is not recorded, so the model no longer sees what was piped in earlier."
+        show_note(Note("piped-not-recorded", text, "warning"))
     given = _read_input(options, prompt)
+    if given.opens_chat:
+        records.kind = Kind.CHAT
     _prepare_output()
     with (
         asyncio.Runner() as runner,
@@ -67,8 +77,8 @@ def _read_input(options: Options, prompt: str | None) -> _Input:
     images = [read_image(path) for path in options.images]
     in_terminal = sys.stdin is not None and sys.stdin.isatty()
     piped = ""
-    if sys.stdin is not None and not in_terminal and options.wants_input is not False:
-        piped = read_piped(optional=bool(prompt is not None or images) and not options.wants_input)
+    if sys.stdin is not None and not in_terminal and options.reads_input:
+        piped = read_piped()
     opens_chat = in_terminal and prompt is None and not options.show_prompt
     given = _Input(prompt or "", piped, images, opens_chat, prompt == "")
     if given.is_empty and (given.prompt or piped or options.show_prompt):
@@ -77,9 +87,11 @@ def _read_input(options: Options, prompt: str | None) -> _Input:
 
 
 def _prepare_output() -> None:
-    """Redirected output is UTF-8 on every platform, and no character is fatal in a terminal."""
+    """Redirected output is the same on every platform, and no character is fatal in a terminal."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+        if not sys.stdout.isatty():
+            sys.stdout.reconfigure(encoding="utf-8", newline="\n")
+        sys.stdout.reconfigure(errors="replace")
 
 
 def _only_load(session: Session, place: Place, given: _Input) -> None:
@@ -115,13 +127,14 @@ def _use(session: Session, place: Place, given: _Input, options: Options) -> Non
 
             converse(session)
         elif options.show_prompt:
-            _show_prompt(session, session.question(given.prompt, given.piped))
+            _show_prompt(session, session.question(given.prompt), given.piped)
         else:
-            session.answer(session.question(given.prompt, given.piped), COMMAND_LINE, waited)
+            session.answer(session.question(given.prompt), COMMAND_LINE, waited, given.piped)
     except ContextFullError as error:
         kept = " The chat is kept as it was." if session.chat.messages else ""
         advice = "Split the text." if session.connection.embeds else COMMAND_LINE.more_room
-        raise StokerError(f"{error}{kept} {advice}") from error
+        cut = "" if session.chat.truncate is not None else " --truncate cuts it to fit."
+        raise StokerError(f"{error}{kept} {advice}{cut}") from error
 
 
 def _embed(session: Session, given: _Input, options: Options, waited: float) -> None:
@@ -145,13 +158,13 @@ def _embed(session: Session, given: _Input, options: Options, waited: float) -> 
         show_speeds(summary, waited)
 
 
-def _show_prompt(session: Session, question: Message) -> None:
+def _show_prompt(session: Session, question: Message, piped: str) -> None:
     """Byte for byte, unless in a terminal."""
     connection = session.connection
     prompt = session.runner.run(
         inference.render_prompt(
             connection.client,
-            session.chat.request(connection.place.name, question),
+            session.request(question, piped),
             lambda headers: session.reports.show(headers, COMMAND_LINE),
         )
     )
