@@ -40,9 +40,14 @@ def library(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(models_home, library, tmp_path_factory):
-    """Serves a copy of the stored models, and pulls from `library`."""
+def served_home(models_home, tmp_path_factory):
     home = tmp_path_factory.mktemp("page")
     subprocess.run(["cp", "-al", models_home / "models", home], check=True)
-    with serving(env={"STOKER_HOME": home, "STOKER_REGISTRY": library.url}) as running:
+    return home
+
+
+@pytest.fixture(scope="session")
+def server(served_home, library):
+    """Serves a copy of the stored models, and pulls from `library`."""
+    with serving(env={"STOKER_HOME": served_home, "STOKER_REGISTRY": library.url}) as running:
         yield running

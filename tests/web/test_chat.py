@@ -9,6 +9,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.browser import adjust, say
+from tests.support.conversations import files, text
 from tests.support.requests import CAPITAL, COLOUR
 from tests.support.server import wait_until
 
@@ -64,6 +65,27 @@ def test_a_chat_shows_speed_and_cached_tokens_and_survives_a_reload(chat):
     expect(chat.locator(".turn")).to_have_count(0)
     chat.reload()
     expect(chat.get_by_text("Your chats are kept in this browser")).to_be_visible()
+
+
+def test_deleting_a_chat_deletes_its_snapshots_or_keeps_the_chat(chat, server, served_home):
+    def snapshots():
+        return {path for path in files(served_home) if path.is_file()}
+
+    def delete():
+        chat.get_by_role("button", name="Delete the chat").click()
+        chat.get_by_role("dialog").get_by_role("button", name="Delete").click()
+
+    before = snapshots()
+    say(chat, text(1))
+    server.call("/stoker/stop", {"model": "chat"})
+    made = wait_until(lambda: snapshots() - before)
+    chat.route("**/stoker/conversations/*", lambda route: route.abort(), times=1)
+    delete()
+    expect(chat.get_by_text("The chat is not deleted")).to_be_visible()
+    delete()
+    expect(chat.locator(".turn")).to_have_count(0)
+    expect(chat.get_by_text("The chat is not deleted")).to_be_hidden()
+    assert not snapshots() & made
 
 
 def test_stopping_keeps_the_text_and_frees_the_slot(chat, server):

@@ -1,4 +1,4 @@
-"""The page, for a key that may not manage."""
+"""The page, for a caller that may not manage."""
 
 import subprocess
 
@@ -7,6 +7,13 @@ from playwright.sync_api import expect
 
 from tests.support.access import new_key
 from tests.support.server import serving
+
+
+def test_behind_a_proxy_the_page_says_how_to_manage(page, server):
+    page.set_extra_http_headers({"X-Forwarded-For": "192.0.2.7"})
+    page.goto(f"{server.url}/#models")
+    expect(page.get_by_text("STOKER_REMOTE_MANAGEMENT=on")).to_be_visible()
+    expect(page.get_by_role("button", name="Pull")).to_be_hidden()
 
 
 @pytest.mark.full

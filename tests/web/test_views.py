@@ -5,12 +5,25 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from stoker.settings import load_settings
+from stoker.store import Store
 from tests.support import ggufs
 from tests.support.faults import OLD_DRIVER, ON_THE_CPU
 from tests.support.requests import CAPITAL, user
 
 VIEWS = ("Chat", "Models", "Activity", "Doctor")
 LOG = "\n".join((f"{OLD_DRIVER} <b>!</b>", *ON_THE_CPU))
+
+
+def test_a_loaded_model_whose_name_is_gone_can_be_unloaded(page, server, served_home):
+    server.call("/api/create", {"model": "gone", "from": "chat", "system": "Hm.", "stream": False})
+    server.call("/stoker/stop", {"model": "chat"})
+    server.call("/props?model=gone")
+    Store(load_settings({"STOKER_HOME": str(served_home)}).paths).remove("gone")
+    page.goto(f"{server.url}/#models")
+    page.get_by_role("button", name="Unload gone").click()
+    expect(page.get_by_role("button", name="Unload gone")).to_have_count(0)
+    assert "gone" not in server.call("/stoker/ps").text
 
 
 def test_a_model_is_pulled_with_progress_and_deleted_after_a_question(page, server, library):

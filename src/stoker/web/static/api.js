@@ -13,11 +13,11 @@ export class ApiError extends Error {
 }
 
 /** `body` is a Blob, or else is sent as JSON. Throws unless the status is a success. */
-export async function call(path, { body, method = body ? "POST" : "GET", signal } = {}) {
+export async function call(path, { body, method = body ? "POST" : "GET", signal, headers } = {}) {
   const data = body instanceof Blob ? body : body && JSON.stringify(body);
   for (;;) {
     const key = currentKey();
-    const response = await fetch(path, { method, body: data, signal, headers: headersFor(key) }).catch(
+    const response = await fetch(path, { method, body: data, signal, headers: { ...headers, ...headersFor(key) } }).catch(
       (error) => Promise.reject(signal?.aborted ? error : new ApiError(UNREACHABLE)),
     );
     if (response.ok) return response;

@@ -11,9 +11,10 @@ export const server = {
   problem: "",
   /** False under `serve -m`, which neither pulls nor unloads. */
   keepsStore: false,
-  keyManages: true,
+  /** What `stoker/key` says of this page. Its `owner` is `local` if the server has no key. */
+  caller: { manages: true },
   get manages() {
-    return this.keepsStore && this.keyManages;
+    return this.keepsStore && this.caller.manages;
   },
   models: [],
   loaded: [],
@@ -48,7 +49,7 @@ export async function refresh({ listing = false } = {}) {
   const found = await look(listing || server.phase !== "ready");
   // An overtaken answer may still hold the only listing.
   if (turn === latest) Object.assign(server, found);
-  else if (found.models) Object.assign(server, { models: found.models, keyManages: found.keyManages });
+  else if (found.models) Object.assign(server, { models: found.models, caller: found.caller });
   for (const listener of listeners) listener();
   if (turn !== latest || document.hidden) return;
   timer = setTimeout(refresh, isWatched || server.phase !== "ready" ? SOON_MS : SELDOM_MS);
@@ -58,7 +59,7 @@ async function look(listing) {
   const found = { phase: "ready", problem: "" };
   try {
     found.loaded = (await json("stoker/ps")).models;
-    if (listing) found.keyManages = (await json("stoker/key")).manages;
+    if (listing) found.caller = await json("stoker/key");
     if (listing) found.models = (await json("api/tags")).models;
     if (server.phase !== "ready") found.keepsStore = (await json("props")).role === "router";
     return found;

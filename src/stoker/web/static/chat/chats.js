@@ -1,15 +1,17 @@
 // The chats, and the replies that are under way in them.
 
+import { call } from "../api.js";
 import { deleteChat, saveChat, savedChats } from "./archive.js";
 import { generate, newTurn } from "./reply.js";
 import { chatSettings } from "./settings.js";
 
 const SAVE_EVERY_MS = 1000;
+const NOT_DELETED = "The chat is not deleted, since the server may still have a copy.";
 
 export class Chats {
   /** The newest first. A chat joins them with its first message. */
   all = [];
-  /** Why they cannot be kept, if that is so. */
+  /** Why they cannot be kept or deleted, if that is so. */
   problem = "";
   #running = new Map();
 
@@ -35,7 +37,7 @@ export class Chats {
     this.#running.set(chat, controller);
     this.#keep(saveChat(chat));
     this.changed();
-    await generate(chat.turns, model, chatSettings(), controller.signal, () => {
+    await generate(chat, model, chatSettings(), controller.signal, () => {
       this.grew(chat);
       if (Date.now() - savedAt < SAVE_EVERY_MS) return;
       savedAt = Date.now();
@@ -50,9 +52,17 @@ export class Chats {
     this.#running.get(chat)?.abort();
   }
 
+  /** The chat stays until the server has deleted its snapshots, since only its id finds them. */
   async remove(chat) {
-    this.all = this.all.filter((other) => other !== chat);
     this.stop(chat);
+    try {
+      await call(`stoker/conversations/${chat.id}`, { method: "DELETE" });
+    } catch (error) {
+      this.problem = `${NOT_DELETED} ${error.message}`;
+      return this.changed();
+    }
+    if (this.problem.startsWith(NOT_DELETED)) this.problem = "";
+    this.all = this.all.filter((other) => other !== chat);
     await this.#keep(deleteChat(chat));
     this.changed();
   }

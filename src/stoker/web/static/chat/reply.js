@@ -9,13 +9,14 @@ export function newTurn({ prompt, images }, model) {
   return { prompt, images, model: model.name, reply: "", thinking: "" };
 }
 
-/** Fills in the last of `turns`, and calls `changed` as it grows. A failure is kept in the turn. */
-export async function generate(turns, model, settings, signal, changed) {
+/** Fills in the chat's last turn, and calls `changed` as it grows. A failure is kept in the turn. */
+export async function generate({ id, turns }, model, settings, signal, changed) {
   const turn = turns.at(-1);
   const started = performance.now();
   let wait;
   try {
-    const response = await call("api/chat", { body: requestFor(turns, model, settings), signal });
+    const headers = { "X-Stoker-Conversation": id };
+    const response = await call("api/chat", { body: requestFor(turns, model, settings), headers, signal });
     turn.dropped = Number(response.headers.get("X-Stoker-Truncated"));
     for await (const event of events(response, (event) => event.done)) {
       wait ??= (performance.now() - started) / 1000;

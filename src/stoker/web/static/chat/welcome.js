@@ -26,6 +26,6 @@ export function welcome(send) {
   if (server.phase !== "ready") return null;
   const next = server.manages
     ? [h("p", "Pull a model, and it will answer here."), h("a.button.primary", { href: "#models" }, "Get a model")]
-    : h("p", server.keepsStore ? "This server has none, and your key may not pull one." : "This server's model embeds or ranks text, and cannot chat.");
+    : h("p", server.keepsStore ? "This server has none, and you may not pull one." : "This server's model embeds or ranks text, and cannot chat.");
   return emptyState(logo(), "No model to chat with", next);
 }

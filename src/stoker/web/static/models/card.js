@@ -74,7 +74,7 @@ export function modelCard(model) {
     toggle.textContent = status && current !== "loading" ? "Unload" : "Load";
     toggle.ariaDisabled = Boolean(current) && current !== "loaded";
     toggle.hidden = trash.hidden = !server.manages;
-    details.hidden = !server.keyManages;
+    details.hidden = !server.caller.manages;
     const launch = details.open && !details.hidden ? `context ${status?.context}` : null;
     if (launch === plannedFor) return;
     plannedFor = launch;

@@ -1,4 +1,6 @@
+import { call } from "../api.js";
 import { fill, h, patch } from "../dom.js";
+import { shortName } from "../format.js";
 import { icon } from "../icons.js";
 import { changeKey } from "../key.js";
 import { onChange, refresh, server } from "../server.js";
@@ -8,12 +10,14 @@ import { pullView } from "./pull.js";
 
 const FIRST_MODEL = "hf.co/HuggingFaceTB/SmolLM2-360M-Instruct";
 const ONE_MODEL = "This server was started with `-m` and keeps one model loaded. Without it, you can pull and manage models here.";
+const NOT_FROM_HERE = "This server has no key, so models are pulled, unloaded and deleted only on its own machine. To do it from here, use a key from `stoker key create NAME --manage`, or start it with `STOKER_REMOTE_MANAGEMENT=on`.";
 const ONLY_INFERS = "Your key may use models, but not pull, unload or delete them.";
 
 export function modelsView() {
   let cards = new Map();
   const puller = pullView();
   const remark = h("div");
+  const outdated = h("div.stack");
   const list = h("div.stack");
 
   function update() {
@@ -23,13 +27,26 @@ export function modelsView() {
     if (String([...old.keys()]) !== String([...cards.keys()])) fill(list, [...cards.values()].map((card) => card.node));
     for (const card of cards.values()) card.update();
     puller.node.hidden = !server.manages;
+    const isListed = (status) => server.models.some((model) => model.digest === status.id);
+    patch(outdated, server.manages ? server.loaded.filter((status) => !isListed(status)).map(outdatedRow) : []);
     patch(remark, remarkOf());
+  }
+
+  /** A model stays loaded when its name is removed or given other weights. */
+  function outdatedRow({ name }) {
+    const unload = () => call("stoker/stop", { body: { model: name } }).then(
+      () => refresh({ listing: true }),
+      (error) => patch(remark, notice("fault", error.message)),
+    );
+    const about = notice("info", `${shortName(name)} is loaded, but has since been changed or removed.`);
+    return h("div.stack", about, h("div.actions", button(`Unload ${shortName(name)}`, unload)));
   }
 
   function remarkOf() {
     if (server.phase === "starting") return emptyState(icon("models"), "The model is loading");
     if (server.phase !== "ready") return null;
-    if (!server.keyManages) {
+    if (!server.caller.manages) {
+      if (server.caller.owner === "local") return notice("info", NOT_FROM_HERE);
       const change = button("Use another key", () => changeKey().then(() => refresh({ listing: true })));
       return h("div.stack", notice("info", ONLY_INFERS), h("div.actions", change));
     }
@@ -45,5 +62,5 @@ export function modelsView() {
   puller.node.hidden = true;
   onChange(() => server.phase !== "connecting" && update());
   const top = heading("Models", "What is on this server, and how each would be started.");
-  return { node: h("section.sheet", h("div.stack", top, puller.node, list, remark)), isLive: true };
+  return { node: h("section.sheet", h("div.stack", top, puller.node, outdated, list, remark)), isLive: true };
 }
