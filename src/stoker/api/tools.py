@@ -113,17 +113,6 @@ def require_tools(body: Json, abilities: Abilities) -> None:
         raise refuse("tools", f"has no place in this model's chat template. {TOOLS_ADVICE}")
 
 
-def refuse_tools_with_format(body: Json) -> None:
-    """For the engine's chat route, which has one grammar: for calls, or for the format."""
-    has_format = any(body.get(name) not in (None, "", {"type": "text"}) for name in _FORMATS)
-    if has_format and body.get("tool_choice") == "auto":
-        raise refuse(
-            "tools",
-            "cannot be called while the reply is held to a schema or grammar. "
-            "Ask for one at a time, or set `tool_choice`.",
-        )
-
-
 def omits_calls(messages: list[Json], abilities: Abilities) -> bool:
     has_place = abilities.describes_tools or abilities.renders_tool_calls
     return not has_place and any(message.get("tool_calls") for message in messages)
