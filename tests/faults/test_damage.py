@@ -51,17 +51,19 @@ def test_records_that_can_be_made_again_are(start, tiny, home):
         assert [p for p in records if p.exists() and p.read_bytes() == spoiled[p]] == []
 
 
-@pytest.mark.parametrize("pattern", ["manifests/*/*/other/*.json", "stamps/*", "blobs/*"])
+@pytest.mark.parametrize("pattern", ["manifests/*/*/other/*.json", "blobs/*"])
 def test_a_damaged_model_is_named_harms_no_other_and_can_be_imported_again(
     start, tiny, home, tmp_path, pattern
 ):
     known, original = set(home.rglob("*")), tmp_path / "other.gguf"
     stoker("import", write_tiny_model(original, seed=1), "other")
     paths = set(home.glob(f"models/{pattern}")) - known
-    if not paths:
-        pytest.skip("this file system clones files, so they need no stamps")
+    kinds = DAMAGES
+    if "blobs" in pattern:
+        paths, kinds = filter(_is_gguf, paths), ["cut short", "zeroed"]
     with start() as server:
-        for _ in damage(path for path in paths if "blobs" not in pattern or _is_gguf(path)):
+        for _ in damage(paths, kinds):
+            assert "other:latest" in stoker("verify", status=1).stderr
             assert "The model other:latest cannot be used" in ask(server, model="other")
             assert ask(server) == WHOLE
             assert server.call("/api/tags").status == 200

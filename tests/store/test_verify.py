@@ -106,6 +106,14 @@ def test_a_linked_model_works_and_can_get_its_own_copy(store, original, link, ve
     assert not list(store.root.glob("stamps/*"))
 
 
+def test_a_damaged_stamp_is_named_and_an_import_removes_it(store, original):
+    [blob] = add(original).weights
+    [stamp] = write_files(store.root / "stamps", {blob.name: b"{"})
+    with pytest.raises(DamagedModelError, match=f"{stamp} is unreadable"):
+        store.find("m")
+    assert add(original) == store.find("m")
+
+
 def test_a_hard_link_whose_original_was_rewritten_is_never_served(store, original):
     [blob] = add(original).weights
     blob.unlink()
