@@ -273,3 +273,11 @@ def test_jinja_may_call_a_tool_beside_a_format(jinja):
     reply = chat(jinja, format=CITY_SCHEMA, options=options, **asked)
     assert reply.json["message"]["tool_calls"][0]["function"]["name"] == "get_weather"
     assert "X-Stoker-Ignored" not in reply.headers
+
+
+def test_a_caller_that_may_not_manage_for_want_of_a_key_keeps_its_keep_alive(server):
+    body = {"model": "chat", "prompt": "Hi", "options": {"num_predict": 1}, "keep_alive": "1000h"}
+    assert server.call("/api/generate", body, {"X-Forwarded-For": "192.0.2.7"}).status == 200
+    waits = [model["expires_in"] or 0 for model in server.call("/stoker/ps").json["models"]]
+    server.call("/stoker/stop", {"model": "chat"})
+    assert 999 * 3600 < max(waits) <= 1000 * 3600
