@@ -26,7 +26,7 @@ from stoker.facts.units import MIB
 
 _REPEATS = 2
 _LINE = "The old river runs past a green hill, where sheep eat all day long in the warm light. "
-_CUT = {"stream": False, "options": {"num_ctx": 1024, "num_predict": 1}}
+_CUT = {"stream": False, "truncate": True, "options": {"num_ctx": 1024, "num_predict": 1}}
 _GO_TEMPLATE = "{{ .System }}</s>{{ .Prompt }}</s>"
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

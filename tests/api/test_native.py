@@ -65,7 +65,8 @@ def test_infill(server, engine_env):
     body = {"model": "chat", "input_prefix": "def f(", "input_suffix": "):", "n_predict": 3}
     assert "not supported by this model" in server.call("/infill", body).error
     ids = [
-        f"tokenizer.ggml.fim_{k}_token_id=int:{n}" for n, k in enumerate(("pre", "suf", "mid"), 3)
+        f"tokenizer.ggml.fim_{k}_token_id=int:{n}"
+        for n, k in enumerate(("pre", "suf", "mid", "sep"), 3)
     ]
     flags = ("-m", "chat", "-c", 512, "-b", 64, "--override-kv", ",".join(ids))
     with serving(*flags, env=engine_env) as coder:
@@ -73,7 +74,7 @@ def test_infill(server, engine_env):
         body |= {"input_prefix": prefix, "input_suffix": suffix, "prompt": "def"}
         body["input_extra"] = [{"filename": "a.py", "text": "import os"}]
         assert coder.call("/infill", body).json["prompt"] == (
-            "<reponame>myproject\n\n\n--- snippet ---\n\nimport os"
+            "<reponame>myproject\n<filename>a.py\nimport os<filename>filename\n"
             f"<repo_name>{prefix}def<reponame>{suffix}<file_sep>"
         )
         body["input_prefix"] = "x " * 600 + "near"
