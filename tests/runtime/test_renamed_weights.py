@@ -30,6 +30,7 @@ def test_what_ps_shows_can_be_unloaded(tmp_path):
             (replace_weights, "/api/generate"),
             (replace_weights, "/stoker/stop"),
             (remove, "/stoker/stop"),
+            (remove, "/api/chat"),
         ):
             replace_weights()
             load()

@@ -40,4 +40,4 @@ class Quotations:
             return b""
         found = _QUOTES.search(line)
         self._is_inside = found is not None
-        return line[: found.end()] + b" ***\n" if found else line
+        return line[: found.end()] + b"***\n" if found else line
