@@ -5,7 +5,7 @@ import pytest
 
 from stoker.facts.instructions import Instructions
 from stoker.gguf import model_facts
-from stoker.prompt.template import capabilities
+from stoker.prompt.choice import capabilities, choose
 from tests.support.server import serving
 from tests.templates import generating
 from tests.templates.cases import FAMILIES, cases, rendered
@@ -42,7 +42,8 @@ def test_the_server_renders_what_was_recorded(models):
 def test_families_on_generated_chats(oracle, models, family):
     source, rng = FAMILIES[family], random.Random(family)
     header = model_facts(models["chat"].weights)
-    assert [*capabilities(Instructions(source), header, False)] == oracle.capabilities(source)
+    choice = choose(Instructions(source), header, None)
+    assert [*capabilities(choice, header, False)] == oracle.capabilities(source)
     for chat in (generating.chat(rng) for _ in range(20)):
         assert rendered(source, chat) == oracle.rendered(source, chat) is not None, chat
 

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from stoker.facts.instructions import Instructions
 from stoker.facts.model import ModelFacts
+from stoker.prompt.choice import capabilities, choose
 from stoker.prompt.gotemplate import limits
-from stoker.prompt.template import Template, TemplateError, capabilities, chosen_template
+from stoker.prompt.template import Template, TemplateError
 from tests.templates.cases import CHATS, FAMILIES, TOOLS, say
 
 TODAY = datetime.date(2024, 3, 1)
@@ -194,20 +195,21 @@ RICH_JINJA = "{% if tools %}{% endif %}<think></think>"
         (Instructions("{{ .Prompt }}"), RICH_JINJA, False, False),
         (Instructions("{{ .Prompt }}"), None, False, True),
         (Instructions("{{ .Prompt }}", renderer="qwen3.5"), RICH_JINJA, None, False),
-        (Instructions("{{ .Prompt }}", renderer="qwen3.5"), None, None, True),
+        (Instructions("{{ .Prompt }}", renderer="qwen3.5"), None, None, False),
         (Instructions(CHATML), "{{ messages }}", None, True),
         (Instructions(CHATML), RICH_JINJA, None, False),
         (Instructions(CHATML), RICH_JINJA, True, True),
     ],
 )
 def test_which_template_is_used(instructions, jinja, forced, is_used):
-    assert (chosen_template(instructions, jinja, forced) is not None) == is_used
+    header = ModelFacts("llama", "generation", 0, 0, "", jinja, {})
+    assert choose(instructions, header, forced).is_go == is_used
 
 
 def test_capabilities_are_those_of_the_template_in_use():
     def of(source, kind="generation", projector=False, **hparams):
         header = ModelFacts("llama", kind, 0, 0, "", RICH_JINJA, hparams)
-        return " ".join(capabilities(Instructions(source), header, projector))
+        return " ".join(capabilities(choose(Instructions(source), header, None), header, projector))
 
     assert of("") == "completion tools thinking"
     assert of("{{ .Prompt }}") == of("{{ broken") == "completion"

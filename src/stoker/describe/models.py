@@ -6,20 +6,22 @@ from datetime import datetime
 from pathlib import Path
 
 from stoker.describe.metadata import metadata_of, tensors_of
+from stoker.describe.templates import NO_WISHES, template_in_use
 from stoker.describe.wire import Details, Listed, Shown
 from stoker.errors import StokerError
 from stoker.facts.instructions import Options
+from stoker.facts.launch import Wishes
 from stoker.facts.model import Model, ModelFacts
 from stoker.gguf import model_facts
+from stoker.prompt.choice import capabilities
 from stoker.prompt.modelfile.writing import render_modelfile, single_values, spelled
-from stoker.prompt.template import TemplateError, capabilities, chosen_template
+from stoker.prompt.template import BARE_TEMPLATE
 from stoker.store.instructions import parameter_size
 
-_BARE_TEMPLATE = "{{ .Prompt }}"
 _PROJECTOR_FAMILY = "clip"
 
 
-def listed(model: Model, go_template: bool | None) -> Listed:
+def listed(model: Model, go_template: bool | None, wishes: Wishes = NO_WISHES) -> Listed:
     """A model that cannot be read is listed all the same, so that it can be removed."""
     details, abilities = unknown_details(), tuple[str, ...]()
     try:
@@ -28,24 +30,28 @@ def listed(model: Model, go_template: bool | None) -> Listed:
         details.context_length = facts.context_length
         width = facts.hparams.get("embedding_length")
         details.embedding_length = width if isinstance(width, int) else 0
-        abilities = capabilities(model.instructions, facts, bool(model.projector), go_template)
+        choice = template_in_use(model, facts, go_template, wishes)
+        abilities = capabilities(choice, facts, bool(model.projector))
     except (StokerError, OSError):
         pass
     modified_at = moment(model.modified_at)
     return Listed(model.name, model.name, modified_at, model.size, model.id, details, abilities)
 
 
-def shown(model: Model, go_template: bool | None, *, verbose: bool = False) -> Shown:
+def shown(
+    model: Model, go_template: bool | None, wishes: Wishes = NO_WISHES, *, verbose: bool = False
+) -> Shown:
     facts, given = cached_facts(model.identity, model.weights), model.instructions
     info = metadata_of(model.identity, model.weights, verbose)
     info.pop("general.name", None)
     info.pop("tokenizer.chat_template", None)
     projector = (model.projector,) if model.projector else ()
+    choice = template_in_use(model, facts, go_template, wishes)
     return Shown(
         license="\n".join(given.licenses),
         modelfile=render_modelfile(model),
         parameters=parameter_lines(given.parameters),
-        template=_template(model, facts, go_template),
+        template=choice.source or given.template or BARE_TEMPLATE,
         system=given.system,
         details=_details(model, facts),
         messages=tuple(
@@ -55,7 +61,7 @@ def shown(model: Model, go_template: bool | None, *, verbose: bool = False) -> S
         model_info=info,
         projector_info=metadata_of(model.identity, projector, verbose) if projector else None,
         tensors=tensors_of(model.identity, model.weights),
-        capabilities=capabilities(given, facts, bool(projector), go_template),
+        capabilities=capabilities(choice, facts, bool(projector)),
         modified_at=moment(model.modified_at),
         requires=given.requires,
     )
@@ -91,12 +97,3 @@ def _details(model: Model, facts: ModelFacts) -> Details:
         parameter_size=parameter_size(facts.parameters),
         quantization_level=facts.quantization,
     )
-
-
-def _template(model: Model, facts: ModelFacts, go_template: bool | None) -> str:
-    """The one that renders the prompts."""
-    try:
-        uses_jinja = not chosen_template(model.instructions, facts.chat_template, go_template)
-    except TemplateError:
-        uses_jinja = False
-    return (uses_jinja and facts.chat_template) or model.instructions.template or _BARE_TEMPLATE

@@ -13,10 +13,7 @@ _TRACE = re.compile(
 
 
 def capabilities(source: str) -> frozenset[str]:
-    shown = {
-        "tools": "tools" in source or "tool_call" in source,
-        "thinking": _THINKS.search(source),
-    }
+    shown = {"tools": "tools" in source, "thinking": _THINKS.search(source)}
     return frozenset(name for name, found in shown.items() if found)
 
 

@@ -8,6 +8,7 @@ from stoker.facts.model import ModelFacts
 HARMONY = "harmony"
 HARMONY_ARCHITECTURES = ("gptoss", "gpt-oss")
 _TOOLS = frozenset({"tools"})
+_THINKING = frozenset({"thinking"})
 _LARGE_GEMMA = 10**10  # E4B has 8 billion parameters, and the next size has 12.
 
 
@@ -16,7 +17,7 @@ class Published:
     """A file in `models/templates` of the pinned llama.cpp."""
 
     stem: str
-    capabilities: frozenset[str] = _TOOLS | {"thinking"}
+    capabilities: frozenset[str] = _TOOLS | _THINKING
     """They are listed here so that a listing needs no download."""
     edits: tuple[tuple[str, str], ...] = ()
     """These replacements turn it into the template of a sibling model."""
@@ -46,7 +47,7 @@ _OPEN_THOUGHT = ((_NO_THOUGHT, _NO_THOUGHT + "{%- else %}{{- '<think>\\n' }}"),)
 # The names are those of Ollama 0.33.
 PUBLISHED = {
     "cohere": Published("Cohere2MoE"),
-    "deepseek3.1": Published("deepseek-ai-DeepSeek-V3.1", is_exact=False),
+    "deepseek3.1": Published("deepseek-ai-DeepSeek-V3.1", _THINKING, is_exact=False),
     "gemma4-large": _GEMMA,
     "gemma4-small": replace(_GEMMA, edits=(("{{- '<|channel>thought\\n<channel|>' -}}", ""),)),
     "glimmer": Published("muse-glimmer"),
@@ -72,6 +73,10 @@ def renderer_of(instructions: Instructions) -> str:
     """Ollama renders Harmony with a Go template, but reads the reply with code."""
     is_harmony = instructions.parser == HARMONY or "<|channel|>" in instructions.template
     return instructions.renderer or (HARMONY if is_harmony else "")
+
+
+def is_known(renderer: str) -> bool:
+    return renderer == "gemma4" or renderer in PUBLISHED
 
 
 def published_for(renderer: str, header: ModelFacts) -> Published | None:

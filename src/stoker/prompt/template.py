@@ -1,13 +1,10 @@
-"""A Modelfile's TEMPLATE, rendered as Ollama renders it, and the rule for when it is used."""
+"""A Modelfile's TEMPLATE, rendered as Ollama renders it."""
 
 import datetime
 import functools
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from stoker.facts.instructions import Instructions
-from stoker.facts.model import ModelFacts
 from stoker.prompt import template_traits as traits
 from stoker.prompt.gotemplate import nodes
 from stoker.prompt.gotemplate.errors import TemplateError
@@ -21,19 +18,11 @@ from stoker.prompt.gotemplate.strings import valid
 from stoker.prompt.gotemplate.values import Map, Slice
 from stoker.prompt.template_data import Json, message_values, tool_values, typescript_type
 
-__all__ = ["BARE_TEMPLATE", "Template", "TemplateError", "capabilities", "chosen_template"]
+__all__ = ["BARE_TEMPLATE", "Template", "TemplateError"]
 
 BARE_TEMPLATE = "{{ .Prompt }}"
 """Ollama's for a model that has none of any kind."""
 _ANY_DAY = datetime.date(2000, 1, 2)
-_AUTODETECTED = frozenset(
-    """
-    144e31793e9e 1c4b2e51cf10 25183b8f5dc6 2a9a67ad51b4 34ed3812a77d 35360843d0c8 3d8766305b70
-    3f74e056f96c 4ea0df93422f 60851c266b6f 61dc7b1a7715 680a6206c576 6811aaaa5e18 a212eb1556b1
-    afb92aa3328d c502cd931388 cedc23829af0 d6bde791ae5d e3b2721cec51 e4ef0210ea1e
-    """.split()  # noqa: SIM905
-)
-"""How the SHA-256 begins of each template that `ollama create` adds unasked."""
 
 
 def _functions(today: datetime.date) -> Functions:
@@ -149,48 +138,3 @@ def _turns(messages: Slice) -> Iterator[dict[str, str]]:
         if role in fields:
             turn[fields[role]] = message.fields["Content"]
     yield turn
-
-
-def chosen_template(
-    instructions: Instructions, jinja: str | None, forced: bool | None
-) -> Template | None:
-    """None leaves it to the engine and the GGUF's `jinja`. `forced` is OLLAMA_GO_TEMPLATE."""
-    source = instructions.template
-    if not source or (jinja and forced is False):
-        return None
-    if forced or not jinja:
-        return Template(source)
-    # These need code inside Ollama to render the prompt or to read the reply.
-    if instructions.renderer or instructions.parser or "<|channel|>" in source:
-        return None
-    template = Template(source)
-    digest = hashlib.sha256(valid(source).encode()).hexdigest()
-    if digest[:12] in _AUTODETECTED and _jinja_capabilities(jinja) > template.capabilities:
-        return None
-    return template
-
-
-def _jinja_capabilities(jinja: str) -> frozenset[str]:
-    thinks = "</think>" in jinja or "<|channel|>" in jinja or "enable_thinking" in jinja
-    shown = {"tools": "tools" in jinja or "tool_call" in jinja, "thinking": thinks}
-    return frozenset(name for name, found in shown.items() if found)
-
-
-def capabilities(
-    instructions: Instructions, header: ModelFacts, has_projector: bool, forced: bool | None = None
-) -> tuple[str, ...]:
-    """In Ollama's order. A template that cannot be read adds none."""
-    try:
-        template = chosen_template(instructions, header.chat_template, forced)
-        found = (
-            template.capabilities if template else _jinja_capabilities(header.chat_template or "")
-        )
-    except TemplateError:
-        found = frozenset()
-    if header.kind != "generation":
-        return ("embedding",)
-    built_in = [sense for sense in ("vision", "audio") if f"{sense}.block_count" in header.hparams]
-    if has_projector and "vision" not in built_in:
-        found |= {"vision"}
-    later = [name for name in ("tools", "insert", "vision", "thinking") if name in found]
-    return ("completion", *built_in, *later)

@@ -23,19 +23,29 @@ _BY_NAME = frozenset(
     <|im_start|> <|im_end|> <|endoftext|> <|end_of_text|> <|eot_id|> <|eom_id|> <|end|>
     """.split()
 )
-# Other user-defined tokens, such as `<think>` and `<table>`, are words that people mean to write.
 _BARRED = re.compile(r"[<\[][|\uff5c].+|.+[|\uff5c][>\]]")
+_TAG = re.compile(r"<\S+>|\[[/A-Z_]+\]|\u25c1\S+\u25b7")
+# Gemma has a token for each of these. They are words that people mean to write.
+_HTML = re.compile(
+    r"</?(a|b|i|s|u|em|strong|sub|sup|code|blockquote|h[1-6]|table|caption|thead|tbody|tfoot|tr|th"
+    r"|td|html|body|img|span|ul|li|div|iframe|footer)>"
+)
+# What marks a turn, a thought, a call or its result in a template, whether it is a token or not.
+_MARKUP = re.compile(
+    r"</?[\w:]*(?:think|thought|tool|function_(?:call|res)|observation|SYS)[\w:]*>"
+    r"|\[/?(?:INST|THINK|SYSTEM_PROMPT|[A-Z_]*TOOL[A-Z_]*)\]"
+)
 _LENGTH = struct.Struct("<Q")
 _ARRAY_HEAD = struct.Struct("<IIQ")
 _REMEMBERED = 64
 _reading = threading.Lock()
 
 
-class ControlTokens:
-    def __init__(self, ids: Mapping[str, int], markers: Iterable[str] = ()) -> None:
-        """`markers` are texts that the engine obeys although they are no tokens."""
-        self.ids = frozenset(ids.values())
-        self._texts = frozenset(text for text in (*ids, *markers) if len(text.strip()) > 1)
+class Finder:
+    """Finds any of many texts in a long one."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._texts = frozenset(text for text in texts if len(text.strip()) > 1)
         lengths, seconds = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
         for text in self._texts:
             lengths[text[:2]].add(len(text))
@@ -66,13 +76,29 @@ class ControlTokens:
                         break
 
 
+class ControlTokens(Finder):
+    def __init__(
+        self, ids: Mapping[str, int], markers: Iterable[str] = (), tags: Iterable[str] = ()
+    ) -> None:
+        """`markers` are texts that the engine obeys although they are no tokens.
+
+        `tags`, such as `<think>`, give structure within a turn. Some are among `ids`.
+        """
+        super().__init__((*ids, *markers))
+        self.ids = frozenset(ids.values())
+        self.tags = frozenset(tags)
+        self.markup = self.tags - ids.keys()
+        """These tags are ordinary text to the tokenizer, and only the model obeys them."""
+        self.with_markup = Finder((*self._texts, *self.markup)) if self.markup else self
+
+
 NO_CONTROL_TOKENS = ControlTokens({})
 
 
-def of(instance: Instance) -> ControlTokens:
+def of(instance: Instance, template: str = "") -> ControlTokens:
     model = instance.launch.model
     markers = (instance.media_marker,) if instance.abilities.media else ()
-    return _with_markers(model.weights[0], model.identity, markers)
+    return _with_markers(model.weights[0], model.identity, markers, _markup_of(template))
 
 
 def read_ahead(launch: Launch) -> None:
@@ -80,27 +106,38 @@ def read_ahead(launch: Launch) -> None:
 
     def read() -> None:
         with contextlib.suppress(InputError):
-            _with_markers(launch.model.weights[0], launch.model.identity, ())
+            _with_markers(launch.model.weights[0], launch.model.identity, (), frozenset())
 
     if launch.planned.facts.kind == "generation":
         threading.Thread(target=read, daemon=True).start()
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def _with_markers(path: Path, identity: str, markers: tuple[str, ...]) -> ControlTokens:
-    with _reading:
-        return ControlTokens(_read(path, identity), markers)
+def _markup_of(template: str) -> frozenset[str]:
+    return frozenset(_MARKUP.findall(template))
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def _read(path: Path, identity: str) -> dict[str, int]:
+def _with_markers(
+    path: Path, identity: str, markers: tuple[str, ...], markup: frozenset[str]
+) -> ControlTokens:
+    with _reading:
+        entries = _read(path, identity)
+    controls = {text for text, _, is_tag in entries if not is_tag}
+    tags = ({text for text, _, _ in entries} | markup) - controls
+    return ControlTokens({text: number for text, number, _ in entries}, markers, tags)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _read(path: Path, identity: str) -> list[tuple[str, int, bool]]:
     try:
-        return dict(_control_entries(encoded_metadata(path)))
+        return list(_control_entries(encoded_metadata(path)))
     except (OSError, struct.error, TruncatedError, MalformedError) as error:
         raise InputError(f"Cannot read the vocabulary of {path}. Check the file.") from error
 
 
-def _control_entries(metadata: Mapping[str, bytes]) -> Iterator[tuple[str, int]]:
+def _control_entries(metadata: Mapping[str, bytes]) -> Iterator[tuple[str, int, bool]]:
+    """Yields a token's text, its id, and whether it is a tag."""
     count, texts = _array(metadata, "tokenizer.ggml.tokens")
     typed, kinds = _array(metadata, "tokenizer.ggml.token_type")
     end, length_at = 0, _LENGTH.unpack_from
@@ -111,7 +148,9 @@ def _control_entries(metadata: Mapping[str, bytes]) -> Iterator[tuple[str, int]]
         if is_named or kind in (_UNKNOWN, _CONTROL, _USER_DEFINED):
             text = texts[start:end].decode(errors="replace")
             if is_named or kind != _USER_DEFINED or _BARRED.fullmatch(text):
-                yield text, number
+                yield text, number, False
+            elif _TAG.fullmatch(text) and not _HTML.fullmatch(text):
+                yield text, number, True
 
 
 def _array(metadata: Mapping[str, bytes], key: str) -> tuple[int, bytes]:

@@ -74,6 +74,7 @@ class Launch:
             return other.drafts or not self.drafts
         return (
             self.model.identity == other.model.identity
+            and self.model.instructions.renderer == other.model.instructions.renderer
             and ours.env == theirs.env
             and self.drafts == other.drafts
             and _asked(ours.options) <= _words(theirs.options)

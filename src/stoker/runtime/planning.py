@@ -25,6 +25,7 @@ from stoker.runtime.corrections import corrected
 from stoker.runtime.failed_drafts import without_known_failures
 from stoker.runtime.machine import cards_of, free_ram, fresh_devices
 from stoker.runtime.patched import engine_for, with_inner_projector
+from stoker.runtime.published import with_published_template
 from stoker.runtime.workers import Workers
 from stoker.settings import Settings
 
@@ -75,6 +76,7 @@ def plan_model(
         cards = (*(workers or Workers()).cards(engine, addresses), *machine.cards)
         facts = replace(facts, machine=replace(machine, cards=cards))
     launch = corrected(plan_launch(wishes, facts, shrink=shrink), model)
+    launch = with_published_template(launch, model, settings.paths)
     launch = without_known_failures(settings.paths, model, launch)
     if engine.devices and not machine.cards and vram is None:
         notes.append(GPU_LOST)

@@ -25,7 +25,7 @@ async def read_context(quoter: Quoter, tokens: tuple[int, ...]) -> str:
     texts = []
     for is_control, run in itertools.groupby(pieces, lambda piece: piece["id"] in control.ids):
         text = b"".join(_bytes_of(piece["piece"]) for piece in run).decode(errors="replace")
-        texts.append(text if is_control else quoter.text(text))
+        texts.append(text if is_control else quoter.input(text))
     return "".join(texts)
 
 

@@ -14,16 +14,19 @@ from stoker.api.prompting.draft import Draft
 from stoker.api.prompting.messages import to_ollama, with_tags, without_old_thinking
 from stoker.api.prompting.quoting import Quoter, Unquoted, control_tokens_of
 from stoker.api.prompting.request import Chat
+from stoker.api.prompting.roles import arrange
 from stoker.api.services import Call
 from stoker.api.sources import Relay, Source
+from stoker.describe.templates import flagged_template, template_in_use
 from stoker.errors import InputError
-from stoker.facts.model import Model
-from stoker.prompt.template import BARE_TEMPLATE, Template, chosen_template
+from stoker.facts.model import Model, ModelFacts
+from stoker.plan import arguments
+from stoker.prompt.choice import Choice
+from stoker.prompt.template import BARE_TEMPLATE, Template
 from stoker.runtime.control_tokens import NO_CONTROL_TOKENS
 from stoker.runtime.instance import CHAT, Abilities, Instance, Json
 from stoker.runtime.launch import PLACEHOLDER_TEMPLATE
 
-_TEMPLATE_FLAGS = ("--chat-template", "--chat-template-file")
 _LEVELS = {"minimal": "low", "xhigh": "max", "ultra": "max"}
 _THINK_TAGS = ("<think>", "</think>")
 _THINK_TAGS_ONLY = "{{ range .Messages }}<think>{{ .Thinking }}</think>{{ end }}"
@@ -50,28 +53,29 @@ class JinjaForm:
         return self.instance.abilities
 
     async def text(self, draft: Draft) -> str:
-        return await _apply_template(self.instance, self._body(draft)[0])
+        return await _apply_template(self.instance, (await self._body(draft))[0])
 
     async def count(self, draft: Draft) -> int:
-        body, is_quoted = self._body(draft)
+        body, is_quoted = await self._body(draft)
         if not (is_quoted and self.quoter.is_exact):
             return await self.instance.count_chat_tokens(body)
         return await _count(self.quoter, await _apply_template(self.instance, body))
 
     async def source(self, draft: Draft) -> Source:
-        body, is_quoted = self._body(draft)
+        body, is_quoted = await self._body(draft)
         if not is_quoted:
             return Relay(self.instance, CHAT, body)
         if not self.quoter.is_exact:
-            return Unquoted(Relay(self.instance, CHAT, body))
+            return Unquoted(Relay(self.instance, CHAT, body), self.quoter)
         # The engine ignores these. They find the slot that holds the turns from the chat route.
         chat = {name: body[name] for name in body.keys() & {"messages", "chat_template_kwargs"}}
         prompt = await _apply_template(self.instance, body)
-        return Completion(self.instance, body, self.quoter, prompt, extra=chat)
+        reply = Completion(self.instance, body, self.quoter, prompt, extra=chat)
+        return Unquoted(reply, self.quoter) if self.quoter.shows_quotes(prompt) else reply
 
-    def _body(self, draft: Draft) -> tuple[Json, bool]:
+    async def _body(self, draft: Draft) -> tuple[Json, bool]:
         """Also whether anything in it had to be quoted."""
-        given = self.body | {"messages": draft.messages}
+        given = self.body | {"messages": await arrange(self.instance, draft.messages)}
         quoted = self.quoter.chat(given)
         return quoted, quoted is not given
 
@@ -117,20 +121,22 @@ class FinishedForm:
             parsed_by = Template(_THINK_TAGS_ONLY)
         quoter, thinks = self.quoter, bool(self._think)
         reply = Completion(self.instance, self.body, quoter, prompt, media, parsed_by, thinks)
-        return Unquoted(reply) if not quoter.is_exact and quoter.has_quotes(prompt) else reply
+        return Unquoted(reply, quoter) if quoter.shows_quotes(prompt) else reply
 
     @property
     def _think(self) -> bool | str | None:
-        arguments = typed(self.body.get("chat_template_kwargs", {}), Json, "chat_template_kwargs")
-        if (enabled := arguments.get("enable_thinking")) is None:
+        given = typed(self.body.get("chat_template_kwargs", {}), Json, "chat_template_kwargs")
+        if (enabled := given.get("enable_thinking")) is None:
             return _thinks_unasked(self.instance) if self.abilities.thinks else None
-        level = arguments.get("reasoning_effort")
+        level = given.get("reasoning_effort")
         return _LEVELS.get(level, level) if enabled and isinstance(level, str) else bool(enabled)
 
     async def _render(self, draft: Draft) -> tuple[str, list[str]]:
         field = self.chat.messages_field
-        body = self.quoter.chat(self.body | {"messages": draft.messages})
-        if not (self.template or self.chat.raw):
+        is_jinja = not (self.template or self.chat.raw)
+        given = await arrange(self.instance, draft.messages) if is_jinja else draft.messages
+        body = self.quoter.chat(self.body | {"messages": given})
+        if is_jinja:
             messages, media = with_tags(body["messages"], field)
             text = await _apply_template(self.instance, body | {"messages": messages})
             return draft.earlier + text, media
@@ -158,7 +164,8 @@ def choose_form(
     if chat.suffix and not (template and "insert" in template.capabilities):
         raise refuse("suffix", "has no place in this model's template. Use /infill.")
     is_finished = chat.raw or chat.suffix or (template and not template.has_turns)
-    control = NO_CONTROL_TOKENS if is_finished else control_tokens_of(call, instance)
+    source = template.source if template else _jinja_source(instance)
+    control = NO_CONTROL_TOKENS if is_finished else control_tokens_of(call, instance, source)
     if template or chat.raw or chat.context:
         quoter = Quoter(instance, control, is_exact=not has_media)
         drops_old_thinking = _drops_old_thinking(call.model, instance)
@@ -194,15 +201,29 @@ def _template(call: Call, chat: Chat, instance: Instance) -> Template | None:
                 "Give it a TEMPLATE in a Modelfile."
             )
         return Template(instructions.template)
-    if any(
-        option.flag in _TEMPLATE_FLAGS and option.source in ("user", "preset", "environment")
-        for option in planned.plan.options
-    ):
-        return None
-    if not (instructions.template or planned.facts.chat_template) and speaks_ollama(call.request):
+    choice = template_of(call, planned.facts)
+    if choice.unknown_renderer and not chat.raw:
+        raise InputError(
+            f"{call.model.name} needs Ollama's renderer {choice.unknown_renderer[:80]!r}. stoker "
+            "has no template for it, and the GGUF has none. Pull a GGUF of this model from Hugging "
+            "Face, or give it a template with --chat-template-file."
+        )
+    if choice.is_missing and speaks_ollama(call.request):
         return Template(BARE_TEMPLATE)  # The engine would make up ChatML for this base model.
-    forced = call.services.settings.go_template
-    return chosen_template(instructions, planned.facts.chat_template, forced)
+    return Template(choice.source) if choice.is_go else None
+
+
+def template_of(call: Call, header: ModelFacts) -> Choice:
+    services = call.services
+    return template_in_use(
+        call.model, header, services.settings.go_template, services.runtime.wishes
+    )
+
+
+def _jinja_source(instance: Instance) -> str:
+    planned = instance.launch.planned
+    flagged = flagged_template(arguments.render(planned.plan.options))
+    return flagged or planned.facts.chat_template or ""
 
 
 def _thinks_unasked(instance: Instance) -> bool:

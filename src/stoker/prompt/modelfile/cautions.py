@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stoker.facts.instructions import Instructions
 from stoker.facts.options import range_fault
 from stoker.facts.reports import Note
+from stoker.prompt.renderers import is_known
 from stoker.prompt.template import Template
 
 
@@ -13,19 +14,22 @@ def cautions(instructions: Instructions) -> Iterator[tuple[str, Note]]:
     for name, value in instructions.parameters.items():
         if fault := range_fault(name, value):
             yield name, Note("parameter-out-of-range", fault, "warning")
-    if instructions.template and not Template(instructions.template).keeps_system:
+    if (
+        instructions.template
+        and not instructions.renderer
+        and not Template(instructions.template).keeps_system
+    ):
         text = (
             "the template drops the system prompt, so SYSTEM and system messages will have no "
             "effect. Put {{ .System }} in it."
         )
         yield "TEMPLATE", Note("template-drops-system", text, "warning")
-    for keyword, name in (("RENDERER", instructions.renderer), ("PARSER", instructions.parser)):
-        if name:
-            text = (
-                f"{keyword} {name[:80]} names code inside Ollama. stoker keeps the name, and uses "
-                "the GGUF's own chat template in its place."
-            )
-            yield keyword, Note("built-in-missing", text, "warning")
+    if instructions.renderer and not is_known(instructions.renderer):
+        text = (
+            f"RENDERER {instructions.renderer[:80]} names code inside Ollama, for which stoker has "
+            "no template. The GGUF's own is used, and without one chats are refused."
+        )
+        yield "RENDERER", Note("built-in-missing", text, "warning")
 
 
 def retirement(name: str) -> str:
