@@ -90,7 +90,7 @@ def test_from_is_required():
         ("PARAMETER mirostat 2", "retired-parameter", "mirostat"),
         ("TEMPLATE {{ .Prompt }}", "template-drops-system", "{{ .System }}"),
         ("RENDERER qwen9", "built-in-missing", "qwen9"),
-        ("SYSTEM a\u200db", "modelfile-invisible", "U+200D"),
+        ("PARAMETER stop a\u200db", "modelfile-invisible", "U+200D"),
         ('SYSTEM "Arr" he says\nPARAMETER stop "x"', "modelfile-open-quote", "PARAMETER"),
     ],
 )
@@ -99,6 +99,13 @@ def test_warnings_name_the_line(text, code, words):
     assert (note.code, note.severity) == (code, "warning")
     assert note.text.startswith("Modelfile, line 2: ")
     assert words in note.text
+
+
+@pytest.mark.parametrize("quote", ["", '"', '"""'])
+def test_prose_keeps_its_joiners_and_no_break_spaces(quote):
+    text = "\u0645\u06cc\u200c\u0631\u0648\u0645 \U0001f469\u200d\U0001f4bb Oui\xa0!"
+    parsed = parse(f"SYSTEM {quote}{text}{quote}")
+    assert (parsed.instructions.system, list(parsed.notes)) == (text, [])
 
 
 _PIECES = ['"', '"""', "\n", "\r", " ", "\t", "#", "\\u{22}", "\\U{", "\xa0", "FROM ", "é", "a"]

@@ -11,7 +11,7 @@ QUOTING = {
     '"""ends in a quote""""': 'ends in a quote"',
     '""""\n"""': '"\n',
     '"\n"': "\n",
-    "zero\u200bwidth\xa0é😀": "zerowidthé😀",
+    "con\x01trolé😀": "controlé😀",
     '""': "",
 }
 """What follows SYSTEM, and the text that Ollama takes from it."""

@@ -26,6 +26,8 @@ _WORD = re.compile(r"(\S+)\s*")
 # Ollama drops what Go does not call printable. Unassigned code points stay: they may be newer
 # than Python's tables.
 _DROPPED_CATEGORIES = frozenset({"Cc", "Cf", "Co", "Cs", "Zl", "Zp", "Zs"})
+_PROSE = ("SYSTEM", "MESSAGE", "TEMPLATE", "LICENSE")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff\ud800-\udfff]")
 _KEPT = frozenset("\t\n ")
 _INSTRUCTION_LINE = re.compile(rf"^[ \t]*({'|'.join(KEYWORDS)})[ \t]", re.MULTILINE)
 
@@ -64,8 +66,8 @@ def read_statements(text: str, source: str) -> tuple[list[Statement], list[Note]
         statement = _begin(line, source, number)
         if statement.keyword not in ("FLAGS", "PRESET"):  # Their quotes are a shell's.
             written = _through_closing_quote(statement, lines)
-            notes += _surprises(statement, written)
-            value = _unquoted(without_invisibles(written).strip())
+            value = _value(statement.keyword, written)
+            notes += _surprises(statement, written, value)
             statement = replace(statement, value=_unescaped(value) if is_escaped else value)
         statements.append(statement)
         is_escaped = False
@@ -131,6 +133,15 @@ def _through_closing_quote(statement: Statement, lines: Iterator[tuple[int, str]
     )
 
 
+def _value(keyword: str, written: str) -> str:
+    """Prose keeps its invisible characters: Persian, French and emoji are spelled with them."""
+    visible = _unquoted(without_invisibles(written).strip())
+    if keyword not in _PROSE:
+        return visible
+    whole = _unquoted(_CONTROL.sub("", written).strip())
+    return whole if without_invisibles(whole) == visible else visible
+
+
 def _unquoted(visible: str) -> str:
     quote = _opening_quote(visible)
     return visible.removeprefix(quote).removesuffix(quote)
@@ -143,8 +154,8 @@ def _unescaped(value: str) -> str:
     return _ESCAPE.sub(character, value)
 
 
-def _surprises(statement: Statement, written: str) -> Iterator[Note]:
-    if dropped := invisibles(written.strip()):
+def _surprises(statement: Statement, written: str, value: str) -> Iterator[Note]:
+    if dropped := [char for char in invisibles(written.strip()) if char not in value]:
         codes = ", ".join(f"U+{ord(char):04X}" for char in dropped[:5])
         yield statement.warning(
             "modelfile-invisible",
