@@ -1,5 +1,6 @@
 """The template in use for a model, with the files that this takes."""
 
+import contextlib
 import functools
 import hashlib
 from pathlib import Path
@@ -10,10 +11,11 @@ from stoker.facts.launch import Wishes
 from stoker.facts.model import Model, ModelFacts
 from stoker.facts.reports import OnProgress
 from stoker.files import read_text, write_atomically
+from stoker.gguf import model_facts
 from stoker.plan.arguments import render
 from stoker.plan.preset.words import Words, split_words
 from stoker.prompt.choice import Choice, choose
-from stoker.prompt.renderers import Published
+from stoker.prompt.renderers import Published, published_for, renderer_of
 from stoker.settings.paths import Paths
 
 NO_WISHES = Wishes()
@@ -47,6 +49,13 @@ def flagged_template(arguments: list[str]) -> str | None:
 @functools.lru_cache(maxsize=32)
 def _read(path: Path, _modified: int) -> str:
     return read_text(path)
+
+
+def fetch_ahead(model: Model, paths: Paths, on_progress: OnProgress) -> None:
+    """A pulled model should run offline. If this fails, its first load tries again and says why."""
+    with contextlib.suppress(StokerError):
+        if published := published_for(renderer_of(model.instructions), model_facts(model.weights)):
+            published_file(published, paths, on_progress)
 
 
 def published_file(published: Published, paths: Paths, on_progress: OnProgress) -> Path:

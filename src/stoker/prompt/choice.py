@@ -8,6 +8,7 @@ from stoker.facts.model import ModelFacts
 from stoker.prompt import jinja
 from stoker.prompt.gotemplate.strings import valid
 from stoker.prompt.renderers import HARMONY_ARCHITECTURES, published_for, renderer_of
+from stoker.prompt.stand_ins import STAND_INS
 from stoker.prompt.template import BARE_TEMPLATE, Template, TemplateError
 
 _AUTODETECTED = frozenset(
@@ -48,7 +49,8 @@ def choose(
         return Choice(capabilities=published.capabilities)
     if not own:
         if renderer:
-            return Choice(unknown_renderer=renderer)
+            stand_in = STAND_INS.get(renderer)
+            return _go(stand_in) if stand_in else Choice(unknown_renderer=renderer)
         return _go(source) if source else Choice(is_missing=True)
     tools = {"tools"} if header.has_tool_template else set()
     engines = Choice(own, capabilities=jinja.capabilities(own) | tools)

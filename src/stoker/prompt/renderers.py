@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from stoker.facts.instructions import Instructions
 from stoker.facts.model import ModelFacts
+from stoker.prompt.stand_ins import STAND_INS
 
 HARMONY = "harmony"
 HARMONY_ARCHITECTURES = ("gptoss", "gpt-oss")
@@ -76,7 +77,7 @@ def renderer_of(instructions: Instructions) -> str:
 
 
 def is_known(renderer: str) -> bool:
-    return renderer == "gemma4" or renderer in PUBLISHED
+    return renderer == "gemma4" or renderer in PUBLISHED or renderer in STAND_INS
 
 
 def published_for(renderer: str, header: ModelFacts) -> Published | None:
