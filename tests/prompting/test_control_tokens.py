@@ -232,7 +232,8 @@ def test_sentencepiece_with_a_token_that_the_engine_finds_in_any_text(tmp_path):
         held = witness.tokens("", "/api/chat", PLAIN["/api/chat"]("a<|u|>b</s>"))
         assert {0, 2}.isdisjoint(held)
         # The space that this tokenizer puts before a text must not stall a cut.
-        assert len(witness.tokens("", "/api/chat", PLAIN["/api/chat"]("a b " * 200))) == 255
+        long = PLAIN["/api/chat"]("a b " * 200) | {"truncate": True}
+        assert len(witness.tokens("", "/api/chat", long)) == 255
 
 
 @pytest.mark.full
