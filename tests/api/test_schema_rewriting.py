@@ -20,6 +20,7 @@ ANY_LENGTH = (0, None)
     ("pattern", "held"),
     [
         (r"^\d{3}$", "^[0-9]{3}$"),
+        (r"\d{3}", "^[0-9]{3}$"),
         (r"^good day\!$", "^good[ ]day[!]$"),
         (r"^a$|^\w+?$", "^(a|[0-9A-Z_a-z]+)$"),
         (r"^(?<year>\d{4})(?!0)\b$", "^[0-9]{4}$"),
@@ -58,7 +59,7 @@ def test_the_grammar_takes_the_json_of_the_texts_that_match(pattern, texts):
 
 @pytest.mark.parametrize(
     ("pattern", "text"),
-    [("@", "a@b"), (r"\.py$", "a.py"), ("^http", "http://a"), (r"\d{2}", "12 b"), (r"\S", " a b")],
+    [("@", "a@b"), (r"\.py$", "a.py"), ("^http", "http://a"), ("ab?:", "a:b"), (r"\S", " a b")],
 )
 def test_a_pattern_without_an_anchor_leaves_room(pattern, text):
     held = for_grammar(pattern, ANY_LENGTH, escapes=True)

@@ -127,14 +127,20 @@ class _Parser:
         while mark == "|":
             self._seen = set()
             items, mark = self._branch(0)
-            # A pattern may match anywhere. One like `\d{3}` is meant to come first, though, and a
-            # model that was free to put it off would write on without ever being able to end.
-            begins = "start" in self._seen or ("repeat" in self._seen and "end" not in self._seen)
-            before = () if begins else (_ANYTHING,)
-            branches.append((*before, *items, *(() if "end" in self._seen else (_ANYTHING,))))
+            branches.append(self._padded(items))
         if mark:
             raise PatternError("it closes a group that is not open")
         return _Group(tuple(branches))
+
+    def _padded(self, items: tuple[_Node, ...]) -> tuple[_Node, ...]:
+        r"""A pattern may match anywhere. One like `\d{3}` is meant for the whole string, though,
+        and a model that was free to put it off would write on without being able to end.
+        """
+        begins, ends = "start" in self._seen, "end" in self._seen
+        if items and "repeat" in self._seen and not (begins or ends):
+            last = items[-1]
+            begins, ends = True, isinstance(last, _Repeat) and (last.most or 0) > 1
+        return (*(() if begins else (_ANYTHING,)), *items, *(() if ends else (_ANYTHING,)))
 
     def _branch(self, depth: int) -> tuple[tuple[_Node, ...], str]:
         """Also the mark that ended it."""

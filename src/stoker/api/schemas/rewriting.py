@@ -215,8 +215,9 @@ class Rewriter:
     def _descend(self, node: Json) -> None:
         if isinstance(node.get("items"), list) and self._use is not Use.TOOL:
             node["prefixItems"] = node.pop("items")
-        if "prefixItems" in node and not isinstance(node.get("items"), list):
-            node.pop("items", None)  # llama.cpp would take it for every item.
+        if "prefixItems" in node and isinstance(node.get("items"), dict | bool):
+            del node["items"]  # llama.cpp would take it for every item.
+            node["maxItems"] = max(len(node["prefixItems"]), node.get("minItems", 0))
         if node.get("items") is False:
             node["maxItems"] = 0
         for keyword in ("items", "prefixItems", *_COMBINED):
