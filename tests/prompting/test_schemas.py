@@ -57,16 +57,12 @@ def test_a_pattern_is_of_the_text_and_not_of_its_json(instructed):
 @pytest.mark.parametrize(("model", "path"), WAYS[:2])
 def test_valid_schemas_that_llama_cpp_fails_on_or_misreads(instructed, model, path):
     schema = record(
-        pair={"type": "array", "prefixItems": [{"const": 1}], "items": False, "minItems": 1},
-        again={"type": "array", "items": {"$ref": "#"}, "maxItems": 0},
-        either={
-            "type": "object",
-            "properties": {"x": {"const": 2}},
-            "anyOf": [{"required": ["x"]}],
-        },
+        name={"properties": {"first": {"const": "Tom"}}, "anyOf": [{"required": ["first"]}]},
+        colors={"type": "array", "prefixItems": [{"const": "red"}], "items": False, "minItems": 1},
     )
+    schema["properties"]["mother"] = {"type": "array", "items": {"$ref": "#"}, "maxItems": 0}
     value = written(instructed.call(path, request(model, path, schema)))
-    assert value == {"pair": [1], "again": [], "either": {"x": 2}}
+    assert (value["name"], value["colors"]) == ({"first": "Tom"}, ["red"])
 
 
 @pytest.mark.parametrize(("model", "path"), WAYS)

@@ -10,6 +10,7 @@ from stoker.facts.instructions import Instructions
 from stoker.facts.launch import Habits, Option, Wishes
 from stoker.facts.units import GIB
 from stoker.plan.arguments import render
+from stoker.runtime.bounds import bounded
 from stoker.runtime.order import Order
 from stoker.runtime.planning import plan_model
 from stoker.runtime.sampling import OLLAMA_DEFAULTS, sampling_defaults
@@ -98,7 +99,8 @@ def test_sampling_is_layered_and_fit_for_the_engine(models):
     expected = {"temperature": 0, "top_k": 7, "min_p": 0, "stop": ["x"], "max_tokens": -1}
     assert {name: fields[name] for name in expected} == expected
     assert not {"top_p", "num_ctx"} & fields.keys()
-    assert min(fields["repeat_last_n"], fields["seed"]) > 8192
+    assert fields["seed"] > 8192
+    assert bounded(fields, 8192)["repeat_last_n"] == 8192
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,6 @@ _OTHER_FLAGS = {
 }
 _FLAGS = {name: (f"--{name.replace('_', '-')}", *_OTHER_FLAGS.get(name, ())) for name in OPTIONS}
 _SEEDS = 2**32
-# The engine allocates the window of `repeat_last_n`, and refuses Ollama's -1 for all of it.
-_LONGEST_PENALTY_WINDOW = 2**17
 
 
 def launch_settings(settings: Mapping[str, str]) -> dict[str, str]:
@@ -70,8 +68,6 @@ def _for_engine(name: str, value: Any) -> Any:
             return 1.0
         case "seed" if value != -1:
             return value % _SEEDS
-        case "repeat_last_n" if not 0 <= value <= _LONGEST_PENALTY_WINDOW:
-            return _LONGEST_PENALTY_WINDOW
         case "top_k" | "num_keep":
             return min(max(value, -1 if name == "num_keep" else 0), OPTIONS[name].highest)
     return value
