@@ -14,7 +14,9 @@ from stoker.runtime.instance import Json
 
 ORIGINAL = "original_schema"
 """The field that keeps a schema from before `for_chat_route`. The engine ignores it."""
-_LENIENT = {"x-guidance": {"lenient": True, "coerce_one_of": True}}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
+# llguidance has no bound on white space, so a model that dislikes the next value would never end.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BY_NAME = ("properties", "$defs", "definitions")
 _COMBINED = ("anyOf", "oneOf", "allOf")
 _NESTED = (*_COMBINED, "items", "prefixItems", "additionalProperties")
@@ -100,7 +102,7 @@ def _for_native_route(schema: Json) -> Json:
             is_listed = isinstance(named, dict) and isinstance(required, list)
             if is_listed and all(str(name) in node["properties"] for name in required):
                 node.setdefault("additionalProperties", False)
-    return schema | _LENIENT
+    return schema | {"x-guidance": _LENIENT | _ONE_LINE}
 
 
 def _nodes(schema: Json) -> Iterator[Json]:
