@@ -94,6 +94,8 @@ def _for_native_route(schema: Json) -> Json:
     schema = msgspec.json.decode(msgspec.json.encode(_rewritten(schema, Use.NATIVE)), type=Json)
     nodes = list(_nodes(schema))
     for node in nodes:
+        if "properties" in node:
+            node.setdefault("type", "object")
         if not isinstance(node.get("required", []), list):
             del node["required"]
     if not any(map(_merges_objects, nodes)):

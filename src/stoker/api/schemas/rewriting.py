@@ -41,6 +41,8 @@ _FORMATS = {
     **{f"uuid{version}": _UUID % version for version in range(1, 9)},
 }
 """Those that llama.cpp lacks. It has `date`, `time`, `date-time` and `uuid`."""
+_WITHOUT_LOOK_AHEAD = {r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?\d+(\.\d+)?$"}
+"""Pydantic's for a Decimal, of which the grammar would otherwise allow a lone sign or nothing."""
 
 
 class Use(Enum):
@@ -196,7 +198,7 @@ class Rewriter:
             node["pattern"] = _FORMATS[node.pop("format")]
         if not (pattern := node.get("pattern")):
             return
-        held = None
+        held, pattern = None, _WITHOUT_LOOK_AHEAD.get(pattern, pattern)
         try:
             if time.thread_time() < self._deadline:
                 lengths = node.get("minLength", 0), node.get("maxLength")
