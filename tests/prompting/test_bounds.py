@@ -50,6 +50,8 @@ def test_an_empty_prompt_tells_nothing_of_the_slot(instructed):
     empty = PROMPT | {"prompt": ""}
     assert instructed.call("/completion", empty).json["tokens_cached"] == 0
     assert instructed.call("/completion", empty | {"stream": True}).events[-1]["tokens_cached"] == 0
+    verbose = instructed.call("/v1/completions", empty | {"verbose": True}).json["__verbose"]
+    assert verbose["tokens_cached"] == 0
     chosen = {"response_fields": ["tokens_cached"]}
     assert instructed.call("/completion", empty | chosen).json == {"tokens_cached": 0}
     assert instructed.call("/completion", PROMPT | chosen).json["tokens_cached"] > 0

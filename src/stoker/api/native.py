@@ -26,18 +26,17 @@ _EVALUATED = "tokens_evaluated"
 
 
 class _NativeWriter(Writer):
-    """To an empty prompt the engine reports what the slot still holds, which may be another's."""
+    """`Writer` needs the prompt's length, even where `response_fields` leaves it out."""
 
     def __init__(self, model: str, fields: list[str] | None) -> None:
         super().__init__(model)
         self.hides_evaluated = _EVALUATED not in (fields or [_EVALUATED])
 
     def whole(self, reply: Json) -> Json:
-        if "tokens_cached" in reply and not reply.get(_EVALUATED):
-            reply["tokens_cached"] = 0
+        reply = super().whole(reply)
         if self.hides_evaluated and reply.get("stop") is not False:
             reply.pop(_EVALUATED, None)
-        return super().whole(reply)
+        return reply
 
 
 def generation(path: str, fields: Fields) -> Handler:

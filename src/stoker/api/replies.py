@@ -42,6 +42,10 @@ class Writer:
     def whole(self, reply: Json) -> Json:
         if "model" in reply:
             reply["model"] = self.model
+        # To an empty prompt the engine reports what the slot still holds, which may be another's.
+        native = reply.get("__verbose", reply)
+        if "tokens_cached" in native and not native.get("tokens_evaluated"):
+            native["tokens_cached"] = 0
         return reply
 
     def events(self, chunk: Json) -> Iterable[Json]:
