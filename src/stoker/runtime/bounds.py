@@ -9,7 +9,7 @@ import msgspec
 from stoker.errors import InputError
 from stoker.facts.units import MIB, format_bytes
 from stoker.runtime.instance import Json
-from stoker.runtime.request_shape import slots_needed, token_limit
+from stoker.runtime.request_shape import choice_count, slots_needed, split_prompts, token_limit
 
 _WINDOWS = ("repeat_last_n", "dry_penalty_last_n")
 """The last so many tokens. More than the context, or Ollama's -1, means all of it."""
@@ -59,6 +59,16 @@ def check_lists(body: Json) -> None:
             raise InputError(f"`{name}` is over the limit of {items:,} items. Send fewer.")
         if len(msgspec.json.encode(value)) > size:
             raise InputError(f"`{name}` is over the limit of {format_bytes(size)}. Send less.")
+
+
+def check_choices(body: Json, added_bos: str) -> None:
+    """The engine would wait for ever, holding the slots, to copy a prompt that has no tokens."""
+    if added_bos or choice_count(body) == 1:
+        return
+    for prompt in (each.get("prompt") for each in split_prompts(body)):
+        text = prompt.get("prompt_string") if isinstance(prompt, dict) else prompt
+        if text == "" or (isinstance(text, list) and all(part == "" for part in text)):
+            raise InputError("`n` must be 1 for an empty `prompt`. Send some text.")
 
 
 def _check_alternatives(body: Json, context: int) -> None:

@@ -13,6 +13,7 @@ from stoker.api.schemas.requests import ORIGINAL, asked_schema, for_native_route
 from stoker.api.sources import collected
 from stoker.prompt.output import OutputParser
 from stoker.prompt.template import Template
+from stoker.runtime.bounds import check_choices
 from stoker.runtime.generation import generate
 from stoker.runtime.instance import Instance, Json
 from stoker.runtime.request_shape import choice_count, token_limit, with_token_limit
@@ -50,6 +51,7 @@ class Completion:
         if choice_count(self.body) > (slots := self.instance.abilities.slots):
             raise refuse("n", f"is over {slots}, the replies that this model writes at once.")
         whole = await for_native_route(await self._request())
+        check_choices(whole, self.instance.added_bos)
         envelope = Envelope()
         choices = [self._choice(index, envelope) for index in range(choice_count(self.body))]
         tags = self.template.thinking_tags if self.template and self.thinks else None
