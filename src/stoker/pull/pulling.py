@@ -27,6 +27,7 @@ def pull_model(
     name = parse_name(reference)
     if name.is_on_hub:
         return _pull_from_hub(name, settings, on_progress, token, revision)
+    from stoker.describe.templates import fetch_ahead
     from stoker.pull.registry.pull import pull
     from stoker.pull.registry.repository import Repository
 
@@ -34,7 +35,9 @@ def pull_model(
         raise InputError(f"Only hf.co names have revisions. Choose a version of {name} by its tag.")
     _check_scheme(reference, insecure)
     repository = Repository(name, settings, insecure=insecure)
-    return pull(Store(settings.paths), repository, settings.max_transfer_streams, on_progress)
+    model = pull(Store(settings.paths), repository, settings.max_transfer_streams, on_progress)
+    fetch_ahead(model, settings.paths, on_progress)
+    return model
 
 
 def push_model(
