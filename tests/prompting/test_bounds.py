@@ -57,6 +57,10 @@ def test_an_empty_prompt_tells_nothing_of_the_slot(instructed):
     assert instructed.call("/completion", PROMPT | chosen).json["tokens_cached"] > 0
 
 
+def test_several_choices_for_an_empty_prompt_are_refused(instructed):
+    assert "`n` must be 1" in instructed.call("/completion", PROMPT | {"prompt": "", "n": 2}).error
+
+
 def test_pictures_past_the_context_are_refused_before_they_are_unpacked(instructed):
     data = picture("PNG")
     prompt = {"prompt_string": "Describe them", "multimodal_data": [data] * 200}

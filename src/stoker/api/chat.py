@@ -15,11 +15,13 @@ from stoker.api.history import media_of_tools, repaired, without_media_of_tools
 from stoker.api.media import find_media, require_media
 from stoker.api.prompting.context_tokens import WithContext
 from stoker.api.prompting.draft import Draft
-from stoker.api.prompting.forms import ChatForm, choose_form
+from stoker.api.prompting.forms import ChatForm, JinjaForm, choose_form
 from stoker.api.prompting.leasing import Job, fitted
 from stoker.api.prompting.messages import instructed
 from stoker.api.prompting.request import Chat as Chat
 from stoker.api.replies import Writer, respond
+from stoker.api.schemas.check import checked
+from stoker.api.schemas.requests import for_chat_route
 from stoker.api.services import Call
 from stoker.api.sources import Source
 from stoker.api.tools import TOOLS_ADVICE, Reply, omits_calls, require_tools, resolve_tool_choice
@@ -52,6 +54,8 @@ async def _answer(call: Call, chat: Chat, writer: Writer) -> web.StreamResponse:
             source: Source = CallOrFormat(form, ready.draft)
         else:
             source = await form.source(ready.draft)
+        if reply is not Reply.FORCED_CALL:
+            source = checked(source, chat.body)
         if chat.returns_context:
             source = WithContext(
                 source, form.quoter, partial(form.text, ready.draft), form.thinking_tags
@@ -111,6 +115,7 @@ async def _job(call: Call, chat: Chat, body: Json) -> Job[ChatForm]:
     if not body["messages"]:
         raise refuse(chat.messages_field, "is empty. Send at least one message.")
     await vet(call, chat.body, chat.messages_field)
+    schemas = await for_chat_route(body)
     if chat.think is not None:
         apply_think(body, chat.think)
     instructions = call.model.instructions
@@ -121,7 +126,8 @@ async def _job(call: Call, chat: Chat, body: Json) -> Job[ChatForm]:
         chosen = choose_form(call, chat, instance, whole, has_media=bool(media))
         require_media(media, chosen.abilities, chat.messages_field)
         _require_places(call, chat, chosen.abilities)
-        return chosen
+        is_relayed = isinstance(chosen, JinjaForm)
+        return replace(chosen, body=chosen.body | schemas) if is_relayed else chosen
 
     return Job(
         body,

@@ -22,7 +22,7 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 
 def call_schema(functions: list[Json]) -> Json:
     definitions = {
-        f"tool{number}": _rebase(function.get("parameters") or _NO_PARAMETERS, f"tool{number}")
+        f"tool{number}": _rebase(_parameters(function), f"tool{number}")
         for number, function in enumerate(functions)
     }
     calls = [
@@ -35,6 +35,12 @@ def call_schema(functions: list[Json]) -> Json:
         for key, f in zip(definitions, functions, strict=True)
     ]
     return {"anyOf": calls, "$defs": definitions}
+
+
+def _parameters(function: Json) -> Json:
+    """Arguments are an object, whatever the tool says."""
+    given = function.get("parameters")
+    return given | {"type": "object"} if given and isinstance(given, dict) else _NO_PARAMETERS
 
 
 def _rebase(schema: object, key: str) -> object:

@@ -16,6 +16,7 @@ from stoker.api.schemas.requests import for_native_route
 from stoker.api.services import Call
 from stoker.api.sources import Relay
 from stoker.api.vetting import vet
+from stoker.runtime.bounds import check_choices
 from stoker.runtime.instance import Instance, Json
 from stoker.runtime.request_shape import slots_needed, split_prompts
 
@@ -65,5 +66,6 @@ async def answer_plainly(call: Call, path: str, body: Json, writer: Writer) -> w
     async with fitted(call, job, slots_needed(body)) as ready:
         await require_media_room(ready.instance, prompt, "prompt")
         request = await for_native_route(await ready.form.request(ready.draft))
+        check_choices(request, ready.instance.added_bos)
         source = checked(Relay(ready.instance, path, request), body)
         return await respond(call, source, writer, bool(body.get("stream")))

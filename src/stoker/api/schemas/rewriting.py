@@ -198,7 +198,7 @@ class Rewriter:
             node["pattern"] = _FORMATS[node.pop("format")]
         if not (pattern := node.get("pattern")):
             return
-        held, pattern = None, _WITHOUT_LOOK_AHEAD.get(pattern, pattern)
+        held, pattern = None, _WITHOUT_LOOK_AHEAD.get(pattern) or str(pattern)
         try:
             if time.thread_time() < self._deadline:
                 lengths = node.get("minLength", 0), node.get("maxLength")
