@@ -3,7 +3,9 @@
 It is run as a script, on the Unix socket that `--host` names.
 """
 
+import base64
 import json
+import struct
 import sys
 from http.server import BaseHTTPRequestHandler
 from socketserver import UnixStreamServer
@@ -87,6 +89,7 @@ def _native(body: Json) -> list[Json] | Json:
     common: Json = {"timings": _TIMINGS, "tokens_evaluated": 9, "tokens_predicted": 3}
     common |= {"completion_probabilities": _PROBABILITIES} if body.get("n_probs") else {}
     last = common | {"content": "", "stop": True, "stop_type": "eos", "stopping_word": ""}
+    last["prompt"] = "<prefix><suffix><middle>"
     if not body.get("stream"):
         return last
     events = [*(common | {"content": text, "stop": False} for text in _SAID), last]
@@ -97,8 +100,15 @@ def _embeddings(body: Json) -> Json:
     inputs = _inputs(body["input"] if "input" in body else body["content"])
     if max(map(len, inputs)) > int(_flag("-c", "--ctx-size")):
         raise ValueError("input is too large to process")
-    data = [{"index": index, "embedding": [0.6, 0, 0.8]} for index in range(len(inputs))]
+    vector: object = [0.6, 0, 0.8]
+    if body.get("encoding_format") == "base64":
+        vector = base64.b64encode(struct.pack("<3f", 0.6, 0, 0.8)).decode()
+    data = [{"index": index, "embedding": vector} for index in range(len(inputs))]
     return {"data": data, "usage": _USAGE}
+
+
+def _rows(body: Json) -> list[Json]:
+    return [item | {"embedding": [[0.6, 0, 0.8]]} for item in _embeddings(body)["data"]]
 
 
 def _rerank(body: Json) -> Json | list[Json]:
@@ -136,10 +146,14 @@ _ROUTES: dict[str, Any] = {
     "/completion": _native,
     "/infill": _native,
     "/v1/embeddings": _embeddings,
-    "/embeddings": _embeddings,
+    "/embeddings": _rows,
     "/v1/rerank": _rerank,
 }
-_NEEDED_FLAGS = {_embeddings: {"--embedding", "--embeddings"}, _rerank: {"--rerank", "--reranking"}}
+_NEEDED_FLAGS: dict[object, set[str]] = {
+    _embeddings: {"--embedding", "--embeddings"},
+    _rows: {"--embedding", "--embeddings"},
+    _rerank: {"--rerank", "--reranking"},
+}
 
 
 def _answer(path: str, data: bytes) -> tuple[int, str]:
