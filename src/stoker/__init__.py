@@ -4,5 +4,5 @@ The command line and the HTTP routes are the interface. Of the Python package on
 `__all__` are public; every submodule is internal.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__"]

@@ -100,9 +100,10 @@ def test_stopping_keeps_the_text_and_frees_the_slot(chat, server):
 
 def test_a_cut_prompt_and_a_cut_reply_say_so(chat):
     adjust(chat, context=128, reply_limit=2)
-    turn = say(chat, "Tell me about " + "very " * 300 + "large cats.")
-    expect(turn).to_contain_text(re.compile(r"did not see \d{3} tokens"))
-    expect(turn).to_contain_text("The reply met its limit")
+    for animals in ("cats", "dogs"):
+        turn = say(chat, "Tell me about " + "very " * 60 + f"large {animals}.")
+        expect(turn).to_contain_text("The reply met its limit")
+    expect(turn).to_contain_text(re.compile(r"did not see \d{2} tokens"))
 
 
 def test_a_failed_turn_shows_why_and_can_be_tried_again(chat):
