@@ -26,7 +26,7 @@ from stoker.engine.archives import unpack
 from stoker.errors import StokerError
 from stoker.facts.units import format_bytes
 from stoker.gguf import read_header
-from stoker.plan.preset.text import parse_preset
+from stoker.launch.preset.text import parse_preset
 from stoker.prompt.modelfile import parse_modelfile
 from stoker.prompt.output import OutputParser
 from stoker.prompt.template import Template

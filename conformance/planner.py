@@ -6,21 +6,28 @@ case's `m`, `c`, `h` and `e` are read, which pick its machine, preset, help text
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from stoker.errors import InputError
 from stoker.facts.engine import Device
-from stoker.facts.launch import Plan
-from stoker.facts.preset import Draft, PlannerFacts, Shape
 from stoker.files import read_text
-from stoker.plan.arguments import render
-from stoker.plan.preset import plan
+from stoker.launch.config import Source, config_of
+from stoker.launch.flags import NO_FLAGS, parse_variables, parse_words, split_words, words_of
+from stoker.launch.preset import rules
+from stoker.launch.preset.facts import DraftFile, Listener, PresetFacts, Shape
+from stoker.launch.preset.keys import from_keys
+from stoker.launch.render import LOAD_SWITCHES, as_option
+from stoker.launch.server_flags import OWN_FLAGS
+from stoker.launch.sources import by_precedence, from_flags, grammar, read_option
 
 Record = Mapping[str, Any]
 
 BINARY = "/app/llama-server"
+# The recorded help texts are excerpts, so flags are read by stoker's own table alone.
+_GRAMMAR = grammar(NO_FLAGS)
+_LOAD_MODE = ("--load-mode", "-lm")
 _SHAPE_FIELDS = {
     "Arch": "architecture",
     "BlockCount": "block_count",
@@ -48,8 +55,6 @@ _MACHINE_FIELDS = {
     "UnifiedMem": "has_unified_memory",
     "GPUs": "gpus",
     "VRAMMiB": "vram_mib",
-    "APIKey": "api_key",
-    "SlotDir": "slot_folder",
     "SpecAutoBlocked": "speculation_failure",
 }
 _DRAFT_FIELDS = {"Draft": "path", "DraftErr": "error", "DraftIsModel": "is_main_model"}
@@ -66,31 +71,77 @@ def read_shape(header: Record | None) -> Shape | None:
     return Shape(kv_heads_by_layer=by_layer, **_renamed(header, _SHAPE_FIELDS))
 
 
-def read_facts(document: Record, case: Record) -> PlannerFacts:
-    machine = document["machines"][case["m"]]
+def read_facts(document: Record, case: Record) -> PresetFacts:
+    machine, preset = document["machines"][case["m"]], document["presets"][case["c"]] or {}
     # A case does not record its user variables: this is how the generator picked them.
     user_variables = document["user_envs"][1 if (case["m"] + case["c"]) % 3 == 1 else 0]
-    return PlannerFacts(
+    return PresetFacts(
         model=machine["Model"],
         shape=read_shape(machine.get("GGUF")),
-        draft=Draft(shape=read_shape(machine.get("DraftGGUF")), **_renamed(machine, _DRAFT_FIELDS)),
+        draft=DraftFile(
+            shape=read_shape(machine.get("DraftGGUF")), **_renamed(machine, _DRAFT_FIELDS)
+        ),
         help=document["helps"][case["h"]],
         variables={
             "CUDA_SCALE_LAUNCH_QUEUES": machine.get("LaunchQueues") or "",
             **(user_variables or {}),
-            **(document["arg_envs"][case["e"]] or {}),
         },
         devices=tuple(
             Device(card["ID"], "", card["TotalMiB"], 0) for card in machine.get("SplitDevs") or ()
         ),
         threads=(machine.get("CPU") or {}).get("N", 0),
+        listener=Listener(
+            preset.get("HOST", "").strip() or "0.0.0.0",
+            preset.get("PORT", "").strip() or "8080",
+            machine.get("APIKey") or "",
+            machine.get("SlotDir") or "",
+        ),
+        is_external=preset.get("EXTERNAL", "").strip() == "1",
         **_renamed(machine, _MACHINE_FIELDS),
     )
 
 
-def plans(document: Record) -> Iterator[Plan]:
+def run_rules(preset: Record, variables: Mapping[str, str], facts: PresetFacts) -> rules.Outcome:
+    """Reads a preset and variables as `stoker serve` does, and runs every rule on them."""
+    extra = parse_words(split_words(preset.get("EXTRA_ARGS", "")), _GRAMMAR)
+    inherited = parse_variables(variables, _GRAMMAR)
+    sources = (
+        from_flags(inherited, Source.VARIABLE, NO_FLAGS),
+        from_keys(preset, Source.PRESET),
+        from_flags(extra, Source.EXTRA_ARGS, NO_FLAGS),
+        # stoker keeps these from the engine, but Loki does not.
+        config_of(
+            read_option(o, Source.EXTRA_ARGS, NO_FLAGS) for o in extra if o.flag in OWN_FLAGS
+        ),
+    )
+    config = by_precedence(choice for source in sources for choice in source.choices)
+    return rules.run(rules.RULES, rules.inputs_for(config, facts))
+
+
+def extra_words(words: Sequence[str], has_load_mode: bool) -> list[str]:
+    """Returns EXTRA_ARGS as Loki passes it: as written, but for the load mode's spelling."""
+    kept: list[str] = []
+    foreign: list[str] = []
+    for previous, word in zip(["", *words], words, strict=False):
+        is_mode = word.partition("=")[0] in _LOAD_MODE or previous in _LOAD_MODE
+        is_foreign = word in ("--mlock", "--mmap", "--no-mmap") if has_load_mode else is_mode
+        (foreign if is_foreign else kept).append(word)
+    if not foreign or foreign[-1] in _LOAD_MODE:
+        return kept
+    mode = from_flags(parse_words(foreign, _GRAMMAR), Source.FLAG, NO_FLAGS).load_mode
+    if not has_load_mode:
+        switches = () if mode == "dio" else LOAD_SWITCHES.get(mode, ())
+        return [*kept, *(switch for switch in switches if switch not in kept)]
+    is_given = any(word.partition("=")[0] in _LOAD_MODE for word in kept)
+    return kept if is_given else [*kept, "--load-mode", mode]
+
+
+def launches(document: Record) -> Iterator[tuple[list[str], rules.Outcome]]:
     for case in document["cases"]:
-        yield plan(document["presets"][case["c"]] or {}, read_facts(document, case))
+        preset, facts = document["presets"][case["c"]] or {}, read_facts(document, case)
+        outcome = run_rules(preset, document["arg_envs"][case["e"]] or {}, facts)
+        extra = extra_words(split_words(preset.get("EXTRA_ARGS", "")), "--load-mode" in facts.help)
+        yield [BINARY, *words_of(map(as_option, outcome.choices)), *extra], outcome
 
 
 def main(arguments: list[str]) -> int:
@@ -98,15 +149,15 @@ def main(arguments: list[str]) -> int:
         print("Usage: python -m conformance.planner FILE", file=sys.stderr)
         return 2
     try:
-        results = list(plans(json.loads(read_text(Path(arguments[0])))))
+        results = list(launches(json.loads(read_text(Path(arguments[0])))))
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         print(f"Error: {arguments[0]} is not a file of planner cases: {error!r}.", file=sys.stderr)
         return 2
-    for result in results:
-        print(json.dumps({"args": [BINARY, *render(result.options)], "env": result.env}))
+    for words, outcome in results:
+        print(json.dumps({"args": words, "env": outcome.env}))
     return 0
 
 

@@ -3,12 +3,12 @@
 # Each is a module of `fuzz.targets`, with the modules whose coverage guides it.
 TARGETS = {
     "archive": ("stoker.engine.archives", "tarfile", "zipfile"),
-    "gguf": ("stoker.gguf", "stoker.describe.metadata", "stoker.plan.memory"),
+    "gguf": ("stoker.gguf", "stoker.describe.metadata", "stoker.launch.memory"),
     "log": ("stoker.diagnose",),
     "manifest": ("stoker.store.oci", "stoker.store.instructions", "stoker.facts.options"),
     "modelfile": ("stoker.prompt.modelfile",),
     "output": ("stoker.prompt.output", "stoker.prompt.thinking", "stoker.prompt.tool_calls"),
-    "preset": ("stoker.plan.preset", "stoker.plan.arguments", "stoker.plan.check"),
+    "preset": ("stoker.launch",),
     "request": ("stoker.api", "stoker.prompt.template_data"),
     "template": ("stoker.prompt.gotemplate", "stoker.prompt.template_traits"),
 }

@@ -12,14 +12,15 @@ from gguf import GGUFValueType, GGUFWriter
 
 from fuzz.target import scratch
 from stoker.facts.engine import Device, Engine
-from stoker.facts.launch import LaunchFacts, Wishes
 from stoker.facts.machine import Card, Machine
 from stoker.facts.model import Model, ModelFacts
-from stoker.facts.preset import PlannerFacts
 from stoker.facts.units import GIB, MIB
-from stoker.plan.arguments import render
-from stoker.plan.launch import plan_launch
-from stoker.plan.preset import shape_of
+from stoker.launch.config import Source
+from stoker.launch.flags import read_flags
+from stoker.launch.plan import LaunchFacts
+from stoker.launch.planner import plan_launch
+from stoker.launch.preset.keys import Preset
+from stoker.launch.sources import from_preset
 
 LLAMA = {
     "block_count": 2,
@@ -59,23 +60,14 @@ def stub_engine() -> Engine:
     return Engine("stub", "added", command, "stub", 0, "", ("CPU",), ("AVX2",), (), usage.decode())
 
 
-def check_plan(header: ModelFacts, wishes: Wishes, gpus: int) -> None:
-    """Plans for a machine that is not here, and so opens no file or address that `wishes` name."""
+def check_plan(header: ModelFacts, preset: Preset, gpus: int) -> None:
+    """Plans for a machine that is not here, and so opens nothing that the preset names."""
     engine, size = stub_engine(), 8 * GIB
     cards = tuple(Card(f"CUDA{number}", size, size) for number in range(gpus))
-    planner = PlannerFacts(
-        "m.gguf",
-        shape_of(header),
-        sum(header.tensors.values()),
-        help=engine.help,
-        ram_mib=size // MIB,
-        ram_free_mib=size // MIB,
-        gpus=gpus,
-        vram_mib=gpus * size // MIB,
-        devices=tuple(Device(card.id, "", size // MIB, size // MIB) for card in cards),
-    )
-    machine = Machine(4, size, size, cards)
-    launch = plan_launch(wishes, LaunchFacts(model_at(Path("m")), header, engine, machine, planner))
+    devices = tuple(Device(card.id, "", size // MIB, size // MIB) for card in cards)
+    machine = Machine(4, size, size, cards, devices=devices)
+    config = from_preset(preset, Source.PRESET, read_flags(engine.help))
+    launch = plan_launch(config, LaunchFacts(model_at(Path("m")), header, engine, machine))
     assert launch.slots > 0
     assert all(device.use.total >= 0 for device in launch.devices)
-    assert all(isinstance(word, str) for word in render(launch.plan.options))
+    assert all(isinstance(word, str) for word in launch.command)

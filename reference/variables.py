@@ -3,7 +3,6 @@ import inspect
 import itertools
 
 from stoker.settings import Address, Settings
-from stoker.settings.loaded import HabitVariables
 from stoker.settings.paths import PathVariables
 from stoker.settings.variables import (
     BYTES,
@@ -21,7 +20,7 @@ _UNITS = {DURATION: _SECONDS, TIMEOUT: _SECONDS, BYTES: {"G": 2**30, "M": 2**20}
 
 def variable_table() -> str:
     rows = ["| Variable | Default | Meaning |", "|---|---|---|"]
-    for table in (PathVariables, Settings, HabitVariables):
+    for table in (PathVariables, Settings):
         meanings = _meanings(table)
         for field, variable in declared_in(table).items():
             names = ", ".join(f"`{name}`" for name in variable.names)

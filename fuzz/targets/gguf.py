@@ -10,7 +10,6 @@ import msgspec
 from fuzz.models import LLAMA, check_plan, gguf_file
 from fuzz.target import TESTS, Target, accepted, scratch
 from stoker.describe.metadata import metadata_of
-from stoker.facts.launch import Wishes
 from stoker.gguf import header, model_facts
 
 _ROWS = list(map(json.loads, (TESTS / "data/architectures.jsonl").read_text().splitlines()))
@@ -32,8 +31,8 @@ def _check(data: bytes) -> None:
     assert _comparable(copied) == _comparable(read)
     msgspec.json.encode(metadata_of(data.hex(), (path,), verbose=True))
     choice = zlib.crc32(data)
-    wishes = Wishes({"CTX": "4096"} if choice % 8 else {})  # Choosing a context is slow.
-    check_plan(model_facts([path]), wishes, gpus=choice % 3)
+    preset = {"CTX": "4096"} if choice % 8 else {}  # Choosing a context is slow.
+    check_plan(model_facts([path]), preset, gpus=choice % 3)
 
 
 def _comparable(read: header.Header) -> str:

@@ -5,14 +5,11 @@ import shlex
 from fuzz.models import LLAMA, check_plan, gguf_file, stub_engine
 from fuzz.mutators import text_mutator
 from fuzz.target import Target, accepted, scratch
-from stoker.app.presets import split_preset
-from stoker.facts.launch import Wishes
 from stoker.files import decode_text
 from stoker.gguf import model_facts
-from stoker.plan.flags import read_flags
-from stoker.plan.preset import split_words
-from stoker.plan.preset.keys import KEYS
-from stoker.plan.preset.text import format_preset, parse_preset
+from stoker.launch.flags import read_flags, split_words
+from stoker.launch.preset.keys import KEYS
+from stoker.launch.preset.text import format_preset, parse_preset
 
 _HEADER = model_facts([scratch("m.gguf", gguf_file("llama", LLAMA | {"expert_count": 4}, {}))])
 _FLAGS = read_flags(stub_engine().help)
@@ -37,8 +34,7 @@ def _check(data: bytes) -> None:
     assert accepted(lambda: parse_preset(format_preset(preset), "preset"))[0] == preset
     words = split_words(preset.get("EXTRA_ARGS", ""))
     assert split_words(shlex.join(words)) == words
-    keys, _ = split_preset(preset, _FLAGS, "stub")
-    check_plan(_HEADER, Wishes(keys), gpus=len(data) % 3)
+    check_plan(_HEADER, preset, gpus=len(data) % 3)
 
 
 TARGET = Target(_check, _SEEDS, _WORDS, text_mutator(_SEEDS, _WORDS))

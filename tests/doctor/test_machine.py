@@ -13,9 +13,9 @@ import pytest
 from stoker.doctor import host, trial
 from stoker.doctor.checks import Checks
 from stoker.doctor.machine import diagnose_machine
-from stoker.facts.launch import Wishes
 from stoker.facts.units import GIB, MIB
 from stoker.hardware import contention, nvidia_health
+from stoker.launch.config import ModelConfig
 from stoker.settings import load_settings
 from tests.support.commands import STOKER, stoker
 from tests.support.engines import NO_GPUS, RTX_4090, fake_server, machine, write_program
@@ -204,6 +204,6 @@ def test_a_speed_far_below_the_limit_is_folded_under_its_cause(check, models, mo
     monkeypatch.setattr(trial, "_bandwidth", lambda *_: 1e18)
     monkeypatch.setattr(trial, "_SECONDS_PER_LAYER", 0)
     monkeypatch.setenv("LLAMA_ARG_THREADS", str(4 * os.cpu_count()))
-    subject = trial.Subject(models["chat"], Wishes())
+    subject = trial.Subject(models["chat"], ModelConfig())
     found = {f.code: f for f in diagnose_machine(load_settings(), subject=subject).findings}
     assert [f.code for f in found["cpu-oversubscribed"].symptoms] == ["below-bandwidth"]

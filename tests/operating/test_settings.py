@@ -31,4 +31,4 @@ def test_other_programs_variables_keep_their_reading():
 def test_zero_is_a_value_and_stokers_name_wins():
     zeros = dict.fromkeys(("STOKER_KEEP_ALIVE", "STOKER_LOAD_TIMEOUT", "STOKER_NUM_PARALLEL"), "0")
     settings = load_settings({**zeros, "OLLAMA_KEEP_ALIVE": "1h", "OLLAMA_NUM_PARALLEL": "3"})
-    assert (settings.keep_alive, settings.load_timeout, settings.habits.slots) == (0, math.inf, 0)
+    assert (settings.keep_alive, settings.load_timeout, settings.num_parallel) == (0, math.inf, 0)

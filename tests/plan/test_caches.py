@@ -3,8 +3,8 @@ import json
 import pytest
 
 from stoker.facts.units import MIB
-from stoker.plan.memory.architectures import KNOWN
-from stoker.plan.memory.caches import Context, cache_size
+from stoker.launch.memory.architectures import KNOWN
+from stoker.launch.memory.caches import Context, cache_size
 from tests.support import architectures
 
 

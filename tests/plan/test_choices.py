@@ -4,8 +4,16 @@ import pytest
 
 from stoker.errors import DoesNotFitError, InputError
 from stoker.facts.units import GIB, MIB
-from stoker.plan.arguments import render
-from tests.support.planning import DENSE_8B, DENSE_32B, MOE_35B, card, codes, computer, model
+from tests.support.planning import (
+    DENSE_8B,
+    DENSE_32B,
+    MOE_35B,
+    card,
+    codes,
+    computer,
+    flags_of,
+    model,
+)
 
 DESKTOP = computer(32)
 
@@ -69,30 +77,30 @@ def test_slots_mean_what_they_mean_to_llama_server(plan, line, preset, expected)
 )
 def test_the_strongest_wish_is_passed_once(plan, line, preset, environ, tokens, source):
     launch = plan(trained_for(8192), DESKTOP, line, preset, environ)
-    (option,) = (o for o in launch.plan.options if o.flag in ("-c", "--ctx-size"))
+    (option,) = (o for o in launch.options if o.flag in ("-c", "--ctx-size"))
     assert (option.values, option.source) == ((tokens,), source)
 
 
 def test_flags_that_add_up_are_all_kept(plan):
     launch = plan(DENSE_8B, DESKTOP, "--lora b", {"EXTRA_ARGS": "--lora a"})
-    assert [o.values for o in launch.plan.options if o.flag == "--lora"] == [("a",), ("b",)]
+    assert [o.values for o in launch.options if o.flag == "--lora"] == [("a",), ("b",)]
 
 
 def test_the_public_address_and_key_never_reach_the_engine(plan):
     preset = {"HOST": "0.0.0.0", "PORT": "8081", "EXTRA_ARGS": "--port=9000 --api-key secret"}
-    words = render(plan(DENSE_8B, DESKTOP, "", preset).plan.options)
+    words = flags_of(plan(DENSE_8B, DESKTOP, "", preset))
     assert not {"--host", "--port", "--api-key", "0.0.0.0", "secret"} & set(words)
 
 
 @pytest.mark.parametrize(
     ("preset", "named"),
     [
-        ({"CTX": "8k"}, "CTX=8k"),
-        ({"KV_TYPE": "q9"}, "KV_TYPE=q9.*q8_0"),
-        ({"NGL": "many"}, "NGL=many"),
-        ({"REASONING": "sometimes"}, "REASONING=sometimes"),
+        ({"CTX": "8k"}, "CTX is .8k"),
+        ({"KV_TYPE": "q9"}, "KV_TYPE is .q9.*q8_0"),
+        ({"NGL": "many"}, "NGL is .many"),
+        ({"REASONING": "sometimes"}, "REASONING is .sometimes"),
         ({"PARALLEL": "100000"}, "PARALLEL"),
-        ({"TEMP": "warm"}, "TEMP=warm"),
+        ({"TEMP": "warm"}, "TEMP is .warm"),
         ({"EXTRA_ARGS": "--ctx-sise 8"}, "Did you mean --ctx-size"),
         ({"EXTRA_ARGS": "--path /"}, "does not offer --path"),
         ({"EXTRA_ARGS": "-ot ((=CPU"}, "REGEX=DEVICE"),

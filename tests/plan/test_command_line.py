@@ -3,10 +3,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.errors import InputError
-from stoker.facts.launch import Option
-from stoker.plan.arguments import parse_command_line, parse_words, render
-from stoker.plan.check import check
-from stoker.plan.flags import read_flags
+from stoker.facts.engine import Engine
+from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.flags import parse_words, read_flags, words_of
+from stoker.launch.render import checked, render
+from stoker.launch.sources import from_flags
+from tests.support.planning import config_for
+
+
+def engine(usage):
+    return Engine("old", "added", (), "", 0, "", (), (), (), usage)
+
 
 COMMON = """\
 ----- common params -----
@@ -26,7 +33,7 @@ COMMON = """\
                                         two values
 --reasoning-budget N                    tokens of thought
 """
-NEW = read_flags(
+NEW = engine(
     COMMON
     + """\
 -rea,  --reasoning [on|off|auto]        think
@@ -36,7 +43,7 @@ NEW = read_flags(
 --draft, --draft-n, --draft-max N       the argument has been removed. use another
 """
 )
-OLD = read_flags(
+OLD = engine(
     COMMON
     + """\
 -fa,   --flash-attn                     a switch
@@ -48,24 +55,28 @@ OLD = read_flags(
 )
 
 
-def launched(line, flags=NEW, **environ):
-    options = parse_command_line(line.split(), environ, flags)
-    return " ".join(render(check(options, flags, "test")))
+def rendered(config, engine):
+    return words_of(option for option, _ in render(checked(config, engine)))
+
+
+def launched(line, engine=NEW, **environ):
+    return " ".join(rendered(config_for(engine, line, environ=environ), engine))
 
 
 def test_help_gives_arity_negations_and_variables():
-    arities = [NEW.get(n).arity for n in ("-kvo", "-ot", "-fa", "--control-vector-layer-range")]
+    flags = read_flags(NEW.help)
+    arities = [flags.get(n).arity for n in ("-kvo", "-ot", "-fa", "--control-vector-layer-range")]
     assert arities == [0, 1, 1, 2]
-    assert NEW.get("-kvo").negations == ("-nkvo", "--no-kv-offload")
-    assert NEW.get("-kvo").variable == "LLAMA_ARG_KV_OFFLOAD"
-    assert NEW.get("--no-host").negations == ()
+    assert flags.get("-kvo").negations == ("-nkvo", "--no-kv-offload")
+    assert flags.get("-kvo").variable == "LLAMA_ARG_KV_OFFLOAD"
+    assert flags.get("--no-host").negations == ()
 
 
 @pytest.mark.parametrize(
-    ("line", "flags", "expected"),
+    ("line", "engine", "expected"),
     [
         ("--ctx_size=64 --reasoning-budget -1", NEW, "--ctx-size 64 --reasoning-budget -1"),
-        ("-fa -c 64", NEW, "-fa on -c 64"),
+        ("-fa -c 64", NEW, "-c 64 -fa on"),
         ("--mlock --no-mmap", NEW, "--load-mode mlock"),
         ("--mlock", NEW, "--load-mode mmap+mlock"),
         ("--no-mmap -lm dio", NEW, "-lm dio"),
@@ -79,8 +90,8 @@ def test_help_gives_arity_negations_and_variables():
         ("--spec-draft-n-max 8", OLD, "--draft-max 8"),
     ],
 )
-def test_spellings_of_any_age_fit_the_engine(line, flags, expected):
-    assert launched(line, flags) == expected
+def test_spellings_of_any_age_fit_the_engine(line, engine, expected):
+    assert launched(line, engine) == expected
 
 
 @pytest.mark.parametrize(
@@ -108,11 +119,15 @@ WORDS = st.sampled_from(["-c", "-fa", "-kvo", "--mlock", "-lm", "--x=1", "-c=", 
 
 @given(st.lists(WORDS | st.text(max_size=4), max_size=6))
 def test_any_words_are_refused_or_survive_a_round_trip(words):
+    def read(words):
+        flags = read_flags(NEW.help)
+        return rendered(from_flags(parse_words(words, flags), Source.FLAG, flags), NEW)
+
     try:
-        options = check(parse_words(words, NEW), NEW, "test")
+        written = read(words)
     except InputError:
         return
-    assert parse_words(render(options), NEW) == options
+    assert read(written) == written
 
 
 @given(st.text("-, \nabN(env:)", max_size=200))
@@ -121,6 +136,9 @@ def test_any_text_can_be_read_as_help(text):
 
 
 def test_an_older_engine_loses_a_default_but_is_refused_what_was_asked_for():
-    assert check([Option("--cache-ram", ("9",), "default")], OLD, "old") == []
+    def asked(source):
+        return ModelConfig((Choice(ModelConfig.cache_ram, 9, source, "CACHE_RAM=9"),))
+
+    assert rendered(asked(Source.DEFAULT), OLD) == []
     with pytest.raises(InputError, match=r"'old' has no flag --cache-ram \(CACHE_RAM=9\)"):
-        check([Option("--cache-ram", ("9",), "preset", "CACHE_RAM=9")], OLD, "old")
+        checked(asked(Source.PRESET), OLD)

@@ -2,16 +2,17 @@
 
 import pytest
 
-from stoker.facts.launch import Wishes
-from stoker.plan.launch import plan_launch
-from tests.support.planning import DENSE_8B, card, codes, computer, launch_facts, use_of
+from stoker.launch.planner import plan_launch
+from stoker.runtime.launch import LoadOptions
+from tests.support.planning import DENSE_8B, card, codes, computer, config_for, launch_facts, use_of
 
 
 @pytest.fixture
 def grow(plan):
-    def grown(machine, tokens, **wishes):
-        facts = launch_facts(plan.engine, DENSE_8B, machine)
-        return plan_launch(Wishes(least_context=tokens, **wishes), facts)
+    def grown(machine, tokens, options=None, preset=None):
+        request = LoadOptions(options=options or {}, min_context=tokens).config()
+        config = config_for(plan.engine, preset=preset).add(*request.choices)
+        return plan_launch(config, launch_facts(plan.engine, DENSE_8B, machine))
 
     return grown
 
@@ -31,8 +32,8 @@ def test_it_moves_no_weights_off_the_gpu(grow):
     assert use_of(grown, "CUDA0").weights == use_of(automatic, "CUDA0").weights
 
 
-@pytest.mark.parametrize("wishes", [{"context": 4096}, {"preset": {"CTX": "4096"}}])
-def test_a_chosen_context_stays(grow, wishes):
-    launch = grow(computer(64), 10**5, **wishes)
+@pytest.mark.parametrize("chosen", [{"options": {"num_ctx": 4096}}, {"preset": {"CTX": "4096"}}])
+def test_a_chosen_context_stays(grow, chosen):
+    launch = grow(computer(64), 10**5, **chosen)
     assert launch.context == launch.growth_limit == 4096
     assert "context-below-trained" not in codes(launch)

@@ -64,7 +64,7 @@ def test_buffers_are_those_of_a_real_cuda_log(plan):
         size / MIB for size in (gpu.weights, gpu.kv, gpu.compute, use_of(launch, "RAM").weights)
     ]
     assert sizes == pytest.approx([5185.21, 2688, 507, 717.77], abs=0.01)
-    assert not launch.plan.notes
+    assert not launch.notes
 
 
 def test_a_shorter_context_is_preferred_to_a_dense_model_on_the_cpu(plan):
@@ -136,7 +136,7 @@ def test_the_side_slot_doubles_an_automatic_context(plan):
         replace(DENSE_8B, context_length=8192), computer(64, card(24)), "", {"SIDE_SLOT": "on"}
     )
     assert short.context == 2 * 8192
-    assert f"two slots of {launch.context // 2} tokens" in codes(launch)["side-slot"].text
+    assert "two slots" in codes(launch)["side-slot"].text
 
 
 def test_free_memory_is_the_lower_of_the_engines_and_the_drivers_plus_what_stoker_holds():

@@ -6,10 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker.errors import DoesNotFitError, StokerError
-from stoker.plan.arguments import render
-from stoker.plan.memory.architectures import INDEX_KEYS, RECURRENCES, WINDOWS
+from stoker.launch.memory.architectures import INDEX_KEYS, RECURRENCES, WINDOWS
 from tests.support import architectures
-from tests.support.planning import DENSE_8B, DENSE_32B, MOE_35B, card, computer, wishes
+from tests.support.planning import (
+    DENSE_8B,
+    DENSE_32B,
+    MOE_35B,
+    card,
+    computer,
+    config_for,
+    flags_of,
+)
 
 MODELS = st.sampled_from([DENSE_8B, DENSE_32B, MOE_35B])
 RAM = st.integers(8, 256).map(lambda halves: halves / 2)
@@ -47,8 +54,8 @@ def test_a_plan_fits_and_keeps_the_users_values_or_is_refused_with_settings_that
             plan(header, machine, f"{line} {remedy}")
         return
     assert all(device.use.total <= device.capacity for device in launch.devices)
-    assert set(wishes(plan.engine, line).options) <= set(launch.plan.options)
-    assert all(option.reason for option in launch.plan.options if option.source != "user")
+    assert set(config_for(plan.engine, line).choices) <= set(launch.config.choices)
+    assert all(option.reason for option in launch.options if option.source != "user")
     for lossy in ("-ctk", "-ctv", "--context-shift", "--cache-reuse"):
         assert (option := plan.option(launch, lossy)) is None or option.source == "user"
     plan(header, machine, f"{line} -c {launch.largest_context}")
@@ -60,7 +67,7 @@ def test_the_command_line_says_everything_that_the_estimate_assumed(plan, header
     machine = computer(ram, *cards)
     with contextlib.suppress(DoesNotFitError):
         launch = plan(header, machine)
-        line = " ".join(render(launch.plan.options))
+        line = " ".join(flags_of(launch))
         assert plan(header, machine, line, {"LOAD_GUARD": "off"}).devices == launch.devices
 
 

@@ -8,12 +8,11 @@ import pytest
 
 from stoker.engine import Engines
 from stoker.errors import InputError
-from stoker.plan.arguments import render
 from stoker.settings import load_settings
 from tests.support.commands import stoker
 from tests.support.conda import conda_program
 from tests.support.golden import golden, needs_golden
-from tests.support.planning import DENSE_8B, Planner, computer
+from tests.support.planning import DENSE_8B, Planner, computer, flags_of
 from tests.support.server import serving
 
 SECRET = "xylophone quokka"
@@ -70,7 +69,7 @@ def test_each_of_lokis_presets_is_refused_by_name_or_passes_the_engines_parser(e
     plan, accepted = Planner(engine), 0
     for preset in golden()["presets"]:
         try:
-            words = render(plan(DENSE_8B, computer(64), "", preset).plan.options)
+            words = flags_of(plan(DENSE_8B, computer(64), "", preset))
         except InputError as error:
             assert re.search("which the engine lacks|has no flag --spec-synth", str(error))
             continue

@@ -6,7 +6,7 @@ import pytest
 
 from stoker.facts.reports import Note
 from stoker.facts.units import MIB
-from stoker.plan import speculating
+from stoker.launch.speculation import after_failure, draft_kinds, has_drafter
 from tests.support.planning import (
     DENSE_8B,
     DENSE_32B,
@@ -62,7 +62,7 @@ def test_experts_are_drafted_for_with_care_only_in_ram(plan):
     whole, split = (plan(EXPERTS, computer(64, card(gib)), "-c 4096") for gib in (48, 8))
     assert (plan.value(whole, MATCH), plan.value(split, MATCH)) == ("4", "10")
     copying = plan(EXPERTS, computer(64, card(8)), preset={"OP_OFFLOAD_MIN_BATCH": "8"})
-    assert not speculating.is_drafting(copying)
+    assert not draft_kinds(copying.config)
 
 
 @pytest.mark.parametrize(
@@ -79,12 +79,12 @@ def test_experts_are_drafted_for_with_care_only_in_ram(plan):
 def test_nothing_drafts(plan, asked):
     launch = plan(HEADED, computer(64), **asked)
     assert plan.value(launch, "--spec-type") in (None, "none")
-    assert (speculating.is_drafting(launch), launch.use.draft) == (False, 0)
+    assert (draft_kinds(launch.config), launch.use.draft) == ([], 0)
 
 
 def test_an_engine_without_the_flags_is_left_alone(plan):
     older = Planner(replace(plan.engine, help=plan.engine.help.replace("--spec-", "--other-")))
-    assert not speculating.is_drafting(older(HEADED, computer(32)))
+    assert not draft_kinds(older(HEADED, computer(32)).config)
 
 
 def test_a_named_draft_needs_no_other_flag(plan):
@@ -107,17 +107,17 @@ def test_a_head_never_moves_a_layer_off_the_gpu(plan):
         machine = computer(64, card(half_gib / 2))
         launch, off = (plan(HEADED, machine, "", {"SPEC": spec}) for spec in ("", "off"))
         assert plan.value(launch, "-ngl") == plan.value(off, "-ngl")
-        assert ("spec-head-unused" in codes(launch)) != speculating.has_drafter(launch)
+        assert ("spec-head-unused" in codes(launch)) != has_drafter(launch.config)
         kinds.add(plan.value(launch, "--spec-type"))
     assert kinds == {"ngram-simple", "draft-mtp,ngram-simple"}
 
 
 def test_each_failure_gives_up_one_thing(plan):
     launch = plan(DENSE_32B, computer(128), "-md small.gguf", draft=DENSE_8B)
-    second = speculating.after_failure(launch, "Why.")
+    second = after_failure(launch, "Why.")
     assert ngrams(plan, second) == ("ngram-simple", "6", "15")
     assert (plan.option(second, "-md"), second.use.draft) == (None, 0)
-    third = speculating.after_failure(second, "Why.")
+    third = after_failure(second, "Why.")
     assert ngrams(plan, third) == (None, None, None)
     text = "Speculation is off, because the model failed to load with ngram-simple. Why."
     assert codes(third)["speculation-failed"] == Note("speculation-failed", text, "warning")

@@ -30,7 +30,7 @@ def test_a_model_too_large_for_this_machine_is_split_by_the_room_of_each_worker(
     assert large + small == 65 and 1.7 < large / small < 2.7
     assert all(device.use.total <= device.capacity for device in launch.devices)
     assert use_of(launch, RAM).total < GIB
-    assert launch.plan.options[0].flag == "--rpc"
+    assert launch.options[0].flag == "--rpc"
     assert launch.workers == ("127.0.0.1:1", "127.0.0.1:2")
     assert codes(launch)["rpc-unauthenticated"].severity == "warning"
 

@@ -71,7 +71,7 @@ class TestServerKeys:
         lines = ["HOST=::1", "PORT=8081", "API_KEY=file", "MODEL=a", "EXTRA_ARGS=--port=8082 -s 1"]
         config = read(lines, environ={"LLAMA_ARG_HOST": "localhost", "LLAMA_API_KEY": "variable"})
         assert (config.settings.address, config.api_keys) == (Address("::1", 8082), ("file",))
-        assert config.wishes.preset == {"EXTRA_ARGS": "-s 1"}
+        assert [(c.setting.name, c.value) for c in config.models.choices] == [("seed", 1)]
         config = read(lines, "--port", "9", "--api-key", "flag", "-m", "b")
         assert (config.settings.address.port, config.api_keys) == (9, ("flag",))
         assert config.model.reference == "b"
@@ -84,7 +84,7 @@ class TestServerKeys:
         ("line", "told"),
         [
             ("EXTRA_ARGS=--path /tmp", "EXTRA_ARGS: stoker does not offer --path"),
-            ("EXTRA_ARGS=--ctx-sise 5", "EXTRA_ARGS: .* Did you mean --ctx-size"),
+            ("EXTRA_ARGS=--ctx-sise 5", "EXTRA_ARGS.* Did you mean --ctx-size"),
             ("EXTRA_ARGS=--api-key ''", "--api-key is empty"),
             ("MMPROJ=absent.gguf", "absent.gguf is neither a file"),
         ],

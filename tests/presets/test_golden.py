@@ -4,12 +4,11 @@ import sys
 
 import pytest
 
-from conformance.planner import read_shape
+from conformance.planner import extra_words, read_shape, run_rules
 from stoker.engine.output import parse_devices, parse_version
 from stoker.facts.units import MIB
 from stoker.hardware import limits, nvidia_smi, nvidia_vram_mib
-from stoker.plan.preset.loading import respell_load_flags
-from stoker.plan.preset.state import state_size
+from stoker.launch.preset.facts import PresetFacts, state_size
 from tests.support.golden import ROOT, golden, needs_golden
 
 
@@ -82,8 +81,14 @@ class TestProbes:
 
     def test_load_flags(self):
         for row in rows("load_flags"):
-            words, notes = respell_load_flags(row["args"], row["modern"])
-            assert (words, bool(notes)) == (row["out"], bool(row["note"])), row
+            facts = PresetFacts("/m", help="--load-mode" if row["modern"] else "")
+            # Loki passes over a flag that lacks its value, where stoker refuses it.
+            extra = "" if row["args"] == ["--load-mode"] else " ".join(row["args"])
+            notes = run_rules({"EXTRA_ARGS": extra}, {}, facts).notes
+            assert (extra_words(row["args"], row["modern"]), bool(notes)) == (
+                row["out"],
+                bool(row["note"]),
+            ), row
 
     def test_state_sizes(self):
         for row in rows("state_bytes"):

@@ -2,7 +2,7 @@
 
 import re
 
-from conformance.planner import plans
+from conformance.planner import launches
 from tests.support.golden import golden, needs_golden
 
 SIDE = r"^SIDE_SLOT refusé \("
@@ -110,7 +110,7 @@ CODES = {
 @needs_golden
 def test_notes_correspond_in_every_case():
     seen, differences = set(), []
-    for case, plan in zip(golden()["cases"], plans(golden()), strict=True):
+    for case, (_, plan) in zip(golden()["cases"], launches(golden()), strict=True):
         expected = []
         for note in case["notes"] or ():
             codes = [code for code, pattern in CODES.items() if re.search(pattern, note)]

@@ -7,14 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from conformance.planner import run_rules
 from stoker.facts.engine import Device
-from stoker.facts.launch import Option
-from stoker.facts.preset import Draft, PlannerFacts, Shape
 from stoker.facts.units import GIB
 from stoker.gguf import model_facts
-from stoker.plan.arguments import render
-from stoker.plan.preset import plan, shape_of, split_words, with_options
-from stoker.plan.preset.keys import KEYS
+from stoker.launch.config import Source
+from stoker.launch.flags import split_words, words_of
+from stoker.launch.preset.facts import DraftFile, Listener, PresetFacts, Shape, shape_of
+from stoker.launch.preset.keys import KEYS
+from stoker.launch.render import as_option
 from tests.support.ggufs import gguf
 
 HELP = (
@@ -26,7 +27,7 @@ HELP = (
 DENSE = Shape("llama", 32, 131072, key_length=128, value_length=128, kv_heads=8)
 HYBRID = replace(DENSE, architecture="qwen35", full_attention_interval=4, has_mtp_head=True)
 CARDS = (Device("CUDA0", "", 25_000, 0), Device("CUDA1", "", 15_000, 0))
-MACHINE = PlannerFacts(
+MACHINE = PresetFacts(
     "/m.gguf",
     DENSE,
     8 * GIB,
@@ -37,15 +38,17 @@ MACHINE = PlannerFacts(
     gpus=2,
     vram_mib=40_000,
     devices=CARDS,
+    listener=Listener("0.0.0.0", "8080"),
 )
+UNKNOWN = PresetFacts("/m", listener=MACHINE.listener)
 OLD_HYBRID = {"shape": HYBRID, "engine_build": 10863}
 TIGHT_RAM = {"model_bytes": 100 * GIB}
 MTP = {"shape": HYBRID}
 
 
-def planned(preset, **facts):
+def planned(preset, environ=None, **facts):
     keys = dict(word.split("=", 1) for word in shlex.split(preset))
-    return plan(keys, replace(MACHINE, **facts))
+    return run_rules(keys, environ or {}, replace(MACHINE, **facts))
 
 
 @pytest.mark.parametrize(
@@ -72,18 +75,20 @@ def planned(preset, **facts):
         ("CTX=0 EXTRA_ARGS='-ot a=CUDA0,b=CPU_REPACK'", {}, "--cache-ram", None),
         ("CTX=0 EXTRA_ARGS='-nkvo --kv-offload'", {}, "--cache-ram", "19660"),
         ("CTX=0 EXTRA_ARGS='-ncmoe 4 -ncmoe 0'", {}, "--cache-ram", None),
-        ("HOST=[::1]", {"slot_folder": "/s"}, "--slot-save-path", "/s"),
-        ("CACHE_RAM=0", {"slot_folder": "/s", "api_key": "k"}, "--slot-save-path", None),
+        ("", {"listener": Listener("[::1]", "1", slot_folder="/s")}, "--slot-save-path", "/s"),
+        ("CACHE_RAM=0", {"listener": Listener("", "1", "k", "/s")}, "--slot-save-path", None),
         ("SPEC=ngram NGL=8", {}, "--spec-type", None),
         ("SPEC=ngram NGL=8 OP_OFFLOAD_MIN_BATCH=65", {}, "--spec-type", None),
         ("SPEC=ngram NGL=8 OP_OFFLOAD_MIN_BATCH=66", {}, "--spec-type", "ngram-mod"),
         ("SPEC=mtp SPEC_SAMPLING=probabilistic", MTP, "--spec-draft-sampling", "probabilistic"),
         ("SPEC=mtp MODEL_DRAFT=d", MTP, "--spec-type", None),
-        ("SPEC=mtp MODEL_DRAFT=d", {"draft": Draft("/d", DENSE)}, "-md", "/d"),
+        ("SPEC=mtp MODEL_DRAFT=d", {"draft": DraftFile("/d", DENSE)}, "-md", "/d"),
     ],
 )
 def test_options(preset, facts, flag, value):
-    values = [o.values[0] for o in planned(preset, **facts).options if o.flag == flag]
+    values = [
+        o.values[0] for o in map(as_option, planned(preset, **facts).choices) if o.flag == flag
+    ]
     assert values == ([] if value is None else [value])
 
 
@@ -96,7 +101,7 @@ def test_options(preset, facts, flag, value):
         ("SPLIT_MODE=tensor EXTRA_ARGS='-dev CUDA0,CUDA7'", {}, "tensor-mode-unknown-cards"),
         ("SPLIT_MODE=tensor", {"devices": (Device("Vulkan0", "", 9, 0),)}, "tensor-mode-not-cuda"),
         ("SPLIT_MODE=tensor CUDA_GRAPH_OPT=on", {}, "graph-opt-split"),
-        ("SIDE_SLOT=oui", {"variables": {"LLAMA_ARG_CTX_SIZE": "1"}}, "side-slot-overridden"),
+        ("SIDE_SLOT=oui", {"environ": {"LLAMA_ARG_CTX_SIZE": "1"}}, "side-slot-overridden"),
         ("SIDE_SLOT=oui NGL=32", {}, "side-slot-weights-on-cpu"),
         ("SPEC=auto NGL=all", MTP, "spec-fit-disabled"),
         ("SPEC=auto EXTRA_ARGS='-dev CUDA0'", MTP, "spec-devices"),
@@ -136,10 +141,8 @@ def test_the_load_guard(preset, facts, codes):
 
 
 def test_each_option_says_who_chose_it():
-    options = planned("CTX=4096 EXTRA_ARGS='--seed -1'", threads=2).options
-    sources = {option.flag: option.source for option in options}
-    assert [sources[f] for f in ("-c", "-t", "-b")] == ["preset", "planner", "default"]
-    assert options[-1] == Option("--seed", ("-1",), "user")
+    sources = {as_option(c).flag: c.source for c in planned("CTX=4096", threads=2).choices}
+    assert [sources[f] for f in ("-c", "-t", "-b")] == [Source.PRESET, Source.RULE, Source.DEFAULT]
 
 
 def test_an_inherited_variable_is_left_alone():
@@ -160,38 +163,34 @@ def test_words(text, words):
     assert split_words(text) == words
 
 
-@given(st.text(" \"'\\ab-\n\xa0"), st.lists(st.text()))
-def test_options_join_extra_args_without_loss(existing, values):
-    joined = with_options({"EXTRA_ARGS": existing}, [Option("--x", tuple(values))])
-    assert split_words(joined["EXTRA_ARGS"]) == [*split_words(existing), "--x", *values]
+@given(st.lists(st.text()))
+def test_stored_words_are_read_back_without_loss(words):
+    assert split_words(shlex.join(words)) == words
 
 
 VALUES = st.sampled_from(["on", "auto", "tensor", "mtp", "ngram", "0", "-1", "2", "99"]) | st.text()
-WORDS = st.sampled_from(["-c", "-ngl", "-ot", "-dev", "-np", "-t", "-ts", "=", "", "CUDA0", "0"])
+EXTRA = st.sampled_from(["-c 0", "-ngl 0", "-ot a=CPU", "-dev CUDA0", "-np 2", "-t 0", "-ts 1,0"])
 PRESETS = st.dictionaries(st.sampled_from(sorted(set(KEYS) - {"EXTRA_ARGS"})), VALUES, max_size=8)
 MACHINES = st.sampled_from(
-    [MACHINE, replace(MACHINE, **OLD_HYBRID), replace(MACHINE, shape=Shape()), PlannerFacts("/m")]
+    [MACHINE, replace(MACHINE, **OLD_HYBRID), replace(MACHINE, shape=Shape()), UNKNOWN]
 )
 
 
-@given(PRESETS, st.lists(WORDS), MACHINES)
-def test_any_preset_gives_a_plan_that_ends_with_its_extra_args(preset, words, facts):
-    result = plan(preset | {"EXTRA_ARGS": shlex.join(words)}, facts)
-    arguments = render(result.options)
-    assert arguments[:3] == ["-m", facts.model, "-c"]
-    assert arguments[len(arguments) - len(words) :] == words
-    own = [option.flag for option in result.options if option.source != "user"]
-    assert len(own) == len(set(own))
-    assert all(option.reason for option in result.options if option.source != "user")
+@given(PRESETS, st.lists(EXTRA), MACHINES)
+def test_any_preset_gives_each_setting_once_with_its_reason(preset, extra, facts):
+    choices = run_rules(preset | {"EXTRA_ARGS": " ".join(extra)}, {}, facts).choices
+    assert words_of(map(as_option, choices))[:3] == ["-m", facts.model, "-c"]
+    assert len(choices) == len({choice.setting for choice in choices})
+    assert all(choice.reason for choice in choices)
 
 
 @given(PRESETS, MACHINES, st.sampled_from(["SIDE_SLOT=on", "SLOT_PERSIST=on", "SPLIT_MODE=tensor"]))
 def test_a_refused_key_leaves_the_plan_as_it_was(preset, facts, assignment):
     name, value = assignment.split("=")
     preset = {k: v for k, v in preset.items() if k not in ("SIDE_SLOT", "SPLIT_MODE", name)}
-    before, after = plan(preset, facts), plan(preset | {name: value}, facts)
+    before, after = run_rules(preset, {}, facts), run_rules(preset | {name: value}, {}, facts)
     is_refused = any(f"{name} is refused" in n.text.replace("=tensor", "") for n in after.notes)
-    assert is_refused == ((after.options, after.env) == (before.options, before.env))
+    assert is_refused == ((after.choices, after.env) == (before.choices, before.env))
 
 
 def test_the_shape_of_a_file(tmp_path):

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from stoker.app.presets import read_preset
 from stoker.errors import InputError
-from stoker.plan.preset.keys import KEYS, suggest_key
-from stoker.plan.preset.text import format_preset, parse_assignments, parse_preset
+from stoker.launch.preset.keys import KEYS, suggest_key, value_fault
+from stoker.launch.preset.text import format_preset, parse_assignments, parse_preset
 from tests.support.golden import golden, needs_golden
 
 TEXT = """\
@@ -117,7 +117,7 @@ def test_any_text_is_read_or_refused(lines):
     except InputError as error:
         assert str(error).startswith("p.env")
     else:
-        assert all(KEYS[name].accepts(value) for name, value in preset.items())
+        assert not any(value_fault(name, value) for name, value in preset.items())
 
 
 def test_too_many_keys_are_refused_rather_than_explained():

@@ -7,8 +7,9 @@ import pytest
 
 from stoker.engine import Engines
 from stoker.errors import EngineError, InputError
-from stoker.facts.launch import Option, Wishes
-from stoker.plan.arguments import render
+from stoker.launch.config import ModelConfig, Source
+from stoker.launch.flags import Option, read_flags
+from stoker.launch.sources import from_flags
 from stoker.runtime.planning import plan_model
 from stoker.settings import load_settings
 from stoker.store import open_file
@@ -17,6 +18,7 @@ from tests.support.checkpoints import checkpoint_files, write_checkpoint
 from tests.support.commands import stoker
 from tests.support.converted import TEXTS, converted, engine
 from tests.support.ggufs import gguf
+from tests.support.planning import flags_of
 from tests.support.server import serving
 
 PRE = "tokenizer.ggml.pre=str:llama-bpe"
@@ -41,8 +43,13 @@ def planned(tmp_path, embedded):
         listed = [(name, 0) for name in ("token_embd.weight", *tensors)]
         path = tmp_path / "model.gguf"
         path.write_bytes(gguf({"general.architecture": architecture, **named}, listed))
-        launch = plan_model(open_file(path), Wishes(options=options), engine, load_settings())
-        return render(launch.plan.options)
+        launch = plan_model(
+            open_file(path),
+            from_flags(options, Source.FLAG, read_flags(engine.help)),
+            engine,
+            load_settings(),
+        )
+        return flags_of(launch)
 
     return plan
 
@@ -145,8 +152,8 @@ def test_other_rerankers_are_served(planned, tmp_path, architecture, keys, tenso
 
 
 def test_stokers_own_reranker_is_served_but_not_pushed(models, embedded):
-    launch = plan_model(models["rerank"], Wishes(), embedded, load_settings())
-    assert "--reranking" in render(launch.plan.options)
+    launch = plan_model(models["rerank"], ModelConfig(), embedded, load_settings())
+    assert "--reranking" in flags_of(launch)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         name = f"127.0.0.1:{unused.getsockname()[1]}/me/rerank"

@@ -7,15 +7,16 @@ import pytest
 from stoker.engine import Engines
 from stoker.errors import InputError
 from stoker.facts.instructions import Instructions
-from stoker.facts.launch import Habits, Option, Wishes
 from stoker.facts.units import GIB
-from stoker.plan.arguments import render
+from stoker.launch.config import ModelConfig, Source
+from stoker.launch.flags import NO_FLAGS, Option
+from stoker.launch.sources import for_server, from_flags, resolve
 from stoker.runtime.bounds import bounded
-from stoker.runtime.order import Order
+from stoker.runtime.launch import LoadOptions, LoadRequest
 from stoker.runtime.planning import plan_model
 from stoker.runtime.sampling import OLLAMA_DEFAULTS, sampling_defaults
-from stoker.runtime.terms import Terms
 from stoker.settings import load_settings, parse_address
+from tests.support.planning import flags_of
 
 
 @pytest.fixture
@@ -24,16 +25,16 @@ def plan(models, models_home):
         settings = load_settings({"STOKER_HOME": str(models_home), **variables})
         instructions = Instructions(parameters=dict(parameters))
         model = replace(models["chat"], instructions=instructions, settings=dict(own))
-        order = Order.of(model, Terms(options=dict(request)), settings.habits)
         engine = Engines(settings).current()
-        wishes = Wishes(options=flags)
-        return plan_model(order.model, wishes, engine, settings, vram=vram, ram=16 * GIB)
+        server = for_server(settings, engine, from_flags(flags, Source.FLAG, NO_FLAGS))
+        config = LoadRequest.of(model, LoadOptions(options=dict(request)), server).config
+        return plan_model(model, config, engine, settings, vram=vram, ram=16 * GIB)
 
     return planned
 
 
 def line(launch):
-    return " ".join(render(launch.plan.options)) + " "
+    return " ".join(flags_of(launch)) + " "
 
 
 def test_each_source_of_a_context_beats_the_one_before(plan):
@@ -81,10 +82,13 @@ def test_prompts_sampling_and_open_values_do_not_change_the_variant(models):
     plain = models["chat"]
     instructions = Instructions(system="Be brief.", parameters={"temperature": 0, "num_ctx": 512})
     dressed = replace(plain, instructions=instructions, settings={"TRUNCATE": "on", "TEMP": "1"})
-    terms = Terms(options={"num_gpu": -1, "num_thread": 0, "seed": 1})
-    variant = Order.of(plain, Terms(), Habits()).variant
-    assert Order.of(dressed, terms, Habits()).variant == variant
-    assert Order.of(plain, Terms(options={"num_thread": 1}), Habits()).variant != variant
+    terms = LoadOptions(options={"num_gpu": -1, "num_thread": 0, "seed": 1})
+    variant = LoadRequest.of(plain, LoadOptions(), ModelConfig()).variant
+    assert LoadRequest.of(dressed, terms, ModelConfig()).variant == variant
+    assert (
+        LoadRequest.of(plain, LoadOptions(options={"num_thread": 1}), ModelConfig()).variant
+        != variant
+    )
 
 
 def test_sampling_is_layered_and_fit_for_the_engine(models):
@@ -94,7 +98,9 @@ def test_sampling_is_layered_and_fit_for_the_engine(models):
     )
     request = {"temperature": 0, "num_predict": -2, "repeat_last_n": -1, "seed": -2}
     fields = sampling_defaults(
-        model, [Option("--top-p", ("0.3",))], request, defaults=OLLAMA_DEFAULTS
+        resolve(from_flags([Option("--top-p", ("0.3",))], Source.FLAG, NO_FLAGS), model),
+        request,
+        defaults=OLLAMA_DEFAULTS,
     )
     expected = {"temperature": 0, "top_k": 7, "min_p": 0, "stop": ["x"], "max_tokens": -1}
     assert {name: fields[name] for name in expected} == expected

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from stoker.gguf import model_facts
-from stoker.plan.memory.caches import Context
+from stoker.launch.memory.caches import Context
 from tests.support.commands import stoker
 from tests.support.models import TEST_CACHE
 

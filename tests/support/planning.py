@@ -4,15 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoker.facts.engine import Device, Kernels
-from stoker.facts.launch import LaunchFacts, Wishes
 from stoker.facts.machine import Card, Machine
 from stoker.facts.model import Model, ModelFacts
-from stoker.facts.preset import PlannerFacts
 from stoker.facts.units import GIB, MIB
-from stoker.plan.arguments import last, parse_command_line
-from stoker.plan.flags import read_flags
-from stoker.plan.launch import plan_launch
-from stoker.plan.preset import shape_of
+from stoker.launch.config import Source
+from stoker.launch.flags import read_flags
+from stoker.launch.plan import LaunchFacts
+from stoker.launch.planner import plan_launch
+from stoker.launch.sources import by_precedence, from_flags, from_preset, parse_command_line
 
 # As the engines of public logs listed them.
 RTX_3060_LAPTOP = Card("CUDA0", 5806 * MIB, 5674 * MIB)
@@ -96,24 +95,20 @@ MOE_35B = model(
 def launch_facts(engine, header, machine, kernels="stock", simd=("AVX2",), **more):
     files = Model("test", (Path("/models/test.gguf"),), None, "file", "test", 0, 0)
     cuda = [c for c in machine.cards if c.id.startswith("CUDA")]
-    planner = PlannerFacts(
-        str(files.weights[0]),
-        shape_of(header),
-        sum(header.tensors.values()),
-        help=engine.help,
-        ram_mib=machine.ram_total // MIB,
-        ram_free_mib=machine.ram_free // MIB,
-        gpus=len(cuda),
-        vram_mib=sum(c.total for c in cuda) // MIB,
-        devices=tuple(Device(c.id, "", c.total // MIB, c.free // MIB) for c in cuda),
-    )
+    devices = tuple(Device(c.id, "", c.total // MIB, c.free // MIB) for c in cuda)
     engine = replace(engine, simd=simd, kernels=Kernels(kernels))
-    return LaunchFacts(files, header, engine, machine, planner, **more)
+    return LaunchFacts(files, header, engine, replace(machine, devices=devices), **more)
 
 
-def wishes(engine, line="", preset=None, environ=None):
-    options = parse_command_line(line.split(), environ or {}, read_flags(engine.help))
-    return Wishes(preset or {}, tuple(options))
+def config_for(engine, line="", preset=None, environ=None):
+    flags = read_flags(engine.help)
+    inherited, given = parse_command_line(line.split(), environ or {}, flags)
+    sources = (
+        from_flags(inherited, Source.VARIABLE, flags),
+        from_preset(preset or {}, Source.PRESET, flags),
+        from_flags(given, Source.FLAG, flags),
+    )
+    return by_precedence(choice for source in sources for choice in source.choices)
 
 
 class Planner:
@@ -124,18 +119,23 @@ class Planner:
 
     def __call__(self, header, machine, line="", preset=None, environ=None, shrink=False, **more):
         facts = launch_facts(self.engine, header, machine, **more)
-        return plan_launch(wishes(self.engine, line, preset, environ), facts, shrink=shrink)
+        return plan_launch(config_for(self.engine, line, preset, environ), facts, shrink=shrink)
 
     def option(self, launch, flag):
-        return last(launch.plan.options, *read_flags(self.engine.help).spellings(flag))
+        spellings = read_flags(self.engine.help).spellings(flag)
+        return next((o for o in reversed(launch.options) if o.flag in spellings), None)
 
     def value(self, launch, flag):
         option = self.option(launch, flag)
         return option and " ".join(option.values)
 
 
+def flags_of(launch):
+    return launch.command[len(launch.engine.command) :]
+
+
 def codes(launch):
-    return {note.code: note for note in launch.plan.notes}
+    return {note.code: note for note in launch.notes}
 
 
 def use_of(launch, name):

@@ -14,7 +14,6 @@ from stoker.bench.probes import Sample
 from stoker.bench.tune import rig
 from stoker.cli.group import main
 from stoker.engine import Engines
-from stoker.plan.speculating import choices_of
 from stoker.settings import load_settings
 from tests.support.commands import STOKER, stoker
 from tests.support.engines import write_program
@@ -61,7 +60,7 @@ def made_up_speeds(smol, monkeypatch):
     """A micro-batch of 16 halves the speed. Two engines triple it, and one of them writes junk."""
 
     async def run_trial(launch, work, logs, *, seconds, seed):
-        speed = 5000 if choices_of(launch).value("--ubatch-size") == "16" else 10_000
+        speed = 5000 if launch.config.micro_batch == 16 else 10_000
         speed *= 3 if launch.engine.name in ("fast", "broken") else 1
         return Sample(dict.fromkeys(PHASES, speed), can_copy=launch.engine.name != "broken")
 

@@ -8,10 +8,11 @@ from stoker.bench.tune.candidates import candidates
 from stoker.bench.tune.mix import Mix
 from stoker.engine import Engines
 from stoker.facts.units import GIB
-from stoker.plan.arguments import parse_words, render
-from stoker.plan.flags import read_flags
-from stoker.plan.launch import plan_launch
-from stoker.plan.speculating import choices_of
+from stoker.launch.config import ModelConfig, Source
+from stoker.launch.flags import parse_words, read_flags
+from stoker.launch.planner import plan_launch
+from stoker.launch.render import as_option
+from stoker.launch.sources import from_flags
 from stoker.settings import load_settings
 from tests.support.planning import (
     DENSE_8B,
@@ -21,8 +22,8 @@ from tests.support.planning import (
     card,
     codes,
     computer,
+    config_for,
     launch_facts,
-    wishes,
 )
 
 # The embedded engine has no GPU flags. These lines are as llama-server prints them.
@@ -42,30 +43,30 @@ def plan(tmp_path_factory):
 
     def plan(tuned, machine=CPU, header=DENSE_8B, line="", preset=None, shrink=False, **more):
         options = parse_words(tuned.split(), read_flags(engine.help))
-        tuned = tuple(replace(option, source="tuned") for option in options)
+        tuned = from_flags(options, Source.TUNED, read_flags(engine.help)).choices
         facts = launch_facts(engine, header, machine, **more)
-        facts = replace(facts, engine=replace(facts.engine, devices=facts.planner.devices))
-        return plan_launch(replace(wishes(engine, line, preset), tuned=tuned), facts, shrink=shrink)
+        facts = replace(facts, engine=replace(facts.engine, devices=facts.machine.devices))
+        return plan_launch(config_for(engine, line, preset).add(*tuned), facts, shrink=shrink)
 
     return plan
 
 
 def tuned_words(launch):
     return " ".join(
-        sorted(" ".join(render([o])) for o in launch.plan.options if o.source == "tuned")
+        sorted(" ".join((o.flag, *o.values)) for o in launch.options if o.source == "tuned")
     )
 
 
 def tried(launch, **shares):
     found = candidates(launch, (8, 16), Mix(), shares or {"prefill": 1, "decode": 2})
-    return [" ".join(render([candidate.option])) for candidate in found]
+    return [" ".join(as_option(candidate.choice).words) for candidate in found]
 
 
 def test_tuned_values_replace_automatic_ones_and_count_in_the_memory(plan):
     launch, plain = plan("--threads 6 --ubatch-size 1024 --spec-type none"), plan("")
     assert tuned_words(launch) == "--spec-type none --threads 6 --ubatch-size 1024"
-    assert choices_of(launch).value("--threads-batch") == "8"
-    assert not choices_of(launch).get("--spec-ngram-simple-size-m")
+    assert launch.config.prefill_threads == 8
+    assert not launch.config.has(ModelConfig.ngram_length)
     assert launch.use.compute > plain.use.compute
     assert (launch.context, launch.slots) == (plain.context, plain.slots)
 
@@ -85,7 +86,7 @@ def test_tuned_values_replace_automatic_ones_and_count_in_the_memory(plan):
 )
 def test_what_the_user_set_wins(plan, tuned, line, preset):
     terms = {"machine": computer(32, card(24)), "line": line, "preset": preset}
-    assert plan(tuned, **terms).plan == plan("", **terms).plan
+    assert plan(tuned, **terms) == plan("", **terms)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from stoker.launch.config import ModelConfig
 from stoker.runtime.warm.callers import Caller, caller
 from stoker.runtime.warm.conversations import Conversations
 from stoker.runtime.warm.costs import Costs
@@ -108,9 +109,8 @@ def test_a_transcription_first_overwrites_the_slots_of_other_keys():
         overwritten.append(body["id_slot"])
 
     async def transcribe_after_a_chat():
-        plan = SimpleNamespace(options=())
         planned = SimpleNamespace(
-            slots=2, context=512, request_context=512, is_unified=True, plan=plan
+            slots=2, context=512, request_context=512, is_unified=True, config=ModelConfig()
         )
         slots = Conversations(planned, engine, Costs(1), None, separates=True, isolates=True)
         caller.set(Caller("first"))

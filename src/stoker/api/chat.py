@@ -93,7 +93,7 @@ def with_extra_params(body: Json) -> Json:
 
 
 def require_generation(call: Call, instance: Instance) -> None:
-    kind = instance.launch.planned.facts.kind
+    kind = instance.launch.plan.facts.kind
     if kind != "generation":
         route = "/v1/rerank" if kind == "rerank" else "/v1/embeddings"
         raise ApiError(400, f"{call.model.name} is a model for {kind}. Use it with {route}.")

@@ -70,7 +70,7 @@ async def embed_all(
 ) -> Embedded:
     """`extra` has more fields for the engine. Unless it `takes_rows`, the model must pool."""
     name = lease.call.model.name
-    if lease.instance.launch.planned.facts.kind == "rerank":  # The engine would give garbage.
+    if lease.instance.launch.plan.facts.kind == "rerank":  # The engine would give garbage.
         raise ApiError(400, f"{name} is a model for rerank. Use it with /v1/rerank.")
     windows = await _windows(lease, inputs, field)
     read, tokens = list[list[Vector]](), 0

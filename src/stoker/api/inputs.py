@@ -32,7 +32,7 @@ class Lease:
     @property
     def limit(self) -> int:
         """The most tokens of one input."""
-        facts = self.instance.launch.planned.facts
+        facts = self.instance.launch.plan.facts
         # With a cache, the engine keeps the last position free.
         kept_free = 1 if facts.hparams.get("attention.causal", True) else 0
         loaded = self.instance.abilities.context - kept_free
@@ -40,7 +40,7 @@ class Lease:
 
     async def take_turn(self) -> Instance:
         """With a slot. The model may have been loaded anew, but with no smaller a context."""
-        call = self.call.needing(self.instance.launch.planned.request_context)
+        call = self.call.needing(self.instance.launch.plan.request_context)
         self.instance = await exchange(self._held, call.lease())
         return self.instance
 

@@ -46,7 +46,7 @@ async def score(
         try:
             return await method(lease, query, documents, field, caps)
         except EngineRefusalError as error:
-            kind = lease.instance.launch.planned.facts.kind
+            kind = lease.instance.launch.plan.facts.kind
             if error.status != _NOT_LAUNCHED_FOR_IT or kind == "rerank":
                 raise
     return await _by_likelihood(lease, query, documents, field, caps)
@@ -169,6 +169,6 @@ def _spelled(tokens: list[Json]) -> Iterator[str]:
 
 def as_probabilities(scores: Scores, instance: Instance) -> Scores:
     """A reranker gives logits, except that the engine takes Qwen3's through a softmax."""
-    if scores.method or instance.launch.planned.facts.architecture.startswith("qwen3"):
+    if scores.method or instance.launch.plan.facts.architecture.startswith("qwen3"):
         return scores
     return replace(scores, values=[(1 + math.tanh(logit / 2)) / 2 for logit in scores.values])

@@ -16,12 +16,13 @@ from stoker.errors import InputError
 from stoker.facts.media import MediaSources
 from stoker.facts.model import Model
 from stoker.facts.reports import Note
+from stoker.launch.config import ModelConfig
 from stoker.runtime.catalog import Catalog
 from stoker.runtime.instance import Instance, Json
 from stoker.runtime.keyring import Holder
+from stoker.runtime.launch import LoadOptions, Window
 from stoker.runtime.recording.requests import current_request
 from stoker.runtime.runtime import Runtime
-from stoker.runtime.terms import Terms, Window
 from stoker.runtime.warm.callers import LOCAL
 from stoker.settings import Settings
 
@@ -53,7 +54,7 @@ class Call:
     request: web.Request
     body: Json
     model: Model
-    terms: Terms = field(default_factory=Terms)
+    terms: LoadOptions = field(default_factory=LoadOptions)
     truncate: bool | None = None
     """The request's own field."""
     drops_turns: bool = False
@@ -83,13 +84,19 @@ class Call:
     def services(self) -> Services:
         return self.request.app[SERVICES]
 
+    @property
+    def config(self) -> ModelConfig:
+        return self.services.runtime.config_of(self.model, self.terms)
+
     def lease(self, slots: int = 1) -> AbstractAsyncContextManager[Instance]:
         terms, holder = self.terms, self.request[HOLDER]
+        unused = self.services.runtime.overruled(self.model, terms)
         # It would unload or pin a model for everybody.
         if terms.keep_alive is not None and not (holder.manages or holder.owner == LOCAL):
             terms = replace(terms, keep_alive=None)
-            if "keep_alive" not in (ignored := self.request.setdefault(IGNORED, [])):
-                ignored.append("keep_alive")
+            unused.append("keep_alive")
+        ignored = self.request.setdefault(IGNORED, [])
+        ignored += [name for name in unused if name not in ignored]
         return self.services.runtime.lease(self.model, slots, terms)
 
     def window(self, instance: Instance) -> Window:
@@ -97,7 +104,7 @@ class Call:
 
     def needing(self, tokens: int) -> "Call":
         """Its leases grow an automatic context to hold so many, as far as that can."""
-        return replace(self, terms=replace(self.terms, least_context=tokens))
+        return replace(self, terms=replace(self.terms, min_context=tokens))
 
     def cuts(self, asked: bool | None = None) -> bool:
         """Whether input that is too long may lose anything, if only whole turns."""
@@ -107,7 +114,7 @@ class Call:
     def cuts_text(self, asked: bool | None = None) -> bool:
         """Whether a message or an input may lose a part. `asked` is a dialect's own field."""
         asked = self.truncate if asked is None else asked
-        return self.model.settings.get("TRUNCATE") == "on" if asked is None else asked
+        return self.config.truncate if asked is None else asked
 
 
 def report_truncated(call: Call, tokens: int) -> None:

@@ -176,7 +176,7 @@ def _describe(services: Services, model: Model) -> Json:
         "created": int(model.modified_at),
         "created_at": _timestamp(model),
         "owned_by": "llamacpp",
-        "kind": instance.launch.planned.facts.kind if instance else None,
+        "kind": instance.launch.plan.facts.kind if instance else None,
         "status": {"value": services.runtime.state(model)},
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from stoker.api.embedding import EUCLIDEAN, Embedded, Vector, embed_all, shortened
+from stoker.api.embedding import Embedded, Vector, embed_all, shortened
 from stoker.api.errors import ApiError, refuse
 from stoker.api.fields import Count, Fields, Positive
 from stoker.api.inputs import lease_for
@@ -20,7 +20,7 @@ from stoker.api.prompting.terms import read_call
 from stoker.api.ranking import Scores, as_probabilities, score
 from stoker.api.services import Call, json_response
 from stoker.api.vetting import check_batch, vet_media
-from stoker.runtime.instance import EngineRefusalError, Instance, Json
+from stoker.runtime.instance import EngineRefusalError, Json
 
 _EMBEDDING_TYPES = {"encoding_format": str, "dimensions": Count, "embd_normalize": int}
 _HINTS = ("user", "truncation_direction", "truncate_prompt_tokens")
@@ -119,18 +119,13 @@ async def _embed(call: Call, body: Json, field: str, *, takes_rows: bool) -> Emb
         require_media(media, lease.instance.abilities, field)
         for item in inputs:
             await require_media_room(lease.instance, item, field)
-        norm = body.get("embd_normalize", _launched_norm(lease.instance))
+        norm = body.get("embd_normalize", lease.instance.launch.plan.config.embedding_norm)
         with requiring_embedder(call):
             read = await embed_all(lease, inputs, field, norm, takes_rows=takes_rows, extra=body)
     if inputs and dimensions > (most := len(read.vectors[0])):
         raise refuse("dimensions", f"is more than this model's {most}. Ask for fewer.")
     rows = [[shortened(vector, dimensions, norm) for vector in own] for own in read.rows]
     return Embedded(rows, read.tokens)
-
-
-def _launched_norm(instance: Instance) -> int:
-    given = [o for o in instance.launch.planned.plan.options if o.flag == "--embd-normalize"]
-    return int(given[-1].values[0]) if given else EUCLIDEAN
 
 
 def _encoded(vector: Vector, encoding: str) -> Json:

@@ -7,25 +7,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stoker.app.presets import NO_PRESET, PresetFile, find_projector, split_preset
+from stoker.app.presets import NO_PRESET, PresetFile, find_projector, server_options
 from stoker.errors import InputError
 from stoker.facts.engine import Engine
-from stoker.facts.launch import Option, Wishes
 from stoker.facts.media import MediaSources
 from stoker.facts.reports import Note
 from stoker.facts.units import MIB
 from stoker.files import read_text
-from stoker.plan.arguments import last, parse_command_line, whole_number
-from stoker.plan.check import check
-from stoker.plan.flags import Flag, Flags, read_flags
-from stoker.plan.server_flags import (
+from stoker.launch.config import ModelConfig, Source
+from stoker.launch.flags import Flag, Flags, Option, last, read_flags
+from stoker.launch.server_flags import (
     OWN_FLAGS,
-    RETIRED_FLAGS,
     SERVER_FLAGS,
     WITHOUT_EFFECT,
     beneath,
-    refuse_unoffered,
 )
+from stoker.launch.sources import for_server, from_flags, from_preset, grammar, parse_command_line
+from stoker.launch.values import whole
 from stoker.settings import Settings
 
 if TYPE_CHECKING:
@@ -49,8 +47,8 @@ class ModelRequest:
 class ServeConfig:
     settings: Settings
     engine: Engine
-    wishes: Wishes
-    """For the engine, whatever the model."""
+    models: ModelConfig
+    """What is asked of every model that is served."""
     model: ModelRequest | None = None
     api_keys: tuple[str, ...] = ()
     prefix: str = ""
@@ -100,20 +98,24 @@ def read_command_line(
     engine: Engine,
     preset: PresetFile = NO_PRESET,
 ) -> ServeConfig:
-    engine_flags, own = read_flags(engine.help), OWN_FLAGS
-    options = parse_command_line(words, environ, Flags([*RETIRED_FLAGS, *engine_flags, *own]))
-    refuse_unoffered(options, engine_flags)
-    preset_keys, from_preset = split_preset(preset.keys, engine_flags, engine.name)
-    typed = [option for option in options if option.source == "user"]
-    inherited = [option for option in options if option.source != "user"]
-    options = [*beneath(inherited, from_preset), *beneath(from_preset, typed), *typed]
+    flags = read_flags(engine.help)
+    inherited, typed = parse_command_line(words, environ, flags)
+    of_preset = server_options(preset.keys, flags)
+    options = [*beneath(inherited, of_preset), *beneath(of_preset, typed), *typed]
     given = _Given(options)
-    for_engine = [option for option in options if option.flag not in own]
+    keys_of_models = {name: value for name, value in preset.keys.items() if name != "MMPROJ"}
+    models = for_server(
+        settings,
+        engine,
+        from_flags(inherited, Source.VARIABLE, flags),
+        from_preset(keys_of_models, Source.PRESET, flags),
+        from_flags(typed, Source.FLAG, flags),
+    )
     keys = _api_keys(given) or tuple(filter(None, [settings.api_key]))
     return ServeConfig(
         settings=_override(settings, given),
         engine=engine,
-        wishes=Wishes(preset_keys, tuple(check(for_engine, engine_flags, engine.name))),
+        models=models,
         model=_model_request(given, settings),
         api_keys=keys,
         prefix=_prefix(given.value("--api-prefix") or ""),
@@ -124,14 +126,14 @@ def read_command_line(
         logs_json=given.is_on("--log-jsonl"),
         notes=(
             *preset.notes,
-            *filter(None, (_note_no_effect(o, own.get(o.flag)) for o in options)),
+            *filter(None, (_note_no_effect(o, OWN_FLAGS.get(o.flag)) for o in options)),
         ),
     )
 
 
 def with_model_flag(words: Sequence[str], engine: Engine) -> list[str]:
     """Puts -m before the first word that is neither a flag nor a flag's value."""
-    flags, index = Flags([*read_flags(engine.help), *OWN_FLAGS]), 0
+    flags, index = grammar(read_flags(engine.help)), 0
     while index < len(words) and words[index].startswith("-"):
         flag = flags.get(words[index].replace("_", "-"))
         index += 1 + (flag.arity if flag else 0)
@@ -151,7 +153,7 @@ def _override(settings: Settings, given: _Given) -> Settings:
     if host := given.value("--host"):
         address = replace(address, host=host.strip("[]"))
     if port := given.option("--port"):
-        address = replace(address, port=whole_number(port, maximum=65535))
+        address = replace(address, port=_whole_number(port, 65535))
     scheme = "https" if given.option("--ssl-cert-file") else "http"
     address = replace(address, scheme=scheme, path="")
     settings = replace(
@@ -161,8 +163,18 @@ def _override(settings: Settings, given: _Given) -> Settings:
         settings = replace(settings, requires_gpu=True)
     if limit := given.option("--models-max"):
         # To llama-server 0 is no limit; to the variable it is the default.
-        settings = replace(settings, max_loaded_models=whole_number(limit) or 2**31)
+        settings = replace(settings, max_loaded_models=_whole_number(limit, 2**31 - 1) or 2**31)
     return settings
+
+
+def _whole_number(option: Option, most: int) -> int:
+    number = whole(0, most)
+    try:
+        return number.parse(option.values[0])
+    except ValueError:
+        raise InputError(
+            f"{option.named} is {option.values[0]!r}. Give {number.expected}."
+        ) from None
 
 
 def _model_request(given: _Given, settings: Settings) -> ModelRequest | None:
@@ -170,10 +182,8 @@ def _model_request(given: _Given, settings: Settings) -> ModelRequest | None:
     if reference is None:
         for name in _ONE_MODEL_ONLY:
             if option := given.option(name):
-                origin = f" ({option.reason})" if option.reason else ""
-                raise InputError(
-                    f"{name}{origin} describes one model. Name that model with -m or -hf."
-                )
+                named = replace(option, flag=name).named
+                raise InputError(f"{named} describes one model. Name that model with -m or -hf.")
         return None
     projector, automatic = given.value("--mmproj"), given.option("--no-mmproj")
     return ModelRequest(
@@ -190,7 +200,7 @@ def _model_request(given: _Given, settings: Settings) -> ModelRequest | None:
 def _model_reference(given: _Given) -> str | None:
     """As in llama-server a repository wins over -m, but a variable never wins over a flag."""
     named = [option for name in ("--hf-repo", "-m") if (option := given.option(name))]
-    option = min(named, key=lambda option: option.source != "user", default=None)
+    option = min(named, key=lambda option: bool(option.origin), default=None)
     if option is None:
         return None
     if not option.values[0].strip():

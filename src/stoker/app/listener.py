@@ -68,7 +68,7 @@ def application(config: ServeConfig, services: Services, keyring: Keyring) -> we
     app = build_api(services, access, config.prefix, home if config.serves_page else None)
     if config.serves_page:
         add_files(app)
-        add_reports(app, config.wishes)
+        add_reports(app)
     if config.extend:
         config.extend(app)
     return app

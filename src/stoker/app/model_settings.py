@@ -1,19 +1,22 @@
 """Changing a stored model's own preset keys. Nothing is stored unless all of it is valid."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
-from stoker.app.presets import find_projector, locate_files, read_preset, split_extra_arguments
+from stoker.app.presets import find_projector, locate_files, read_preset
 from stoker.engine import Engines
 from stoker.errors import InputError, StokerError
 from stoker.facts.model import Model
-from stoker.facts.preset import Preset
 from stoker.facts.reports import Note
 from stoker.gguf import is_projector, model_facts
-from stoker.plan.arguments import last
-from stoker.plan.flags import read_flags
-from stoker.plan.preset.keys import KEYS, SERVER_KEYS, unknown_key
-from stoker.plan.preset.text import parse_assignments
+from stoker.launch.config import Source
+from stoker.launch.flags import last, read_flags, words_of
+from stoker.launch.preset.keys import KEYS, SERVER_KEYS, Preset, unknown_key
+from stoker.launch.preset.text import parse_assignments
+from stoker.launch.render import checked
+from stoker.launch.server_flags import OWN_FLAGS
+from stoker.launch.sources import from_flags, parse_extra_args
 from stoker.pull import find_local
 from stoker.settings import Settings
 from stoker.store import Store
@@ -69,8 +72,11 @@ def checked_settings(keys: Preset, settings: Settings) -> tuple[dict[str, str], 
 
 def _remove_server_flags(changes: dict[str, str], settings: Settings) -> list[str]:
     engine = Engines(settings).current()
-    kept, own = split_extra_arguments(changes, read_flags(engine.help), engine.name)
-    changes["EXTRA_ARGS"] = kept.get("EXTRA_ARGS", "")
+    flags = read_flags(engine.help)
+    options = parse_extra_args(changes, flags)
+    checked(from_flags(options, Source.EXTRA_ARGS, flags), engine)
+    own = [option for option in options if option.flag in OWN_FLAGS]
+    changes["EXTRA_ARGS"] = shlex.join(words_of(o for o in options if o not in own))
     if projector := last(own, "-mm", "--mmproj"):
         changes |= locate_files({"MMPROJ": projector.values[0]})
     return [option.flag for option in own if option.flag not in ("-mm", "--mmproj")]

@@ -13,14 +13,13 @@ from stoker.engine import Engines
 from stoker.errors import InputError
 from stoker.facts.options import suggest_option
 from stoker.facts.reports import Note
-from stoker.plan.arguments import FALSY, TRUTHY
-from stoker.plan.flags import Flags, read_flags
-from stoker.plan.preset import split_words
-from stoker.plan.preset.keys import MODEL_KEYS
-from stoker.plan.preset.text import parse_assignments
-from stoker.plan.server_flags import RETIRED_FLAGS
+from stoker.launch.flags import Flags, read_flags, split_words
+from stoker.launch.preset.keys import MODEL_KEYS
+from stoker.launch.preset.text import parse_assignments
+from stoker.launch.sources import grammar
 from stoker.prompt.modelfile import Statement
 from stoker.settings import Settings
+from stoker.settings.values import parse_switch
 
 _FLAGS_KEY = "EXTRA_ARGS"
 _ASSIGNMENT = re.compile(r"([^\s=]*)\s*=?\s*(.*)")
@@ -30,9 +29,7 @@ def read_settings(
     statements: Sequence[Statement], folder: Path, settings: Settings
 ) -> tuple[dict[str, str], list[Note]]:
     """Flags add up; of two values for a key the later counts. Files are sought from `folder`."""
-    engine_flags = functools.cache(
-        lambda: Flags([*RETIRED_FLAGS, *read_flags(Engines(settings).current().help)])
-    )
+    engine_flags = functools.cache(lambda: grammar(read_flags(Engines(settings).current().help)))
     keys: dict[str, str] = {}
     notes: list[Note] = []
     for statement in statements:
@@ -72,10 +69,11 @@ def _as_flag(name: str, value: str, flags: Flags) -> list[str]:
         raise InputError(_unknown(name, spelling, flags))
     if flag.arity:
         return [spelling, *([value] if flag.arity == 1 else split_words(value))]
-    if value.lower() in ("", *TRUTHY):
-        return [spelling]
-    if value.lower() not in FALSY:
-        raise InputError(f"{name} is {value[:80]!r}. Give true or false.")
+    try:
+        if not value or parse_switch(value):
+            return [spelling]
+    except ValueError:
+        raise InputError(f"{name} is {value[:80]!r}. Give true or false.") from None
     return list((flag.names if spelling in flag.negations else flag.negations)[-1:])
 
 

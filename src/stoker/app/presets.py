@@ -7,16 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stoker.errors import InputError, NotFoundError
-from stoker.facts.launch import Option
-from stoker.facts.preset import Preset
 from stoker.facts.reports import Note
 from stoker.files import read_text
-from stoker.plan.arguments import parse_words
-from stoker.plan.check import check
-from stoker.plan.flags import Flags
-from stoker.plan.preset import split_words, with_options
-from stoker.plan.preset.text import parse_preset
-from stoker.plan.server_flags import OWN_FLAGS, beneath, refuse_unoffered
+from stoker.launch.flags import Flags, Option
+from stoker.launch.preset.keys import Preset
+from stoker.launch.preset.text import parse_preset
+from stoker.launch.server_flags import OWN_FLAGS, beneath
+from stoker.launch.sources import parse_extra_args
 from stoker.settings import Settings
 from stoker.store import Store
 
@@ -105,34 +102,12 @@ def with_preset_engine(settings: Settings, preset: PresetFile) -> tuple[Settings
     return settings, replace(preset, notes=(*preset.notes, Note("preset-bin-missing", text)))
 
 
-def split_preset(
-    keys: Preset, engine_flags: Flags, engine_name: str
-) -> tuple[dict[str, str], list[Option]]:
-    """The keys that the planner gets, and the rest as the flags of `stoker serve`."""
-    keys, extra = split_extra_arguments(keys, engine_flags, engine_name)
-    keys.pop("BIN", None)
+def server_options(keys: Preset, engine_flags: Flags) -> list[Option]:
+    """Returns what a preset says of the server itself, as the flags of `stoker serve`."""
+    extra = [option for option in parse_extra_args(keys, engine_flags) if option.flag in OWN_FLAGS]
     options = [
-        Option(flag, (keys.pop(name),), "preset", f"the preset's {name}")
+        Option(flag, (keys[name],), f"the preset's {name}")
         for name, flag in _SERVER_FLAGS.items()
         if name in keys
     ]
-    return keys, [*beneath(options, extra), *extra]
-
-
-def split_extra_arguments(
-    keys: Preset, engine_flags: Flags, engine_name: str
-) -> tuple[dict[str, str], list[Option]]:
-    """The keys with only the engine's flags left in EXTRA_ARGS, and the flags that are stoker's."""
-    words = split_words(keys.get("EXTRA_ARGS", ""))
-    try:
-        options = parse_words(words, Flags([*engine_flags, *OWN_FLAGS]))
-        refuse_unoffered(options, engine_flags)
-        for_engine = [option for option in options if option.flag not in OWN_FLAGS]
-        check(for_engine, engine_flags, engine_name)
-    except InputError as error:
-        raise InputError(f"EXTRA_ARGS: {error}") from error
-    own = [
-        replace(o, source="preset", reason="in EXTRA_ARGS") for o in options if o.flag in OWN_FLAGS
-    ]
-    others = {name: value for name, value in keys.items() if name != "EXTRA_ARGS"}
-    return with_options(others, for_engine), own
+    return [*beneath(options, extra), *extra]

@@ -104,13 +104,13 @@ async def running(
 ) -> AsyncIterator[Server]:
     settings = config.settings
     if settings.requires_gpu and model is None:
-        require_devices(config.engine, config.wishes.options)
+        require_devices(config.engine, config.models)
     _allow_many_connections()
     tls = tls_context(*config.tls) if config.tls else None
     keyring = Keyring(config.api_keys, None if config.is_private else KeyFile(settings.paths))
     warmth = Warmth(settings, config.serves_others or keyring.has_several_owners())
-    launcher = Launcher(settings, config.engine, config.wishes, warmth)
-    runtime = Runtime(launcher, is_pinned=model is not None)
+    launcher = Launcher(settings, config.engine, config.models, warmth)
+    runtime = Runtime(launcher, is_pinned=model is not None, is_locked=model is not None)
     aliases = config.model.aliases if config.model else ()
     catalog: Catalog = OneModel(model, aliases) if model else StoredModels(Store(settings.paths))
     ready = asyncio.Event()

@@ -13,9 +13,9 @@ import numpy
 from stoker.facts.hardware import Hardware
 from stoker.facts.model import ModelFacts
 from stoker.facts.units import MIB
-from stoker.plan.memory.hparams import Hparams
-from stoker.plan.memory.layers import describe_layers
-from stoker.plan.memory.weights import group_weights
+from stoker.launch.memory.hparams import Hparams
+from stoker.launch.memory.layers import describe_layers
+from stoker.launch.memory.weights import group_weights
 
 # Far more than any processor's caches hold.
 _LEAST_BYTES = 1024 * MIB

@@ -13,10 +13,7 @@ import aiohttp
 import msgspec
 
 from stoker.errors import EngineError
-from stoker.facts.launch import LaunchPlan
-from stoker.plan.auto.reading import embeds
-from stoker.plan.choices import Choices
-from stoker.plan.flags import read_flags
+from stoker.launch.plan import LaunchPlan
 
 Reply = TypeVar("Reply")
 Phase = Literal["prefill", "decode", "repetition", "concurrency"]
@@ -104,9 +101,8 @@ class _Scores(msgspec.Struct):
 async def take_sample(
     engine: aiohttp.ClientSession, launch: LaunchPlan, work: Work, seed: int
 ) -> Sample:
-    choices = Choices(launch.plan.options, read_flags(launch.engine.help))
-    if embeds(choices):
-        return await _read_documents(engine, work, reranks=choices.is_on("--reranking"))
+    if launch.config.embeds:
+        return await _read_documents(engine, work, reranks=launch.config.reranking)
     rates: dict[Phase, float] = {}
     prompt = f"{_PASSAGE}\n\n{_PASSAGE}\n\n{_OPENING}"
     copy, rates["repetition"] = await _complete(engine, prompt, work.reply_tokens, _GREEDY)

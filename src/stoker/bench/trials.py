@@ -16,8 +16,7 @@ from stoker.bench.probes import Sample, Work, take_sample
 from stoker.engine.log import EngineLog
 from stoker.engine.process import EngineProcess
 from stoker.errors import EngineError
-from stoker.facts.launch import LaunchPlan
-from stoker.plan.arguments import render
+from stoker.launch.plan import LaunchPlan
 
 Rival = TypeVar("Rival")
 Result = TypeVar("Result")
@@ -34,9 +33,8 @@ async def run_trial(
 
     Trials with equal seeds get equal prompts. No engine is left, even when this is cancelled.
     """
-    command = [*launch.engine.command, *render(launch.plan.options)]
     # In a folder of their own, so that they do not push out the logs of real launches.
-    process = EngineProcess(command, launch.plan.env, EngineLog(logs / "trials"))
+    process = EngineProcess(launch.command, launch.env, EngineLog(logs / "trials"))
     try:
         async with asyncio.timeout(seconds):
             await process.wait_until_ready(seconds)

@@ -11,14 +11,17 @@ from stoker.bench.trials import TrialTimeoutError, paired_rounds, run_trial
 from stoker.bench.upgrade_verdict import Pair, is_settled, speed_fault
 from stoker.errors import StokerError
 from stoker.facts.engine import Engine
-from stoker.facts.launch import LaunchPlan, Wishes
 from stoker.facts.model import Model
 from stoker.facts.reports import OnProgress, Progress
+from stoker.launch.config import Source
+from stoker.launch.plan import LaunchPlan
+from stoker.launch.preset.keys import from_keys
+from stoker.launch.sources import for_server, resolve
 from stoker.runtime.planning import plan_model
 from stoker.settings import Settings
 
 # Drafts would measure how much the text repeats, and a small context loads quickly.
-_WISHES = Wishes({"SPEC": "off", "CTX": "1024", "PARALLEL": "1"})
+_CONFIG = from_keys({"SPEC": "off", "CTX": "1024", "PARALLEL": "1"}, Source.PRESET)
 _WORK_ON_CPU, _WORK_ON_GPU = Work(128, 24), Work(512, 96)
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 7
 _SECONDS_FOR_ROUNDS = 90
@@ -117,7 +120,12 @@ class _Contest:
 
     def _plan(self, engine: Engine) -> LaunchPlan:
         model = replace(self._comparison.model, projector=None, draft=None)
-        launch = plan_model(model, _WISHES, engine, self._settings)
+        launch = plan_model(
+            model,
+            resolve(for_server(self._settings, engine, _CONFIG), model),
+            engine,
+            self._settings,
+        )
         if launch.engine.identity != engine.identity:
             raise NoBaselineError("The model needs Ollama's engine, whichever is in use.")
         return launch

@@ -32,4 +32,4 @@ def _subject(model: str, settings: Settings) -> Subject:
     """As `stoker serve -m MODEL` would start it."""
     config = read_command_line(["-m", model], os.environ, settings, Engines(settings).current())
     assert config.model is not None
-    return Subject(find_model(config.model, settings), config.wishes)
+    return Subject(find_model(config.model, settings), config.models)

@@ -7,10 +7,10 @@ from stoker.facts.reports import Note
 
 class _ConfigCommand(click.Command):
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        from stoker.plan.preset.keys import MODEL_KEYS
+        from stoker.launch.preset.keys import MODEL_KEYS
 
         with formatter.section("Keys"):
-            formatter.write_dl([(name, key.expected) for name, key in MODEL_KEYS.items()])
+            formatter.write_dl([(name, key.type.expected) for name, key in MODEL_KEYS.items()])
 
 
 @click.command(cls=_ConfigCommand)
@@ -34,7 +34,7 @@ def config(
     shows their effect. The output is a preset file.
     """
     from stoker.app.model_settings import change_settings
-    from stoker.plan.preset.text import format_preset
+    from stoker.launch.preset.text import format_preset
     from stoker.pull import find_local
     from stoker.settings import load_settings
 

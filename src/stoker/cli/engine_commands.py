@@ -148,7 +148,7 @@ def worker(host: str, port: int, threads: int | None, device: str | None, cache:
     from stoker.cli.engine import choose_engine
     from stoker.engine.worker import run_worker, worker_command
     from stoker.hardware import detect
-    from stoker.plan.workers import UNAUTHENTICATED
+    from stoker.launch.placement import UNAUTHENTICATED
     from stoker.settings import load_settings
 
     more = ["--threads", str(threads or detect().cpu.cores)]

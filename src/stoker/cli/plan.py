@@ -28,11 +28,9 @@ class _PlanCommand(EngineWordsCommand):
 )
 def plan(words: tuple[str, ...]) -> None:
     """Show how a model would be started, and why. Loads nothing."""
-    from stoker.app.models import find_model
+    from stoker.app.models import find_model, preview
     from stoker.app.presets import take_option
     from stoker.cli.plan_views import show_plan, show_plan_json
-    from stoker.runtime.planning import plan_model
-    from stoker.runtime.profiles import plan_as_tuned
 
     rest, vram = take_option([word for word in words if word != "--json"], "--vram", "8G")
     rest, ram = take_option(rest, "--ram", "64G")
@@ -47,11 +45,7 @@ def plan(words: tuple[str, ...]) -> None:
                 "Name a model first, as in `stoker plan MODEL`. `stoker list` shows them."
             )
         model = find_model(config.model, config.settings)
-        asked = (model, config.wishes, config.engine, config.settings)
-        if cards is None and ram_bytes is None:
-            launch = plan_as_tuned(*asked)
-        else:  # What was measured here says nothing of another machine.
-            launch = plan_model(*asked, vram=cards and [s for s in cards if s], ram=ram_bytes)
+        launch = preview(config, model, vram=cards and [s for s in cards if s], ram=ram_bytes)
     except StokerError:
         for note in config.notes:  # A mistyped key may be the cause.
             show_note(note)

@@ -11,16 +11,15 @@ import click
 from stoker.app.command_line import ServeConfig
 from stoker.cli.memory_bars import memory_lines
 from stoker.cli.terminal import printable, show_json
-from stoker.facts.launch import LaunchPlan, Option, Source
 from stoker.facts.model import Model
 from stoker.facts.reports import Note
-from stoker.plan.arguments import render
-from stoker.plan.report import attributed_options, plan_report
+from stoker.launch.plan import LaunchPlan, ReportedOption
+from stoker.launch.render import render
 
 _WIDEST = 110
 _NARROWEST = 40
 _WIDEST_FLAG = 30
-_CHOOSERS: dict[Source, tuple[str, str | None]] = {
+_CHOOSERS: dict[str, tuple[str, str | None]] = {
     "user": ("you", "green"),
     "preset": ("preset", "green"),
     "environment": ("variable", "green"),
@@ -34,17 +33,17 @@ _CHOOSER_WIDTH = max(len(label) for label, _ in _CHOOSERS.values())
 
 
 def show_plan_json(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
-    show_json(plan_report(model, launch, config.wishes, config.notes))
+    show_json(launch.report(model, config.notes))
 
 
 def show_plan(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
     width = max(min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST), _NARROWEST) - 2
-    notes = (*config.notes, *launch.plan.notes)
+    notes = (*config.notes, *launch.notes)
     sections = {
         "Memory": memory_lines(launch.devices, width),
         "Context": _context_lines(launch),
         "CPU kernels": _wrapped(str(launch.engine.kernels), width),
-        "Choices": _choice_lines(attributed_options(launch, config.wishes), width),
+        "Choices": _choice_lines(launch.options, width),
         "Command": _command_lines(launch, width),
         "Notes": (line for note in notes for line in _note_lines(note, width)),
     }
@@ -70,8 +69,8 @@ def _context_lines(launch: LaunchPlan) -> Iterator[str]:
     yield f"{launch.largest_context:,} is the largest that fits{where}{usable}{training}"
 
 
-def _choice_lines(options: list[Option], width: int) -> Iterator[str]:
-    flags = [_shortened(_one_line(" ".join(render([option])))) for option in options]
+def _choice_lines(options: list[ReportedOption], width: int) -> Iterator[str]:
+    flags = [_shortened(_one_line(" ".join((option.flag, *option.values)))) for option in options]
     flag_width = max(map(len, flags))
     indent = flag_width + _CHOOSER_WIDTH + 4
     for flag, option in zip(flags, options, strict=True):
@@ -91,8 +90,8 @@ def _shortened(text: str) -> str:
 
 def _command_lines(launch: LaunchPlan, width: int) -> Iterator[str]:
     """Fit to paste into a POSIX shell. Piped, it is one line."""
-    variables = (f"{name}={shlex.quote(value)}" for name, value in sorted(launch.plan.env.items()))
-    flags = (shlex.join(render([option])) for option in launch.plan.options)
+    variables = (f"{name}={shlex.quote(value)}" for name, value in sorted(launch.env.items()))
+    flags = (shlex.join(option.words) for option, _ in render(launch.config.for_launch()))
     line, *parts = map(printable, (*variables, shlex.join(launch.engine.command), *flags))
     for part in parts:
         if sys.stdout.isatty() and len(f"{line} {part} \\") > width:

@@ -60,7 +60,6 @@ def tune(
     from stoker.bench.tune.asked import Asked
     from stoker.cli.progress import progress_display
     from stoker.cli.serve import configure
-    from stoker.plan.flags import read_flags
 
     if flags and not flags[0].startswith("-"):
         raise click.UsageError(f"{flags[0]!r} is not a flag. Tune one model at a time.")
@@ -72,7 +71,7 @@ def tune(
     for note in config.notes:
         show_note(note)
     model = find_model(config.model, config.settings)
-    asked = Asked(model, config.wishes, config.settings, read_flags(config.engine.help))
+    asked = Asked.of(model, config.models, config.settings)
     with progress_display() as on_progress:
         report = tuner.tune(
             asked, config.engine, tuner.Budget(began, budget), on_progress, overrules=overrule

@@ -6,13 +6,14 @@ from datetime import datetime
 from pathlib import Path
 
 from stoker.describe.metadata import metadata_of, tensors_of
-from stoker.describe.templates import NO_WISHES, template_in_use
+from stoker.describe.templates import template_in_use
 from stoker.describe.wire import Details, Listed, Shown
 from stoker.errors import StokerError
 from stoker.facts.instructions import Options
-from stoker.facts.launch import Wishes
 from stoker.facts.model import Model, ModelFacts
 from stoker.gguf import model_facts
+from stoker.launch.config import ModelConfig
+from stoker.launch.sources import NO_CONFIG, resolve
 from stoker.prompt.choice import capabilities
 from stoker.prompt.modelfile.writing import render_modelfile, single_values, spelled
 from stoker.prompt.template import BARE_TEMPLATE
@@ -21,7 +22,7 @@ from stoker.store.instructions import parameter_size
 _PROJECTOR_FAMILY = "clip"
 
 
-def listed(model: Model, go_template: bool | None, wishes: Wishes = NO_WISHES) -> Listed:
+def listed(model: Model, go_template: bool | None, server: ModelConfig = NO_CONFIG) -> Listed:
     """A model that cannot be read is listed all the same, so that it can be removed."""
     details, abilities = unknown_details(), tuple[str, ...]()
     try:
@@ -30,7 +31,7 @@ def listed(model: Model, go_template: bool | None, wishes: Wishes = NO_WISHES) -
         details.context_length = facts.context_length
         width = facts.hparams.get("embedding_length")
         details.embedding_length = width if isinstance(width, int) else 0
-        choice = template_in_use(model, facts, go_template, wishes)
+        choice = template_in_use(model, facts, go_template, resolve(server, model))
         abilities = capabilities(choice, facts, bool(model.projector))
     except (StokerError, OSError):
         pass
@@ -39,14 +40,18 @@ def listed(model: Model, go_template: bool | None, wishes: Wishes = NO_WISHES) -
 
 
 def shown(
-    model: Model, go_template: bool | None, wishes: Wishes = NO_WISHES, *, verbose: bool = False
+    model: Model,
+    go_template: bool | None,
+    server: ModelConfig = NO_CONFIG,
+    *,
+    verbose: bool = False,
 ) -> Shown:
     facts, given = cached_facts(model.identity, model.weights), model.instructions
     info = metadata_of(model.identity, model.weights, verbose)
     info.pop("general.name", None)
     info.pop("tokenizer.chat_template", None)
     projector = (model.projector,) if model.projector else ()
-    choice = template_in_use(model, facts, go_template, wishes)
+    choice = template_in_use(model, facts, go_template, resolve(server, model))
     return Shown(
         license="\n".join(given.licenses),
         modelfile=render_modelfile(model),

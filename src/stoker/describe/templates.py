@@ -7,39 +7,31 @@ from pathlib import Path
 
 from stoker.engine.source import published_templates
 from stoker.errors import StokerError
-from stoker.facts.launch import Wishes
 from stoker.facts.model import Model, ModelFacts
 from stoker.facts.reports import OnProgress
 from stoker.files import read_text, write_atomically
 from stoker.gguf import model_facts
-from stoker.plan.arguments import render
-from stoker.plan.preset.words import Words, split_words
+from stoker.launch.config import ModelConfig
 from stoker.prompt.choice import Choice, choose
 from stoker.prompt.renderers import Published, published_for, renderer_of
 from stoker.settings.paths import Paths
 
-NO_WISHES = Wishes()
-TEMPLATE_FILE = "--chat-template-file"
-_FLAGS = ("--chat-template", TEMPLATE_FILE)
-
 
 def template_in_use(
-    model: Model, header: ModelFacts, go_template: bool | None, wishes: Wishes = NO_WISHES
+    model: Model, header: ModelFacts, go_template: bool | None, config: ModelConfig
 ) -> Choice:
-    """Listings, capability checks and chats all ask here. `wishes` are the server's."""
-    inherited = render(option for option in wishes.options if option.source == "environment")
-    flags = render(option for option in wishes.options if option.source != "environment")
-    extra = split_words({**model.settings, **wishes.preset}.get("EXTRA_ARGS", ""))
-    given = flagged_template([*inherited, *extra, *flags])
-    return choose(model.instructions, header, go_template, given)
+    """Listings, capability checks and chats all ask here, with the model's resolved config."""
+    return choose(model.instructions, header, go_template, configured_template(config))
 
 
-def flagged_template(arguments: list[str]) -> str | None:
-    """Returns the template that the engine's arguments give it, if they give one."""
-    words = Words(arguments)
-    if words.last(*_FLAGS) != TEMPLATE_FILE:
-        return words.value(*_FLAGS) or None
-    path = Path(words.value(TEMPLATE_FILE))
+def configured_template(config: ModelConfig) -> str | None:
+    """Returns the template that a config gives the engine, if it gives one."""
+    given = config.only(
+        lambda c: c.setting in (ModelConfig.chat_template, ModelConfig.chat_template_file)
+    )
+    if not given.choices or given.choices[-1].setting is ModelConfig.chat_template:
+        return config.chat_template or None
+    path = Path(config.chat_template_file)
     try:
         return _read(path, path.stat().st_mtime_ns)
     except (OSError, StokerError):  # The launch reports it. A listing must not fail.

@@ -13,12 +13,14 @@ from stoker.engine.startup import read_placement
 from stoker.errors import DoesNotFitError, EngineError
 from stoker.facts.engine import Engine
 from stoker.facts.hardware import Hardware
-from stoker.facts.launch import LaunchPlan, Wishes
 from stoker.facts.memory import RAM
 from stoker.facts.model import Model
 from stoker.facts.units import format_bytes
 from stoker.hardware.nvidia_health import memory_bandwidths
-from stoker.plan.memory.hparams import Hparams
+from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.memory.hparams import Hparams
+from stoker.launch.plan import LaunchPlan
+from stoker.launch.sources import resolve
 from stoker.runtime.profiles import plan_as_tuned
 from stoker.runtime.watch.gpu import CPU_FALLBACK, fell_back
 from stoker.runtime.watch.startup import examine
@@ -38,21 +40,23 @@ _REPORT = "`stoker doctor --report` collects what a bug report needs."
 @dataclass(frozen=True)
 class Subject:
     model: Model
-    wishes: Wishes
+    server: ModelConfig
 
 
 def check_model(
     checks: Checks, machine: Hardware, engine: Engine, settings: Settings, subject: Subject
 ) -> None:
     checks.facts["Model"] = subject.model.name
-    plain = replace(settings, speculates=False)
+    # Drafts would measure how much the text repeats.
+    undrafted = Choice(ModelConfig.speculation, "off", Source.VARIABLE)
+    plain = replace(subject.server, choices=(undrafted, *subject.server.choices))
     try:
-        launch = plan_as_tuned(subject.model, subject.wishes, engine, plain)
+        launch = plan_as_tuned(subject.model, resolve(plain, subject.model), engine, settings)
     except DoesNotFitError as error:
         checks.adopt("Model", "out-of-ram", "fault", str(error))
         return
     checks.facts["CPU kernels"] = str(launch.engine.kernels)
-    for note in launch.plan.notes:
+    for note in launch.notes:
         if note.severity == "warning":
             checks.adopt("Model", note.code, "warning", note.text)
     logs = settings.paths.logs / "doctor"

@@ -1,4 +1,7 @@
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from stoker.facts.engine import Device
 
 REMOTE = "RPC"
 
@@ -18,6 +21,10 @@ class Card:
     is_spare: bool = False
     """Used only when named: a card under a second back end, or a small GPU beside a real one."""
 
+    @property
+    def is_remote(self) -> bool:
+        return is_remote(self.id)
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -29,3 +36,9 @@ class Machine:
     cards: tuple[Card, ...] = ()
     ram_limit: int | None = None
     """The user's cap on all models together."""
+    devices: tuple[Device, ...] = ()
+    """This machine's own GPUs, as the engine lists them."""
+    nvidia_mib: int = 0
+    """The memory of its NVIDIA cards by the driver, which under Vulkan alone can tell them."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """The GGML_* and CUDA_* variables that an engine inherits."""

@@ -5,27 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoker.errors import InputError, NotFoundError, StokerError
-from stoker.facts.launch import Wishes
 from stoker.facts.model import Model, ModelFacts
-from stoker.facts.preset import Draft
 from stoker.gguf import is_projector, model_facts
-from stoker.plan.arguments import render
-from stoker.plan.preset import shape_of, split_words
-from stoker.plan.preset.words import Words
+from stoker.launch.config import ModelConfig
+from stoker.launch.preset.facts import DraftFile, shape_of
 from stoker.settings import Settings
 from stoker.store import Store, open_file
 
-_DRAFT_FLAGS = ("-md", "--model-draft", "--spec-draft-model")
-
 
 def find_projector(
-    model: Model, wishes: Wishes, settings: Settings
+    model: Model, config: ModelConfig, settings: Settings
 ) -> tuple[Model, ModelFacts | None]:
     """MMPROJ is a file, or a stored model that has a projector."""
-    words = _words(wishes)
-    if words.has("--no-mmproj", "--no-mmproj-auto"):
-        model = replace(model, projector=None)
-    elif name := words.value("--mmproj") or wishes.preset.get("MMPROJ", "").strip():
+    if name := config.projector_name:
         try:
             path = _file(name, model) or Store(settings.paths).find(name).projector
         except NotFoundError:
@@ -41,28 +33,23 @@ def find_projector(
     return model, facts
 
 
-def find_draft(model: Model, wishes: Wishes, settings: Settings) -> tuple[Draft, ModelFacts | None]:
+def find_draft(
+    model: Model, config: ModelConfig, settings: Settings
+) -> tuple[DraftFile, ModelFacts | None]:
     """A flag's draft must be there. A preset's may be missing, which the planner notes."""
-    if path := _words(wishes).value(*_DRAFT_FLAGS):
-        return Draft(), model_facts(open_file(path).weights)
-    name = wishes.preset.get("MODEL_DRAFT", "").strip()
+    if path := config.draft_model:
+        return DraftFile(), model_facts(open_file(path).weights)
+    name = config.draft_name
     if not name:
-        return Draft(), None
+        return DraftFile(), None
     try:
         file = _file(name, model)
         draft = open_file(file) if file else Store(settings.paths).find(name)
         facts = model_facts(draft.weights)
     except StokerError as error:
-        return Draft(error=str(error)), None
+        return DraftFile(error=str(error)), None
     is_main = draft.weights[0].samefile(model.weights[0])
-    return Draft(str(draft.weights[0]), shape_of(facts), is_main_model=is_main), facts
-
-
-def _words(wishes: Wishes) -> Words:
-    """In rising precedence."""
-    inherited = render(option for option in wishes.options if option.source == "environment")
-    given = render(option for option in wishes.options if option.source != "environment")
-    return Words([*inherited, *split_words(wishes.preset.get("EXTRA_ARGS", "")), *given])
+    return DraftFile(str(draft.weights[0]), shape_of(facts), is_main_model=is_main), facts
 
 
 def _file(name: str, model: Model) -> Path | None:

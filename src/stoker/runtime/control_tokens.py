@@ -108,7 +108,7 @@ def read_ahead(launch: Launch) -> None:
         with contextlib.suppress(InputError):
             _with_markers(launch.model.weights[0], launch.model.identity, (), frozenset())
 
-    if launch.planned.facts.kind == "generation":
+    if launch.plan.facts.kind == "generation":
         threading.Thread(target=read, daemon=True).start()
 
 

@@ -5,13 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoker.errors import EngineError
-from stoker.facts.launch import LaunchPlan, Option
 from stoker.facts.model import Model, ModelFacts
 from stoker.gguf import Header, Skipped, read_header
 from stoker.gguf.header import read_skipped
-from stoker.plan.flags import read_flags
+from stoker.launch.config import Choice, Source, unread_choice
+from stoker.launch.flags import read_flags
+from stoker.launch.plan import LaunchPlan
 from stoker.store.rerankers import check_reranker
 
+Correction = Choice[tuple[str, ...]]
 _END_OF_TEXT, _START_HEADER, _END_OF_TURN = 128001, 128006, 128009
 _TURN_MARKERS = ("<|start_header_id|>", "<|eot_id|>")
 _YARN_DEFAULTS = {"fast": 32.0, "slow": 1.0}
@@ -26,8 +28,9 @@ def corrected(launch: LaunchPlan, model: Model) -> LaunchPlan:
     """
     if launch.facts.kind == "rerank":
         check_reranker(model)
-    given = {option.flag for option in launch.plan.options}
-    needed = [option for option in _yarn_betas(launch.facts) if option.flag not in given]
+    needed = [
+        option for option in _yarn_betas(launch.facts) if not launch.config.unread(option.flag)
+    ]
     splitting, ends = _llama3_tokenizer(model.weights[0], launch.facts)
     needed += splitting
     flags = read_flags(launch.engine.help)
@@ -38,18 +41,20 @@ def corrected(launch: LaunchPlan, model: Model) -> LaunchPlan:
         )
     # A reply ends without these too, since the engine knows <|eot_id|> by its text.
     needed += [option for option in ends if option.flag in flags]
-    return replace(launch, plan=replace(launch.plan, options=(*launch.plan.options, *needed)))
+    return replace(launch, config=launch.config.add(*needed))
 
 
-def _yarn_betas(facts: ModelFacts) -> Iterator[Option]:
+def _yarn_betas(facts: ModelFacts) -> Iterator[Correction]:
     if facts.architecture in _IGNORES_BETAS and facts.hparams.get("rope.scaling.type") == "yarn":
         for name, default in _YARN_DEFAULTS.items():
             beta = facts.hparams.get(f"rope.scaling.yarn_beta_{name}")
             if isinstance(beta, float) and beta != default:
-                yield Option(f"--yarn-beta-{name}", (f"{beta:g}",), "stoker", "the model's own")
+                yield unread_choice(
+                    f"--yarn-beta-{name}", f"{beta:g}", Source.STOKER, "the model's own"
+                )
 
 
-def _llama3_tokenizer(path: Path, facts: ModelFacts) -> tuple[list[Option], list[Option]]:
+def _llama3_tokenizer(path: Path, facts: ModelFacts) -> tuple[list[Correction], list[Correction]]:
     """The overrides of the pre-tokenizer and of the end tokens that Llama 3's first GGUFs need.
 
     Ollama's engine makes the same ones (`llama/compat`). Unlike it, this leaves the end tokens of
@@ -82,6 +87,6 @@ def _is_llama3(path: Path, header: Header, has_turns: bool) -> bool:
     return tokens[_END_OF_TURN] == end and (has_turns or tokens[_START_HEADER] == start)
 
 
-def _override(key: str, value: str) -> Option:
+def _override(key: str, value: str) -> Correction:
     reason = "an early Llama 3 file has the wrong tokenizer settings"
-    return Option("--override-kv", (f"tokenizer.ggml.{key}={value}",), "stoker", reason)
+    return unread_choice("--override-kv", f"tokenizer.ggml.{key}={value}", Source.STOKER, reason)

@@ -3,10 +3,11 @@
 import contextlib
 from pathlib import Path
 
-from stoker.facts.launch import LaunchPlan
 from stoker.facts.model import Model
-from stoker.plan.arguments import render
-from stoker.plan.speculating import after_failure, choices_of, drafting_options, is_drafting
+from stoker.launch.flags import words_of
+from stoker.launch.plan import LaunchPlan
+from stoker.launch.render import render
+from stoker.launch.speculation import after_failure, draft_kinds, is_about_drafts
 from stoker.runtime import failures
 from stoker.settings import Paths
 
@@ -19,7 +20,7 @@ def remember(paths: Paths, model: Model, failed: LaunchPlan, cause: str) -> None
 
 
 def without_known_failures(paths: Paths, model: Model, launch: LaunchPlan) -> LaunchPlan:
-    while is_drafting(launch) and (
+    while draft_kinds(launch.config) and (
         cause := failures.recall(_path(paths, model, launch), _SECONDS_REMEMBERED)
     ):
         launch = after_failure(launch, cause)
@@ -27,8 +28,9 @@ def without_known_failures(paths: Paths, model: Model, launch: LaunchPlan) -> La
 
 
 def _path(paths: Paths, model: Model, launch: LaunchPlan) -> Path:
-    key: list[object] = [launch.engine.identity, model.identity, render(drafting_options(launch))]
-    if draft := choices_of(launch).value("--model-draft"):
+    drafting = words_of(option for option, _ in render(launch.config.only(is_about_drafts)))
+    key: list[object] = [launch.engine.identity, model.identity, drafting]
+    if draft := launch.config.draft_model:
         with contextlib.suppress(OSError):
             key.append(Path(draft).stat().st_mtime_ns)
     return failures.path_for(paths.cache / "failed-speculation", key)

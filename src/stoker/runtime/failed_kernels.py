@@ -6,10 +6,10 @@ from pathlib import Path
 
 from stoker.engine.environment import KERNEL_LIBRARY
 from stoker.facts.engine import Engine, Kernels
-from stoker.facts.launch import LaunchPlan
 from stoker.facts.model import Model
 from stoker.facts.reports import Note
 from stoker.kernels.libraries import library_of
+from stoker.launch.plan import LaunchPlan
 from stoker.runtime import failures
 from stoker.settings import Paths
 
@@ -38,9 +38,8 @@ def warning(cause: str) -> Note:
 
 
 def without_kernels(launch: LaunchPlan, cause: str) -> LaunchPlan:
-    env = {name: value for name, value in launch.plan.env.items() if name != KERNEL_LIBRARY}
-    plan = replace(launch.plan, env=env, notes=(*launch.plan.notes, warning(cause)))
-    return replace(launch, plan=plan, engine=as_stock(launch.engine))
+    env = {name: value for name, value in launch.env.items() if name != KERNEL_LIBRARY}
+    return replace(launch, env=env, engine=as_stock(launch.engine)).noting(warning(cause))
 
 
 def _path(paths: Paths, model: Model, engine: Engine) -> Path:

@@ -14,7 +14,7 @@ from stoker.engine.process import EngineProcess
 from stoker.engine.startup import read_placement
 from stoker.engine.streaming import Stream
 from stoker.errors import EngineError, StokerError, UnavailableError
-from stoker.plan.speculating import choices_of, longest_draft
+from stoker.launch.speculation import longest_draft
 from stoker.prompt.jinja import plain_error
 from stoker.runtime.launch import Launch
 from stoker.runtime.shared_context import SharedContext
@@ -116,9 +116,9 @@ class Instance:
         self.media_marker = props.get("media_marker", "<__media__>")
         self.description = (await self.call("/v1/models"))["data"][0]
         self.placement = read_placement(self.process.log.startup())
-        if self.launch.planned.is_unified and self.abilities.slots > 1:
-            pool = max(self.launch.planned.context, self.abilities.context)
-            drafted = longest_draft(choices_of(self.launch.planned))
+        if self.launch.plan.is_unified and self.abilities.slots > 1:
+            pool = max(self.launch.plan.context, self.abilities.context)
+            drafted = longest_draft(self.launch.plan.config)
             self.shared_context = SharedContext(pool, drafted)
 
     @contextlib.asynccontextmanager

@@ -1,24 +1,23 @@
 """Has a model's launch planned against what is loaded now, and starts the engine."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from stoker.engine.log import EngineLog
 from stoker.engine.process import EngineProcess
 from stoker.facts.engine import Engine
-from stoker.facts.launch import LaunchPlan, Wishes
 from stoker.facts.memory import RAM
 from stoker.facts.reports import Note
-from stoker.plan.arguments import render
-from stoker.plan.flags import read_flags
-from stoker.plan.speculating import choices_of, draft_kinds, spoils, without_speculation
+from stoker.launch.config import ModelConfig
+from stoker.launch.plan import LaunchPlan
+from stoker.launch.speculation import breaks_probabilities, draft_kinds, without_speculation
 from stoker.runtime import control_tokens, failed_kernels
 from stoker.runtime.batch_time import longest_batch
 from stoker.runtime.instance import Instance
-from stoker.runtime.launch import Launch
-from stoker.runtime.order import Order
+from stoker.runtime.launch import Launch, LoadRequest
 from stoker.runtime.profiles import plan_as_tuned
 from stoker.runtime.recording.recorder import Recorder
 from stoker.runtime.traffic import TrafficRecorder
@@ -28,7 +27,7 @@ from stoker.runtime.watch.occupancy import Occupancy
 from stoker.runtime.workers import Workers
 from stoker.settings import Settings
 
-_METRICS_FLAG = "--metrics"
+_PLANS_REMEMBERED = 64
 _UNDRAFTED = Note(
     "speculation-paused",
     "Speculation is off until the model is next loaded: a request asked for token probabilities, "
@@ -41,51 +40,49 @@ _UNDRAFTED = Note(
 class Launcher:
     settings: Settings
     engine: Engine
-    wishes: Wishes
+    config: ModelConfig
+    """What the server asks of every model."""
     warmth: Warmth
     recorder: Recorder = field(default_factory=Recorder)
     occupancy: Occupancy = field(default_factory=Occupancy)
     workers: Workers = field(default_factory=Workers)
 
-    def prepare(self, order: Order, loaded: Sequence[Instance]) -> Launch:
+    def prepare(self, request: LoadRequest, loaded: Sequence[Instance]) -> Launch:
         """Reads files, so it belongs off the event loop."""
-        return Launch(order, self._plan(order, _held(loaded)), self.settings.max_loaded_models)
+        return Launch(request, self._plan(request, _held(loaded)), self.settings.max_loaded_models)
 
     def shrink(self, launch: Launch) -> Launch:
         """For the one retry after the engine ran out of memory."""
-        return replace(launch, planned=self._plan(launch.order, {}, shrink=True))
+        return replace(launch, plan=self._plan(launch.request, {}, shrink=True))
 
     def start(self, launch: Launch) -> Instance:
         # A request may have waited, with its plan, since before the kernels failed.
-        if cause := failed_kernels.recall(self.settings.paths, launch.model, launch.planned.engine):
-            launch = replace(launch, planned=failed_kernels.without_kernels(launch.planned, cause))
-        arrangement = self.warmth.arrange(launch, self.wishes.preset)
-        launch = arrangement.launch
-        plan = launch.planned.plan
-        command = [*launch.planned.engine.command, *render(plan.options), *arrangement.arguments]
-        if _METRICS_FLAG in read_flags(launch.planned.engine.help) and _METRICS_FLAG not in command:
-            command.append(_METRICS_FLAG)
+        if cause := failed_kernels.recall(self.settings.paths, launch.model, launch.plan.engine):
+            launch = replace(launch, plan=failed_kernels.without_kernels(launch.plan, cause))
+        arrangement = self.warmth.arrange(launch)
+        launch, plan = arrangement.launch, arrangement.launch.plan
         log = EngineLog(self.settings.paths.logs)
-        drafts = draft_kinds(choices_of(launch.planned))
+        drafts = draft_kinds(launch.plan.config)
         traffic = TrafficRecorder(self.settings, launch.model, drafts)
-        process = EngineProcess(command, plan.env, log, self.settings.hang_timeout)
-        self.workers.lend(launch.planned.workers, lambda: not process.has_exited)
+        process = EngineProcess(plan.command, plan.env, log, self.settings.hang_timeout)
+        self.workers.lend(launch.plan.workers, lambda: not process.has_exited)
         from stoker.runtime.watch.watch import Watch  # Only now, while the engine loads.
 
         count = partial(self.recorder.count_finding, launch.model)
         watch = Watch(self.settings, launch, log, self.occupancy, count)
         instance = Instance(launch, process, traffic, watch)
         speed = instance.speed
-        process.watchdog.longest_batch = lambda: longest_batch(launch.planned, speed.prefill_rate)
+        process.watchdog.longest_batch = lambda: longest_batch(launch.plan, speed.prefill_rate)
         instance.conversations = arrangement.conversations(instance.call_directly)
         control_tokens.read_ahead(launch)
         return instance
 
-    def _plan(self, order: Order, held: Mapping[str, int], shrink: bool = False) -> LaunchPlan:
-        wishes = replace(self.wishes, least_context=order.least_context)
+    def _plan(
+        self, request: LoadRequest, held: Mapping[str, int], shrink: bool = False
+    ) -> LaunchPlan:
         plan = plan_as_tuned(
-            order.model,
-            wishes,
+            request.model,
+            request.config,
             self.engine,
             self.settings,
             held=held,
@@ -94,14 +91,53 @@ class Launcher:
         )
         if self.settings.requires_gpu:
             require_planned_gpu(plan)
-        return without_speculation(plan, _UNDRAFTED) if spoils(plan, order.probabilities) else plan
+        if breaks_probabilities(plan, request.probabilities):
+            return without_speculation(plan, _UNDRAFTED)
+        return plan
+
+
+class PlanCache:
+    """The last plan of each recent variant, against which the loaded launches are compared."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._last: dict[Hashable, Launch] = {}
+        self._making: dict[Hashable, asyncio.Future[Launch]] = {}
+
+    def last(self, request: LoadRequest) -> Launch | None:
+        return self._last.get(_key(request))
+
+    def make_now(self, request: LoadRequest) -> Launch:
+        return self._remember(self._launcher.prepare(request, ()))
+
+    async def make(self, request: LoadRequest, loaded: Sequence[Instance]) -> Launch:
+        """Plans off the event loop, and once for all who ask at the same time."""
+        key = (_key(request), request.config.request_context, request.config.min_context)
+        if key not in self._making:
+            loop = asyncio.get_running_loop()
+            work = loop.run_in_executor(None, self._launcher.prepare, request, loaded)
+            self._making[key] = work
+            work.add_done_callback(lambda _: self._making.pop(key))
+        return self._remember(await asyncio.shield(self._making[key]))
+
+    def _remember(self, launch: Launch) -> Launch:
+        self._last.pop(_key(launch.request), None)
+        self._last[_key(launch.request)] = launch
+        if len(self._last) > _PLANS_REMEMBERED:
+            del self._last[next(iter(self._last))]
+        return launch
+
+
+def _key(request: LoadRequest) -> Hashable:
+    """Only the plan of an automatic context knows how far that can grow."""
+    return request.variant, bool(request.config.request_context), request.probabilities
 
 
 def _held(loaded: Sequence[Instance]) -> Mapping[str, int]:
     """What would become free without these. Mapped weights already count as available RAM."""
     held = Counter[str]()
     for instance in loaded:
-        devices = instance.launch.planned.devices
+        devices = instance.launch.plan.devices
         held.update({device.name: device.use.total for device in devices if device.name != RAM})
         held[RAM] += instance.process.private_bytes()
     return held

@@ -3,18 +3,22 @@
 import contextlib
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from stoker import hardware
 from stoker.engine import Engines
 from stoker.errors import StokerError
 from stoker.facts.engine import Engine
-from stoker.facts.launch import LaunchPlan, Option, Wishes
 from stoker.facts.model import Model
 from stoker.facts.reports import Note
 from stoker.files import load_record, save_record
+from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.flags import NO_FLAGS, Option
+from stoker.launch.plan import LaunchPlan
+from stoker.launch.sources import from_flags
 from stoker.runtime.patched import engine_for
 from stoker.runtime.planning import plan_model
 from stoker.runtime.workers import Workers
@@ -31,10 +35,6 @@ class TunedValue:
     values: tuple[str, ...]
     gain: float
 
-    @property
-    def option(self) -> Option:
-        return Option(self.flag, self.values, "tuned", f"measured {self.gain:.2f}x as fast")
-
 
 @dataclass(frozen=True)
 class BetterEngine:
@@ -50,8 +50,9 @@ class Profile:
     """That engine has a profile of its own."""
 
     @property
-    def options(self) -> tuple[Option, ...]:
-        return tuple(value.option for value in self.values)
+    def choices(self) -> tuple[Choice[Any], ...]:
+        options = (Option(v.flag, v.values, f"measured {v.gain:.2f}x as fast") for v in self.values)
+        return from_flags(options, Source.TUNED, NO_FLAGS).choices
 
 
 class Profiles:
@@ -103,7 +104,7 @@ class Profiles:
 
 def plan_as_tuned(
     model: Model,
-    wishes: Wishes,
+    config: ModelConfig,
     engine: Engine,
     settings: Settings,
     *,
@@ -114,7 +115,7 @@ def plan_as_tuned(
     """`plan_model` with the model's profile. One that cannot be used never stops a launch."""
 
     def plan(chosen: Engine, profile: Profile) -> LaunchPlan:
-        tuned = replace(wishes, tuned=profile.options)
+        tuned = config.add(*profile.choices)
         return plan_model(
             model, tuned, chosen, settings, held=held or {}, shrink=shrink, workers=workers
         )
@@ -127,16 +128,12 @@ def plan_as_tuned(
         profile = profiles.load(needed)
     except (StokerError, OSError) as error:
         note = Note("profile-unreadable", f"The tuned settings are not used. {error}", "warning")
-        return _with_note(plan(engine, Profile()), note)
+        return plan(engine, Profile()).noting(note)
     if profile.better_engine and (better := profiles.better_engine(profile)):
         text = (
             f"It runs on {better.name}, which `stoker tune` measured "
             f"{profile.better_engine.gain:.2f}x as fast. STOKER_ENGINE={engine.name} prevents that."
         )
         with contextlib.suppress(StokerError, OSError):  # It may lack one of the user's flags.
-            return _with_note(plan(better, profiles.load(better)), Note("tuned-engine", text))
+            return plan(better, profiles.load(better)).noting(Note("tuned-engine", text))
     return plan(engine, profile)
-
-
-def _with_note(launch: LaunchPlan, note: Note) -> LaunchPlan:
-    return replace(launch, plan=replace(launch.plan, notes=(*launch.plan.notes, note)))

@@ -1,14 +1,13 @@
 """Gives a launch the published template that stands for its model's renderer."""
 
 import logging
-from dataclasses import replace
 
-from stoker.describe.templates import TEMPLATE_FILE, flagged_template, published_file
+from stoker.describe.templates import configured_template, published_file
 from stoker.errors import EngineError
-from stoker.facts.launch import LaunchPlan, Option
 from stoker.facts.model import Model
 from stoker.facts.reports import Note
-from stoker.plan.arguments import render
+from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.plan import LaunchPlan
 from stoker.prompt.renderers import published_for, renderer_of
 from stoker.settings.paths import Paths
 
@@ -17,9 +16,9 @@ log = logging.getLogger("stoker")
 
 def with_published_template(launch: LaunchPlan, model: Model, paths: Paths) -> LaunchPlan:
     """Offline, the GGUF's own template serves. Without one the launch is refused."""
-    plan, arguments = launch.plan, render(launch.plan.options)
+    config = launch.config
     published = published_for(renderer_of(model.instructions), launch.facts)
-    if not published or "--no-jinja" in arguments or flagged_template(arguments) is not None:
+    if not published or config.unread("--no-jinja") or configured_template(config) is not None:
         return launch
     try:
         path = published_file(published, paths, lambda progress: log.info("%s", progress.task))
@@ -27,14 +26,13 @@ def with_published_template(launch: LaunchPlan, model: Model, paths: Paths) -> L
         if not launch.facts.chat_template:
             raise EngineError(
                 f"{model.name} has no chat template, and needs llama.cpp's {published.stem}.jinja. "
-                f"{error} Offline, pass a copy of that file with {TEMPLATE_FILE}, as a flag or "
-                "under FLAGS in a Modelfile."
+                f"{error} Offline, pass a copy of that file with --chat-template-file, as a flag "
+                "or under FLAGS in a Modelfile."
             ) from error
         text = (
             f"llama.cpp's {published.stem}.jinja, which stands for the model's RENDERER, could "
             "not be fetched. The GGUF's own template is used. Check the network and pip's index."
         )
-        note = Note("template-not-fetched", text, "warning")
-        return replace(launch, plan=replace(plan, notes=(*plan.notes, note)))
-    option = Option(TEMPLATE_FILE, (str(path),), "stoker", "the format that Ollama has built in")
-    return replace(launch, plan=replace(plan, options=(*plan.options, option)))
+        return launch.noting(Note("template-not-fetched", text, "warning"))
+    reason = "the format that Ollama has built in"
+    return launch.putting(Choice(ModelConfig.chat_template_file, str(path), Source.STOKER, reason))

@@ -1,6 +1,6 @@
 """How much a request to the engine asks for: its prompts, its choices and its limit."""
 
-from stoker.facts.launch import Probabilities
+from stoker.launch.speculation import Probabilities
 from stoker.runtime.instance import Json
 
 _LIMITS = ("n_predict", "max_tokens")

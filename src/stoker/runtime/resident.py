@@ -87,7 +87,7 @@ class Resident:
             await instance.watch.close()
 
     def _blame_kernels(self, dead: Instance) -> None:
-        model, engine = dead.launch.model, dead.launch.planned.engine
+        model, engine = dead.launch.model, dead.launch.plan.engine
         if dead.process.has_faulted and not engine.kernels.are_stock:
             log.warning("%s will run on stock kernels from its next load", model.name)
             cause = dead.process.describe_exit()

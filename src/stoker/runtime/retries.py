@@ -9,8 +9,8 @@ from stoker.engine.kernels import read_report
 from stoker.engine.process import FaultError, OutOfMemoryError, StalledError
 from stoker.errors import EngineError, StokerError
 from stoker.facts.engine import Engine
-from stoker.facts.launch import LaunchPlan
-from stoker.plan.speculating import after_failure, has_drafter
+from stoker.launch.plan import LaunchPlan
+from stoker.launch.speculation import after_failure, has_drafter
 from stoker.runtime import failed_drafts, failed_kernels
 from stoker.runtime.instance import Instance
 from stoker.runtime.launch import PLACEHOLDER_TEMPLATE, Launch
@@ -35,24 +35,24 @@ class Retries:
             raise error
         if isinstance(error, FaultError):
             self._faulted = None  # If it dies on stock kernels too, stoker's are not to blame.
-            if not launch.planned.engine.kernels.are_stock:
+            if not launch.plan.engine.kernels.are_stock:
                 log.info("%s did not load. Trying with stock kernels", launch.model.name)
-                self._faulted = launch.planned.engine, str(error)
-                stock = failed_kernels.without_kernels(launch.planned, str(error))
-                return replace(launch, planned=stock)
+                self._faulted = launch.plan.engine, str(error)
+                stock = failed_kernels.without_kernels(launch.plan, str(error))
+                return replace(launch, plan=stock)
         lacks_memory = isinstance(error, OutOfMemoryError)
         if _BAD_JINJA in str(error):
-            is_replaced = PLACEHOLDER_TEMPLATE in launch.planned.plan.options
-            if launch.order.has_go_template and not is_replaced:
+            is_replaced = PLACEHOLDER_TEMPLATE in launch.plan.config.choices
+            if launch.model.instructions.template and not is_replaced:
                 return launch.without_jinja()
             raise error
         if lacks_memory and not self._has_shrunk and (smaller := await self._shrunk(launch, error)):
             return smaller
-        if not (has_drafter(launch.planned) if lacks_memory else launch.drafts):
+        if not (has_drafter(launch.plan.config) if lacks_memory else launch.drafts):
             raise await asyncio.to_thread(_explained, error)
         log.info("%s did not load. Trying with less speculation", launch.model.name)
-        self._suspects.append((launch.planned, str(error)))
-        return replace(launch, planned=after_failure(launch.planned, str(error)))
+        self._suspects.append((launch.plan, str(error)))
+        return replace(launch, plan=after_failure(launch.plan, str(error)))
 
     def accept(self, loaded: Instance) -> None:
         """Only a launch that loads without it shows that speculation, or a kernel, was to blame.
@@ -62,10 +62,10 @@ class Retries:
         """
         launch, said = loaded.launch, loaded.process.log.startup()
         paths = self._launcher.settings.paths
-        was_asked = not launch.planned.engine.kernels.are_stock
+        was_asked = not launch.plan.engine.kernels.are_stock
         if was_asked and (kernels := read_report(said)) and kernels.are_stock:
             raise FaultError(f"The engine did not take them: {kernels.reason}.")
-        if has_drafter(launch.planned) and (refusal := _DRAFTER_REFUSED.search(said)):
+        if has_drafter(launch.plan.config) and (refusal := _DRAFTER_REFUSED.search(said)):
             raise EngineError(f"The engine {refusal[0].strip()}.")
         for planned, cause in self._suspects:
             failed_drafts.remember(paths, launch.model, planned, cause)

@@ -7,25 +7,25 @@ import math
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from stoker.facts.launch import LaunchPlan
+from stoker.errors import InputError
 from stoker.facts.model import Model
 from stoker.facts.status import ModelStatus
+from stoker.launch.config import ModelConfig
+from stoker.launch.plan import LaunchPlan
+from stoker.launch.sources import from_request
 from stoker.runtime.catalog import plain_name
 from stoker.runtime.instance import Instance
-from stoker.runtime.launch import Launch
-from stoker.runtime.launcher import Launcher
-from stoker.runtime.order import Order
-from stoker.runtime.plans import Plans
+from stoker.runtime.launch import Launch, LoadOptions, LoadRequest, Window
+from stoker.runtime.launcher import Launcher, PlanCache
 from stoker.runtime.recording.requests import current_request
 from stoker.runtime.resident import Resident
 from stoker.runtime.scheduler import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
 from stoker.runtime.status import describe_all, is_second
-from stoker.runtime.terms import Terms, Window
 from stoker.runtime.warm.callers import label_of
 from stoker.runtime.warm.removal import forget_conversation
 
 _UPKEEP_SECONDS = 1
-_NO_TERMS = Terms()
+_NO_OPTIONS = LoadOptions()
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,14 @@ class _Caller:
 
 
 class Runtime:
-    def __init__(self, launcher: Launcher, *, is_pinned: bool = False) -> None:
-        """A pinned runtime's models never expire, and requests choose only their context."""
-        self._is_pinned = is_pinned
+    def __init__(
+        self, launcher: Launcher, *, is_pinned: bool = False, is_locked: bool = False
+    ) -> None:
+        """A pinned runtime's models never expire. A locked one lets requests choose only a size."""
+        self._is_pinned, self._is_locked = is_pinned, is_locked
         self._launcher = launcher
         self.recorder = launcher.recorder
-        self.wishes = launcher.wishes
+        self.config = launcher.config
         self._settings = launcher.settings
         self._loop = asyncio.get_running_loop()
         self._scheduler = Scheduler(self._settings.max_queue)
@@ -48,22 +50,22 @@ class Runtime:
         self._callers: dict[int, _Caller] = {}
         self._residents: dict[int, Resident] = {}
         self._lives: dict[int, asyncio.Task[None]] = {}
-        self._plans = Plans(launcher)
-        self._last_order: tuple[Model, Terms, Order] | None = None
+        self._plans = PlanCache(launcher)
+        self._last_request: tuple[Model, LoadOptions, LoadRequest] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._upkeep: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
     async def lease(
-        self, model: Model, slots: int = 1, terms: Terms = _NO_TERMS
+        self, model: Model, slots: int = 1, options: LoadOptions = _NO_OPTIONS
     ) -> AsyncIterator[Instance]:
         """An instance of the model, which is not unloaded before the block ends."""
         if slots and self._launcher.warmth.meets_second_owner():
             # Engines that were launched for one owner have a prompt cache that serves anybody.
             for number in list(self._residents):
                 self._retire(number)
-        launch = await self._prepare(self._order(model, terms))
-        with self._ticket(launch, slots, terms.keep_alive) as answer:
+        launch = await self._prepare(self._load_request(model, options))
+        with self._ticket(launch, slots, options.keep_alive) as answer:
             request = current_request()
             with request.waiting(is_queued=not answer.done()):
                 instance = await answer
@@ -75,23 +77,41 @@ class Runtime:
             with request.running(holds_slot=slots > 0), self._launcher.occupancy.occupied():
                 yield instance
 
-    def window(self, model: Model, terms: Terms, instance: Instance) -> Window:
+    def config_of(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> ModelConfig:
+        """Returns the resolved config for a request."""
+        return self._load_request(model, options).config
+
+    def overruled(self, model: Model, options: LoadOptions) -> list[str]:
+        """Names the request's launch options that have no effect, since the server's win."""
+        config = self.config_of(model, options)
+        asked = {
+            name: from_request({name: value}).choices for name, value in options.options.items()
+        }
+        names = [
+            name
+            for name, choices in asked.items()
+            if name != "num_ctx" and any(config.get(c.setting) != c.value for c in choices)
+        ]
+        return [*names, "shift"] if options.shifts and not config.context_shift else names
+
+    def window(self, model: Model, options: LoadOptions, instance: Instance) -> Window:
         """For a request that holds a lease on `instance`."""
-        order = self._order(model, terms)
-        planned = (self._plans.last(order) or instance.launch).planned
-        return order.window(planned, instance.abilities.context)
+        wanted = self._load_request(model, options)
+        planned = (self._plans.last(wanted) or instance.launch).plan
+        return wanted.window(planned, instance.abilities.context)
 
     async def preload(self, model: Model) -> None:
         """Returns as soon as the engine's process exists."""
-        with self._ticket(self._plans.make_now(self._order(model, _NO_TERMS)), 0, None):
+        with self._ticket(self._plans.make_now(self._load_request(model, _NO_OPTIONS)), 0, None):
             await asyncio.sleep(0)
 
     async def plan(self, model: Model) -> LaunchPlan:
         """The one that the model was started with, or else would be now. Loads nothing."""
         if resident := self._resident(model):
-            return (resident.instance or resident).launch.planned
+            return (resident.instance or resident).launch.plan
         loaded = [r.instance for r in self._residents.values() if r.instance]
-        return (await self._plans.make(self._order(model, _NO_TERMS), loaded)).planned
+        launch = await self._plans.make(self._load_request(model, _NO_OPTIONS), loaded)
+        return self._launcher.warmth.arrange(launch, is_dry_run=True).launch.plan
 
     def running(self, model: Model) -> Instance | None:
         """For a look at its state, which must not keep it loaded."""
@@ -182,48 +202,57 @@ class Runtime:
             self._scheduler.keep_alive(number)
             for number, resident in self._residents.items()
             if resident.is_retired
-            and resident.launch.order.variant == launch.order.variant
-            and resident.launch.planned.context < launch.planned.context
+            and resident.launch.request.variant == launch.request.variant
+            and resident.launch.plan.context < launch.plan.context
         ]
         return max([self._settings.keep_alive, *stays])
 
-    def _order(self, model: Model, terms: Terms) -> Order:
-        if self._is_pinned:
-            context = {name: value for name, value in terms.options.items() if name == "num_ctx"}
-            terms = replace(terms, keep_alive=None, options=context, shifts=False)
+    def _load_request(self, model: Model, options: LoadOptions) -> LoadRequest:
         # One request asks several times on its way to the first token.
-        if self._last_order is None or self._last_order[:2] != (model, terms):
-            self._last_order = model, terms, Order.of(model, terms, self._settings.habits)
-        return self._last_order[2]
+        if self._last_request is None or self._last_request[:2] != (model, options):
+            request = LoadRequest.of(model, self._allowed(options), self.config)
+            self._last_request = model, options, request
+        return self._last_request[2]
+
+    def _allowed(self, options: LoadOptions) -> LoadOptions:
+        if not self._is_locked:
+            return options
+        context = {name: value for name, value in options.options.items() if name == "num_ctx"}
+        return replace(options, options=context, shifts=False)
 
     def _resident(self, model: Model) -> Resident | None:
-        order = self._order(model, _NO_TERMS)
-        serving = self._serving(order)
+        try:
+            wanted = self._load_request(model, _NO_OPTIONS)
+        except InputError:  # A launch would report it. A listing must not fail.
+            return None
+        serving = self._serving(wanted)
         for resident in self._residents.values():
             launch = resident.launch
-            if resident.takes_requests and (launch is serving or launch.order.base == order.base):
+            if resident.takes_requests and (
+                launch is serving or launch.request.base == wanted.base
+            ):
                 return resident
         return None
 
-    def _serving(self, order: Order) -> Launch | None:
-        """A launch that is loaded or waited for, and that is known to serve the order."""
-        if (planned := self._plans.last(order)) is None:
+    def _serving(self, wanted: LoadRequest) -> Launch | None:
+        """A launch that is loaded or waited for, and that is known to serve the request."""
+        if (planned := self._plans.last(wanted)) is None:
             return None
         loaded = (r.launch for r in self._residents.values() if r.takes_requests)
         leaving = {r.launch.key for r in self._residents.values() if r.is_retired}
         waiting = (caller.launch for caller in self._callers.values() if not caller.answer.done())
         awaited = (launch for launch in waiting if launch.key not in leaving)
-        context = order.needs_context(planned.planned)
+        context = wanted.needs_context(planned.plan)
         candidates = itertools.chain(loaded, awaited)
         return next((each for each in candidates if each.can_stand_in_for(planned, context)), None)
 
-    async def _prepare(self, order: Order) -> Launch:
-        """A launch that serves the order already, or else a new one, for which others make way."""
-        if serving := self._serving(order):
+    async def _prepare(self, wanted: LoadRequest) -> Launch:
+        """Returns a launch that serves already, or else a new one, for which others make way."""
+        if serving := self._serving(wanted):
             return serving
         loaded = [r.instance for r in self._residents.values() if r.instance]
-        launch = await self._plans.make(order, loaded)
-        if serving := self._serving(order):
+        launch = await self._plans.make(wanted, loaded)
+        if serving := self._serving(wanted):
             return serving
         model = launch.model
         outdated = [old for old in self.loaded_as(model.name) if old.identity != model.identity]

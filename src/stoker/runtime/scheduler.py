@@ -7,7 +7,7 @@ A ticket is one request. It waits in the queue, becomes a lease when it is grant
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -23,7 +23,7 @@ FAILURE_MEMORY_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Demand:
-    key: str
+    key: Hashable
     """Requests with equal keys can share an instance."""
     needs: Resources
     capacity: Resources
@@ -110,7 +110,7 @@ class _Pass:
     effects: list[Effect] = field(default_factory=list)
     awaited: set[_Instance] = field(default_factory=set)
     draining: set[_Instance] = field(default_factory=set)
-    reserved: dict[str, Resources] = field(default_factory=dict)
+    reserved: dict[Hashable, Resources] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -118,7 +118,7 @@ class Scheduler:
         self._max_queue = max_queue
         self._queue: dict[int, _Waiter] = {}
         self._instances: dict[int, _Instance] = {}
-        self._failures: dict[str, tuple[float, StokerError]] = {}
+        self._failures: dict[Hashable, tuple[float, StokerError]] = {}
         self._numbers = itertools.count(1)
         self._closed: StokerError | None = None
 
@@ -219,7 +219,7 @@ class Scheduler:
             del self._queue[ticket]
         return [Refuse(ticket, error) for ticket in tickets]
 
-    def _serving(self, key: str, ticket: int) -> _Instance | None:
+    def _serving(self, key: Hashable, ticket: int) -> _Instance | None:
         for instance in self._instances.values():
             is_open = instance.last_tickets is None or ticket in instance.last_tickets
             if instance.demand.key == key and instance.state != "stopping" and is_open:

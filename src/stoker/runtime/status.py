@@ -26,9 +26,8 @@ def describe_all(residents: Iterable[tuple[Resident, Usage]], now: float) -> lis
 
 
 def is_second(resident: Resident) -> bool:
-    planned = resident.launch.planned
-    embeds = any(option.flag == "--embedding" for option in planned.plan.options)
-    return embeds and planned.facts.kind == "generation"
+    plan = resident.launch.plan
+    return plan.config.embedding and plan.facts.kind == "generation"
 
 
 def _describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
@@ -43,7 +42,7 @@ def _describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
     )
     if instance is None:
         return status
-    has_no_gpu = not (instance.launch.planned.engine.devices or instance.placement.buffers)
+    has_no_gpu = not (instance.launch.plan.engine.devices or instance.placement.buffers)
     return replace(
         status,
         memory={RAM: instance.process.resident_bytes()}

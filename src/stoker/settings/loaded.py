@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
-from stoker.facts.launch import Habits
 from stoker.settings.paths import Paths, find_paths
 from stoker.settings.values import DEFAULT_ADDRESS, Address
 from stoker.settings.variables import (
@@ -35,7 +34,6 @@ _NAMES_CPU = Kind(lambda text: text.lower().startswith("cpu"))
 @dataclass(frozen=True)
 class Settings:
     paths: Paths
-    habits: Habits
 
     address: Annotated[Address, shared("HOST", ADDRESS)] = DEFAULT_ADDRESS
     """`[scheme://]host[:port][/path]`, for the server and the commands. With a scheme the default
@@ -92,6 +90,23 @@ class Settings:
     tune` weighs by, and keeps the [history of speed](checkup.md#speed-against-its-own-history) in
     memory."""
 
+    context_length: Annotated[int, shared("CONTEXT_LENGTH", COUNT)] = 0
+    """Tokens for each request, where neither it nor the model has `num_ctx`; 0 is
+    [automatic](planning.md)."""
+    num_parallel: Annotated[int, shared("NUM_PARALLEL", COUNT)] = 0
+    """Slots, each with a whole context of its own; 0 is four that [share
+    one](sharing.md#one-context-several-requests)."""
+    flash_attention: Annotated[bool | None, shared("FLASH_ATTENTION", SWITCH)] = None
+    """`1` or `0`. Unset, it is on where the engine has it."""
+    kv_cache_type: Annotated[str, shared("KV_CACHE_TYPE", WORD)] = ""
+    """The type of cached keys and values, such as `q8_0`, in place of `f16`."""
+    gpu_overhead: Annotated[int, shared("GPU_OVERHEAD", BYTES)] = 0
+    """Bytes, or a size such as `2G`, to leave free on each GPU."""
+    spreads_over_gpus: Annotated[bool, shared("SCHED_SPREAD", SWITCH)] = False
+    """Split a model over all GPUs, even if one would hold it."""
+    is_cpu_only: Annotated[bool, shared("LLM_LIBRARY", _NAMES_CPU)] = False
+    """A value that starts with `cpu` keeps models off the GPUs; others have no effect."""
+
     cache: Annotated[bool, own("CACHE", SWITCH)] = True
     """Whether [conversations are saved](conversations.md#settings)."""
     cache_size: Annotated[int, own("CACHE_SIZE", BYTES)] = 16 * 2**30
@@ -121,26 +136,5 @@ class Settings:
     """`stoker run` records no chats and no input history."""
 
 
-@dataclass(frozen=True)
-class HabitVariables(Habits):
-    context: Annotated[int, shared("CONTEXT_LENGTH", COUNT)] = 0
-    """Tokens for each request, where neither it nor the model has `num_ctx`; 0 is
-    [automatic](planning.md)."""
-    slots: Annotated[int, shared("NUM_PARALLEL", COUNT)] = 0
-    """Slots, each with a whole context of its own; 0 is four that [share
-    one](sharing.md#one-context-several-requests)."""
-    flash_attention: Annotated[bool | None, shared("FLASH_ATTENTION", SWITCH)] = None
-    """`1` or `0`. Unset, it is on where the engine has it."""
-    cache_type: Annotated[str, shared("KV_CACHE_TYPE", WORD)] = ""
-    """The type of cached keys and values, such as `q8_0`, in place of `f16`."""
-    gpu_overhead: Annotated[int, shared("GPU_OVERHEAD", BYTES)] = 0
-    """Bytes, or a size such as `2G`, to leave free on each GPU."""
-    spreads: Annotated[bool, shared("SCHED_SPREAD", SWITCH)] = False
-    """Split a model over all GPUs, even if one would hold it."""
-    is_cpu_only: Annotated[bool, shared("LLM_LIBRARY", _NAMES_CPU)] = False
-    """A value that starts with `cpu` keeps models off the GPUs; others have no effect."""
-
-
 def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
-    habits = Habits(**read_all(HabitVariables, environ))
-    return Settings(find_paths(environ), habits, **read_all(Settings, environ))
+    return Settings(find_paths(environ), **read_all(Settings, environ))

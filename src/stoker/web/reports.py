@@ -13,10 +13,8 @@ from stoker.api.payload import read_payload
 from stoker.api.route_table import Route, add_routes
 from stoker.api.services import SERVICES, Call, json_response
 from stoker.errors import UnavailableError
-from stoker.facts.launch import Wishes
 from stoker.facts.units import format_bytes
 from stoker.files import decode_text
-from stoker.plan.report import plan_report
 
 _MOST_PATIENTS = 4
 
@@ -35,12 +33,11 @@ class _Doctor:
             return json_response(await asyncio.wrap_future(self._thread.submit(work)))
 
 
-_WISHES = web.AppKey("wishes", Wishes)
 _DOCTOR = web.AppKey("doctor", _Doctor)
 
 
-def add_reports(app: web.Application, wishes: Wishes) -> None:
-    app[_WISHES], app[_DOCTOR] = wishes, _Doctor()
+def add_reports(app: web.Application) -> None:
+    app[_DOCTOR] = _Doctor()
     rows = (
         Route("GET", ("/stoker/plan",), _plan),
         Route("POST", ("/stoker/doctor/log",), _diagnose_log),
@@ -52,7 +49,7 @@ def add_reports(app: web.Application, wishes: Wishes) -> None:
 async def _plan(request: web.Request) -> web.Response:
     call = await asyncio.to_thread(Call.of, request, {})
     launch = await call.services.runtime.plan(call.model)
-    return json_response(plan_report(call.model, launch, request.app[_WISHES], call.services.notes))
+    return json_response(launch.report(call.model, call.services.notes))
 
 
 @state.answers_while_starting

@@ -16,7 +16,7 @@ from stoker.api.services import SERVICES, Call
 from stoker.errors import InputError, NotFoundError
 from stoker.facts.options import OPTIONS, RETIRED, read_options, suggest_option
 from stoker.runtime.catalog import OneModel
-from stoker.runtime.terms import Terms
+from stoker.runtime.launch import LoadOptions
 from stoker.store.names import parse_name
 
 log = logging.getLogger("stoker")
@@ -41,7 +41,7 @@ def open_call(
 ) -> Call:
     """Ollama's routes differ in how they refuse a request with no model, or a missing one."""
     require_sizes(msgspec.structs.asdict(body))
-    terms = Terms(keep_alive=body.seconds_to_stay())
+    terms = LoadOptions(keep_alive=body.seconds_to_stay())
     catalog = request.app[SERVICES].catalog
     if not isinstance(catalog, OneModel):
         if not body.model.strip():

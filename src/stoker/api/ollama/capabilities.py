@@ -23,7 +23,7 @@ class Capabilities:
 
 async def header_of(call: Call) -> ModelFacts:
     if instance := call.services.runtime.running(call.model):
-        return instance.launch.planned.facts
+        return instance.launch.plan.facts
     return await asyncio.to_thread(cached_facts, call.model.identity, call.model.weights)
 
 

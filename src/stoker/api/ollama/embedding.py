@@ -18,12 +18,8 @@ from stoker.api.ollama.writers import Stopwatch
 from stoker.api.services import Call, json_response
 from stoker.api.vectors import requiring_embedder, vector_json
 from stoker.api.vetting import check_batch
-from stoker.facts.launch import Option
 from stoker.gguf import read_header
-from stoker.plan import preset
 from stoker.runtime.catalog import OneModel
-
-_AS_EMBEDDER = (Option("--embedding"), Option("--pooling", ("last",)))
 
 
 async def embed(request: web.Request) -> web.Response:
@@ -52,9 +48,8 @@ async def embed_one(request: web.Request) -> web.Response:
     async with lease_for(call, texts) as lease:
         if not texts:
             return json_response({"embedding": []})
-        is_raw = (
-            lease.instance.launch.planned.facts.kind == "generation"
-            or await asyncio.to_thread(_is_left_raw, call.model.identity, call.model.weights[0])
+        is_raw = lease.instance.launch.plan.facts.kind == "generation" or await asyncio.to_thread(
+            _is_left_raw, call.model.identity, call.model.weights[0]
         )
         with requiring_embedder(call):
             read = await embed_all(lease, texts, "prompt", UNNORMALIZED if is_raw else EUCLIDEAN)
@@ -68,8 +63,7 @@ async def _for_embedding(call: Call) -> Call:
         raise ApiError(400, f"{quoted(call.model.name)} is a reranker. Use it with /api/rerank.")
     if kind == "embedding" or isinstance(call.services.catalog, OneModel):
         return call
-    settings = preset.with_options(call.model.settings, _AS_EMBEDDER)
-    return replace(call, model=replace(call.model, settings=settings))
+    return replace(call, terms=replace(call.terms, embeds=True))
 
 
 @functools.lru_cache(maxsize=64)

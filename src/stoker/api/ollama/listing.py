@@ -28,9 +28,9 @@ _COPILOT = "GitHubCopilotChat/"
 
 async def tags(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
-    go_template, wishes = services.settings.go_template, services.runtime.wishes
+    go_template, config = services.settings.go_template, services.runtime.config
     models = await asyncio.to_thread(
-        lambda: [listed(model, go_template, wishes) for model in services.catalog.models()]
+        lambda: [listed(model, go_template, config) for model in services.catalog.models()]
     )
     return json_response({"models": models})
 
@@ -61,7 +61,7 @@ def _show(services: Services, asked: ShowRequest, is_copilot: bool) -> web.Respo
         reply = shown(
             _with_overrides(model, asked.system, asked.options),
             services.settings.go_template,
-            services.runtime.wishes,
+            services.runtime.config,
             verbose=asked.verbose,
         )
     except InputError as error:

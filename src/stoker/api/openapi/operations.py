@@ -13,9 +13,9 @@ from stoker.api.responses import request as responses
 from stoker.describe.wire import Listed, Loaded, Shown
 from stoker.facts.activity import Activity
 from stoker.facts.findings import Diagnosis
-from stoker.facts.launch import Option
 from stoker.facts.reports import Note
 from stoker.facts.status import ModelStatus
+from stoker.launch.plan import ReportedOption
 from stoker.runtime.instance import Json
 from stoker.runtime.keyring import Holder
 
@@ -191,7 +191,12 @@ _STOKER = {
     ),
     "GET /stoker/plan": Operation(
         "How a model would be started, and why",
-        gives={"args": list[str], "options": list[Option], "notes": list[Note], "memory": Json},
+        gives={
+            "args": list[str],
+            "options": list[ReportedOption],
+            "notes": list[Note],
+            "memory": Json,
+        },
         asks_model=True,
     ),
     "POST /stoker/doctor/log": Operation(

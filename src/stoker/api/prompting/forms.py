@@ -17,10 +17,9 @@ from stoker.api.prompting.request import Chat
 from stoker.api.prompting.roles import arrange
 from stoker.api.services import Call
 from stoker.api.sources import Relay, Source
-from stoker.describe.templates import flagged_template, template_in_use
+from stoker.describe.templates import configured_template, template_in_use
 from stoker.errors import InputError
 from stoker.facts.model import Model, ModelFacts
-from stoker.plan import arguments
 from stoker.prompt.choice import Choice
 from stoker.prompt.template import BARE_TEMPLATE, Template
 from stoker.runtime.control_tokens import NO_CONTROL_TOKENS
@@ -187,14 +186,14 @@ async def _count(quoter: Quoter, prompt: str) -> int:
 def _drops_old_thinking(model: Model, instance: Instance) -> bool:
     """Ollama's own rule, names included: any other would give some model a different prompt."""
     stem = model.name.rpartition("/")[2].partition(":")[0].lower()
-    return stem == "deepseek-r1" or instance.launch.planned.facts.architecture == "qwen3"
+    return stem == "deepseek-r1" or instance.launch.plan.facts.architecture == "qwen3"
 
 
 def _template(call: Call, chat: Chat, instance: Instance) -> Template | None:
-    instructions, planned = call.model.instructions, instance.launch.planned
+    instructions, planned = call.model.instructions, instance.launch.plan
     if source := chat.template or (instructions.template if chat.suffix else ""):
         return Template(source)
-    if PLACEHOLDER_TEMPLATE in planned.plan.options:
+    if PLACEHOLDER_TEMPLATE in planned.config.choices:
         if not (instructions.template or chat.raw):
             raise InputError(
                 f"The engine cannot parse the chat template of {call.model.name}. "
@@ -215,17 +214,14 @@ def _template(call: Call, chat: Chat, instance: Instance) -> Template | None:
 
 def template_of(call: Call, header: ModelFacts) -> Choice:
     services = call.services
-    return template_in_use(
-        call.model, header, services.settings.go_template, services.runtime.wishes
-    )
+    return template_in_use(call.model, header, services.settings.go_template, call.config)
 
 
 def _jinja_source(instance: Instance) -> str:
-    planned = instance.launch.planned
-    flagged = flagged_template(arguments.render(planned.plan.options))
+    planned = instance.launch.plan
+    flagged = configured_template(planned.config)
     return flagged or planned.facts.chat_template or ""
 
 
 def _thinks_unasked(instance: Instance) -> bool:
-    options = instance.launch.planned.plan.options
-    return not any(o.flag in ("--reasoning", "-rea") and o.values == ("off",) for o in options)
+    return instance.launch.plan.config.reasoning != "off"

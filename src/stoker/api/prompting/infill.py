@@ -85,9 +85,7 @@ class InfillForm:
         first, second = _around(draft)
         if begun := self.body.get("prompt"):
             first += await self.instance.tokenize(begun)
-        if any(
-            option.flag == "--spm-infill" for option in self.instance.launch.planned.plan.options
-        ):
+        if self.instance.launch.plan.config.suffix_first:
             first, second = second, first
         prompt = await self._tokenize(
             *context, *marks.opening, *first, *marks.between, *second, *marks.middle

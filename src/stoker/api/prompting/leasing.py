@@ -17,9 +17,9 @@ from stoker.facts.instructions import Options
 from stoker.prompt.cutting import reply_room
 from stoker.runtime.bounds import bounded
 from stoker.runtime.instance import Instance, Json
+from stoker.runtime.launch import Window
 from stoker.runtime.request_shape import drafted_probabilities, token_limit, with_token_limit
 from stoker.runtime.sampling import OLLAMA_DEFAULTS, sampling_defaults
-from stoker.runtime.terms import Window
 
 AnyForm = TypeVar("AnyForm", bound=Form)
 
@@ -75,14 +75,14 @@ async def fitted(call: Call, job: Job[AnyForm], slots: int) -> AsyncIterator[Fit
             instance, draft = await _fit(call, job, instance, lease)
         if holding != slots:
             # The model may have been unloaded meanwhile, and be loading for a smaller num_ctx.
-            fitting = call.needing(instance.launch.planned.request_context)
+            fitting = call.needing(instance.launch.plan.request_context)
             instance = await exchange(lease, fitting.lease(slots))
         yield Fitted(instance, job.form(instance, _with_defaults(call, job, instance)), draft)
 
 
 def _with_defaults(call: Call, job: Job[AnyForm], instance: Instance) -> Json:
-    launched, terms = instance.launch.planned.plan.options, call.terms
-    body = sampling_defaults(call.model, launched, terms.options, defaults=job.defaults) | job.body
+    terms = call.terms
+    body = sampling_defaults(call.config, terms.options, defaults=job.defaults) | job.body
     body = bounded(body, instance.abilities.context)
     if terms.shifts and token_limit(body) is None:
         return with_token_limit(body, _MOST_CONTEXTS_WRITTEN * call.window(instance).tokens)
@@ -136,7 +136,7 @@ def _needs_count(call: Call, job: Job[AnyForm], instance: Instance) -> bool:
 def _wanted(instance: Instance, window: Window, prompt: int, limit: int | None) -> int:
     """The context that serves so many tokens and their reply."""
     wanted = prompt + reply_room(window.tokens, limit)
-    if not instance.launch.order.context:
+    if not instance.launch.request.config.request_context:
         return wanted
     # The loaded context is someone's choice, which must not end this reply sooner than its own.
     return max(wanted, window.planned if limit is None else min(prompt + limit, window.planned))

@@ -13,7 +13,7 @@ from stoker.errors import InputError
 from stoker.facts.instructions import Options
 from stoker.facts.options import OPTIONS, range_fault, read_options
 from stoker.runtime.instance import Json
-from stoker.runtime.terms import Terms
+from stoker.runtime.launch import LoadOptions
 from stoker.settings import parse_duration
 
 _CONTEXT_HEADER = "X-Stoker-Num-Ctx"
@@ -27,7 +27,7 @@ async def read_call(request: web.Request) -> Call:
     options = {**header_options(request), **_options(call, body.pop("options", {}))}
     if "num_ctx" in body:
         options["num_ctx"] = typed(body.pop("num_ctx"), Count, "num_ctx")
-    terms = Terms(_keep_alive(body.pop("keep_alive", None)), options)
+    terms = LoadOptions(_keep_alive(body.pop("keep_alive", None)), options)
     truncate = _truncate(call, body.pop("truncate", None))
     return replace(call, body=body, terms=terms, truncate=truncate)
 

@@ -1,77 +1,70 @@
-"""All that the user has asked of a launch, and the same without their word on some knobs."""
+"""The user's config for the model that is tuned, and that config with some knobs left open."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
-from stoker.facts.launch import Option, Wishes
 from stoker.facts.model import Model
-from stoker.facts.preset import Preset
-from stoker.plan import knobs
-from stoker.plan.arguments import parse_words, render
-from stoker.plan.flags import Flags
-from stoker.plan.knobs import KNOBS, Knob
-from stoker.plan.preset import split_words
+from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.flags import NO_FLAGS, Flags, Option, words_of
+from stoker.launch.preset.keys import KEYS
+from stoker.launch.sources import parse_extra_args, read_option, resolve
+from stoker.launch.tuning import KNOBS, Knob
 from stoker.settings import Settings
 
 
 @dataclass(frozen=True)
 class Asked:
     model: Model
-    wishes: Wishes
+    config: ModelConfig
+    """Resolved."""
     settings: Settings
-    flags: Flags
+    server: ModelConfig
 
-    @property
-    def preset(self) -> Preset:
-        return {**self.model.settings, **self.wishes.preset}
+    @classmethod
+    def of(cls, model: Model, server: ModelConfig, settings: Settings) -> "Asked":
+        return cls(model, resolve(server, model), settings, server)
 
     @property
     def stored_words(self) -> set[str]:
         """The model's own settings, each as `KEY=value` or as a flag with its values."""
         keys = {f"{key}={value}" for key, value in self.model.settings.items()}
-        return keys | {" ".join(render([o])) for o in self._extra_options(self.model.settings)}
+        return keys | {" ".join(option.words) for option in self._stored_flags}
 
     def without_flags(self) -> "Asked":
         """Flags for a knob give a starting point. Any others, such as -c, hold throughout."""
-        options = tuple(
-            option
-            for option in self.wishes.options
-            if option.source != "user" or not self._covers(KNOBS, option)
-        )
-        return replace(self, wishes=replace(self.wishes, options=options))
+        return self._without(KNOBS, lambda choice: choice.source is Source.FLAG)
 
     def without_stored(self) -> "Asked":
         keys = {**self.model.settings, **self.removals(KNOBS)}
-        return replace(
-            self, model=replace(self.model, settings={k: v for k, v in keys.items() if v})
-        )
+        model = replace(self.model, settings={name: value for name, value in keys.items() if value})
+        return Asked.of(model, self.server, self.settings)
 
     def without(self, lifted: Collection[Knob]) -> "Asked":
-        """Wherever they were set. An empty key hides the model's own, and its Modelfile's."""
-        blanks = {key: "" for knob in lifted for key in knob.keys}
-        wishes = replace(
-            self.wishes,
-            preset={**self.wishes.preset, **blanks, **self._removals(lifted, self.preset)},
-            options=tuple(o for o in self.wishes.options if not self._covers(lifted, o)),
-        )
-        habits = self.settings.habits
-        if knobs.FLASH_ATTENTION in lifted:
-            habits = replace(habits, flash_attention=None)
-        return replace(self, wishes=wishes, settings=replace(self.settings, habits=habits))
+        """Returns the config with these knobs open, wherever they were set."""
+        return self._without(lifted, lambda choice: True)
 
     def removals(self, lifted: Collection[Knob]) -> dict[str, str]:
-        """The changes that take these knobs out of the model's own settings."""
-        return self._removals(lifted, self.model.settings)
+        """Returns the changes that take these knobs out of the model's own settings."""
+        settings = {setting for knob in lifted for setting in knob.settings}
+        stored = (name for name in self.model.settings if name in KEYS)
+        changes = {name: "" for name in stored if KEYS[name].setting in settings}
+        flags = self._stored_flags
+        kept = [
+            o for o in flags if read_option(o, Source.MODEL, self._flags).setting not in settings
+        ]
+        return changes if kept == flags else {**changes, "EXTRA_ARGS": shlex.join(words_of(kept))}
 
-    def _removals(self, lifted: Collection[Knob], preset: Preset) -> dict[str, str]:
-        changes = {key: "" for knob in lifted for key in knob.keys if key in preset}
-        extra = self._extra_options(preset)
-        kept = [option for option in extra if not self._covers(lifted, option)]
-        return changes if kept == extra else {**changes, "EXTRA_ARGS": shlex.join(render(kept))}
+    def _without(self, lifted: Collection[Knob], applies: Callable[[Choice[Any]], bool]) -> "Asked":
+        settings = {setting for knob in lifted for setting in knob.settings}
+        config = self.config.only(lambda c: not (c.setting in settings and applies(c)))
+        return replace(self, config=config)
 
-    def _extra_options(self, preset: Preset) -> list[Option]:
-        return parse_words(split_words(preset.get("EXTRA_ARGS", "")), self.flags)
+    @property
+    def _flags(self) -> Flags:
+        return self.server.engine_flags or NO_FLAGS
 
-    def _covers(self, lifted: Collection[Knob], option: Option) -> bool:
-        return any(knob.covers(option, self.flags) for knob in lifted)
+    @property
+    def _stored_flags(self) -> list[Option]:
+        return parse_extra_args(self.model.settings, self._flags)

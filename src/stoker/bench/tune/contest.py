@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean, stdev
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from stoker.bench.probes import Work
 from stoker.bench.statistics import Estimate, t_critical
 from stoker.bench.trials import TrialTimeoutError, paired_rounds
 from stoker.bench.tune.mix import Mix, Rates
 from stoker.errors import StokerError
-from stoker.facts.launch import Option
+from stoker.launch.config import Choice
 
 # Strict, as there are many contests and each is looked at after every round.
 CONFIDENCE = 0.99
@@ -28,7 +28,7 @@ class Move:
     """One step from a setup: other values for some knobs, or another engine."""
 
     label: str
-    options: tuple[Option, ...] = ()
+    choices: tuple[Choice[Any], ...] = ()
     engine: str = ""
     work: Work = LEAST_WORK
     """The least in which its effect shows."""

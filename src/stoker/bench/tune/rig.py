@@ -14,7 +14,7 @@ from stoker.bench.tune.contest import LEAST_WORK, Move, Setup
 from stoker.bench.tune.mix import Mix, Rates
 from stoker.bench.tune.setups import Setups
 from stoker.errors import EngineError
-from stoker.facts.launch import LaunchPlan
+from stoker.launch.plan import LaunchPlan
 
 _MOST_WORK = Work(prompt_tokens=8192, reply_tokens=128)
 _TRIALS_IN_BUDGET = 150

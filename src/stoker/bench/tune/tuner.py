@@ -21,8 +21,9 @@ from stoker.engine import Engines
 from stoker.errors import StokerError
 from stoker.facts.engine import Engine
 from stoker.facts.reports import Note, OnProgress, Progress
-from stoker.plan.flags import read_flags
-from stoker.plan.knobs import by_knob
+from stoker.launch.flags import read_flags
+from stoker.launch.render import as_option
+from stoker.launch.tuning import by_knob
 from stoker.runtime.patched import engine_for
 from stoker.runtime.profiles import BetterEngine, Profiles, TunedValue
 from stoker.runtime.traffic import recorded_replies
@@ -142,7 +143,11 @@ def _store(kept: Sequence[Step], profiles: Profiles, in_use: Engine, best: Engin
     if not kept:
         return
     profile, flags = profiles.load(best), read_flags(best.help)
-    found = (TunedValue(o.flag, o.values, gain_of(s.outcome)) for s in kept for o in s.move.options)
+    found = (
+        TunedValue(option.flag, option.values, gain_of(step.outcome))
+        for step in kept
+        for option in map(as_option, step.move.choices)
+    )
     values = {flags.spellings(value.flag): value for value in (*profile.values, *found)}
     switches = [step for step in kept if step.move.engine]
     onward = None if switches else profile.better_engine
@@ -154,7 +159,7 @@ def _store(kept: Sequence[Step], profiles: Profiles, in_use: Engine, best: Engin
 
 
 def _remove_beaten_settings(kept: Sequence[Step], asked: Asked) -> list[Note]:
-    beaten = by_knob((option for step in kept for option in step.move.options), asked.flags)
+    beaten = by_knob(choice for step in kept for choice in step.move.choices)
     if not (changes := asked.removals(beaten)):
         return []
     Store(asked.settings.paths).change_settings(asked.model.name, changes, reset=False)

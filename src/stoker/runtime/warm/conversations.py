@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from stoker.errors import StokerError
-from stoker.facts.launch import LaunchPlan
 from stoker.facts.units import MIB
+from stoker.launch.plan import LaunchPlan
 from stoker.runtime.instance import CHAT, EngineLostError, EngineRefusalError, Json
 from stoker.runtime.request_shape import slots_needed, split_prompts
 from stoker.runtime.warm.callers import LOCAL, Caller, caller
@@ -36,10 +36,6 @@ _LAST_SAVES_SECONDS = 5
 _LEAST_USE = 1 / 4
 
 
-def has_adapters(planned: LaunchPlan) -> bool:
-    return any(option.flag.startswith("--lora") for option in planned.plan.options)
-
-
 class Conversations:
     def __init__(
         self,
@@ -56,7 +52,7 @@ class Conversations:
         self._ledger = Ledger(planned.slots, planned.request_context, pool, costs, isolates)
         self._call = call
         self._separates = separates
-        self._has_adapters = has_adapters(planned)
+        self._has_adapters = planned.config.has_adapters
         self._scales: object = None
         self._loop = asyncio.get_running_loop()
         self._door = asyncio.Lock()

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from stoker.facts.launch import Option
-from stoker.plan.flags import read_flags
+from stoker.launch.flags import Option, read_flags
+from stoker.launch.render import render
 from stoker.runtime.launch import Launch
 from stoker.store.in_place import file_signature, identity_of
 
@@ -28,11 +28,11 @@ _VARIABLES = ("LLAMA_ATTN_ROT_DISABLE",)
 
 
 def key_of(launch: Launch) -> str:
-    planned, model = launch.planned, launch.model
-    flags, environment = read_flags(planned.engine.help), {**os.environ, **planned.plan.env}
+    planned, model = launch.plan, launch.model
+    flags, environment = read_flags(planned.engine.help), {**os.environ, **planned.env}
     options = [
         option
-        for option in planned.plan.options
+        for option, _ in render(planned.config.for_launch())
         if not any(map(_IRRELEVANT.fullmatch, flags.spellings(option.flag)))
     ]
     # Such a model's identity is its size and time, which a copy over it can preserve.

@@ -1,17 +1,18 @@
 """Decides what each launch does for warm conversations, and gives its engine the flags for it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from stoker.plan.arguments import FALSY
-from stoker.plan.flags import read_flags
-from stoker.plan.preset.inputs import SWITCHED_OFF
+from stoker.facts.reports import Note
+from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.plan import LaunchPlan
 from stoker.runtime.launch import Launch
 from stoker.runtime.warm.callers import caller
-from stoker.runtime.warm.conversations import Conversations, has_adapters
+from stoker.runtime.warm.conversations import Conversations
 from stoker.runtime.warm.costs import Costs
-from stoker.runtime.warm.drafts import without_shared_drafts
 from stoker.runtime.warm.identity import key_of
 from stoker.runtime.warm.transfers import Call, Transfers
 from stoker.runtime.warm.vault import Vault
@@ -19,12 +20,15 @@ from stoker.settings import Settings
 
 log = logging.getLogger("stoker")
 
-_FOLDER_FLAG = "--slot-save-path"
-# Or the engine would empty idle slots whenever a request starts. Its older name is last.
-_KEEP_IDLE_FLAGS = ("--no-cache-idle-slots", "--no-clear-idle")
-# The RAM cache serves a prefix to anybody, and in the embedded engine (b11549) at any LoRA scale.
-# A slot chosen by similarity shows its number.
-_ZERO_FOR_SEVERAL = ("--cache-ram", "--slot-prompt-similarity")
+_C = ModelConfig
+# How many drafts from such a table are accepted shows what others wrote.
+_DRAFTS_WITH_A_TABLE = ("ngram-mod", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
+_DRAFTS_LEFT_OUT = Note(
+    "speculation-private",
+    "N-gram drafts that remember earlier requests are off, since several keys use this server. "
+    "Choose --spec-type ngram-simple, or let the keys share with CACHE_ISOLATE=off.",
+    "warning",
+)
 
 
 @dataclass(frozen=True)
@@ -36,23 +40,11 @@ class Arrangement:
     isolates: bool
     """Whether the slots serve several keys, or several scales of adapters."""
 
-    @property
-    def arguments(self) -> list[str]:
-        """They follow the plan's, and so win."""
-        flags, words = read_flags(self.launch.planned.engine.help), []
-        if self.vault:
-            words += [_FOLDER_FLAG, str(self.vault.folder.path)]
-        if self.isolates:
-            words += [word for flag in _ZERO_FOR_SEVERAL if flag in flags for word in (flag, "0")]
-        if self.vault or self.isolates:
-            words += [flag for flag in _KEEP_IDLE_FLAGS if flag in flags][:1]
-        return words
-
     def conversations(self, call: Call) -> Conversations | None:
         """None leaves the slots to the engine."""
         if not (self.vault or self.isolates):
             return None
-        planned, model = self.launch.planned, self.launch.model
+        planned, model = self.launch.plan, self.launch.model
         costs = Costs(planned.use.kv / planned.context, planned.use.recurrent // planned.slots)
         transfers = Transfers(self.vault, self.key, model, call, costs) if self.vault else None
         return Conversations(planned, call, costs, transfers, self.separates, self.isolates)
@@ -78,23 +70,26 @@ class Warmth:
         self._has_several_owners = True
         return True
 
-    def arrange(self, launch: Launch, preset: Mapping[str, str]) -> Arrangement:
-        keys, planned = {**launch.model.settings, **preset}, launch.planned
-        generates = planned.facts.kind == "generation"
-        separates = generates and not _is_off(keys, "CACHE_ISOLATE")
+    def arrange(self, launch: Launch, *, is_dry_run: bool = False) -> Arrangement:
+        """Returns the launch with the flags that stoker's handling of the KV cache needs."""
+        plan, config = launch.plan, launch.plan.config
+        generates = plan.facts.kind == "generation"
+        separates = generates and config.isolates_keys
         persists = (
             generates
             and self._persists
-            and not _is_off(keys, "SLOT_PERSIST")
-            and _FOLDER_FLAG in read_flags(planned.engine.help)
-            and self._has_folder()
+            and config.saves_snapshots
+            and config.supports(_C.snapshot_folder)
+            and (is_dry_run or self._has_folder())
         )
         has_several_owners = separates and self._has_several_owners
-        isolates = has_several_owners or (generates and has_adapters(planned))
+        isolates = has_several_owners or (generates and config.has_adapters)
         if has_several_owners:
-            launch = replace(launch, planned=without_shared_drafts(planned))
-        vault, key = (self.vault, key_of(launch)) if persists else (None, "")
-        return Arrangement(launch, vault, key, separates, isolates)
+            plan = _without_shared_drafts(plan)
+        vault, key = (self.vault, key_of(replace(launch, plan=plan))) if persists else (None, "")
+        needed = _needed(vault.folder.path if vault else None, isolates)
+        plan = plan.putting(*(choice for choice in needed if config.supports(choice.setting)))
+        return Arrangement(replace(launch, plan=plan), vault, key, separates, isolates)
 
     def _has_folder(self) -> bool:
         try:
@@ -105,5 +100,26 @@ class Warmth:
         return True
 
 
-def _is_off(keys: Mapping[str, str], name: str) -> bool:
-    return keys.get(name, "").strip().lower() in (*FALSY, *SWITCHED_OFF)
+def _needed(folder: Path | None, isolates: bool) -> Iterator[Choice[Any]]:
+    if folder:
+        yield Choice(
+            _C.snapshot_folder, str(folder), Source.STOKER, "where conversations are saved"
+        )
+    if isolates:
+        # In the embedded engine (b11549) the RAM cache also serves a prefix at any LoRA scale.
+        reason = "it would serve one key's prompt to another"
+        yield Choice[int | None](_C.cache_ram, 0, Source.STOKER, reason)
+        yield Choice(_C.slot_similarity, 0.0, Source.STOKER, "the chosen slot would show who asked")
+    if folder or isolates:
+        yield Choice(_C.empties_idle_slots, False, Source.STOKER, "stoker chooses the slots")
+
+
+def _without_shared_drafts(plan: LaunchPlan) -> LaunchPlan:
+    config = plan.config
+    kinds = tuple(kind for kind in config.draft_kinds if kind not in _DRAFTS_WITH_A_TABLE)
+    if kinds == config.draft_kinds and not config.default_drafts:
+        return plan
+    if given := config.choice(_C.draft_kinds):
+        config = config.put(replace(given, value=kinds or ("none",)))
+    notes = tuple(note for note in plan.notes if not note.code.startswith("spec-ngram"))
+    return replace(plan, config=config.without(_C.default_drafts), notes=(*notes, _DRAFTS_LEFT_OUT))

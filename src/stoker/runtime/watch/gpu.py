@@ -1,12 +1,11 @@
 """Whether a model got the GPU, and the refusal of one that did not when a GPU is required."""
 
-from collections.abc import Sequence
-
 from stoker.engine.startup import Placement
 from stoker.errors import StokerError
 from stoker.facts.engine import Engine
-from stoker.facts.launch import LaunchPlan, Option
 from stoker.facts.memory import RAM
+from stoker.launch.config import ModelConfig
+from stoker.launch.plan import LaunchPlan
 
 CPU_FALLBACK = "cpu-fallback"
 
@@ -25,14 +24,14 @@ def fell_back(planned: LaunchPlan, placement: Placement) -> bool:
     return bool(planned_gpus(planned)) and bool(placement.weights) and not placement.gpu_layers
 
 
-def require_devices(engine: Engine, options: Sequence[Option]) -> None:
-    if not (engine.devices or any(option.flag == "--rpc" for option in options)):
+def require_devices(engine: Engine, config: ModelConfig) -> None:
+    if not (engine.devices or config.workers):
         raise GpuRequiredError(_no_devices(engine))
 
 
 def require_planned_gpu(planned: LaunchPlan) -> None:
     if not planned_gpus(planned):
-        causes = (note.text for note in planned.plan.notes if note.code == CPU_FALLBACK)
+        causes = (note.text for note in planned.notes if note.code == CPU_FALLBACK)
         raise GpuRequiredError(next(causes, _no_devices(planned.engine)))
 
 

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import Any
 
 from stoker import hardware
 from stoker.diagnose.speeds import Sample, slowness, with_sample
@@ -11,17 +12,29 @@ from stoker.facts.reports import Note
 from stoker.files import load_renewable, save_record
 from stoker.hardware.contention import cpus_left_by_others
 from stoker.hardware.system_files import read_system_file
-from stoker.plan.speculating import choices_of
+from stoker.launch.config import ModelConfig, Setting
+from stoker.launch.render import as_option
 from stoker.runtime.launch import Launch
 from stoker.settings import Settings
 from stoker.store.tuning import tuning_folder
 
 _FORMAT = 1
 _LOCK_SECONDS = 2
-_FLAGS = (
-    *("--threads", "--threads-batch", "--ubatch-size", "--flash-attn", "--cache-type-k"),
-    *("--cache-type-v", "--gpu-layers", "--n-cpu-moe", "--split-mode", "--spec-type", "--rpc"),
-)
+_C = ModelConfig
+# By the flags under which samples are stored.
+_SETTINGS: dict[str, Setting[Any]] = {
+    "--threads": _C.threads,
+    "--threads-batch": _C.prefill_threads,
+    "--ubatch-size": _C.micro_batch,
+    "--flash-attn": _C.flash_attention,
+    "--cache-type-k": _C.key_type,
+    "--cache-type-v": _C.value_type,
+    "--gpu-layers": _C.gpu_layers,
+    "--n-cpu-moe": _C.cpu_experts,
+    "--split-mode": _C.split_mode,
+    "--spec-type": _C.draft_kinds,
+    "--rpc": _C.workers,
+}
 
 
 @dataclass(frozen=True)
@@ -41,8 +54,8 @@ class SpeedHistory:
     @cached_property
     def setup(self) -> dict[str, str]:
         """What decides the speed, and can change between launches."""
-        planned, machine = self._launch.planned, hardware.detect()
-        choices = choices_of(planned)
+        planned, machine = self._launch.plan, hardware.detect()
+        chosen = {flag: planned.config.choice(setting) for flag, setting in _SETTINGS.items()}
         nvidia = (read_system_file("sys/module/nvidia/version") or "").strip()
         cuda = next((gpu.driver_cuda for gpu in machine.gpus if gpu.driver_cuda), None)
         setup = {
@@ -52,7 +65,7 @@ class SpeedHistory:
             "kernel": platform.release(),  # It holds the drivers of all GPUs but NVIDIA's.
             "NVIDIA driver": nvidia or (f"CUDA {cuda[0]}.{cuda[1]}" if cuda else ""),
             "memory": "+".join(device.name for device in planned.devices if device.use.weights),
-            **{flag: choices.value(flag) for flag in _FLAGS},
+            **{flag: as_option(choice).values[0] for flag, choice in chosen.items() if choice},
         }
         return {name: value for name, value in setup.items() if value}
 

@@ -9,10 +9,9 @@ from stoker.diagnose.rules import FATAL
 from stoker.engine.log import EngineLog, read_log
 from stoker.engine.probe import opening_of
 from stoker.facts.findings import Finding
-from stoker.facts.launch import LaunchPlan
 from stoker.facts.reports import Note
 from stoker.hardware import usable_cpus
-from stoker.plan.speculating import choices_of
+from stoker.launch.plan import LaunchPlan
 from stoker.runtime.planning import GPU_LOST
 from stoker.runtime.watch.gpu import CPU_FALLBACK, planned_gpus
 
@@ -33,9 +32,9 @@ def examine(planned: LaunchPlan, log: str, file: str) -> list[Finding]:
         add_simd(run, engine)
     elif run.simd is None:
         run.simd = read_run(opening_of(engine).log, engine.name).simd
-    add_threads(run, choices_of(planned).number("--threads"), usable_cpus())
-    said = {note.code for note in planned.plan.notes}
-    expects_gpu = planned_gpus(planned) or GPU_LOST in planned.plan.notes
+    add_threads(run, planned.config.threads, usable_cpus())
+    said = {note.code for note in planned.notes}
+    expects_gpu = planned_gpus(planned) or GPU_LOST in planned.notes
     return [
         finding
         for finding in find_live(runs)

@@ -14,7 +14,6 @@ from stoker.engine.startup import Placement
 from stoker.errors import StokerError
 from stoker.facts.reports import Note
 from stoker.hardware import usable_cpus
-from stoker.plan.speculating import choices_of
 from stoker.runtime.launch import Launch
 from stoker.runtime.planning import GPU_LOST
 from stoker.runtime.watch.gpu import CPU_FALLBACK, GpuRequiredError, fell_back
@@ -46,7 +45,7 @@ class Watch:
         self._occupancy = occupancy
         self._on_found = on_found
         self._history = SpeedHistory(settings, launch)
-        self._of_load = launch.planned.plan.notes
+        self._of_load = launch.plan.notes
         self._of_speed: tuple[Note, ...] = ()
         self._told: set[Note] = set()
         self._replies = deque[Reply](maxlen=KEPT_SPANS)
@@ -61,7 +60,7 @@ class Watch:
 
     async def accept(self, placement: Placement) -> None:
         """Only a launch that is known to be slow has its log read before the first request."""
-        planned = self._launch.planned
+        planned = self._launch.plan
         has_fallen_back = fell_back(planned, placement) or GPU_LOST in self._of_load
         if has_fallen_back or self._is_suspect():
             await self._read_log(has_fallen_back)
@@ -103,15 +102,15 @@ class Watch:
         """A line with the cause of a failed load, or nothing."""
         from stoker.runtime.watch.startup import cause_of_failure
 
-        note = await asyncio.to_thread(cause_of_failure, self._launch.planned, self._engine_log)
+        note = await asyncio.to_thread(cause_of_failure, self._launch.plan, self._engine_log)
         if note:
             self._on_found(note.code)
         return f"{note.text}\n" if note else ""
 
     def _is_suspect(self) -> bool:
-        planned = self._launch.planned
+        planned = self._launch.plan
         lacks_simd = {"AVX", "NEON"}.isdisjoint(planned.engine.simd)
-        return lacks_simd or choices_of(planned).number("--threads") > usable_cpus()
+        return lacks_simd or planned.config.threads > usable_cpus()
 
     def _look_in(self, seconds: float) -> None:
         if self._timer is None:
@@ -143,7 +142,7 @@ class Watch:
         def read() -> list[Note]:
             from stoker.runtime.watch.startup import notes_after_load  # The rules load slowly.
 
-            return notes_after_load(self._launch.planned, self._engine_log, has_fallen_back)
+            return notes_after_load(self._launch.plan, self._engine_log, has_fallen_back)
 
         found = await asyncio.to_thread(read)
         self._of_load = (*(note for note in self._of_load if note != GPU_LOST), *found)

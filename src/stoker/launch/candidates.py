@@ -1,0 +1,196 @@
+"""A candidate launch: one context size, slots and batches to suit it, and the memory they take."""
+
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from stoker.facts.memory import DeviceUse, Use
+from stoker.facts.model import ModelFacts
+from stoker.facts.reports import Note
+from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.memory.caches import Context
+from stoker.launch.memory.estimate import Anatomy, Estimate, Load, Placement
+from stoker.launch.placement import Budget, Placer, allowed_gpus
+from stoker.launch.plan import LaunchFacts
+from stoker.launch.render import as_option
+
+_C = ModelConfig
+_LAST_TOKEN_POOLING = 3
+_UNMAPPED_MODES = ("none", "mlock", "dio")
+_DRAFTS_THAT_ROLL_BACK = frozenset({"draft-mtp", "draft-eagle3", "draft-dflash", "draft-dspark"})
+
+
+class BatchShape(NamedTuple):
+    slots: int
+    micro_batch: int
+
+
+BATCH_SHAPES = (BatchShape(4, 512), BatchShape(4, 256), BatchShape(1, 512), BatchShape(1, 256))
+"""Best first. The first is llama-server's own default; the others are for tight memory."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    config: ModelConfig
+    notes: tuple[Note, ...]
+    estimate: Estimate
+    placement: Placement
+    budget: Budget
+    uses: dict[str, Use]
+    is_spilled: bool
+    """Whether weights left the GPU that the user had not sent away."""
+    is_reduced: bool
+    """Whether slots or the micro-batch were given up for it."""
+
+    @property
+    def context(self) -> Context:
+        return self.estimate.load.context
+
+    @property
+    def devices(self) -> tuple[DeviceUse, ...]:
+        return self.budget.devices(self.uses)
+
+    @property
+    def fits(self) -> bool:
+        return not self.budget.shortages(self.uses)
+
+
+class Candidates:
+    """Makes and remembers the candidates for one config, model and machine."""
+
+    def __init__(self, config: ModelConfig, facts: LaunchFacts) -> None:
+        self.config, self.facts = config, facts
+        self.layout = Anatomy(facts.header, facts.engine)
+        self.has_experts = any(self.layout.weights(Load(Context(1))).experts)
+        self._draft = Anatomy(facts.draft, facts.engine) if facts.draft else None
+        self._made: dict[object, Candidate] = {}
+
+    def at(self, context: int, *changes: Choice[Any]) -> Candidate:
+        """Returns the best candidate of that size, unless the config or a change names another."""
+        if (context, changes) not in self._made:
+            config = self.config
+            for change in changes:
+                config = config.put(change)
+            if config.is_open(_C.context):
+                config = config.put(Choice(_C.context, context, Source.AUTO))
+            self._made[context, changes] = self.best(config)
+        return self._made[context, changes]
+
+    def estimate(self, load: Load) -> Estimate:
+        return Estimate(self.layout, load, self.facts.projector, self._draft)
+
+    def best(self, config: ModelConfig) -> Candidate:
+        """Gives up slots and micro-batch to keep a dense model on its GPU, or any in memory."""
+        attempt = cache(partial(self._with_shape, config))
+        best, leanest = BATCH_SHAPES[0], BATCH_SHAPES[-1]
+        for is_good in (self._fits_on_gpu, attrgetter("fits")):
+            if is_good(attempt(best)) or is_good(attempt(leanest)):
+                return next(filter(is_good, map(attempt, BATCH_SHAPES)))
+        return attempt(best)
+
+    def _fits_on_gpu(self, candidate: Candidate) -> bool:
+        return candidate.fits and (self.has_experts or not candidate.is_spilled)
+
+    def _with_shape(self, config: ModelConfig, shape: BatchShape) -> Candidate:
+        facts = self.facts
+        config, notes = _choose_batches(_choose_slots(config, facts.header, shape), facts, shape)
+        load = _load_of(config, facts.header.context_length)
+        # Mapping may double repacked weights, so it must not cost context: it is decided last.
+        estimate = self.estimate(replace(load, is_mapped=load.is_mapped and not may_unmap(config)))
+        budget = Budget.of(facts.machine, config.gpu_margins)
+        placer = Placer(config, estimate, budget, allowed_gpus(config, facts.machine.cards))
+        placement, asked = placer.place(), placer.asked
+        is_spilled = bool(asked.gpus) and (
+            placement.layers < asked.layers or placement.cpu_experts > asked.cpu_experts
+        )
+        uses, is_reduced = estimate.use(placement), shape != BATCH_SHAPES[0]
+        return Candidate(config, notes, estimate, placement, budget, uses, is_spilled, is_reduced)
+
+
+def may_unmap(config: ModelConfig) -> bool:
+    return config.is_open(_C.load_mode) and (
+        config.supports(_C.load_mode) or config.supports(_C.mmap)
+    )
+
+
+def _choose_slots(config: ModelConfig, model: ModelFacts, shape: BatchShape) -> ModelConfig:
+    if not config.is_open(_C.slots):
+        return config
+    if config.embeds and model.hparams.get("attention.causal", True):
+        return config.choose(_C.slots, 1, "so inputs do not compete for context")
+    if not config.supports(_C.kv_unified) or (config.has(_C.kv_unified) and not config.kv_unified):
+        return config.choose(_C.slots, 1, "more slots would each get a part of the context")
+    if shape.slots == 1:
+        return config.choose(_C.slots, 1, "there is no memory for more slots")
+    config = config.choose(_C.slots, shape.slots, "requests that run side by side")
+    return config.choose(_C.kv_unified, True, "any one request may use the whole context")
+
+
+def _choose_batches(
+    config: ModelConfig, facts: LaunchFacts, shape: BatchShape
+) -> tuple[ModelConfig, tuple[Note, ...]]:
+    pools_last = facts.header.hparams.get("pooling_type") == _LAST_TOKEN_POOLING
+    if config.pooling:
+        pools_last = config.pooling == "last" and facts.header.kind == "generation"
+    if config.embeds and not pools_last:
+        return _fit_whole_inputs(config, facts.header)
+    usual = BATCH_SHAPES[0].micro_batch
+    # The tokens of a picture may have to fit one micro-batch.
+    if shape.micro_batch == usual or facts.projector:
+        config = config.choose(_C.micro_batch, usual, "tokens computed at once")
+    else:
+        config = config.choose(_C.micro_batch, shape.micro_batch, "smaller, to save memory")
+    batch = max(_C.batch.default, config.micro_batch)
+    return config.choose(_C.batch, batch, "prompt tokens between two decoding steps"), ()
+
+
+def _fit_whole_inputs(
+    config: ModelConfig, model: ModelFacts
+) -> tuple[ModelConfig, tuple[Note, ...]]:
+    """Unless it pools by the last token, the engine embeds only what fits one micro-batch."""
+    longest = min(filter(None, (config.context, model.context_length)), default=0)
+    reason, notes = "an input must fit one batch", []
+    for setting in (_C.batch, _C.micro_batch) if longest else ():
+        given = config.choice(setting)
+        if given and not config.is_open(setting) and given.value < longest:
+            text = f"{as_option(given).flag} was raised from {given.value} to {longest}: {reason}."
+            notes.append(Note("batch-raised", text))
+            config = config.without(setting)
+        config = config.choose(setting, longest, reason)
+    return config, tuple(notes)
+
+
+def _load_of(config: ModelConfig, trained: int) -> Load:
+    """Returns what of a config bears on memory, apart from the placement of layers."""
+    slots = max(config.slots, 1)
+    tokens = max(config.context or config.slot_context * slots or trained, 1)
+    rolls_back = not _DRAFTS_THAT_ROLL_BACK.isdisjoint(config.draft_kinds)
+    flag = config.engine_flags.get("--flash-attn") if config.engine_flags else None
+    tries_flash_attention = config.flash_attention == "auto" and bool(flag and "auto" in flag.hint)
+    context = Context(
+        tokens,
+        slots,
+        is_unified=config.kv_unified,
+        ubatch=min(config.micro_batch, config.batch, tokens),
+        key_type=config.key_type,
+        value_type=config.value_type,
+        flash_attention=config.flash_attention == "on" or tries_flash_attention,
+        full_windows=config.full_windows,
+        rollback=max(config.draft_length, 0) if rolls_back else 0,
+    )
+    draft_context = replace(
+        context, key_type=config.draft_key_type, value_type=config.draft_value_type, rollback=0
+    )
+    return Load(
+        context,
+        embeds=config.embeds,
+        is_mapped=config.load_mode not in _UNMAPPED_MODES,
+        repacks=config.repack,
+        cache_on_gpu=config.kv_on_gpu,
+        projector_on_gpu=config.projector_on_gpu,
+        drafts_with_mtp="draft-mtp" in config.draft_kinds,
+        draft_context=draft_context if config.draft_model else None,
+        draft_on_gpu=config.draft_gpu_layers != 0 and config.draft_devices != ("none",),
+        overrides=tuple(override.placement for override in config.tensor_overrides),
+    )

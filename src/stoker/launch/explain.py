@@ -1,0 +1,151 @@
+"""Tells the user what the planner gave up, why a model does not fit, and what would make it fit."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from stoker.facts.memory import RAM
+from stoker.facts.reports import Note
+from stoker.facts.units import format_bytes
+from stoker.launch.candidates import BATCH_SHAPES, Candidate, Candidates
+from stoker.launch.config import Choice, ModelConfig, Setting, Source
+from stoker.launch.context import SMALLEST, largest_context
+from stoker.launch.flags import words_of
+from stoker.launch.memory.architectures import KNOWN
+from stoker.launch.render import as_option
+
+T = TypeVar("T")
+_C = ModelConfig
+Remedy = tuple[Choice[Any], ...]
+
+
+def _flag(setting: Setting[T], value: T, spelling: str = "") -> Choice[T]:
+    return Choice(setting, value, Source.FLAG, flag=spelling)
+
+
+_SMALLER_CACHE = (_flag(_C.key_type, "q8_0"), _flag(_C.value_type, "q8_0"))
+
+
+def explain(candidates: Candidates, chosen: Candidate, largest: int) -> Iterator[Note]:
+    model = candidates.facts.header
+    if model.architecture not in KNOWN:
+        text = (
+            f"The architecture {model.architecture[:64]!r} is newer than stoker's memory model, so "
+            "its cache is sized by general rules. Set --ctx-size if it runs out of memory."
+        )
+        yield Note("unknown-architecture", text, "warning")
+    tokens = chosen.context.cells
+    is_automatic = chosen.config.is_open(_C.context) and not chosen.config.request_context
+    if is_automatic and tokens < model.context_length:
+        more = _more_context(candidates, chosen, largest)
+        text = f"A request may use {tokens} of the model's {model.context_length} tokens. {more}."
+        yield Note("context-below-trained", text)
+    if candidates.facts.machine.cards:
+        yield from _offload(chosen)
+
+
+def _more_context(candidates: Candidates, chosen: Candidate, largest: int) -> str:
+    if largest <= chosen.context.tokens:
+        return "More would need more free memory, or a quantised cache (-ctk q8_0 -ctv q8_0)"
+    free = largest_context(candidates, placed_as=chosen) if chosen.placement.gpus else largest
+    if free >= largest:
+        return f"--ctx-size {largest} also fits"
+    slower = f"Up to {largest} fits by moving weights to the CPU, which is slower"
+    return f"--ctx-size {free} also fits. {slower}" if free > chosen.context.tokens else slower
+
+
+def _offload(chosen: Candidate) -> Iterator[Note]:
+    placement, estimate = chosen.placement, chosen.estimate
+    fix = (
+        "A smaller context or quantisation, or more free GPU memory, would keep more there."
+        if chosen.is_spilled
+        else "The settings ask for that."
+    )
+    if not placement.gpus or not placement.layers:
+        yield Note(
+            "cpu-fallback", f"The model runs on the CPU, though there is a GPU. {fix}", "warning"
+        )
+        return
+    experts = sum(map(bool, estimate.weights.experts[: placement.cpu_experts]))
+    parts = (
+        (
+            placement.layers < estimate.layers,
+            f"{estimate.layers - placement.layers} of {estimate.layers} layers",
+        ),
+        (experts, f"the experts of {experts} layers"),
+        (placement.cpu_feed_forward, "feed-forward weights"),
+        (estimate.weights.overridden[RAM], "the tensors that --override-tensor names"),
+        (not estimate.load.cache_on_gpu, "the KV cache"),
+    )
+    if moved := [text for applies, text in parts if applies]:
+        size = format_bytes(chosen.uses[RAM].weights + chosen.uses[RAM].kv)
+        text = f"The CPU has {' and '.join(moved)} ({size} in RAM), which is slower. {fix}"
+        yield Note("partial-offload", text, "warning")
+
+
+def describe_shortage(candidates: Candidates, chosen: Candidate) -> str:
+    short = chosen.budget.shortages(chosen.uses)[0]
+    use = short.use
+    parts = {"weights": use.weights, "cache": use.kv + use.recurrent, "buffers": use.compute}
+    largest = [f"{format_bytes(n)} of {part}" for part, n in parts.items() if n > use.total / 20]
+    detail = f" ({', '.join(largest)})" if largest else ""
+    is_limited = short.name == RAM and short.capacity == candidates.facts.machine.ram_limit
+    return (
+        f"{candidates.facts.model.name} needs {format_bytes(use.total)} of {short.name} "
+        f"with a context of {chosen.context.tokens}{detail}, and "
+        f"{format_bytes(short.capacity)} is "
+        + ("all that STOKER_MAX_MEMORY allows." if is_limited else "free for models.")
+    )
+
+
+def describe_remedies(candidates: Candidates, chosen: Candidate) -> str:
+    texts = [
+        f"`{' '.join(words_of(map(as_option, remedy)))}`"
+        + (" (slightly lossy)" if remedy == _SMALLER_CACHE else "")
+        for remedy in list(_small_changes(candidates, chosen)) or _every_change(candidates, chosen)
+    ]
+    advice = (
+        f"It fits with {', or with '.join(texts)}."
+        if texts
+        else "No setting makes it fit: free some memory, or use a smaller model or quantisation."
+    )
+    return f"{advice} STOKER_LOAD_GUARD=off loads it regardless."
+
+
+def _small_changes(candidates: Candidates, chosen: Candidate) -> Iterator[Remedy]:
+    if size := largest_context(candidates):
+        yield (_flag(_C.context, size, "--ctx-size"),)
+    remedies: list[Remedy] = [(change,) for change in _released(chosen)]
+    if chosen.context.key_type == chosen.context.value_type == "f16" and _can_quantise(
+        candidates, chosen
+    ):
+        remedies.append(_SMALLER_CACHE)
+    yield from (remedy for remedy in remedies if candidates.at(SMALLEST, *remedy).fits)
+
+
+def _every_change(candidates: Candidates, chosen: Candidate) -> list[Remedy]:
+    released = tuple(_released(chosen))
+    size = largest_context(candidates, *released) if released else 0
+    return [(*released, _flag(_C.context, size, "--ctx-size"))] if size else []
+
+
+def _released(chosen: Candidate) -> Iterator[Choice[Any]]:
+    """Yields the user's own costly settings, each at its modest value."""
+    config, modest = chosen.config, BATCH_SHAPES[0]
+    if chosen.placement.gpus and not config.is_open(_C.gpu_layers):
+        yield _flag(_C.gpu_layers, "auto", "--gpu-layers")
+    if not config.is_open(_C.slots) and chosen.context.slots > 1:
+        yield _flag(_C.slots, 1)
+    if not config.is_open(_C.micro_batch) and chosen.context.ubatch > modest.micro_batch:
+        yield _flag(_C.micro_batch, modest.micro_batch, "--ubatch-size")
+    if config.flash_attention == "off":
+        yield _flag(_C.flash_attention, "auto")
+    if chosen.estimate.load.is_mapped and config.has(_C.load_mode):
+        yield _flag(_C.load_mode, "auto")
+
+
+def _can_quantise(candidates: Candidates, chosen: Candidate) -> bool:
+    """A quantised cache needs flash attention, and heads made of whole blocks of 32."""
+    model = candidates.layout.hparams
+    has_flags = all(chosen.config.supports(change.setting) for change in _SMALLER_CACHE)
+    is_whole = model.key_length % 32 == model.value_length % 32 == 0
+    return has_flags and is_whole and chosen.context.flash_attention

@@ -1,0 +1,198 @@
+"""llama-server's command line: the flags in an engine's --help, and words read by them."""
+
+import difflib
+import functools
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from stoker.errors import InputError
+from stoker.settings.values import parse_switch
+
+_HELP_COLUMN = 40
+_ENTRY = re.compile(r"^-(?!----).*(?:\n(?:[ \t].*)?$)*", re.MULTILINE)
+_NAMES = re.compile(r"-[^\s,]+(?:,\s+-[^\s,]+)*")
+_VARIABLE = re.compile(r"\(env: (\w+)\)")
+_TWO_VALUES = re.compile(r"[A-Z]+ [A-Z]+")
+# Such a flag is still listed, but only to fail with the name of its successor.
+_REMOVED = re.compile(r"argument\s+has\s+been\s+removed")
+_FLAG_LIKE = re.compile(r"--?[A-Za-z]")
+# A quote that is never closed runs to the end. A backslash is ordinary, for Windows paths.
+_PIECE = re.compile(r""""([^"]*)"?|'([^']*)'?|([^ \t\r\n"']+)""")
+_WORD = re.compile(f"(?:{_PIECE.pattern})+")
+
+
+@dataclass(frozen=True)
+class Option:
+    """One flag with its values, as text."""
+
+    flag: str
+    values: tuple[str, ...] = ()
+    origin: str = ""
+    """Where it was written, if not on the command line."""
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return (self.flag, *self.values)
+
+    @property
+    def named(self) -> str:
+        """The flag as an error message names it."""
+        return f"{self.flag} ({self.origin})" if self.origin else self.flag
+
+
+@dataclass(frozen=True)
+class Flag:
+    names: tuple[str, ...]
+    negations: tuple[str, ...] = ()
+    hint: str = ""
+    """The placeholder for its value; a switch has none."""
+    variable: str | None = None
+    description: str = ""
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return self.names + self.negations
+
+    @property
+    def arity(self) -> int:
+        if not self.hint:
+            return 0
+        return 2 if _TWO_VALUES.fullmatch(self.hint) else 1
+
+
+class Flags:
+    """A set of flags by name. Where two share a name, the later one has it."""
+
+    def __init__(self, flags: Iterable[Flag]) -> None:
+        self._by_name = {name: flag for flag in flags for name in flag.spellings}
+
+    def __iter__(self) -> Iterator[Flag]:
+        return iter(dict.fromkeys(self._by_name.values()))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
+
+    def __bool__(self) -> bool:
+        return bool(self._by_name)
+
+    def get(self, name: str) -> Flag | None:
+        return self._by_name.get(name)
+
+    def spellings(self, name: str) -> tuple[str, ...]:
+        """Returns every name that sets the same thing, negations included."""
+        flag = self.get(name)
+        return flag.spellings if flag else (name,)
+
+    def nearest(self, name: str) -> str | None:
+        return next(iter(difflib.get_close_matches(name, self._by_name, n=1, cutoff=0.75)), None)
+
+
+NO_FLAGS = Flags(())
+
+
+@functools.lru_cache(maxsize=8)
+def read_flags(help_text: str) -> Flags:
+    entries = _ENTRY.findall(help_text.replace("\r", ""))
+    return Flags(flag for entry in entries if (flag := _read_entry(entry)))
+
+
+def _read_entry(entry: str) -> Flag | None:
+    line = entry.partition("\n")[0]
+    shares_line_with_text = line[_HELP_COLUMN - 3 : _HELP_COLUMN].isspace()
+    head = line[:_HELP_COLUMN] if shares_line_with_text else line
+    listed = _NAMES.match(head)
+    if not listed or _REMOVED.search(entry):
+        return None
+    names = tuple(name.strip() for name in listed[0].split(","))
+    split = _first_negation(names)
+    variable = _VARIABLE.search(entry)
+    return Flag(
+        names=names[:split],
+        negations=names[split:],
+        hint=head[listed.end() :].strip(),
+        variable=variable[1] if variable else None,
+        description=" ".join(entry[len(head) :].split()),
+    )
+
+
+def _first_negation(names: tuple[str, ...]) -> int:
+    """Negations come last, their short forms first: `--repack, -nr, --no-repack`."""
+    index = next((i for i, name in enumerate(names) if name.startswith("--no-")), None)
+    if index is None:
+        return len(names)
+    while index and not names[index - 1].startswith("--"):
+        index -= 1
+    return index or len(names)
+
+
+def split_words(text: str) -> list[str]:
+    words = (_PIECE.findall(word[0]) for word in _WORD.finditer(text))
+    return ["".join("".join(piece) for piece in pieces) for pieces in words]
+
+
+def words_of(options: Iterable[Option]) -> list[str]:
+    return [word for option in options for word in option.words]
+
+
+def parse_words(words: Sequence[str], flags: Flags) -> list[Option]:
+    """Reads `--flag value` and `--flag=value`. An unknown flag keeps the words up to the next."""
+    options = []
+    remaining = deque(words)
+    while remaining:
+        word = remaining.popleft()
+        if not _FLAG_LIKE.match(word):
+            raise InputError(f"Expected a flag, found {word!r}. To name a model, use -m {word}.")
+        name, equals, attached = word.partition("=")
+        name = name.replace("_", "-") if name.startswith("--") else name
+        values = [attached] if equals else []
+        options.append(Option(name, _take_values(name, flags, values, remaining)))
+    return options
+
+
+def _take_values(name: str, flags: Flags, values: list[str], words: deque[str]) -> tuple[str, ...]:
+    flag = flags.get(name)
+    if flag is None:
+        while words and not _FLAG_LIKE.match(words[0]):
+            values.append(words.popleft())
+        return tuple(values)
+    while len(values) < flag.arity and words and words[0] not in flags:
+        values.append(words.popleft())
+    # Older engines had bare switches, such as -fa, where newer ones take on, off or auto.
+    if not values and flag.hint.startswith("[on|"):
+        return ("on",)
+    if "--flash-attn" in flag.names and (values or (words and words[0] in ("on", "off", "auto"))):
+        return tuple(values) or (words.popleft(),)
+    if len(values) > flag.arity:
+        raise InputError(f"{name} takes no value. Remove ={values[0]}.")
+    if len(values) < flag.arity:
+        raise InputError(f"{name} needs a value. Write {name} {flag.hint}.")
+    return tuple(values)
+
+
+def parse_variables(environ: Mapping[str, str], flags: Flags) -> list[Option]:
+    """Returns the options that llama-server would take from `LLAMA_ARG_*` and its like."""
+    by_variable = {flag.variable: flag for flag in flags if flag.variable}
+    found = (_from_variable(name, flag, environ) for name, flag in by_variable.items())
+    return list(filter(None, found))
+
+
+def _from_variable(name: str, flag: Flag, environ: Mapping[str, str]) -> Option | None:
+    negated = name.replace("LLAMA_ARG_", "LLAMA_ARG_NO_")
+    if flag.negations and negated != name and negated in environ:
+        return Option(flag.negations[-1], (), f"{negated} is set")
+    if not (value := environ.get(name, "").strip()):
+        return None
+    if flag.arity:
+        return Option(flag.names[-1], (value,), f"{name} is set")
+    try:
+        names = flag.names if parse_switch(value) else flag.negations
+    except ValueError:
+        raise InputError(f"{name} is {value!r}. Set it to on or off.") from None
+    return Option(names[-1], (), f"{name} is set") if names else None
+
+
+def last(options: Sequence[Option], *names: str) -> Option | None:
+    """Returns the occurrence that llama-server would obey."""
+    return next((option for option in reversed(options) if option.flag in names), None)

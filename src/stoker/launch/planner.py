@@ -1,0 +1,262 @@
+"""The planner: it completes a resolved config for one model, engine and machine."""
+
+import json
+import re
+from dataclasses import replace
+
+from stoker.errors import DoesNotFitError
+from stoker.facts.memory import RAM
+from stoker.facts.reports import Note
+from stoker.facts.units import MIB
+from stoker.launch import context, explain, speculation
+from stoker.launch.candidates import Candidate, Candidates, may_unmap
+from stoker.launch.config import Choice, ModelConfig, Source, unread_choice
+from stoker.launch.placement import UNAUTHENTICATED, checked_workers, with_placement
+from stoker.launch.plan import LaunchFacts, LaunchPlan
+from stoker.launch.preset import rules
+from stoker.launch.preset.caches import larger_cache_ram
+from stoker.launch.preset.facts import PresetFacts, shape_of
+from stoker.launch.preset.inputs import Inputs, is_key
+from stoker.launch.render import checked
+from stoker.launch.sources import by_precedence
+from stoker.launch.tuning import apply_tuned
+
+_C = ModelConfig
+# A source build counts its own commits, so only a release's number says how old it is.
+_FIRST_TRUSTED_BUILD = 5000
+_CHOSEN_BY_THE_PLANNER = (_C.context, _C.batch, _C.micro_batch, _C.slots, _C.gpu_layers)
+_ABOUT_GPUS = (_C.gpu_layers, _C.split_mode, _C.main_gpu, _C.devices)
+_WRITTEN_FOR_ANY_MACHINE = (Source.OLLAMA_VARIABLE, Source.MODEL, Source.REQUEST)
+# In older builds level 4 is `debug`, which logs every prompt.
+_TRACE_LEVEL = re.compile(r"\b4: trace\b")
+_SHARE_AFTER_FAILURE = 0.8
+_ENGINE_CACHE_MIB = 8192
+_FEWEST_CHECKPOINTS = 2
+# For each of the prompt cache and the checkpoints, which grow with use; other models need RAM too.
+_SHARE_OF_SPARE_RAM = 1 / 4
+_SHARE_WHEN_MAPPED = 1 / 2
+
+
+def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False) -> LaunchPlan:
+    """Fills what the config leaves open, and raises DoesNotFitError if nothing fits.
+
+    1. The preset rules decide which keys can be honoured.
+    2. The context is chosen, by trying candidates of different sizes against the memory model.
+       Each candidate has the slots, batches and placement that suit its size.
+    3. What takes little or no memory comes last: n-gram drafts, tuned values, and the use of
+       spare RAM.
+
+    `shrink` makes the automatic choices smaller, after the engine ran out of memory.
+    """
+    tuned = [choice for choice in asked.choices if choice.source is Source.TUNED]
+    inputs = _rule_inputs(asked.only(lambda choice: choice.source is not Source.TUNED), facts)
+    ruled = rules.run((rule for rule in rules.RULES if rule is not larger_cache_ram), inputs)
+    config = checked(_after_rules(inputs, ruled), facts.engine)
+    config, notes = speculation.with_named_draft(config, ruled.notes, inputs, facts)
+    workers = checked_workers(config, facts.engine)
+
+    candidates, chosen = _choose(
+        _with_basics(config, facts), inputs, facts, may_use_head=not shrink
+    )
+    warnings = [*_guard(candidates, chosen, notes), *([UNAUTHENTICATED] if workers else [])]
+    if shrink:
+        chosen = _shrunk(candidates, chosen)
+
+    if speculation.can_use_head(chosen, inputs, facts):
+        warnings.append(speculation.HEAD_LEFT_OUT)
+    chosen = speculation.choose_ngrams(chosen, inputs, facts)
+    chosen = apply_tuned(candidates, chosen, tuned, is_shrunk=shrink)
+    chosen = _choose_mapping(candidates, _bound_caches(chosen, inputs))
+
+    config = chosen.config.choose(_C.context, chosen.context.tokens, _context_reason(chosen, facts))
+    config = with_placement(config, chosen.placement, chosen.estimate.layers, facts.machine.cards)
+    largest = context.largest_context(candidates)
+    return LaunchPlan(
+        config,
+        ruled.env,
+        (*notes, *chosen.notes, *explain.explain(candidates, chosen, largest), *warnings),
+        facts.engine,
+        facts.header,
+        chosen.devices,
+        context=chosen.context.cells * chosen.context.streams,
+        slots=chosen.context.slots,
+        is_unified=chosen.context.is_unified,
+        largest_context=largest,
+        is_context_fixed=not config.is_open(_C.context),
+        growth_limit=context.growth_limit(candidates, chosen),
+        workers=workers,
+    )
+
+
+def _rule_inputs(config: ModelConfig, facts: LaunchFacts) -> Inputs:
+    machine, engine = facts.machine, facts.engine
+    if not machine.cards:  # Then an option about GPUs must not cause a reload.
+        config = config.only(
+            lambda c: not (c.setting in _ABOUT_GPUS and c.source in _WRITTEN_FOR_ANY_MACHINE)
+        )
+    own = [card for card in machine.cards if not card.is_remote]
+    nvidia = [device for device in machine.devices if device.id.startswith("CUDA")]
+    is_release = engine.kind != "built" and engine.build >= _FIRST_TRUSTED_BUILD
+    preset_facts = PresetFacts(
+        str(facts.model.weights[0]),
+        shape_of(facts.header),
+        sum(facts.header.tensors.values()),
+        projector=str(facts.model.projector or ""),
+        projector_bytes=sum(facts.projector.tensors.values()) if facts.projector else 0,
+        draft=facts.draft_file,
+        help=engine.help,
+        engine_build=engine.build if is_release else 0,
+        variables=machine.variables,
+        ram_mib=machine.ram_total // MIB,
+        ram_free_mib=machine.ram_free // MIB,
+        has_unified_memory=bool(own) and all(card.shares_ram for card in own),
+        gpus=len(nvidia),
+        vram_mib=sum(device.total_mib for device in nvidia) or machine.nvidia_mib,
+        devices=machine.devices,
+    )
+    # A key that needs room is judged at a small context; the memory model bounds the rest.
+    stand_in = config.context or config.request_context or context.LEAST_ON_GPU
+    return rules.inputs_for(config, preset_facts, stand_in)
+
+
+def _after_rules(inputs: Inputs, ruled: rules.Outcome) -> ModelConfig:
+    """Returns the config with what the rules made of the keys in place of the keys."""
+    honoured = [
+        choice
+        for choice in ruled.choices
+        if not (choice.source is Source.DEFAULT and choice.setting in _CHOSEN_BY_THE_PLANNER)
+        and (choice.setting is not _C.context or inputs.keys.has(_C.context))
+    ]
+    others = inputs.config.only(
+        lambda c: not is_key(c) or c.setting.per_request or not c.setting.flags
+    )
+    config = by_precedence((*honoured, *others.choices))
+    if (effort := config.choice(_C.reasoning_effort)) and effort.value != "default":
+        # Just what --reasoning-effort does, which only recent engines have.
+        value = json.dumps({"reasoning_effort": effort.value})
+        arguments = unread_choice("--chat-template-kwargs", value, effort.source, effort.reason)
+        config = by_precedence((arguments, *config.choices))
+    # A model's own defaults for requests override no flag of the engine's: they are not flags.
+    sent = [
+        choice for choice in config.settled().choices if choice not in config.for_launch().choices
+    ]
+    return config.for_launch().settled().add(*sent)
+
+
+def _with_basics(config: ModelConfig, facts: LaunchFacts) -> ModelConfig:
+    kind = facts.header.kind
+    if kind != "generation" and not config.embeds:
+        switch = _C.reranking if kind == "rerank" else _C.embedding
+        config = config.choose(switch, True, f"this is a model for {kind}")
+    config = config.choose(_C.threads, facts.machine.cores, "the physical cores that are usable")
+    if config.supports(_C.alias):
+        config = config.put(Choice(_C.alias, facts.model.name, Source.STOKER, "its name in /props"))
+    if config.supports(_C.metrics) and not config.metrics:
+        config = config.put(Choice(_C.metrics, True, Source.STOKER, "for stoker's /metrics"))
+    has_devices = facts.machine.cards or config.workers
+    # A warm-up compiles a GPU's kernels and reads in every expert. Otherwise it is a wasted pass.
+    if kind == "generation" and not (has_devices or facts.header.hparams.get("expert_count")):
+        config = config.choose(_C.warmup, False, "it would only delay the first reply")
+    # Without a GPU there is one place to go, and the extra lines take 1 ms from each first token.
+    level = config.engine_flags.get("--log-verbosity") if config.engine_flags else None
+    if has_devices and level and _TRACE_LEVEL.search(level.description) and not config.verbose:
+        config = config.choose(_C.log_level, 4, "so the log says where the model went")
+    return config
+
+
+def _choose(
+    config: ModelConfig, inputs: Inputs, facts: LaunchFacts, *, may_use_head: bool
+) -> tuple[Candidates, Candidate]:
+    candidates = Candidates(config, facts)
+    plain = context.choose_context(candidates)
+    if may_use_head and speculation.can_use_head(plain, inputs, facts):
+        headed = Candidates(speculation.with_head(config, inputs), facts)
+        if speculation.head_pays(with_head := context.choose_context(headed), plain):
+            return headed, with_head
+    return candidates, plain
+
+
+def _guard(candidates: Candidates, chosen: Candidate, notes: tuple[Note, ...]) -> list[Note]:
+    if not chosen.fits:
+        shortage = explain.describe_shortage(candidates, chosen)
+        if chosen.config.load_guard:
+            raise DoesNotFitError(f"{shortage} {explain.describe_remedies(candidates, chosen)}")
+        text = f"{shortage} The load guard is off: it may run from disk, slowly, or fail to load."
+        return [Note("does-not-fit", text, "warning")]
+    for note in notes:
+        if note.code == rules.LOAD_REFUSED:
+            raise DoesNotFitError(note.text)
+    return []
+
+
+def _shrunk(candidates: Candidates, failed: Candidate) -> Candidate:
+    """Returns half the automatic context, and less on each GPU than the failed launch had."""
+    config, facts = candidates.config, candidates.facts
+    cards = tuple(
+        replace(card, free=card.free - capacity + int(use.total * _SHARE_AFTER_FAILURE))
+        if (use := failed.uses.get(card.id)) and (capacity := failed.budget.capacity[card.id])
+        else card
+        for card in facts.machine.cards
+    )
+    tighter = replace(facts, machine=replace(facts.machine, cards=cards))
+    half = max(failed.context.tokens // 2, min(failed.context.tokens, context.SMALLEST))
+    for attempt in (Candidates(config, tighter), candidates):
+        if config.request_context:  # Nobody gets less than they asked for.
+            smaller = context.choose_context(attempt)
+        else:
+            smaller = context.automatic_context(attempt, half)
+        # What left a GPU is in RAM now, so RAM counts only where no GPU was used.
+        devices = failed.placement.gpus or (RAM,)
+        held = [sum(c.uses[d].total for d in devices if d in c.uses) for c in (smaller, failed)]
+        if smaller.fits and held[0] < held[1]:
+            return replace(smaller, budget=failed.budget)
+    raise DoesNotFitError(
+        f"{facts.model.name} ran out of memory, and no automatic choice can be made smaller. "
+        "Lower --ctx-size or --gpu-layers, or free some memory."
+    )
+
+
+def _bound_caches(chosen: Candidate, inputs: Inputs) -> Candidate:
+    """Sizes the engine's prompt cache and checkpoints by the RAM that the model leaves."""
+    ram, tokens = chosen.devices[0], chosen.context.tokens // (1 + inputs.has_side_slot)
+    larger = rules.run([larger_cache_ram], replace(inputs, default_context=tokens))
+    allowance = int(max(ram.capacity - ram.use.total, 0) * _SHARE_OF_SPARE_RAM)
+    size = min(allowance // MIB, _ENGINE_CACHE_MIB)
+    config = chosen.config.add(*larger.choices)
+    config = config.choose(_C.cache_ram, size, "MiB for idle prompts, within free RAM")
+    each = chosen.estimate.checkpoint * chosen.context.slots
+    if each * _C.checkpoints.default > allowance:
+        count = max(allowance // each, _FEWEST_CHECKPOINTS)
+        config = config.choose(_C.checkpoints, count, "for each slot, within free RAM")
+    return replace(chosen, config=config, notes=(*chosen.notes, *larger.notes))
+
+
+def _choose_mapping(candidates: Candidates, chosen: Candidate) -> Candidate:
+    """Mapping the file is the engine's default, but holds repacked weights twice."""
+    if not may_unmap(chosen.config):
+        return chosen
+
+    def mapped(repacks: bool) -> Candidate:
+        load = replace(chosen.estimate.load, is_mapped=True, repacks=repacks)
+        estimate = candidates.estimate(load)
+        return replace(chosen, estimate=estimate, uses=estimate.use(chosen.placement))
+
+    usual = mapped(chosen.config.repack)
+    ram = usual.devices[0]
+    if ram.use.total <= ram.capacity * _SHARE_WHEN_MAPPED or usual.uses[RAM] == chosen.uses[RAM]:
+        return usual
+    if not chosen.fits:
+        reason = "only weights that stay as in the file can be dropped and read again"
+        return replace(mapped(False), config=chosen.config.choose(_C.repack, False, reason))
+    reason = "a mapped file would stay in RAM beside its repacked copy"
+    return replace(
+        chosen, config=chosen.config.put(Choice(_C.load_mode, "none", Source.AUTO, reason))
+    )
+
+
+def _context_reason(chosen: Candidate, facts: LaunchFacts) -> str:
+    if chosen.config.request_context:
+        return "for num_ctx, or else OLLAMA_CONTEXT_LENGTH"
+    if chosen.context.cells >= facts.header.context_length > 0:
+        return "as trained"
+    return "as much as leaves room for the weights and for other work"

@@ -1,0 +1,215 @@
+"""What every preset rule reads, the questions that several ask of it, and what a rule gives back.
+
+A question that finds a cause returns it in words, and "" when there is none.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from stoker.facts.reports import Note
+from stoker.facts.units import MIB
+from stoker.launch.config import Choice, ModelConfig, Setting, Source
+from stoker.launch.preset.facts import PresetFacts, Shape, StateSize, state_size
+from stoker.launch.preset.keys import KEY_OF, KEYS
+from stoker.launch.values import Layers
+
+T = TypeVar("T")
+_C = ModelConfig
+EVERY_LAYER = 999
+_USABLE_VRAM_SHARE = 0.9
+_VARIABLES = (Source.OLLAMA_VARIABLE, Source.VARIABLE)
+_KEYS = (Source.MODEL, Source.REQUEST, Source.PRESET)
+
+
+class Variable(NamedTuple):
+    name: str
+    value: str
+
+
+Decisions = Iterator[Choice[Any] | Variable | Note]
+
+
+class Obstacle(NamedTuple):
+    """Why a key is refused. `code` ends the note's code."""
+
+    code: str
+    text: str
+
+
+def first_obstacle(*rows: tuple[object, str, str]) -> Obstacle | None:
+    """Returns the obstacle of the first row whose condition holds."""
+    return next((Obstacle(code, text) for applies, code, text in rows if applies), None)
+
+
+def warning(code: str, text: str) -> Note:
+    return Note(code, text, "warning")
+
+
+def fits_vram(needed_bytes: float, vram_mib: int) -> bool:
+    return needed_bytes <= _USABLE_VRAM_SHARE * (vram_mib * MIB)
+
+
+def is_key(choice: Choice[Any]) -> bool:
+    """Whether the rules treat a choice as a preset's key, as they do Ollama's options."""
+    return not choice.setting.flags or (choice.setting in KEY_OF and choice.source in _KEYS)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: ModelConfig
+    facts: PresetFacts
+    default_context: int = 32768
+    """Stands in where no key and no flag gives a context."""
+    is_tensor_mode: bool = False
+    has_side_slot: bool = False
+
+    @cached_property
+    def keys(self) -> ModelConfig:
+        return self.config.only(is_key)
+
+    @cached_property
+    def given(self) -> ModelConfig:
+        """What the engine is told whatever the keys say: by flags, or else by variables."""
+        return self.config.only(lambda choice: not is_key(choice))
+
+    @cached_property
+    def flags(self) -> ModelConfig:
+        return self.given.only(lambda choice: choice.source not in _VARIABLES)
+
+    @cached_property
+    def variables(self) -> ModelConfig:
+        return self.given.only(lambda choice: choice.source in _VARIABLES)
+
+    def flag_starting(self, prefix: str) -> str:
+        names = (choice.setting.flag.names[0] for choice in self.flags.choices)
+        return next((name for name in names if name.startswith(prefix)), "")
+
+    def inherited(self, name: str) -> str:
+        return self.facts.variables.get(name, "").strip()
+
+    def engine_has(self, text: str) -> bool:
+        return text in self.facts.help
+
+    # What a rule gives back
+
+    def honour(
+        self, setting: Setting[T], value: T, key: Setting[Any] | None = None, flag: str = ""
+    ) -> Choice[T]:
+        """Returns a choice in the name of the setting's own key, or of another."""
+        if asked := self.keys.choice(key or setting):
+            return Choice(setting, value, asked.source, asked.reason, flag)
+        return Choice(setting, value, Source.DEFAULT, f"{KEY_OF[key or setting]} is not set", flag)
+
+    def as_written(self, setting: Setting[T], flag: str = "") -> Choice[T]:
+        return self.honour(setting, self.keys.get(setting), flag=flag)
+
+    def unreadable(self, key: Setting[Any]) -> Note | None:
+        name = KEY_OF[key]
+        for written in self.keys.unreadable_keys:
+            if written.startswith(f"{name}="):
+                text = f"{written} is ignored. Give {KEYS[name].type.expected}."
+                return warning(f"{_slug(name)}-invalid", text)
+        return None
+
+    def unsupported(self, key: Setting[Any], lacking: str = "") -> Note:
+        name, lacking = KEY_OF[key], lacking or key.flag.names[0]
+        text = f"{name} is ignored: this engine has no {lacking}. Use a newer engine."
+        return warning(f"{_slug(name)}-unsupported", text)
+
+    def if_supported(self, key: Setting[Any]) -> Choice[Any] | Note:
+        return self.as_written(key) if self.engine_has(key.flag.names[0]) else self.unsupported(key)
+
+    # The model and its context
+
+    @property
+    def shape(self) -> Shape:
+        return self.facts.shape or Shape()
+
+    @property
+    def knows_model(self) -> bool:
+        return self.facts.shape is not None and self.facts.model_bytes > 0
+
+    @property
+    def has_projector(self) -> bool:
+        return bool(self.facts.projector) or self.flags.has(_C.projector)
+
+    @property
+    def context(self) -> int:
+        """The tokens before a side slot doubles them; 0 leaves the number to the engine."""
+        chosen = self.flags.choice(_C.context) or self.keys.choice(_C.context)
+        return chosen.value if chosen else self.default_context
+
+    @property
+    def cache_types(self) -> tuple[str, str]:
+        """The types of the keys and of the values, as the engine will take them."""
+        return self._cache_type(_C.key_type), self._cache_type(_C.value_type)
+
+    def _cache_type(self, side: Setting[str]) -> str:
+        chosen = self.flags.choice(side) or self.keys.choice(side) or self.keys.choice(_C.kv_type)
+        return chosen.value if chosen else self.variables.get(side)
+
+    @property
+    def state(self) -> StateSize:
+        return state_size(self.shape, *self.cache_types)
+
+    # Where the user has put weights and cache
+
+    @property
+    def split_mode(self) -> str:
+        return "tensor" if self.is_tensor_mode else self.given.split_mode
+
+    @property
+    def asked_layers(self) -> Layers:
+        if self.flags.has(_C.gpu_layers):
+            return self.flags.gpu_layers
+        is_left_to_variable = self.keys.has(_C.gpu_layers) and self.keys.gpu_layers == "auto"
+        return (self.variables if is_left_to_variable else self.keys).gpu_layers
+
+    @property
+    def patterns_on_cpu(self) -> list[str]:
+        overrides = self.given.tensor_overrides
+        return [o.pattern.pattern for o in overrides if o.buffer.strip().upper().startswith("CPU")]
+
+    @property
+    def experts_on_cpu(self) -> str:
+        settings = (_C.all_experts_on_cpu, _C.cpu_experts, _C.cpu_feed_forward)
+        moved = (c.setting for c in self.given.choices if c.setting in settings and c.value)
+        return next((f"{setting.flag.names[0]} keeps weights on the CPU" for setting in moved), "")
+
+    @property
+    def placed_by_hand(self) -> str:
+        by_pattern = "-ot places tensors by hand" if self.given.has(_C.tensor_overrides) else ""
+        return self.experts_on_cpu or by_pattern
+
+    @property
+    def kv_on_cpu(self) -> str:
+        return "" if self.given.kv_on_gpu else "the KV cache is kept on the CPU"
+
+    @property
+    def weights_on_cpu(self) -> str:
+        """The user's own doing: a model that is merely too big for the GPU does not count."""
+        if cause := self.experts_on_cpu or self.kv_on_cpu:
+            return cause
+        if self.patterns_on_cpu:
+            return "-ot keeps weights on the CPU"
+        layers = self.asked_layers
+        if isinstance(layers, str) or layers == EVERY_LAYER or layers > self.shape.block_count > 0:
+            return ""
+        return f"only {layers} layers go to the GPU"
+
+    @property
+    def is_speculating(self) -> bool:
+        """A mistyped SPEC counts, though it drafts nothing."""
+        is_asked = self.keys.speculation not in ("", "off") or self.unreadable(_C.speculation)
+        return bool(is_asked) or self.speculates_by_hand
+
+    @property
+    def speculates_by_hand(self) -> bool:
+        settings = (_C.draft_kinds, _C.draft_model, _C.draft_repository, _C.default_drafts)
+        return self.given.has(*settings) or bool(self.flag_starting("--spec-ngram-"))
+
+
+def _slug(name: str) -> str:
+    return name.lower().replace("_", "-")

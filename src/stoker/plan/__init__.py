@@ -1,1 +1,0 @@
-"""From settings and facts to a command line. Pure: no I/O, no clock."""
