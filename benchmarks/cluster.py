@@ -19,10 +19,9 @@ import aiohttp
 from benchmarks.dialects import DIALECTS, WHOLE
 from benchmarks.serving import Server, environment, running
 from benchmarks.tiny_model import write_tiny_model
-from stoker.bench.statistics import paired_difference
-from stoker.cluster.asking import read_asked
-from stoker.cluster.member import REPORT_SECONDS, Member
-from stoker.cluster.routing import choose
+from stoker.bench.results import paired_difference
+from stoker.cluster.fleet import REPORT_SECONDS, Member
+from stoker.cluster.routing import choose, read_asked
 from stoker.cluster.wire import Contact
 
 _CHAT = DIALECTS["openai chat"]

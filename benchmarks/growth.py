@@ -22,7 +22,7 @@ from benchmarks.dialects import DIALECTS, Json
 from benchmarks.serving import Server
 from benchmarks.soak.server import serving
 from benchmarks.soak.traffic import STEADY
-from stoker.facts.units import MIB
+from stoker.units import MIB
 
 _REPEATS = 2
 _LINE = "The old river runs past a green hill, where sheep eat all day long in the warm light. "

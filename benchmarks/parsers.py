@@ -20,18 +20,18 @@ from functools import partial
 from pathlib import Path
 
 from fuzz.samples import FAMILIES, MESSAGES, TOOLS
-from stoker.convert.safetensors import read_tensors
+from stoker.convert.files import read_tensors
 from stoker.convert.tokenizer.files import read_tokenizer_files
 from stoker.engine.archives import unpack
 from stoker.errors import StokerError
-from stoker.facts.units import format_bytes
-from stoker.gguf import read_header
-from stoker.launch.preset.text import parse_preset
-from stoker.prompt.modelfile import parse_modelfile
-from stoker.prompt.output import OutputParser
-from stoker.prompt.template import Template
-from stoker.store import oci
-from stoker.store.manifests import CONFIG, LICENSE, Layer
+from stoker.gguf.header import read_header
+from stoker.launch.preset.file import parse_preset
+from stoker.models import oci
+from stoker.models.manifests import CONFIG, LICENSE, Layer
+from stoker.templates.modelfile import parse_modelfile
+from stoker.templates.output import OutputParser
+from stoker.templates.template import Template
+from stoker.units import format_bytes
 
 Work = Callable[[], object]
 _Case = tuple[str, int, str, Callable[[Path, int], Work]]

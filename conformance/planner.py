@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stoker.engine.info import Device
 from stoker.errors import InputError
-from stoker.facts.engine import Device
 from stoker.files import read_text
 from stoker.launch.config import Source, config_of
 from stoker.launch.flags import NO_FLAGS, parse_variables, parse_words, split_words, words_of

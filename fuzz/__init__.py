@@ -3,12 +3,12 @@
 # Each is a module of `fuzz.targets`, with the modules whose coverage guides it.
 TARGETS = {
     "archive": ("stoker.engine.archives", "tarfile", "zipfile"),
-    "gguf": ("stoker.gguf", "stoker.describe.metadata", "stoker.launch.memory"),
-    "log": ("stoker.diagnose",),
-    "manifest": ("stoker.store.oci", "stoker.store.instructions", "stoker.facts.options"),
-    "modelfile": ("stoker.prompt.modelfile",),
-    "output": ("stoker.prompt.output", "stoker.prompt.thinking", "stoker.prompt.tool_calls"),
+    "gguf": ("stoker.gguf", "stoker.describe", "stoker.launch.memory"),
+    "log": ("stoker.doctor",),
+    "manifest": ("stoker.models.oci", "stoker.models.layers", "stoker.models.model"),
+    "modelfile": ("stoker.templates.modelfile",),
+    "output": ("stoker.templates.output",),
     "preset": ("stoker.launch",),
-    "request": ("stoker.api", "stoker.prompt.template_data"),
-    "template": ("stoker.prompt.gotemplate", "stoker.prompt.template_traits"),
+    "request": ("stoker.server", "stoker.inference", "stoker.templates.data"),
+    "template": ("stoker.templates.go", "stoker.templates.template"),
 }

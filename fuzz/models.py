@@ -11,16 +11,17 @@ import numpy as np
 from gguf import GGUFValueType, GGUFWriter
 
 from fuzz.target import scratch
-from stoker.facts.engine import Device, Engine
-from stoker.facts.machine import Card, Machine
-from stoker.facts.model import Model, ModelFacts
-from stoker.facts.units import GIB, MIB
+from stoker.engine.info import Device, Engine
+from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Source
 from stoker.launch.flags import read_flags
+from stoker.launch.machine import Card, Machine
 from stoker.launch.plan import LaunchFacts
 from stoker.launch.planner import plan_launch
 from stoker.launch.preset.keys import Preset
 from stoker.launch.sources import from_preset
+from stoker.models.model import Model
+from stoker.units import GIB, MIB
 
 LLAMA = {
     "block_count": 2,

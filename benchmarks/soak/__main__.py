@@ -15,7 +15,7 @@ from benchmarks.serving import Server
 from benchmarks.soak.server import MODELS, serving
 from benchmarks.soak.traffic import Outcome, send
 from benchmarks.soak.vitals import Vitals, growth, leaks
-from stoker.facts.units import MIB
+from stoker.units import MIB
 
 _SAMPLES = 20
 _TIMEOUT = aiohttp.ClientTimeout(total=120)

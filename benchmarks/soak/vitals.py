@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from stoker.facts.units import MIB
+from stoker.units import MIB
 
 MOST_GROWTH_BYTES = 4 * MIB
 

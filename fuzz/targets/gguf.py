@@ -9,8 +9,9 @@ import msgspec
 
 from fuzz.models import LLAMA, check_plan, gguf_file
 from fuzz.target import TESTS, Target, accepted, scratch
-from stoker.describe.metadata import metadata_of
-from stoker.gguf import header, model_facts
+from stoker.describe import metadata_of
+from stoker.gguf import header
+from stoker.gguf.model import model_facts
 
 _ROWS = list(map(json.loads, (TESTS / "data/architectures.jsonl").read_text().splitlines()))
 _KEYS = sorted({key for row in _ROWS for key in row["hparams"]} | {"expert_count", "pooling_type"})

@@ -4,10 +4,8 @@ import msgspec
 
 from fuzz.mutators import text_mutator
 from fuzz.target import TESTS, Target, scratch
-from stoker.diagnose.comparison import compare
-from stoker.diagnose.diagnosis import diagnose
-from stoker.diagnose.reading import read_runs
-from stoker.doctor.log_files import read_log
+from stoker.doctor.diagnosis import compare, diagnose
+from stoker.doctor.reading import read_log, read_runs
 
 _SEEDS = [
     section.partition(b"\n")[2]

@@ -10,18 +10,16 @@ from pathlib import Path
 from fuzz.mutators import json_mutator
 from fuzz.samples import MESSAGES
 from fuzz.target import Target, accepted, scratch
-from stoker.api.ollama.lenient import decode
-from stoker.api.ollama.manage_requests import CreateRequest
-from stoker.api.prompting.messages import instructed
-from stoker.api.prompting.request import Chat
 from stoker.errors import NotFoundError, StokerError
-from stoker.facts.instructions import Instructions
-from stoker.facts.model import Model
-from stoker.facts.options import OPTIONS
 from stoker.files import load_record
-from stoker.prompt.modelfile import parse_modelfile, render_modelfile
-from stoker.store import manifests, oci
-from stoker.store.instructions import encode_instructions, read_instructions
+from stoker.models import manifests, oci
+from stoker.models.layers import encode_instructions, read_instructions
+from stoker.models.model import OPTIONS, Instructions, Model
+from stoker.server.ollama.lenient import decode
+from stoker.server.ollama.manage_requests import CreateRequest
+from stoker.server.prompting.messages import instructed
+from stoker.server.prompting.request import Chat
+from stoker.templates.modelfile import parse_modelfile, render_modelfile
 
 _MODEL = Model("m", (Path("/m.gguf"),), None, "store", "", 0, 0)
 _KINDS = (manifests.WEIGHTS, manifests.TEMPLATE, "application/other", manifests.CONFIG)

@@ -7,8 +7,8 @@ import msgspec
 from fuzz.mutators import text_mutator
 from fuzz.samples import FAMILIES, TOOLS
 from fuzz.target import Target
-from stoker.prompt.output import OutputParser, Parsed
-from stoker.prompt.template import Template
+from stoker.templates.output import OutputParser, Parsed
+from stoker.templates.template import Template
 
 _BARE_LIST = "{{ range .Messages }}{{ if .ToolCalls }}[{}]{{ end }}{{ end }}"
 _TEMPLATES = [Template(source) for source in (*FAMILIES.values(), _BARE_LIST)]

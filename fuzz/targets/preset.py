@@ -6,10 +6,10 @@ from fuzz.models import LLAMA, check_plan, gguf_file, stub_engine
 from fuzz.mutators import text_mutator
 from fuzz.target import Target, accepted, scratch
 from stoker.files import decode_text
-from stoker.gguf import model_facts
+from stoker.gguf.model import model_facts
 from stoker.launch.flags import read_flags, split_words
+from stoker.launch.preset.file import format_preset, parse_preset
 from stoker.launch.preset.keys import KEYS
-from stoker.launch.preset.text import format_preset, parse_preset
 
 _HEADER = model_facts([scratch("m.gguf", gguf_file("llama", LLAMA | {"expert_count": 4}, {}))])
 _FLAGS = read_flags(stub_engine().help)

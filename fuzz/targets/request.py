@@ -18,13 +18,12 @@ from fuzz.models import LLAMA, gguf_file, stub_engine
 from fuzz.mutators import json_mutator
 from fuzz.samples import FAMILIES, MESSAGES
 from fuzz.target import Target, scratch
-from stoker import api
-from stoker.app import server
-from stoker.app.command_line import read_command_line
-from stoker.facts.instructions import Instructions
-from stoker.facts.options import OPTIONS
-from stoker.facts.reports import ignore_progress
-from stoker.pull.creating import Creation, create_model
+from stoker import server
+from stoker.fetch.create import Creation, create_model
+from stoker.models.model import OPTIONS, Instructions
+from stoker.notes import ignore_progress
+from stoker.server import serve
+from stoker.server.config import read_command_line
 from stoker.settings import load_settings
 
 _CHAT = {
@@ -41,7 +40,7 @@ _MODELS = {
     "embedder": (gguf_file("bert", LLAMA | {"pooling_type": 1}, {}), Instructions()),
     "reranker": (gguf_file("bert", LLAMA | {"pooling_type": 4}, {}), Instructions()),
 }
-_SOURCES = (path.read_text("utf-8") for path in Path(api.__file__).parent.rglob("*.py"))
+_SOURCES = (path.read_text("utf-8") for path in Path(server.__file__).parent.rglob("*.py"))
 _WORDS = sorted({*OPTIONS, *_MODELS, *re.findall(r'"([a-z_$]{1,30})"', "".join(_SOURCES))})
 _WORDS += ["<|im_end|>", "[img]", "[img-0]", "data:,", "{{ .Prompt }}", "5m", "a " * 3000]
 _SEEDS = [(route, json.dumps(body).encode()) for route, bodies in BODIES.items() for body in bodies]
@@ -66,7 +65,7 @@ async def _start() -> tuple[object, aiohttp.ClientSession]:
         creation = Creation(files={"m.gguf": scratch("m.gguf", weights)}, instructions=instructions)
         create_model(name, creation, settings, ignore_progress)
     config = read_command_line(["--host", socket], {}, settings, stub_engine())
-    running = server.running(config, None, ())
+    running = serve.running(config, None, ())
     await (await running.__aenter__()).ready.wait()
     connector = aiohttp.UnixConnector(socket)
     return running, aiohttp.ClientSession("http://localhost", connector=connector)

@@ -6,10 +6,10 @@ from typing import Any
 from fuzz.mutators import text_mutator
 from fuzz.samples import FAMILIES, MESSAGES, TOOLS
 from fuzz.target import TESTS, Target
-from stoker.prompt.gotemplate import limits
-from stoker.prompt.gotemplate.functions import BUILT_IN
-from stoker.prompt.output import OutputParser
-from stoker.prompt.template import Template, TemplateError
+from stoker.templates.go import nodes
+from stoker.templates.go.functions import BUILT_IN
+from stoker.templates.output import OutputParser
+from stoker.templates.template import Template, TemplateError
 
 _LANGUAGE = (TESTS / "templates/language.txt").read_bytes().splitlines()
 _SEEDS = [*(source.encode() for source in FAMILIES.values()), *_LANGUAGE]
@@ -31,7 +31,7 @@ _REQUESTS: list[dict[str, Any]] = [
     {"messages": [], "prompt": "a", "suffix": "b"},
 ]
 
-limits.STEPS = 50_000  # Sooner than the clock, whose verdict would vary.
+nodes.STEPS = 50_000  # Sooner than the clock, whose verdict would vary.
 
 
 def _check(data: bytes) -> None:

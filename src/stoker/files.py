@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from stoker.errors import InputError, StokerError
-from stoker.facts.units import format_bytes
+from stoker.units import format_bytes
 
 Record = TypeVar("Record")
 

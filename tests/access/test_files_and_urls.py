@@ -13,13 +13,13 @@ import zlib
 import pytest
 from PIL import Image, ImageOps
 
-from stoker.api import limits
-from stoker.api.errors import ApiError
-from stoker.api.media_types import type_of
-from stoker.api.media_urls import is_public, read_url
-from stoker.api.pictures import for_engine, pixels_of
-from stoker.api.vetting import check_encoded_size
-from stoker.facts.media import MediaSources
+from stoker.inference.media import MediaSources
+from stoker.server import limits
+from stoker.server.errors import ApiError
+from stoker.server.media_types import type_of
+from stoker.server.media_urls import is_public, read_url
+from stoker.server.pictures import for_engine, pixels_of
+from stoker.server.vetting import check_encoded_size
 from tests.support.access import CHATS, bearer, chat_for, refusal
 from tests.support.ollama_cases import picture
 from tests.support.requests import COLOUR, user
@@ -169,7 +169,7 @@ def test_the_address_is_checked_again_after_a_redirect(site, folder, monkeypatch
 
     def fetch(*verdicts):
         left = iter(verdicts)
-        monkeypatch.setattr("stoker.api.media_urls.is_public", lambda _: next(left))
+        monkeypatch.setattr("stoker.server.media_urls.is_public", lambda _: next(left))
         return asyncio.run(read_url(f"{site.url}/moved", MediaSources(fetches=True), "url", 99))
 
     assert fetch(True, True) == b"here"

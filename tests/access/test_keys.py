@@ -10,10 +10,10 @@ import ollama
 import openai
 import pytest
 
-from stoker.api.errors import QuotaError
-from stoker.api.quotas import Quotas
 from stoker.errors import InputError, StokerError
-from stoker.runtime.keyring import Holder, Keyring
+from stoker.server.errors import QuotaError
+from stoker.server.keys import KeyOwner, Keyring
+from stoker.server.quotas import Quotas
 from tests.support.access import CHATS, bearer, chat_for, key_file, new_key, refusal
 from tests.support.commands import stoker
 from tests.support.requests import user
@@ -190,7 +190,7 @@ def test_the_rate_is_over_any_minute_and_refusals_do_not_count():
     for now in (0, 50, 55, 59.5, 60, 61, 110):
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(quotas.counted(Holder("ana", rate=2), now))
+                stack.enter_context(quotas.counted(KeyOwner("ana", rate=2), now))
                 waits.append(0)
             except QuotaError as error:
                 waits.append(error.seconds)

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.api import limits
-from stoker.api.errors import ApiError
-from stoker.api.grammar_limits import check_grammars
-from stoker.api.json_shape import check_shape
 from stoker.errors import InputError
+from stoker.server import limits
+from stoker.server.errors import ApiError
+from stoker.server.grammar_limits import check_grammars
+from stoker.server.json_shape import check_shape
 from tests.support.access import CHATS, bearer, chat_for, refusal
 from tests.support.server import Reply
 

@@ -9,9 +9,9 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from stoker.app.command_line import read_command_line
-from stoker.app.server import running
 from stoker.engine.registry import Engines
+from stoker.server.config import read_command_line
+from stoker.server.serve import running
 from stoker.settings import load_settings
 from tests.support.access import bearer, key_file, new_key, refusal
 

@@ -14,8 +14,8 @@ import openai
 import pytest
 
 from benchmarks.tiny_model import write_tiny_model
-from stoker.app.tls import tls_context
 from stoker.errors import InputError
+from stoker.server.serve import tls_context
 from tests.support.access import bearer, chat_for
 from tests.support.commands import stoker
 from tests.support.server import serving, wait_until

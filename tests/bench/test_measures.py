@@ -8,15 +8,15 @@ import psutil
 import pytest
 
 from stoker.bench.bandwidth import bytes_per_token, cache_bytes, read_speed
+from stoker.bench.memory import resident_once
 from stoker.bench.model_pair import twin_of
 from stoker.bench.page_cache import cached_share
-from stoker.bench.peak_memory import resident_once
-from stoker.bench.scratch import scratch_folder
-from stoker.facts.hardware import Cpu, Hardware
-from stoker.facts.model import ModelFacts
-from stoker.facts.units import MIB
-from stoker.gguf import model_facts
+from stoker.bench.servers import scratch_folder
+from stoker.gguf.header import ModelFacts
+from stoker.gguf.model import model_facts
+from stoker.hardware.types import Cpu, Hardware
 from stoker.settings import load_settings
+from stoker.units import MIB
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts of memory")
 DENSE = {"token_embd.weight": 1000, "blk.0.attn_q.weight": 20, "blk.0.ffn_up.weight": 300}

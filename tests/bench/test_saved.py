@@ -7,12 +7,12 @@ from xml.etree import ElementTree
 import pytest
 
 from stoker.bench.page_cache import PageCache
+from stoker.bench.render import save_json
 from stoker.bench.report import Participant, Report, Subject
 from stoker.bench.results import Sample, compare
-from stoker.bench.saved import save_json
 from stoker.bench.timing import Timed
 from stoker.bench.workloads import PP512, PROSE, RESTART, Sizes
-from stoker.facts.hardware import Cpu, Hardware
+from stoker.hardware.types import Cpu, Hardware
 from tests.support.commands import stoker
 
 REQUEST = Timed(0, 1, 2, 3000, 2980, 16, True)

@@ -4,7 +4,7 @@ from dataclasses import astuple
 
 import pytest
 
-from stoker.bench.statistics import paired_difference, paired_ratio, t_critical
+from stoker.bench.results import paired_difference, paired_ratio, t_critical
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from stoker.cli.units import decimal_size, from_now
-from stoker.client.machines import is_this_machine
+from stoker.client.endpoint import is_this_machine
 from stoker.settings import Address
 from tests.support.commands import stoker
 from tests.support.ggufs import gguf, model, write_files

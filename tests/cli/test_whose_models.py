@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from stoker.cli import main
 from stoker.cli.remote import locate
-from stoker.client.presence import present_at
+from stoker.client.endpoint import present_at
 from stoker.settings import load_settings
 from tests.support.ggufs import model, write_files
 from tests.support.server import serving
@@ -80,7 +80,7 @@ def test_an_address_to_listen_on_needs_no_server(port, monkeypatch):
 
 
 def test_the_default_address_means_a_server_only_if_it_is_given(monkeypatch):
-    monkeypatch.setattr("stoker.client.machines.is_listening", lambda _: True)
+    monkeypatch.setattr("stoker.client.endpoint.is_listening", lambda _: True)
     monkeypatch.delenv("STOKER_HOST")
     assert locate(None, None)[1] is None
     monkeypatch.setenv("OLLAMA_HOST", "127.0.0.1:11434")
@@ -88,7 +88,7 @@ def test_the_default_address_means_a_server_only_if_it_is_given(monkeypatch):
 
 
 def test_a_pid_file_counts_only_while_its_process_holds_the_port(port, monkeypatch):
-    monkeypatch.setattr("stoker.client.machines.is_listening", lambda _: True)
+    monkeypatch.setattr("stoker.client.endpoint.is_listening", lambda _: True)
     monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{port}")
     with present_at(load_settings().paths, port):
         assert locate(None, None)[1] is not None

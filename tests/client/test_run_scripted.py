@@ -11,7 +11,7 @@ from PIL import Image
 from stoker.cli import main
 from stoker.cli.chat.piped import MAX_INPUT_BYTES
 from stoker.client.chat import PIPED_MARK
-from stoker.runtime.warm.callers import CONVERSATION_HEADER
+from stoker.kvcache.callers import CONVERSATION_HEADER
 from tests.support.chatting import Terminal, done, said, scripted_server
 from tests.support.commands import STOKER, stoker
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.facts.instructions import Instructions
-from stoker.facts.reports import ignore_progress
-from stoker.pull.creating import Creation, create_model
+from stoker.fetch.create import Creation, create_model
+from stoker.models.model import Instructions
+from stoker.models.store import Store
+from stoker.notes import ignore_progress
 from stoker.settings import load_settings
-from stoker.store import Store
 from tests.support.chatting import Terminal
 from tests.support.server import serving
 

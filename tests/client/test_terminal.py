@@ -5,9 +5,9 @@ import re
 import pytest
 
 from stoker.client.records import ChatRecords
-from stoker.runtime.warm.callers import CONVERSATION_HEADER
+from stoker.kvcache.callers import CONVERSATION_HEADER
+from stoker.models.store import Store
 from stoker.settings import load_settings
-from stoker.store import Store
 from tests.support.chatting import Terminal, done, said, scripted_server
 from tests.support.commands import stoker
 from tests.support.conversations import files, text

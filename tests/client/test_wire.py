@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client
 from stoker.client.inference import stream_chat
 from stoker.client.wire import (
@@ -14,7 +15,6 @@ from stoker.client.wire import (
     LineSplitter,
     ServerError,
 )
-from stoker.facts.endpoint import Endpoint
 from tests.support.chatting import DONE, done, ending, event, line, piece, said, scripted_server
 
 STREAM = ': ping\n\ndata: {"a": "é"}\r\n\r\nevent: x\ndata:one\ndata: two\n\ndata: torn'.encode()

@@ -11,17 +11,17 @@ import pytest
 from benchmarks.dialects import DIALECTS, WHOLE
 from benchmarks.tiny_model import write_tiny_model
 from stoker import __version__
-from stoker.api.services import Call
-from stoker.app.command_line import read_command_line
-from stoker.app.server import running
 from stoker.cluster.fleet import Fleet
 from stoker.cluster.gateway import as_gateway, as_node
 from stoker.cluster.node import Node
 from stoker.cluster.wire import Order, Roster, Shape
 from stoker.engine import Engines
 from stoker.errors import UnavailableError
-from stoker.facts.units import MIB
+from stoker.server.config import read_command_line
+from stoker.server.serve import running
+from stoker.server.services import Call
 from stoker.settings import load_settings
+from stoker.units import MIB
 from tests.support.clusters import NODE
 from tests.support.commands import stoker
 from tests.support.server import wait_until
@@ -88,7 +88,7 @@ def test_a_caller_from_afar_forgets_on_every_node_and_manages_none(monkeypatch):
     async def has_one_snapshot(*_):
         return 1
 
-    monkeypatch.setattr("stoker.runtime.runtime.Runtime.forget", has_one_snapshot)
+    monkeypatch.setattr("stoker.scheduler.runtime.Runtime.forget", has_one_snapshot)
 
     async def scenario():
         async with (

@@ -6,9 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.cluster.affinity import Affinity, blocks_of
-from stoker.cluster.asking import read_asked
-from stoker.cluster.routing import Candidate, choose
+from stoker.cluster.routing import Affinity, Candidate, blocks_of, choose, read_asked
 from tests.support.requests import user
 
 NAMES = st.sampled_from("abcde")

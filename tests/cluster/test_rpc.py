@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from stoker.facts.units import MIB
+from stoker.units import MIB
 from tests.support.commands import STOKER, stoker
 from tests.support.requests import CAPITAL, user
 from tests.support.server import serving, wait_until

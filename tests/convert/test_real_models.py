@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from stoker.convert import convert
-from stoker.facts.reports import ignore_progress
-from stoker.facts.rerank import marked_query, tokenize_request
+from stoker.models.compatibility import marked_query, tokenize_request
+from stoker.notes import ignore_progress
 from tests.support.converted import DOCUMENTS, QUERIES, REFERENCE, TEXTS, converted, engine
 from tests.support.models import safetensors_folder
 

@@ -5,7 +5,7 @@ import platform
 
 import pytest
 
-from stoker.convert import QUANTIZATIONS, quantize, writer
+from stoker.convert import QUANTIZATIONS, conversion, quantize
 from stoker.errors import StokerError
 from tests.support.checkpoints import CASES, write_case
 from tests.support.converted import (
@@ -72,7 +72,7 @@ def test_sentencepiece_scores_are_recovered_from_merges(tmp_path):
 def test_the_chunk_size_changes_nothing(tmp_path, monkeypatch, chunk_values):
     folder = write_case(tmp_path / "model", "llama3")
     whole = converted(folder, "Q4_0").weights.read_bytes()
-    monkeypatch.setattr(writer, "CHUNK_VALUES", chunk_values)
+    monkeypatch.setattr(conversion, "CHUNK_VALUES", chunk_values)
     assert converted(folder, "Q4_0").weights.read_bytes() == whole
 
 

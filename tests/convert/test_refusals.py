@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker.convert import convert, inspect_config
-from stoker.convert.safetensors import read_tensors
-from stoker.convert.tokenizer.sentencepiece import read_sentencepiece
+from stoker.convert.files import read_tensors
+from stoker.convert.tokenizer.files import read_sentencepiece
 from stoker.errors import InputError, StokerError
-from stoker.facts.reports import ignore_progress
+from stoker.notes import ignore_progress
 from tests.support.checkpoints import checkpoint_files, with_header, write_case, write_checkpoint
 from tests.support.vocabularies import mistral_tokenizer, sentencepiece_model
 

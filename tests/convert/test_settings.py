@@ -7,8 +7,8 @@ import pytest
 
 from stoker.convert import convert, inspect_config, wanted_files
 from stoker.errors import InputError
-from stoker.facts.reports import ignore_progress
-from stoker.gguf import read_header
+from stoker.gguf.header import read_header
+from stoker.notes import ignore_progress
 from tests.support.checkpoints import checkpoint_files, write_checkpoint
 from tests.support.converted import engine
 from tests.support.models import safetensors_folder

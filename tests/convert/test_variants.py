@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from stoker.convert import convert, quantize, wanted_files, writer
+from stoker.convert import conversion, convert, quantize, wanted_files
 from tests.support.checkpoints import CASES, checkpoint_files, write_case, write_checkpoint
 from tests.support.converted import converted, engine, metadata, tensor_summary
 from tests.support.vocabularies import template_processor
@@ -141,7 +141,7 @@ def test_progress_rises_to_its_total(tmp_path):
 def test_memory_does_not_grow_with_a_tensor(tmp_path, monkeypatch):
     files = checkpoint_files("qwen3", intermediate_size=2**15, num_hidden_layers=1)
     folder = write_checkpoint(tmp_path / "model", files)
-    monkeypatch.setattr(writer, "usable_cores", lambda: 1)
+    monkeypatch.setattr(conversion, "usable_cores", lambda: 1)
     try:
         convert(folder, tmp_path / "out", "Q8_0", lambda p: p.completed or tracemalloc.start())
         _, peak = tracemalloc.get_traced_memory()

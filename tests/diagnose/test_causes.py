@@ -5,10 +5,10 @@ import uuid
 
 import pytest
 
-from stoker.diagnose import reading
-from stoker.diagnose.causes.advice import ADVICE
-from stoker.diagnose.diagnosis import diagnose_text
-from stoker.diagnose.forms import IdFinder, form_of
+from stoker.doctor import reading
+from stoker.doctor.causes.advice import ADVICE
+from stoker.doctor.diagnosis import diagnose_text
+from stoker.doctor.patterns.matching import IdFinder, form_of
 from tests.support.logs import SHARED_LOGS, codes_in, needs_shared_logs, shared_index, written_cases
 
 FAULTS = list(written_cases("faults.txt"))

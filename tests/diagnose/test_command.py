@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from stoker.doctor.log_files import read_log
+from stoker.doctor.reading import read_log
 from tests.support.commands import stoker
 from tests.support.logs import SHARED_LOGS, needs_shared_logs
 

@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.diagnose import reading
-from stoker.diagnose.comparison import compare
-from stoker.diagnose.diagnosis import diagnose_text
-from stoker.diagnose.reading import read_runs
+from stoker.doctor import reading
+from stoker.doctor.diagnosis import compare, diagnose_text
+from stoker.doctor.reading import read_runs
 from tests.support.logs import codes_in, written_cases
 
 CASES = [*written_cases("faults.txt"), *written_cases("healthy.txt")]

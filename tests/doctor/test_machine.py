@@ -10,13 +10,14 @@ import psutil
 import pynvml
 import pytest
 
-from stoker.doctor import host, trial
+from stoker.doctor import checks as host
+from stoker.doctor import trial
 from stoker.doctor.checks import Checks
 from stoker.doctor.machine import diagnose_machine
-from stoker.facts.units import GIB, MIB
 from stoker.hardware import contention, nvidia_health
 from stoker.launch.config import ModelConfig
 from stoker.settings import load_settings
+from stoker.units import GIB, MIB
 from tests.support.commands import STOKER, stoker
 from tests.support.engines import NO_GPUS, RTX_4090, fake_server, machine, write_program
 from tests.support.faults import card_report, with_nvidia_smi

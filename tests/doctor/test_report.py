@@ -2,7 +2,7 @@
 
 import pytest
 
-from stoker.doctor.redaction import redacted
+from stoker.doctor.report import redacted
 from tests.support.commands import stoker
 from tests.support.engines import NO_GPUS
 from tests.support.server import serving

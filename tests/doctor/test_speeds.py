@@ -5,9 +5,8 @@ from random import Random
 
 import pytest
 
-from stoker.diagnose.speeds import slowness, with_sample
-from stoker.runtime.watch.occupancy import KEPT_SPANS, Span
-from stoker.runtime.watch.samples import Reply, samples_of
+from stoker.doctor.speed import Reply, samples_of, slowness, with_sample
+from stoker.telemetry.occupancy import KEPT_SPANS, Span
 
 OLD, NEW = {"engine": "old", "--threads": "8"}, {"engine": "new", "--threads": "8"}
 

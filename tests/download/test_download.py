@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stoker.download import NetworkError, StatusError, download, fetch
-from stoker.download.failures import with_retries
+from stoker.download.http import NetworkError, StatusError, fetch, with_retries
+from stoker.download.transfer import download
 from stoker.errors import StokerError
-from stoker.facts.reports import Progress
+from stoker.notes import Progress
 from tests.support.hub import FileHost, serving, sha256
 
 DATA = random.Random(0).randbytes(3 * 2**20)
@@ -14,7 +14,7 @@ DATA = random.Random(0).randbytes(3 * 2**20)
 
 @pytest.fixture
 def host(monkeypatch):
-    monkeypatch.setattr("stoker.download.failures.RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr("stoker.download.http.RETRY_DELAYS", (0, 0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with serving(FileHost({"file": DATA})) as host:
         yield host
@@ -53,7 +53,7 @@ def test_resumes_for_as_long_as_each_try_adds_something(host, get):
 
 
 def test_keeps_all_that_came_before_a_stall(host, get, monkeypatch):
-    monkeypatch.setattr("stoker.download.web.STALL_SECONDS", 1.0)
+    monkeypatch.setattr("stoker.download.http.STALL_SECONDS", 1.0)
     host.faults = ["stall"]
     get()
     assert ranges(host)[-1] == f"bytes={len(DATA) // 2}-"

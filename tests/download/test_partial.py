@@ -5,8 +5,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.download.partial import Partial, Span, bytes_noted
-from stoker.download.transfer import split
+from stoker.download.transfer import Partial, Span, bytes_noted, split
 from tests.support.hub import sha256
 
 DATA = random.Random(0).randbytes(200)

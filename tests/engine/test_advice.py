@@ -6,10 +6,10 @@ import pytest
 from stoker import hardware
 from stoker.cli import engine as cli
 from stoker.engine import Engines, advice
-from stoker.engine.advising import assess
+from stoker.engine.advisor import assess
+from stoker.engine.info import Device, Engine, Kernels
 from stoker.engine.kernels import NO_LOADER
-from stoker.facts.engine import Device, Engine, Kernels
-from stoker.facts.hardware import Gpu
+from stoker.hardware.types import Gpu
 from stoker.settings import load_settings
 from tests.support.engines import RTX_4090, fake_server, machine, nvidia
 from tests.support.releases import release_server

@@ -13,9 +13,9 @@ import pytest
 
 from stoker.engine import build, source
 from stoker.errors import EngineError
-from stoker.facts.hardware import Gpu
-from stoker.facts.reports import ignore_progress
 from stoker.hardware import detect
+from stoker.hardware.types import Gpu
+from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.commands import STOKER, stoker
 from tests.support.engines import (

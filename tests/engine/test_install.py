@@ -7,10 +7,10 @@ import pytest
 from stoker import hardware
 from stoker.engine import Engines
 from stoker.engine.install import install_engine
-from stoker.engine.programs import embedded_program
+from stoker.engine.probe import embedded_program
 from stoker.errors import StokerError
-from stoker.facts.hardware import Gpu
-from stoker.facts.reports import ignore_progress
+from stoker.hardware.types import Gpu
+from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.commands import stoker
 from tests.support.engines import NO_GPUS, RTX_4090, capital_of_france, listed, machine, nvidia

@@ -15,8 +15,8 @@ from stoker.doctor.machine import diagnose_machine
 from stoker.engine import Engines, build
 from stoker.engine import kernels as offers
 from stoker.engine.environment import KERNEL_LIBRARY
-from stoker.engine.programs import embedded_program
-from stoker.facts.engine import Kernels
+from stoker.engine.info import Kernels
+from stoker.engine.probe import embedded_program
 from stoker.hardware import cpu
 from stoker.kernels.libraries import library_of
 from stoker.settings import load_settings

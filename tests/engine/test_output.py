@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.engine import output
-from stoker.facts.engine import Device
+from stoker.engine import probe
+from stoker.engine.info import Device
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from stoker.facts.engine import Device
     ],
 )
 def test_version(text, expected):
-    assert output.parse_version(text) == expected
+    assert probe.parse_version(text) == expected
 
 
 def test_devices():
@@ -25,7 +25,7 @@ def test_devices():
         "Available devices:\n  CUDA0: NVIDIA A100 (PCIe) (40960 MiB, 40000 MiB free)\r\n"
         "  (none)\n  Metal: Apple M1 (10922 MiB, 0 MiB free)\nload_backend: loaded CPU backend\n"
     )
-    assert output.parse_devices(text) == [
+    assert probe.parse_devices(text) == [
         Device("CUDA0", "NVIDIA A100 (PCIe)", 40960, 40000),
         Device("Metal", "Apple M1", 10922, 0),
     ]
@@ -45,7 +45,7 @@ def test_devices():
 )
 def test_system_info(features, backends, simd):
     log = f"loading\nI system_info: n_threads = 2 (n_threads_batch = 2) / 2 | {features}\nX = 1 |"
-    assert output.parse_system_info(log) == (["CPU", *backends], simd)
+    assert probe.parse_system_info(log) == (["CPU", *backends], simd)
 
 
 def test_loaded_files():
@@ -53,7 +53,7 @@ def test_loaded_files():
         "   71:\tcalling init: /a b/libllama.so.0\n   71:\tcalling fini: /x [0]\n"
         "dyld[71]: <1A2B-3C> /opt/lib/libggml.dylib\n"
     )
-    assert output.parse_loaded_files(log) == ["/a b/libllama.so.0", "/opt/lib/libggml.dylib"]
+    assert probe.parse_loaded_files(log) == ["/a b/libllama.so.0", "/opt/lib/libggml.dylib"]
 
 
 @given(
@@ -64,4 +64,4 @@ def test_loaded_files():
 )
 def test_any_device_name_survives(device_id, name, total, free):
     line = f"  {device_id}: {name} ({total} MiB, {free} MiB free)"
-    assert output.parse_devices(line) == [Device(device_id, name, total, free)]
+    assert probe.parse_devices(line) == [Device(device_id, name, total, free)]

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from stoker.engine.streaming import Stream
+from stoker.engine.process import Stream
 
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 REPLY = HEAD + b"5\r\ndata:\r\n6\r\n \r\n0\r\n\r\n0\r\n\r\n"

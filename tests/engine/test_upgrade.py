@@ -10,11 +10,10 @@ import sys
 import pytest
 
 from stoker.bench import upgrade
-from stoker.bench.upgrade_models import models_to_try
-from stoker.bench.upgrade_verdict import Pair, is_settled, speed_fault
+from stoker.bench.upgrade import Pair, is_settled, models_to_try, speed_fault
 from stoker.engine import Engines
 from stoker.engine.log import EngineLog
-from stoker.facts.reports import ignore_progress
+from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.commands import stoker
 from tests.support.conda import conda_program

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.tiny_model import write_tiny_model
-from stoker.facts.reports import ignore_progress
-from stoker.pull import import_model
+from stoker.fetch.importing import import_model
+from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.faults.leaks import Watched
 from tests.support.server import serving

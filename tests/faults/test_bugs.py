@@ -8,8 +8,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from benchmarks.dialects import DIALECTS
-from stoker.api.ollama.ndjson import stream_lines
-from stoker.api.replies import Writer, respond
+from stoker.server.ollama.ndjson import stream_lines
+from stoker.server.replies import Writer, respond
 
 
 async def generation(request):

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.errors import InputError
-from stoker.gguf import Skipped, model_facts, read_header
-from stoker.gguf.tables import TENSOR_TYPES
+from stoker.gguf.header import TENSOR_TYPES, Skipped, read_header
+from stoker.gguf.model import model_facts
 from tests.support.ggufs import ARRAY, STRING, UINT32, gguf, model
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"

@@ -1,8 +1,8 @@
 import pytest
 
-from stoker.describe.metadata import metadata_of
+from stoker.describe import metadata_of
 from stoker.errors import InputError
-from stoker.gguf import find_shards, model_facts
+from stoker.gguf.model import find_shards, model_facts
 from tests.support.ggufs import gguf, shards, write_files
 
 
@@ -114,7 +114,7 @@ def test_the_limit_on_tensors_is_for_all_shards_together(tmp_path, monkeypatch):
 
 
 def test_long_arrays_are_shown_only_up_to_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.describe.metadata.MAX_SHOWN", 9000)
+    monkeypatch.setattr("stoker.describe.MAX_SHOWN", 9000)
     files = tuple(write_files(tmp_path, {"m.gguf": gguf({"a": [0] * 5000, "b": [0] * 5000})}))
     assert metadata_of("m", files, verbose=False)["a"] is None
     with pytest.raises(InputError, match="over the limit of 9,000 values"):

@@ -8,10 +8,10 @@ import pytest
 import xllamacpp
 
 from stoker import hardware
-from stoker.engine.output import parse_system_info
-from stoker.facts.hardware import Gpu
-from stoker.facts.units import GIB
+from stoker.engine.probe import parse_system_info
 from stoker.hardware import cpu, gpus, nvidia
+from stoker.hardware.types import Gpu
+from stoker.units import GIB
 
 
 def test_this_machine():

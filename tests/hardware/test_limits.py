@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.facts.units import GIB
-from stoker.hardware import limits
+from stoker.hardware import cpu as limits
+from stoker.units import GIB
 
 
 def host(allowed="0-15", extra=None):

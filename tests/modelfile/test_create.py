@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from stoker.cli import main
-from stoker.gguf import model_facts
+from stoker.gguf.model import model_facts
+from stoker.models.store import Store
 from stoker.settings import load_settings
-from stoker.store import Store
 from tests.support.checkpoints import write_case
 from tests.support.ggufs import model, projector, shards, write_files
 from tests.support.models import safetensors_folder

@@ -5,9 +5,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from stoker.errors import InputError
-from stoker.facts.instructions import Instructions
-from stoker.facts.model import Model
-from stoker.prompt.modelfile import parse_modelfile, render_modelfile
+from stoker.models.model import Instructions, Model
+from stoker.templates.modelfile import parse_modelfile, render_modelfile
 from tests.support.modelfiles import QUOTING
 
 

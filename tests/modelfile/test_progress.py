@@ -6,9 +6,9 @@ import time
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from stoker.api.ollama.manage_progress import report_work
 from stoker.errors import StokerError
-from stoker.facts.reports import Progress
+from stoker.notes import Progress
+from stoker.server.ollama.manage_progress import report_work
 
 
 def call(work, read):

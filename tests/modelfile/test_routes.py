@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 import ollama
 import pytest
 
-from stoker.facts.units import MIB
+from stoker.models.store import Store
 from stoker.settings import load_settings
-from stoker.store import Store
+from stoker.units import MIB
 from tests.support.commands import stoker
 from tests.support.ggufs import gguf, model, projector, write_files
 from tests.support.server import serving

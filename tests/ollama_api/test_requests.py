@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from stoker.api.history import link_calls
-from stoker.api.ollama.images import media_part
-from stoker.api.ollama.lenient import decode
-from stoker.api.ollama.messages import translate_messages
-from stoker.api.ollama.requests import ChatRequest
 from stoker.errors import InputError
+from stoker.server.history import link_calls
+from stoker.server.ollama.images import media_part
+from stoker.server.ollama.lenient import decode
+from stoker.server.ollama.messages import translate_messages
+from stoker.server.ollama.requests import ChatRequest
 from tests.support.ollama_cases import picture
 
 BODY = {"model": "m", "messages": [{"role": "user", "content": "é"}], "options": {"Top_K": None}}

@@ -4,7 +4,7 @@ import pytest
 
 from stoker.errors import InputError
 from stoker.settings import Settings, load_settings
-from stoker.settings.variables import SWITCH, declared_in
+from stoker.settings.values import SWITCH, declared_in
 
 SWITCHES = {
     field: variable.names[0]

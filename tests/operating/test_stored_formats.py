@@ -11,12 +11,11 @@ import pytest
 import stoker as package
 from stoker.client.records import ChatRecords
 from stoker.files import load_record
-from stoker.runtime.keyring import Keyring
-from stoker.runtime.traffic import recorded_replies
-from stoker.runtime.warm.folder import Folder
+from stoker.kvcache.snapshots import Folder
+from stoker.models.store import Store
+from stoker.server.keys import KeyFile, Keyring
 from stoker.settings import load_settings
-from stoker.store import Store
-from stoker.store.keys import KeyFile
+from stoker.telemetry.timings import recorded_replies
 from tests.support import ggufs
 from tests.support.commands import stoker
 from tests.support.hub import sha256

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from stoker.app.command_line import read_command_line
-from stoker.app.presets import read_preset
 from stoker.engine import Engines
 from stoker.engine.kernels import variables_for
 from stoker.errors import InputError
+from stoker.launch.preset.file import read_preset
+from stoker.server.config import read_command_line
 from stoker.settings import Address, load_settings
 from tests.support import ggufs
 from tests.support.commands import stoker

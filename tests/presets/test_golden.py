@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from conformance.planner import extra_words, read_shape, run_rules
-from stoker.engine.output import parse_devices, parse_version
-from stoker.facts.units import MIB
-from stoker.hardware import limits, nvidia_smi, nvidia_vram_mib
+from stoker.engine.probe import parse_devices, parse_version
+from stoker.hardware import cpu, nvidia, nvidia_vram_mib
 from stoker.launch.preset.facts import PresetFacts, state_size
+from stoker.units import MIB
 from tests.support.golden import ROOT, golden, needs_golden
 
 
@@ -47,20 +47,20 @@ class TestProbes:
         for text, expected in rows("cpu_list"):
             if expected == "erreur":
                 with pytest.raises(ValueError):
-                    limits.parse_cpu_list(text)
+                    cpu.parse_cpu_list(text)
             else:
-                assert limits.parse_cpu_list(text) == expected
+                assert cpu.parse_cpu_list(text) == expected
 
     def test_cpusets(self):
         for row in rows("cpuset"):
-            cores = limits.cores(row["files"].get)
+            cores = cpu.cores(row["files"].get)
             is_limited = cores and cores.usable < cores.engine_default
             found = (cores.usable, cores.engine_default) if is_limited else (0, 0)
             assert found == (row["n"], row["engine"]), row["name"]
 
     def test_cgroups(self):
         for row in rows("cgroup"):
-            memory = limits.container_memory(row["files"].get)
+            memory = cpu.container_memory(row["files"].get)
             found = (memory.limit // MIB, memory.used // MIB) if memory else (0, 0)
             assert found == (row["limit"], row["current"]), row
 
@@ -68,7 +68,7 @@ class TestProbes:
         for row in rows("smi"):
             order = "PCI_BUS_ID" if row["pci"] else "FASTEST_FIRST"
             environ = {"CUDA_VISIBLE_DEVICES": row["cvd"], "CUDA_DEVICE_ORDER": order}
-            assert nvidia_vram_mib(nvidia_smi.parse_cards(row["out"]), environ) == row["mib"], row
+            assert nvidia_vram_mib(nvidia.parse_cards(row["out"]), environ) == row["mib"], row
 
     def test_devices(self):
         table = golden()["devices"]

@@ -2,10 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.app.presets import read_preset
 from stoker.errors import InputError
+from stoker.launch.preset.file import format_preset, parse_assignments, parse_preset, read_preset
 from stoker.launch.preset.keys import KEYS, suggest_key, value_fault
-from stoker.launch.preset.text import format_preset, parse_assignments, parse_preset
 from tests.support.golden import golden, needs_golden
 
 TEXT = """\

@@ -8,7 +8,7 @@ from tests.support.tokens import Tokens
 def user_home(tmp_path, monkeypatch):
     """Also keeps the developer's own key away from the tests."""
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
-    monkeypatch.setattr("stoker.download.failures.RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr("stoker.download.http.RETRY_DELAYS", (0, 0, 0))
     return tmp_path / "user"
 
 

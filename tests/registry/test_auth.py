@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives.serialization import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.download.web import origin
+from stoker.download.http import origin
 from stoker.errors import InputError, StokerError
-from stoker.pull.registry.auth import Authority, Login, find_login, parse_challenge
+from stoker.fetch.registry.repository import Authority, Login, find_login, parse_challenge
 from stoker.settings import load_settings
 from tests.support.commands import stoker
 from tests.support.ggufs import model, write_files
@@ -35,7 +35,7 @@ def credentials(proxy):
 
 @pytest.fixture
 def as_ollamas(guarded, monkeypatch):
-    monkeypatch.setattr("stoker.pull.registry.auth._OLLAMA_ORIGINS", {origin(guarded.url)})
+    monkeypatch.setattr("stoker.fetch.registry.repository._OLLAMA_ORIGINS", {origin(guarded.url)})
 
 
 def test_another_registry_never_gets_the_key(guarded, home):
@@ -60,8 +60,10 @@ def test_a_token_request_is_signed_only_between_ollamas_hosts(
     monkeypatch, registry, realm, is_signed
 ):
     sent = []
-    monkeypatch.setattr("stoker.pull.registry.auth.request", lambda _, h, **__: sent.append(h))
-    monkeypatch.setattr("stoker.pull.registry.auth.read_body", lambda *_: b'{"token": "t"}')
+    monkeypatch.setattr(
+        "stoker.fetch.registry.repository.request", lambda _, h, **__: sent.append(h)
+    )
+    monkeypatch.setattr("stoker.fetch.registry.repository.read_body", lambda *_: b'{"token": "t"}')
     monkeypatch.setenv("STOKER_REGISTRY_AUTH", f"{urlsplit(registry)[1]},{urlsplit(realm)[1]}")
     assert Authority(registry, load_settings()).renew([f'Bearer realm="{realm}"'], None)
     assert ["Authorization" in headers for headers in sent] == [is_signed]

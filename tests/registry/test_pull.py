@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from stoker.errors import InputError, NotFoundError, StokerError
-from stoker.gguf import find_shards
-from stoker.store.verification import verify
+from stoker.gguf.model import find_shards
+from stoker.models.verification import verify
 from tests.support.commands import stoker
 from tests.support.ggufs import model, projector, shards, write_files
 from tests.support.hub import contents, sha256

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from stoker.download import bytes_kept
-from stoker.download.web import CHUNK_BYTES
+from stoker.download.http import CHUNK_BYTES
+from stoker.download.transfer import bytes_kept
 from stoker.errors import StokerError
 from tests.support.commands import STOKER
 from tests.support.hub import sha256
@@ -44,7 +44,7 @@ def test_cuts_and_refusals_cost_no_byte_twice(registry, name, weights):
 
 
 def test_a_stalled_range_is_asked_for_again(registry, name, weights, monkeypatch):
-    monkeypatch.setattr("stoker.download.web.STALL_SECONDS", 1.0)
+    monkeypatch.setattr("stoker.download.http.STALL_SECONDS", 1.0)
     registry.fail("GET", digest(weights), None, "stall")
     assert pull(name).weights[0].read_bytes() == weights
 

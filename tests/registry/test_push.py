@@ -6,11 +6,11 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from stoker.errors import InputError, NotFoundError, StokerError
-from stoker.facts.reports import ignore_progress
-from stoker.facts.units import MIB
-from stoker.gguf import find_shards
-from stoker.pull import push_model
+from stoker.fetch.pull import push_model
+from stoker.gguf.model import find_shards
+from stoker.notes import ignore_progress
 from stoker.settings import load_settings
+from stoker.units import MIB
 from tests.support.commands import stoker
 from tests.support.ggufs import model, shards, write_files
 from tests.support.hub import serving, sha256
@@ -82,7 +82,7 @@ def test_a_mount_that_the_registry_cannot_make_becomes_an_upload(registry):
 
 @pytest.mark.parametrize("fault", ["cut", "stall", 503, 429])
 def test_a_fault_costs_only_its_part(registry, monkeypatch, tmp_path, fault):
-    monkeypatch.setattr("stoker.download.web.STALL_SECONDS", 3.0)
+    monkeypatch.setattr("stoker.download.http.STALL_SECONDS", 3.0)
     name = stored(f"{registry.host}/me/model", large_model()).name
     registry.fail("PATCH", "", None, fault)
     push(name)

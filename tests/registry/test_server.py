@@ -2,7 +2,7 @@
 
 import json
 
-from stoker.store.names import parse_name
+from stoker.models.names import parse_name
 from tests.support.commands import stoker
 from tests.support.ggufs import model
 from tests.support.registry import digest

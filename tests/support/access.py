@@ -1,7 +1,7 @@
 """Keys, and the shapes in which each dialect refuses."""
 
+from stoker.server.keys import KeyFile
 from stoker.settings import load_settings
-from stoker.store.keys import KeyFile
 from tests.support.requests import user
 
 CHATS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat")

@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stoker.gguf import model_facts
-from stoker.launch.memory.caches import Context
+from stoker.gguf.model import model_facts
+from stoker.launch.memory.buffers import Context
 from tests.support.commands import stoker
 from tests.support.models import TEST_CACHE
 

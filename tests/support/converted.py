@@ -15,7 +15,7 @@ from pathlib import Path
 import gguf
 
 from stoker.convert import convert
-from stoker.facts.reports import ignore_progress
+from stoker.notes import ignore_progress
 from tests.support.vocabularies import CORPUS
 
 REFERENCE = Path(__file__).parents[1] / "convert" / "reference.json"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from stoker.facts.hardware import Cpu, Gpu, Hardware
-from stoker.facts.units import GIB
+from stoker.hardware.types import Cpu, Gpu, Hardware
+from stoker.units import GIB
 from tests.support.commands import stoker
 from tests.support.models import TEST_CACHE
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from stoker.diagnose.diagnosis import diagnose_text
+from stoker.doctor.diagnosis import diagnose_text
 from tests.support.golden import ROOT
 
 SHARED_LOGS = ROOT.parent / "shared" / "logs"

@@ -86,8 +86,8 @@ def models_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def models(models_home):
     """Each of those models' files, by name."""
+    from stoker.models.store import Store
     from stoker.settings import load_settings
-    from stoker.store import Store
 
     store = Store(load_settings({"STOKER_HOME": str(models_home)}).paths)
     return {name: store.find(name) for name in REPOSITORIES}

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from stoker.engine import Engines
 from stoker.errors import StokerError
-from stoker.facts.units import MIB
 from stoker.settings import load_settings
+from stoker.units import MIB
 from tests.support.planning import (
     DENSE_8B,
     DENSE_32B,

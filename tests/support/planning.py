@@ -3,15 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from stoker.facts.engine import Device, Kernels
-from stoker.facts.machine import Card, Machine
-from stoker.facts.model import Model, ModelFacts
-from stoker.facts.units import GIB, MIB
+from stoker.engine.info import Device, Kernels
+from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Source
 from stoker.launch.flags import read_flags
+from stoker.launch.machine import Card, Machine
 from stoker.launch.plan import LaunchFacts
 from stoker.launch.planner import plan_launch
 from stoker.launch.sources import by_precedence, from_flags, from_preset, parse_command_line
+from stoker.models.model import Model
+from stoker.units import GIB, MIB
 
 # As the engines of public logs listed them.
 RTX_3060_LAPTOP = Card("CUDA0", 5806 * MIB, 5674 * MIB)

@@ -3,14 +3,14 @@
 import functools
 import random
 
-from stoker.facts.reports import ignore_progress
-from stoker.facts.units import MIB
-from stoker.pull import pull_model, push_model
+from stoker.fetch.pull import pull_model, push_model
+from stoker.models.blobs import stage_bytes
+from stoker.models.manifests import WEIGHTS, Source
+from stoker.models.names import parse_name
+from stoker.models.store import Store
+from stoker.notes import ignore_progress
 from stoker.settings import load_settings
-from stoker.store import Store
-from stoker.store.duplicates import stage_bytes
-from stoker.store.manifests import WEIGHTS, Source
-from stoker.store.names import parse_name
+from stoker.units import MIB
 from tests.support.ggufs import model
 
 

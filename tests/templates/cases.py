@@ -3,7 +3,7 @@
 import datetime
 from pathlib import Path
 
-from stoker.prompt.template import Template, TemplateError
+from stoker.templates.template import Template, TemplateError
 
 HERE = Path(__file__).parent
 FAMILIES = {path.stem: path.read_text("utf-8") for path in sorted(HERE.glob("families/*.gotmpl"))}

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from stoker.facts.instructions import Instructions
-from stoker.gguf import model_facts
-from stoker.prompt.choice import capabilities, choose
+from stoker.gguf.model import model_facts
+from stoker.models.model import Instructions
+from stoker.templates.choice import capabilities, choose
 from tests.support.server import serving
 from tests.templates import generating
 from tests.templates.cases import FAMILIES, cases, rendered

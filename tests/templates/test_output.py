@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.prompt.output import OutputParser, Parsed, ToolCall
-from stoker.prompt.template import Template
+from stoker.templates.output import OutputParser, Parsed, ToolCall
+from stoker.templates.template import Template
 from tests.templates.cases import ARGUMENTS, CALLS, FAMILIES, TOOLS, say
 
 SOURCES = FAMILIES | {"list": "{{ range .Messages }}{{ if .ToolCalls }}[{}]{{ end }}{{ end }}"}

@@ -6,9 +6,9 @@ import datetime
 
 import pytest
 
-from stoker.prompt.output import OutputParser
-from stoker.prompt.stand_ins import STAND_INS
-from stoker.prompt.template import Template
+from stoker.templates.choice import STAND_INS
+from stoker.templates.output import OutputParser
+from stoker.templates.template import Template
 from tests.templates.cases import say
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from stoker import hardware
-from stoker.bench.probes import Sample
+from stoker.bench.trials import Sample
 from stoker.bench.tune import rig
 from stoker.cli.group import main
 from stoker.engine import Engines

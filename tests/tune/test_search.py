@@ -7,11 +7,10 @@ from random import Random
 import pytest
 
 from stoker.bench.trials import TrialTimeoutError
-from stoker.bench.tune.contest import Move
 from stoker.bench.tune.mix import Mix, mix_of
-from stoker.bench.tune.search import search
+from stoker.bench.tune.search import Move, search
 from stoker.errors import EngineError
-from stoker.runtime.traffic import Reply
+from stoker.telemetry.timings import Reply
 
 RATES = {"prefill": 60.0, "decode": 12.0, "repetition": 24.0, "concurrency": 25.0}
 EQUALS = {f"equal {number}": 1 for number in range(14)}

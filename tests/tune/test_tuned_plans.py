@@ -7,13 +7,13 @@ import pytest
 from stoker.bench.tune.candidates import candidates
 from stoker.bench.tune.mix import Mix
 from stoker.engine import Engines
-from stoker.facts.units import GIB
 from stoker.launch.config import ModelConfig, Source
 from stoker.launch.flags import parse_words, read_flags
 from stoker.launch.planner import plan_launch
 from stoker.launch.render import as_option
 from stoker.launch.sources import from_flags
 from stoker.settings import load_settings
+from stoker.units import GIB
 from tests.support.planning import (
     DENSE_8B,
     DENSE_32B,

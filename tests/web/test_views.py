@@ -5,8 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from stoker.models.store import Store
 from stoker.settings import load_settings
-from stoker.store import Store
 from tests.support import ggufs
 from tests.support.faults import OLD_DRIVER, ON_THE_CPU
 from tests.support.requests import CAPITAL, user

@@ -10,12 +10,11 @@ from dataclasses import dataclass, replace
 
 import numpy
 
-from stoker.facts.hardware import Hardware
-from stoker.facts.model import ModelFacts
-from stoker.facts.units import MIB
-from stoker.launch.memory.hparams import Hparams
-from stoker.launch.memory.layers import describe_layers
-from stoker.launch.memory.weights import group_weights
+from stoker.gguf.header import ModelFacts
+from stoker.hardware.types import Hardware
+from stoker.launch.memory.buffers import group_weights
+from stoker.launch.memory.layers import Hparams, describe_layers
+from stoker.units import MIB
 
 # Far more than any processor's caches hold.
 _LEAST_BYTES = 1024 * MIB

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from stoker.bench.peers import Launch, Peer
+from stoker.bench.servers import Launch, Peer
 from stoker.bench.workloads import Sizes, Workload
-from stoker.facts.model import Model
-from stoker.facts.reports import OnProgress, Progress
+from stoker.models.model import Model
+from stoker.notes import OnProgress, Progress
 
 Rival = TypeVar("Rival")
 

@@ -5,8 +5,7 @@ from random import Random
 
 import msgspec
 
-from stoker.bench.peers import Launch
-from stoker.bench.servers import Server
+from stoker.bench.servers import Launch, Server
 from stoker.bench.timing import Message, Timed, timed_chat
 
 _REPLY_TOKENS = 16

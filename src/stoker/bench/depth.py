@@ -24,8 +24,8 @@ from stoker.bench.workloads import (
     prefill_rate,
 )
 from stoker.errors import InputError
-from stoker.facts.model import ModelFacts
-from stoker.facts.reports import Note, OnProgress
+from stoker.gguf.header import ModelFacts
+from stoker.notes import Note, OnProgress
 
 _WARM_UP_TOKENS = 8
 # The conversation's length is only near the one that was asked for.

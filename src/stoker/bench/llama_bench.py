@@ -12,7 +12,7 @@ from stoker.bench.servers import Server, blaming
 from stoker.bench.timing import SAMPLING, Timed
 from stoker.bench.workloads import PP512, Workload, decode_rate, prefill_rate
 from stoker.client.wire import EventSplitter, Report, raise_reported
-from stoker.facts.reports import OnProgress
+from stoker.notes import OnProgress
 
 _PROMPT_TOKENS = 512
 _DECODED_TOKENS = 128

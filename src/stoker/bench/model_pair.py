@@ -11,15 +11,15 @@ from pathlib import Path
 import msgspec
 
 from stoker.bench.benchmark import Benchmark
-from stoker.bench.peers import STOKER_COMMAND, Launch
+from stoker.bench.servers import STOKER_COMMAND, Launch
 from stoker.bench.workloads import SWAP, TURNS, UNLOAD
 from stoker.client.http import Client
 from stoker.errors import EngineError, InputError
-from stoker.facts.model import Model
 from stoker.files import require_space
-from stoker.gguf import read_header, shard_name
-from stoker.gguf.header import encoded_metadata
-from stoker.store.duplicates import clone
+from stoker.gguf.header import encoded_metadata, read_header
+from stoker.gguf.model import shard_name
+from stoker.models.blobs import clone
+from stoker.models.model import Model
 
 NEED_A_ROUTER = (UNLOAD, SWAP, TURNS)
 _POLL_SECONDS = 0.02

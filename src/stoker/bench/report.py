@@ -10,23 +10,23 @@ from stoker import __version__
 from stoker.bench.bandwidth import Bandwidth, read_speed, share_of
 from stoker.bench.benchmark import Benchmark
 from stoker.bench.depth import check_room
-from stoker.bench.footprint import Footprint
+from stoker.bench.memory import Footprint
 from stoker.bench.model_pair import NEED_A_ROUTER, has_router
-from stoker.bench.peers import Peer, Running, parse_peer, stoker_launch
 from stoker.bench.results import Result, fairness_notes
 from stoker.bench.runner import Measured, measure
-from stoker.bench.scratch import isolated, scratch_folder
+from stoker.bench.servers import Peer, Running, isolated, parse_peer, scratch_folder, stoker_launch
 from stoker.bench.timing import Api
 from stoker.bench.workloads import DEEP_DECODE, DEPTH, STEADY, Sizes
 from stoker.engine import Engines
+from stoker.engine.info import Device, Engine, Kernels
 from stoker.errors import InputError
-from stoker.facts.engine import Device, Engine, Kernels
-from stoker.facts.hardware import Hardware
-from stoker.facts.model import Model, ModelFacts
-from stoker.facts.reports import Note, OnProgress, Progress
-from stoker.gguf import model_facts
+from stoker.gguf.header import ModelFacts
+from stoker.gguf.model import model_facts
 from stoker.hardware import detect
-from stoker.runtime import failed_kernels
+from stoker.hardware.types import Hardware
+from stoker.launch import failures
+from stoker.models.model import Model
+from stoker.notes import Note, OnProgress, Progress
 from stoker.settings import Settings
 
 FORMAT = 1
@@ -165,8 +165,8 @@ def _describe(peer: Peer, model: Model, settings: Settings) -> Participant:
     engine = peer.engine
     if not peer.is_stoker:
         engine = replace(engine, kernels=_BARE)
-    elif failed_kernels.recall(settings.paths, model, engine):
-        engine = failed_kernels.as_stock(engine)
+    elif failures.kernel_failure(settings.paths, model, engine):
+        engine = failures.as_stock(engine)
     shown = {each.name: getattr(engine, each.name) for each in fields(EngineUsed)}
     return Participant(peer.label, peer.api, peer.command, EngineUsed(**shown))
 

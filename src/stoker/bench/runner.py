@@ -1,6 +1,10 @@
-"""Takes the samples: one server at a time, in an order that rotates."""
+"""Takes the samples: one server at a time, in an order that rotates.
+
+Roughly how long the warm workloads will take, from one short prompt.
+"""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -12,31 +16,82 @@ from random import Random
 from stoker.bench import llama_bench, prompts
 from stoker.bench.benchmark import Benchmark, rotations
 from stoker.bench.depth import DepthWorkloads
-from stoker.bench.duration import estimate_seconds, in_words
-from stoker.bench.footprint import Footprint, measure_footprint
-from stoker.bench.peak_memory import measure_memory
-from stoker.bench.peers import Launch, Peer, Running
+from stoker.bench.memory import Footprint, measure_footprint, measure_memory
+from stoker.bench.prompts import long_list
 from stoker.bench.results import Result, Sample, compare
-from stoker.bench.servers import SETTLE_SECONDS, Server, blaming, scored, serving
+from stoker.bench.servers import (
+    SETTLE_SECONDS,
+    Launch,
+    Peer,
+    Running,
+    Server,
+    blaming,
+    scored,
+    serving,
+)
 from stoker.bench.timing import timed_request
-from stoker.bench.warm import WarmWorkloads
+from stoker.bench.warm import CONVERSATIONS, WarmWorkloads, rivals_in
 from stoker.bench.workloads import (
     COLD_START,
     DEPTH,
     LLAMA_BENCH,
     MEMORY,
     PROSE,
+    RESTART,
+    SHARED_PROMPT,
     STEADY,
+    SWAP,
     TG128,
+    TURNS,
+    UNLOAD,
     WARM,
     Requests,
     Task,
     Workload,
 )
 from stoker.errors import StokerError
-from stoker.facts.model import ModelFacts
-from stoker.facts.reports import Note, OnProgress, Progress
-from stoker.runtime.warm.ledger import SHORT
+from stoker.gguf.header import ModelFacts
+from stoker.kvcache.slots import SHORT
+from stoker.notes import Note, OnProgress, Progress
+
+_PROBE_WORDS = 96
+# A long prompt is read more slowly than the probe.
+_SLOWDOWN = 1.25
+# A short turn with its reply takes about as long as reading this many tokens.
+_TURN_TOKENS = 120
+_LOADS_PER_SAMPLE = {RESTART: 1, UNLOAD: 2, SWAP: 3, TURNS: CONVERSATIONS + 1, SHARED_PROMPT: 1}
+
+
+async def estimate_seconds(bench: Benchmark) -> float:
+    peer = bench.launches[0]
+    async with serving(peer, bench.load_timeout) as server, blaming(server):
+        prompt = long_list(Random(), _PROBE_WORDS)
+        probe = await timed_request(server.client, peer.api, peer.model, prompt, 1)
+    tokens, loads = _work(bench)
+    token_seconds = (probe.first_token - probe.sent) / probe.prompt_tokens
+    return tokens * token_seconds * _SLOWDOWN + loads * (probe.sent - server.started)
+
+
+def _work(bench: Benchmark) -> tuple[int, int]:
+    """Tokens to read, and loads of a model."""
+    sizes = bench.sizes
+    lengths = {TURNS: CONVERSATIONS * sizes.turn_tokens, SHARED_PROMPT: sizes.system_tokens}
+    tokens = loads = 0
+    opened = set()
+    for workload in (each for each in bench.workloads if each in WARM):
+        length = lengths.get(workload, sizes.conversation_tokens)
+        rounds, turns = bench.rounds_of(workload), _LOADS_PER_SAMPLE[workload]
+        for peer in rivals_in(workload, bench):
+            loads += rounds * turns
+            tokens += rounds * (turns * _TURN_TOKENS if peer.is_stoker else length)
+            if peer.is_stoker:
+                opened.add((peer.label, workload if workload in lengths else RESTART, length))
+    return tokens + sum(length for *_, length in opened), loads
+
+
+def in_words(seconds: float) -> str:
+    return "about a minute or less" if seconds <= 60 else f"about {math.ceil(seconds / 60)} minutes"
+
 
 Sampler = Callable[[Task], Awaitable[Sample]]
 

@@ -1,23 +1,145 @@
-"""Starts a peer on a free loopback port, or connects to one that runs."""
+"""Starts a peer on a free loopback port, or connects to one that runs.
+
+The servers in a comparison, and what `--against` says about them.
+
+A run's own folder, which keeps it away from the user's saved conversations.
+"""
 
 import asyncio
 import os
+import re
+import secrets
+import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
+from pathlib import Path
 from typing import IO
+from urllib.parse import urlsplit
 
-from stoker.bench.peers import Launch, Peer, Running
+import filelock
+
+from stoker.bench.timing import Api
+from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client
 from stoker.client.wire import ContextFullError, ServerError
-from stoker.errors import EngineError, StokerError
-from stoker.facts.endpoint import Endpoint
+from stoker.engine.info import Engine
+from stoker.errors import EngineError, InputError, StokerError
+from stoker.models.model import Model
 from stoker.processes import Child
+from stoker.settings import CACHE_DIR, Settings
+
+STOKER_COMMAND = (sys.executable, "-m", "stoker")
+_URL_OPTIONS = ("model", "key-env", "label")
+_FORMS = "Give a URL such as http://127.0.0.1:8080, llama-server[:ENGINE] or stoker[:ENGINE]."
+
+
+@dataclass(frozen=True)
+class Running:
+    """A server that someone else started."""
+
+    label: str
+    model: str
+    endpoint: Endpoint
+    api: Api
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A server that the benchmark starts. The command lacks only the address."""
+
+    label: str
+    model: str
+    command: tuple[str, ...]
+    engine: Engine
+    variables: Mapping[str, str]
+    api: Api = "openai"
+    key: str = field(default_factory=secrets.token_urlsafe, repr=False)
+    """The same at every start, since stoker keeps conversations apart by key."""
+
+    @property
+    def is_stoker(self) -> bool:
+        return self.command[: len(STOKER_COMMAND)] == STOKER_COMMAND
+
+
+Peer = Running | Launch
+
+
+def stoker_launch(
+    label: str, model: Model, engine: Engine, flags: Sequence[str], api: Api
+) -> Launch:
+    # By name where it has one, so that whatever is stored with the model applies.
+    source = _file_flags(model) if model.origin == "file" else ("-m", model.name)
+    # Or else a tuned profile could choose another engine than the one that is compared with.
+    variables = {"STOKER_ENGINE": engine.name}
+    command = (*STOKER_COMMAND, "serve", *source, *flags)
+    return Launch(label, model.name, command, engine, variables, api)
+
+
+def parse_peer(
+    text: str,
+    model: Model,
+    flags: Sequence[str],
+    api: Api,
+    find_engine: Callable[[str | None], Engine],
+) -> Peer:
+    if "://" in text:
+        return _running(text, model.name, api)
+    program, _, selector = text.partition(":")
+    if program == "stoker":
+        engine = find_engine(selector or None)
+        return stoker_launch(text, model, engine, flags, api)
+    if program == "llama-server":
+        engine = find_engine(selector or None)
+        return Launch(text, model.name, (*engine.command, *_file_flags(model), *flags), engine, {})
+    raise InputError(f"Cannot compare against {text!r}. {_FORMS}")
+
+
+def _file_flags(model: Model) -> tuple[str, ...]:
+    projector = ("--mmproj", str(model.projector)) if model.projector else ()
+    return ("-m", str(model.weights[0]), *projector)
+
+
+def _running(text: str, model: str, api: Api) -> Running:
+    address, *pairs = (part.strip() for part in text.split(","))
+    options = {}
+    for pair in pairs:
+        name, _, value = pair.partition("=")
+        if name not in _URL_OPTIONS or not value:
+            raise InputError(
+                f"--against has no option {name!r}, or its value is missing. "
+                "Write URL,model=NAME,key-env=VARIABLE,label=TEXT; each is optional."
+            )
+        options[name] = value
+    url = _base_url(address)
+    key = None
+    if (variable := options.get("key-env")) and not (key := os.environ.get(variable, "").strip()):
+        raise InputError(f"The variable named by key-env for {url} is not set. Put the key in it.")
+    return Running(options.get("label", url), options.get("model", model), Endpoint(url, key), api)
+
+
+def _base_url(address: str) -> str:
+    try:
+        parts = urlsplit(address)
+        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_usable = False
+    if not is_usable:
+        raise InputError(f"Cannot compare against {address!r}. {_FORMS}")
+    if "@" in parts.netloc or parts.query:
+        raise InputError(
+            "A URL for --against takes no password and no query, as it is shown in the report. "
+            "Give a key with URL,key-env=VARIABLE."
+        )
+    path = re.sub(r"(/v1)?(/chat/completions)?$|/api(/chat)?$", "", parts.path.rstrip("/"), count=1)
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
 
 # An engine's threads spin for a moment after a request, on the cores that the next server needs.
 SETTLE_SECONDS = 0.05
@@ -128,3 +250,41 @@ def _stop(child: Child) -> None:
 def _tail(log: IO[bytes]) -> str:
     log.seek(max(0, log.seek(0, os.SEEK_END) - 4096))
     return "\n".join(log.read().decode(errors="replace").splitlines()[-_QUOTED_LINES:])
+
+
+_PREFIX = "stoker-bench-"
+_SNAPSHOTS = CACHE_DIR.names[0]
+
+
+@contextmanager
+def scratch_folder(settings: Settings) -> Iterator[Path]:
+    """On the disk that holds the real snapshots. What a killed run left there is removed."""
+    real = settings.paths.conversations.resolve()
+    # On Windows, Path.is_mount needs Python 3.12.
+    parent = real if os.path.ismount(real) else real.parent
+    parent.mkdir(parents=True, exist_ok=True)
+    for lock in parent.glob(f"{_PREFIX}*/lock"):
+        with suppress(OSError), filelock.FileLock(lock, blocking=False):
+            shutil.rmtree(lock.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as name,
+        filelock.FileLock(Path(name, "lock")),
+    ):
+        yield Path(name)
+
+
+def isolated(peers: Sequence[Peer], scratch: Path) -> list[Peer]:
+    """Each stoker with snapshots of its own."""
+
+    def apart(peer: Launch, number: int) -> Launch:
+        own = {_SNAPSHOTS: str(scratch / f"snapshots-{number}")}
+        return replace(peer, variables={**peer.variables, **own})
+
+    return [
+        apart(peer, number) if isinstance(peer, Launch) and peer.is_stoker else peer
+        for number, peer in enumerate(peers)
+    ]
+
+
+def snapshots_of(peer: Launch) -> list[Path]:
+    return list(Path(peer.variables[_SNAPSHOTS]).rglob("*")) if peer.is_stoker else []

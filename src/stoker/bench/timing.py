@@ -18,7 +18,7 @@ from stoker.client.wire import (
     Usage,
     raise_reported,
 )
-from stoker.facts.options import OPTIONS
+from stoker.models.model import OPTIONS
 
 Api = Literal["openai", "ollama"]
 Message = Mapping[str, str]

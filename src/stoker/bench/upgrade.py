@@ -1,24 +1,97 @@
-"""Compares an engine with the one in use, before it takes that one's place."""
+"""Compares an engine with the one in use, before it takes that one's place.
+
+When paired rounds show an engine to be slower than another, and not merely unlucky.
+
+Which of the user's models two engines are compared on.
+"""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from statistics import geometric_mean, median_high
+from typing import NamedTuple
 
-from stoker.bench.probes import Sample, Work, sanity_fault
-from stoker.bench.trials import TrialTimeoutError, paired_rounds, run_trial
-from stoker.bench.upgrade_verdict import Pair, is_settled, speed_fault
+from stoker.bench.results import paired_ratio
+from stoker.bench.trials import (
+    Phase,
+    Sample,
+    TrialTimeoutError,
+    Work,
+    paired_rounds,
+    run_trial,
+    sanity_fault,
+)
+from stoker.engine.info import Engine
+from stoker.engine.log import launched_models
 from stoker.errors import StokerError
-from stoker.facts.engine import Engine
-from stoker.facts.model import Model
-from stoker.facts.reports import OnProgress, Progress
+from stoker.gguf.model import model_facts
 from stoker.launch.config import Source
+from stoker.launch.gather import plan_model
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.preset.keys import from_keys
 from stoker.launch.sources import for_server, resolve
-from stoker.runtime.planning import plan_model
+from stoker.models.in_place import open_file
+from stoker.models.model import Model
+from stoker.models.store import Store
+from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
+from stoker.units import GIB
+
+Rates = Mapping[Phase, float]
+
+_TURN: Mapping[Phase, int] = {"prefill": 512, "decode": 128}
+"""The tokens of a typical turn. Prefill counts only as a part of it, so faster decoding can make up
+for slower prefill, but not the reverse."""
+_FAR_SLOWER, _SLOWER, _AS_FAST = 0.4, 0.8, 0.92
+
+
+class Pair(NamedTuple):
+    current: Rates
+    candidate: Rates
+
+
+def is_settled(pairs: Sequence[Pair]) -> bool:
+    """Whether more rounds are unlikely to change the verdict."""
+    if len(pairs) < 2:
+        return False
+    scores = _ratios(pairs)
+    is_far_slower = any(max(ratios) < _FAR_SLOWER for ratios in scores)
+    return is_far_slower or all(geometric_mean(ratios) >= _AS_FAST for ratios in scores)
+
+
+def speed_fault(pairs: Sequence[Pair], current: str) -> str:
+    """Why the candidate is too slow to replace the engine named `current`, or nothing."""
+    slow_scores = [ratios for ratios in _ratios(pairs) if geometric_mean(ratios) < _SLOWER]
+    if any(map(_is_beyond_noise, slow_scores)):
+        return f"is clearly slower than {current}."
+    # Other programs widen the interval until half the speed is no longer clearly slower.
+    if any(median_high(ratios) < _SLOWER for ratios in slow_scores):
+        return (
+            f"seems slower than {current}, but the rounds disagree. "
+            "Try again while nothing else runs."
+        )
+    return ""
+
+
+def _is_beyond_noise(ratios: Sequence[float]) -> bool:
+    """Slower in every round, or beyond the 95% interval."""
+    return max(ratios) < _SLOWER or paired_ratio(ratios, [1] * len(ratios)).high < 1
+
+
+def _ratios(pairs: Sequence[Pair]) -> list[list[float]]:
+    """For each score, the candidate's speed over the current engine's in each round."""
+    turns = [_turn_seconds(pair.current) / _turn_seconds(pair.candidate) for pair in pairs]
+    if "decode" not in pairs[0].current:
+        return [turns]
+    return [turns, [pair.candidate["decode"] / pair.current["decode"] for pair in pairs]]
+
+
+def _turn_seconds(rates: Rates) -> float:
+    return sum(tokens / rates[phase] for phase, tokens in _TURN.items() if phase in rates)
+
 
 # Drafts would measure how much the text repeats, and a small context loads quickly.
 _CONFIG = from_keys({"SPEC": "off", "CTX": "1024", "PARALLEL": "1"}, Source.PRESET)
@@ -129,3 +202,23 @@ class _Contest:
         if launch.engine.identity != engine.identity:
             raise NoBaselineError("The model needs Ollama's engine, whichever is in use.")
         return launch
+
+
+_SMALL_ON_CPU, _SMALL_ON_GPU = 2 * GIB, 10 * GIB
+_MOST_TRIED = 3
+
+
+def models_to_try(settings: Settings, current: Engine) -> list[Model]:
+    """Models that write text first. Of those, the last used that is small, then the smallest."""
+    used = launched_models(settings.paths.logs)
+    models = {str(model.weights[0]): model for model in Store(settings.paths).models()}
+    for path in set(used) - set(models):
+        with contextlib.suppress(StokerError, OSError):
+            models[path] = open_file(path)
+    small = _SMALL_ON_GPU if current.devices else _SMALL_ON_CPU
+    ranks = {}
+    for path, model in models.items():
+        recency = used.index(path) if path in used and model.size <= small else len(used)
+        with contextlib.suppress(StokerError, OSError):
+            ranks[path] = model_facts(model.weights).kind != "generation", recency, model.size
+    return [models[path] for path in sorted(ranks, key=ranks.__getitem__)[:_MOST_TRIED]]

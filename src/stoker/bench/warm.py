@@ -16,15 +16,13 @@ from stoker.bench.benchmark import Benchmark, rotations
 from stoker.bench.conversations import Conversation, long_system, short_system
 from stoker.bench.model_pair import NEED_A_ROUTER, ModelPair, has_router, unload
 from stoker.bench.page_cache import PageCache, cached_share
-from stoker.bench.peers import Launch
 from stoker.bench.prompts import greeting
 from stoker.bench.results import Result, Sample, compare
-from stoker.bench.scratch import snapshots_of
-from stoker.bench.servers import Server, blaming, serving
+from stoker.bench.servers import Launch, Server, blaming, serving, snapshots_of
 from stoker.bench.timing import Message, timed_request
 from stoker.bench.workloads import RESTART, SHARED_PROMPT, SWAP, TURNS, UNLOAD, Workload
-from stoker.facts.model import Model
-from stoker.facts.reports import OnProgress, Progress
+from stoker.models.model import Model
+from stoker.notes import OnProgress, Progress
 
 Sampler = Callable[[Launch], Awaitable[Sample]]
 Turn = tuple[Conversation, str]

@@ -36,9 +36,9 @@ def create(
 
     Without -f it is ./Modelfile, and without that the model is the files in this folder.
     """
-    from stoker.app.modelfiles import read_creation
-    from stoker.pull.creating import create_model
-    from stoker.store.names import parse_name
+    from stoker.fetch.create import create_model
+    from stoker.fetch.modelfile import read_creation
+    from stoker.models.names import parse_name
 
     parse_name(model)
     settings, remote = locate_models(host, port, [model])
@@ -48,7 +48,7 @@ def create(
         terminal.show_note(note)
     with progress_display() as on_progress:
         if remote:
-            from stoker.app.remote_creation import create_remotely
+            from stoker.client.create import create_remotely
 
             create_remotely(remote, model, creation, on_progress)
         else:
@@ -71,7 +71,7 @@ def pull(
     convert its safetensors to.
     """
     from stoker.cli.model_views import show_added
-    from stoker.pull import pull_model
+    from stoker.fetch.pull import pull_model
 
     settings, remote = locate_models(host, port, [model], pulls=True)
     if remote and revision:
@@ -93,7 +93,7 @@ def pull(
 @address_options
 def push(model: str, insecure: bool, host: str | None, port: int | None) -> None:
     """Send a model to the registry that its name begins with."""
-    from stoker.pull import push_model
+    from stoker.fetch.pull import push_model
 
     settings, remote = locate_models(host, port, [model])
     with progress_display() as on_progress:
@@ -123,7 +123,7 @@ def import_(path: Path, name: str, quantize: str | None, mmproj: Path | None) ->
     gets a copy of its own, so you may change or delete yours afterwards.
     """
     from stoker.cli.model_views import show_added
-    from stoker.pull import import_model
+    from stoker.fetch.importing import import_model
     from stoker.settings import load_settings
 
     with progress_display() as on_progress:

@@ -87,7 +87,7 @@ def bench(
     if saved and (asked["against"] or asked["workloads"]):
         raise click.UsageError("--from measures nothing. Leave out --against and --workload.")
 
-    from stoker.bench.saved import load_reports, prepare_folder, save_json, save_pages
+    from stoker.bench.render import load_reports, prepare_folder, save_json, save_pages
     from stoker.cli.bench_views import show_report
 
     if output:
@@ -118,7 +118,7 @@ def _measure(
     from stoker.bench.workloads import Sizes, choose_workloads
     from stoker.cli.engine import choose_engine
     from stoker.cli.progress import progress_display
-    from stoker.pull import obtain
+    from stoker.fetch.pull import obtain
     from stoker.settings import load_settings
 
     if flags and not flags[0].startswith("-"):

@@ -11,7 +11,7 @@ from stoker.cli.units import decimal_size, from_now, relative_time
 from stoker.errors import StokerError
 
 if TYPE_CHECKING:
-    from stoker.runtime.warm.snapshots import Snapshot
+    from stoker.kvcache.snapshots import Snapshot
     from stoker.settings import Settings
 
 
@@ -26,8 +26,8 @@ def list_(as_json: bool) -> None:
     """List the saved conversations, the most recently used first."""
     from datetime import UTC, datetime
 
-    from stoker.runtime.warm.callers import LOCAL
-    from stoker.runtime.warm.folder import Folder
+    from stoker.kvcache.callers import LOCAL
+    from stoker.kvcache.snapshots import Folder
     from stoker.settings import load_settings
 
     folder, now = Folder(load_settings().paths), time.time()
@@ -66,7 +66,7 @@ def list_(as_json: bool) -> None:
 @click.argument("model", required=False, shell_complete=complete_model)
 def clear(model: str | None) -> None:
     """Delete all saved conversations, or those with MODEL."""
-    from stoker.runtime.warm.folder import Folder
+    from stoker.kvcache.snapshots import Folder
     from stoker.settings import load_settings
 
     settings = load_settings()
@@ -77,8 +77,8 @@ def clear(model: str | None) -> None:
 
 def _forget(name: str, settings: "Settings") -> list["Snapshot"]:
     """A model that is gone is still known by its name. Any other unknown name is an error."""
-    from stoker.pull import find_local
-    from stoker.runtime.warm.removal import forget_model
+    from stoker.fetch.pull import find_local
+    from stoker.kvcache.snapshots import forget_model
 
     try:
         return forget_model(settings.paths, name, find_local(name, settings))

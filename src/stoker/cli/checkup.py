@@ -4,14 +4,13 @@ import os
 import sys
 from pathlib import Path
 
-from stoker.app.command_line import read_command_line
-from stoker.app.models import find_model
 from stoker.cli.terminal import show_status
+from stoker.doctor.findings import Diagnosis
 from stoker.doctor.machine import diagnose_machine
 from stoker.doctor.report import report_path, write_report
 from stoker.doctor.trial import Subject
 from stoker.engine import Engines
-from stoker.facts.findings import Diagnosis
+from stoker.server.config import find_model, read_command_line
 from stoker.settings import Settings, load_settings
 
 

@@ -21,10 +21,10 @@ class _ClusterCommand(EngineWordsCommand):
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[-m MODEL] [FLAGS]...")
 def cluster(words: tuple[str, ...]) -> None:
     """Serve from several machines at one address, on Ray Serve."""
-    from stoker.app.presets import take_option
     from stoker.cluster.deployment import require_ray
     from stoker.cluster.gateway import serve_cluster
     from stoker.cluster.wire import Shape
+    from stoker.launch.preset.file import take_option
 
     rest, address = take_option(words, "--ray", "HOST:PORT")
     rest, nodes = take_option(rest, "--nodes", "2")

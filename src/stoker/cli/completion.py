@@ -12,8 +12,8 @@ def complete_model(
     context: click.Context, parameter: click.Parameter, begun: str
 ) -> list[CompletionItem]:
     """Stored models, or else files: most commands take either."""
+    from stoker.models.store import Store
     from stoker.settings import load_settings
-    from stoker.store import Store
 
     try:
         names = [model.name for model in Store(load_settings().paths).models()]

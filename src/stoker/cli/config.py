@@ -2,7 +2,7 @@ import click
 
 from stoker.cli import terminal
 from stoker.cli.completion import complete_model
-from stoker.facts.reports import Note
+from stoker.notes import Note
 
 
 class _ConfigCommand(click.Command):
@@ -33,9 +33,9 @@ def config(
     They apply whenever the model is loaded, beneath flags and --preset. `stoker plan MODEL`
     shows their effect. The output is a preset file.
     """
-    from stoker.app.model_settings import change_settings
-    from stoker.launch.preset.text import format_preset
-    from stoker.pull import find_local
+    from stoker.fetch.pull import find_local
+    from stoker.fetch.settings import change_settings
+    from stoker.launch.preset.file import format_preset
     from stoker.settings import load_settings
 
     settings = load_settings()

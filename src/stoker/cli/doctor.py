@@ -36,8 +36,8 @@ def doctor(
     """
     from stoker.cli.chat.piped import is_input_given
     from stoker.cli.doctor_views import show_diagnosis
-    from stoker.diagnose.diagnosis import diagnose
-    from stoker.doctor.log_files import STANDARD_INPUT, read_log
+    from stoker.doctor.diagnosis import diagnose
+    from stoker.doctor.reading import STANDARD_INPUT, read_log
 
     is_checkup = model is not None or report is not None
     if files and is_checkup:
@@ -62,8 +62,8 @@ def doctor(
 
 def _compare(files: tuple[str, ...], as_json: bool) -> NoReturn:
     from stoker.cli.doctor_views import show_comparison
-    from stoker.diagnose.comparison import compare
-    from stoker.doctor.log_files import read_log
+    from stoker.doctor.diagnosis import compare
+    from stoker.doctor.reading import read_log
 
     if len(files) != 2:
         raise InputError(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from stoker.cli.terminal import printable
-from stoker.facts.findings import Change, Comparison, Diagnosis, Evidence, Finding
+from stoker.doctor.findings import Change, Comparison, Diagnosis, Evidence, Finding
 
 _WIDEST = 110
 _NARROWEST = 50

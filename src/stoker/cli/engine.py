@@ -8,14 +8,14 @@ import click
 from stoker.cli.terminal import is_interactive, show_error, show_note, show_status
 
 if TYPE_CHECKING:
-    from stoker.facts.engine import Engine
+    from stoker.engine.info import Engine
     from stoker.settings import Settings
 
 
 def choose_engine(settings: "Settings", *, offer: bool = True) -> "Engine":
     """The engine in use. Shows advice on it, and in a terminal offers to get a faster one."""
     from stoker.engine import Engines, advice
-    from stoker.engine.advising import FASTER_ENGINE
+    from stoker.engine.advisor import FASTER_ENGINE
 
     current = Engines(settings).current()
     notes = advice(settings, current)

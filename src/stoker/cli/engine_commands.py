@@ -9,7 +9,7 @@ import click
 from stoker.cli.terminal import json_option, show, show_note, show_status
 
 if TYPE_CHECKING:
-    from stoker.facts.engine import Engine
+    from stoker.engine.info import Engine
     from stoker.settings import Settings
 
 _model_option = click.option(
@@ -33,7 +33,7 @@ def list_(as_json: bool) -> None:
     """Show each engine's build, back ends, kernels and SIMD. A star marks the one in use."""
     from stoker.cli.engine_views import show_listings
     from stoker.engine import Engines
-    from stoker.engine.advising import assess
+    from stoker.engine.advisor import assess
     from stoker.hardware import detect
     from stoker.settings import load_settings
 
@@ -162,7 +162,7 @@ def _switch(obtain: Callable[["Settings"], "Engine"], reference: str | None, for
     """The model is found first: a mistyped name must not wait for a build."""
     from stoker.cli.engine_switching import switch
     from stoker.cli.engine_views import announce
-    from stoker.pull.references import find_local
+    from stoker.fetch.pull import find_local
     from stoker.settings import load_settings
 
     settings = load_settings()

@@ -6,11 +6,11 @@ from stoker.cli.engine_views import show_comparison
 from stoker.cli.progress import progress_display
 from stoker.cli.terminal import show_note
 from stoker.engine import Engines
+from stoker.engine.info import Engine
 from stoker.errors import EngineError
-from stoker.facts.engine import Engine
-from stoker.facts.model import Model
-from stoker.facts.reports import Note
 from stoker.hardware import detect
+from stoker.models.model import Model
+from stoker.notes import Note
 from stoker.settings import Settings
 
 
@@ -48,8 +48,7 @@ def switch(
 
 
 def _compare(settings: Settings, current: Engine, candidate: Engine, model: Model | None) -> None:
-    from stoker.bench.upgrade import NoBaselineError, compare_engines
-    from stoker.bench.upgrade_models import models_to_try
+    from stoker.bench.upgrade import NoBaselineError, compare_engines, models_to_try
 
     models = [model] if model else models_to_try(settings, current)
     try:

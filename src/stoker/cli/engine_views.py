@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from stoker.cli.terminal import show, show_json, show_note, show_status, show_table
 from stoker.engine import advice
+from stoker.engine.info import Engine
 from stoker.engine.registry import Listing
-from stoker.facts.engine import Engine
-from stoker.facts.reports import Note
+from stoker.notes import Note
 from stoker.settings import Settings
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from stoker.cli import terminal
 from stoker.cli.units import relative_time
 
 if TYPE_CHECKING:
-    from stoker.store.keys import KeyFile
+    from stoker.server.keys import KeyFile
 
 _LIMIT = click.IntRange(1, 1_000_000)
 
@@ -42,12 +42,12 @@ def list_(as_json: bool) -> None:
     """List the keys that are valid."""
     from datetime import UTC, datetime
 
-    from stoker.runtime.keyring import Holder
+    from stoker.server.keys import KeyOwner
 
     keys = _key_file().valid_keys()
     if as_json:
         entries = [
-            {**vars(Holder.of(k)), "created_at": datetime.fromtimestamp(k.created_at, UTC)}
+            {**vars(KeyOwner.of(k)), "created_at": datetime.fromtimestamp(k.created_at, UTC)}
             for k in keys
         ]
         terminal.show_json({"keys": entries})
@@ -56,7 +56,7 @@ def list_(as_json: bool) -> None:
         ("NAME", "ID", "MAY", "RATE", "CONCURRENCY", "CREATED"),
         (
             (
-                *(k.name, Holder.of(k).owner[:8], "manage" if k.manages else "infer"),
+                *(k.name, KeyOwner.of(k).owner[:8], "manage" if k.manages else "infer"),
                 f"{k.rate}/min" if k.rate else "-",
                 str(k.concurrency or "-"),
                 relative_time(k.created_at),
@@ -70,13 +70,13 @@ def list_(as_json: bool) -> None:
 @click.argument("name")
 def revoke(name: str) -> None:
     """Refuse a key from now on, and delete its saved conversations."""
-    from stoker.runtime.keyring import Holder
-    from stoker.runtime.warm.folder import Folder
-    from stoker.runtime.warm.topics import of_owner
+    from stoker.kvcache.callers import of_owner
+    from stoker.kvcache.snapshots import Folder
+    from stoker.server.keys import KeyOwner
     from stoker.settings import load_settings
 
     file, folder = _key_file(), Folder(load_settings().paths)
-    holder = Holder.of(file.revoke(name))
+    holder = KeyOwner.of(file.revoke(name))
     folder.forget(of_owner(holder.owner))
     terminal.show(f"revoked '{holder.name}'")
     if not file.valid_keys():
@@ -87,7 +87,7 @@ def revoke(name: str) -> None:
 
 
 def _key_file() -> "KeyFile":
+    from stoker.server.keys import KeyFile
     from stoker.settings import load_settings
-    from stoker.store.keys import KeyFile
 
     return KeyFile(load_settings().paths)

@@ -7,7 +7,7 @@ import traceback
 from datetime import UTC, datetime
 
 from stoker.cli.terminal import printable
-from stoker.facts.reports import Note
+from stoker.notes import Note
 
 _BARE_VALUE = re.compile(r"[\w.:/+{}-]+", re.ASCII)
 # So that no text inside a message can pass for the start of another.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import click
 
 from stoker.cli.terminal import printable
-from stoker.facts.memory import DeviceUse
-from stoker.facts.units import format_bytes
+from stoker.launch.machine import DeviceUse
+from stoker.units import format_bytes
 
 
 class _Part(NamedTuple):

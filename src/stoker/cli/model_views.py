@@ -19,13 +19,14 @@ from stoker.cli.terminal import (
     show_table,
 )
 from stoker.cli.units import decimal_size, relative_time
-from stoker.describe.wire import Listed, Shown
-from stoker.facts.model import Model, ModelFacts
-from stoker.facts.reports import Note
-from stoker.facts.units import format_bytes
-from stoker.store.instructions import parameter_size
-from stoker.store.manifests import Source
-from stoker.store.verification import Verdict
+from stoker.describe import Listed, Shown
+from stoker.gguf.header import ModelFacts
+from stoker.models.layers import parameter_size
+from stoker.models.manifests import Source
+from stoker.models.model import Model
+from stoker.models.verification import Verdict
+from stoker.notes import Note
+from stoker.units import format_bytes
 
 ID_LENGTH = 12
 _LISTING_HEADER = ("NAME", "ID", "SIZE", "MODIFIED")

@@ -17,7 +17,7 @@ from stoker.errors import InputError, StokerError
 def list_(prefix: str, host: str | None, port: int | None, as_json: bool) -> None:
     """List the models, or those whose names start with PREFIX."""
     from stoker.cli.model_views import show_models, show_remote_models
-    from stoker.store import Store
+    from stoker.models.store import Store
 
     def is_wanted(name: str) -> bool:
         return name.lower().startswith(prefix.lower())
@@ -47,10 +47,10 @@ def show(
 ) -> None:
     """Describe a model, given its name or its path."""
     from stoker.cli import model_views
-    from stoker.describe.models import shown
-    from stoker.gguf import model_facts
-    from stoker.pull import find_local
-    from stoker.store import Store
+    from stoker.describe import shown
+    from stoker.fetch.pull import find_local
+    from stoker.gguf.model import model_facts
+    from stoker.models.store import Store
 
     chosen = [part for part, is_chosen in parts.items() if is_chosen]
     if len(chosen) > 1:
@@ -84,7 +84,7 @@ def copy(source: str, destination: str, host: str | None, port: int | None) -> N
     Files that are Ollama's or Hugging Face's are copied into the store. To do only that, give the
     same name twice.
     """
-    from stoker.store import Store
+    from stoker.models.store import Store
 
     settings, remote = locate_models(host, port, [destination])
     if remote:
@@ -105,8 +105,9 @@ def verify(context: click.Context, model: str | None) -> None:
     a pull or an import replaces the file.
     """
     from stoker.cli.model_views import show_verdicts
+    from stoker.models import verification
+    from stoker.models.store import Store
     from stoker.settings import load_settings
-    from stoker.store import Store, verification
 
     with progress_display() as on_progress:
         verdicts = list(verification.verify(Store(load_settings().paths), model, on_progress))
@@ -123,7 +124,7 @@ def remove(
 ) -> None:
     """Remove models, their saved conversations, and the files that no other model uses."""
     from stoker.cli.running import stop_if_loaded
-    from stoker.runtime.warm.removal import remove_model
+    from stoker.kvcache.snapshots import remove_model
 
     settings, remote = locate_models(host, port, names)
     status = 0

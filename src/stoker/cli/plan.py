@@ -28,9 +28,9 @@ class _PlanCommand(EngineWordsCommand):
 )
 def plan(words: tuple[str, ...]) -> None:
     """Show how a model would be started, and why. Loads nothing."""
-    from stoker.app.models import find_model, preview
-    from stoker.app.presets import take_option
     from stoker.cli.plan_views import show_plan, show_plan_json
+    from stoker.launch.preset.file import take_option
+    from stoker.server.config import find_model, preview
 
     rest, vram = take_option([word for word in words if word != "--json"], "--vram", "8G")
     rest, ram = take_option(rest, "--ram", "64G")

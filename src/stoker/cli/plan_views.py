@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 import click
 
-from stoker.app.command_line import ServeConfig
 from stoker.cli.memory_bars import memory_lines
 from stoker.cli.terminal import printable, show_json
-from stoker.facts.model import Model
-from stoker.facts.reports import Note
 from stoker.launch.plan import LaunchPlan, ReportedOption
 from stoker.launch.render import render
+from stoker.models.model import Model
+from stoker.notes import Note
+from stoker.server.config import ServeConfig
 
 _WIDEST = 110
 _NARROWEST = 40

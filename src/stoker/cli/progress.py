@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from stoker.cli.terminal import printable, show_status
-from stoker.facts.reports import OnProgress, Progress
-from stoker.facts.units import format_bytes
+from stoker.notes import OnProgress, Progress
+from stoker.units import format_bytes
 
 if TYPE_CHECKING:
     import rich.progress

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from stoker.cli.address import with_address
 from stoker.cli.terminal import show_note
 from stoker.errors import StokerError
-from stoker.facts.reports import Note
+from stoker.notes import Note
 
 if TYPE_CHECKING:
     from stoker.client.management import RemoteModels
@@ -36,7 +36,7 @@ def locate_models(
     """
     settings, target = _target(host, port)
     if target == "unknown":
-        from stoker.store import Store
+        from stoker.models.store import Store
 
         store = Store(settings.paths)
         cause = (
@@ -61,8 +61,7 @@ def _located(settings: "Settings", target: _Target) -> _Located:
 
 
 def _target(host: str | None, port: int | None) -> tuple["Settings", _Target]:
-    from stoker.client.machines import is_listening, is_this_machine
-    from stoker.client.presence import is_own_server
+    from stoker.client.endpoint import is_listening, is_own_server, is_this_machine
     from stoker.settings import DEFAULT_ADDRESS, load_settings
 
     settings = load_settings()

@@ -51,7 +51,7 @@ def stop(model: str, host: str | None, port: int | None) -> None:
 
 def stop_if_loaded(settings: "Settings", model: str) -> None:
     """Does not wait long for running requests: the model goes once they have ended."""
-    from stoker.client.machines import is_listening
+    from stoker.client.endpoint import is_listening
     from stoker.client.names import canonical
 
     async def unload(client: "Client") -> None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from stoker.cli.model_views import ID_LENGTH
 from stoker.cli.terminal import show_note, show_table
 from stoker.cli.units import decimal_size, from_now
-from stoker.describe.wire import Loaded
-from stoker.facts.memory import RAM
-from stoker.facts.reports import Note
-from stoker.facts.status import ModelStatus
+from stoker.describe import Loaded
+from stoker.engine.info import RAM
+from stoker.notes import Note
+from stoker.telemetry.reports import ModelStatus
 
 _OLLAMA_HEADER = ("NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL")
 _UNKNOWN = "-"

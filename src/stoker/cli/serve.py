@@ -9,7 +9,7 @@ from stoker.cli.completion import complete_model
 from stoker.cli.terminal import show_note
 
 if TYPE_CHECKING:
-    from stoker.app.command_line import ServeConfig
+    from stoker.server.config import ServeConfig
 
 
 class EngineWordsCommand(click.Command):
@@ -49,9 +49,9 @@ class EngineWordsCommand(click.Command):
 
 def configure(words: Sequence[str], *, is_serving: bool) -> "ServeConfig":
     """The preset comes first: it may name the engine, whose flags the other words are."""
-    from stoker.app.command_line import read_command_line, with_model_flag
-    from stoker.app.presets import read_preset, take_option, with_preset_engine
     from stoker.cli.engine import choose_engine
+    from stoker.launch.preset.file import read_preset, take_option, with_preset_engine
+    from stoker.server.config import read_command_line, with_model_flag
     from stoker.settings import load_settings
 
     words, name = take_option(words, "--preset", "FILE")
@@ -79,14 +79,15 @@ def start_log(config: "ServeConfig") -> None:
 )
 def serve(words: tuple[str, ...]) -> None:
     """Serve one model, or every stored model on demand."""
-    from stoker import app
     from stoker.cli.progress import progress_display
     from stoker.engine import advice
+    from stoker.server.config import obtain_model
+    from stoker.server.serve import serve as run_server
 
     config = configure(words, is_serving=True)
     settings, engine = config.settings, config.engine
     start_log(config)
     with progress_display() as on_progress:
-        model = app.obtain_model(config.model, settings, on_progress) if config.model else None
+        model = obtain_model(config.model, settings, on_progress) if config.model else None
     warnings = [note for note in advice(settings, engine) if note.severity == "warning"]
-    app.serve(config, model, warnings)
+    run_server(config, model, warnings)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from stoker.facts.reports import Note
+from stoker.notes import Note
 
 # Controls that move the cursor or start an escape sequence, and those that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

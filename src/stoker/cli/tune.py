@@ -55,11 +55,11 @@ def tune(
     starting point; the others, such as --ctx-size, hold in every trial.
     """
     began = time.monotonic()
-    from stoker.app.models import find_model
     from stoker.bench.tune import tuner
-    from stoker.bench.tune.asked import Asked
+    from stoker.bench.tune.setups import Asked
     from stoker.cli.progress import progress_display
     from stoker.cli.serve import configure
+    from stoker.server.config import find_model
 
     if flags and not flags[0].startswith("-"):
         raise click.UsageError(f"{flags[0]!r} is not a flag. Tune one model at a time.")
@@ -85,8 +85,8 @@ def tune(
 
 
 def _reset(reference: str, as_json: bool) -> None:
-    from stoker.pull import find_local
-    from stoker.runtime.profiles import Profiles
+    from stoker.fetch.pull import find_local
+    from stoker.launch.profiles import Profiles
     from stoker.settings import load_settings
 
     settings = load_settings()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stoker.facts.instructions import OptionValue
+from stoker.models.model import OptionValue
 
 THINK_LEVELS = ("low", "medium", "high", "max")
 PIPED_MARK = "[Piped input, not recorded]"

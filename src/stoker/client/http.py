@@ -11,6 +11,7 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
+from stoker.client.endpoint import Endpoint
 from stoker.client.wire import (
     EventSplitter,
     LineSplitter,
@@ -22,10 +23,9 @@ from stoker.client.wire import (
     raise_reported,
 )
 from stoker.errors import InputError, StokerError
-from stoker.facts.endpoint import Endpoint
-from stoker.facts.reports import Note
-from stoker.facts.status import ModelStatus
+from stoker.notes import Note
 from stoker.settings import Settings
+from stoker.telemetry.reports import ModelStatus
 
 Body = TypeVar("Body")
 OnText = Callable[[str, bool], None]
@@ -264,7 +264,7 @@ def key_refused(url: str) -> StokerError:
 def _trust(url: str) -> ssl.SSLContext | bool:
     if not url.startswith("https:"):
         return True
-    from stoker.download.connections import tls_context
+    from stoker.download.http import tls_context
 
     return tls_context()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from stoker.errors import InputError
-from stoker.facts.units import MIB, format_bytes
+from stoker.units import MIB, format_bytes
 
 MAX_IMAGE_BYTES = 20 * MIB
 _MAX_PATH_CHARACTERS = 1024

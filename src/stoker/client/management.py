@@ -10,13 +10,13 @@ from typing import BinaryIO, TypeVar
 import aiohttp
 import msgspec
 
+from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client, key_refused
 from stoker.client.wire import ServerError
-from stoker.describe.wire import Listed, Loaded, Shown
-from stoker.facts.endpoint import Endpoint
-from stoker.facts.reports import OnProgress, Progress
-from stoker.facts.units import MIB
+from stoker.describe import Listed, Loaded, Shown
+from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
+from stoker.units import MIB
 
 Result = TypeVar("Result")
 

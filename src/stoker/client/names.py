@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from stoker.errors import InputError, StokerError
-from stoker.store import Store
-from stoker.store.names import parse_name
+from stoker.models.names import parse_name
+from stoker.models.store import Store
 
 
 def is_path(reference: str) -> bool:

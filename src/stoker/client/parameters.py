@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from stoker.errors import InputError
-from stoker.facts.instructions import Options, OptionValue
-from stoker.facts.options import OPTIONS, RETIRED, range_fault, suggest_option
-from stoker.facts.reports import Note
+from stoker.models.model import OPTIONS, RETIRED, Options, OptionValue, range_fault, suggest_option
+from stoker.notes import Note
 
 _ALIASES = {"max_tokens": "num_predict", "ctx_size": "num_ctx", "temp": "temperature"}
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from stoker.errors import StokerError
-from stoker.facts.units import MIB, format_bytes
+from stoker.units import MIB, format_bytes
 
 MAX_EVENT_BYTES = 8 * MIB
 _MAX_QUOTED = 300

@@ -15,7 +15,7 @@ import msgspec
 
 from stoker.cluster.wire import Order, Roster, Shape
 from stoker.errors import InputError, StokerError
-from stoker.facts.units import MIB
+from stoker.units import MIB
 
 log = logging.getLogger("stoker")
 

@@ -14,31 +14,30 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker import __version__
-from stoker.api.access import require_manager
-from stoker.api.errors import ApiError
-from stoker.api.payload import read_payload
-from stoker.api.route_table import PREFIX, Permission, permission_for
-from stoker.api.services import HOLDER
-from stoker.app.command_line import ServeConfig
-from stoker.app.server import DRAIN_SECONDS, running
-from stoker.cluster import merging
-from stoker.cluster.asking import read_asked
+from stoker.cluster import everywhere
 from stoker.cluster.deployment import deployed
 from stoker.cluster.everywhere import change_everywhere, list_everywhere
 from stoker.cluster.fleet import Fleet
 from stoker.cluster.relay import Errand, relay
+from stoker.cluster.routing import read_asked
 from stoker.cluster.wire import Order, Shape
-from stoker.runtime.keyring import Keyring
-from stoker.store.keys import KeyFile
+from stoker.server.access import require_manager
+from stoker.server.config import ServeConfig
+from stoker.server.errors import ApiError
+from stoker.server.keys import KeyFile, Keyring
+from stoker.server.payload import read_payload
+from stoker.server.route_table import PREFIX, Permission, permission_for
+from stoker.server.serve import DRAIN_SECONDS, running
+from stoker.server.services import HOLDER
 
-_LISTINGS: dict[str, merging.Merge] = {
-    "/v1/models": merging.openai_models,
-    "/models": merging.openai_models,
-    "/api/tags": merging.ollama_models,
-    "/api/ps": merging.ollama_models,
-    "/stoker/ps": merging.loaded_models,
-    "/stoker/activity": merging.activity,
-    "/metrics": merging.metrics,
+_LISTINGS: dict[str, everywhere.Merge] = {
+    "/v1/models": everywhere.openai_models,
+    "/models": everywhere.openai_models,
+    "/api/tags": everywhere.ollama_models,
+    "/api/ps": everywhere.ollama_models,
+    "/stoker/ps": everywhere.loaded_models,
+    "/stoker/activity": everywhere.activity,
+    "/metrics": everywhere.metrics,
 }
 _CHANGES = (
     "/api/pull",
@@ -118,7 +117,7 @@ async def _forward(errand: Errand, fleet: Fleet, is_pinned: bool) -> web.StreamR
     if merge := _LISTINGS.get(errand.route):
         return await list_everywhere(errand, fleet, merge)
     if errand.route == "/stoker/conversations/{id}":
-        return await change_everywhere(errand, fleet, merging.deletions)
+        return await change_everywhere(errand, fleet, everywhere.deletions)
     named = request.match_info.get("name") or request.query.get("model")
     asked = read_asked(errand.route, errand.body, named, request[HOLDER].owner, is_pinned=is_pinned)
     if asked.unloads:

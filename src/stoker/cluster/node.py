@@ -15,12 +15,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker import __version__
-from stoker.api.services import HOLDER, SERVICES, Services, json_response
-from stoker.app.command_line import ServeConfig
-from stoker.app.models import obtain_model
-from stoker.app.server import running
-from stoker.cluster.asking import THE_ONE_MODEL, model_key
 from stoker.cluster.certificate import write_certificate
+from stoker.cluster.routing import THE_ONE_MODEL, model_key
 from stoker.cluster.wire import (
     DOES_NOT_FIT_HEADER,
     MANAGES_HEADER,
@@ -33,9 +29,12 @@ from stoker.cluster.wire import (
 )
 from stoker.engine import Engines, advice
 from stoker.errors import DoesNotFitError, StokerError
-from stoker.facts.reports import ignore_progress
-from stoker.runtime.keyring import Holder
-from stoker.runtime.warm.callers import caller
+from stoker.kvcache.callers import caller
+from stoker.notes import ignore_progress
+from stoker.server.config import ServeConfig, obtain_model
+from stoker.server.keys import KeyOwner
+from stoker.server.serve import running
+from stoker.server.services import HOLDER, SERVICES, Services, json_response
 from stoker.settings import Address, load_settings
 
 log = logging.getLogger("stoker")
@@ -167,7 +166,7 @@ class Node:
 @web.middleware
 async def _act_for_caller(request: web.Request, handler: Handler) -> web.StreamResponse:
     owner = request.headers[OWNER_HEADER]
-    request[HOLDER] = Holder(owner, manages=request.headers[MANAGES_HEADER] == "1")
+    request[HOLDER] = KeyOwner(owner, manages=request.headers[MANAGES_HEADER] == "1")
     caller.set(caller.get()._replace(owner=owner))
     try:
         return await handler(request)

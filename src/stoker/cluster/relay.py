@@ -1,22 +1,57 @@
-"""Carries a request to one node and its reply back, or to another if that fails in time."""
+"""Carries a request to one node and its reply back, or to another if that fails in time.
+
+The error that ends a stream whose node is gone, in the stream's dialect.
+"""
 
 import contextlib
 import logging
+import re
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import aiohttp
+import msgspec
 from aiohttp import web
 
-from stoker.api.errors import record_failure
-from stoker.api.ollama import ndjson
-from stoker.api.services import HOLDER
-from stoker.cluster.asking import Asked
-from stoker.cluster.endings import ending
-from stoker.cluster.fleet import Fleet
-from stoker.cluster.member import Member, NodeLostError
+from stoker.cluster.fleet import Fleet, Member, NodeLostError
+from stoker.cluster.routing import Asked
 from stoker.cluster.wire import DOES_NOT_FIT_HEADER, MANAGES_HEADER, OWNER_HEADER
-from stoker.runtime.recording.requests import current_request
+from stoker.errors import StokerError
+from stoker.scheduler.instance import Json
+from stoker.server.errors import describe, describe_for_anthropic, record_failure
+from stoker.server.ollama import ndjson
+from stoker.server.services import HOLDER
+from stoker.telemetry.requests import current_request
+
+_DATA = re.compile(rb"^data: (.*)", re.MULTILINE)
+
+
+def ending(route: str, error: StokerError, first: bytes, last: bytes) -> bytes:
+    """`first` and `last` are the first and the last whole events that were sent."""
+    if route.startswith("/api/"):
+        return ndjson.line({"error": str(error)})
+    if route.endswith("/messages"):
+        return _named(describe_for_anthropic(error))
+    if not route.endswith("/responses"):
+        return b"data: %b\n\n" % msgspec.json.encode({"error": describe(error)})
+    details = {"code": "server_error", "message": str(error)}
+    number = _event(last, -1).get("sequence_number", -1) + 1
+    response = {**_event(first, 0).get("response", {}), "status": "failed", "error": details}
+    return _named(
+        {"type": "error", **details, "param": None, "error": details, "sequence_number": number}
+    ) + _named({"type": "response.failed", "response": response, "sequence_number": number + 1})
+
+
+def _named(event: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+
+
+def _event(events: bytes, index: int) -> Json:
+    with suppress(IndexError, msgspec.DecodeError):
+        return msgspec.json.decode(_DATA.findall(events)[index], type=Json)
+    return {}
+
 
 log = logging.getLogger("stoker")
 

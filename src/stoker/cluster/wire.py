@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stoker.app.command_line import ServeConfig
+from stoker.server.config import ServeConfig
 
 OWNER_HEADER = "X-Stoker-Owner"
 MANAGES_HEADER = "X-Stoker-Manages"

@@ -4,18 +4,19 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from stoker.convert import embedder, generation, pooling, projector, safetensors
+from stoker.convert import architectures, behaviour
 from stoker.convert.config import parse_config
 from stoker.convert.conversion import CONFIG, Converted, convert
 from stoker.convert.quantize import QUANTIZATIONS
-from stoker.convert.tokenizer import files, templates
+from stoker.convert.tokenizer import files
+from stoker.convert.tokenizer import files as templates
 
 __all__ = ["QUANTIZATIONS", "Converted", "convert", "inspect_config", "wanted_files"]
 
 _SMALL_FILES = (
     CONFIG,
-    generation.GENERATION,
-    safetensors.INDEX,
+    behaviour.GENERATION,
+    files.INDEX,
     files.TOKENIZER,
     files.SETTINGS,
     files.SPECIAL_TOKENS,
@@ -25,12 +26,12 @@ _SMALL_FILES = (
     templates.TEMPLATE,
     templates.TEMPLATE_JSON,
     f"{templates.MORE_TEMPLATES}/*.jinja",
-    pooling.MODULES,
-    embedder.MODEL_SETTINGS,
-    embedder.INPUT_SETTINGS,
+    behaviour.MODULES,
+    behaviour.MODEL_SETTINGS,
+    behaviour.INPUT_SETTINGS,
     "[0-9]_Pooling/config.json",
-    projector.PREPROCESSOR,
-    projector.PROCESSOR,
+    architectures.PREPROCESSOR,
+    architectures.PROCESSOR,
 )
 
 
@@ -43,4 +44,4 @@ def wanted_files(names: Iterable[str]) -> list[str]:
     """Those of a repository's files that a conversion reads, the small ones first."""
     listed = sorted(names)
     small = [name for name in listed if any(fnmatchcase(name, known) for known in _SMALL_FILES)]
-    return small + safetensors.weight_files(listed)
+    return small + files.weight_files(listed)

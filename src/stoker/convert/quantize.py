@@ -11,7 +11,7 @@ from gguf import GGML_QUANT_SIZES, LlamaFileType, quants
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from stoker.convert.safetensors import Floats
+from stoker.convert.files import Floats
 from stoker.convert.tensors import Blueprint, Tensor
 from stoker.errors import InputError, StokerError
 

@@ -9,15 +9,15 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from stoker.convert.conversion import GgufFile
+from stoker.convert.files import Floats
 from stoker.convert.quantize import encoded_size, file_type, parse_quantization
-from stoker.convert.safetensors import Floats
 from stoker.convert.tensors import Blueprint, Tensor
-from stoker.convert.writer import GgufFile
 from stoker.errors import InputError, StokerError
-from stoker.facts.reports import OnProgress, Progress
 from stoker.files import require_space
-from stoker.gguf import model_facts, read_header
-from stoker.gguf.header import encoded_metadata
+from stoker.gguf.header import encoded_metadata, read_header
+from stoker.gguf.model import model_facts
+from stoker.notes import OnProgress, Progress
 
 _Type = gguf.GGMLQuantizationType
 _FULL_PRECISION = (_Type.F32, _Type.F16, _Type.BF16)

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from stoker.convert.documents import unsupported
-from stoker.convert.safetensors import Floats, StoredTensor
+from stoker.convert.files import Floats, StoredTensor, unsupported
 from stoker.errors import InputError
 
 Value = bool | int | float | str | list[str] | list[int] | list[float]

@@ -1,10 +1,39 @@
-"""What each check of this machine adds to."""
+"""What each check of this machine adds to.
 
+The checks of the engine, and of the GPUs and their driver against it.
+
+The checks of the processor, memory, disk and port.
+"""
+
+import asyncio
+import os
 import re
+import shutil
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from stoker.diagnose.run import Run
-from stoker.facts.findings import Evidence, Finding, Severity
+import psutil
+
+from stoker.client.endpoint import Endpoint, is_listening, is_this_machine
+from stoker.client.http import Client
+from stoker.doctor.findings import Evidence, Finding, Severity
+from stoker.doctor.live import add_threads, read_run
+from stoker.doctor.run import Gpu as Listed
+from stoker.doctor.run import Run, Seen
+from stoker.engine.advisor import assess
+from stoker.engine.backends import BACKENDS_FOR_VENDOR, GPU_BACKENDS, can_use, has_no_driver
+from stoker.engine.info import Engine
+from stoker.engine.probe import opening_of
+from stoker.hardware import cpu as limits
+from stoker.hardware import usable_cpus
+from stoker.hardware.contention import cpus_left_by_others
+from stoker.hardware.cpu import read_system_file
+from stoker.hardware.nvidia_health import driver_report
+from stoker.hardware.types import Gpu, Hardware
+from stoker.settings import Address
+from stoker.units import GIB, MIB, format_bytes
 
 
 @dataclass
@@ -27,3 +56,178 @@ class Checks:
         cause, *rest = re.split(r"\. |, so ", message, maxsplit=1)
         fix = "".join(step[:1].upper() + step[1:] for step in rest)
         self.find(label, code, severity, f"{cause.rstrip('.')}.", fix)
+
+
+_CUDA_RUNTIME = re.compile(r"(?:libcudart\.so\.|cudart64_)(\d\d)")
+
+
+def check_driver(checks: Checks, machine: Hardware) -> None:
+    checks.facts["GPUs"] = "; ".join(map(_describe, machine.gpus)) or "none, or all hidden"
+    if report := driver_report():
+        source, text = report
+        run = read_run(text, source)
+        _take(checks.run, run, ("driver", "driver_cuda", "cards"))
+        checks.facts["NVIDIA driver"] = _driver(run, source)
+
+
+def check_engine(checks: Checks, machine: Hardware, engine: Engine) -> None:
+    devices = ", ".join(f"{device.id} ({device.name})" for device in engine.devices)
+    checks.facts["Engine"] = (
+        f"{engine.name} ({engine.identity[:7]}); back ends {', '.join(engine.backends)}; "
+        f"uses {devices or 'no GPU'}; {' '.join(engine.simd) or 'no SIMD seen'}"
+    )
+    checks.facts["CPU kernels"] = str(engine.kernels)
+    opening = opening_of(engine)
+    unused = [gpu for gpu in machine.gpus if not (gpu.integrated or can_use(engine, gpu))]
+    said = read_run(opening.log, f"the engine {engine.name}")
+    if not (unused or engine.devices):  # Where there is no GPU, failing to find one is right.
+        said = Run(said.file, simd=said.simd)
+    _take(checks.run, said, ("simd",))
+    listing = checks.quote("Engine")
+    checks.run.gpus = [Listed(device.name, listing, device.id) for device in engine.devices]
+    if unused or engine.devices:
+        checks.run.backends = Seen(GPU_BACKENDS.intersection(engine.backends) | {"CPU"}, listing)
+    folder = Path(engine.command[0]).parent
+    if runtime := _cuda_runtime([*opening.libraries, *folder.glob("*cudart*")]):
+        checks.facts["Engine's CUDA"] = f"{runtime.value[0]} ({runtime.evidence.text})"
+        if any(gpu.vendor == "nvidia" for gpu in unused):
+            checks.run.build_cuda = runtime
+    for gpu in unused:
+        has_backend = not set(BACKENDS_FOR_VENDOR[gpu.vendor]).isdisjoint(engine.backends)
+        code = "gpu-not-visible" if has_backend or has_no_driver(gpu) else "gpu-backend-missing"
+        checks.run.note(code, checks.quote("GPUs"))
+        checks.run.note(code, listing)
+    if not unused:
+        for note in assess(machine, engine):
+            checks.adopt("Engine", note.code, "info", note.text)
+
+
+def _take(into: Run, run: Run, facts: Iterable[str]) -> None:
+    for name in facts:
+        setattr(into, name, getattr(run, name))
+    into.messages |= run.messages
+
+
+def _cuda_runtime(libraries: Iterable[Path]) -> Seen[tuple[int, int]] | None:
+    """A driver runs every minor version of its own major one."""
+    for library in libraries:
+        if found := _CUDA_RUNTIME.match(library.name):
+            return Seen((int(found[1]), 0), Evidence("the engine's libraries", 0, library.name))
+    return None
+
+
+def _describe(gpu: Gpu) -> str:
+    if has_no_driver(gpu):
+        return f"{gpu.name}, whose driver does not answer"
+    if not gpu.total_bytes:
+        return gpu.name
+    return f"{gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
+
+
+def _driver(run: Run, source: str) -> str:
+    if run.driver is None:
+        return f"gives {source} no answer"
+    cuda = ", for CUDA up to {}.{}".format(*run.driver_cuda.value) if run.driver_cuda else ""
+    return f"{run.driver.value}{cuda}; {source} was asked for licences, heat and power"
+
+
+_WATCHED_SECONDS = 0.25
+_SWAPPING_BYTES_A_SECOND = 4 * MIB
+_SCARCE_MEMORY = 0.1
+_FULL_DISK, _LOW_DISK = 200 * MIB, 4 * GIB
+# Of network shares, and of a Windows or macOS folder seen from WSL or a container.
+_SLOW_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "drvfs", "vboxsf", "fuse.sshfs", "fuse.grpcfuse")
+_PROBE_SECONDS = 2
+
+
+def check_processor(checks: Checks, machine: Hardware) -> None:
+    cpu, quota = machine.cpu, limits.cpu_quota(read_system_file)
+    checks.facts["Processor"] = f"{cpu.name}; {' '.join(sorted(cpu.simd)) or 'no SIMD'}"
+    asked = os.environ.get("LLAMA_ARG_THREADS", "").strip()
+    threads = int(asked) if asked.isdecimal() else 0
+    limit = f", under a quota of {quota}" if quota else ""
+    origin = "by LLAMA_ARG_THREADS" if threads else "one for each usable core"
+    checks.facts["Threads"] = f"{threads or cpu.cores}, {origin}; {usable_cpus()} CPUs{limit}"
+    add_threads(checks.run, threads, usable_cpus())
+    spare = cpus_left_by_others()
+    checks.facts["Load"] = f"other programs leave {spare.cpus:.1f} CPUs free"
+    if spare.is_crowded:
+        summary = "Other programs are using the CPU, and a model's threads wait for each other."
+        checks.find("Load", "machine-busy", "info", summary, "Run models when they have ended.")
+
+
+def check_memory(checks: Checks, machine: Hardware) -> None:
+    free, total = machine.ram_free_bytes, machine.ram_total_bytes
+    checks.facts["Memory"] = f"{format_bytes(free)} free of {format_bytes(total)}"
+    before = psutil.swap_memory()
+    if not before.total:
+        checks.facts["Swap"] = "none"
+        return
+    time.sleep(_WATCHED_SECONDS)
+    swap = psutil.swap_memory()
+    moved = (swap.sin + swap.sout - before.sin - before.sout) / _WATCHED_SECONDS
+    checks.facts["Swap"] = (
+        f"{format_bytes(swap.used)} used of {format_bytes(swap.total)}; "
+        f"{format_bytes(moved)} a second moved"
+    )
+    # Idle programs are swapped out on a healthy machine, and macOS counts any paging as swap.
+    if free < _SCARCE_MEMORY * total and (moved > _SWAPPING_BYTES_A_SECOND or swap.used > free):
+        summary = "Memory is short and the system swaps, so a model would be read from disk."
+        fix = "Close other programs, or use a smaller model or context."
+        checks.find("Swap", "swapping", "warning", summary, fix)
+
+
+def check_disk(checks: Checks, models: Path) -> None:
+    folder = next(filter(os.path.exists, (models, *models.parents))).resolve()
+    free, kind = shutil.disk_usage(folder).free, _file_system(folder)
+    checks.facts["Disk"] = f"{format_bytes(free)} free for {models}" + (
+        f" ({kind})" if kind else ""
+    )
+    move = "set STOKER_HOME to a folder on another disk."
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        summary = f"stoker cannot write in {folder}, so it cannot store a model."
+        checks.find("Disk", "disk-unwritable", "warning", summary, f"Correct that, or {move}")
+    elif free < _LOW_DISK:
+        summary = "The disk has little room for models and for saved conversations."
+        fix = f"Free some with `stoker rm` or `stoker cache clear`, or {move}"
+        checks.find("Disk", "disk-full", "fault" if free < _FULL_DISK else "warning", summary, fix)
+    if kind.startswith(_SLOW_FILE_SYSTEMS):
+        summary = "Models are on a shared or remote file system, from which they load slowly."
+        checks.find("Disk", "slow-load", "warning", summary, f"If loads take long, {move}")
+
+
+def _file_system(folder: Path) -> str:
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+
+
+def check_port(checks: Checks, address: Address, is_serving: bool) -> None:
+    where = address.host if address.is_socket else f"{address.host}:{address.port}"
+    if is_serving:
+        checks.facts["Port"] = "this server listens on it"
+    elif address.is_socket or not is_this_machine(address):
+        checks.facts["Port"] = f"{where} is no port of this machine"
+    elif not is_listening(address):
+        checks.facts["Port"] = f"{where} is free"
+    elif asyncio.run(_is_stoker(address)):
+        checks.facts["Port"] = f"stoker listens on {where}"
+    else:
+        checks.facts["Port"] = f"{_listener(address.port)} listens on {where}"
+        checks.run.note("port-in-use", checks.quote("Port"), address=where)
+
+
+async def _is_stoker(address: Address) -> bool:
+    async with Client(Endpoint(address.url, None)) as client:
+        health = await client.health(_PROBE_SECONDS)
+    return bool(health and health.is_stoker)
+
+
+def _listener(port: int) -> str:
+    """The system names only this user's own processes."""
+    try:
+        for each in psutil.net_connections("tcp"):
+            if each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,) and each.pid:
+                return f"{psutil.Process(each.pid).name()} (process {each.pid})"
+    except psutil.Error:
+        pass
+    return "another program"

@@ -4,17 +4,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from stoker import hardware
-from stoker.diagnose.causes.gpus import GPU_FAILURES
-from stoker.diagnose.live import find_live
-from stoker.diagnose.rules import FATAL
-from stoker.doctor import accelerators, host
+from stoker.doctor import checks as accelerators
+from stoker.doctor import checks as host
+from stoker.doctor.causes.gpus import GPU_FAILURES
 from stoker.doctor.checks import Checks
+from stoker.doctor.findings import Diagnosis, Finding, Verdict
+from stoker.doctor.live import find_live
+from stoker.doctor.rules import FATAL
 from stoker.doctor.trial import BELOW_BANDWIDTH, TRIAL_FAILED, Subject, check_model
 from stoker.engine import Engines
-from stoker.engine.advising import FASTER_ENGINE, STOCK_KERNELS
+from stoker.engine.advisor import FASTER_ENGINE, STOCK_KERNELS
 from stoker.errors import StokerError
-from stoker.facts.findings import Diagnosis, Finding, Verdict
-from stoker.runtime.watch.gpu import CPU_FALLBACK
+from stoker.scheduler.launcher import CPU_FALLBACK
 from stoker.settings import Settings
 
 _SEVERITIES = ("fault", "warning", "info")

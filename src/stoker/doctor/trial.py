@@ -5,26 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stoker.bench.probes import Work
-from stoker.bench.trials import run_trial
+from stoker.bench.trials import Work, run_trial
 from stoker.doctor.checks import Checks
-from stoker.engine.log import latest_logs, read_log
-from stoker.engine.startup import read_placement
+from stoker.doctor.watch import examine
+from stoker.engine.info import RAM, Engine
+from stoker.engine.log import latest_logs, read_log, read_placement
 from stoker.errors import DoesNotFitError, EngineError
-from stoker.facts.engine import Engine
-from stoker.facts.hardware import Hardware
-from stoker.facts.memory import RAM
-from stoker.facts.model import Model
-from stoker.facts.units import format_bytes
 from stoker.hardware.nvidia_health import memory_bandwidths
+from stoker.hardware.types import Hardware
 from stoker.launch.config import Choice, ModelConfig, Source
-from stoker.launch.memory.hparams import Hparams
+from stoker.launch.memory.layers import Hparams
 from stoker.launch.plan import LaunchPlan
+from stoker.launch.profiles import plan_as_tuned
 from stoker.launch.sources import resolve
-from stoker.runtime.profiles import plan_as_tuned
-from stoker.runtime.watch.gpu import CPU_FALLBACK, fell_back
-from stoker.runtime.watch.startup import examine
+from stoker.models.model import Model
+from stoker.scheduler.launcher import CPU_FALLBACK, fell_back
 from stoker.settings import Settings
+from stoker.units import format_bytes
 
 BELOW_BANDWIDTH = "below-bandwidth"
 TRIAL_FAILED = "trial-failed"

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from stoker.engine.advising import advice
+    from stoker.engine.advisor import advice
     from stoker.engine.registry import Engines
 
 __all__ = ["Engines", "advice"]

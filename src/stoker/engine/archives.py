@@ -16,8 +16,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from stoker.errors import EngineError
-from stoker.facts.units import GIB, MIB, format_bytes
 from stoker.files import require_space
+from stoker.units import GIB, MIB, format_bytes
 
 MAX_BYTES = 16 * GIB
 MAX_MEMBERS = 20_000

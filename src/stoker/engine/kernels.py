@@ -9,7 +9,7 @@ import signal
 from pathlib import Path
 
 from stoker.engine.environment import KERNEL_LIBRARY
-from stoker.facts.engine import Kernels
+from stoker.engine.info import Kernels
 from stoker.hardware import cpu
 from stoker.kernels.libraries import INSTRUCTION_SETS, best_for, library_of
 

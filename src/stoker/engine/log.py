@@ -1,4 +1,9 @@
-"""An engine's output, which a thread copies to a file without the requests that it quotes."""
+"""An engine's output, which a thread copies to a file without the requests that it quotes.
+
+Where llama.cpp quotes a request or a reply in its log, which it does when one is at fault.
+
+What an engine says, as it loads, of where it put the model.
+"""
 
 import contextlib
 import logging
@@ -8,12 +13,55 @@ import shlex
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from stoker.engine.quotations import Quotations
-from stoker.facts.units import MIB
+from stoker.engine.info import RAM
+from stoker.units import MIB
+
+_QUOTING = (
+    # An error's own words go up to its first colon or quote. Those of Vulkan quote nothing.
+    rb"""(?:got exception: (?:\{.{0,80}?"message":")?+|task id = -?\d+, error: """
+    rb"""|(?:pre|post)_decode\(\) failed: )(?!vk::)[^:'"`\n]*[:'"`]""",
+    rb"error parsing grammar:",
+    rb"unsupported grammar:",
+    rb"got another exception:",
+    rb"Ignoring (?:non-text )?content part(?: type)?:",
+    rb"unable to match sampler by name",
+    rb"downloading image from",
+    rb"error initializing grammar sampler for grammar:",
+    rb"JSON schema conversion was incomplete:",
+    rb"unparsed [^\n:]{0,40} output:",
+    rb"Failed to parse input at pos \d+:",
+    rb"after accepting piece:",
+    rb"Tool call mismatch:",
+    rb"failed to apply template:",
+)
+# A quotation may have many lines. It ends where the engine's next entry, or a crash, begins.
+_ENTRY = (
+    rb"(?:\x1b\[[\d;]*m)*(?:\d+\.\d\d\.\d{3}\.\d{3}\b|(?:srv|slot|que|res) +\w+: "
+    rb"|\S+:\d+: GGML_ASSERT|terminate called)"
+)
+_QUOTES = re.compile(b"|".join(_QUOTING))
+_BEGINS_ENTRY = re.compile(_ENTRY)
+
+
+class Quotations:
+    """Takes them out of a log's lines, which it must be given in order."""
+
+    def __init__(self) -> None:
+        self._is_inside = False
+
+    def removed_from(self, line: bytes) -> bytes:
+        if self._is_inside and not _BEGINS_ENTRY.match(line):
+            return b""
+        found = _QUOTES.search(line)
+        self._is_inside = found is not None
+        return line[: found.end()] + b"***\n" if found else line
+
 
 log = logging.getLogger("stoker")
 
@@ -194,3 +242,48 @@ def _describe_status(status: int) -> str:
     except ValueError:
         name = f"signal {-status}"
     return f"was killed by {name}{_SIGNAL_HINTS.get(name, '')}"
+
+
+LAYERS = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
+BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute|output) buffer size += +(\d+\.\d+) MiB")
+_PROJECTOR = re.compile(r"CLIP using (\S+) backend.*?model size: +(\d+\.\d+) MiB", re.DOTALL)
+_IN_RAM = re.compile(r"CPU|AMX|BLAS|.*_Host")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Empty when the log's level is too low to show it."""
+
+    buffers: dict[str, int]
+    """Bytes by device."""
+    weights: dict[str, int]
+    gpu_layers: int
+    layers: int
+
+
+def read_placement(log: str) -> Placement:
+    buffers, weights = Counter[str](), Counter[str]()
+    # A compute buffer is logged each time that it is reserved.
+    for (name, kind), sizes in _sizes(log).items():
+        device = device_of(name)
+        size = round((max(sizes) if kind == "compute" else sum(sizes)) * MIB)
+        buffers[device] += size
+        weights[device] += size if kind == "model" else 0
+    for name, size_mib in _PROJECTOR.findall(log)[-1:]:
+        buffers[device_of(name)] += round(float(size_mib) * MIB)
+    counted = LAYERS.search(log)
+    offloaded, layers = map(int, counted.groups()) if counted else (0, 0)
+    # The engine says "offloaded" even when it has found no GPU.
+    has_gpu = bool((+weights).keys() - {RAM})
+    return Placement(dict(+buffers), dict(+weights), offloaded if has_gpu else 0, layers)
+
+
+def device_of(buffer: str) -> str:
+    return RAM if _IN_RAM.match(buffer) else buffer.partition("_")[0]
+
+
+def _sizes(log: str) -> dict[tuple[str, str], list[float]]:
+    sizes: dict[tuple[str, str], list[float]] = {}
+    for name, kind, size in BUFFER.findall(log):
+        sizes.setdefault((name, kind), []).append(float(size))
+    return sizes

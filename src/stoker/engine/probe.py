@@ -1,20 +1,150 @@
-"""Asking a program what it is, by running it without a model."""
+"""Asking a program what it is, by running it without a model.
 
+Reading what llama-server, old or new, prints about itself.
+
+Which files make up an engine.
+
+Probing an engine once, and again only when its files or its view of the GPUs may differ.
+"""
+
+import contextlib
+import hashlib
+import importlib.util
 import os
 import re
 import signal
+import sys
 import tempfile
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from stoker.engine import output
+from stoker import __version__
+from stoker.engine.backends import GPU_BACKENDS
+from stoker.engine.info import Device, Engine, Kernels
 from stoker.engine.kernels import NO_LOADER, is_fault, read_report, variables_for
-from stoker.engine.programs import RPC_WORKERS, SUFFIX, Program, is_engine_file
 from stoker.engine.tools import Outcome, capture
-from stoker.errors import EngineError
-from stoker.facts.engine import Device, Engine, Kernels
+from stoker.errors import EngineError, InputError, StokerError
+from stoker.files import load_record, save_record
+from stoker.hardware.cpu import read_system_file
+
+_VERSIONS = (
+    re.compile(r"build (\d{1,9}), commit (\w+)"),
+    re.compile(r"^(?:version|build): (\d{1,9}) \((\w+)\)", re.MULTILINE),
+)
+_DEVICE = re.compile(r"([A-Za-z]+\d*): (.*) \((\d{1,12}) MiB, (\d{1,12}) MiB free\)")
+_SYSTEM_INFO = re.compile(r"system_info: [^|\n]*\|(.*)")
+_FEATURE = re.compile(r"(?:(\w+) : )?(\w+) = (.*)")
+_BUILD_OPTIONS = {
+    *("LLAMAFILE", "OPENMP", "REPACK", "AARCH64_REPACK", "ACCELERATE", "KLEIDIAI", "BLAS"),
+    "CPU_HBM",
+}
+_LOADED_LIBRARY = re.compile(
+    r"(?:calling init:|initialize program:|dyld\[\d+\]: <[-\w]+>) (/.*)", re.MULTILINE
+)
+
+
+def parse_version(text: str) -> tuple[int, str]:
+    """The build number and the commit in the output of `--version`."""
+    for pattern in _VERSIONS:
+        if match := pattern.search(text):
+            return int(match[1]), match[2]
+    return 0, "unknown"
+
+
+def parse_devices(text: str) -> list[Device]:
+    matches = (_DEVICE.fullmatch(line.strip()) for line in text.splitlines())
+    return [Device(m[1], m[2], int(m[3]), int(m[4])) for m in matches if m]
+
+
+def parse_system_info(log: str) -> tuple[list[str], list[str]]:
+    """The back ends and the CPU's SIMD in `system_info: … | CUDA : A = 1 | CPU : AVX = 1 |`."""
+    line = _SYSTEM_INFO.search(log)
+    return parse_features(line[1] if line else "")
+
+
+def parse_features(text: str) -> tuple[list[str], list[str]]:
+    backends, simd = ["CPU"], []  # Builds before late 2024 name no back end.
+    for item in text.split("|"):
+        if not (match := _FEATURE.fullmatch(item.strip())):
+            continue
+        backend, feature, value = match.groups()
+        if backend:
+            backends.append(backend)
+        if backends[-1] == "CPU" and value == "1" and feature not in _BUILD_OPTIONS:
+            simd.append(feature)
+    return list(dict.fromkeys(backends)), simd
+
+
+def parse_loaded_files(log: str) -> list[str]:
+    """The paths that the dynamic loader names under LD_DEBUG or DYLD_PRINT_LIBRARIES."""
+    return _LOADED_LIBRARY.findall(log)
+
+
+SUFFIX = ".exe" if sys.platform == "win32" else ""
+SERVER = f"llama-server{SUFFIX}"
+RPC_WORKERS = ("ggml-rpc-server", "rpc-server")
+_LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd)[-\w.]*\.(so[.\d]*|dylib|dll)")
+_USUAL_FOLDERS = (".", "bin", "build/bin", "bin/Release", "build/bin/Release", "lib/ollama")
+
+
+@dataclass(frozen=True)
+class Program:
+    command: tuple[str, ...]
+    files: tuple[Path, ...]
+    """Those known before it runs. Its loader may name more."""
+    label: str
+
+
+def embedded_program() -> Program:
+    wheel = importlib.util.find_spec("xllamacpp")
+    if wheel is None or wheel.origin is None:
+        raise EngineError("The embedded engine needs the xllamacpp package. Reinstall stoker.")
+    native = [p for p in Path(wheel.origin).parent.iterdir() if p.suffix in (".so", ".pyd")]
+    shim = Path(__file__).with_name("embedded").glob("*.py")
+    # -P keeps the working directory, which may hold a `signal.py` or a `stoker/`, off sys.path.
+    # One word, so that the only -m in a command line is the model's.
+    command = (sys.executable, "-P", "-mstoker.engine.loader")
+    return Program(command, tuple(sorted([*native, *shim])), "The embedded engine")
+
+
+def server_program(path: Path) -> Program:
+    folder = path.resolve().parent
+    libraries = sorted(file for file in folder.iterdir() if _LIBRARY.fullmatch(file.name))
+    return Program((str(path),), (path, *libraries), str(path))
+
+
+def find_server(folder: Path) -> Path | None:
+    candidates = (folder / below / SERVER for below in _USUAL_FOLDERS)
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def locate_server(text: str) -> Path:
+    """The llama-server that a user means by the path of a file or a folder."""
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
+    if path.is_dir():
+        if server := find_server(path):
+            return server
+        raise InputError(f"{path} holds no {SERVER}. Give the path of the program itself.")
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give the path of a {SERVER}, or of its folder.")
+    return path
+
+
+def is_engine_file(path: Path) -> bool:
+    return path.name == SERVER or bool(_LIBRARY.fullmatch(path.name))
+
+
+def identity(files: Iterable[Path]) -> str:
+    """A hash of the contents alone, so a copy in another folder is the same engine."""
+    digests = set()
+    for path in {path.resolve() for path in files}:
+        with path.open("rb") as file:
+            digests.add(hashlib.file_digest(file, "sha256").digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
 
 # A first launch may compile GPU shaders, or wait for a virus scanner.
 TIMEOUT_SECONDS = 60
@@ -60,12 +190,12 @@ def probe(program: Program, offered: Kernels) -> Findings:
             kernels = kernels if is_fault(log.status) else _CRASHING
     if log.status in _ILLEGAL_INSTRUCTION:
         raise _failure(program, log)
-    loaded = map(Path, output.parse_loaded_files(log.output))
+    loaded = map(Path, parse_loaded_files(log.output))
     files = list(dict.fromkeys([*program.files, *filter(is_engine_file, loaded)]))
-    reported, simd = output.parse_system_info(log.output)
-    devices = output.parse_devices(listing.output)
+    reported, simd = parse_system_info(log.output)
+    devices = parse_devices(listing.output)
     return Findings(
-        *output.parse_version(version.output),
+        *parse_version(version.output),
         backends=_backends(reported, devices, files),
         simd=tuple(simd),
         devices=tuple(device for device in devices if device.total_mib),  # BLAS is listed too.
@@ -90,7 +220,7 @@ def opening_of(engine: Engine) -> Opening:
         (log,) = _run(program, [launch], _LOADER_TRACE)
     lines = (line for line in log.output.splitlines() if not _TRACED.match(line))
     opening = takewhile(lambda line: _ABSENT_MODEL not in line, lines)
-    return Opening("\n".join(opening), tuple(map(Path, output.parse_loaded_files(log.output))))
+    return Opening("\n".join(opening), tuple(map(Path, parse_loaded_files(log.output))))
 
 
 def _run(program: Program, arguments: list[list[str]], extra: dict[str, str]) -> list[Outcome]:
@@ -154,3 +284,86 @@ def _backends(reported: list[str], devices: Iterable[Device], files: list[Path])
     if any(files[0].resolve().with_name(worker + SUFFIX).is_file() for worker in RPC_WORKERS):
         found.add("RPC")
     return ("CPU", *sorted(found - {"CPU"}))
+
+
+_FORMAT = 1
+_DEVICE_VARIABLES = ("CUDA_", "HIP_", "ROCR_", "HSA_", "GGML_", "VK_", "ONEAPI_", "LD_", "DYLD_")
+# These change when a driver or a library is installed or loaded.
+_DRIVER_FILES = (
+    *("/etc/ld.so.cache", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/kfd", "/dev/dri"),
+    *("/usr/share/vulkan/icd.d", "/etc/vulkan/icd.d"),
+    *("C:/Windows/System32/nvcuda.dll", "C:/Windows/System32/DriverStore/FileRepository"),
+)
+# A GPU back end without a device may be a passing fault, so that finding is not kept for long.
+_DOUBT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Probed:
+    findings: Findings
+    identity: str
+    file_stamps: list[str]
+    machine_stamps: list[str]
+    probed_at: float
+
+
+def probe_cached(
+    program: Program, offered: Kernels, folder: Path, *, refresh: bool = False
+) -> Probed:
+    path = folder / f"{_key(program, offered)}.json"
+    try:
+        known = load_record(path, Probed, _FORMAT)
+    except (StokerError, OSError):
+        known = None
+    if known and not refresh and _is_current(known, program, offered):
+        return known
+    probed = probe_afresh(program, offered, known)
+    with contextlib.suppress(OSError):  # A read-only or full disk only costs the next probe.
+        save_record(path, probed, _FORMAT)
+    return probed
+
+
+def probe_afresh(program: Program, offered: Kernels, earlier: Probed | None = None) -> Probed:
+    """GPU libraries reach a gigabyte, so files unchanged since `earlier` are not hashed again."""
+    machine_stamps = _machine_stamps(offered)
+    findings = probe(program, offered)
+    file_stamps = _stamps(findings.files)
+    if earlier and earlier.file_stamps == file_stamps:
+        digest = earlier.identity
+    else:
+        digest = identity(map(Path, findings.files))
+    return Probed(findings, digest, file_stamps, machine_stamps, time.time())
+
+
+def _key(program: Program, offered: Kernels) -> str:
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_DEVICE_VARIABLES))
+    key = (__version__, program.command, variables, offered)
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+
+
+def _is_current(known: Probed, program: Program, offered: Kernels) -> bool:
+    findings = known.findings
+    in_doubt = not findings.devices and not GPU_BACKENDS.isdisjoint(findings.backends)
+    return (
+        set(map(str, program.files)) <= set(findings.files)
+        and known.file_stamps == _stamps(findings.files)
+        and known.machine_stamps == _machine_stamps(offered)
+        and not (in_doubt and abs(time.time() - known.probed_at) > _DOUBT_SECONDS)
+    )
+
+
+def _machine_stamps(offered: Kernels) -> list[str]:
+    files = (*_DRIVER_FILES, *variables_for(offered).values())
+    return [read_system_file("proc/sys/kernel/random/boot_id") or "", *_stamps(files)]
+
+
+def _stamps(paths: Iterable[str]) -> list[str]:
+    return [_stamp(Path(path)) for path in paths]
+
+
+def _stamp(path: Path) -> str:
+    try:
+        stat = path.stat()
+    except OSError:
+        return "absent"
+    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"

@@ -1,22 +1,127 @@
-"""The engines that stoker knows, and which of them is in use."""
+"""The engines that stoker knows, and which of them is in use.
 
+The stored choice of an engine, with those that came before it.
+
+Engines on disk.
+
+Each has a folder with a record and, unless it was added in place, its files. The folder is
+prepared under a hidden name and then renamed, so another process sees all of it or nothing.
+"""
+
+import contextlib
 import dataclasses
 import itertools
 import re
+import shutil
+import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.engine.cache import Probed, probe_afresh, probe_cached
-from stoker.engine.choice import EMBEDDED, Choice
-from stoker.engine.folders import NAME, Folders, Record
+from stoker.engine.info import Engine, EngineKind
 from stoker.engine.kernels import on_offer
-from stoker.engine.ollamas import find_ollamas_server, is_ollamas, ways_to_run
-from stoker.engine.programs import Program, embedded_program, locate_server, server_program
+from stoker.engine.ollama import find_ollamas_server, is_ollamas, ways_to_run
+from stoker.engine.probe import (
+    Probed,
+    Program,
+    embedded_program,
+    locate_server,
+    probe_afresh,
+    probe_cached,
+    server_program,
+)
 from stoker.errors import EngineError, InputError, NotFoundError, StokerError
-from stoker.facts.engine import Engine, EngineKind
+from stoker.files import load_record, save_record
 from stoker.settings import Settings
+
+EMBEDDED = "embedded"
+_FORMAT = 1
+_REMEMBERED = 20
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str = EMBEDDED
+    earlier: tuple[str, ...] = ()
+    """The latest first."""
+
+    @classmethod
+    def load(cls, path: Path) -> "Choice":
+        return load_record(path, cls, _FORMAT) or cls()
+
+    def save(self, path: Path) -> None:
+        save_record(path, self, _FORMAT)
+
+    def followed_by(self, name: str) -> "Choice":
+        return self if name == self.name else Choice(name, (self.name, *self.earlier)[:_REMEMBERED])
+
+    def undone(self) -> list["Choice"]:
+        """What going back one step leads to, then two steps, and so on."""
+        steps = (Choice(name, self.earlier[n + 1 :]) for n, name in enumerate(self.earlier))
+        return [step for step in steps if step.name != self.name]
+
+
+NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
+_RECORD = "engine.json"
+_STAGING = ".staging-"
+_ABANDONED_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class Record:
+    kind: EngineKind
+    program: str
+    """Absolute, or relative to the engine's folder so that STOKER_HOME can be moved."""
+
+
+class Folders:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def names(self) -> list[str]:
+        names = (record.parent.name for record in self._root.glob(f"*/{_RECORD}"))
+        return sorted(filter(NAME.fullmatch, names))
+
+    def record(self, name: str) -> Record | None:
+        """Its program's path is absolute."""
+        if not NAME.fullmatch(name):
+            return None
+        record = load_record(self._root / name / _RECORD, Record, _FORMAT)
+        return record and Record(record.kind, str(self._root / name / record.program))
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder in which to prepare an engine for `publish`."""
+        self._root.mkdir(parents=True, exist_ok=True)
+        self._sweep()
+        with tempfile.TemporaryDirectory(dir=self._root, prefix=_STAGING) as scratch:
+            staged = Path(scratch, "engine")
+            staged.mkdir()
+            yield staged
+
+    def publish(self, staged: Path, record: Record, name: str) -> bool:
+        """False when the name is taken: renaming onto a folder with content fails."""
+        save_record(staged / _RECORD, record, _FORMAT)
+        try:
+            staged.rename(self._root / name)
+        except OSError:
+            if (self._root / name).exists():
+                return False
+            raise
+        return True
+
+    def remove(self, name: str) -> None:
+        with self.staging() as discarded:
+            (self._root / name).rename(discarded / name)
+
+    def _sweep(self) -> None:
+        """Deletes what a killed process left."""
+        for folder in self._root.glob(f"{_STAGING}*"):
+            with contextlib.suppress(OSError):
+                if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+                    shutil.rmtree(folder)
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,9 @@ import tempfile
 from pathlib import Path, PurePosixPath
 
 from stoker.engine.archives import unpack
-from stoker.engine.build_log import BuildLog
-from stoker.engine.locks import exclusive
+from stoker.engine.tools import BuildLog, exclusive
 from stoker.errors import EngineError
-from stoker.facts.reports import OnProgress, Progress
+from stoker.notes import OnProgress, Progress
 from stoker.settings.paths import Paths
 
 PINNED_COMMIT = "f5e6915"

@@ -1,12 +1,25 @@
-"""Running a program that must not outlive stoker."""
+"""Running a program that must not outlive stoker.
+
+The long steps of a build: their output goes to a log, and a failure quotes the telling lines.
+"""
 
 import contextlib
+import re
+import shlex
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
+import filelock
+import psutil
+
+from stoker.errors import EngineError
+from stoker.notes import OnProgress, Progress
 from stoker.processes import Child
 
 _MAX_OUTPUT_BYTES = 4 * 2**20
@@ -45,3 +58,109 @@ def capture(
             file.seek(0)
             outcomes.append(Outcome(status, file.read(_MAX_OUTPUT_BYTES).decode(errors="replace")))
         return outcomes
+
+
+_ERROR = re.compile(
+    r"\berror\b[: ]|undefined reference|nvcc fatal|Killed signal|No space left", re.IGNORECASE
+)
+_NOISE = re.compile(r"^(\[[ \d/%]+\]|g?make.*\*\*\*|ninja: build stopped)| -o \S+ -c ")
+_QUOTED_LINES = 12
+_GRACE_SECONDS = 3
+_HINTS = {
+    "Killed signal": "The compiler ran out of memory: try again with `--jobs 1`.",
+    "No space left": "Free some space, or set STOKER_HOME to a folder on a larger disk.",
+    "unsupported GNU version": "Set CUDAHOSTCXX to a g++ that this CUDA toolkit supports.",
+    "CUDA::cublas": "This CUDA toolkit lacks cuBLAS: install its libcublas-dev package.",
+    "CUDA::cuda_driver": "This CUDA toolkit lacks the driver's stub: install cuda-driver-dev.",
+    "or higher is required": "Upgrade cmake, for example with `pip install cmake`.",
+}
+
+
+class BuildLog:
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+        self.path = path
+
+    def run(
+        self,
+        step: str,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        *,
+        hint: str,
+        on_line: Callable[[str], None] | None = None,
+    ) -> None:
+        excerpt = _Excerpt()
+        child = Child(command, output=subprocess.PIPE, env=env)
+        assert child.process.stdout is not None
+        try:
+            with self.path.open("ab", buffering=0) as log:
+                log.write(f"$ {shlex.join(command)}\n".encode(errors="replace"))
+                for data in child.process.stdout:
+                    log.write(data)
+                    line = data.decode(errors="replace").rstrip()
+                    excerpt.add(line)
+                    if on_line:
+                        on_line(line)
+            status = child.process.wait()
+        finally:
+            _stop(child)
+            child.process.stdout.close()
+        if status:
+            quote = excerpt.text()
+            hint = next((text for sign, text in _HINTS.items() if sign in quote), hint)
+            raise EngineError(f"{step} failed:\n{quote}\n{hint} The whole log is {self.path}.")
+
+
+class _Excerpt:
+    """The lines from the first error on, or else the last ones."""
+
+    def __init__(self) -> None:
+        self._from_error: list[str] = []
+        self._last: deque[str] = deque(maxlen=_QUOTED_LINES)
+
+    def add(self, line: str) -> None:
+        if not line.strip() or _NOISE.search(line):
+            return
+        self._last.append(line)
+        if len(self._from_error) < _QUOTED_LINES and (self._from_error or _ERROR.search(line)):
+            self._from_error.append(line)
+
+    def text(self) -> str:
+        return "\n".join(f"  {line[:300]}" for line in self._from_error or self._last)
+
+
+def _stop(child: Child) -> None:
+    """Ninja gives each compiler a process group of its own, out of reach of the child's.
+
+    The polite signal comes first so that make deletes a half-written object file.
+    """
+    family = []
+    try:
+        if child.process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = psutil.Process(child.process.pid).children(recursive=True)
+            child.terminate()
+            psutil.wait_procs(family, timeout=_GRACE_SECONDS)
+    finally:
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        child.close()
+
+
+@contextmanager
+def exclusive(folder: Path, work: str, on_progress: OnProgress) -> Iterator[None]:
+    """Keeps a working folder to one process at a time."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        on_progress(Progress(f"Waiting for another {work} to finish"))
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -4,14 +4,47 @@ Silence proves nothing: a prefill can be silent for an hour. But a slow engine u
 disk, and one that waits for a GPU or for remote workers still answers /health. One that spins uses
 the CPU too, but finishes no batch in the time that the largest could take. Time is counted in
 looks, not read from a clock, so that a pause of the whole machine is not held against the engine.
+
+What an engine has used of the machine, with the children of a wrapper script.
 """
 
 import asyncio
 import contextlib
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from dataclasses import dataclass
 
-from stoker.engine.usage import Usage, usage_of
+
+@dataclass(frozen=True)
+class Usage:
+    resident_bytes: int = 0
+    mapped_bytes: int = 0
+    """Those of the resident bytes that are files."""
+    cpu_seconds: float = 0
+    disk_bytes: int = 0
+    """Read and written. macOS does not tell, nor does every container."""
+
+
+def usage_of(pid: int) -> Usage:
+    import psutil
+
+    try:
+        leader = psutil.Process(pid)
+        wanted = {"memory_info", "cpu_times", "io_counters"} & set(dir(leader))
+        family = [each.as_dict(list(wanted)) for each in (leader, *leader.children(recursive=True))]
+    except psutil.Error:
+        return Usage()
+
+    def total(group: str, *names: str) -> float:
+        return float(sum(getattr(each.get(group), name, 0) for each in family for name in names))
+
+    return Usage(
+        round(total("memory_info", "rss")),
+        round(total("memory_info", "shared")),
+        total("cpu_times", "user", "system"),
+        round(total("io_counters", "read_bytes", "write_bytes")),
+    )
+
 
 _LOOK_SECONDS = 5
 _FROZEN_LOOKS = 3

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stoker.engine.environment import inherited
-from stoker.engine.programs import RPC_WORKERS, SUFFIX
+from stoker.engine.info import Engine
+from stoker.engine.probe import RPC_WORKERS, SUFFIX
 from stoker.errors import EngineError, InputError
-from stoker.facts.engine import Engine
 from stoker.processes import Child
 
 

@@ -1,16 +1,270 @@
+"""Reading forwards through a header that may lie about any length.
+
+ggml's numbering of tensor types, and llama.cpp's of whole files.
+
+What a file really is, when it is not the GGUF that its name promises.
+"""
+
 import math
+import re
 import stat
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 from stoker.errors import InputError
-from stoker.facts.model import Scalar
-from stoker.facts.units import MIB
-from stoker.gguf.cursor import Cursor, MalformedError, TruncatedError
-from stoker.gguf.lookalikes import HEAD_BYTES, describe_lookalike
-from stoker.gguf.tables import TENSOR_TYPES
+from stoker.units import MIB, format_bytes
+
+MAX_HEADER_BYTES = 256 * MIB
+MAX_DECODED_BYTES = 16 * MIB
+MAX_DECODED_VALUES = 2**20
+MAX_SKIPPED_STRINGS = 2**22
+_WINDOW_BYTES = MIB
+_LENGTH = struct.Struct("<Q")
+
+
+class TruncatedError(Exception):
+    pass
+
+
+class MalformedError(Exception):
+    """The text completes "its header ..."."""
+
+
+class Cursor:
+    """Charges every read to a budget, so that no input costs more than the limits above."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.position = 0
+        self._file = file
+        self._size = size
+        self._decoded_bytes = 0
+        self._decoded_values = 0
+        self._skipped_strings = 0
+
+    def skip(self, length: int) -> None:
+        self.position += length
+        if self.position > self._size and length <= MAX_HEADER_BYTES:
+            raise TruncatedError
+        if self.position > MAX_HEADER_BYTES:
+            raise MalformedError(f"is over the limit of {format_bytes(MAX_HEADER_BYTES)}")
+        self._file.seek(self.position)
+
+    def read(self, length: int, values: int = 1) -> bytes:
+        self._decoded_bytes += length
+        self._decoded_values += values
+        if self._decoded_bytes > MAX_DECODED_BYTES or self._decoded_values > MAX_DECODED_VALUES:
+            raise MalformedError(
+                f"is over the limit of {format_bytes(MAX_DECODED_BYTES)} or "
+                f"{MAX_DECODED_VALUES:,} values outside the vocabulary"
+            )
+        data = self._file.read(length)
+        if len(data) < length:
+            raise TruncatedError
+        self.position += length
+        return data
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        data = self.read(count * struct.calcsize(f"<{code}"), count)
+        return struct.unpack(f"<{count}{code}", data)
+
+    def uint32(self) -> int:
+        return int.from_bytes(self.read(4), "little")
+
+    def uint64(self) -> int:
+        return int.from_bytes(self.read(8), "little")
+
+    def skip_strings(self, count: int) -> None:
+        """Nearly all of a header's time is this loop, so it has no bounds check of its own."""
+        self._skipped_strings += count
+        if self._skipped_strings > MAX_SKIPPED_STRINGS:
+            raise MalformedError(f"is over the limit of {MAX_SKIPPED_STRINGS:,} strings")
+        length_at = _LENGTH.unpack_from
+        while count:
+            window = self._file.read(min(_WINDOW_BYTES, 64 * count))
+            if len(window) < _LENGTH.size:
+                raise TruncatedError
+            offset = done = 0
+            try:
+                for done in range(count):  # noqa: B007
+                    offset += 8 + length_at(window, offset)[0]
+                done = count
+            except (struct.error, OverflowError):
+                pass  # The next length lies beyond the window.
+            count -= done
+            self.skip(offset)
+
+
+class TensorType(NamedTuple):
+    name: str
+    block_elements: int
+    block_bytes: int
+
+
+TENSOR_TYPES = {
+    0: TensorType("F32", 1, 4),
+    1: TensorType("F16", 1, 2),
+    2: TensorType("Q4_0", 32, 18),
+    3: TensorType("Q4_1", 32, 20),
+    6: TensorType("Q5_0", 32, 22),
+    7: TensorType("Q5_1", 32, 24),
+    8: TensorType("Q8_0", 32, 34),
+    9: TensorType("Q8_1", 32, 36),
+    10: TensorType("Q2_K", 256, 84),
+    11: TensorType("Q3_K", 256, 110),
+    12: TensorType("Q4_K", 256, 144),
+    13: TensorType("Q5_K", 256, 176),
+    14: TensorType("Q6_K", 256, 210),
+    15: TensorType("Q8_K", 256, 292),
+    16: TensorType("IQ2_XXS", 256, 66),
+    17: TensorType("IQ2_XS", 256, 74),
+    18: TensorType("IQ3_XXS", 256, 98),
+    19: TensorType("IQ1_S", 256, 50),
+    20: TensorType("IQ4_NL", 32, 18),
+    21: TensorType("IQ3_S", 256, 110),
+    22: TensorType("IQ2_S", 256, 82),
+    23: TensorType("IQ4_XS", 256, 136),
+    24: TensorType("I8", 1, 1),
+    25: TensorType("I16", 1, 2),
+    26: TensorType("I32", 1, 4),
+    27: TensorType("I64", 1, 8),
+    28: TensorType("F64", 1, 8),
+    29: TensorType("IQ1_M", 256, 56),
+    30: TensorType("BF16", 1, 2),
+    34: TensorType("TQ1_0", 256, 54),
+    35: TensorType("TQ2_0", 256, 66),
+    39: TensorType("MXFP4", 32, 17),
+    40: TensorType("NVFP4", 64, 36),
+    41: TensorType("Q1_0", 128, 18),
+    42: TensorType("Q2_0", 64, 18),
+    43: TensorType("F8_E4M3", 1, 1),
+}
+
+FILE_TYPES = {
+    0: "F32",
+    1: "F16",
+    2: "Q4_0",
+    3: "Q4_1",
+    7: "Q8_0",
+    8: "Q5_0",
+    9: "Q5_1",
+    10: "Q2_K",
+    11: "Q3_K_S",
+    12: "Q3_K_M",
+    13: "Q3_K_L",
+    14: "Q4_K_S",
+    15: "Q4_K_M",
+    16: "Q5_K_S",
+    17: "Q5_K_M",
+    18: "Q6_K",
+    19: "IQ2_XXS",
+    20: "IQ2_XS",
+    21: "Q2_K_S",
+    22: "IQ3_XS",
+    23: "IQ3_XXS",
+    24: "IQ1_S",
+    25: "IQ4_NL",
+    26: "IQ3_S",
+    27: "IQ3_M",
+    28: "IQ2_S",
+    29: "IQ2_M",
+    30: "IQ4_XS",
+    31: "IQ1_M",
+    32: "BF16",
+    36: "TQ1_0",
+    37: "TQ2_0",
+    38: "MXFP4_MOE",
+    39: "NVFP4",
+    40: "Q1_0",
+    41: "Q2_0",
+    42: "F8_E4M3",
+}
+
+
+HEAD_BYTES = 512
+_AGAIN = "Download it again."
+_NEWER = "Get a current GGUF of the model, or import its safetensors."
+
+# Matched against the first bytes; each text completes "FILE ...".
+_LOOKALIKES = (
+    (rb"\Z", f"is empty. {_AGAIN}"),
+    (rb"(G|GG|GGU|GGUF.{0,3})\Z", f"is truncated: it ends inside its header. {_AGAIN}"),
+    (rb"GGUF\x01\0\0\0", f"is GGUF version 1, which llama.cpp no longer reads. {_NEWER}"),
+    (
+        rb"GGUF\0\0\0[^\0]",
+        "is a big-endian GGUF, made for IBM Z. Get the little-endian file of the model.",
+    ),
+    (rb"GGUF[^\0]\0\0\0", "has a GGUF version newer than 3. Upgrade stoker."),
+    (rb"GGUF", f"is damaged: its GGUF version is not a known one. {_AGAIN}"),
+    (rb"lmgg|fmgg|tjgg|algg", f"is in the old GGML format, which GGUF replaced. {_NEWER}"),
+    (
+        rb".{4}\0{4}\{",
+        "holds safetensors, not GGUF. Run `stoker import FOLDER NAME` on the folder that has "
+        "the .safetensors files and config.json.",
+    ),
+    (
+        rb"PK\x03\x04|\x80[\x02-\x05]",
+        "is a zip archive or a PyTorch checkpoint, not GGUF. Unpack it, or get a GGUF or "
+        "safetensors of the model.",
+    ),
+    (rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ", "is a compressed archive, not GGUF. Unpack it first."),
+    (rb"\0{16}", f"starts with zeros, as an unfinished download does. {_AGAIN}"),
+)
+_TEXT_LOOKALIKES = (
+    (
+        rb"version https://(git-lfs|hawser)",
+        "is a Git LFS pointer, not the model itself. Run `git lfs pull` in its repository, or "
+        "use `stoker pull`.",
+    ),
+    (
+        rb"<[!?a-z]",
+        "is an HTML page, not a model. Download the file itself (on Hugging Face, the link with "
+        "/resolve/ in place of /blob/), or use `stoker pull`.",
+    ),
+    (rb"\{\s*\"", f"is JSON, not a model; it may be a server's error message. {_AGAIN}"),
+)
+
+
+def describe_lookalike(head: bytes) -> str:
+    for pattern, description in _LOOKALIKES:
+        if re.match(pattern, head, re.DOTALL):
+            return description
+    # Text shows through any byte order mark, and through UTF-16 once the zeros are gone.
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").lstrip().lower()
+    for pattern, description in _TEXT_LOOKALIKES:
+        if re.match(pattern, text):
+            return description
+    return "is not a GGUF file: it does not start with GGUF. Check the path, or download it again."
+
+
+ModelKind = Literal["generation", "embedding", "rerank"]
+Scalar = str | int | float | bool
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What the GGUF headers say. A number that they lack is 0."""
+
+    architecture: str
+    kind: ModelKind
+    context_length: int
+    parameters: int
+    quantization: str
+    chat_template: str | None
+    hparams: Mapping[str, Scalar | tuple[Scalar, ...]]
+    """The keys under the architecture's prefix, without it: `attention.head_count_kv`."""
+    tensors: Mapping[str, int] = field(default_factory=dict)
+    """Each tensor's bytes, by name."""
+    tensor_types: Mapping[str, str] = field(default_factory=dict)
+    """Each tensor's type, such as `Q4_K`, by name."""
+    vocabulary: int = 0
+    merges: int = 0
+    """The pairs of a BPE tokenizer."""
+    has_tool_template: bool = False
+    """The engine renders a chat that has tools with a second template."""
+
 
 MAX_KEYS = 2**16
 MAX_TENSORS = 2**16

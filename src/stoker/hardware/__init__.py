@@ -5,10 +5,11 @@ import platform
 import sys
 from typing import Literal
 
-from stoker.facts.hardware import Cpu, Hardware
-from stoker.hardware import cpu, gpus, limits
+from stoker.hardware import cpu, gpus
+from stoker.hardware import cpu as limits
+from stoker.hardware.cpu import read_system_file
 from stoker.hardware.gpus import nvidia_vram_mib
-from stoker.hardware.system_files import read_system_file
+from stoker.hardware.types import Cpu, Hardware
 
 __all__ = ["detect", "nvidia_vram_mib", "usable_cores", "usable_cpus"]
 

@@ -1,11 +1,18 @@
-"""NVIDIA cards as their driver describes them."""
+"""NVIDIA cards as their driver describes them.
+
+NVIDIA cards as `nvidia-smi` lists them, for where its library cannot be loaded.
+"""
 
 import contextlib
 import ctypes
+import re
+import shutil
+import subprocess
 import sys
 from typing import Any
 
-from stoker.facts.hardware import Gpu
+from stoker.hardware.types import Gpu
+from stoker.units import MIB
 
 
 def query() -> list[Gpu]:
@@ -46,3 +53,56 @@ def _describe(nvml: Any, index: int, driver_cuda: tuple[int, int]) -> Gpu:
         memory = nvml.nvmlDeviceGetMemoryInfo(card)
         total, free = memory.total, memory.free
     return Gpu("nvidia", nvml.nvmlDeviceGetName(card), total, free, (major, minor), driver_cuda)
+
+
+# The name is last, as it may hold a comma.
+_FIELDS = ("index", "memory.total", "memory.free", "compute_cap", "name")
+_TIMEOUT_SECONDS = 10
+
+
+def query_nvidia_smi() -> list[Gpu]:
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return []
+    fields = f"--query-gpu={','.join(_FIELDS)}"
+    table = run_nvidia_smi(program, fields, "--format=csv,noheader,nounits")
+    return parse_cards(table, run_nvidia_smi(program)) if table else []
+
+
+def run_nvidia_smi(*command: str, check: bool = True) -> str:
+    """It prints the reason of a failure to standard output, which `check` discards."""
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+            check=check,
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def parse_cards(table: str, summary: str = "") -> list[Gpu]:
+    """In the table's order, which is the PCI bus's. A figure such as `[N/A]` reads as 0."""
+    driver_cuda = _version(summary.partition("CUDA Version:")[2])
+    cards = []
+    for line in table.splitlines():
+        if "," in line:
+            cells = [cell.strip() for cell in line.split(",", len(_FIELDS) - 1)]
+            _, total, free, capability, name = cells + [""] * (len(_FIELDS) - len(cells))
+            cards.append(
+                Gpu("nvidia", name, _bytes(total), _bytes(free), _version(capability), driver_cuda)
+            )
+    return cards
+
+
+def _bytes(mib: str) -> int:
+    return int(mib) * MIB if mib.isdecimal() else 0
+
+
+def _version(text: str) -> tuple[int, int] | None:
+    match = re.match(r"\s*(\d+)\.(\d+)", text)
+    return (int(match[1]), int(match[2])) if match else None

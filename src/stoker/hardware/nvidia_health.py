@@ -5,8 +5,7 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.hardware.nvidia import driver_is_installed
-from stoker.hardware.nvidia_smi import run_nvidia_smi
+from stoker.hardware.nvidia import driver_is_installed, run_nvidia_smi
 
 _SLOWDOWNS = {
     0x04: "SW Power Cap",

@@ -5,15 +5,15 @@ from functools import cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from stoker.facts.memory import DeviceUse, Use
-from stoker.facts.model import ModelFacts
-from stoker.facts.reports import Note
+from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Choice, ModelConfig, Source
-from stoker.launch.memory.caches import Context
-from stoker.launch.memory.estimate import Anatomy, Estimate, Load, Placement
+from stoker.launch.machine import DeviceUse, Use
+from stoker.launch.memory.buffers import Context
+from stoker.launch.memory.estimate import Estimate, Load, ModelLayout, Placement
 from stoker.launch.placement import Budget, Placer, allowed_gpus
 from stoker.launch.plan import LaunchFacts
 from stoker.launch.render import as_option
+from stoker.notes import Note
 
 _C = ModelConfig
 _LAST_TOKEN_POOLING = 3
@@ -61,9 +61,9 @@ class Candidates:
 
     def __init__(self, config: ModelConfig, facts: LaunchFacts) -> None:
         self.config, self.facts = config, facts
-        self.layout = Anatomy(facts.header, facts.engine)
+        self.layout = ModelLayout(facts.header, facts.engine)
         self.has_experts = any(self.layout.weights(Load(Context(1))).experts)
-        self._draft = Anatomy(facts.draft, facts.engine) if facts.draft else None
+        self._draft = ModelLayout(facts.draft, facts.engine) if facts.draft else None
         self._made: dict[object, Candidate] = {}
 
     def at(self, context: int, *changes: Choice[Any]) -> Candidate:

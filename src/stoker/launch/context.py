@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from stoker.launch.candidates import Candidate, Candidates
 from stoker.launch.config import Choice, ModelConfig, Source
-from stoker.launch.memory.caches import CELL_PADDING
+from stoker.launch.memory.buffers import CELL_PADDING
 
 
 class _Tier(NamedTuple):

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from stoker.facts.memory import RAM
-from stoker.facts.reports import Note
-from stoker.facts.units import format_bytes
+from stoker.engine.info import RAM
 from stoker.launch.candidates import BATCH_SHAPES, Candidate, Candidates
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
 from stoker.launch.context import SMALLEST, largest_context
 from stoker.launch.flags import words_of
 from stoker.launch.memory.architectures import KNOWN
 from stoker.launch.render import as_option
+from stoker.notes import Note
+from stoker.units import format_bytes
 
 T = TypeVar("T")
 _C = ModelConfig

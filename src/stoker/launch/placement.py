@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
+from stoker.engine.info import RAM, Engine
 from stoker.errors import InputError
-from stoker.facts.engine import Engine
-from stoker.facts.machine import Card, Machine, is_remote
-from stoker.facts.memory import RAM, DeviceUse, Use
-from stoker.facts.reports import Note
-from stoker.facts.units import GIB, MIB
 from stoker.launch.config import ModelConfig
+from stoker.launch.machine import Card, DeviceUse, Machine, Use, is_remote
 from stoker.launch.memory.estimate import Estimate, Placement
+from stoker.notes import Note
+from stoker.units import GIB, MIB
 
 _C = ModelConfig
 _NAME_GPUS = (_C.devices, _C.tensor_split, _C.split_mode, _C.main_gpu, _C.tensor_overrides)

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from stoker.facts.engine import Engine
-from stoker.facts.machine import Machine
-from stoker.facts.memory import DeviceUse, Use
-from stoker.facts.model import Model, ModelFacts
-from stoker.facts.reports import Note
+from stoker.engine.info import Engine
+from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.flags import words_of
+from stoker.launch.machine import DeviceUse, Machine, Use
 from stoker.launch.preset.facts import DraftFile
 from stoker.launch.render import as_option, render
+from stoker.models.model import Model
+from stoker.notes import Note
 
 SOURCE_NAMES = {
     Source.DEFAULT: "default",

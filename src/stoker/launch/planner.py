@@ -4,10 +4,8 @@ import json
 import re
 from dataclasses import replace
 
+from stoker.engine.info import RAM
 from stoker.errors import DoesNotFitError
-from stoker.facts.memory import RAM
-from stoker.facts.reports import Note
-from stoker.facts.units import MIB
 from stoker.launch import context, explain, speculation
 from stoker.launch.candidates import Candidate, Candidates, may_unmap
 from stoker.launch.config import Choice, ModelConfig, Source, unread_choice
@@ -20,6 +18,8 @@ from stoker.launch.preset.inputs import Inputs, is_key
 from stoker.launch.render import checked
 from stoker.launch.sources import by_precedence
 from stoker.launch.tuning import apply_tuned
+from stoker.notes import Note
+from stoker.units import MIB
 
 _C = ModelConfig
 # A source build counts its own commits, so only a release's number says how old it is.

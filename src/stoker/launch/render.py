@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from stoker.engine.info import Engine
 from stoker.errors import InputError
-from stoker.facts.engine import Engine
 from stoker.launch.config import UNREAD, Choice, ModelConfig, Source
 from stoker.launch.flags import NO_FLAGS, Flag, Flags, Option, read_flags
 from stoker.launch.values import KEYWORD, REASONING_EFFORTS, REASONING_FORMATS, SWITCH

@@ -5,11 +5,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from stoker.engine.info import Engine
 from stoker.errors import InputError
-from stoker.facts.engine import Engine
-from stoker.facts.instructions import Options
-from stoker.facts.model import Model
-from stoker.facts.options import OPTIONS, range_fault
 from stoker.launch.config import (
     SETTINGS,
     Choice,
@@ -34,6 +31,7 @@ from stoker.launch.preset.keys import STRICT_KEYS, Preset, from_keys, tidy_value
 from stoker.launch.render import checked
 from stoker.launch.server_flags import OWN_FLAGS, refuse_unoffered
 from stoker.launch.values import SWITCH
+from stoker.models.model import OPTIONS, Model, Options, range_fault
 from stoker.settings import Settings
 
 _C = ModelConfig

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
-from stoker.facts.memory import RAM
-from stoker.facts.reports import Note
+from stoker.engine.info import RAM
 from stoker.launch.candidates import Candidate
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
 from stoker.launch.plan import LaunchFacts, LaunchPlan
@@ -14,6 +13,7 @@ from stoker.launch.preset import speculation as preset
 from stoker.launch.preset.facts import shape_of
 from stoker.launch.preset.gpus import offload_threshold
 from stoker.launch.preset.inputs import Inputs, Obstacle, warning
+from stoker.notes import Note
 
 _C = ModelConfig
 Probabilities = Literal["none", "logits", "sampled"]

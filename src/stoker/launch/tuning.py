@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stoker.facts.reports import Note
 from stoker.launch.candidates import Candidate, Candidates
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
 from stoker.launch.render import as_option
 from stoker.launch.speculation import NGRAMS, draft_kinds, longest_draft
+from stoker.notes import Note
 
 _C = ModelConfig
 _AFFINITY = ("-C", "--cpu-mask", "-Cr", "--cpu-range")

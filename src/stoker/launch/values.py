@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
-from stoker.facts.memory import RAM
-from stoker.launch.memory.weights import Override
+from stoker.engine.info import RAM
+from stoker.launch.memory.buffers import Override
 from stoker.settings.values import parse_switch
 
 T = TypeVar("T")

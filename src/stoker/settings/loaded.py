@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from stoker.settings.paths import Paths, find_paths
-from stoker.settings.values import DEFAULT_ADDRESS, Address
-from stoker.settings.variables import (
+from stoker.settings.values import (
     ADDRESS,
     AT_LEAST_ONE,
     BYTES,
     COUNT,
+    DEFAULT_ADDRESS,
     DURATION,
     HUB_SWITCH,
     LIST,
@@ -21,6 +21,7 @@ from stoker.settings.variables import (
     TIMEOUT,
     URL,
     WORD,
+    Address,
     Kind,
     Variable,
     own,

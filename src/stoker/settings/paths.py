@@ -7,7 +7,7 @@ from typing import Annotated
 
 import platformdirs
 
-from stoker.settings.variables import FOLDER, Variable, own, read_all
+from stoker.settings.values import FOLDER, Variable, own, read_all
 
 _OLLAMA_SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models")
 CACHE_DIR = own("CACHE_DIR", FOLDER)

@@ -1,10 +1,19 @@
-"""Addresses, durations, sizes and switches, from the text that people write for them."""
+"""Addresses, durations, sizes and switches, from the text that people write for them.
+
+Environment variables, declared as the annotations of a dataclass's fields.
+
+`make reference` copies the text under each such field into docs/settings.md.
+"""
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
+
+from stoker.errors import InputError
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 11434
@@ -113,3 +122,71 @@ def parse_list(text: str) -> tuple[str, ...]:
 
 def parse_folder(text: str) -> Path | None:
     return Path(text).expanduser().absolute()
+
+
+@dataclass(frozen=True)
+class Kind:
+    parse: Callable[[str], object]
+    """Raises ValueError for text that it cannot read."""
+    expected: str = ""
+    parse_ollamas: Callable[[str], object] | None = None
+    """Takes the place of `parse` for Ollama's own variables."""
+
+
+TEXT = Kind(str)
+WORD = Kind(str.lower)
+URL = Kind(lambda text: text.rstrip("/"))
+LIST = Kind(parse_list)
+FOLDER = Kind(parse_folder, "a folder")
+ADDRESS = Kind(parse_address, "[scheme://]host[:port]")
+SWITCH = Kind(parse_switch, "on or off", parse_ollama_switch)
+HUB_SWITCH = Kind(parse_hub_switch)
+COUNT = Kind(parse_count, "a whole number")
+AT_LEAST_ONE = Kind(lambda text: parse_count(text) or 1, COUNT.expected)
+SIZE = Kind(parse_size, "a size such as 16G")
+BYTES = Kind(parse_bytes, "bytes, or a size such as 16G")
+DURATION = Kind(parse_duration, "seconds or a duration such as 1h30m")
+TIMEOUT = Kind(lambda text: parse_duration(text) or math.inf, DURATION.expected)
+
+
+class Variable:
+    def __init__(self, kind: Kind, *names: str) -> None:
+        self.kind = kind
+        self.names = names
+        """The first that is set wins."""
+
+    def read(self, environ: Mapping[str, str]) -> object:
+        """Returns None if none of its names is set."""
+        for name in self.names:
+            if text := environ.get(name, "").strip().strip("\"'").strip():
+                parse = self.kind.parse_ollamas if name.startswith("OLLAMA_") else None
+                try:
+                    return (parse or self.kind.parse)(text)
+                except ValueError:
+                    expected = self.kind.expected
+                    raise InputError(f"{name} is {text!r}. Set it to {expected}.") from None
+        return None
+
+
+def own(name: str, kind: Kind) -> Variable:
+    return Variable(kind, f"STOKER_{name}")
+
+
+def shared(name: str, kind: Kind, *others: str) -> Variable:
+    """Declares a variable that Ollama has too."""
+    return Variable(kind, f"STOKER_{name}", f"OLLAMA_{name}", *others)
+
+
+def declared_in(table: Any) -> dict[str, Variable]:
+    """Returns the variables of a dataclass, by the names of their fields."""
+    return {
+        field.name: variable
+        for field in fields(table)
+        for variable in getattr(field.type, "__metadata__", ())
+    }
+
+
+def read_all(table: type, environ: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the value of each field whose variable is set."""
+    found = {name: variable.read(environ) for name, variable in declared_in(table).items()}
+    return {name: value for name, value in found.items() if value is not None}

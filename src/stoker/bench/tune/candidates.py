@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stoker.bench.probes import Phase, Work
-from stoker.bench.tune.contest import LEAST_WORK
+from stoker.bench.trials import Phase, Work
 from stoker.bench.tune.mix import Mix
-from stoker.facts.memory import RAM
+from stoker.bench.tune.search import LEAST_WORK
+from stoker.engine.info import RAM
 from stoker.launch import tuning
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.flags import read_flags

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from stoker.bench.probes import Phase
-from stoker.runtime.traffic import Reply
+from stoker.bench.trials import Phase
+from stoker.telemetry.timings import Reply
 
 Rates = Mapping[Phase, float]
 

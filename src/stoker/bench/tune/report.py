@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from stoker.bench.probes import Phase
-from stoker.bench.tune.contest import Outcome, Verdict
+from stoker.bench.trials import Phase
 from stoker.bench.tune.mix import Mix
-from stoker.bench.tune.search import Findings
-from stoker.facts.reports import Note
+from stoker.bench.tune.search import Findings, Outcome, Verdict
+from stoker.notes import Note
 
 
 @dataclass(frozen=True)

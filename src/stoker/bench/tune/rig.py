@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stoker import hardware
-from stoker.bench.probes import Sample, Work, sanity_fault
-from stoker.bench.trials import TrialTimeoutError, run_trial
+from stoker.bench.trials import Sample, TrialTimeoutError, Work, run_trial, sanity_fault
 from stoker.bench.tune.candidates import candidates
-from stoker.bench.tune.contest import LEAST_WORK, Move, Setup
 from stoker.bench.tune.mix import Mix, Rates
+from stoker.bench.tune.search import LEAST_WORK, Move, Setup
 from stoker.bench.tune.setups import Setups
 from stoker.errors import EngineError
 from stoker.launch.plan import LaunchPlan

@@ -10,25 +10,23 @@ from dataclasses import dataclass, replace
 import filelock
 
 from stoker.bench.trials import TrialTimeoutError
-from stoker.bench.tune.asked import Asked
-from stoker.bench.tune.contest import STOP_SECONDS
 from stoker.bench.tune.mix import Mix, mix_of
 from stoker.bench.tune.report import Comparison, Report, gain_of, median_rates, notes_on
 from stoker.bench.tune.rig import EngineRig, Pace, first_pace
-from stoker.bench.tune.search import Findings, Step, search
-from stoker.bench.tune.setups import Setups
+from stoker.bench.tune.search import STOP_SECONDS, Findings, Step, search
+from stoker.bench.tune.setups import Asked, Setups
 from stoker.engine import Engines
+from stoker.engine.info import Engine
 from stoker.errors import StokerError
-from stoker.facts.engine import Engine
-from stoker.facts.reports import Note, OnProgress, Progress
 from stoker.launch.flags import read_flags
+from stoker.launch.gather import engine_for
+from stoker.launch.profiles import BetterEngine, Profiles, TunedValue
 from stoker.launch.render import as_option
 from stoker.launch.tuning import by_knob
-from stoker.runtime.patched import engine_for
-from stoker.runtime.profiles import BetterEngine, Profiles, TunedValue
-from stoker.runtime.traffic import recorded_replies
+from stoker.models.store import Store
+from stoker.notes import Note, OnProgress, Progress
 from stoker.settings import Settings
-from stoker.store import Store
+from stoker.telemetry.timings import recorded_replies
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from stoker.cli.chat.session import Session
 from stoker.cli.terminal import show_status
 from stoker.client.chat import THINK_LEVELS
 from stoker.errors import InputError
-from stoker.facts.options import OPTIONS
+from stoker.models.model import OPTIONS
 
 LEAVING = ("/bye", "/exit")
 _SHORTCUTS = {

@@ -12,8 +12,7 @@ import click
 from stoker.cli.chat.places import Local, Place, Served
 from stoker.client.http import Client
 from stoker.errors import InputError
-from stoker.facts.instructions import Options
-from stoker.facts.options import OPTIONS
+from stoker.models.model import OPTIONS, Options
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def reranker_refused(name: str) -> InputError:
 
 async def require_gpu(server: Client, name: str) -> None:
     """A running server loads by its own settings, so what it did is checked afterwards."""
-    from stoker.runtime.watch.gpu import CPU_FALLBACK, GpuRequiredError
+    from stoker.scheduler.launcher import CPU_FALLBACK, GpuRequiredError
 
     loaded = [status for status in await server.statuses() if status.name == name]
     if not any(status.gpu_layers for status in loaded):
@@ -65,10 +64,10 @@ async def require_gpu(server: Client, name: str) -> None:
 def _start_private(
     place: Local, parameters: Options, runner: asyncio.Runner, resources: AsyncExitStack
 ) -> Connection:
-    from stoker.app import private_server
     from stoker.cli.engine import choose_engine
-    from stoker.describe.models import listed
-    from stoker.gguf import model_facts
+    from stoker.describe import listed
+    from stoker.gguf.model import model_facts
+    from stoker.server.serve import private_server
 
     model, settings = place.model, place.settings
     facts, given = model_facts(model.weights), model.instructions

@@ -8,17 +8,17 @@ from http import HTTPStatus
 from stoker.cli.chat.places import Local, Place, Served
 from stoker.cli.progress import progress_display
 from stoker.cli.terminal import show_note
+from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client, key_refused
 from stoker.client.management import RemoteModels
 from stoker.client.names import canonical, is_path
 from stoker.client.wire import ServerError
 from stoker.errors import NotFoundError
-from stoker.facts.endpoint import Endpoint
-from stoker.facts.model import Model
-from stoker.facts.reports import Note
+from stoker.models.model import Model
+from stoker.models.names import is_hub_address
+from stoker.models.store import DamagedModelError
+from stoker.notes import Note
 from stoker.settings import DEFAULT_HOST, Settings
-from stoker.store.names import is_hub_address
-from stoker.store.store import DamagedModelError
 
 _PROBE_SECONDS = 2
 _POLL_SECONDS = 0.05
@@ -51,11 +51,11 @@ class Finder:
             if not is_hub_address(reference):
                 raise
         except NotFoundError:
-            from stoker.pull.references import is_pullable
+            from stoker.fetch.pull import is_pullable
 
             if not is_pullable(reference):
                 raise
-        from stoker.pull import pull_model
+        from stoker.fetch.pull import pull_model
 
         with progress_display() as on_progress:
             server = self._server if self._is_server_elsewhere else None
@@ -67,7 +67,7 @@ class Finder:
         return self._place_of(model, reference)
 
     def _obtain(self, reference: str) -> Model:
-        from stoker.pull import obtain
+        from stoker.fetch.pull import obtain
 
         with progress_display() as on_progress:
             return obtain(reference, self._settings, on_progress, offline=True)

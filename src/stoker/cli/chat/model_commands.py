@@ -6,11 +6,11 @@ from stoker.cli import model_views
 from stoker.cli.chat.session import Session
 from stoker.cli.terminal import show, show_status
 from stoker.client.names import anchored, canonical
-from stoker.describe.models import parameter_lines
+from stoker.describe import parameter_lines
 from stoker.errors import InputError, NotFoundError
-from stoker.facts.instructions import Instructions
-from stoker.store import Store
-from stoker.store.names import parse_name
+from stoker.models.model import Instructions
+from stoker.models.names import parse_name
+from stoker.models.store import Store
 
 _ABSENT = {"license": "license", "system": "system message", "template": "prompt template"}
 

@@ -17,9 +17,9 @@ from stoker.client.chat import Chat
 from stoker.client.names import anchored, is_stored
 from stoker.client.records import ChatRecords
 from stoker.errors import NotFoundError
+from stoker.models.names import is_hub_address
+from stoker.models.store import Store
 from stoker.settings import Settings
-from stoker.store import Store
-from stoker.store.names import is_hub_address
 
 
 @dataclass(frozen=True)

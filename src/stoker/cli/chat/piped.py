@@ -11,9 +11,9 @@ from typing import cast
 
 from stoker.cli.terminal import show_note
 from stoker.errors import InputError
-from stoker.facts.reports import Note
-from stoker.facts.units import MIB, format_bytes
 from stoker.files import decode_text
+from stoker.notes import Note
+from stoker.units import MIB, format_bytes
 
 MAX_INPUT_BYTES = 16 * MIB
 _PATIENCE_SECONDS = 2

@@ -9,12 +9,11 @@ from typing import Any
 from stoker.cli.progress import progress_display
 from stoker.client.http import Client
 from stoker.client.management import RemoteModels
-from stoker.describe.wire import Shown
-from stoker.facts.instructions import Instructions
-from stoker.facts.model import Model
-from stoker.facts.reports import ignore_progress
+from stoker.describe import Shown
+from stoker.models.model import Instructions, Model
+from stoker.models.store import Store
+from stoker.notes import ignore_progress
 from stoker.settings import Settings
-from stoker.store import Store
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Local:
 
     def describe(self, added: Instructions) -> Shown:
         """With the system message and the parameters of `added` over the model's."""
-        from stoker.describe.models import shown
+        from stoker.describe import shown
 
         own = self.model.instructions
         parameters = {**own.parameters, **added.parameters}
@@ -48,7 +47,7 @@ class Local:
         show_models([m for m in models if m.name.lower().startswith(prefix.lower())], False)
 
     def save_as(self, name: str, added: Instructions) -> None:
-        from stoker.pull.creating import Creation, create_model
+        from stoker.fetch.create import Creation, create_model
 
         if self.model.origin != "file":
             creation = Creation(base=self.name, instructions=added)

@@ -24,8 +24,8 @@ from stoker.cli.terminal import show_error, show_note, show_status
 from stoker.client.records import ChatRecords
 from stoker.client.wire import ContextFullError
 from stoker.errors import InputError, StokerError
-from stoker.facts.reports import Note
 from stoker.files import decode_text
+from stoker.notes import Note
 
 _OPENING_QUOTES = re.compile(r'\s*(?:/set\s+system\s+)?"""', re.IGNORECASE)
 _RECALLED_CHARACTERS = 400

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stoker.cli.terminal import show_note, show_status
 from stoker.client.inference import Summary
-from stoker.facts.reports import Note
+from stoker.notes import Note
 
 _SECOND = 10**9
 

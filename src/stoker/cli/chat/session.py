@@ -25,7 +25,7 @@ from stoker.client.images import find_images, read_image
 from stoker.client.records import ChatRecords, Kind
 from stoker.client.wire import ServerError
 from stoker.errors import InputError, StokerError
-from stoker.facts.reports import Note
+from stoker.notes import Note
 from stoker.settings import Settings
 
 
@@ -171,7 +171,7 @@ class Session:
 
     def _forget(self, conversation: str) -> None:
         """Deletes its snapshots on this machine and at the server; either may have made some."""
-        from stoker.runtime.warm.removal import forget_conversation
+        from stoker.kvcache.snapshots import forget_conversation
 
         try:
             forget_conversation(self.settings.paths, conversation)

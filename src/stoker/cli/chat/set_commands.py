@@ -7,7 +7,7 @@ from stoker.cli.chat.session import Session
 from stoker.cli.chat.values import read_format, read_parameter, read_think, unquoted
 from stoker.cli.terminal import show_status
 from stoker.errors import InputError
-from stoker.facts.options import OPTIONS
+from stoker.models.model import OPTIONS
 
 
 def switch(mode: str, values: Mapping[str, object], session: Session, text: str) -> None:

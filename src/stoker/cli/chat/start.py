@@ -25,7 +25,7 @@ from stoker.client.images import read_image
 from stoker.client.records import ChatRecords, Kind
 from stoker.client.wire import ContextFullError
 from stoker.errors import InputError, StokerError
-from stoker.facts.reports import Note
+from stoker.notes import Note
 
 _NOTHING_TO_ANSWER = "There is nothing to answer. Give a PROMPT, or pipe text in."
 

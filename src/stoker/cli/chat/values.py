@@ -10,8 +10,8 @@ from stoker.cli.terminal import show_note
 from stoker.client.chat import THINK_LEVELS
 from stoker.client.parameters import parse_parameter
 from stoker.errors import InputError
-from stoker.facts.instructions import OptionValue
 from stoker.files import decode_text
+from stoker.models.model import OptionValue
 from stoker.settings import parse_duration
 
 

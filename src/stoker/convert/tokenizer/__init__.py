@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from stoker.convert.config import Config, TokenIds
 from stoker.convert.tensors import Metadata, Value, prefixed
-from stoker.convert.tokenizer.files import TokenizerFiles, flatten
+from stoker.convert.tokenizer.files import TokenizerFiles, flatten, template_metadata
 from stoker.convert.tokenizer.special import decoder_special_tokens, wordpiece_special_tokens
-from stoker.convert.tokenizer.templates import template_metadata
 from stoker.convert.tokenizer.vocabulary import decoder_vocabulary, wordpiece_vocabulary
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from stoker.convert.config import TokenIds
-from stoker.convert.documents import unsupported
+from stoker.convert.files import unsupported
 from stoker.convert.tensors import Value
 from stoker.convert.tokenizer.files import TokenizerFiles, flatten
 from stoker.convert.tokenizer.vocabulary import BERT_TOKENS, Vocabulary

@@ -3,16 +3,21 @@
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from stoker.facts.engine import Engine
-from stoker.facts.machine import is_remote
-from stoker.facts.memory import RAM, Use
-from stoker.facts.model import ModelFacts
-from stoker.facts.units import MIB
-from stoker.launch.memory import compute
-from stoker.launch.memory.caches import Context, checkpoint_size, layer_sizes
-from stoker.launch.memory.hparams import Hparams
-from stoker.launch.memory.layers import describe_layers
-from stoker.launch.memory.weights import Override, Weights, group_weights, repacked_size
+from stoker.engine.info import RAM, Engine
+from stoker.gguf.header import ModelFacts
+from stoker.launch.machine import Use, is_remote
+from stoker.launch.memory import buffers
+from stoker.launch.memory.buffers import (
+    Context,
+    Override,
+    Weights,
+    checkpoint_size,
+    group_weights,
+    layer_sizes,
+    repacked_size,
+)
+from stoker.launch.memory.layers import Hparams, describe_layers
+from stoker.units import MIB
 
 _ENGINE = 17 * MIB
 _PYTHON = 19 * MIB
@@ -63,7 +68,7 @@ class Placement:
         return list(map(range, bounds, bounds[1:]))
 
 
-class Anatomy:
+class ModelLayout:
     """What is worked out once for a model, however many settings are tried."""
 
     def __init__(self, facts: ModelFacts, engine: Engine) -> None:
@@ -88,7 +93,11 @@ class Anatomy:
 
 class Estimate:
     def __init__(
-        self, model: Anatomy, load: Load, projector: ModelFacts | None, draft: Anatomy | None
+        self,
+        model: ModelLayout,
+        load: Load,
+        projector: ModelFacts | None,
+        draft: ModelLayout | None,
     ) -> None:
         context, hparams = load.context, model.hparams
         self.load = load
@@ -102,15 +111,15 @@ class Estimate:
         drafts_itself = load.drafts_with_mtp and not draft
         self._mtp = [size.kv if layer.is_mtp and drafts_itself else 0 for layer, size in held]
         cells = context.cells if any(self._kv) else context.ubatch
-        self._mask = compute.attention(hparams, replace(context, flash_attention=True), cells)
-        self._working = compute.attention(hparams, context, cells)
-        self._working += compute.activations(hparams, context, is_gated=model.is_gated)
-        self._gpu_working = self._working + compute.dequantised_cache(hparams, context)
+        self._mask = buffers.attention(hparams, replace(context, flash_attention=True), cells)
+        self._working = buffers.attention(hparams, context, cells)
+        self._working += buffers.activations(hparams, context, is_gated=model.is_gated)
+        self._gpu_working = self._working + buffers.dequantised_cache(hparams, context)
         self._largest_part = max(*self.weights.experts, *self.weights.feed_forward)
         self._logits = 0
         if model.facts.kind == "generation" or model.embeds_with_logits:
-            self._logits = compute.logits(model.facts.vocabulary + hparams.width, context.ubatch)
-        self._projector = compute.projector_size(projector) if projector else 0
+            self._logits = buffers.logits(model.facts.vocabulary + hparams.width, context.ubatch)
+        self._projector = buffers.projector_size(projector) if projector else 0
         self._draft_alone = self._draft_in_ram = self._draft_on_gpus = 0
         if draft and load.draft_context:
             self._size_draft(Estimate(draft, Load(load.draft_context), None, None))
@@ -198,4 +207,4 @@ class Estimate:
         if self.load.embeds and self._model.embeds_with_logits:
             rows = context.ubatch * (2 if any(self._kv) and not has_gpu else 1)
         working = self._mask if is_idle else self._working
-        return working + compute.logits(self._model.facts.vocabulary, rows)
+        return working + buffers.logits(self._model.facts.vocabulary, rows)

@@ -1,11 +1,142 @@
-"""What each layer of a model remembers of the tokens before, whatever the launch settings."""
+"""What each layer of a model remembers of the tokens before, whatever the launch settings.
 
+A model's hyper-parameters as whole numbers, whatever its file holds in their place.
+
+The fixed state that recurrent layers keep for each slot, in place of a growing cache.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from stoker.launch.memory import architectures
-from stoker.launch.memory.architectures import Window
-from stoker.launch.memory.hparams import MOST_LAYERS, Hparams
-from stoker.launch.memory.recurrent import recurrence, recurrent_layers, state_elements
+from stoker.launch.memory.architectures import KNOWN, RECURRENCES, Recurrence, Window
+
+# Twice llama.cpp's own limit, so a file that claims more never loads.
+MOST_LAYERS = 1024
+_LARGEST = 2**32 - 1
+
+
+def _whole(value: object) -> int | None:
+    return int(value) if isinstance(value, int) and 0 <= value <= _LARGEST else None
+
+
+class Hparams:
+    def __init__(self, architecture: str, values: Mapping[str, object]) -> None:
+        self.architecture = architecture
+        self._values = values
+        self.blocks = min(self.number("block_count"), MOST_LAYERS)
+        self.trunk = max(self.blocks - self.number("nextn_predict_layers"), 0)
+        """The blocks before those that predict further tokens (MTP)."""
+        self.width = self.number("embedding_length")
+        self.heads = self.each("attention.head_count")
+        self.kv_heads = self.each("attention.head_count_kv") or self.heads or [0] * self.blocks
+        head = self.width // self.heads[0] if self.heads and self.heads[0] else 0
+        self.key_length = self.number("attention.key_length", head)
+        self.value_length = self.number("attention.value_length", head)
+
+    def number(self, key: str, default: int = 0) -> int:
+        number = _whole(self._values.get(key))
+        return default if number is None else number
+
+    def items(self, key: str) -> list[int]:
+        """Empty unless the key holds an array."""
+        value = self._values.get(key)
+        return [_whole(item) or 0 for item in value] if isinstance(value, tuple | list) else []
+
+    def each(self, key: str) -> list[int]:
+        """One number for each block, from an array or a single one; empty without the key."""
+        if items := self.items(key):
+            return (items + [0] * self.blocks)[: self.blocks]
+        number = _whole(self._values.get(key))
+        return [] if number is None else [number] * self.blocks
+
+    def largest(self, key: str) -> int:
+        return max(self.items(key), default=self.number(key))
+
+    def text(self, key: str) -> str:
+        value = self._values.get(key)
+        return value if isinstance(value, str) else ""
+
+
+def recurrence(model: Hparams) -> Recurrence | None:
+    if model.architecture in KNOWN or not _ssm(model):
+        return RECURRENCES.get(model.architecture)
+    has_interval = model.number("full_attention_interval")
+    return Recurrence("interval" if has_interval else "headless", "ssm")
+
+
+def recurrent_layers(model: Hparams, kind: Recurrence) -> list[bool]:
+    if kind.layers == "headless":
+        return [not heads for heads in model.kv_heads]
+    if kind.layers != "interval":
+        return [True] * model.blocks
+    if listed := model.each("attention.recurrent_layers"):
+        return list(map(bool, listed))
+    interval = model.number("full_attention_interval") or kind.interval
+    return [(index + 1) % interval != 0 for index in range(model.blocks)]
+
+
+def state_elements(model: Hparams, kind: Recurrence, index: int) -> int:
+    return _STATES[kind.state](model) + _ngram_state(model, index)
+
+
+def _history(model: Hparams, key: str, default: int = 0) -> int:
+    """A convolution remembers one input fewer than its kernel spans."""
+    return max((model.number(key) or default) - 1, 0)
+
+
+def _ssm(model: Hparams) -> int:
+    inner, state = model.number("ssm.inner_size"), model.number("ssm.state_size")
+    channels = inner + 2 * model.number("ssm.group_count") * state
+    return _history(model, "ssm.conv_kernel") * channels + state * inner
+
+
+def _rwkv(model: Hparams) -> int:
+    return model.width * (model.number("token_shift_count", 2) + model.number("wkv.head_size"))
+
+
+def _shortconv(model: Hparams) -> int:
+    return model.width * _history(model, "shortconv.l_cache")
+
+
+def _kda(model: Hparams) -> int:
+    size = model.number("kda.head_dim")
+    return max(model.heads, default=0) * size * (3 * _history(model, "ssm.conv_kernel", 4) + size)
+
+
+def _lightning(model: Hparams) -> int:
+    return max(model.heads, default=0) * model.key_length**2
+
+
+def _cca(model: Hparams) -> int:
+    kv_heads = max(model.kv_heads)
+    channels = (max(model.heads, default=0) + kv_heads) * model.key_length
+    return 2 * _history(model, "ssm.conv_kernel") * channels + kv_heads * model.value_length // 2
+
+
+def _channels(model: Hparams) -> int:
+    channels = 2 * max(model.kv_heads) * model.key_length + 2 * model.width
+    return channels * _history(model, "shortconv.l_cache")
+
+
+def _ngram_state(model: Hparams, index: int) -> int:
+    """Of a layer with n-gram embeddings."""
+    if index not in model.items("ple.layers"):
+        return 0
+    streams = model.number("ple.ngram_size") * model.number("hyper_connection.count")
+    return _history(model, "ple.conv_kernel") * streams * model.width
+
+
+_STATES: dict[str, Callable[[Hparams], int]] = {
+    "ssm": _ssm,
+    "rwkv": _rwkv,
+    "shortconv": _shortconv,
+    "kda": _kda,
+    "lightning": _lightning,
+    "cca": _cca,
+    "channels": _channels,
+}
+
 
 _GLM_5_2_CONTEXT = 2**20
 _SPARSE_RATIO = 4

@@ -2,8 +2,6 @@
 
 import math
 
-from stoker.facts.reports import Note
-from stoker.facts.units import MIB, format_bytes
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.preset.facts import Listener
 from stoker.launch.preset.inputs import (
@@ -14,6 +12,8 @@ from stoker.launch.preset.inputs import (
     fits_vram,
     warning,
 )
+from stoker.notes import Note
+from stoker.units import MIB, format_bytes
 
 _C = ModelConfig
 _SLOT_SETTINGS = (_C.context, _C.slots, _C.kv_unified, _C.slot_context, _C.empties_idle_slots)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stoker.facts.engine import Device
-from stoker.facts.model import ModelFacts
+from stoker.engine.info import Device
+from stoker.gguf.header import ModelFacts
 
 _BYTES_PER_ELEMENT = {
     "f32": 4,

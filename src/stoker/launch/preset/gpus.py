@@ -1,8 +1,6 @@
 """The preset rules for GPUs: layers, margins, tensor mode, and the CUDA back end's variables."""
 
-from stoker.facts.engine import Device
-from stoker.facts.reports import Note
-from stoker.facts.units import MIB, format_bytes
+from stoker.engine.info import Device
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.preset.inputs import (
     EVERY_LAYER,
@@ -16,6 +14,8 @@ from stoker.launch.preset.inputs import (
 )
 from stoker.launch.preset.keys import QUEUE_SCALES
 from stoker.launch.values import PER_GPU, Layers
+from stoker.notes import Note
+from stoker.units import MIB, format_bytes
 
 _C = ModelConfig
 _SMALLEST_MARGIN_MIB = 1024

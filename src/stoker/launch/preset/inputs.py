@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from stoker.facts.reports import Note
-from stoker.facts.units import MIB
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
 from stoker.launch.preset.facts import PresetFacts, Shape, StateSize, state_size
 from stoker.launch.preset.keys import KEY_OF, KEYS
 from stoker.launch.values import Layers
+from stoker.notes import Note
+from stoker.units import MIB
 
 T = TypeVar("T")
 _C = ModelConfig

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stoker.facts.reports import Note
-from stoker.facts.units import MIB, format_bytes
 from stoker.launch.config import Choice, ModelConfig, Source, unread_choice
 from stoker.launch.preset import caches, gpus, speculation
 from stoker.launch.preset.facts import PresetFacts
 from stoker.launch.preset.inputs import Decisions, Inputs, Variable, warning
+from stoker.notes import Note
+from stoker.units import MIB, format_bytes
 
 _C = ModelConfig
 Rule = Callable[[Inputs], Decisions]

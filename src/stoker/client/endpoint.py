@@ -1,0 +1,84 @@
+"""Where an address leads. This does not import aiohttp, so that local commands stay quick.
+
+Tells the server of this user's store from a tunnel or a container that holds a local port.
+"""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.files import write_atomically
+from stoker.settings import Address, Paths
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a server answers."""
+
+    url: str
+    api_key: str | None = None
+
+
+_CONNECT_SECONDS = 1
+
+
+def is_this_machine(address: Address) -> bool:
+    if address.is_socket or address.host in ("localhost", socket.gethostname().lower()):
+        return True
+    try:
+        found = socket.getaddrinfo(address.host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return False
+    targets = {_bare(str(entry[4][0])) for entry in found}
+    if any(target.is_loopback or target.is_unspecified for target in targets):
+        return True
+    import psutil
+
+    own = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
+    families = (socket.AF_INET, socket.AF_INET6)
+    return any(_bare(entry.address) in targets for entry in own if entry.family in families)
+
+
+def is_listening(address: Address) -> bool:
+    try:
+        socket.create_connection((address.host, address.port), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError):
+        return False
+    return True
+
+
+def _bare(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    return ipaddress.ip_address(address.partition("%")[0])
+
+
+@contextmanager
+def present_at(paths: Paths, port: int) -> Iterator[None]:
+    """Keeps a PID file while this process listens. Without one, commands use its API instead."""
+    path = _pid_file(paths, port)
+    with suppress(OSError):
+        write_atomically(path, str(os.getpid()).encode())
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def is_own_server(paths: Paths, port: int) -> bool:
+    """A killed server leaves its PID file, so the process must still hold the port."""
+    import psutil
+
+    try:
+        process = psutil.Process(int(_pid_file(paths, port).read_bytes()))
+        sockets = process.net_connections("tcp")
+    except (OSError, ValueError, psutil.Error):
+        return False
+    return any(s.status == psutil.CONN_LISTEN and s.laddr and s.laddr.port == port for s in sockets)
+
+
+def _pid_file(paths: Paths, port: int) -> Path:
+    return paths.cache / "servers" / f"{port}.pid"

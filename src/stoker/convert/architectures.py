@@ -1,0 +1,305 @@
+"""Llama, Mistral, Qwen2 and Qwen3.
+
+BERT embedders and cross-encoders.
+
+SmolVLM's image encoder and connector, which llama.cpp loads from a file of their own.
+
+Gives a cross-encoder the two token types that llama.cpp lacks: see `stoker.models.compatibility`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, cast
+
+import msgspec
+import numpy as np
+from gguf import TokenType
+
+from stoker.convert.behaviour import Pooling, declared_pooling
+from stoker.convert.config import (
+    BertConfig,
+    Count,
+    DecoderConfig,
+    Family,
+    VisionConfig,
+    rope_metadata,
+    rope_tensors,
+)
+from stoker.convert.files import Floats, read_json, read_optional_json, unsupported
+from stoker.convert.tensors import (
+    Blueprint,
+    Checkpoint,
+    Metadata,
+    Module,
+    Tensor,
+    Value,
+    layers,
+    prefixed,
+)
+from stoker.models.compatibility import query_word
+
+
+def decoder_blueprint(
+    folder: Path, family: Family, config: DecoderConfig, checkpoint: Checkpoint
+) -> Blueprint:
+    pooling = declared_pooling(folder) or (Pooling.LAST if family.task == "embed" else None)
+    if pooling:
+        checkpoint.discard("lm_head")
+    # Without an output matrix the engine uses the token embeddings.
+    has_head = checkpoint.has("lm_head") or (config.tie_word_embeddings is False and not pooling)
+    tensors = checkpoint.take(_modules(family.architecture, config, has_head))
+    if family.architecture == "llama":
+        tensors = [_interleave_rotary_pairs(tensor, config.head_size) for tensor in tensors]
+    metadata = {
+        "vocab_size": config.vocab_size,
+        "block_count": config.num_hidden_layers,
+        "context_length": config.context_length,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.kv_heads,
+        "attention.key_length": config.head_size,
+        "attention.value_length": config.head_size,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.causal": False if config.is_causal is False else None,
+        "pooling_type": pooling,
+    }
+    window = (
+        f"The context is limited to the model's sliding window, {config.context_length} tokens: "
+        "beyond it, the engine's attention would differ from the model's."
+    )
+    return Blueprint(
+        family.architecture,
+        prefixed(family.architecture, metadata) | rope_metadata(family.architecture, config),
+        rope_tensors(family.architecture, config) + tensors,
+        (window,) if config.context_length < config.max_position_embeddings else (),
+    )
+
+
+def _modules(architecture: str, config: DecoderConfig, has_head: bool) -> Iterator[Module]:
+    width, inner = config.hidden_size, config.intermediate_size
+    queries = config.num_attention_heads * config.head_size
+    keys = config.kv_heads * config.head_size
+    layer = [
+        Module("input_layernorm", "attn_norm", (width,)),
+        Module("self_attn.q_proj", "attn_q", (queries, width), "optional"),
+        Module("self_attn.k_proj", "attn_k", (keys, width), "optional"),
+        Module("self_attn.v_proj", "attn_v", (keys, width), "optional"),
+        Module("post_attention_layernorm", "ffn_norm", (width,)),
+    ]
+    # The engine has a place for these biases in Llama alone.
+    layer += [
+        Module(source, target, shape, "optional" if architecture == "llama" else "none")
+        for source, target, shape in (
+            ("self_attn.o_proj", "attn_output", (width, queries)),
+            ("mlp.gate_proj", "ffn_gate", (inner, width)),
+            ("mlp.up_proj", "ffn_up", (inner, width)),
+            ("mlp.down_proj", "ffn_down", (width, inner)),
+        )
+    ]
+    if architecture == "qwen3":
+        layer.append(Module("self_attn.q_norm", "attn_q_norm", (config.head_size,)))
+        layer.append(Module("self_attn.k_norm", "attn_k_norm", (config.head_size,)))
+    yield Module("embed_tokens", "token_embd", (config.vocab_size, width))
+    yield from layers(config.num_hidden_layers, "layers", "blk", layer)
+    yield Module("norm", "output_norm", (width,))
+    if has_head:
+        yield Module("lm_head", "output", (config.vocab_size, width))
+
+
+def _interleave_rotary_pairs(tensor: Tensor, head_size: int) -> Tensor:
+    """transformers rotates row i of a head with row i + half; llama.cpp's Llama, with row i + 1."""
+    if tensor.name.split(".")[-2] not in ("attn_q", "attn_k"):
+        return tensor
+    row = tensor.size // tensor.shape[0]
+
+    def read(first: int, count: int) -> Floats:
+        halves = tensor.read(first, count).reshape(-1, 2, head_size // 2, row)
+        return halves.swapaxes(1, 2).ravel()
+
+    return replace(tensor, read=read, stride=head_size * row)
+
+
+def bert_blueprint(
+    folder: Path, family: Family, config: BertConfig, checkpoint: Checkpoint
+) -> Blueprint:
+    tensors = checkpoint.take(_encoder(config))
+    if family.task == "rerank":
+        pooling = Pooling.RANK
+        tensors += checkpoint.take(_scoring_head(config.hidden_size))
+    else:
+        # sentence-transformers also takes the mean for a model that declares nothing.
+        pooling = declared_pooling(folder) or Pooling.MEAN
+        checkpoint.discard("pooler.dense")
+    labels = list((config.id2label or {}).values()) if family.task == "rerank" else None
+    metadata = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.layer_norm_epsilon": config.layer_norm_eps,
+        "attention.causal": False,
+        "pooling_type": pooling,
+        "classifier.output_labels": labels,
+    }
+    token_types = {"tokenizer.ggml.token_type_count": config.type_vocab_size}
+    return Blueprint("bert", prefixed("bert", metadata) | token_types, tensors)
+
+
+def _encoder(config: BertConfig) -> Iterator[Module]:
+    width, inner = config.hidden_size, config.intermediate_size
+    positions, types = config.max_position_embeddings, config.type_vocab_size
+    yield Module("embeddings.word_embeddings", "token_embd", (config.vocab_size, width))
+    yield Module("embeddings.position_embeddings", "position_embd", (positions, width), exact=True)
+    yield Module("embeddings.token_type_embeddings", "token_types", (types, width), exact=True)
+    yield Module("embeddings.LayerNorm", "token_embd_norm", (width,), "required")
+    layer = [
+        Module("attention.self.query", "attn_q", (width, width), "required"),
+        Module("attention.self.key", "attn_k", (width, width), "required"),
+        Module("attention.self.value", "attn_v", (width, width), "required"),
+        Module("attention.output.dense", "attn_output", (width, width), "required"),
+        Module("attention.output.LayerNorm", "attn_output_norm", (width,), "required"),
+        Module("intermediate.dense", "ffn_up", (inner, width), "required"),
+        Module("output.dense", "ffn_down", (width, inner), "required"),
+        Module("output.LayerNorm", "layer_output_norm", (width,), "required"),
+    ]
+    yield from layers(config.num_hidden_layers, "encoder.layer", "blk", layer)
+
+
+def _scoring_head(width: int) -> list[Module]:
+    """The classifier was trained on the pooler's output, which llama.cpp's converter drops."""
+    return [
+        Module("pooler.dense", "cls", (width, width), "required", exact=True),
+        Module("classifier", "cls.output", (1, width), "required", exact=True),
+    ]
+
+
+PREPROCESSOR = "preprocessor_config.json"
+PROCESSOR = "processor_config.json"
+
+_ALWAYS_TILED = "The engine resizes images and splits them into tiles, which this model turns off."
+_Channel = Annotated[float, msgspec.Meta(ge=0, le=255)]
+
+
+class _Size(msgspec.Struct):
+    longest_edge: Count | None = None
+
+
+class _ImageProcessor(msgspec.Struct):
+    image_mean: tuple[_Channel, _Channel, _Channel]
+    image_std: tuple[_Channel, _Channel, _Channel]
+    size: _Size = msgspec.field(default_factory=_Size)
+    do_rescale: bool = True
+    do_normalize: bool = True
+    do_resize: bool = True
+    do_image_splitting: bool = True
+
+
+class _Processor(msgspec.Struct):
+    image_processor: _ImageProcessor | None = None
+
+
+def projector_blueprint(
+    folder: Path, config: VisionConfig, scale_factor: int, text_width: int, checkpoint: Checkpoint
+) -> Blueprint:
+    # transformers 5 nests these settings in the processor's file.
+    nested = read_optional_json(folder / PROCESSOR, _Processor).image_processor
+    images = nested or read_json(folder / PREPROCESSOR, _ImageProcessor)
+    if not (images.do_rescale and images.do_normalize):
+        raise unsupported("a vision model whose pixels are not rescaled and normalised")
+    metadata: dict[str, Value] = {
+        "has_vision_encoder": True,
+        "projector_type": "idefics3",
+        "use_gelu": True,
+        "vision.projection_dim": text_width,
+        "vision.image_size": config.image_size,
+        "vision.preproc_image_size": images.size.longest_edge or config.image_size,
+        "vision.patch_size": config.patch_size,
+        "vision.embedding_length": config.hidden_size,
+        "vision.feed_forward_length": config.intermediate_size,
+        "vision.block_count": config.num_hidden_layers,
+        "vision.attention.head_count": config.num_attention_heads,
+        "vision.attention.layer_norm_epsilon": config.layer_norm_eps,
+        "vision.image_mean": list(images.image_mean),
+        "vision.image_std": list(images.image_std),
+        "vision.projector.scale_factor": scale_factor,
+    }
+    tensors = checkpoint.take(_modules_projector(config, scale_factor, text_width))
+    notes = () if images.do_resize and images.do_image_splitting else (_ALWAYS_TILED,)
+    return Blueprint("clip", prefixed("clip", metadata), tensors, notes)
+
+
+def _modules_projector(
+    config: VisionConfig, scale_factor: int, text_width: int
+) -> Iterator[Module]:
+    width, inner, patch = config.hidden_size, config.intermediate_size, config.patch_size
+    patches = (config.image_size // patch) ** 2
+    yield Module(
+        "vision_model.embeddings.patch_embedding",
+        "v.patch_embd",
+        (width, 3, patch, patch),
+        "required",
+        exact=True,
+    )
+    yield Module(
+        "vision_model.embeddings.position_embedding",
+        "v.position_embd",
+        (patches, width),
+        exact=True,
+    )
+    layer = [
+        Module("layer_norm1", "ln1", (width,), "required"),
+        Module("self_attn.q_proj", "attn_q", (width, width), "required"),
+        Module("self_attn.k_proj", "attn_k", (width, width), "required"),
+        Module("self_attn.v_proj", "attn_v", (width, width), "required"),
+        Module("self_attn.out_proj", "attn_out", (width, width), "required"),
+        Module("layer_norm2", "ln2", (width,), "required"),
+        Module("mlp.fc1", "ffn_up", (inner, width), "required"),
+        Module("mlp.fc2", "ffn_down", (width, inner), "required"),
+    ]
+    yield from layers(config.num_hidden_layers, "vision_model.encoder.layers", "v.blk", layer)
+    yield Module("vision_model.post_layernorm", "v.post_ln", (width,), "required")
+    yield Module(
+        "connector.modality_projection.proj", "mm.model.fc", (text_width, width * scale_factor**2)
+    )
+
+
+def with_query_tokens(model: Blueprint) -> Blueprint:
+    """The engine adds the first type to every token, so the document's type is moved there."""
+    tensors = {tensor.name: tensor for tensor in model.tensors}
+    words, types = tensors["token_embd.weight"], tensors["token_types.weight"]
+    if types.shape[0] < 2:
+        return model
+    query, document = types.read(0, 2 * types.stride).reshape(2, -1)
+    tensors[words.name] = _with_shifted_copy(words, query - document)
+    tensors[types.name] = replace(
+        types, read=lambda _, count: np.tile(document, count // types.stride)
+    )
+    metadata = model.metadata | _doubled_vocabulary(model.metadata)
+    return replace(model, metadata=metadata, tensors=list(tensors.values()))
+
+
+def _with_shifted_copy(words: Tensor, shift: Floats) -> Tensor:
+    def read(first: int, count: int) -> Floats:
+        plain = min(count, max(0, words.size - first))
+        copies = words.read(max(0, first - words.size), count - plain).reshape(-1, words.stride)
+        return np.concatenate([words.read(first, plain), (copies + shift).ravel()])
+
+    return replace(words, shape=(2 * words.shape[0], words.stride), read=read)
+
+
+def _doubled_vocabulary(metadata: Metadata) -> Metadata:
+    tokens = cast(list[str], metadata["tokenizer.ggml.tokens"])
+    kinds = cast(list[int], metadata["tokenizer.ggml.token_type"])
+    start = cast(int, metadata["tokenizer.ggml.bos_token_id"])
+    separator = cast(int, metadata["tokenizer.ggml.seperator_token_id"])
+    copies = [f"\u2581{query_word(token)}" for token in range(len(tokens))]
+    pair = f"{query_word(start)} {{query}} {query_word(separator)} {{document}}{tokens[separator]}"
+    return {
+        "tokenizer.ggml.tokens": tokens + copies,
+        "tokenizer.ggml.token_type": kinds + [int(TokenType.NORMAL)] * len(copies),
+        "tokenizer.chat_templates": ["rerank"],
+        "tokenizer.chat_template.rerank": pair,
+    }

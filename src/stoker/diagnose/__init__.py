@@ -1,1 +1,0 @@
-"""Pure: turns the lines of logs into facts, and facts into findings."""

@@ -1,0 +1,137 @@
+"""Telling the user that this machine could go faster than the engine in use lets it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from stoker import hardware
+from stoker.engine.backends import BACKENDS_FOR_VENDOR, can_use, has_no_driver
+from stoker.engine.info import Engine
+from stoker.engine.kernels import NO_LOADER
+from stoker.engine.registry import EMBEDDED
+from stoker.hardware.gpus import HIDING_VARIABLES
+from stoker.hardware.types import Gpu, Hardware
+from stoker.notes import Note
+from stoker.settings import Settings
+
+FASTER_ENGINE = "faster-engine"
+GPU_UNUSED = "gpu-unused"
+STOCK_KERNELS = "stock-kernels"
+# Extensions that llama.cpp's matrix kernels gain from, and one that makes up for each if any.
+_WORTHWHILE_SIMD = {
+    "AVX": None,
+    "AVX2": None,
+    "AVX_VNNI": "AVX512",
+    "AVX512": None,
+    "AVX512_VNNI": None,
+    "AMX_INT8": None,
+    "DOTPROD": None,
+    "MATMUL_INT8": None,
+}
+
+
+def advice(settings: Settings, engine: Engine) -> list[Note]:
+    """Warnings come at every call; any other note only at the first for this engine."""
+    said = settings.paths.data / "engine-advice"
+    return [
+        note
+        for note in assess(hardware.detect(), engine)
+        if note.severity == "warning" or _first_time(said / f"{note.code}-{engine.identity[:16]}")
+    ]
+
+
+def assess(machine: Hardware, engine: Engine, others: Sequence[Engine] = ()) -> list[Note]:
+    """`others` are engines that are here already, and need only be chosen."""
+    unused = [gpu for gpu in machine.gpus if not can_use(engine, gpu)]
+    if cards := list({gpu.vendor: gpu for gpu in unused if not gpu.integrated}.values()):
+        notes = [Note(GPU_UNUSED, _why_unused(engine, gpu), "warning") for gpu in cards]
+        if better := next((o for o in others if any(can_use(o, gpu) for gpu in cards)), None):
+            text = f"An engine for the GPU is here already: `stoker engine use {better.name}`."
+            notes.append(Note(FASTER_ENGINE, text))
+        elif any(_needs_another_engine(engine, gpu) for gpu in cards):
+            notes.append(Note(FASTER_ENGINE, "An engine for the GPU would be much faster."))
+        return notes
+    if engine.devices:
+        return []
+    notes = []
+    # stoker's kernels gain more than wider SIMD does, and an installed engine would lose them.
+    if engine.kernels == NO_LOADER:
+        notes.append(Note(STOCK_KERNELS, _way_to_kernels(engine, others)))
+    elif engine.kernels.are_stock and (lacking := _lacking_simd(machine, engine)):
+        text = f"This CPU has {', '.join(lacking)}, which the engine {engine.name} does not use"
+        way = _way_to_more_simd(machine, len(lacking), others)
+        notes.append(Note(FASTER_ENGINE, f"{text}, so {way}"))
+    if unused:
+        text = (
+            f"The engine {engine.name} does not use the integrated {unused[0].name}. To see if it "
+            "beats the CPU, run `stoker engine install --backend vulkan`, then `stoker bench`."
+        )
+        notes.append(Note("integrated-gpu-unused", text))
+    return notes
+
+
+def _way_to_kernels(engine: Engine, others: Sequence[Engine]) -> str:
+    built = (o.name for o in others if o.kind == "built" and not o.kernels.are_stock)
+    return (
+        f"The engine {engine.name} cannot load stoker's CPU kernels, which are faster, most of all "
+        f"in long conversations. `stoker engine use {next(built, EMBEDDED)}` chooses an engine "
+        "that runs them, and `stoker engine build` compiles a new one that does."
+    )
+
+
+def _way_to_more_simd(machine: Hardware, lacking: int, others: Sequence[Engine]) -> str:
+    gaps = {other.name: len(_lacking_simd(machine, other)) for other in others if other.simd}
+    if gaps and gaps[best := min(gaps, key=gaps.__getitem__)] < lacking:
+        return f"{best} should be faster: `stoker engine use {best}` compares them and switches."
+    return (
+        "a faster one is to be had: `stoker engine install` downloads it, and "
+        "`stoker engine build` compiles it."
+    )
+
+
+def _lacking_simd(machine: Hardware, engine: Engine) -> list[str]:
+    # What a native build lacks, the compiler lacks. No SIMD at all means that the probe saw none.
+    if engine.kind == "built" or not engine.simd:
+        return []
+    return [
+        name
+        for name, substitute in _WORTHWHILE_SIMD.items()
+        if name in machine.cpu.simd and name not in engine.simd and substitute not in engine.simd
+    ]
+
+
+def _suitable_backends(engine: Engine, gpu: Gpu) -> list[str]:
+    return [name for name in BACKENDS_FOR_VENDOR[gpu.vendor] if name in engine.backends]
+
+
+def _needs_another_engine(engine: Engine, gpu: Gpu) -> bool:
+    return not has_no_driver(gpu) and not _suitable_backends(engine, gpu)
+
+
+def _why_unused(engine: Engine, gpu: Gpu) -> str:
+    if has_no_driver(gpu):
+        cause = (
+            "its driver does not answer. Make `nvidia-smi` work: install the driver, restart "
+            "after a driver upgrade, or start the container with `--gpus all`."
+        )
+    elif backends := _suitable_backends(engine, gpu):
+        cause = (
+            f"the {' or '.join(backends)} back end of the engine {engine.name} does not find it. "
+            "Check the driver, the back end's libraries and your access to the device, or run "
+            "`stoker engine install` for an engine that matches the driver."
+        )
+    else:
+        wanted = " or ".join(BACKENDS_FOR_VENDOR[gpu.vendor])
+        cause = f"the engine {engine.name} has no {wanted} back end. Run `stoker engine install`."
+    effect = "" if engine.devices else " Models run on the CPU, many times slower."
+    variables = HIDING_VARIABLES.get(gpu.vendor)
+    silence = f" If that is what you want, set {variables[0]}=-1." if variables else ""
+    return f"THE GPU IS NOT USED ({gpu.name}): {cause}{effect}{silence}"
+
+
+def _first_time(marker: Path) -> bool:
+    try:
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

@@ -1,0 +1,53 @@
+from dataclasses import dataclass
+from typing import Literal
+
+RAM = "RAM"
+"""The name of the system's memory among the devices."""
+EngineKind = Literal["embedded", "installed", "built", "added"]
+
+
+@dataclass(frozen=True)
+class Device:
+    """An accelerator as the engine lists it: `CUDA0`, `Vulkan1`, `MTL0`."""
+
+    id: str
+    name: str
+    total_mib: int
+    free_mib: int
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The code that computes attention and matrix products on the CPU."""
+
+    name: str = "stock"
+    """`stock` for llama.cpp's own, or else the instruction set of stoker's."""
+    reason: str = ""
+    """Why they are stock."""
+
+    @property
+    def are_stock(self) -> bool:
+        return self.name == "stock"
+
+    def __str__(self) -> str:
+        return f"stock, because {self.reason}" if self.are_stock else f"stoker's, for {self.name}"
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A command that behaves as llama-server, and what it says of itself."""
+
+    name: str
+    kind: EngineKind
+    command: tuple[str, ...]
+    identity: str
+    """A hash of its program and libraries."""
+    build: int
+    """0 when unknown. Source builds report anything: test `help`, not this."""
+    commit: str
+    backends: tuple[str, ...]
+    simd: tuple[str, ...]
+    devices: tuple[Device, ...]
+    help: str
+    kernels: Kernels = Kernels()
+    """Those that it runs when stoker starts it. They are no part of its identity."""

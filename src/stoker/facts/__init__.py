@@ -1,1 +1,0 @@
-"""Value types that the layers share."""

@@ -1,0 +1,1 @@
+"""Gets models into the store: from registries, Hugging Face, files and Modelfiles."""

@@ -1,0 +1,199 @@
+"""Pulling and pushing by name: hf.co names go to Hugging Face, all others to a registry.
+
+The network code is imported only when it is needed, so that finding a model does not pay for it.
+
+What the local user means by a model: a name, a repository or a path.
+"""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.fetch.importing import convert_folder, open_folder
+from stoker.fetch.staging import has_safetensors
+from stoker.models.in_place import identity_of, list_files, open_file
+from stoker.models.model import Model
+from stoker.models.names import DEFAULT_HOST, Name, file_tag, is_hub_address, parse_name
+from stoker.models.store import DamagedModelError, Store
+from stoker.notes import OnProgress, Progress
+from stoker.settings import Settings
+
+
+def pull_model(
+    reference: str,
+    settings: Settings,
+    on_progress: OnProgress,
+    *,
+    token: str | None = None,
+    revision: str | None = None,
+    insecure: bool = False,
+) -> Model:
+    """Brings the name up to date with its repository, downloading only what is not on disk.
+
+    If `on_progress` raises, the pull stops and what has arrived is kept for the next.
+    """
+    name = parse_name(reference)
+    if name.is_on_hub:
+        return _pull_from_hub(name, settings, on_progress, token, revision)
+    from stoker.fetch.registry.pull import pull
+    from stoker.fetch.registry.repository import Repository
+    from stoker.launch.template import fetch_ahead
+
+    if revision:
+        raise InputError(f"Only hf.co names have revisions. Choose a version of {name} by its tag.")
+    _check_scheme(reference, insecure)
+    repository = Repository(name, settings, insecure=insecure)
+    model = pull(Store(settings.paths), repository, settings.max_transfer_streams, on_progress)
+    fetch_ahead(model, settings.paths, on_progress)
+    return model
+
+
+def push_model(
+    name: str, settings: Settings, on_progress: OnProgress, *, insecure: bool = False
+) -> None:
+    """Sends a model to the registry that its name gives. If `on_progress` raises, it stops."""
+    from stoker.fetch.registry.push import push
+    from stoker.fetch.registry.repository import Repository
+
+    on_progress(Progress("retrieving manifest"))
+    _check_scheme(name, insecure)
+    store = Store(settings.paths)
+    try:
+        model = store.find(name)
+    except StokerError:
+        on_progress(Progress("couldn't retrieve manifest"))
+        raise
+    target = parse_name(model.name)
+    if target.is_on_hub:
+        raise InputError(
+            f"Hugging Face takes no pushes. Run `stoker cp {target} [HOST/]NAMESPACE/MODEL`, and "
+            "push that name."
+        )
+    repository = Repository(target, settings, insecure=insecure)
+    push(store, model, repository, settings.max_transfer_streams, on_progress)
+
+
+def _check_scheme(reference: str, insecure: bool) -> None:
+    if reference.strip().lower().startswith("http://") and not insecure:
+        refusal = InputError("insecure protocol http")
+        refusal.add_note("Add --insecure to allow it.")
+        raise refusal
+
+
+def _pull_from_hub(
+    name: Name, settings: Settings, on_progress: OnProgress, token: str | None, revision: str | None
+) -> Model:
+    from stoker.fetch.hub import HubPull, Repository
+
+    if settings.hub_offline:
+        raise StokerError(f"HF_HUB_OFFLINE is set, so {name} cannot be pulled. Unset it to pull.")
+    on_progress(Progress(f"Looking up {name}"))
+    repository = Repository(settings.hub_url, name.repository, token, settings.max_transfer_streams)
+    listing = repository.listing(revision)
+    return HubPull(Store(settings.paths), name, repository, listing, on_progress).run()
+
+
+_CONVERTED_NAMESPACE = "converted"
+_PATH_SIGNS = re.compile(r"^([./~\\]|\w:[/\\])|\.(gguf|safetensors|bin)$", re.IGNORECASE)
+
+
+def obtain(
+    reference: str,
+    settings: Settings,
+    on_progress: OnProgress,
+    *,
+    file: str | None = None,
+    token: str | None = None,
+    offline: bool = False,
+) -> Model:
+    """Pulls, or converts, only what is not there yet.
+
+    `file` names one file of a repository.
+    """
+    store = Store(settings.paths)
+    if is_hub_address(reference):
+        name = parse_name(reference)
+        name = replace(name, tag=file_tag(file)) if file else name
+        try:
+            return store.find(str(name))
+        except (NotFoundError, DamagedModelError):
+            if offline:
+                raise
+        return pull_model(str(name), settings, on_progress, token=token)
+    if file:
+        raise InputError(f"{file} can be chosen only from a repository. Give hf.co/ORG/REPO too.")
+    try:
+        found = _name_or_path(store, reference)
+    except NotFoundError as missing:
+        if offline or not is_pullable(reference):
+            raise
+        try:
+            return pull_model(reference, settings, on_progress)
+        except StokerError as error:  # The name may be a stored one, mistyped.
+            raise NotFoundError(f"{missing} It could not be pulled: {error}") from error
+    if isinstance(found, Model):
+        return found
+    if found.is_dir() and has_safetensors(list_files(found)):
+        return convert_folder(store, found, _name_for(found), None, on_progress)
+    return _open_path(found)
+
+
+def find_local(reference: str, settings: Settings) -> Model:
+    """As `obtain`, but nothing is downloaded or converted."""
+    store = Store(settings.paths)
+    found = _name_or_path(store, reference)
+    if isinstance(found, Model):
+        return found
+    if found.is_dir() and has_safetensors(list_files(found)):
+        try:
+            return store.find(str(_name_for(found)))
+        except NotFoundError:
+            raise InputError(
+                f"{found} holds safetensors. Convert them with `stoker import {found} NAME`."
+            ) from None
+    return _open_path(found)
+
+
+def is_pullable(reference: str) -> bool:
+    """Whether a model that is missing is a name to download, rather than a mistyped path.
+
+    Not `models/typo` beside a folder `models`, nor `a/b/c` unless `a` could be a host.
+    """
+    if is_hub_address(reference):
+        return True
+    try:
+        host = parse_name(reference).host
+    except InputError:
+        return False
+    first, slash, _ = reference.partition("/")
+    is_host = host.lower() == "localhost" or "." in host or ":" in host
+    return is_host and not (slash and os.path.lexists(first))
+
+
+def looks_like_path(reference: str) -> bool:
+    return bool(_PATH_SIGNS.search(reference)) and not is_hub_address(reference)
+
+
+def _name_or_path(store: Store, reference: str) -> Model | Path:
+    """A stored name outranks a file of that name in the working folder; `./` means the file."""
+    try:
+        return store.find(reference)
+    except NotFoundError:
+        path = Path(os.path.expanduser(reference))  # noqa: PTH111 - it leaves an unknown ~user be
+        is_there = reference and not is_hub_address(reference) and os.path.lexists(path)
+        if is_there or looks_like_path(reference):
+            return path.absolute()
+        raise
+
+
+def _open_path(path: Path) -> Model:
+    return open_folder(path, None) if path.is_dir() else open_file(path)
+
+
+def _name_for(folder: Path) -> Name:
+    """One name for each folder, so that a new conversion replaces the last."""
+    folder = folder.resolve()
+    model = file_tag(folder.name[:80]) or "model"
+    return Name(DEFAULT_HOST, _CONVERTED_NAMESPACE, model, identity_of([str(folder)])[:8])

@@ -1,0 +1,81 @@
+"""Whose conversation a request belongs to.
+
+The names by which conversations can be forgotten. Each conversation falls under several.
+
+One request's stay with the engine: what is sent, and who is told of the reply.
+"""
+
+import hashlib
+import time
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stoker.scheduler.catalog import plain_name
+
+LOCAL = "local"
+"""The owner wherever no key is asked for."""
+CONVERSATION_HEADER = "X-Stoker-Conversation"
+"""A client names its conversation with it, so that it can have it forgotten later."""
+
+
+class Caller(NamedTuple):
+    owner: str = LOCAL
+    allows_saving: bool = True
+    conversation: str = ""
+    """The `label_of` the client's id for it, if it gave one."""
+    asked_at: float = time.time()
+    """When the request arrived, in Unix seconds. The default is earlier than any request."""
+
+    @classmethod
+    def of(cls, owner: str, headers: Mapping[str, str]) -> "Caller":
+        allows_saving = "no-store" not in headers.get("Cache-Control", "").lower()
+        named = headers.get(CONVERSATION_HEADER)
+        return cls(owner, allows_saving, label_of(named) if named else "", time.time())
+
+
+_ANYBODY = Caller()
+caller = ContextVar("caller", default=_ANYBODY)
+"""Set where the key is checked. It follows a request through every dialect to the engine."""
+
+
+def owner_of(key: str) -> str:
+    return hashlib.sha256(f"stoker owner {key}".encode()).hexdigest()[:32]
+
+
+def label_of(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:32]
+
+
+EVERYTHING = "everything"
+
+
+def of_model(name: str) -> str:
+    return f"model {plain_name(name)}"
+
+
+def of_weights(identity: str) -> str:
+    return f"weights {identity}"
+
+
+def of_owner(owner: str) -> str:
+    return f"owner {owner}"
+
+
+def of_conversation(label: str, owner: str | None = None) -> str:
+    """Without an owner, the topic covers that conversation under every key."""
+    return f"conversation {label} of {owner or 'anybody'}"
+
+
+def covering(model: str, weights: str, owner: str, conversation: str) -> set[str]:
+    topics = {EVERYTHING, of_model(model), of_weights(weights), of_owner(owner)}
+    if conversation:
+        topics |= {of_conversation(conversation), of_conversation(conversation, owner)}
+    return topics
+
+
+@dataclass(frozen=True)
+class SlotLease:
+    body: object
+    see: Callable[[list[Any]], None] = lambda chunks: None

@@ -1,0 +1,324 @@
+"""Drives a `SlotTable` for one engine: carries out its steps, and saves when nothing runs.
+
+What a reply says of the slot that wrote it.
+"""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Coroutine
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from stoker.errors import StokerError
+from stoker.inference.continuation import delta_of, is_last
+from stoker.inference.request_shape import slots_needed, split_prompts
+from stoker.kvcache.callers import LOCAL, Caller, SlotLease, caller
+from stoker.kvcache.prompts import Prompt
+from stoker.kvcache.slots import (
+    Admission,
+    Costs,
+    Erase,
+    Request,
+    Restore,
+    Save,
+    Slot,
+    SlotTable,
+    Step,
+)
+from stoker.kvcache.snapshots import Snapshot
+from stoker.kvcache.transfers import Call, Transfers
+from stoker.launch.plan import LaunchPlan
+from stoker.models.in_place import identity_of
+from stoker.scheduler.instance import CHAT, EngineLostError, EngineRefusalError, Json
+from stoker.units import MIB
+
+
+class Outcome:
+    def __init__(self) -> None:
+        self.timings: Json = {}
+        self.is_final = False
+        self._has_read = False
+        self._written: list[str] = []
+
+    @property
+    def reply(self) -> str | None:
+        """None until the engine has shown that the slot holds the prompt."""
+        return "".join(self._written) if self._has_read else None
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.timings.get(name, 0) for name in ("cache_n", "prompt_n", "predicted_n"))
+
+    def add(self, chunks: list[Any]) -> None:
+        # The whole reply to several prompts is a list.
+        for chunk in (chunk for chunk in chunks if isinstance(chunk, dict)):
+            text = delta_of(chunk).get("content") or ""
+            self._has_read |= bool(text) or _shows_prompt(chunk)
+            self._written.append(text)
+            self.timings = chunk.get("timings") or self.timings
+            self.is_final = "timings" in chunk and is_last(chunk)
+
+
+def _shows_prompt(chunk: Json) -> bool:
+    """A prompt of no tokens is answered too, and leaves the slot as it was. A chat has some."""
+    is_chat = str(chunk.get("object")).startswith("chat.")
+    tokens = chunk.get("tokens_evaluated") or (chunk.get("usage") or {}).get("prompt_tokens")
+    return is_chat or bool(tokens)
+
+
+Result = TypeVar("Result")
+
+_GENERATING = (CHAT, "/completion", "/v1/completions", "/infill")
+# Its form cannot say `cache_prompt: false`, and its reply has `cached_tokens`.
+_TRANSCRIBING = "/v1/audio/transcriptions"
+# These take a slot too, and cannot be told which.
+_OTHERS = ("/embedding", "/embeddings", "/v1/embeddings", "/v1/rerank", "/v1/audio/speech")
+_IDLE_SECONDS = 2
+_IDLE_BYTES_PER_SECOND = 16 * MIB
+_LAST_SAVES_SECONDS = 5
+_LEAST_USE = 1 / 4
+
+
+class Conversations:
+    def __init__(
+        self,
+        planned: LaunchPlan,
+        call: Call,
+        costs: Costs,
+        transfers: Transfers | None,
+        separates: bool,
+        isolates: bool,
+    ) -> None:
+        """`separates`: each key has its own snapshots. `isolates`: several scopes share slots."""
+        pool = planned.context if planned.is_unified and planned.slots > 1 else 0
+        self.transfers = transfers
+        self._ledger = SlotTable(planned.slots, planned.request_context, pool, costs, isolates)
+        self._call = call
+        self._separates = separates
+        self._has_adapters = planned.config.has_adapters
+        self._scales: object = None
+        self._loop = asyncio.get_running_loop()
+        self._door = asyncio.Lock()
+        """Held from a decision until its steps are done, so requests enter in order."""
+        self._vacancy = asyncio.Event()
+        self._idle: asyncio.TimerHandle | None = None
+        self._rested_at = 0.0
+        self._forgotten: set[Admission] = set()
+        """These run, and their slots are emptied when they end."""
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._checking = self._loop.create_task(transfers.check_ahead()) if transfers else None
+
+    @contextlib.asynccontextmanager
+    async def visit(self, path: str, body: object) -> AsyncIterator[SlotLease]:
+        """Holds a slot, made ready for the request, until the block ends."""
+        if path == "/lora-adapters" and body is not None:
+            async with self._rescaling(body):
+                yield SlotLease(body)
+        elif path in _GENERATING and isinstance(body, dict):
+            async with self._stay(self._request(body), body) as visit:
+                yield visit
+        elif path in (*_OTHERS, _TRANSCRIBING):
+            request = Request(Prompt({}), self._scope({}), False, strays=True)
+            async with self._stay(request, {}, empties_foreign=path == _TRANSCRIBING):
+                yield SlotLease(body)
+        else:
+            yield SlotLease(body)
+
+    def forget(self, owner: str, conversation: str) -> None:
+        """Empties that conversation's slots, ahead of any request that arrives later."""
+
+        def is_meant(asker: Caller) -> bool:
+            return (asker.owner, asker.conversation) == (owner, conversation)
+
+        async def erase() -> None:
+            async with self._door:
+                self._forgotten |= {a for a in self._ledger.running if is_meant(a.request.caller)}
+                for slot in self._ledger.slots:
+                    if slot.content and is_meant(slot.content.caller) and not slot.is_busy:
+                        await self._do(Erase(slot))
+
+        self._spawn(erase())
+
+    async def save_all(self) -> None:
+        """Before the engine is stopped. A save that does not end in time is given up."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_SAVES_SECONDS), self._door:
+                for step in self._ledger.saves():
+                    await self._do(step)
+
+    def close(self) -> None:
+        """Requests that are still inside fail as the engine goes."""
+        self._ledger.persists = False
+        for work in (self._idle, self._checking):
+            if work:
+                work.cancel()
+
+    def _request(self, body: Json) -> Request:
+        is_cached = body.get("cache_prompt") is not False
+        prompt, asker, strays = Prompt(split_prompts(body)[0]), caller.get(), slots_needed(body) > 1
+        return Request(prompt, self._scope(body), is_cached, asker.allows_saving, strays, asker)
+
+    def _scope(self, body: Json) -> str:
+        owner = caller.get().owner if self._separates else LOCAL
+        scales = (body.get("lora"), self._scales)
+        if not self._has_adapters or scales == (None, None):
+            return owner
+        return f"{owner} {identity_of(map(str, scales))[:16]}"
+
+    @contextlib.asynccontextmanager
+    async def _stay(
+        self, request: Request, body: Json, empties_foreign: bool = False
+    ) -> AsyncIterator[SlotLease]:
+        ledger, sent, outcome = self._ledger, dict(body), Outcome()
+        admission, restored = await self._enter(request, sent)
+        sent["id_slot"] = admission.slot.number if len(split_prompts(sent)) == 1 else -1
+        if not ledger.may_reuse(admission):
+            sent["cache_prompt"] = False
+
+        def leave(tokens: int) -> None:
+            if admission in ledger.running:
+                self._learn(outcome.timings, request, restored)
+                self._leave(admission, outcome.reply, outcome.tokens or tokens)
+
+        def see(chunks: list[Any]) -> None:
+            outcome.add(chunks)
+            # Before the client has the chunk, or its next turn could find the slot busy.
+            if outcome.is_final and not request.strays:
+                leave(0)
+
+        try:
+            for slot in ledger.foreign(admission) if empties_foreign else ():
+                await self._overwrite(slot, {})
+                ledger.done(Erase(slot))
+            yield SlotLease(sent, see)
+        except StokerError as error:
+            leave(0)
+            is_suspect = isinstance(error, EngineLostError) and outcome.reply is None
+            if is_suspect and restored and self.transfers:
+                await self.transfers.quarantine(restored)
+            raise
+        finally:
+            leave(request.prompt.tokens or 1)
+
+    async def _enter(self, request: Request, body: Json) -> tuple[Admission, Snapshot | None]:
+        if self._checking:
+            self._checking.cancel()
+        await self._door.acquire()
+        try:
+            # The scales may have changed while it waited.
+            admission = await self._admit(replace(request, scope=self._scope(body)))
+        except BaseException:
+            self._door.release()
+            raise
+        if not admission.steps:
+            self._door.release()
+            return admission, None
+        # The engine goes on with a step whoever leaves, so the slot is held until it is done.
+        work = self._spawn(self._prepare(admission, body))
+        try:
+            return admission, await asyncio.shield(work)
+        except BaseException:
+            work.add_done_callback(lambda _: self._leave(admission, None, 0))
+            raise
+
+    async def _admit(self, request: Request) -> Admission:
+        while True:
+            snapshots = await self.transfers.snapshots() if self.transfers else []
+            self._ledger.persists = bool(self.transfers and self.transfers.are_useful)
+            if admission := self._ledger.admit(request, snapshots):
+                return admission
+            self._vacancy.clear()
+            await self._vacancy.wait()
+
+    async def _prepare(self, admission: Admission, body: Json) -> Snapshot | None:
+        restored, unsaved = None, set[Slot]()
+        try:
+            for step in admission.steps:
+                if isinstance(step, Erase) and step.slot in unsaved:
+                    continue
+                if isinstance(step, Restore) and self._has_adapters:
+                    await self._prime(step, body)
+                if not await self._do(step):
+                    unsaved.add(step.slot)
+                elif isinstance(step, Restore):
+                    restored = step.snapshot
+        finally:
+            self._door.release()
+        return restored
+
+    async def _prime(self, step: Restore, body: Json) -> None:
+        """A slot learns its adapters only from a task, and drops its tokens when they change."""
+        with contextlib.suppress(StokerError):
+            await self._overwrite(step.slot, {k: body[k] for k in body.keys() & {"lora"}})
+
+    async def _overwrite(self, slot: Slot, fields: Json) -> None:
+        """With one token. Unlike erasing, this needs no folder for snapshots."""
+        task = {"prompt": [0], "n_predict": 0, "id_slot": slot.number, "cache_prompt": False}
+        await self._call("/completion", task | fields)
+
+    async def _do(self, step: Step) -> bool:
+        match step:
+            case _ if self.transfers is None:
+                is_done = False
+            case Save():
+                is_done = await self.transfers.save(step)
+            case Erase(slot):
+                is_done = await self.transfers.erase(slot)
+            case Restore():
+                is_done = await self.transfers.restore(step, self._ledger.is_sure_of_room(step))
+        (self._ledger.done if is_done else self._ledger.failed)(step)
+        return is_done
+
+    def _learn(self, timings: Json, request: Request, restored: Snapshot | None) -> None:
+        self._ledger.costs.computed(timings.get("prompt_n", 0), timings.get("prompt_ms", 0) / 1000)
+        if timings and restored and self.transfers and request.prompt.continues(restored.trace):
+            expected = restored.tokens * request.prompt.share_of(restored.trace)
+            self.transfers.judge(timings.get("cache_n", expected) >= expected * _LEAST_USE)
+
+    def _leave(self, admission: Admission, reply: str | None, tokens: int) -> None:
+        self._ledger.finish(admission, reply, tokens)
+        if admission in self._forgotten:
+            self._forgotten.remove(admission)
+            self.forget(admission.request.caller.owner, admission.request.caller.conversation)
+        self._vacancy.set()
+        self._await_idleness()
+
+    def _await_idleness(self) -> None:
+        if self._idle:
+            self._idle.cancel()
+        if self.transfers and not self._ledger.running and self._ledger.saves():
+            due = max(self._loop.time() + _IDLE_SECONDS, self._rested_at)
+            self._idle = self._loop.call_at(due, lambda: self._spawn(self._save_idly()))
+
+    async def _save_idly(self) -> None:
+        """Each save is whole, so a rest follows it, to spare the disk."""
+        async with self._door:
+            began, written = self._loop.time(), 0
+            for step in self._ledger.saves()[:1] if not self._ledger.running else ():
+                await self._do(step)
+                written = self._ledger.costs.size(step.content.tokens)
+        self._rested_at = max(self._rested_at, began + written / _IDLE_BYTES_PER_SECOND)
+        self._await_idleness()
+
+    @contextlib.asynccontextmanager
+    async def _rescaling(self, scales: object) -> AsyncIterator[None]:
+        """Between requests, so that each is filed under the scales that it ran with."""
+        async with self._door:
+            while self._has_adapters and self._ledger.running:
+                self._vacancy.clear()
+                await self._vacancy.wait()
+            # If its client leaves, the scales are unknown, and match nothing made under others.
+            before, self._scales = self._scales, secrets.token_hex()
+            try:
+                yield
+            except EngineRefusalError:
+                self._scales = before
+                raise
+            self._scales = scales
+
+    def _spawn(self, work: Coroutine[None, None, Result]) -> asyncio.Task[Result]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

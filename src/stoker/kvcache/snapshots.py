@@ -1,0 +1,270 @@
+"""The snapshots on disk. Every step is atomic, so several processes may share the folder.
+
+`ID.kv` is the engine's file, and `ID.json`, whose time is that of the last use, makes it a
+snapshot. While the engine writes, the file is `ID.PID.part`.
+
+Forgetting a topic first leaves an empty file in the folder `forgotten`, whose time says when, and
+then deletes. A server looks for such marks before a save and again after it, so whichever of the
+two comes first, nothing that was asked earlier stays on disk.
+
+What is known of a saved slot, and which saved slots must go. No I/O and no clock.
+
+Forgets conversations: one, or those of a model. None of it needs a running server.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from stoker.errors import StokerError
+from stoker.files import NewerFormatError, load_record, save_record
+from stoker.kvcache import callers
+from stoker.kvcache.callers import EVERYTHING, covering, label_of
+from stoker.kvcache.prompts import Trace
+from stoker.models.model import Model
+from stoker.models.store import Store
+from stoker.notes import Note
+from stoker.settings import Paths
+from stoker.units import GIB, MIB
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    id: str
+    model: str
+    weights: str
+    """The model's `identity`."""
+    key: str
+    """Equal for launches that compute the same state from the same tokens."""
+    scope: str
+    """Who may use it, and with which adapters."""
+    tokens: int
+    size: int
+    token_seconds: float
+    """What computing one token took."""
+    lifetime: float | None
+    """Seconds from its last use; None for ever."""
+    trace: Trace = field(repr=False)
+    checksum: str = ""
+    used_at: float = 0
+    author: str = ""
+    """The owner who asked, also where all keys share one scope. Older records lack it."""
+    conversation: str = ""
+
+    @property
+    def owner(self) -> str:
+        return self.scope.partition(" ")[0]
+
+    @property
+    def topics(self) -> set[str]:
+        return covering(self.model, self.weights, self.author or self.owner, self.conversation)
+
+    def has_expired(self, now: float) -> bool:
+        return self.lifetime is not None and now - self.used_at > self.lifetime
+
+
+def surplus(
+    snapshots: Iterable[Snapshot], budget: int, lifetime: float, now: float
+) -> list[Snapshot]:
+    """The expired, and the least recently used until the others fit the budget."""
+    going, total = [], 0
+    for snapshot in sorted(snapshots, key=lambda each: -each.used_at):
+        has_expired = snapshot.has_expired(now) or now - snapshot.used_at > lifetime
+        total += 0 if has_expired else snapshot.size
+        if has_expired or total > budget:
+            going.append(snapshot)
+    return going
+
+
+_FORMAT = 1
+_LEFT_FREE = GIB
+_LEFT_FREE_SHARE = 0.05
+_ABANDONED_SECONDS = 3600
+_MARK_SECONDS = 24 * 3600
+
+
+class Folder:
+    def __init__(self, paths: Paths) -> None:
+        self.path = paths.conversations
+        self._marks = self.path.with_name("forgotten")
+        self._read: dict[str, Snapshot] = {}
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.path.stat().st_mode & 0o077:
+            self.path.chmod(0o700)
+
+    def state(self, snapshot: Snapshot) -> Path:
+        return self.path / f"{snapshot.id}.kv"
+
+    def changed_at(self) -> int:
+        try:
+            return self.path.stat().st_mtime_ns
+        except OSError:
+            return 0
+
+    def snapshots(self) -> list[Snapshot]:
+        """The most recently used first, without those that cannot be read."""
+        found = {}
+        for path in self.path.glob("*.json"):
+            with contextlib.suppress(OSError, StokerError):
+                snapshot = self._read.get(path.stem) or load_record(path, Snapshot, _FORMAT)
+                if snapshot and snapshot.id == path.stem:
+                    found[path.stem] = replace(snapshot, used_at=path.stat().st_mtime)
+        self._read = found
+        return sorted(found.values(), key=lambda snapshot: -snapshot.used_at)
+
+    def has_room(self, size: int) -> bool:
+        disk = shutil.disk_usage(self.path)
+        return disk.free - size > min(_LEFT_FREE, disk.total * _LEFT_FREE_SHARE)
+
+    def begin(self, snapshot_id: str) -> Path:
+        """The engine would create the file readable by all."""
+        self.create()
+        part = self.path / f"{snapshot_id}.{os.getpid()}.part"
+        part.touch(0o600)
+        return part
+
+    def commit(self, part: Path, snapshot: Snapshot) -> Snapshot:
+        with part.open("r+b") as file:
+            os.fsync(file.fileno())
+        if part.stat().st_size != snapshot.size:
+            raise StokerError("The file is shorter than the engine says; the disk may be full.")
+        snapshot = replace(snapshot, checksum=_checksum(part))
+        try:
+            part.replace(self.state(snapshot))
+            save_record(self._record(snapshot), snapshot, _FORMAT)
+        except OSError:
+            self.remove([snapshot])
+            raise
+        return snapshot
+
+    def signature(self, snapshot: Snapshot) -> tuple[int, int] | None:
+        """Changes when the file does."""
+        try:
+            status = self.state(snapshot).stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_ctime_ns
+
+    def is_intact(self, snapshot: Snapshot) -> bool:
+        """The engine aborts on a short file, and reads flipped bytes without complaint."""
+        path = self.state(snapshot)
+        try:
+            return path.stat().st_size == snapshot.size and _checksum(path) == snapshot.checksum
+        except OSError:
+            return False
+
+    def touch(self, snapshot: Snapshot) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._record(snapshot))
+
+    def remove(self, snapshots: Iterable[Snapshot]) -> None:
+        for snapshot in snapshots:
+            self._record(snapshot).unlink(missing_ok=True)
+            self.state(snapshot).unlink(missing_ok=True)
+
+    def forget(self, *topics: str) -> list[Snapshot]:
+        """Deletes their snapshots, and keeps every server from saving what it has of them."""
+        now = time.time()
+        with contextlib.suppress(OSError):  # A disk that takes no empty file takes no snapshot.
+            self._marks.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for mark in (self._marks / label_of(topic) for topic in topics):
+                mark.touch(0o600)
+                os.utime(mark, (now, now))  # The file system's own clock is coarser.
+        going = [each for each in self.snapshots() if not each.topics.isdisjoint(topics)]
+        self.remove(going)
+        return going
+
+    def has_forgotten(self, topics: Iterable[str], asked_at: float) -> bool:
+        """What is older than the marks are kept counts as forgotten."""
+        for topic in topics:
+            with contextlib.suppress(FileNotFoundError):
+                if (self._marks / label_of(topic)).stat().st_mtime >= asked_at:
+                    return True
+        return time.time() - asked_at > _MARK_SECONDS
+
+    def clear(self) -> list[Snapshot]:
+        """Forgets everything, with what is being written or cannot be read."""
+        removed = self.forget(EVERYTHING)
+        for path in self.path.glob("*"):
+            if not path.is_dir():
+                path.unlink(missing_ok=True)
+        return removed
+
+    def sweep(self) -> None:
+        """Removes what killed processes left, snapshots whose record is damaged, and old marks."""
+        for mark in self._marks.glob("*"):
+            with contextlib.suppress(OSError):
+                if time.time() - mark.stat().st_mtime > _MARK_SECONDS:
+                    mark.unlink()
+        for path in self.path.glob("*"):
+            with contextlib.suppress(OSError):
+                if self._is_stray(path):
+                    path.unlink()
+                    path.with_suffix(".kv").unlink(missing_ok=True)
+
+    def _record(self, snapshot: Snapshot) -> Path:
+        return self.path / f"{snapshot.id}.json"
+
+    def _is_stray(self, path: Path) -> bool:
+        written = path.stat().st_mtime
+        if path.suffix == ".json":
+            return path.stem not in self._read and _is_damaged(path)
+        if path.suffix == ".part" and not _has_writer(path, written):
+            return True
+        return not path.with_suffix(".json").exists() and time.time() - written > _ABANDONED_SECONDS
+
+
+def _is_damaged(record: Path) -> bool:
+    try:
+        load_record(record, Snapshot, _FORMAT)
+    except StokerError as error:
+        return not isinstance(error, NewerFormatError)
+    return False
+
+
+def _has_writer(part: Path, written: float) -> bool:
+    import psutil
+
+    try:
+        return psutil.Process(int(part.stem.rpartition(".")[2])).create_time() <= written
+    except (ValueError, psutil.Error):
+        return False
+
+
+def _checksum(path: Path) -> str:
+    import xxhash
+
+    digest, block = xxhash.xxh3_128(), memoryview(bytearray(MIB))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(block):
+            digest.update(block[:size])
+    return digest.hexdigest()
+
+
+def forget_conversation(paths: Paths, name: str, owner: str | None = None) -> int:
+    """Returns how many snapshots it had. Without an owner, those of every key go."""
+    return len(Folder(paths).forget(callers.of_conversation(label_of(name), owner)))
+
+
+def forget_model(paths: Paths, name: str, model: Model | None) -> list[Snapshot]:
+    """Deletes those made under the name, or from the model's weights under any other."""
+    by_weights = [callers.of_weights(model.identity)] if model else []
+    return Folder(paths).forget(callers.of_model(name), *by_weights)
+
+
+def remove_model(paths: Paths, name: str) -> list[Note]:
+    """Conversations under another name of the same weights stay for as long as one is left."""
+    store, model = Store(paths), None
+    with contextlib.suppress(StokerError):  # A damaged model can be removed.
+        model = store.find(name)
+    notes = store.remove(name)
+    if model and any(other.identity == model.identity for other in store.models()):
+        model = None
+    forget_model(paths, name, model)
+    return notes

@@ -1,0 +1,290 @@
+"""Moves conversations between one engine's slots and the vault. None of it fails a request.
+
+A server's use of the snapshot folder, off the event loop and within its limits.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import secrets
+import threading
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import EngineError, StokerError
+from stoker.kvcache.callers import covering
+from stoker.kvcache.slots import SHORT, Costs, Restore, Save, Slot
+from stoker.kvcache.snapshots import Folder, Snapshot, surplus
+from stoker.models.model import Model
+from stoker.settings import Settings
+from stoker.telemetry.requests import current_request
+from stoker.units import GIB, format_bytes
+
+log = logging.getLogger("stoker")
+
+_SWEEP_SECONDS = (1, 3600)
+
+
+class SnapshotStore:
+    def __init__(self, settings: Settings) -> None:
+        self.folder = Folder(settings.paths)
+        self.budget = settings.cache_size
+        self.lifetime = settings.cache_expiry
+        self.misses = Counter[str]()
+        """For each key, the restores in a row that the engine made no use of."""
+        self._listed: list[Snapshot] = []
+        self._listed_at: int | None = None
+        self._commits: dict[str, tuple[Snapshot, asyncio.Task[Snapshot | None]]] = {}
+        self._in_use: set[str] = set()
+        self._evicting = threading.Lock()
+
+    async def snapshots(self, key: str) -> list[Snapshot]:
+        """With those that are still being committed. One `stat`, unless the folder has changed."""
+        pending = {name: snapshot for name, (snapshot, _) in self._commits.items()}
+        if self._listed_at != (changed_at := self.folder.changed_at()):
+            self._listed = await asyncio.to_thread(self.folder.snapshots) if changed_at else []
+            self._listed_at = changed_at
+        known = {snapshot.id: snapshot for snapshot in self._listed} | pending
+        oldest = time.time() - self.lifetime
+        return [each for each in known.values() if each.key == key and each.used_at >= oldest]
+
+    def commit(
+        self, part: Path, snapshot: Snapshot, replaced: Collection[Snapshot], asked_at: float
+    ) -> None:
+        """In the background: nothing but a restore of this snapshot waits for the disk."""
+
+        async def work() -> Snapshot | None:
+            try:
+                for older in replaced:
+                    await self.committed(older)
+                return await asyncio.to_thread(self._commit, part, snapshot, replaced, asked_at)
+            except (OSError, StokerError) as error:
+                log.warning("A conversation with %s was not saved: %s", snapshot.model, error)
+                return None
+            finally:
+                self._listed_at = None
+                del self._commits[snapshot.id]
+
+        self._commits[snapshot.id] = snapshot, asyncio.create_task(work())
+
+    async def committed(self, snapshot: Snapshot) -> Snapshot | None:
+        """With its checksum; None if it was lost."""
+        if snapshot.checksum:
+            return snapshot
+        if snapshot.id in self._commits:
+            return await asyncio.shield(self._commits[snapshot.id][1])
+        return next((s for s in await self.snapshots(snapshot.key) if s.id == snapshot.id), None)
+
+    async def settle(self) -> None:
+        if self._commits:
+            await asyncio.wait([task for _, task in self._commits.values()])
+
+    @contextlib.contextmanager
+    def using(self, snapshot: Snapshot) -> Iterator[None]:
+        self._in_use.add(snapshot.id)
+        self.folder.touch(snapshot)
+        self._listed_at = None
+        try:
+            yield
+        finally:
+            self._in_use.discard(snapshot.id)
+
+    async def drop(self, snapshot: Snapshot, reason: str) -> None:
+        log.warning("Dropped a saved conversation with %s: %s.", snapshot.model, reason)
+        with contextlib.suppress(OSError):
+            await asyncio.to_thread(self.folder.remove, [snapshot])
+        self._listed_at = None
+
+    async def keep_tidy(self) -> None:
+        """Until it is cancelled."""
+        shortest, longest = _SWEEP_SECONDS
+        while True:
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(self._tidy)
+            await asyncio.sleep(min(max(self.lifetime / 2, shortest), longest))
+
+    def _commit(
+        self, part: Path, snapshot: Snapshot, replaced: Collection[Snapshot], asked_at: float
+    ) -> Snapshot | None:
+        try:
+            snapshot = self.folder.commit(part, snapshot)
+        finally:
+            part.unlink(missing_ok=True)
+        if self.folder.has_forgotten(snapshot.topics, asked_at):
+            self.folder.remove([snapshot])
+            return None
+        self.folder.remove(older for older in replaced if older.id not in self._in_use)
+        self._tidy()
+        return snapshot
+
+    def _tidy(self) -> None:
+        with self._evicting:
+            going = surplus(self.folder.snapshots(), self.budget, self.lifetime, time.time())
+            self.folder.remove(snapshot for snapshot in going if snapshot.id not in self._in_use)
+            self.folder.sweep()
+
+
+Call = Callable[[str, object], Awaitable[Any]]
+
+_NOT_SUPPORTED = 501
+_CHECKED_AHEAD_BYTES = 2 * GIB
+_MOST_MISSES = 3
+# The engine's count lacks the last token written, and an estimate may be off.
+_NEARLY_ALL = 0.95
+
+
+class Transfers:
+    def __init__(
+        self, vault: SnapshotStore, key: str, model: Model, call: Call, costs: Costs
+    ) -> None:
+        self.model = model
+        self._vault = vault
+        self._key = key
+        self._call = call
+        self._costs = costs
+        self._is_supported = True
+        self._checks: dict[str, tuple[object, asyncio.Future[bool]]] = {}
+        self._last_complaint = ""
+
+    @property
+    def are_useful(self) -> bool:
+        return self._is_supported and self._vault.misses[self._key] < _MOST_MISSES
+
+    async def snapshots(self) -> list[Snapshot]:
+        return await self._vault.snapshots(self._key) if self.are_useful else []
+
+    async def check_ahead(self) -> None:
+        """For the time that the engine takes to load. It also brings the files into RAM."""
+        total = 0
+        for listed in await self.snapshots():
+            total += listed.size
+            if snapshot := await self._vault.committed(listed):
+                await asyncio.shield(self._check(snapshot))
+            if total > _CHECKED_AHEAD_BYTES:
+                return
+
+    async def save(self, step: Save) -> bool:
+        part = None
+        try:
+            if not self._is_forgotten(step) and self._admits(self._costs.size(step.content.tokens)):
+                part = self._vault.folder.begin(secrets.token_hex(8))
+                reply = await self._act(step.slot, "save", part.name)
+                self._costs.copied(reply["n_written"], reply["timings"]["save_ms"] / 1000)
+                if reply["n_saved"] >= SHORT and self._admits(reply["n_written"], is_written=True):
+                    await self._commit(part, step, reply["n_saved"], reply["n_written"])
+                    part = None
+                    return True
+        except (OSError, StokerError) as error:
+            self._complain(str(error))
+        finally:
+            with contextlib.suppress(OSError):
+                if part:
+                    part.unlink()
+        return False
+
+    async def erase(self, slot: Slot) -> bool:
+        try:
+            await self._act(slot, "erase")
+        except StokerError:
+            return False
+        return True
+
+    async def restore(self, step: Restore, has_room: bool) -> bool:
+        """The engine does not say whether it refuses the file or lacks the cells for it."""
+        vault = self._vault
+        if (snapshot := await vault.committed(step.snapshot)) is None:
+            return False
+        with vault.using(snapshot):
+            is_intact = await self._check(snapshot)
+            self._checks.pop(snapshot.id, None)
+            if not is_intact:
+                await vault.drop(snapshot, "its file is damaged or gone")
+                return False
+            try:
+                reply = await self._act(step.slot, "restore", vault.folder.state(snapshot).name)
+            except StokerError as error:
+                if isinstance(error, EngineError) or (has_room and self._is_supported):
+                    await vault.drop(snapshot, "the engine could not restore it")
+                return False
+        seconds = reply["timings"]["restore_ms"] / 1000
+        self._costs.copied(snapshot.size, seconds)
+        current_request().restored(snapshot.tokens)
+        log.info("Restored %d tokens for %s in %.2f s", snapshot.tokens, self.model.name, seconds)
+        return True
+
+    def judge(self, was_used: bool) -> None:
+        """Engines that save no checkpoints restore some models only to compute them again."""
+        self._vault.misses[self._key] = 0 if was_used else self._vault.misses[self._key] + 1
+        if not self.are_useful:
+            self._complain("the engine makes no use of them for this model. A newer one may.")
+
+    async def quarantine(self, snapshot: Snapshot) -> None:
+        await self._vault.drop(snapshot, "the engine died after restoring it")
+
+    def _check(self, snapshot: Snapshot) -> asyncio.Future[bool]:
+        folder = self._vault.folder
+        signature = folder.signature(snapshot)
+        if snapshot.id not in self._checks or self._checks[snapshot.id][0] != signature:
+            check = asyncio.get_running_loop().run_in_executor(None, folder.is_intact, snapshot)
+            self._checks[snapshot.id] = signature, check
+        return self._checks[snapshot.id][1]
+
+    def _is_forgotten(self, step: Save) -> bool:
+        asker = step.content.caller
+        topics = covering(self.model.name, self.model.identity, asker.owner, asker.conversation)
+        return self._vault.folder.has_forgotten(topics, asker.asked_at)
+
+    def _admits(self, size: int, is_written: bool = False) -> bool:
+        folder, budget = self._vault.folder, self._vault.budget
+        folder.create()
+        if size > budget:
+            self._complain(f"one is over STOKER_CACHE_SIZE, {format_bytes(budget)}. Raise it.")
+        elif not (is_written or folder.has_room(size)):
+            self._complain(f"the disk of {folder.path} is nearly full. Free some space.")
+        else:
+            return self.model.weights[0].exists()  # Or it was removed while it was loaded.
+        return False
+
+    async def _commit(self, part: Path, step: Save, tokens: int, size: int) -> None:
+        content, lifetime = step.content, self._vault.lifetime
+        is_whole = tokens >= content.tokens * _NEARLY_ALL
+        snapshot = Snapshot(
+            id=part.name.partition(".")[0],
+            model=self.model.name,
+            weights=self.model.identity,
+            key=self._key,
+            scope=step.scope,
+            tokens=tokens,
+            size=size,
+            token_seconds=self._costs.token_seconds,
+            lifetime=None if lifetime == math.inf else lifetime,
+            trace=content.trace if is_whole else content.trace.cut_to(tokens / content.tokens),
+            used_at=time.time(),
+            author=content.caller.owner,
+            conversation=content.caller.conversation,
+        )
+        earlier = [
+            older
+            for older in await self.snapshots()
+            if older.scope == step.scope and (is_whole or older.tokens <= tokens)
+            if content.prompt and content.prompt.continues(older.trace)
+        ]
+        self._vault.commit(part, snapshot, earlier, content.caller.asked_at)
+        self._last_complaint = ""
+
+    async def _act(self, slot: Slot, action: str, filename: str = "") -> Any:
+        try:
+            return await self._call(f"/slots/{slot.number}?action={action}", {"filename": filename})
+        except StokerError as error:
+            # As older engines answer once a projector is loaded.
+            self._is_supported &= getattr(error, "status", None) != _NOT_SUPPORTED
+            raise
+
+    def _complain(self, reason: str) -> None:
+        if reason != self._last_complaint:
+            log.warning("Conversations with %s are not being saved: %s", self.model.name, reason)
+        self._last_complaint = reason

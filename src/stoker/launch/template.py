@@ -1,0 +1,94 @@
+"""The template in use for a model, with the files that this takes.
+
+Gives a launch the published template that stands for its model's renderer.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+from pathlib import Path
+
+from stoker.engine.source import published_templates
+from stoker.errors import EngineError, StokerError
+from stoker.files import read_text, write_atomically
+from stoker.gguf.header import ModelFacts
+from stoker.gguf.model import model_facts
+from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.plan import LaunchPlan
+from stoker.models.model import Model
+from stoker.notes import Note, OnProgress
+from stoker.settings.paths import Paths
+from stoker.templates.choice import Published, TemplateChoice, choose, published_for, renderer_of
+
+
+def template_in_use(
+    model: Model, header: ModelFacts, go_template: bool | None, config: ModelConfig
+) -> TemplateChoice:
+    """Listings, capability checks and chats all ask here, with the model's resolved config."""
+    return choose(model.instructions, header, go_template, configured_template(config))
+
+
+def configured_template(config: ModelConfig) -> str | None:
+    """Returns the template that a config gives the engine, if it gives one."""
+    given = config.only(
+        lambda c: c.setting in (ModelConfig.chat_template, ModelConfig.chat_template_file)
+    )
+    if not given.choices or given.choices[-1].setting is ModelConfig.chat_template:
+        return config.chat_template or None
+    path = Path(config.chat_template_file)
+    try:
+        return _read(path, path.stat().st_mtime_ns)
+    except (OSError, StokerError):  # The launch reports it. A listing must not fail.
+        return ""
+
+
+@functools.lru_cache(maxsize=32)
+def _read(path: Path, _modified: int) -> str:
+    return read_text(path)
+
+
+def fetch_ahead(model: Model, paths: Paths, on_progress: OnProgress) -> None:
+    """A pulled model should run offline. If this fails, its first load tries again and says why."""
+    with contextlib.suppress(StokerError):
+        if published := published_for(renderer_of(model.instructions), model_facts(model.weights)):
+            published_file(published, paths, on_progress)
+
+
+def published_file(published: Published, paths: Paths, on_progress: OnProgress) -> Path:
+    """The first call fetches llama.cpp's templates into the cache."""
+    path = published_templates(paths, on_progress) / f"{published.stem}.jinja"
+    if not published.edits:
+        return path
+    data = published.edited(read_text(path)).encode()
+    edited = path.with_stem(f"{published.stem}-{hashlib.sha256(data).hexdigest()[:8]}")
+    if not edited.exists():
+        write_atomically(edited, data)
+    return edited
+
+
+log = logging.getLogger("stoker")
+
+
+def with_published_template(launch: LaunchPlan, model: Model, paths: Paths) -> LaunchPlan:
+    """Offline, the GGUF's own template serves. Without one the launch is refused."""
+    config = launch.config
+    published = published_for(renderer_of(model.instructions), launch.facts)
+    if not published or config.unread("--no-jinja") or configured_template(config) is not None:
+        return launch
+    try:
+        path = published_file(published, paths, lambda progress: log.info("%s", progress.task))
+    except EngineError as error:
+        if not launch.facts.chat_template:
+            raise EngineError(
+                f"{model.name} has no chat template, and needs llama.cpp's {published.stem}.jinja. "
+                f"{error} Offline, pass a copy of that file with --chat-template-file, as a flag "
+                "or under FLAGS in a Modelfile."
+            ) from error
+        text = (
+            f"llama.cpp's {published.stem}.jinja, which stands for the model's RENDERER, could "
+            "not be fetched. The GGUF's own template is used. Check the network and pip's index."
+        )
+        return launch.noting(Note("template-not-fetched", text, "warning"))
+    reason = "the format that Ollama has built in"
+    return launch.putting(Choice(ModelConfig.chat_template_file, str(path), Source.STOKER, reason))

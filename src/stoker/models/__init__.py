@@ -1,0 +1,1 @@
+"""Models on disk: stoker's own store, Ollama's, and Hugging Face's cache."""

@@ -1,0 +1,208 @@
+"""One of Ollama's model folders, which is only ever read.
+
+A name is a file `HOST/NAMESPACE/MODEL/TAG` under `manifests-v2/` (a link to a blob, or a copy of
+it) or else under `manifests/`, in its owner's letter case. Layers are `blobs/sha256-HEX`.
+
+The models of all of Ollama's stores, less those that the user has removed from stoker.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.errors import InputError, StokerError
+from stoker.files import load_record, save_record
+from stoker.models.blobs import link, shard_paths
+from stoker.models.in_place import file_size, storable
+from stoker.models.layers import Assembler, DamagedModelError, Stored
+from stoker.models.manifests import Layer, Manifest, Source, record_path
+from stoker.models.names import Name, canonical_host, parse_name
+from stoker.models.oci import MAX_MANIFEST_BYTES, parse_digest, parse_manifest
+
+_LAYOUTS = ("manifests-v2", "manifests")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A name in Ollama's store."""
+
+    name: Name
+    path: Path
+    store: "OllamaStore"
+
+    def manifest(self) -> Manifest:
+        found = parse_manifest(_read_manifest(self.path), self.store.manifest_blob)
+        source = Source(storable(self.store.root))
+        return Manifest(
+            str(self.name), found.layers, source, parent=found.parent, registry_form=found.form
+        )
+
+    def fingerprint(self) -> str:
+        """Changes when the manifest does, even one that is damaged."""
+        try:
+            return hashlib.sha256(_read_manifest(self.path)).hexdigest()
+        except (StokerError, OSError):
+            return ""
+
+
+class OllamaStore:
+    def __init__(self, root: Path, links: Path) -> None:
+        """`links` is a folder of stoker's, where shards get the names that an engine needs."""
+        self.root = root.absolute()
+        self._blobs = self.root / "blobs"
+        self._links = links
+
+    def entries(self, wanted: Sequence[str] = ()) -> Iterator[Entry]:
+        """Those that begin with these parts of a name, in any case. The newer layout is first."""
+        for layout in _LAYOUTS:
+            for parts in _walk(f"{self.root}{os.sep}{layout}", wanted):
+                host, namespace, model, tag = parts
+                path = self.root / "/".join((layout, *parts))
+                with suppress(InputError):
+                    name = parse_name(f"{host}/{namespace}/{model}:{tag}")
+                    if not os.path.isdir(path):  # noqa: PTH112 - it never raises
+                        yield Entry(name, path, self)
+
+    def refusal(self) -> str | None:
+        """Why none of its models can be listed, where it belongs to another user."""
+        for layout in _LAYOUTS:
+            try:
+                os.scandir(self.root / layout).close()
+            except PermissionError:
+                return (
+                    f"Ollama's models in {self.root} cannot be read by this user. Join the group "
+                    "that owns the folder, or set OLLAMA_MODELS to another."
+                )
+            except OSError:
+                continue
+        return None
+
+    def blob(self, sha256: str) -> Path:
+        """Where it is, or should be. Stores from before 2024 have a colon in the name."""
+        path = self._blobs / f"sha256-{sha256}"
+        if file_size(path) is None and file_size(old := self._blobs / f"sha256:{sha256}"):
+            return old
+        return path
+
+    def path(self, layer: Layer) -> Path:
+        return self.blob(layer.sha256)
+
+    def fault(self, layer: Layer) -> str | None:
+        path = self.path(layer)
+        size = file_size(path)
+        if size == layer.size:
+            return None if os.access(path, os.R_OK) else f"this user may not read {path}"
+        if size is not None:
+            return f"{path} has {size:,} bytes in place of {layer.size:,}"
+        if os.path.lexists(f"{path}-partial"):
+            return f"Ollama has not finished downloading {path}"
+        return f"{path} is missing"
+
+    def weight_paths(self, shards: Sequence[Layer]) -> tuple[Path, ...]:
+        if len(shards) == 1:
+            return (self.path(shards[0]),)
+        paths = shard_paths(self._links, shards)
+        for layer, path in zip(shards, paths, strict=True):
+            if not path.exists():
+                link(path, self.path(layer))
+        return paths
+
+    def manifest_blob(self, digest: str) -> bytes:
+        return _read_manifest(self.blob(parse_digest(digest)))
+
+
+def _walk(folder: str, wanted: Sequence[str], depth: int = 0) -> Iterator[tuple[str, ...]]:
+    """Strings rather than paths, which cost several times as much, on every request."""
+    try:
+        children = sorted(os.listdir(folder))  # noqa: PTH208
+    except OSError:
+        return
+    if depth < len(wanted):
+        fold = str.lower if depth else lambda host: canonical_host(host).lower()
+        folded = fold(wanted[depth])
+        children = [child for child in children if fold(child) == folded]
+    for child in children:
+        if depth == 3:
+            yield (child,)
+        else:
+            below = _walk(f"{folder}{os.sep}{child}", wanted, depth + 1)
+            yield from ((child, *rest) for rest in below)
+
+
+def _read_manifest(path: Path) -> bytes:
+    size = file_size(path)
+    if size is None:
+        raise StokerError(f"its manifest {path} leads to no file. Pull it again")
+    with path.open("rb") as file:
+        return file.read(min(size, MAX_MANIFEST_BYTES + 1))
+
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class _Hidden:
+    fingerprint: str
+
+
+class OllamaModels:
+    def __init__(self, roots: Sequence[Path], own: Path, assembler: Assembler) -> None:
+        """What stoker notes about them goes under `own`."""
+        self._stores = [OllamaStore(root, own / "links") for root in roots]
+        self._hidden = own / "hidden"
+        self._assembler = assembler
+
+    def entry(self, name: Name) -> Entry | None:
+        entry = self._entry(name)
+        return entry if entry and not self._is_hidden(entry) else None
+
+    def entries(self) -> list[Entry]:
+        first: dict[str, Entry] = {}
+        for entry in self._entries(()):
+            first.setdefault(str(entry.name).lower(), entry)
+        return [entry for entry in first.values() if not self._is_hidden(entry)]
+
+    def tags(self, name: Name) -> list[str]:
+        siblings = self._entries((name.host, name.namespace, name.model))
+        return [entry.name.tag for entry in siblings if not self._is_hidden(entry)]
+
+    def refusals(self) -> list[str]:
+        return list(filter(None, (store.refusal() for store in self._stores)))
+
+    def open(self, entry: Entry) -> Stored:
+        try:
+            manifest, modified_at = entry.manifest(), entry.path.lstat().st_mtime
+            return self._assembler.assemble(manifest, entry.store, "ollama", modified_at)
+        except (StokerError, OSError) as error:
+            raise DamagedModelError(
+                f"Ollama's model {entry.name} cannot be used: {str(error).rstrip('.')}. "
+                f"`stoker rm {entry.name}` hides it."
+            ) from error
+
+    def blob_paths(self, sha256: str) -> list[Path]:
+        """Ollama gives a blob its name only once it is complete."""
+        paths = (store.blob(sha256) for store in self._stores)
+        return [path for path in paths if file_size(path) is not None and os.access(path, os.R_OK)]
+
+    def hide(self, entry: Entry) -> None:
+        save_record(record_path(self._hidden, entry.name), _Hidden(entry.fingerprint()), _FORMAT)
+
+    def hiding_record(self, name: Name) -> Path | None:
+        entry = self._entry(name)
+        return record_path(self._hidden, entry.name) if entry and self._is_hidden(entry) else None
+
+    def _entry(self, name: Name) -> Entry | None:
+        return next(self._entries((name.host, name.namespace, name.model, name.tag)), None)
+
+    def _entries(self, wanted: Sequence[str]) -> Iterator[Entry]:
+        for store in self._stores:
+            yield from store.entries(wanted)
+
+    def _is_hidden(self, entry: Entry) -> bool:
+        with suppress(StokerError, OSError):
+            hidden = load_record(record_path(self._hidden, entry.name), _Hidden, _FORMAT)
+            return hidden is not None and hidden.fingerprint == entry.fingerprint()
+        return False

@@ -1,0 +1,357 @@
+"""Models by name: stoker's own, else Ollama's, else those in Hugging Face's cache.
+
+The settings of models that are read in place, in Ollama's store or Hugging Face's cache.
+
+They are kept apart from the model, so that its name goes on following the other program's pulls.
+Each record is a manifest without layers.
+"""
+
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.gguf.model import model_facts
+from stoker.models.blobs import MismatchError, Staged, stage_bytes, stage_layer
+from stoker.models.hub_cache import HubCache, cached_layers
+from stoker.models.in_place import tuning_folder
+from stoker.models.layers import Assembler, DamagedModelError, Stored, check_blobs, encode_config
+from stoker.models.manifests import CONFIG, Layer, Manifest, Manifests, Source
+from stoker.models.model import Instructions, Model
+from stoker.models.names import Name, parse_name
+from stoker.models.oci import Export, ExportedBlob, RegistryManifest, parse_digest, registry_form
+from stoker.models.ollama import OllamaModels
+from stoker.models.own import OwnModels, Watch, locked
+from stoker.models.uploads import Upload
+from stoker.notes import Note, OnProgress, ignore_progress
+from stoker.settings import Paths
+
+
+class ForeignSettings:
+    def __init__(self, root: Path) -> None:
+        self._records = Manifests(root / "settings")
+        self._lock = root / "locks" / "settings"
+
+    def record(self, name: Name) -> Manifest | None:
+        return self._records.readable(name)
+
+    def applied(self, model: Model) -> Model:
+        try:
+            record = self._records.read(parse_name(model.name))
+        except (StokerError, OSError) as error:
+            raise DamagedModelError(f"The model {model.name} cannot be used: {error}") from error
+        return replace(model, settings=record.settings) if record else model
+
+    def change(self, name: Name, changes: Mapping[str, str], *, reset: bool) -> None:
+        with locked(self._lock):
+            record = self._records.read(name) or Manifest(str(name), (), Source(""))
+            self._records.write(name, record.configured(changes, reset=reset))
+
+    def remove(self, name: Name) -> None:
+        if (path := self._records.path(name)).exists():
+            with locked(self._lock):
+                path.unlink(missing_ok=True)
+                self._records.tidy()
+
+
+__all__ = ["DamagedModelError", "Store"]
+
+_SEE_LIST = "Run `stoker list` to see the models, or `stoker pull NAME` to add one."
+
+
+class Store:
+    def __init__(self, paths: Paths) -> None:
+        assembler = Assembler()
+        self._paths = paths
+        self.root = paths.data / "models"
+        self.own = OwnModels(self.root, assembler)
+        self.ollama = OllamaModels(paths.ollama_stores, self.root / "ollama", assembler)
+        self.blobs = self.own.blobs
+        self.hub_cache = HubCache(paths.hub_cache)
+        self._foreign_settings = ForeignSettings(self.root)
+
+    def find(self, name: str) -> Model:
+        """Never a path: `name` is untrusted."""
+        found = self._find(name)
+        return found.model if isinstance(found, Stored) else found
+
+    def has(self, name: str) -> bool:
+        """Damaged models count."""
+        try:
+            self._find(name)
+        except StokerError as error:
+            return not isinstance(error, NotFoundError)
+        return True
+
+    def is_pullable(self, name: str) -> bool:
+        """Whether a pull of the name loses nothing: it has no stored model, or a pulled one."""
+        manifest = self.own.manifests.readable(parse_name(name))
+        return manifest is None or manifest.is_pulled
+
+    def names(self) -> list[Name]:
+        """Those of damaged models too."""
+        names = [parse_name(model.name) for model in self.hub_cache.models()]
+        names += [*(entry.name for entry in self.ollama.entries()), *self.own.manifests.names()]
+        by_key = {str(name).lower(): name for name in names}
+        return [by_key[key] for key in sorted(by_key)]
+
+    def models(self) -> list[Model]:
+        """Every usable model, the newest first."""
+        usable = (found for found in self._survey() if isinstance(found, Model))
+        return sorted(usable, key=lambda model: -model.modified_at)
+
+    def damage(self) -> list[Note]:
+        """A note for each name that `models` leaves out."""
+        faults = [str(found) for found in self._survey() if not isinstance(found, Model)]
+        return [Note("damaged-model", text, "warning") for text in faults + self.ollama.refusals()]
+
+    def source(self, model: Model) -> Source | None:
+        is_own = model.origin == "store"
+        manifest = self.own.manifests.readable(parse_name(model.name)) if is_own else None
+        return manifest.source if manifest else None
+
+    def made_by(self, recipe: str) -> list[Manifest]:
+        manifests = filter(None, map(self.own.manifests.readable, self.own.manifests.names()))
+        return [manifest for manifest in manifests if recipe in manifest.source.recipes]
+
+    def export(self, name: str) -> Export:
+        """The model as a registry takes it, which leaves out its settings."""
+        found = self._find(name)
+        if not isinstance(found, Stored) or found.manifest.registry_form is None:
+            raise InputError(f"{name} has no manifest yet. `stoker cp {name} NAME` gives it one.")
+        layers = {layer.sha256: layer for layer in found.manifest.layers}.values()
+        _require_blobs(found)
+        blobs = (ExportedBlob(x.digest, x.size, found.blobs.path(x)) for x in layers)
+        return Export(found.manifest.registry_form.text.encode(), tuple(blobs))
+
+    def has_blob(self, digest: str) -> bool:
+        """Here or in Ollama's store; it then stays for a `create`."""
+        sha256 = parse_digest(digest)
+        return self.own.hold(sha256) or bool(self.ollama.blob_paths(sha256))
+
+    def upload(self, digest: str, size: int | None = None) -> Upload:
+        """`size`, if the sender has told it, is checked against the disk's free space."""
+        return self.own.upload(parse_digest(digest), size)
+
+    def workspace(
+        self,
+        key: str,
+        on_progress: OnProgress,
+        *,
+        resumable: bool = False,
+        while_waiting: Watch | None = None,
+    ) -> AbstractContextManager[Path]:
+        """A folder for files on their way to `commit`. Processes with one `key` take turns."""
+        return self.own.workspace(
+            key, on_progress, resumable=resumable, while_waiting=while_waiting
+        )
+
+    def reuse(
+        self, workspace: Path, layer: Layer, on_progress: OnProgress = ignore_progress
+    ) -> Staged | None:
+        """The store's blob, safe from `remove` while the workspace lives, or a copy of Ollama's."""
+        is_here = self.own.pin(workspace, layer)
+        if is_here and self.blobs.owns(layer):
+            return Staged(layer, None)
+        linked = [self.blobs.path(layer)] if is_here else []
+        for path in linked + self.ollama.blob_paths(layer.sha256):
+            with suppress(MismatchError):
+                return stage_layer(workspace, layer, path, on_progress)
+        return None
+
+    def blob_paths(self, sha256: str) -> list[Path]:
+        """Its whole copies, here and in Ollama's stores. Only `reuse` keeps one from going."""
+        own = [self.blobs.named(sha256)] if self.blobs.is_whole(sha256) else []
+        return own + self.ollama.blob_paths(sha256)
+
+    def take(self, workspace: Path, name: str) -> tuple[Manifest, list[Staged]]:
+        """The layers of any model that `find` gives, staged for a model made from them.
+
+        Nothing is copied yet, since the new model may not keep every layer.
+        """
+        found = self._find(name)
+        if isinstance(found, Model):
+            layers = cached_layers(found)
+            manifest = Manifest(found.name, tuple(x for x, _ in layers), Source(found.name))
+            settings = found.settings
+        else:
+            _require_blobs(found)
+            layers = [(layer, found.blobs.path(layer)) for layer in found.manifest.layers]
+            manifest, settings = found.manifest, found.model.settings
+        files = [
+            Staged(x, None, None if self.own.pin(workspace, x) and self.blobs.owns(x) else path)
+            for x, path in layers
+        ]
+        return replace(manifest, settings=dict(settings)), files
+
+    def copied(
+        self, workspace: Path, files: Sequence[Staged], on_progress: OnProgress
+    ) -> list[Staged]:
+        """Readies what `take` gave for `commit`, by copying each file that is not the store's."""
+        return [
+            stage_layer(workspace, file.layer, file.foreign, on_progress) if file.foreign else file
+            for file in files
+        ]
+
+    def commit(
+        self,
+        name: Name,
+        files: Sequence[Staged],
+        source: Source,
+        *,
+        pulled: RegistryManifest | None = None,
+        parent: str = "",
+        settings: Mapping[str, str] | None = None,
+    ) -> Model:
+        """Gives `name` these layers, in place of any that it had, and leaves it its settings.
+
+        `pulled` is the manifest that lists `files`, whose digest the model then keeps.
+        `settings` are those of a `create`, and replace those of the one before.
+        """
+        new = Manifest(str(name), _layers(files), source, parent=parent)
+        if pulled:
+            new = replace(
+                new, layers=pulled.layers, parent=pulled.parent, registry_form=pulled.form
+            )
+        inherited = self._settings_in_place(name)
+        with self._completed(new, files) as (new, files):
+            return self._write(name, files, lambda old: new.succeeding(old or inherited, settings))
+
+    def copy(
+        self, source: str, destination: str, on_progress: OnProgress = ignore_progress
+    ) -> Model:
+        """A stored model with the same ID and settings. It may have the source's own name."""
+        name = parse_name(destination)
+        with self.workspace(f"copy {str(name).lower()}", on_progress) as workspace:
+            taken, files = self.take(workspace, source)
+            with self._completed(taken, self.copied(workspace, files, on_progress)) as (new, owned):
+                return self._write(name, owned, lambda _: replace(new, name=str(name)))
+
+    def change_settings(self, name: str, changes: Mapping[str, str], *, reset: bool) -> Model:
+        """An empty value removes its key. With `reset`, only `changes` remain."""
+        model = self.find(name)
+        parsed = parse_name(model.name)
+        if model.origin != "store":
+            self._foreign_settings.change(parsed, changes, reset=reset)
+            return self.find(name)
+
+        def revise(manifest: Manifest | None) -> Manifest:
+            if manifest is None:
+                raise self._not_found(parsed)
+            return manifest.configured(changes, reset=reset)
+
+        return self.own.write(parsed, (), revise)
+
+    def remove(self, name: str) -> list[Note]:
+        """Ollama's model of that name is hidden. A note says which other files remain."""
+        parsed = parse_name(name)
+        notes, tuned = [], None
+        with suppress(StokerError):  # A damaged model can be removed.
+            tuned = tuning_folder(self._paths, self.find(name).identity)
+        if entry := self.ollama.entry(parsed):
+            self.ollama.hide(entry)
+            text = (
+                f"{entry.name} is now hidden from stoker. Its files remain in {entry.store.root}, "
+                "which stoker never changes: `ollama rm`, with Ollama as the server, deletes them."
+            )
+            notes.append(Note("still-in-ollama-store", text))
+        was_known = self.own.remove(parsed) or entry is not None
+        if parsed.is_on_hub and self.hub_cache.find(parsed):
+            text = (
+                f"{parsed} is in Hugging Face's cache, which stoker never changes. To delete the "
+                f"repository's files there, run `hf cache rm model/{parsed.repository}`."
+            )
+            if not was_known:
+                raise StokerError(text)
+            notes.append(Note("still-in-hub-cache", f"Another copy of {text}"))
+        elif not was_known:
+            raise self._not_found(parsed)
+        self._foreign_settings.remove(parsed)
+        if tuned and tuned.exists():
+            self._remove_unless_shared(tuned)
+        return notes
+
+    def _write(
+        self, name: Name, files: Sequence[Staged], revise: Callable[[Manifest | None], Manifest]
+    ) -> Model:
+        model = self.own.write(name, files, revise)
+        self._foreign_settings.remove(name)
+        return model
+
+    def _settings_in_place(self, name: Name) -> Manifest | None:
+        """In Hugging Face's cache, a name without a tag stands for one with."""
+        cached = self.hub_cache.find(name) if name.is_on_hub else None
+        record = self._foreign_settings.record
+        return record(name) or (record(parse_name(cached.name)) if cached else None)
+
+    def _remove_unless_shared(self, tuned: Path) -> None:
+        if all(tuning_folder(self._paths, model.identity) != tuned for model in self.models()):
+            shutil.rmtree(tuned, ignore_errors=True)
+
+    def _find(self, name: str) -> Stored | Model:
+        try:
+            parsed = parse_name(name)
+        except InputError as error:
+            raise NotFoundError(str(error)) from None
+        if stored := self.own.open(parsed):
+            return stored
+        if entry := self.ollama.entry(parsed):
+            stored = self.ollama.open(entry)
+            return replace(stored, model=self._foreign_settings.applied(stored.model))
+        if not parsed.is_on_hub:
+            raise self._not_found(parsed)
+        if model := self.hub_cache.find(parsed):
+            return self._foreign_settings.applied(model)
+        raise self._not_found(parsed, f"Run `stoker pull {parsed}` to download it.")
+
+    def _survey(self) -> Iterator[Model | DamagedModelError]:
+        """What `find` gives or raises for each name."""
+        cached = {model.name.lower(): model for model in self.hub_cache.models()}
+        entries = {str(entry.name).lower(): entry for entry in self.ollama.entries()}
+        own = {str(name).lower(): name for name in self.own.manifests.names()}
+        for key in cached | entries | own:
+            try:
+                if key in own:
+                    if stored := self.own.open(own[key]):
+                        yield stored.model
+                else:
+                    model = self.ollama.open(entries[key]).model if key in entries else cached[key]
+                    yield self._foreign_settings.applied(model)
+            except DamagedModelError as error:
+                yield error
+
+    @contextmanager
+    def _completed(
+        self, manifest: Manifest, files: Sequence[Staged]
+    ) -> Iterator[tuple[Manifest, Sequence[Staged]]]:
+        """With a registry's form, which gives a model its ID, and the config that this needs."""
+        if manifest.registry_form:
+            yield manifest, files
+            return
+        with self.workspace("config", ignore_progress) as workspace:
+            if not manifest.of_kind(CONFIG):
+                config = encode_config(model_facts(self.blobs.weights_of(files)), Instructions())
+                files = [*files, stage_bytes(workspace, CONFIG, config)]
+            form = registry_form(_layers(files), manifest.parent)
+            yield replace(manifest, layers=_layers(files), registry_form=form), files
+
+    def _not_found(self, name: Name, step: str = _SEE_LIST) -> NotFoundError:
+        if record := self.ollama.hiding_record(name):
+            step = f"`stoker rm` hid Ollama's model of that name: delete {record} to use it again."
+        elif tags := sorted({*self.own.manifests.tags(name), *self.ollama.tags(name)}):
+            step = f"Its stored tags are: {', '.join(tags)}. {step}"
+        return NotFoundError(f"Model '{name}' not found. {step}")
+
+
+def _require_blobs(found: Stored) -> None:
+    """`find` passes over layers of unknown kinds, which a copy or a push needs too."""
+    try:
+        check_blobs(found.manifest.layers, found.blobs)
+    except StokerError as error:
+        raise DamagedModelError(f"The model {found.model.name} cannot be used: {error}.") from error
+
+
+def _layers(files: Sequence[Staged]) -> tuple[Layer, ...]:
+    return tuple(file.layer for file in files)

@@ -1,1 +1,0 @@
-"""Loads models on demand and lends running engines to requests."""

@@ -1,0 +1,1 @@
+"""Loads models on demand, lends their engines to requests, and unloads them."""

@@ -1,0 +1,52 @@
+"""Which names a server answers to."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from stoker.errors import InputError, StokerError
+from stoker.models.model import Model
+from stoker.models.names import parse_name
+from stoker.models.store import Store
+
+
+def plain_name(name: str) -> str:
+    """Equal for all spellings of one name."""
+    try:
+        return str(parse_name(name)).lower()
+    except StokerError:
+        return name
+
+
+class Catalog(Protocol):
+    def find(self, name: str | None) -> Model:
+        """The model for a caller's name, under the name that replies should carry."""
+
+    def models(self) -> list[Model]: ...
+
+
+@dataclass(frozen=True)
+class OneModel:
+    """As in llama-server, the name in a request selects nothing."""
+
+    model: Model
+    aliases: tuple[str, ...] = ()
+
+    def find(self, name: str | None) -> Model:
+        return self.model
+
+    def models(self) -> list[Model]:
+        return [self.model]
+
+
+@dataclass(frozen=True)
+class StoredModels:
+    store: Store
+
+    def find(self, name: str | None) -> Model:
+        if not name:
+            raise InputError("`model` is required. GET /v1/models lists the names.")
+        model = self.store.find(name)
+        return replace(model, name=name, stored_name=model.name)
+
+    def models(self) -> list[Model]:
+        return self.store.models()

@@ -1,0 +1,189 @@
+"""One model's stay in memory, from its launch until the memory is free again.
+
+A driver frees an engine's GPU memory some time after its exit; a plan made sooner lacks it.
+
+What `stoker ps` shows of a model: what its engine reported, not what was planned.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import replace
+
+from stoker.engine.info import RAM
+from stoker.errors import EngineError, StokerError
+from stoker.hardware import nvidia
+from stoker.launch import failures
+from stoker.scheduler.instance import Instance
+from stoker.scheduler.launch import Launch
+from stoker.scheduler.launcher import Launcher
+from stoker.scheduler.retries import Retries
+from stoker.scheduler.state import Usage
+from stoker.telemetry.reports import ModelStatus
+
+_ENOUGH = 0.75
+_POLL_SECONDS = 0.1
+_PATIENCE_SECONDS = 5
+
+
+def _free_bytes() -> int:
+    return sum(gpu.free_bytes for gpu in nvidia.query())
+
+
+@contextlib.asynccontextmanager
+async def returned(held: int, free_bytes: Callable[[], int] = _free_bytes) -> AsyncIterator[None]:
+    """Around the stopping of an engine that holds this many bytes on NVIDIA cards."""
+    before = await asyncio.to_thread(free_bytes) if held else 0
+    yield
+    if not before:
+        return
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            while await asyncio.to_thread(free_bytes) - before < _ENOUGH * held:  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
+
+
+log = logging.getLogger("stoker")
+
+
+class Resident:
+    def __init__(self, launch: Launch, launcher: Launcher) -> None:
+        self.launch = launch
+        self.model = launch.model
+        """Of the models that share it, the one that was asked for last."""
+        self.instance: Instance | None = None
+        """Set once it has loaded."""
+        self.is_retired = False
+        self.stop = asyncio.Event()
+        self.launcher = launcher
+        self._retries = Retries(launcher)
+        self._last_tried: Instance | None = None
+
+    @property
+    def takes_requests(self) -> bool:
+        return not (self.is_retired or self.stop.is_set())
+
+    async def live(
+        self, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
+    ) -> StokerError | None:
+        """Returns when nothing of it is left, with the error if it never loaded."""
+        name = self.launch.model.name
+        try:
+            launch = self.launch
+            while True:
+                try:
+                    await self._run(launch, on_loaded, on_crashed)
+                    return None
+                except EngineError as error:
+                    launch = await self._retries.after(launch, error)
+        except (StokerError, OSError) as error:
+            tried = self._last_tried if isinstance(error, EngineError) else None
+            cause = await tried.watch.explain_failure() if tried else ""
+            return EngineError(f"Cannot load {name}. {cause}{error}")
+        except Exception as error:
+            log.exception("Loading %s failed", name)
+            return EngineError(f"Cannot load {name}: {error!r}. Please report this as a bug.")
+
+    async def _run(
+        self, launch: Launch, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
+    ) -> None:
+        instance = self._last_tried = self.launcher.start(launch)
+
+        async def serve() -> None:
+            await self._load(instance)
+            on_loaded(instance)
+            await instance.process.wait_for_exit()
+            log.error("%s stopped. %s", launch.model.name, instance.process.describe_exit())
+            self._blame_kernels(instance)
+            self.stop.set()
+            on_crashed()
+
+        serving, stopping = asyncio.create_task(serve()), asyncio.create_task(self.stop.wait())
+        try:
+            await asyncio.wait((serving, stopping), return_when=asyncio.FIRST_COMPLETED)
+            if serving.done():
+                serving.result()
+            elif self.instance:
+                log.info("Unloading %s", launch.model.name)
+                if instance.conversations:
+                    await instance.conversations.save_all()
+        finally:
+            if instance.conversations:
+                instance.conversations.close()
+            serving.cancel()
+            stopping.cancel()
+            async with returned(instance.cuda_bytes):
+                await instance.process.stop()
+            await instance.traffic.close()
+            await instance.watch.close()
+
+    def _blame_kernels(self, dead: Instance) -> None:
+        model, engine = dead.launch.model, dead.launch.plan.engine
+        if dead.process.has_faulted and not engine.kernels.are_stock:
+            log.warning("%s will run on stock kernels from its next load", model.name)
+            cause = dead.process.describe_exit()
+            failures.remember_kernels(self.launcher.settings.paths, model, engine, cause)
+
+    async def _load(self, instance: Instance) -> None:
+        name, began = instance.launch.model.name, time.monotonic()
+        log.info("Loading %s (log: %s)", name, instance.process.log.path)
+        with self.launcher.occupancy.occupied():
+            await instance.wait_until_ready(self.launcher.settings.load_timeout)
+        self._retries.accept(instance)
+        await instance.watch.accept(instance.placement)
+        self.instance = instance
+        elapsed, context = time.monotonic() - began, instance.abilities.context
+        log.info("Loaded %s in %.1f s, with a context of %d", name, elapsed, context)
+        instance.watch.announce()
+
+
+def describe_all(residents: Iterable[tuple[Resident, Usage]], now: float) -> list[ModelStatus]:
+    """A generator that also embeds has a second engine, whose memory counts in its one row."""
+    rows: list[ModelStatus] = []
+    for resident, usage in sorted(residents, key=lambda pair: is_second(pair[0])):
+        row = _describe(resident, usage, now)
+        same = [i for i, other in enumerate(rows) if (other.id, other.state) == (row.id, row.state)]
+        if same and is_second(resident):
+            memory = Counter(rows[same[0]].memory) + Counter(row.memory)
+            rows[same[0]] = replace(rows[same[0]], memory=dict(memory))
+        else:
+            rows.append(row)
+    return rows
+
+
+def is_second(resident: Resident) -> bool:
+    plan = resident.launch.plan
+    return plan.config.embedding and plan.facts.kind == "generation"
+
+
+def _describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
+    model, instance = resident.model, resident.instance
+    status = ModelStatus(
+        name=model.name,
+        id=model.id,
+        state="stopping" if not resident.takes_requests else "loaded" if instance else "loading",
+        slots_in_use=usage.slots,
+        waiting=usage.waiting,
+        expires_in=max(usage.expires_at - now, 0) if usage.expires_at < math.inf else None,
+    )
+    if instance is None:
+        return status
+    has_no_gpu = not (instance.launch.plan.engine.devices or instance.placement.buffers)
+    return replace(
+        status,
+        memory={RAM: instance.process.resident_bytes()}
+        if has_no_gpu
+        else instance.placement.buffers,
+        weights=instance.placement.weights,
+        gpu_layers=instance.placement.gpu_layers,
+        layers=instance.placement.layers,
+        context=instance.abilities.context,
+        slots=instance.abilities.slots,
+        decode_rate=instance.speed.decode_rate,
+        prefill_rate=instance.speed.prefill_rate,
+        notes=instance.watch.notes,
+    )

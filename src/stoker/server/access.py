@@ -1,0 +1,181 @@
+"""Who may call and who may manage: by API key, address, browser origin and Host."""
+
+import fnmatch
+import ipaddress
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from aiohttp import HttpVersion10, web
+from aiohttp.typedefs import Handler
+
+from stoker.kvcache.callers import Caller, caller
+from stoker.server.errors import ApiError
+from stoker.server.keys import KeyOwner, Keyring
+from stoker.server.route_table import Permission, permission_for
+from stoker.server.services import HOLDER
+
+_APP_ORIGINS = tuple(f"{name}://*" for name in ("app", "tauri", "vscode-webview", "vscode-file"))
+"""Only a program that is installed on the caller's machine has one of these, never a web page."""
+_LOCAL_ORIGINS = (
+    *(
+        f"{scheme}://{host}{port}"
+        for scheme in ("http", "https")
+        for host in ("localhost", "127.0.0.1", "0.0.0.0", "[::1]")
+        for port in ("", ":*")
+    ),
+    "file://*",
+    *_APP_ORIGINS,
+)
+_LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
+_PROXY_HEADERS = (
+    *("Forwarded", "Via", "X-Real-IP"),
+    *("X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"),
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    keyring: Keyring
+    origins: tuple[str, ...] = ()
+    """Allowed besides the local ones; `*` is a wildcard."""
+    checks_host: bool = True
+    allows_remote_management: bool = False
+
+    def allows_origin(self, origin: str) -> bool:
+        return _matches(origin, (*_LOCAL_ORIGINS, *self.origins))
+
+    def lets_origin_manage(self, origin: str) -> bool:
+        """A bare `*`, which many have set for Ollama, names no origin."""
+        return _matches(origin, (*_APP_ORIGINS, *(each for each in self.origins if each != "*")))
+
+
+ACCESS = web.AppKey("access", Access)
+_OBJECTION = web.RequestKey("objection", str)
+"""Why a caller of a server without keys may not manage."""
+_KEY_MAY_NOT_MANAGE = (
+    "This key may use models, but not manage them or the server. "
+    "Use one from `stoker key create NAME --manage`."
+)
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    access = request.app[ACCESS]
+    if access.checks_host and not _is_local_host(request.headers.get("Host", "")):
+        raise ApiError(
+            403,
+            "This server listens on loopback and answers only to local names. Have the proxy "
+            "send `Host: localhost`, or start stoker with --host 0.0.0.0.",
+        )
+    if origin := request.headers.get("Origin"):
+        if not (access.allows_origin(origin) or _is_own_page(request, origin)):
+            raise ApiError(403, "Pages of this origin may not call. Add it to STOKER_ORIGINS.")
+        if request.method == "OPTIONS":
+            return _preflight(request)
+    if (permission := permission_for(request)) is not Permission.PUBLIC:
+        holder = request[HOLDER] = _holder(request)
+        if permission is Permission.MANAGE:
+            require_manager(request)
+        caller.set(Caller.of(holder.owner, request.headers))
+    return await handler(request)
+
+
+def require_manager(request: web.Request) -> None:
+    if not request[HOLDER].manages:
+        raise ApiError(403, request.get(_OBJECTION, _KEY_MAY_NOT_MANAGE))
+
+
+def _holder(request: web.Request) -> KeyOwner:
+    bearer = request.headers.get("Authorization", "")
+    bearer = (bearer[7:] if bearer[:7].lower() == "bearer " else bearer).strip()
+    keyring = request.app[ACCESS].keyring
+    # Asked first: the first key may be made at any moment, and a server never opens again.
+    is_open = not keyring.needs_key()
+    holder = keyring.holder((bearer, request.headers.get("X-Api-Key", "")))
+    if holder is None:
+        raise ApiError(401, "Invalid API Key. Send it as `Authorization: Bearer` or `X-Api-Key`.")
+    if is_open and (objection := _objection_to_managing(request)):
+        request[_OBJECTION] = objection
+        return replace(holder, manages=False)
+    return holder
+
+
+def _objection_to_managing(request: web.Request) -> str | None:
+    access, origin = request.app[ACCESS], request.headers.get("Origin")
+    if not (access.allows_remote_management or _is_from_this_machine(request)):
+        return (
+            "This server has no key, so it is managed only from its own machine, at localhost and "
+            "through no proxy. Use a key from `stoker key create NAME --manage`, or let in all who "
+            "reach the port, as for a container, by starting it with STOKER_REMOTE_MANAGEMENT=on."
+        )
+    if origin and not (access.lets_origin_manage(origin) or _is_own_page(request, origin)):
+        return (
+            "Pages of this origin may use models, but not manage them or the server. "
+            f"Add {origin} to STOKER_ORIGINS."
+        )
+    return None
+
+
+def _is_from_this_machine(request: web.Request) -> bool:
+    # Unless it is told otherwise, nginx adds no header, but speaks HTTP/1.0.
+    if request.version <= HttpVersion10 or any(name in request.headers for name in _PROXY_HEADERS):
+        return False
+    if isinstance(request.get_extra_info("sockname"), str):  # It is the path of a Unix socket.
+        return True
+    # A page whose name was rebound to loopback sends no Origin with a GET, but its Host shows it.
+    return is_loopback(request.remote or "") and _is_local_host(request.headers.get("Host", ""))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _matches(origin: str, patterns: Iterable[str]) -> bool:
+    escaped = (each.lower().replace("[", "[[]").removesuffix("/") for each in patterns)
+    return any(fnmatch.fnmatchcase(origin.lower(), each) for each in escaped)
+
+
+async def add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
+    origin = request.headers.get("Origin")
+    if origin and request.app[ACCESS].allows_origin(origin):
+        response.headers["Access-Control-Allow-Origin"] = origin
+        response.headers["Access-Control-Expose-Headers"] = "*"
+        response.headers["Vary"] = "Origin"
+
+
+def _preflight(request: web.Request) -> web.Response:
+    headers = {
+        "Access-Control-Allow-Methods": "GET, HEAD, POST, DELETE",
+        "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+        "Access-Control-Max-Age": "43200",
+    }
+    return web.Response(status=204, headers=headers)
+
+
+def _is_own_page(request: web.Request, origin: str) -> bool:
+    """A public name may be rebound to this server by a stranger's page, which has no key."""
+    host = request.headers.get("Host", "")
+    is_trusted = request.app[ACCESS].keyring.needs_key() or _is_local_host(host)
+    return is_trusted and origin.partition("://")[2].lower() == host.lower()
+
+
+def _is_local_host(header: str) -> bool:
+    header = header.lower()
+    name = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
+    if name in ("", "localhost", "127.0.0.1") or name.endswith(_LOCAL_SUFFIXES):
+        return True
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return name == socket.gethostname().lower()
+    return not address.is_global or name in _own_addresses()
+
+
+def _own_addresses() -> set[str]:
+    import psutil
+
+    return {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}

@@ -1,0 +1,106 @@
+import secrets
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from stoker.errors import StokerError
+from stoker.scheduler.instance import Json
+from stoker.server.chunks import Block, Piece, Transcript
+from stoker.server.errors import describe_for_anthropic
+from stoker.server.replies import NamedEventWriter
+
+# By kind of block: the type of its deltas, and the key that holds their text.
+_DELTAS = {
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class MessageWriter(NamedEventWriter):
+    def __init__(self, model: str) -> None:
+        super().__init__(model)
+        self._id = f"msg_{secrets.token_hex(12)}"
+        self._transcript = Transcript()
+        self._has_started = False
+
+    def whole(self, reply: Json) -> Json:
+        self._transcript.read_all(reply)
+        content = [_content(block, block.text) for block in self._transcript.blocks]
+        timings = self._transcript.timings
+        return {**self._message(), "content": content, **self._ending(), "timings": timings}
+
+    def events(self, chunk: Json) -> Iterator[Json]:
+        pieces = list(self._transcript.read(chunk))
+        # The first event carries the prompt's size, which the engine's first chunk lacks.
+        if pieces or self._transcript.timings:
+            yield from self._start()
+        yield from _translate(pieces)
+
+    def last_events(self) -> Iterator[Json]:
+        yield from self._start()
+        yield from _translate(self._transcript.close())
+        usage, timings = self._usage(), self._transcript.timings
+        yield {"type": "message_delta", "delta": self._ending(), "usage": usage, "timings": timings}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: StokerError) -> Iterable[Json]:
+        return [describe_for_anthropic(error)]
+
+    def _start(self) -> Iterator[Json]:
+        if not self._has_started:
+            self._has_started = True
+            yield {"type": "message_start", "message": self._message()}
+
+    def _message(self) -> Json:
+        return {
+            "id": self._id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _usage(self) -> Json:
+        transcript = self._transcript
+        return {
+            "input_tokens": transcript.prompt_tokens - transcript.cached_tokens,
+            "cache_read_input_tokens": transcript.cached_tokens,
+            "output_tokens": transcript.output_tokens,
+        }
+
+    def _ending(self) -> Json:
+        transcript = self._transcript
+        otherwise = "stop_sequence" if transcript.stop_word else "end_turn"
+        reason = _STOP_REASONS.get(transcript.finish_reason or "", otherwise)
+        return {"stop_reason": reason, "stop_sequence": transcript.stop_word}
+
+
+def _translate(pieces: Iterable[Piece]) -> Iterator[Json]:
+    for piece in pieces:
+        block = piece.block
+        if piece.step == "open":
+            start = _content(block, "")
+            yield {"type": "content_block_start", "index": block.index, "content_block": start}
+        elif piece.step == "delta":
+            kind, key = _DELTAS[block.kind]
+            delta = {"type": kind, key: piece.text}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+        else:
+            yield {"type": "content_block_stop", "index": block.index}
+
+
+def _content(block: Block, text: str) -> Json:
+    if block.kind == "thinking":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    if block.kind == "text":
+        return {"type": "text", "text": text}
+    try:
+        arguments = msgspec.json.decode(text, type=Json)
+    except msgspec.DecodeError:  # Not begun yet, or cut short, which `stop_reason` then says.
+        arguments = {}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}

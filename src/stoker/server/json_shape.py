@@ -1,0 +1,42 @@
+"""Measures JSON before it is decoded, which takes seconds for millions of arrays."""
+
+import itertools
+import json
+import re
+
+from stoker.errors import InputError
+from stoker.server import limits
+
+# An opening bracket becomes 1 and a closing one -1, as signed bytes.
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_OTHERS = bytes(set(range(256)) - set(b'[{]}"'))
+_STRING = re.compile(rb'"[^"]*"?')
+_COUNTED = ((b",", limits.JSON_VALUES, "values"), (b":", limits.JSON_KEYS, "keys"))
+
+
+def check_shape(data: bytes) -> None:
+    for mark, most, name in _COUNTED:
+        if len(data) > most and data.count(mark) > most:
+            raise _over(most, name)
+    if data.count(b"[") + data.count(b"{") <= limits.JSON_DEPTH:
+        return
+    if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+        data = data.decode(encoding, errors="replace").encode()
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(_STEPS, _OTHERS)
+    if len(marks) > limits.JSON_MARKS:
+        raise _over(limits.JSON_MARKS, "brackets and quotes")
+    # Two quotes in a row hold no bracket, and leave the others inside or outside of strings.
+    steps = _STRING.sub(b"", marks.replace(b'""', b""), count=limits.JSON_CONTAINERS)
+    if len(steps) > 2 * limits.JSON_CONTAINERS or b'"' in steps:
+        raise _over(limits.JSON_CONTAINERS, "objects and arrays")
+    if max(itertools.accumulate(memoryview(steps).cast("b")), default=0) > limits.JSON_DEPTH:
+        raise InputError(
+            f"The request body is nested too deeply: the limit is {limits.JSON_DEPTH} levels. "
+            "Flatten it."
+        )
+
+
+def _over(most: int, name: str) -> InputError:
+    return InputError(f"The request body is over the limit of {most:,} {name}. Send less.")

@@ -1,0 +1,208 @@
+"""The API keys of `stoker key`. Only their hashes are kept.
+
+Who holds a key, by the keys that a server was given and the key file as it is now.
+
+Once a server has needed a key it needs one until it stops, whatever becomes of the file.
+"""
+
+import hashlib
+import logging
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import msgspec
+
+from stoker.errors import InputError, NotFoundError, StokerError, UnavailableError
+from stoker.files import NewerFormatError, load_record, save_record
+from stoker.kvcache.callers import LOCAL, owner_of
+from stoker.settings import Paths
+
+_FORMAT = 1
+_PREFIX = "sk-stoker-"
+_NAME = re.compile(r"\w[\w.@+-]{0,63}")
+
+_Positive = Annotated[int, msgspec.Meta(ge=1)]
+_Time = Annotated[int, msgspec.Meta(ge=0, le=2**36)]
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+    manages: bool
+    rate: _Positive | None
+    """Requests a minute."""
+    concurrency: _Positive | None
+    created_at: _Time
+    revoked_at: _Time | None = None
+    """A revoked key stays in the file, so that it is refused even where a flag gives it."""
+
+
+@dataclass(frozen=True)
+class _Record:
+    keys: list[Key]
+
+
+def digest_of(secret: str) -> str:
+    """A fast hash is enough, since stored keys are random and cannot be guessed."""
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
+
+
+class KeyFile:
+    def __init__(self, paths: Paths) -> None:
+        self.path = paths.data / "keys.json"
+
+    def signature(self) -> tuple[int, ...] | None:
+        """Changes when the file does. None only if nothing has its name."""
+        for follows in (True, False):
+            try:
+                status = os.stat(self.path, follow_symlinks=follows)  # noqa: PTH116
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                raise self._unusable(error.strerror) from error
+            return status.st_ino, status.st_size, status.st_ctime_ns
+        return None
+
+    def keys(self) -> list[Key]:
+        """With the revoked ones."""
+        if self.signature() is None:
+            return []
+        try:
+            record = load_record(self.path, _Record, _FORMAT)
+        except NewerFormatError:
+            raise
+        except OSError as error:
+            raise self._unusable(error.strerror) from error
+        except (StokerError, RecursionError) as error:
+            raise self._unusable(f"it is damaged ({error.__cause__ or 'not text'})") from error
+        if record is None:
+            raise self._unusable("it is a link to nothing")
+        return record.keys
+
+    def valid_keys(self) -> list[Key]:
+        return [key for key in self.keys() if key.revoked_at is None]
+
+    def create(self, name: str, manages: bool, rate: int | None, concurrency: int | None) -> str:
+        """Returns the key, which nothing can recover later."""
+        if not _NAME.fullmatch(name):
+            raise InputError(
+                f"{name[:80]!r} cannot name a key. Use up to 64 letters, digits and _ . @ + -."
+            )
+        secret = _PREFIX + secrets.token_hex(24)
+        with self._changing() as keys:
+            if _named(keys, name):
+                raise InputError(f"There is a key {name}. Revoke it first, or choose another name.")
+            keys.append(Key(name, digest_of(secret), manages, rate, concurrency, int(time.time())))
+        return secret
+
+    def revoke(self, name: str) -> Key:
+        with self._changing() as keys:
+            if (key := _named(keys, name)) is None:
+                raise NotFoundError("No key has that name. `stoker key list` shows the names.")
+            keys[keys.index(key)] = replace(key, revoked_at=int(time.time()))
+        return key
+
+    @contextmanager
+    def _changing(self) -> Iterator[list[Key]]:
+        from filelock import FileLock
+
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path.with_suffix(".lock"), mode=0o600):
+            keys = self.keys()
+            yield keys
+            save_record(self.path, _Record(keys), _FORMAT)
+
+    def _unusable(self, cause: str | None) -> StokerError:
+        return StokerError(
+            f"Cannot read the keys in {self.path}: {cause}. Restore the file, or delete it and "
+            "create the keys again before you start a server."
+        )
+
+
+def _named(keys: list[Key], name: str) -> Key | None:
+    valid = (key for key in keys if key.revoked_at is None)
+    return next((key for key in valid if key.name.casefold() == name.casefold()), None)
+
+
+log = logging.getLogger("stoker")
+
+
+@dataclass(frozen=True)
+class KeyOwner:
+    owner: str
+    """Whose conversations it may continue."""
+    name: str | None = None
+    manages: bool = True
+    rate: int | None = None
+    concurrency: int | None = None
+
+    @classmethod
+    def of(cls, key: Key) -> "KeyOwner":
+        return cls(owner_of(key.sha256), key.name, key.manages, key.rate, key.concurrency)
+
+
+_ANYBODY = KeyOwner(LOCAL)
+
+
+class Keyring:
+    def __init__(self, given: Iterable[str], file: KeyFile | None) -> None:
+        """Without a file the server is private, and its key stands for the local user."""
+        self._file = file
+        self._given = {digest_of(k): KeyOwner(owner_of(k)) if file else _ANYBODY for k in given}
+        self._stored: dict[str, KeyOwner] = {}
+        self._signature: tuple[int, ...] | None = None
+        self._fault = ""
+        self._is_closed = bool(self._given)
+        if file:
+            self._read(file, file.signature())
+
+    def has_several_owners(self) -> bool:
+        return len(self._given) + len(self._stored) > 1
+
+    def needs_key(self) -> bool:
+        self._refresh()
+        return self._is_closed
+
+    def holder(self, offered: Iterable[str]) -> KeyOwner | None:
+        """Of the first valid key."""
+        if not self.needs_key():
+            return _ANYBODY
+        for digest in map(digest_of, filter(None, offered)):
+            if found := self._stored.get(digest) or self._given.get(digest):
+                return found
+        if self._fault:
+            raise UnavailableError("The server cannot read its keys. Its log says why.")
+        return None
+
+    def _refresh(self) -> None:
+        if self._file is None:
+            return
+        try:
+            if (signature := self._file.signature()) != self._signature or self._fault:
+                self._read(self._file, signature)
+                self.announce()
+        except StokerError as error:
+            if self._fault != str(error):
+                log.error("%s Until then, its keys are refused.", error)
+            self._stored, self._fault, self._is_closed = {}, str(error), True
+
+    def _read(self, file: KeyFile, signature: tuple[int, ...] | None) -> None:
+        keys = file.keys()
+        self._stored = {key.sha256: KeyOwner.of(key) for key in keys if key.revoked_at is None}
+        for key in keys:  # Or exporting STOKER_API_KEY before `serve` would lift a key's limits.
+            self._given.pop(key.sha256, None)
+        self._signature, self._fault = signature, ""
+        self._is_closed |= signature is not None
+
+    def announce(self) -> None:
+        if count := len(self._stored) + len(self._given):
+            log.info("Callers need a key; %d %s valid", count, "is" if count == 1 else "are")
+        else:
+            log.warning("No key is valid, so all callers are refused. Run `stoker key create`.")

@@ -1,0 +1,92 @@
+"""What every inference route does first: find the model, and read the terms of its lease."""
+
+import functools
+import logging
+from dataclasses import replace
+
+import msgspec
+from aiohttp import web
+
+from stoker.errors import InputError, NotFoundError
+from stoker.models.model import OPTIONS, RETIRED, read_options, suggest_option
+from stoker.models.names import parse_name
+from stoker.scheduler.catalog import OneModel
+from stoker.scheduler.launch import LoadOptions
+from stoker.server.errors import ApiError
+from stoker.server.fields import report_ignored
+from stoker.server.ollama.requests import Request, quoted
+from stoker.server.prompting.sizes import require_sizes
+from stoker.server.prompting.terms import header_options
+from stoker.server.services import SERVICES, Call
+
+log = logging.getLogger("stoker")
+
+MODEL_REQUIRED = (400, "model is required")
+UNNAMED_NOT_FOUND = (404, "model '' not found")
+_MOST_EXPLAINED = 32
+# What people write who come from OpenAI's or llama-server's API.
+_FOREIGN_NAMES = {
+    "max_tokens": "num_predict",
+    "max_completion_tokens": "num_predict",
+    "max_new_tokens": "num_predict",
+    "n_predict": "num_predict",
+    "n_ctx": "num_ctx",
+    "context_length": "num_ctx",
+    "repetition_penalty": "repeat_penalty",
+}
+
+
+def open_call(
+    request: web.Request, body: Request, unnamed: tuple[int, str], *, suggests_pull: bool = False
+) -> Call:
+    """Ollama's routes differ in how they refuse a request with no model, or a missing one."""
+    require_sizes(msgspec.structs.asdict(body))
+    terms = LoadOptions(keep_alive=body.seconds_to_stay())
+    catalog = request.app[SERVICES].catalog
+    if not isinstance(catalog, OneModel):
+        if not body.model.strip():
+            raise ApiError(*unnamed)
+        try:
+            parse_name(body.model)
+        except InputError:
+            raise ApiError(400, "invalid model name") from None
+    try:
+        model = catalog.find(body.model)
+    except NotFoundError:
+        if suggests_pull:
+            text = f"model {quoted(body.model)} not found, try pulling it first"
+            raise ApiError(404, text) from None
+        raise ApiError(404, f"model '{body.model}' not found") from None
+    return Call(request, {}, model, terms, body.truncate, drops_turns=True)
+
+
+def with_options(call: Call, body: Request, unknown_fields: list[str]) -> Call:
+    """Takes up the request's options, and reports all that it has no use for."""
+    options, unknown_options = read_options(body.options)
+    for name in unknown_options[:_MOST_EXPLAINED]:
+        is_field = name in body.__struct_fields__
+        advice = "It belongs beside `options`, not in it." if is_field else _advise(name, "")
+        _ignore(call, name, "option", advice)
+    for name in unknown_fields[:_MOST_EXPLAINED]:
+        _ignore(call, name, "field", _advise(name, "options."))
+    options = {**header_options(call.request), **options}
+    return replace(call, terms=replace(call.terms, options=options))
+
+
+def _advise(name: str, place: str) -> str:
+    if name in RETIRED:
+        return "Ollama has retired it too; leave it out."
+    if name in OPTIONS:
+        return "It belongs in `options`."
+    meant = _FOREIGN_NAMES.get(name) or suggest_option(name)
+    return f"Did you mean `{place}{meant}`?" if meant else "Ollama's API has none of that name."
+
+
+def _ignore(call: Call, name: str, what: str, advice: str) -> None:
+    report_ignored(call, name)
+    _warn_once(f"Ignored the {what} {name[:64]!r} in a request to {call.request.path}. {advice}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)

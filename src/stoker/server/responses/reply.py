@@ -1,0 +1,176 @@
+import itertools
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+
+from stoker.errors import StokerError
+from stoker.scheduler.instance import Json
+from stoker.server.chunks import Block, Piece, Transcript
+from stoker.server.replies import NamedEventWriter
+from stoker.server.responses.tools import Toolbox
+
+# A response repeats these fields of its request; here with the values that apply when absent.
+_ECHOED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+# By type of item: the prefix of its id.
+_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
+
+
+class ResponseWriter(NamedEventWriter):
+    def __init__(self, model: str, request: Json, tools: Toolbox) -> None:
+        super().__init__(model)
+        self._tools = tools
+        self._token = secrets.token_hex(12)
+        self._created_at = int(time.time())
+        self._echo = {name: request.get(name, default) for name, default in _ECHOED.items()}
+        self._alternatives = request.get("top_logprobs", 0)
+        self._transcript = Transcript()
+        self._sequence = itertools.count()
+        self._has_started = False
+
+    def whole(self, reply: Json) -> Json:
+        self._transcript.read_all(reply)
+        return self._finished()
+
+    def events(self, chunk: Json) -> Iterator[Json]:
+        if not self._has_started:
+            self._has_started = True
+            yield {"type": "response.created", "response": self._response("in_progress")}
+            yield {"type": "response.in_progress", "response": self._response("in_progress")}
+        yield from self._translate(self._transcript.read(chunk))
+
+    def last_events(self) -> Iterator[Json]:
+        yield from self._translate(self._transcript.close())
+        response = self._finished()
+        event = {"type": f"response.{response['status']}", "response": response}
+        yield {**event, "timings": response["timings"]}
+
+    def failure(self, error: StokerError) -> Iterator[Json]:
+        details = {"code": "server_error", "message": str(error)}
+        # The `error` key is what makes OpenAI's clients raise.
+        yield {"type": "error", **details, "param": None, "error": details}
+        yield {
+            "type": "response.failed",
+            "response": {**self._response("failed"), "error": details},
+        }
+
+    def frame(self, event: Json) -> bytes:
+        return super().frame({**event, "sequence_number": next(self._sequence)})
+
+    def _response(self, status: str) -> Json:
+        return {
+            "id": f"resp_{self._token}",
+            "object": "response",
+            "created_at": self._created_at,
+            "model": self.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "store": False,
+            **self._echo,
+        }
+
+    def _finished(self) -> Json:
+        transcript = self._transcript
+        is_cut = transcript.finish_reason == "length"
+        return {
+            **self._response("incomplete" if is_cut else "completed"),
+            "completed_at": int(time.time()),
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._item(block) for block in transcript.blocks],
+            "usage": {
+                "input_tokens": transcript.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": transcript.cached_tokens},
+                "output_tokens": transcript.output_tokens,
+                # The engine does not count thinking apart, but clients require the field.
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": transcript.prompt_tokens + transcript.output_tokens,
+            },
+            "timings": transcript.timings,
+        }
+
+    def _translate(self, pieces: Iterable[Piece]) -> Iterator[Json]:
+        for piece in pieces:
+            block = piece.block
+            place = {"item_id": self._item_id(block), "output_index": block.index}
+            if block.kind == "call":
+                events = self._call_events(piece)
+            else:
+                events, place["content_index"] = self._text_events(piece), 0
+            yield from ({**event, **place} for event in events)
+
+    def _text_events(self, piece: Piece) -> Iterator[Json]:
+        block = piece.block
+        stem = "response.output_text" if block.kind == "text" else "response.reasoning_text"
+        if piece.step == "open":
+            item = {**self._item(block), "status": "in_progress", "content": []}
+            yield {"type": "response.output_item.added", "item": item}
+            yield {"type": "response.content_part.added", "part": self._part(block)}
+        elif piece.step == "delta":
+            logprobs = {"logprobs": self._trim(piece.logprobs)} if block.kind == "text" else {}
+            yield {"type": f"{stem}.delta", "delta": piece.text, **logprobs}
+        else:
+            yield {**self._part(block), "type": f"{stem}.done"}
+            yield {"type": "response.content_part.done", "part": self._part(block)}
+            yield {"type": "response.output_item.done", "item": self._item(block)}
+
+    def _call_events(self, piece: Piece) -> Iterator[Json]:
+        block = piece.block
+        kind = self._tools.call_type(block.name)
+        if piece.step == "open":
+            item = {**self._item(block), "status": "in_progress"}
+            yield {"type": "response.output_item.added", "item": item}
+        elif piece.step == "delta":
+            if kind == "function_call":
+                yield {"type": "response.function_call_arguments.delta", "delta": piece.text}
+        else:
+            item = self._item(block)
+            if kind == "function_call":
+                whole = {"name": item["name"], "arguments": item["arguments"]}
+                yield {"type": "response.function_call_arguments.done", **whole}
+            elif kind == "custom_tool_call":
+                yield {"type": "response.custom_tool_call_input.delta", "delta": item["input"]}
+                yield {"type": "response.custom_tool_call_input.done", "input": item["input"]}
+            yield {"type": "response.output_item.done", "item": item}
+
+    def _item_id(self, block: Block) -> str:
+        said = "message" if block.kind == "text" else "reasoning"
+        kind = self._tools.call_type(block.name) if block.kind == "call" else said
+        return f"{_PREFIXES[kind]}_{self._token}{block.index}"
+
+    def _item(self, block: Block) -> Json:
+        transcript = self._transcript
+        is_cut = transcript.finish_reason == "length" and block is transcript.blocks[-1]
+        item = {"id": self._item_id(block), "status": "incomplete" if is_cut else "completed"}
+        if block.kind == "thinking":
+            return {**item, "type": "reasoning", "summary": [], "content": [self._part(block)]}
+        if block.kind == "text":
+            return {**item, "type": "message", "role": "assistant", "content": [self._part(block)]}
+        return {**item, "call_id": block.call_id, **self._tools.call_item(block.name, block.text)}
+
+    def _part(self, block: Block) -> Json:
+        if block.kind == "thinking":
+            return {"type": "reasoning_text", "text": block.text}
+        logprobs = self._trim(block.logprobs)
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
+
+    def _trim(self, logprobs: Iterable[Json]) -> list[Json]:
+        count = self._alternatives
+        return [{**t, "top_logprobs": t.get("top_logprobs", [])[:count]} for t in logprobs]

@@ -1,0 +1,189 @@
+"""Builds the server, runs it until a signal, and takes it down in order.
+
+The server's certificate, and what is wrong with it: OpenSSL says only "PEM lib".
+"""
+
+import asyncio
+import contextlib
+import secrets
+import signal
+import ssl
+import sys
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+from stoker.client.endpoint import Endpoint
+from stoker.engine.info import Engine
+from stoker.errors import InputError
+from stoker.kvcache.manager import CacheManager
+from stoker.models.model import Model
+from stoker.models.store import Store
+from stoker.notes import Note
+from stoker.scheduler.catalog import Catalog, OneModel, StoredModels
+from stoker.scheduler.launcher import Launcher, require_devices
+from stoker.scheduler.runtime import Runtime
+from stoker.server.config import ServeConfig, read_command_line
+from stoker.server.keys import KeyFile, Keyring
+from stoker.settings import Address, Settings
+from stoker.units import MIB
+
+_AS_PEM = "Give it as PEM, in plain ASCII."
+
+
+def tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
+    def refuse_password() -> NoReturn:
+        """OpenSSL would ask on the terminal, which a service lacks."""
+        raise InputError(
+            f"{key} is encrypted. Give a copy without a passphrase, which `openssl pkey -in FILE "
+            "-out COPY` makes."
+        )
+
+    _require(certificate, "--ssl-cert-file", "certificate")
+    _require(key, "--ssl-key-file", "private key")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, refuse_password)
+    except ssl.SSLError as error:
+        raise InputError(_explain(error.reason, certificate, key)) from error
+    return context
+
+
+def _require(path: Path, flag: str, content: str) -> None:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MIB)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check {flag}.") from error
+    if f"{content.upper()}-----".encode() not in data:
+        raise InputError(f"{flag} is {path}, which holds no {content}. {_AS_PEM}")
+
+
+def _explain(reason: str | None, certificate: Path, key: Path) -> str:
+    if reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+        return (
+            f"{key} is not the key of the first certificate in {certificate}. Give the pair that "
+            "was made together, with the server's own certificate before its issuers'."
+        )
+    cause = reason.lower().replace("_", " ") if reason else "one of them is damaged"
+    return f"Cannot use {certificate} with {key}: {cause}. Export or make them again."
+
+
+DRAIN_SECONDS = 3.0
+_WANTED_DESCRIPTORS = 10_240
+"""The most that macOS grants."""
+
+
+@dataclass(frozen=True)
+class Server:
+    address: Address
+    keeper: asyncio.Task[None]
+    """Ends only with the error that the server cannot go on from."""
+    ready: asyncio.Event
+
+
+def serve(config: ServeConfig, model: Model | None, notes: Sequence[Note] = ()) -> None:
+    """Serves `model`, or else every stored one, until SIGINT or SIGTERM."""
+    with asyncio.Runner(loop_factory=_fastest_loop) as runner:
+        runner.run(_serve(config, model, notes))
+
+
+def _allow_many_connections() -> None:
+    """A full queue takes more descriptors than the usual soft limit of 256 or 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _WANTED_DESCRIPTORS:
+            wanted = _WANTED_DESCRIPTORS if hard < 0 else min(hard, _WANTED_DESCRIPTORS)
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _fastest_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+async def _serve(config: ServeConfig, model: Model | None, notes: Sequence[Note]) -> None:
+    stop = asyncio.Event()
+    with contextlib.suppress(NotImplementedError):  # On Windows, Ctrl-C cancels this task.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with running(config, model, notes) as server:
+        await _wait_for(stop, server)
+
+
+@contextlib.asynccontextmanager
+async def private_server(
+    settings: Settings, engine: Engine, model: Model
+) -> AsyncIterator[Endpoint]:
+    """A server for this process alone, with the model loaded."""
+    key = secrets.token_urlsafe()
+    config = replace(
+        read_command_line((), {}, replace(settings, address=Address(port=0)), engine),
+        api_keys=(key,),
+        is_private=True,
+    )
+    async with running(config, model, ()) as server:
+        await _wait_for(server.ready, server)
+        yield Endpoint(server.address.url, key)
+
+
+async def _wait_for(event: asyncio.Event, server: Server) -> None:
+    waiting = asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait((waiting, server.keeper), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()
+    if server.keeper.done():
+        server.keeper.result()
+
+
+@contextlib.asynccontextmanager
+async def running(
+    config: ServeConfig, model: Model | None, notes: Sequence[Note]
+) -> AsyncIterator[Server]:
+    settings = config.settings
+    if settings.requires_gpu and model is None:
+        require_devices(config.engine, config.models)
+    _allow_many_connections()
+    tls = tls_context(*config.tls) if config.tls else None
+    keyring = Keyring(config.api_keys, None if config.is_private else KeyFile(settings.paths))
+    cache_manager = CacheManager(settings, config.serves_others or keyring.has_several_owners())
+    launcher = Launcher(settings, config.engine, config.models, cache_manager)
+    runtime = Runtime(launcher, is_pinned=model is not None, is_locked=model is not None)
+    aliases = config.model.aliases if config.model else ()
+    catalog: Catalog = OneModel(model, aliases) if model else StoredModels(Store(settings.paths))
+    ready = asyncio.Event()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(runtime.close, 0)
+        if model:
+            await runtime.preload(model)
+        keeper = asyncio.create_task(_keep_loaded(runtime, model, ready))
+        stack.callback(keeper.cancel)
+        stack.callback(asyncio.create_task(cache_manager.vault.keep_tidy()).cancel)
+        # Imported only now, while the engine loads.
+        from stoker.server.listener import listening
+        from stoker.server.services import Services
+
+        services = Services(catalog, runtime, settings, ready, tuple(notes), config.media)
+        address = await stack.enter_async_context(listening(config, services, keyring, tls))
+        # Engines stop before handlers are cancelled, so an open stream ends with an error event.
+        stack.push_async_callback(runtime.close, DRAIN_SECONDS)
+        stack.callback(keeper.cancel)
+        yield Server(address, keeper, ready)
+
+
+async def _keep_loaded(runtime: Runtime, model: Model | None, ready: asyncio.Event) -> None:
+    """Loads the one model, and again after a crash."""
+    while model:
+        async with runtime.lease(model, slots=0) as instance:
+            ready.set()
+        await instance.process.wait_for_exit()
+    ready.set()
+    await asyncio.Future()

@@ -1,0 +1,196 @@
+"""Routes that report on the server and its models."""
+
+import asyncio
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from stoker import __version__
+from stoker.errors import InputError, UnavailableError
+from stoker.kvcache.callers import LOCAL
+from stoker.models.model import Model
+from stoker.scheduler.catalog import OneModel
+from stoker.scheduler.instance import Instance, Json
+from stoker.server.access import require_manager
+from stoker.server.metrics import scrape
+from stoker.server.quotas import counted
+from stoker.server.services import HOLDER, SERVICES, Call, Services, json_response, read_json
+
+_LOADING = "Loading model"
+_SLOT_TEXTS = ("params", "prompt", "generated")
+"""They hold text of a slot's last request, which may have been another key's."""
+
+
+def answers_while_starting(handler: Handler) -> Handler:
+    vars(handler)["answers_while_starting"] = True
+    return handler
+
+
+def require_started(request: web.Request) -> None:
+    if not request.app[SERVICES].started.is_set():
+        raise UnavailableError(_LOADING)
+
+
+@web.middleware
+async def refuse_while_starting(request: web.Request, handler: Handler) -> web.StreamResponse:
+    handles = request.match_info.handler
+    if not (handles is scrape or hasattr(handles, "answers_while_starting")):
+        require_started(request)
+    return await handler(request)
+
+
+async def greet(request: web.Request) -> web.Response:
+    """Ollama's words, since its clients look for them."""
+    return web.Response(text="Ollama is running")
+
+
+async def health(request: web.Request) -> web.Response:
+    services = request.app[SERVICES]
+    catalog = services.catalog
+    if isinstance(catalog, OneModel) and not services.runtime.running(catalog.model):
+        raise UnavailableError(_LOADING)
+    return json_response({"status": "ok"})
+
+
+async def list_models(request: web.Request) -> web.Response:
+    services = request.app[SERVICES]
+    models = await asyncio.to_thread(services.catalog.models)
+    data = [_describe(services, model) for model in models]
+    listing = [_describe_as_ollama(model) for model in models]
+    return json_response({"object": "list", "data": data, "models": listing, "has_more": False})
+
+
+async def show_model(request: web.Request) -> web.Response:
+    services = request.app[SERVICES]
+    return json_response(_describe(services, services.catalog.find(request.match_info["name"])))
+
+
+async def notes(request: web.Request) -> web.Response:
+    services = request.app[SERVICES]
+    instance = services.runtime.running(Call.of(request, {}).model)
+    if instance is None:
+        return json_response({"notes": services.notes})
+    await instance.watch.catch_up()
+    return json_response({"notes": services.notes + instance.watch.notes})
+
+
+@answers_while_starting
+async def list_loaded(request: web.Request) -> web.Response:
+    services = request.app[SERVICES]
+    statuses = services.runtime.statuses()
+    return json_response({"models": [replace(s, notes=services.notes + s.notes) for s in statuses]})
+
+
+@answers_while_starting
+async def activity(request: web.Request) -> web.Response:
+    return json_response(request.app[SERVICES].runtime.recorder.activity())
+
+
+@answers_while_starting
+async def describe_key(request: web.Request) -> web.Response:
+    return json_response(request[HOLDER])
+
+
+async def forget_conversation(request: web.Request) -> web.Response:
+    runtime, owner = request.app[SERVICES].runtime, request[HOLDER].owner
+    return json_response({"deleted": await runtime.forget(request.match_info["id"], owner)})
+
+
+async def unload(request: web.Request) -> web.Response:
+    body = await read_json(request)
+    name = (body.get("model") if isinstance(body, dict) else None) or request.query.get("model")
+    if not (isinstance(name, str) and await unload_shown(request, name)):
+        call = Call.of(request, {"model": name})
+        await unload_model(call)
+        name = call.model.name
+    return json_response({"model": name, "state": "unloaded"})
+
+
+async def unload_shown(request: web.Request, name: str) -> bool:
+    """Unloads what `ps` shows under the name, which may have other weights by now, or none."""
+    services = request.app[SERVICES]
+    if isinstance(services.catalog, OneModel) or not (shown := services.runtime.loaded_as(name)):
+        return False
+    require_manager(request)
+    await services.runtime.unload(*(model.identity for model in shown))
+    return True
+
+
+async def unload_model(call: Call) -> None:
+    require_manager(call.request)
+    if isinstance(call.services.catalog, OneModel):
+        raise InputError(
+            f"This server was started for {call.model.name} alone, and keeps it loaded. "
+            "Stop the server instead."
+        )
+    if not await unload_shown(call.request, call.model.name):
+        await call.services.runtime.unload(call.model.identity)
+
+
+async def props(request: web.Request) -> web.StreamResponse:
+    if "model" in request.query or isinstance(request.app[SERVICES].catalog, OneModel):
+        return await engine_state("/props")(request)
+    settings = {"params": None, "n_ctx": 0}
+    about = {"role": "router", "models_autoload": True, "build_info": f"stoker {__version__}"}
+    return json_response({**about, "default_generation_settings": settings})
+
+
+def engine_state(path: str) -> Handler:
+    async def fetch(request: web.Request, instance: Instance) -> web.Response:
+        query = "?fail_on_no_slot=1" if request.query.get("fail_on_no_slot") else ""
+        async with instance.open(path + query) as reply:
+            body = await reply.read()
+        if path == "/slots" and request[HOLDER].owner != LOCAL:
+            rows = msgspec.json.decode(body)
+            return json_response([{k: row[k] for k in row if k not in _SLOT_TEXTS} for row in rows])
+        return web.Response(body=body, content_type=reply.content_type)
+
+    async def handle(request: web.Request) -> web.Response:
+        call = Call.of(request, {})
+        # Without a lease, so that polling does not keep the model loaded.
+        if instance := request.app[SERVICES].runtime.running(call.model):
+            return await fetch(request, instance)
+        if request.query.get("autoload") in ("false", "0"):
+            raise InputError(f"{call.model.name} is not loaded. Leave out `autoload` to load it.")
+        with counted(request):
+            async with call.lease(slots=0) as instance:
+                return await fetch(request, instance)
+
+    return handle
+
+
+def _describe(services: Services, model: Model) -> Json:
+    """One object that OpenAI's, Anthropic's and llama-server's clients all read."""
+    instance = services.runtime.running(model)
+    catalog = services.catalog
+    return {
+        **(instance.description if instance else {}),
+        "id": model.name,
+        "aliases": catalog.aliases if isinstance(catalog, OneModel) else [],
+        "object": "model",
+        "type": "model",
+        "display_name": model.name,
+        "created": int(model.modified_at),
+        "created_at": _timestamp(model),
+        "owned_by": "llamacpp",
+        "kind": instance.launch.plan.facts.kind if instance else None,
+        "status": {"value": services.runtime.state(model)},
+    }
+
+
+def _describe_as_ollama(model: Model) -> Json:
+    return {
+        "name": model.name,
+        "model": model.name,
+        "modified_at": _timestamp(model),
+        "size": model.size,
+        "details": {"format": "gguf"},
+        "capabilities": ["completion", *(["multimodal"] if model.projector else [])],
+    }
+
+
+def _timestamp(model: Model) -> datetime:
+    return datetime.fromtimestamp(int(model.modified_at), UTC)

@@ -1,0 +1,1 @@
+"""The page: static files, and the routes that only it needs."""

@@ -1,0 +1,1 @@
+"""Chat templates and Modelfiles, and the parsers for what a model writes."""

@@ -1,0 +1,207 @@
+"""Which template the real engine gets, and what it makes of chats in an unusual order."""
+
+import shlex
+import struct
+
+import pytest
+
+from benchmarks.tiny_model import write_tiny_model
+from stoker.engine.source import PINNED_COMMIT, published_templates
+from stoker.fetch.create import Creation, create_model
+from stoker.gguf.header import ModelFacts
+from stoker.models.model import Instructions
+from stoker.notes import ignore_progress
+from stoker.settings import load_settings
+from stoker.templates import choice as jinja
+from stoker.templates.choice import PUBLISHED, choose, published_for
+from tests.support.requests import user
+from tests.support.server import serving
+from tests.support.slots import held_tokens
+
+EACH = "{% for m in messages %}"
+TURN = "[{{ m.role }}:{{ m.content }}]{% endfor %}[assistant:"
+TEMPLATES = {
+    "lenient": EACH + TURN,
+    # It forgets the thinking before the last user message, as Qwen's do.
+    "strict": (
+        "{% set last = namespace(user=-1) %}"
+        f"{EACH}{{% if m.role == 'user' %}}{{% set last.user = loop.index0 %}}{{% endif %}}"
+        "{% endfor %}{% if last.user < 0 %}{{ raise_exception('No query.') }}{% endif %}"
+        f"{EACH}{{% if m.role == 'system' and not loop.first %}}"
+        "{{ raise_exception('Too late.') }}{% endif %}"
+        "{% if m.content == 'taboo' %}{{ raise_exception('Not that word.') }}{% endif %}"
+        "{% if m.reasoning_content and loop.index0 > last.user %}({{ m.reasoning_content }})"
+        "{% endif %}{% for call in m.tool_calls or [] %}{{ call.function.name }}{% endfor %}"
+        f"{{{{ tools | tojson if tools and loop.first else '' }}}}{TURN}"
+    ),
+    "dropping": f"{EACH[:-3]} if m.role != 'system' or m == messages[0] %}}{TURN}",
+    "forgetful": f"{EACH[:-3]} if m.role != 'system' or messages[-1].role == 'user' %}}{TURN}",
+    "alternating": (
+        f"{EACH}{{% if not loop.first and (m.role in ('system', loop.previtem.role)"
+        " or (m.role == 'assistant' and loop.previtem.role != 'user')) %}"
+        f"{{{{ raise_exception('Alternate.') }}}}{{% endif %}}{TURN}"
+    ),
+}
+STAND_IN = "{% if tools %}{{ tools | tojson }}{% endif %}published" + TEMPLATES["lenient"]
+TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
+
+
+def make_home(home):
+    settings = load_settings({"STOKER_HOME": str(home), "OLLAMA_MODELS": str(home / "none")})
+    data = write_tiny_model(home / "tiny.gguf").read_bytes()
+    # The first token becomes an added one, as `<think>` is in real vocabularies.
+    kinds = struct.Struct("<4i")
+    data = data.replace(b"<unk>", b"<tag>").replace(kinds.pack(3, 3, 3, 6), kinds.pack(4, 3, 3, 6))
+    (home / "own.gguf").write_bytes(data)
+    (home / "bare.gguf").write_bytes(data.replace(b".chat_template", b".lost_template"))
+
+    def create(name, file="bare", template=None, **instructions):
+        flags = {}
+        if template:
+            (path := home / f"{name}.jinja").write_text(template)
+            flags["EXTRA_ARGS"] = shlex.join(["--chat-template-file", str(path)])
+        files = {"tiny.gguf": home / f"{file}.gguf"}
+        creation = Creation(files=files, settings=flags, instructions=Instructions(**instructions))
+        create_model(name, creation, settings, ignore_progress)
+
+    return settings, create
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("templates")
+    settings, create = make_home(home)
+    for name, template in TEMPLATES.items():
+        create(name, template=template)
+    create("own", "own")
+    create("rendered", "own", renderer="qwen3-coder")
+    create("flagged", template=TEMPLATES["lenient"], renderer="qwen3-coder")
+    create("unknown", renderer="qwen9")
+    create("offline", renderer="gemma4")
+    (cached := settings.paths.cache / "chat-templates" / PINNED_COMMIT).mkdir(parents=True)
+    (cached / "Qwen3-Coder.jinja").write_text(STAND_IN)
+    with serving("-np", 1, "-c", 512, env={"STOKER_HOME": home}) as running:
+        yield running
+
+
+def chat(letters):
+    return [{"role": ROLES[each], "content": str(n)} for n, each in enumerate(letters)]
+
+
+def prompt(server, model, messages, **fields):
+    reply = server.call("/apply-template", {"model": model, "messages": messages, **fields})
+    assert reply.status == 200, reply.text
+    return reply.json["prompt"].removesuffix("[assistant:")
+
+
+@pytest.mark.parametrize(
+    ("model", "letters", "expected"),
+    [
+        ("lenient", "sdus", "[system:0\n\n1][user:2][system:3]"),
+        ("lenient", "s", "[system:0]"),
+        ("strict", "sdus", "[system:0\n\n1][user:2][user:3]"),
+        ("strict", "uadu", "[user:0][assistant:1][user:2][user:3]"),
+        ("strict", "s", "[system:0][user:]"),
+        ("dropping", "suasu", "[system:0][user:1][assistant:2][user:3][user:4]"),
+        ("forgetful", "suat", "[user:0\n\n1][assistant:2][tool:3]"),
+        ("alternating", "susasu", "[system:0][user:1\n\n2][assistant:3][user:4\n\n5]"),
+        ("alternating", "sauu", "[system:0][user:][assistant:1][user:2\n\n3]"),
+    ],
+)
+def test_every_message_is_rendered_in_its_place(server, model, letters, expected):
+    assert prompt(server, model, chat(letters)) == expected
+
+
+def test_a_system_message_in_a_tool_loop_keeps_the_prompt_before_it(server):
+    call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    caller = {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": [call]}
+    loop = [*user("Go"), caller, {"role": "tool", "tool_call_id": "c", "content": "Seen"}]
+    before = prompt(server, "strict", loop)
+    assert "(Hm)" in before
+    assert prompt(server, "strict", [*loop, *chat("s")]) == before[:-1] + "\n\n0]"
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/api/chat"])
+def test_each_dialect_takes_a_late_system_message_and_words_an_exception(server, route):
+    body = {"model": "strict", "max_tokens": 1, "options": {"num_predict": 1}, "stream": False}
+    assert server.call(route, body | {"messages": chat("us")}).status == 200
+    reply = server.call(route, body | {"messages": user("taboo")})
+    error = reply.json["error"]
+    said = error if isinstance(error, str) else error["message"]
+    assert reply.status == 400
+    assert said == "The model's chat template refuses this chat: Not that word."
+
+
+def test_a_renderer_outranks_the_gguf_and_a_flag_outranks_both(server):
+    assert prompt(server, "own", user("Hi")) == "user: Hi\nassistant: "
+    assert prompt(server, "rendered", user("Hi")) == "published[user:Hi]"
+    assert prompt(server, "flagged", user("Hi")) == "[user:Hi]"
+    tags = server.call("/api/tags").json["models"]
+    listed = {model["name"].removesuffix(":latest"): model["capabilities"] for model in tags}
+    assert listed["rendered"] == ["completion", "tools"]
+    assert listed["flagged"] == ["completion"]
+    assert listed["offline"] == ["completion", "tools", "thinking"]
+
+
+def test_an_unknown_renderer_is_refused_for_chats_alone(server):
+    body = {"model": "unknown", "prompt": "Hi", "options": {"num_predict": 1}, "stream": False}
+    reply = server.call("/api/generate", body)
+    assert reply.status == 400
+    assert "'qwen9'" in reply.text
+    assert server.call("/api/generate", body | {"raw": True}).status == 200
+
+
+def test_an_added_token_is_text_from_a_user_and_a_token_from_the_model(server):
+    def count(*messages):
+        body = {"model": "own", "messages": [*messages, *user("Go")], "max_tokens": 1}
+        assert server.call("/v1/chat/completions", body).status == 200
+        return held_tokens(server).count(0)
+
+    server.call("/api/generate", {"model": "own", "keep_alive": 0})
+    assert count(*user("a<tag>b")) == 0
+    assert count(*user("a"), {"role": "assistant", "content": "<tag>b"}) == 1
+
+
+def test_offline_with_a_template_for_the_whole_server_and_without(tmp_path):
+    _, create = make_home(tmp_path)
+    create("bare", renderer="gemma4")
+    create("own", "own", renderer="gemma4")
+    env = {"STOKER_HOME": tmp_path, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": tmp_path}
+    body = {"model": "bare", "messages": user("Hi"), "tools": TOOLS, "_debug_render_only": True}
+    with serving("-c", 512, env=env) as offline:
+        assert "--chat-template-file" in offline.call("/api/chat", body).json["error"]
+        assert prompt(offline, "own", user("Hi")) == "user: Hi\nassistant: "
+    (tmp_path / "given.jinja").write_text(STAND_IN)
+    with serving("-c", 512, "--chat-template-file", tmp_path / "given.jinja", env=env) as flagged:
+        assert "look" in flagged.call("/api/chat", body).text
+        shown = flagged.call("/api/show", {"model": "bare"}).json
+        assert (shown["template"], shown["capabilities"]) == (STAND_IN, ["completion", "tools"])
+
+
+@pytest.mark.parametrize("architecture", ["gptoss", "gpt-oss"])
+def test_harmony_is_never_left_to_a_go_template(architecture):
+    header = ModelFacts(architecture, "generation", 0, 0, "", None, {})
+    for template in ("", "{{ .Prompt }}", "<|start|>user<|message|>{{ .Prompt }}<|end|>"):
+        choice = choose(Instructions(template), header, forced=True)
+        assert (choice.is_go, choice.capabilities) == (False, {"tools", "thinking"})
+    assert published_for("", header) == PUBLISHED["harmony"]
+    assert choose(Instructions("Q: {{ .Prompt }}"), header, None).is_go
+
+
+@pytest.mark.full
+def test_the_engine_renders_each_published_template(tmp_path):
+    settings, create = make_home(tmp_path)
+    folder = published_templates(settings.paths, ignore_progress)
+    with serving("-c", 512, "--models-max", 1, env={"STOKER_HOME": tmp_path}) as server:
+        for name, published in PUBLISHED.items():
+            source = (folder / f"{published.stem}.jinja").read_text()
+            assert all(old in source for old, _ in published.edits), name
+            assert published.capabilities <= jinja.capabilities(published.edited(source)), name
+            create(name, renderer=name)
+            messages = [each | {"content": f"text{n}"} for n, each in enumerate(chat("sdusasu"))]
+            tools = TOOLS if "tools" in published.capabilities else []
+            text = prompt(server, name, messages, tools=tools)
+            places = [text.index(each["content"]) for each in messages]
+            assert places == sorted(places), name
+            assert ("look" in text) == bool(tools), name
