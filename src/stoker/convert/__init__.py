@@ -7,25 +7,25 @@ from typing import Any
 from stoker.convert import architectures, behaviour
 from stoker.convert.config import parse_config
 from stoker.convert.conversion import CONFIG, Converted, convert
+from stoker.convert.files import INDEX, weight_files
 from stoker.convert.quantize import QUANTIZATIONS
 from stoker.convert.tokenizer import files
-from stoker.convert.tokenizer import files as templates
 
 __all__ = ["QUANTIZATIONS", "Converted", "convert", "inspect_config", "wanted_files"]
 
 _SMALL_FILES = (
     CONFIG,
     behaviour.GENERATION,
-    files.INDEX,
+    INDEX,
     files.TOKENIZER,
     files.SETTINGS,
     files.SPECIAL_TOKENS,
     files.ADDED_TOKENS,
     files.SENTENCEPIECE,
     files.WORD_LIST,
-    templates.TEMPLATE,
-    templates.TEMPLATE_JSON,
-    f"{templates.MORE_TEMPLATES}/*.jinja",
+    files.TEMPLATE,
+    files.TEMPLATE_JSON,
+    f"{files.MORE_TEMPLATES}/*.jinja",
     behaviour.MODULES,
     behaviour.MODEL_SETTINGS,
     behaviour.INPUT_SETTINGS,
@@ -44,4 +44,4 @@ def wanted_files(names: Iterable[str]) -> list[str]:
     """Those of a repository's files that a conversion reads, the small ones first."""
     listed = sorted(names)
     small = [name for name in listed if any(fnmatchcase(name, known) for known in _SMALL_FILES)]
-    return small + files.weight_files(listed)
+    return small + weight_files(listed)

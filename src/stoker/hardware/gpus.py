@@ -1,20 +1,12 @@
-"""GPUs that could run a model, whether or not their driver works.
+"""GPUs that could run a model, whether or not their driver works."""
 
-Display adapters on Windows, where there is no sysfs.
-"""
-
-import ctypes
-import itertools
 import platform
-import re
 import sys
 from collections.abc import Iterable, Mapping
-from ctypes import wintypes
 from pathlib import Path
 from typing import Literal
 
 from stoker.hardware import nvidia
-from stoker.hardware import nvidia as nvidia_smi
 from stoker.hardware.cpu import ReadFile, read_system_file
 from stoker.hardware.types import Gpu
 from stoker.units import GIB, MIB
@@ -45,11 +37,13 @@ def find(cpu_name: str, ram_total: int, ram_free: int) -> list[Gpu]:
         is_apple_silicon = platform.machine() == "arm64"
         return [Gpu("apple", cpu_name, ram_total, ram_free)] if is_apple_silicon else []
     if sys.platform == "win32":
+        from stoker.hardware.windows import display_adapters
+
         cards = display_adapters()
     else:
         addresses = sorted(path.name for path in Path("/", _PCI_DEVICES).glob("*"))
         cards = on_pci_bus(read_system_file, addresses)
-    driven = nvidia.query() or nvidia_smi.query_nvidia_smi()
+    driven = nvidia.query() or nvidia.query_nvidia_smi()
     return driven + [card for card in cards if not (driven and card.vendor == "nvidia")]
 
 
@@ -102,36 +96,3 @@ def nvidia_vram_mib(gpus: Iterable[Gpu], environ: Mapping[str, str]) -> int:
     # CUDA numbers the fastest card first unless told otherwise, so any of them may be meant.
     is_bus_order = environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     return sum(chosen) if is_bus_order else min(sizes) * len(chosen)
-
-
-assert sys.platform == "win32"
-
-_VENDORS_WINDOWS: dict[str, Literal["nvidia", "amd", "intel"]] = {
-    "PCI\\VEN_10DE": "nvidia",
-    "PCI\\VEN_1002": "amd",
-    "PCI\\VEN_8086": "intel",
-}
-_DISCRETE = re.compile(r"NVIDIA|\bRX\b|Radeon.* Pro|Instinct|Arc.* [AB]\d+", re.IGNORECASE)
-
-
-class _DisplayDevice(ctypes.Structure):
-    _fields_ = (
-        ("size", wintypes.DWORD),
-        ("name", wintypes.WCHAR * 32),
-        ("description", wintypes.WCHAR * 128),
-        ("state", wintypes.DWORD),
-        ("id", wintypes.WCHAR * 128),
-        ("key", wintypes.WCHAR * 128),
-    )
-
-
-def display_adapters() -> list[Gpu]:
-    gpus: dict[str, Gpu] = {}  # An adapter is listed once for each of its outputs.
-    for index in itertools.count():
-        device = _DisplayDevice(size=ctypes.sizeof(_DisplayDevice))
-        if not ctypes.windll.user32.EnumDisplayDevicesW(None, index, ctypes.byref(device), 0):
-            break
-        if vendor := _VENDORS_WINDOWS.get(device.id.upper().partition("&")[0]):
-            integrated = not _DISCRETE.search(device.description)
-            gpus[device.id] = Gpu(vendor, device.description, integrated=integrated)
-    return list(gpus.values())
