@@ -23,20 +23,20 @@ from tests.support.ollama_stores import OllamaFolder
 
 FIRST = Path(__file__).parents[1] / "data/formats/1"
 RECORDS = {
-    "keys.json": "store.keys:_Record",
-    "engine-in-use.json": "engine.choice:Choice",
-    "engines/*/engine.json": "engine.folders:Record",
-    "models/manifests/**/*.json": "store.manifests:Manifest",
-    "models/stamps/*": "store.blobs:_Stamp",
-    "models/ollama/hidden/**/*.json": "store.ollama_models:_Hidden",
+    "keys.json": "server.keys:_Record",
+    "engine-in-use.json": "engine.registry:Choice",
+    "engines/*/engine.json": "engine.registry:Record",
+    "models/manifests/**/*.json": "models.manifests:Manifest",
+    "models/stamps/*": "models.blobs:_Stamp",
+    "models/ollama/hidden/**/*.json": "models.ollama:_Hidden",
     "chats/0*.json": "client.records:Chat",
     "chats/inputs.json": "client.records:_Inputs",
-    "tuning/*/profile-*.json": "runtime.profiles:Profile",
-    "tuning/*/traffic.json": "runtime.traffic:_Traffic",
-    "tuning/*/speeds.json": "runtime.watch.history:_Record",
-    "cache/conversations/*.json": "runtime.warm.folder:Snapshot",
-    "cache/engine-probes/*.json": "engine.cache:Probed",
-    "cache/failed-speculation/*.json": "runtime.failures:_Failure",
+    "tuning/*/profile-*.json": "launch.profiles:Profile",
+    "tuning/*/traffic.json": "telemetry.timings:_Traffic",
+    "tuning/*/speeds.json": "doctor.speed:_Record",
+    "cache/conversations/*.json": "kvcache.snapshots:Snapshot",
+    "cache/engine-probes/*.json": "engine.probe:Probed",
+    "cache/failed-speculation/*.json": "launch.failures:_Failure",
 }
 VALID_KEY = "sk-stoker-bb068ad1a446981848bf10bcf233d7898eddba83758b1662"
 REVOKED_KEY = "sk-stoker-23aca04d2e7a3f743a554173f2e8c4410c73cbacd7713046"
@@ -71,7 +71,7 @@ def test_every_module_that_stores_a_record_has_a_fixture():
         for path in source.rglob("*.py")
         if " save_record(" in path.read_text().replace("def save_record", "")
     }
-    only_read = {"store.blobs"}
+    only_read = {"models.blobs"}
     assert storing == {kind.partition(":")[0] for kind in RECORDS.values()} - only_read
 
 

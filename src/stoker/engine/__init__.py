@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from stoker.engine.registry import Engines
 
 __all__ = ["Engines", "advice"]
-_MODULES = {"Engines": "registry", "advice": "advising"}
+_MODULES = {"Engines": "registry", "advice": "advisor"}
 
 
 def __getattr__(name: str) -> object:
