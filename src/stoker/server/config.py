@@ -66,6 +66,8 @@ class ServeConfig:
     serves_page: bool = True
     logs_json: bool = False
     notes: tuple[Note, ...] = ()
+    locks_model: bool = True
+    """Whether requests to a server of one model may choose only its context size."""
     is_private: bool = False
     """It serves only the process that it runs in."""
     extend: Callable[["web.Application"], None] | None = None

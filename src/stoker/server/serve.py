@@ -128,6 +128,7 @@ async def private_server(
         read_command_line((), {}, replace(settings, address=Address(port=0)), engine),
         api_keys=(key,),
         is_private=True,
+        locks_model=False,
     )
     async with running(config, model, ()) as server:
         await _wait_for(server.ready, server)
@@ -156,7 +157,8 @@ async def running(
     keyring = Keyring(config.api_keys, None if config.is_private else KeyFile(settings.paths))
     cache_manager = CacheManager(settings, config.serves_others or keyring.has_several_owners())
     launcher = Launcher(settings, config.engine, config.models, cache_manager)
-    runtime = Runtime(launcher, is_pinned=model is not None, is_locked=model is not None)
+    is_pinned = model is not None
+    runtime = Runtime(launcher, is_pinned=is_pinned, is_locked=is_pinned and config.locks_model)
     aliases = config.model.aliases if config.model else ()
     catalog: Catalog = OneModel(model, aliases) if model else StoredModels(Store(settings.paths))
     ready = asyncio.Event()
