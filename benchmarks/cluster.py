@@ -20,9 +20,9 @@ from benchmarks.dialects import DIALECTS, WHOLE
 from benchmarks.serving import Server, environment, running
 from benchmarks.tiny_model import write_tiny_model
 from stoker.bench.results import paired_difference
-from stoker.cluster.fleet import REPORT_SECONDS, Member
-from stoker.cluster.routing import choose, read_asked
-from stoker.cluster.wire import Contact
+from stoker.cluster.fleet import STATUS_SECONDS, NodeClient
+from stoker.cluster.routing import choose, read_routing_key
+from stoker.cluster.wire import NodeAddress
 
 _CHAT = DIALECTS["openai chat"]
 _NODES = 2
@@ -74,7 +74,7 @@ async def _compare(direct: Server, gateway: Server, tokens: int, pairs: int) -> 
             f"{statistics.median(theirs):.2f} ms direct and {statistics.median(ours):.2f} ms "
             f"routed; {added.value:.2f} ms added (95%: {added.low:.2f} to {added.high:.2f})"
         )
-    await asyncio.sleep(REPORT_SECONDS)  # It also writes the nodes' lines of log.
+    await asyncio.sleep(STATUS_SECONDS)  # It also writes the nodes' lines of log.
     return (_cpu_seconds(gateway) - before) / (_WARM_UPS + pairs) * 1000
 
 
@@ -103,20 +103,20 @@ def _microseconds(work: Callable[[], object]) -> float:
     return statistics.median(timeit.repeat(work, number=20, repeat=21)) / 20 * 1e6
 
 
-def _time_choice(members: list[Member]) -> float:
+def _time_choice(members: list[NodeClient]) -> float:
     return _microseconds(lambda: choose([member.candidate("tiny") for member in members], "0"))
 
 
 def _time_reading(messages: int) -> float:
     body = {"model": "tiny", "messages": [{"role": "user", "content": "word " * 200}] * messages}
     data = json.dumps(body).encode()
-    return _microseconds(lambda: read_asked(_CHAT.path, data, None, "", is_pinned=False))
+    return _microseconds(lambda: read_routing_key(_CHAT.path, data, None, "", is_pinned=False))
 
 
 async def _measure_routing() -> None:
     async with aiohttp.ClientSession() as unused:
         for count in (2, 10, 100, 1000):
-            members = [Member(Contact(str(n), "", bytes(32)), unused) for n in range(count)]
+            members = [NodeClient(NodeAddress(str(n), "", bytes(32)), unused) for n in range(count)]
             print(f"Choosing among {count} nodes: {_time_choice(members):.0f} µs")
     for messages in (1, 100, 1000):
         print(f"Reading {messages} messages of 1 kB: {_time_reading(messages):.0f} µs")

@@ -16,7 +16,7 @@ from stoker.models import manifests, oci
 from stoker.models.layers import encode_instructions, read_instructions
 from stoker.models.model import OPTIONS, Instructions, Model
 from stoker.server.ollama.lenient import decode
-from stoker.server.ollama.manage_requests import CreateRequest
+from stoker.server.ollama.manage import CreateRequest
 from stoker.server.prompting.messages import instructed
 from stoker.server.prompting.request import Chat
 from stoker.templates.modelfile import parse_modelfile, render_modelfile

@@ -11,9 +11,9 @@ import openai
 import pytest
 
 from stoker.errors import InputError, StokerError
+from stoker.server.access import Quotas
 from stoker.server.errors import QuotaError
 from stoker.server.keys import KeyOwner, Keyring
-from stoker.server.quotas import Quotas
 from tests.support.access import CHATS, bearer, chat_for, key_file, new_key, refusal
 from tests.support.commands import stoker
 from tests.support.requests import user

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from stoker.errors import InputError
 from stoker.server import limits
+from stoker.server.bodies import check_shape
 from stoker.server.errors import ApiError
 from stoker.server.grammar_limits import check_grammars
-from stoker.server.json_shape import check_shape
 from tests.support.access import CHATS, bearer, chat_for, refusal
 from tests.support.server import Reply
 

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from stoker.server.payload import read_payload
+from stoker.server.bodies import read_payload
 
 if sys.version_info >= (3, 14):
     from compression import zstd

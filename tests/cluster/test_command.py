@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from stoker.cluster.deployment import require_ray
-from stoker.cluster.wire import Shape
+from stoker.cluster.gateway import require_ray
+from stoker.cluster.wire import ClusterOptions
 from stoker.errors import StokerError
 from tests.support.commands import stoker
 
@@ -14,7 +14,7 @@ from tests.support.commands import stoker
 def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(StokerError, match=r"\[cluster\]"):
-        require_ray(Shape())
+        require_ray(ClusterOptions())
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from stoker import __version__
 from stoker.cluster.fleet import Fleet
 from stoker.cluster.gateway import as_gateway, as_node
 from stoker.cluster.node import Node
-from stoker.cluster.wire import Order, Roster, Shape
+from stoker.cluster.wire import ClusterOptions, Deployment, Roster
 from stoker.engine import Engines
 from stoker.errors import UnavailableError
 from stoker.server.config import read_command_line
@@ -47,7 +47,9 @@ async def cluster_of(memory_by_node):
     async with contextlib.AsyncExitStack() as stack:
         for name, memory in memory_by_node.items():
             own = as_node(replace(config, settings=replace(settings, max_memory=memory)), "private")
-            nodes.append(Node(Order("test", Shape(), own, __version__), name, "127.0.0.1"))
+            nodes.append(
+                Node(Deployment("test", ClusterOptions(), own, __version__), name, "127.0.0.1")
+            )
             lives[name] = asyncio.create_task(nodes[-1].run())
             stack.push_async_callback(cancel, lives[name])
         stack.push_async_callback(fleet.close, 0)

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.cluster.routing import Affinity, Candidate, blocks_of, choose, read_asked
+from stoker.cluster.routing import Affinity, NodeLoad, blocks_of, choose, read_routing_key
 from tests.support.requests import user
 
 NAMES = st.sampled_from("abcde")
 COUNTS = st.integers(0, 9)
 NODES = st.builds(
-    Candidate, NAMES, st.booleans(), st.booleans(), st.integers(1, 4), COUNTS, COUNTS, COUNTS
+    NodeLoad, NAMES, st.booleans(), st.booleans(), st.integers(1, 4), COUNTS, COUNTS, COUNTS
 )
 FLEETS = st.lists(NODES, min_size=1, unique_by=lambda node: node.name)
 JSON = st.recursive(
@@ -51,13 +51,13 @@ def test_a_burst_fills_all_slots_before_any_request_waits_and_then_queues_evenly
 
 
 def test_new_conversations_take_turns_among_idle_nodes():
-    fleet = [Candidate(name, True, True, 4, 0, 0, at) for name, at in (("a", 2), ("b", 1))]
+    fleet = [NodeLoad(name, True, True, 4, 0, 0, at) for name, at in (("a", 2), ("b", 1))]
     assert choose(fleet, None) == "b"
 
 
 def marks(body, route="/v1/chat/completions", owner="me"):
     data = json.dumps({"model": "m", **body}).encode()
-    return read_asked(route, data, None, owner, is_pinned=False).marks
+    return read_routing_key(route, data, None, owner, is_pinned=False).marks
 
 
 def continues(first, second, route="/v1/chat/completions", owner="me"):

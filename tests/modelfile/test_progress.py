@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from stoker.errors import StokerError
 from stoker.notes import Progress
-from stoker.server.ollama.manage_progress import report_work
+from stoker.server.ollama.manage import report_work
 
 
 def call(work, read):

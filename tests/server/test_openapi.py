@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from openapi_spec_validator import validate
 
-from stoker.server.openapi.operations import DIALECTS
+from stoker.server.openapi import DIALECTS
 from tests.support.hub import sha256
 from tests.support.registry import running_registry
 from tests.support.server import serving

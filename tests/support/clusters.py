@@ -78,7 +78,7 @@ def existing_ray(env):
 
 
 if __name__ == "__main__":
-    from stoker.cluster.local import local_ray
+    from stoker.cluster.driver import local_ray
 
     with local_ray(2) as address:
         import ray

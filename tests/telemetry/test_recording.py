@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from stoker.models.model import Model
-from stoker.server.metrics.engines import labelled
-from stoker.server.metrics.series import render
+from stoker.server.metrics import labelled, render
 from stoker.telemetry.recorder import MOST_MODELS, STEP_SECONDS, STEPS, History, Recorder, Work
 
 

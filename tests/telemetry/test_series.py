@@ -177,5 +177,5 @@ def test_one_model_has_plain_engine_series_and_a_busy_engine_holds_up_no_scrape(
 
 
 def test_the_server_starts_without_importing_the_library():
-    code = "import sys, stoker.server.listener; sys.exit('prometheus_client' in sys.modules)"
+    code = "import sys, stoker.server.app; sys.exit('prometheus_client' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

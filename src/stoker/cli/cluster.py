@@ -21,9 +21,8 @@ class _ClusterCommand(EngineWordsCommand):
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[-m MODEL] [FLAGS]...")
 def cluster(words: tuple[str, ...]) -> None:
     """Serve from several machines at one address, on Ray Serve."""
-    from stoker.cluster.deployment import require_ray
-    from stoker.cluster.gateway import serve_cluster
-    from stoker.cluster.wire import Shape
+    from stoker.cluster.gateway import require_ray, serve_cluster
+    from stoker.cluster.wire import ClusterOptions
     from stoker.launch.preset.file import take_option
 
     rest, address = take_option(words, "--ray", "HOST:PORT")
@@ -31,7 +30,7 @@ def cluster(words: tuple[str, ...]) -> None:
     rest, gpus = take_option(rest, "--gpus", "1")
     if gpus and not address:
         raise InputError("--gpus chooses among the nodes of an existing cluster. Give --ray too.")
-    shape = Shape(
+    shape = ClusterOptions(
         address,
         _count("--nodes", nodes, 1, _MOST if address else _MOST_LOCAL_NODES) if nodes else None,
         _count("--gpus", gpus or "0", 0, _MOST),

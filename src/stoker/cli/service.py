@@ -34,7 +34,7 @@ def service(
 
     It starts nothing, and prints the commands that do.
     """
-    from stoker.server.service import MANAGERS, describe_unit, write_unit
+    from stoker.server.system_service import MANAGERS, describe_unit, write_unit
 
     chosen = MANAGERS[manager]
     unit = describe_unit(configure(flags, is_serving=True), flags, os.environ, is_system=is_system)

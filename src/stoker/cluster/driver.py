@@ -2,13 +2,22 @@
 
 It reads an order from standard input, and writes a roster whenever that changes. When its input
 ends, as it does even if the gateway is killed, it removes what it has started.
+
+What keeps Ray to the addresses that it was given.
+
+Ray has no setting for two of these, so its own functions are replaced. If a release renames one,
+the start fails, and does not go on unconfined.
+
+A Ray cluster on this machine's loopback.
 """
 
 import contextlib
 import os
 import pickle
+import secrets
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -16,17 +25,95 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import psutil
 
-from stoker.cluster.local import kill_descendants, local_ray
-from stoker.cluster.wire import Contact, Order, Roster
+from stoker.cluster.wire import Deployment, NodeAddress, Roster
 from stoker.errors import StokerError
+
+
+def local_variables(scratch: str) -> dict[str, str]:
+    """For a cluster on this machine alone. Ray reads them as it is imported."""
+    return {
+        # Or Ray turns 127.0.0.1 into the address that leads to 8.8.8.8, and listens on all.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Ray runs the code of whoever reaches its ports, as this machine's other users do.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+        # Also holds the file by which `ray.init()` finds a cluster.
+        "RAY_TMPDIR": scratch,
+        # Engines inherit a worker's priority, which is otherwise lowered.
+        "RAY_worker_niceness": "0",
+    }
+
+
+def confine_head() -> None:
+    """Even with the dashboard and reporting off, its process asks the clouds' metadata services."""
+    from ray._private.node import Node
+
+    _replace(Node, "start_api_server", lambda *args, **kwargs: None)
+
+
+def confine_replica(host: str) -> None:
+    """Serve opens a gRPC port on every interface, though it is only called at the node's."""
+    from ray.serve._private import replica
+
+    listen = replica.add_port_to_grpc_server
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    _replace(replica, "add_port_to_grpc_server", lambda server, _: listen(server, address))
+
+
+def _replace(owner: object, name: str, function: Any) -> None:
+    if not hasattr(owner, name):
+        raise AttributeError(f"This version of Ray has no {name}")
+    setattr(owner, name, function)
+
+
+# The paths of Ray's sockets add some 70 bytes to this, of the 104 that they may have.
+_SHORT_FOLDER = "/tmp"
+_NODE = {
+    "node_ip_address": "127.0.0.1",
+    "include_dashboard": False,
+    "include_log_monitor": False,
+    "dashboard_agent_listen_port": 0,
+    "object_store_memory": 80 * 2**20,
+    # Where it finds a TPU, Ray asks Google's metadata service about it.
+    "resources": {"TPU": 0},
+}
+
+
+@contextlib.contextmanager
+def local_ray(nodes: int) -> Iterator[str]:
+    """Its address. The head takes no work, so any of the `nodes` may die. Imports Ray."""
+    with tempfile.TemporaryDirectory(prefix="stoker-", dir=_SHORT_FOLDER) as scratch:
+        os.environ.update(local_variables(scratch))
+        from ray.cluster_utils import Cluster
+
+        confine_head()
+        try:
+            cluster = Cluster()
+            cluster.add_node(num_cpus=0, no_monitor=True, **_NODE)
+            for _ in range(nodes):
+                cluster.add_node(num_cpus=1, **_NODE)
+            yield cluster.address
+        finally:
+            kill_descendants()
+
+
+def kill_descendants() -> None:
+    descendants = psutil.Process().children(recursive=True)
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(descendants, timeout=2)
+
 
 _CALL_SECONDS = 2
 _LEAVING_SECONDS = 30
 
 
 def main() -> None:
-    order: Order = pickle.load(sys.stdin.buffer)
+    order: Deployment = pickle.load(sys.stdin.buffer)
     output = os.dup(1)
     os.dup2(2, 1)  # Ray prints too.
 
@@ -75,7 +162,7 @@ def _connected(address: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _deployed(order: Order) -> Iterator[tuple[Any, int]]:
+def _deployed(order: Deployment) -> Iterator[tuple[Any, int]]:
     """The nodes' handle and their number. The application has no route on Serve's own proxy."""
     import ray
     from ray import serve
@@ -108,7 +195,7 @@ def _deployed(order: Order) -> Iterator[tuple[Any, int]]:
         serve.delete(order.application)
 
 
-def _rosters(order: Order, handle: Any, count: int) -> Iterator[Roster]:
+def _rosters(order: Deployment, handle: Any, count: int) -> Iterator[Roster]:
     from ray import serve
     from ray.serve.exceptions import DeploymentUnavailableError
 
@@ -125,7 +212,7 @@ def _rosters(order: Order, handle: Any, count: int) -> Iterator[Roster]:
             with contextlib.suppress(TimeoutError, DeploymentUnavailableError):
                 call = handle.broadcast("contact")
                 answers = call.results(timeout_s=_CALL_SECONDS, return_exceptions=True)
-        contacts = sorted((a for a in answers if isinstance(a, Contact)), key=lambda c: c.name)
+        contacts = sorted((a for a in answers if isinstance(a, NodeAddress)), key=lambda c: c.name)
         if (roster := Roster(count, tuple(contacts))) != last:
             yield (last := roster)
         is_whole = sum(bool(contact.url) for contact in contacts) == count

@@ -15,26 +15,26 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from stoker.cluster.routing import Affinity, Asked, Candidate, choose
-from stoker.cluster.wire import REPORT_PATH, Contact, Report, Roster
+from stoker.cluster.routing import Affinity, NodeLoad, RoutingKey, choose
+from stoker.cluster.wire import STATUS_PATH, NodeAddress, NodeStatus, Roster
 from stoker.errors import StokerError, UnavailableError
 
 log = logging.getLogger("stoker.nodes")
 
-REPORT_SECONDS = 1
+STATUS_SECONDS = 1
 SILENCE_SECONDS = 10
 _USUAL_SLOTS = 4
 # So long, a model that has answered counts as loaded before any report says so.
-_RECENT_SECONDS = 3 * REPORT_SECONDS
-_UNKNOWN = Report(False, frozenset(), {})
+_RECENT_SECONDS = 3 * STATUS_SECONDS
+_UNKNOWN = NodeStatus(False, frozenset(), {})
 
 
 class NodeLostError(UnavailableError):
     pass
 
 
-class Member:
-    def __init__(self, contact: Contact, session: aiohttp.ClientSession) -> None:
+class NodeClient:
+    def __init__(self, contact: NodeAddress, session: aiohttp.ClientSession) -> None:
         self.contact, self.name = contact, contact.name
         self.is_ready = False
         self.last_newcomer = 0
@@ -51,10 +51,10 @@ class Member:
     def is_idle(self) -> bool:
         return not self._calls
 
-    def candidate(self, model: str) -> Candidate:
+    def candidate(self, model: str) -> NodeLoad:
         report, running = self._report, self._running.get(model, 0)
         is_loaded = bool(running) or model in report.slots or model in self._answered
-        return Candidate(
+        return NodeLoad(
             self.name,
             model in report.stored,
             is_loaded,
@@ -102,9 +102,9 @@ class Member:
         try:
             async with (
                 asyncio.timeout(SILENCE_SECONDS),
-                self._request("GET", REPORT_PATH + "?fresh" * is_fresh, {}, b"") as reply,
+                self._request("GET", STATUS_PATH + "?fresh" * is_fresh, {}, b"") as reply,
             ):
-                self._accept(msgspec.json.decode(await reply.read(), type=Report))
+                self._accept(msgspec.json.decode(await reply.read(), type=NodeStatus))
         except (TimeoutError, aiohttp.ClientError, msgspec.DecodeError):
             if self.is_ready:
                 log.warning("The node %s does not answer, and gets no more requests", self.name)
@@ -113,7 +113,7 @@ class Member:
             if time.monotonic() - self._heard >= SILENCE_SECONDS:
                 self.cut(f"The node {self.name} has stopped answering.")
 
-    def _accept(self, report: Report) -> None:
+    def _accept(self, report: NodeStatus) -> None:
         for line in report.log:
             log.log(
                 line.level, "%s", line.message, extra={"fields": {"node": self.name} | line.fields}
@@ -152,14 +152,14 @@ class Fleet:
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         )
-        self._members: dict[Contact, Member] = {}
-        self._listed: tuple[Contact, ...] = ()
+        self._members: dict[NodeAddress, NodeClient] = {}
+        self._listed: tuple[NodeAddress, ...] = ()
         self._watchers: set[asyncio.Task[None]] = set()
         self._affinity = Affinity()
         self._newcomers = itertools.count(1)
         self._has_served = self._is_stopping = False
 
-    def ready(self) -> list[Member]:
+    def ready(self) -> list[NodeClient]:
         """Never empty."""
         if self._is_stopping:
             raise UnavailableError(f"{_STOPPING} Try again once it is back.")
@@ -167,7 +167,7 @@ class Fleet:
             return members
         raise UnavailableError("No node is ready. Try again; the cluster's log says more.")
 
-    def route(self, asked: Asked, tried: Container[str]) -> Member | None:
+    def route(self, asked: RoutingKey, tried: Container[str]) -> NodeClient | None:
         members = {member.name: member for member in self.ready()}
         warm = self._affinity.find(asked.marks)
         chosen = choose([member.candidate(asked.model) for member in members.values()], warm, tried)
@@ -191,16 +191,16 @@ class Fleet:
                 if contact.failure:
                     log.error("The node %s has failed. %s", contact.name, contact.failure)
                 elif contact.url and contact not in self._members:
-                    member = self._members[contact] = Member(contact, self._session)
+                    member = self._members[contact] = NodeClient(contact, self._session)
                     self._watchers.add(watcher := asyncio.create_task(self._watch(member)))
                     watcher.add_done_callback(self._watchers.discard)
 
-    async def _watch(self, member: Member) -> None:
+    async def _watch(self, member: NodeClient) -> None:
         """A node that answers is kept, whatever Ray says of it."""
         while member.contact in self._listed or member.is_ready or not member.is_idle:
             await member.ask_for_report()
             self._has_served |= member.is_ready
-            await asyncio.sleep(REPORT_SECONDS)
+            await asyncio.sleep(STATUS_SECONDS)
         del self._members[member.contact]
 
     async def close(self, drain_seconds: float) -> None:

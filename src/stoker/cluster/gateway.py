@@ -1,43 +1,114 @@
 """The one address: stoker's own server, which forwards a request where it would handle it.
 
 So whatever guards and limits `stoker serve` has hold here, and before any node hears of a request.
+
+The gateway's end of Ray's driver.
 """
 
 import asyncio
 import contextlib
+import importlib.util
+import logging
+import pickle
+import re
 import secrets
 import signal
 import socket
+import sys
+from collections.abc import AsyncIterator
 from dataclasses import replace
+from pathlib import Path
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker import __version__
-from stoker.cluster import everywhere
-from stoker.cluster.deployment import deployed
-from stoker.cluster.everywhere import change_everywhere, list_everywhere
+from stoker.cluster import broadcast
+from stoker.cluster.broadcast import change_everywhere, list_everywhere
 from stoker.cluster.fleet import Fleet
-from stoker.cluster.relay import Errand, relay
-from stoker.cluster.routing import read_asked
-from stoker.cluster.wire import Order, Shape
+from stoker.cluster.relay import Forwarded, relay
+from stoker.cluster.routing import read_routing_key
+from stoker.cluster.wire import ClusterOptions, Deployment, Roster
+from stoker.errors import InputError, StokerError
 from stoker.server.access import require_manager
+from stoker.server.bodies import read_payload
 from stoker.server.config import ServeConfig
 from stoker.server.errors import ApiError
 from stoker.server.keys import KeyFile, Keyring
-from stoker.server.payload import read_payload
 from stoker.server.route_table import PREFIX, Permission, permission_for
 from stoker.server.serve import DRAIN_SECONDS, running
 from stoker.server.services import HOLDER
+from stoker.units import MIB
 
-_LISTINGS: dict[str, everywhere.Merge] = {
-    "/v1/models": everywhere.openai_models,
-    "/models": everywhere.openai_models,
-    "/api/tags": everywhere.ollama_models,
-    "/api/ps": everywhere.ollama_models,
-    "/stoker/ps": everywhere.loaded_models,
-    "/stoker/activity": everywhere.activity,
-    "/metrics": everywhere.metrics,
+log = logging.getLogger("stoker")
+
+_CONNECT_SECONDS = 5
+
+
+def require_ray(shape: ClusterOptions) -> None:
+    """Ray itself tries a wrong address for minutes."""
+    if sys.platform == "win32":
+        raise StokerError("A cluster needs Linux or macOS. Run it in WSL.")
+    if not all(map(importlib.util.find_spec, ("ray", "starlette"))):
+        raise StokerError(
+            "A cluster needs Ray Serve. Install stoker with its extra: in its folder, run "
+            '`pip install ".[cluster]"`.'
+        )
+    if shape.ray_address in (None, "auto"):
+        return
+    match = re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})", shape.ray_address or "", re.ASCII)
+    if not match or int(match[2]) >= 2**16:
+        raise InputError(f"--ray is {shape.ray_address!r}. Give the head's HOST:PORT, or auto.")
+    try:
+        socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise StokerError(
+            f"No Ray cluster answers at {shape.ray_address}: {error}. Start one with "
+            "`ray start --head`, or leave out --ray for one on this machine."
+        ) from error
+
+
+@contextlib.asynccontextmanager
+async def deployed(order: Deployment, log_path: Path) -> AsyncIterator[AsyncIterator[Roster]]:
+    """The rosters never end but with an error."""
+    log_path.parent.mkdir(parents=True, exist_ok=True)
+    log.info("Deploying %s on Ray Serve (Ray's log: %s)", order.application, log_path)
+    with log_path.open("wb") as output:
+        driver = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "stoker.cluster.driver"),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C must reach the gateway first.
+            limit=16 * MIB,
+        )
+    assert driver.stdin and driver.stdout
+    try:
+        driver.stdin.write(pickle.dumps(order))
+        yield _rosters(driver.stdout, log_path)
+    finally:
+        driver.stdin.close()
+        await driver.wait()
+
+
+async def _rosters(lines: asyncio.StreamReader, log_path: Path) -> AsyncIterator[Roster]:
+    async for line in lines:
+        roster = msgspec.json.decode(line, type=Roster)
+        if roster.failure:
+            raise StokerError(f"{roster.failure} See {log_path}")
+        yield roster
+    raise StokerError(f"The connection to Ray has ended. See {log_path}")
+
+
+_LISTINGS: dict[str, broadcast.Merge] = {
+    "/v1/models": broadcast.openai_models,
+    "/models": broadcast.openai_models,
+    "/api/tags": broadcast.ollama_models,
+    "/api/ps": broadcast.ollama_models,
+    "/stoker/ps": broadcast.loaded_models,
+    "/stoker/activity": broadcast.activity,
+    "/metrics": broadcast.metrics,
 }
 _CHANGES = (
     "/api/pull",
@@ -53,7 +124,7 @@ _NO_UPLOADS = (
 )
 
 
-async def serve_cluster(config: ServeConfig, shape: Shape) -> None:
+async def serve_cluster(config: ServeConfig, shape: ClusterOptions) -> None:
     """Until SIGINT or SIGTERM."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -66,7 +137,7 @@ async def serve_cluster(config: ServeConfig, shape: Shape) -> None:
         # Nothing else can listen there, so no other gateway has this name.
         name = f"stoker-{socket.gethostname()}-{server.address.host}-{server.address.port}"
         name = name.replace("/", "-")
-        order = Order(name, shape, as_node(config, key), __version__)
+        order = Deployment(name, shape, as_node(config, key), __version__)
         log_path = config.settings.paths.logs / "ray.log"
         rosters = await stack.enter_async_context(deployed(order, log_path))
         stack.push_async_callback(fleet.close, DRAIN_SECONDS)
@@ -91,7 +162,9 @@ def as_gateway(config: ServeConfig, fleet: Fleet) -> ServeConfig:
             return await handler(request)
         if route.startswith("/api/blobs/"):
             raise ApiError(404 if request.method == "HEAD" else 501, _NO_UPLOADS)
-        return await _forward(Errand(request, route, await read_payload(request)), fleet, is_pinned)
+        return await _forward(
+            Forwarded(request, route, await read_payload(request)), fleet, is_pinned
+        )
 
     settings = replace(config.settings, requires_gpu=False)
     return replace(
@@ -112,14 +185,16 @@ def as_node(config: ServeConfig, key: str) -> ServeConfig:
     )
 
 
-async def _forward(errand: Errand, fleet: Fleet, is_pinned: bool) -> web.StreamResponse:
+async def _forward(errand: Forwarded, fleet: Fleet, is_pinned: bool) -> web.StreamResponse:
     request = errand.request
     if merge := _LISTINGS.get(errand.route):
         return await list_everywhere(errand, fleet, merge)
     if errand.route == "/stoker/conversations/{id}":
-        return await change_everywhere(errand, fleet, everywhere.deletions)
+        return await change_everywhere(errand, fleet, broadcast.deletions)
     named = request.match_info.get("name") or request.query.get("model")
-    asked = read_asked(errand.route, errand.body, named, request[HOLDER].owner, is_pinned=is_pinned)
+    asked = read_routing_key(
+        errand.route, errand.body, named, request[HOLDER].owner, is_pinned=is_pinned
+    )
     if asked.unloads:
         require_manager(request)
     if asked.unloads or (errand.route in _CHANGES and request.method not in ("GET", "HEAD")):

@@ -1,4 +1,7 @@
-"""A node: stoker's own server, which answers only its gateway."""
+"""A node: stoker's own server, which answers only its gateway.
+
+A node's certificate. The gateway learns its fingerprint through Ray, and trusts no other.
+"""
 
 import asyncio
 import contextlib
@@ -9,23 +12,27 @@ import traceback
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from stoker import __version__
-from stoker.cluster.certificate import write_certificate
 from stoker.cluster.routing import THE_ONE_MODEL, model_key
 from stoker.cluster.wire import (
     DOES_NOT_FIT_HEADER,
     MANAGES_HEADER,
     OWNER_HEADER,
-    REPORT_PATH,
-    Contact,
+    STATUS_PATH,
+    Deployment,
     LogLine,
-    Order,
-    Report,
+    NodeAddress,
+    NodeStatus,
 )
 from stoker.engine import Engines, advice
 from stoker.errors import DoesNotFitError, StokerError
@@ -36,6 +43,20 @@ from stoker.server.keys import KeyOwner
 from stoker.server.serve import running
 from stoker.server.services import HOLDER, SERVICES, Services, json_response
 from stoker.settings import Address, load_settings
+
+
+def write_certificate(path: Path) -> bytes:
+    """With its key, in one PEM file. Returns the fingerprint."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=stoker node")
+    unsigned = x509.CertificateBuilder(
+        name, name, key.public_key(), x509.random_serial_number(), now, now + timedelta(days=3650)
+    )
+    certificate = unsigned.sign(key, hashes.SHA256())
+    secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    path.write_bytes(certificate.public_bytes(Encoding.PEM) + secret)
+    return certificate.fingerprint(hashes.SHA256())
+
 
 log = logging.getLogger("stoker")
 
@@ -66,8 +87,8 @@ class _Journal(logging.Handler):
 
 
 class Node:
-    def __init__(self, order: Order, name: str, host: str) -> None:
-        self.contact = Contact(name)
+    def __init__(self, order: Deployment, name: str, host: str) -> None:
+        self.contact = NodeAddress(name)
         self._order, self._host = order, host
         self._authorization = f"Bearer {order.config.api_keys[0]}".encode()
         self._stored = frozenset[str]()
@@ -81,11 +102,11 @@ class Node:
         try:
             await self._serve()
         except (StokerError, OSError) as error:
-            self.contact = Contact(self.contact.name, failure=str(error))
+            self.contact = NodeAddress(self.contact.name, failure=str(error))
         except Exception as error:
             traceback.print_exc()
             failure = f"{error!r}. Please report this as a bug."
-            self.contact = Contact(self.contact.name, failure=failure)
+            self.contact = NodeAddress(self.contact.name, failure=failure)
 
     async def _serve(self) -> None:
         config = await asyncio.to_thread(self._own_config)
@@ -99,7 +120,7 @@ class Node:
                 fingerprint = write_certificate(pem)
                 config = replace(config, tls=(pem, pem))
                 server = await stack.enter_async_context(running(config, model, notes))
-            self.contact = Contact(self.contact.name, server.address.url, fingerprint)
+            self.contact = NodeAddress(self.contact.name, server.address.url, fingerprint)
             await server.keeper
 
     def _own_config(self) -> ServeConfig:
@@ -127,7 +148,7 @@ class Node:
         offered = request.headers.get("Authorization", "").encode(errors="replace")
         if not hmac.compare_digest(offered, self._authorization):
             return json_response({"error": "This is a node. Call its cluster's address."}, 401)
-        if request.path == REPORT_PATH:
+        if request.path == STATUS_PATH:
             if "fresh" in request.query:
                 await self._take_stock(request.app[SERVICES])
             return json_response(self._report(request.app[SERVICES]))
@@ -136,10 +157,10 @@ class Node:
             response.headers[DOES_NOT_FIT_HEADER] = "1"
         return response
 
-    def _report(self, services: Services) -> Report:
+    def _report(self, services: Services) -> NodeStatus:
         statuses = (each for each in services.runtime.statuses() if each.state != "stopping")
         slots = {self._key(status.name): status.slots for status in statuses}
-        return Report(services.started.is_set(), self._stored, slots, self._journal.take())
+        return NodeStatus(services.started.is_set(), self._stored, slots, self._journal.take())
 
     def _key(self, name: str) -> str:
         return THE_ONE_MODEL if self._order.config.model else model_key(name)

@@ -14,8 +14,8 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from stoker.cluster.fleet import Fleet, Member, NodeLostError
-from stoker.cluster.routing import Asked
+from stoker.cluster.fleet import Fleet, NodeClient, NodeLostError
+from stoker.cluster.routing import RoutingKey
 from stoker.cluster.wire import DOES_NOT_FIT_HEADER, MANAGES_HEADER, OWNER_HEADER
 from stoker.errors import StokerError
 from stoker.scheduler.instance import Json
@@ -68,7 +68,7 @@ _OF_ONE_HOP = {
 
 
 @dataclass(frozen=True)
-class Errand:
+class Forwarded:
     """A request that has passed the guard, with its body read."""
 
     request: web.Request
@@ -77,7 +77,7 @@ class Errand:
     body: bytes
 
     def send(
-        self, member: Member
+        self, member: NodeClient
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
         headers = {
             name: value
@@ -99,12 +99,12 @@ class Errand:
             raise ConnectionResetError from error
 
 
-def headers_of(reply: aiohttp.ClientResponse, member: Member) -> dict[str, str]:
+def headers_of(reply: aiohttp.ClientResponse, member: NodeClient) -> dict[str, str]:
     kept = {name: text for name, text in reply.headers.items() if name.lower() not in _OF_ONE_HOP}
     return kept | {NODE_HEADER: member.name}
 
 
-async def relay(errand: Errand, asked: Asked, fleet: Fleet) -> web.StreamResponse:
+async def relay(errand: Forwarded, asked: RoutingKey, fleet: Fleet) -> web.StreamResponse:
     tried: list[str] = []
     failures = 0
     outcome: web.StreamResponse | NodeLostError = NodeLostError()
@@ -125,7 +125,9 @@ async def relay(errand: Errand, asked: Asked, fleet: Fleet) -> web.StreamRespons
     return outcome
 
 
-async def _attempt(errand: Errand, asked: Asked, member: Member) -> tuple[web.StreamResponse, bool]:
+async def _attempt(
+    errand: Forwarded, asked: RoutingKey, member: NodeClient
+) -> tuple[web.StreamResponse, bool]:
     """The reply, and whether the model is too large there. Raises only before its first event."""
     response: web.StreamResponse | None = None
     first = last = b""

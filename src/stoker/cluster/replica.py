@@ -6,15 +6,15 @@ import time
 
 import ray
 
-from stoker.cluster.confinement import confine_replica
+from stoker.cluster.driver import confine_replica
 from stoker.cluster.node import Node
-from stoker.cluster.wire import Contact, Order
+from stoker.cluster.wire import Deployment, NodeAddress
 
 _RETRY_SECONDS = 30
 
 
 class Replica:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Deployment) -> None:
         """Returns at once: Serve calls no replica that is starting, and a load may be long."""
         host = ray.util.get_node_ip_address()
         confine_replica(host)
@@ -23,7 +23,7 @@ class Replica:
         self._began = time.monotonic()
         self._life = asyncio.get_running_loop().create_task(self._node.run())
 
-    async def contact(self) -> Contact:
+    async def contact(self) -> NodeAddress:
         return self._node.contact
 
     async def check_health(self) -> None:

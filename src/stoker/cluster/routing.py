@@ -21,7 +21,7 @@ from stoker.server.ollama.lenient import decode
 from stoker.settings import parse_duration
 
 
-class Candidate(NamedTuple):
+class NodeLoad(NamedTuple):
     """A node, as one request sees it."""
 
     name: str
@@ -36,12 +36,12 @@ class Candidate(NamedTuple):
 
 
 def choose(
-    candidates: Sequence[Candidate], warm: str | None, tried: Container[str] = ()
+    candidates: Sequence[NodeLoad], warm: str | None, tried: Container[str] = ()
 ) -> str | None:
     """If none has the model, any may say so in the caller's dialect."""
     able = [node for node in candidates if node.has_model] or candidates
 
-    def cost(node: Candidate) -> tuple[int, ...]:
+    def cost(node: NodeLoad) -> tuple[int, ...]:
         turns_to_wait = node.running // node.slots
         return (
             turns_to_wait,
@@ -116,7 +116,7 @@ class _Body(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Asked:
+class RoutingKey:
     model: str
     marks: list[int]
     unloads: bool = False
@@ -129,7 +129,9 @@ def model_key(name: object) -> str:
     return ""
 
 
-def read_asked(route: str, data: bytes, model: str | None, owner: str, *, is_pinned: bool) -> Asked:
+def read_routing_key(
+    route: str, data: bytes, model: str | None, owner: str, *, is_pinned: bool
+) -> RoutingKey:
     """`model` is the one that the URL names. A pinned cluster has one model for all names."""
     body, pieces = _Body(), []
     with suppress(StokerError, RecursionError):
@@ -138,7 +140,7 @@ def read_asked(route: str, data: bytes, model: str | None, owner: str, *, is_pin
     key = THE_ONE_MODEL if is_pinned else model_key(body.model or body.name or model)
     is_empty = route.endswith(_LOADING_ROUTES) and not (body.messages or body.prompt)
     marks = marks_of(f"{owner} {key}".encode(), pieces)
-    return Asked(key, marks, unloads=is_empty and _is_zero(body.keep_alive))
+    return RoutingKey(key, marks, unloads=is_empty and _is_zero(body.keep_alive))
 
 
 def _pieces(body: _Body) -> Iterator[bytes]:

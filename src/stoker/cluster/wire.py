@@ -7,11 +7,11 @@ from stoker.server.config import ServeConfig
 OWNER_HEADER = "X-Stoker-Owner"
 MANAGES_HEADER = "X-Stoker-Manages"
 DOES_NOT_FIT_HEADER = "X-Stoker-Does-Not-Fit"
-REPORT_PATH = "/stoker/node"
+STATUS_PATH = "/stoker/node"
 
 
 @dataclass(frozen=True)
-class Shape:
+class ClusterOptions:
     ray_address: str | None = None
     """None starts a Ray cluster on this machine."""
     nodes: int | None = None
@@ -20,16 +20,16 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Order:
+class Deployment:
     application: str
-    shape: Shape
+    shape: ClusterOptions
     config: ServeConfig
     """Its only API key is the gateway's own, made for this run."""
     version: str
 
 
 @dataclass(frozen=True)
-class Contact:
+class NodeAddress:
     name: str
     url: str = ""
     """Empty until it listens."""
@@ -41,7 +41,7 @@ class Contact:
 @dataclass(frozen=True)
 class Roster:
     wanted: int = 0
-    contacts: tuple[Contact, ...] = ()
+    contacts: tuple[NodeAddress, ...] = ()
     failure: str = ""
 
 
@@ -53,7 +53,7 @@ class LogLine:
 
 
 @dataclass(frozen=True)
-class Report:
+class NodeStatus:
     is_ready: bool
     stored: frozenset[str]
     slots: dict[str, int]

@@ -1,68 +1,67 @@
-"""Refuses a body that is too large or arrives too slowly."""
+"""A request's body as bytes.
 
-import asyncio
+Measures JSON before it is decoded, which takes seconds for millions of arrays.
+"""
+
+import io
+import itertools
+import json
+import re
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
+from stoker.errors import InputError
 from stoker.server import limits
-from stoker.server.errors import ApiError
-from stoker.server.services import SERVICES
-from stoker.units import format_bytes
+
+_BODY = web.RequestKey("body", bytes)
+_STEP_BYTES = 2**20
 
 
-def takes_any_size(handler: Handler) -> Handler:
-    """For a handler that reads the body as a stream."""
-    vars(handler)["takes_any_size"] = True
-    return handler
+async def read_payload(request: web.Request, limit: int = limits.BODY_BYTES) -> bytes:
+    """In place of `request.read()`, which inflates a compressed body in steps as large as the
+    limit, and so holds several times that before it refuses. A retried handler gets the same bytes.
+    """
+    if _BODY not in request:
+        request.content.set_read_chunk_size(_STEP_BYTES)
+        body = io.BytesIO()
+        async for chunk in request.content.iter_any():
+            if body.tell() + len(chunk) > limit:
+                raise web.HTTPRequestEntityTooLarge(limit)
+            body.write(chunk)
+        request[_BODY] = body.getvalue()
+    return request[_BODY]
 
 
-def too_large() -> ApiError:
-    return ApiError(
-        413, f"The request is over the limit of {format_bytes(limits.BODY_BYTES)}. Send less."
-    )
+# An opening bracket becomes 1 and a closing one -1, as signed bytes.
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_OTHERS = bytes(set(range(256)) - set(b'[{]}"'))
+_STRING = re.compile(rb'"[^"]*"?')
+_COUNTED = ((b",", limits.JSON_VALUES, "values"), (b":", limits.JSON_KEYS, "keys"))
 
 
-@web.middleware
-async def limit_body(request: web.Request, handler: Handler) -> web.StreamResponse:
-    is_limited = not hasattr(request.match_info.handler, "takes_any_size")
-    if is_limited and (request.content_length or 0) > limits.BODY_BYTES:
-        raise too_large()
-    try:
-        return await (handler(request) if request.content.is_eof() else _timed(request, handler))
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large() from None
-    except web.RequestPayloadError:
-        text = "The request body is not encoded as its headers say. Check the client."
-        raise ApiError(400, text) from None
+def check_shape(data: bytes) -> None:
+    for mark, most, name in _COUNTED:
+        if len(data) > most and data.count(mark) > most:
+            raise _over(most, name)
+    if data.count(b"[") + data.count(b"{") <= limits.JSON_DEPTH:
+        return
+    if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+        data = data.decode(encoding, errors="replace").encode()
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(_STEPS, _OTHERS)
+    if len(marks) > limits.JSON_MARKS:
+        raise _over(limits.JSON_MARKS, "brackets and quotes")
+    # Two quotes in a row hold no bracket, and leave the others inside or outside of strings.
+    steps = _STRING.sub(b"", marks.replace(b'""', b""), count=limits.JSON_CONTAINERS)
+    if len(steps) > 2 * limits.JSON_CONTAINERS or b'"' in steps:
+        raise _over(limits.JSON_CONTAINERS, "objects and arrays")
+    if max(itertools.accumulate(memoryview(steps).cast("b")), default=0) > limits.JSON_DEPTH:
+        raise InputError(
+            f"The request body is nested too deeply: the limit is {limits.JSON_DEPTH} levels. "
+            "Flatten it."
+        )
 
 
-async def _timed(request: web.Request, handler: Handler) -> web.StreamResponse:
-    seconds = request.app[SERVICES].settings.client_timeout
-    loop, content = asyncio.get_running_loop(), request.content
-    timer: asyncio.TimerHandle
-
-    def look(earlier: int) -> None:
-        nonlocal timer
-        if content.is_eof() or request.transport is None:
-            return
-        is_behind = content.total_raw_bytes - earlier < limits.SLOWEST_BODY_BYTES
-        if is_behind and request.transport.is_reading():  # Else it is the server that is behind.
-            deadline.reschedule(loop.time())
-        else:
-            timer = loop.call_later(seconds, look, content.total_raw_bytes)
-
-    timer = loop.call_later(seconds, look, 0)
-    try:
-        async with asyncio.timeout(None) as deadline:
-            return await handler(request)
-    except TimeoutError:
-        if not deadline.expired():
-            raise
-        raise ApiError(
-            408,
-            f"The request body came slower than the limit of "
-            f"{format_bytes(limits.SLOWEST_BODY_BYTES)} in {seconds:g} s. Send it again.",
-        ) from None
-    finally:
-        timer.cancel()
+def _over(most: int, name: str) -> InputError:
+    return InputError(f"The request body is over the limit of {most:,} {name}. Send less.")

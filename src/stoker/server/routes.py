@@ -6,17 +6,15 @@ from aiohttp.typedefs import Handler
 from stoker import __version__
 from stoker.scheduler.instance import EngineLostError
 from stoker.server import anthropic, limits, metrics, native, openapi, responses, state, vectors
-from stoker.server.access import ACCESS, Access, add_cors_headers, guard
-from stoker.server.bodies import limit_body
+from stoker.server.access import ACCESS, QUOTAS, Access, Quotas, add_cors_headers, count_work, guard
 from stoker.server.errors import render_errors
 from stoker.server.fields import add_ignored_header
-from stoker.server.ollama import embedding, generation, manage, service
+from stoker.server.ollama import embedding, generation, listing, manage
 from stoker.server.openai import audio, chat, completions
-from stoker.server.quotas import QUOTAS, Quotas, count_work
-from stoker.server.readers import pace_reply, watch_reader
 from stoker.server.request_log import RequestLog, add_id_header
 from stoker.server.route_table import PREFIX, ROWS, Permission, Route, add_routes
 from stoker.server.services import SERVICES, Services, add_truncated_header
+from stoker.server.timeouts import limit_body, pace_reply, watch_reader
 
 
 def _also_bare(path: str) -> tuple[str, str]:
@@ -71,11 +69,14 @@ ROUTES = (
     _infer("POST", ("/api/generate",), generation.generate),
     _infer("POST", ("/api/embed",), embedding.embed),
     _infer("POST", ("/api/embeddings",), embedding.embed_one),
-    _infer("GET", ("/api/version",), service.version),
-    _infer("GET", ("/api/status",), service.status),
-    _infer("GET", ("/api/experimental/model-recommendations",), service.refuse_cloud),
-    _infer("POST", ("/api/me", "/api/signout", *_WEB_SEARCH), service.refuse_cloud),
-    Route("DELETE", ("/api/user/keys/{key}",), service.refuse_cloud),
+    _infer("GET", ("/api/version",), listing.version),
+    _infer("GET", ("/api/status",), listing.status),
+    _infer("GET", ("/api/experimental/model-recommendations",), listing.refuse_cloud),
+    _infer("POST", ("/api/me", "/api/signout", *_WEB_SEARCH), listing.refuse_cloud),
+    Route("DELETE", ("/api/user/keys/{key}",), listing.refuse_cloud),
+    Route("GET", ("/api/tags",), listing.tags, Permission.INFER),
+    Route("GET", ("/api/ps",), listing.ps, Permission.INFER),
+    Route("POST", ("/api/show",), listing.show, Permission.INFER),
     *manage.ROUTES,
     # stoker
     _infer("GET", ("/openapi.json",), openapi.describe),

@@ -170,7 +170,7 @@ async def running(
         stack.callback(keeper.cancel)
         stack.callback(asyncio.create_task(cache_manager.vault.keep_tidy()).cancel)
         # Imported only now, while the engine loads.
-        from stoker.server.listener import listening
+        from stoker.server.app import listening
         from stoker.server.services import Services
 
         services = Services(catalog, runtime, settings, ready, tuple(notes), config.media)

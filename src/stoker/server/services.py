@@ -20,9 +20,8 @@ from stoker.scheduler.instance import Instance, Json
 from stoker.scheduler.launch import LoadOptions, Window
 from stoker.scheduler.runtime import Runtime
 from stoker.server import limits
-from stoker.server.json_shape import check_shape
+from stoker.server.bodies import check_shape, read_payload
 from stoker.server.keys import KeyOwner
-from stoker.server.payload import read_payload
 from stoker.settings import Settings
 from stoker.telemetry.requests import current_request
 

@@ -14,9 +14,8 @@ from stoker.kvcache.callers import LOCAL
 from stoker.models.model import Model
 from stoker.scheduler.catalog import OneModel
 from stoker.scheduler.instance import Instance, Json
-from stoker.server.access import require_manager
+from stoker.server.access import counted, require_manager
 from stoker.server.metrics import scrape
-from stoker.server.quotas import counted
 from stoker.server.services import HOLDER, SERVICES, Call, Services, json_response, read_json
 
 _LOADING = "Loading model"

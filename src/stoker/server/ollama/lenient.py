@@ -13,8 +13,7 @@ from aiohttp import web
 from msgspec import inspect
 
 from stoker.errors import InputError
-from stoker.server.json_shape import check_shape
-from stoker.server.payload import read_payload
+from stoker.server.bodies import check_shape, read_payload
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 

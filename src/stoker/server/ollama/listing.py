@@ -1,4 +1,7 @@
-"""The routes that describe models: /api/tags, /api/ps and /api/show."""
+"""The routes that describe models: /api/tags, /api/ps and /api/show.
+
+Ollama's routes about the server itself, and about its cloud, which stoker does not have.
+"""
 
 import asyncio
 import time
@@ -15,7 +18,7 @@ from stoker.models.model import Model, read_options
 from stoker.scheduler.catalog import StoredModels
 from stoker.server.errors import ApiError
 from stoker.server.ollama.lenient import read_body
-from stoker.server.ollama.manage_requests import ShowRequest, check_name
+from stoker.server.ollama.manage import ShowRequest, check_name
 from stoker.server.services import SERVICES, Services, json_response
 from stoker.telemetry.reports import ModelStatus
 
@@ -113,3 +116,24 @@ def _seconds_left(services: Services, status: ModelStatus) -> float:
         return status.expires_in
     is_busy = status.slots_in_use and isinstance(services.catalog, StoredModels)
     return services.settings.keep_alive if is_busy else _FOR_EVER_SECONDS
+
+
+API_VERSION = "0.33.0"
+"""The Ollama whose API this is. Clients gate features on it, and some read only plain X.Y.Z."""
+
+
+async def version(request: web.Request) -> web.Response:
+    return json_response({"version": API_VERSION})
+
+
+async def status(request: web.Request) -> web.Response:
+    return json_response({"cloud": {"disabled": True, "source": "config"}})
+
+
+async def refuse_cloud(request: web.Request) -> web.Response:
+    """Ollama's status and opening words for a disabled cloud. A 401 would start a sign-in."""
+    raise ApiError(
+        403,
+        "ollama cloud is disabled: accounts, cloud models and web search are not offered by "
+        "stoker, which runs models on this machine only",
+    )

@@ -1,29 +1,318 @@
-"""Ollama's routes that list, make, copy, move and remove models."""
+"""Ollama's routes that list, make, copy, move and remove models.
+
+The bodies of the routes that manage models.
+
+Blocking work, such as a pull, as one of Ollama's streams of progress.
+
+/api/create, and the blobs that are sent ahead of it. A caller names digests, never paths.
+"""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.errors import InputError, NotFoundError, StokerError, UnavailableError
+from stoker.fetch.create import Creation, create_model
 from stoker.fetch.pull import pull_model, push_model
 from stoker.kvcache.snapshots import remove_model
+from stoker.models.model import RETIRED, Instructions, Options, read_options, suggest_option
+from stoker.models.names import parse_name
 from stoker.models.store import Store
+from stoker.notes import OnProgress, Progress
 from stoker.scheduler.catalog import StoredModels
-from stoker.server.bodies import takes_any_size
 from stoker.server.errors import ApiError
-from stoker.server.ollama import listing, manage_create
 from stoker.server.ollama.lenient import read_body
-from stoker.server.ollama.manage_progress import disk_failure, report_work
-from stoker.server.ollama.manage_requests import CopyRequest, Named, TransferRequest, check_name
+from stoker.server.ollama.ndjson import stream_lines
 from stoker.server.ollama.requests import quoted
-from stoker.server.route_table import Permission, Route
-from stoker.server.services import SERVICES
+from stoker.server.route_table import Route
+from stoker.server.services import SERVICES, json_response
+from stoker.server.timeouts import takes_any_size
+from stoker.settings import Settings
+from stoker.templates.modelfile import cautions, retirement, with_plain_newlines
+from stoker.templates.template import TemplateError
+from stoker.units import MIB
+
+
+class Named(msgspec.Struct):
+    model: str = ""
+    name: str = ""
+    """What older clients call `model`."""
+
+    @property
+    def target(self) -> str:
+        return self.model or self.name
+
+
+class ShowRequest(Named):
+    verbose: bool = False
+    system: str = ""
+    options: dict[str, Any] = {}
+
+
+class CopyRequest(msgspec.Struct):
+    source: str = ""
+    destination: str = ""
+
+
+class TransferRequest(Named):
+    insecure: bool = False
+    stream: bool = True
+
+
+class _Message(msgspec.Struct, omit_defaults=True):
+    role: str
+    content: str = ""
+    thinking: str = ""
+    images: list[str] = []
+    tool_calls: list[dict[str, Any]] = []
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+
+class CreateRequest(Named):
+    stream: bool = True
+    base: str = msgspec.field(default="", name="from")
+    files: dict[str, str] = {}
+    adapters: dict[str, str] = {}
+    draft_files: dict[str, str] = {}
+    quantize: str = ""
+    quantization: str = ""
+    """What older clients call `quantize`."""
+    draft_quantize: str = ""
+    remote_host: str = ""
+    template: str = ""
+    system: str = ""
+    license: str | list[str] = []
+    parameters: dict[str, Any] = {}
+    messages: list[_Message] = []
+    renderer: str = ""
+    parser: str = ""
+    requires: str = ""
+
+    def instructions(self) -> tuple[Instructions, list[str]]:
+        """With the names in `parameters` that are no options.
+
+        Ollama's own `create` sends the line endings of the Modelfile as they are.
+        """
+        parameters, unknown = read_options(self.parameters)
+        licenses = [self.license] if isinstance(self.license, str) else self.license
+        instructions = Instructions(
+            template=with_plain_newlines(self.template),
+            system=with_plain_newlines(self.system),
+            parameters=_plain_parameters(parameters),
+            messages=tuple(map(_plain_message, self.messages)),
+            licenses=tuple(map(with_plain_newlines, filter(None, licenses))),
+            renderer=self.renderer,
+            parser=self.parser,
+            requires=self.requires,
+        )
+        return instructions, unknown
+
+
+def check_name(text: str, refusal: str = "invalid model name") -> None:
+    try:
+        parse_name(text)
+    except InputError:
+        raise InputError(refusal) from None
+
+
+def _plain_parameters(parameters: Options) -> Options:
+    return {
+        name: tuple(map(with_plain_newlines, value)) if isinstance(value, tuple) else value
+        for name, value in parameters.items()
+    }
+
+
+def _plain_message(message: _Message) -> Mapping[str, Any]:
+    plain = {"role": message.role.lower(), "content": with_plain_newlines(message.content)}
+    return {**msgspec.to_builtins(message), **plain}
+
 
 log = logging.getLogger("stoker")
+
+Work = Callable[[OnProgress], object]
+_Event = Progress | Exception | None
+
+_SECONDS_BETWEEN_LINES = 0.06
+_SECONDS_BETWEEN_CHECKS = 0.2
+_SUCCESS = {"status": "success"}
+
+
+class _AbandonedError(Exception):
+    """Raised inside the work's next report, once nobody waits for it."""
+
+
+async def report_work(request: web.Request, work: Work, *, stream: bool) -> web.StreamResponse:
+    async with contextlib.aclosing(_reports(request, work)) as reports:
+        if not stream:
+            async for _ in reports:
+                pass
+            return json_response(_SUCCESS)
+        async with stream_lines(request) as lines:
+            async for progress in reports:
+                await lines.send(_line(progress))
+            await lines.send(_SUCCESS)
+        return lines.response
+
+
+def disk_failure(error: OSError) -> StokerError:
+    """Only the log gets the path."""
+    log.error("%s", error)
+    return StokerError(
+        f"The server cannot use its files: {error.strerror or error}. Its log says which."
+    )
+
+
+def _line(progress: Progress) -> dict[str, object]:
+    amounts = {"digest": progress.digest, "total": progress.total, "completed": progress.completed}
+    return {"status": progress.task, **{name: value for name, value in amounts.items() if value}}
+
+
+async def _reports(request: web.Request, work: Work) -> AsyncGenerator[Progress]:
+    worker = _Worker(work)
+    # Not the loop's executor: hours of downloads would hold up its short jobs, and the exit.
+    threading.Thread(target=worker.run, daemon=True).start()
+    try:
+        # At a shutdown, aiohttp fails the request's body a while before it cuts the connection.
+        while not request.content.exception():
+            try:
+                async with asyncio.timeout(_SECONDS_BETWEEN_CHECKS):
+                    event = await worker.events.get()
+            except TimeoutError:
+                continue
+            if isinstance(event, Exception):
+                raise event
+            if event is None:
+                return
+            yield event
+        raise UnavailableError("The server is stopping. Try again once it is back.")
+    finally:
+        worker.is_abandoned = True
+
+
+class _Worker:
+    """Its events are the work's reports, thinned, and then its failure or None."""
+
+    def __init__(self, work: Work) -> None:
+        self.events: asyncio.Queue[_Event] = asyncio.Queue()
+        self.is_abandoned = False
+        self._work = work
+        self._loop = asyncio.get_running_loop()
+        self._due: dict[str, float] = {}
+
+    def run(self) -> None:
+        try:
+            self._work(self._report)
+        except OSError as error:
+            self._send(disk_failure(error))
+        except Exception as error:
+            self._send(error)
+        else:
+            self._send(None)
+
+    def _report(self, progress: Progress) -> None:
+        if self.is_abandoned:
+            raise _AbandonedError
+        now = time.monotonic()
+        is_midway = progress.completed < (progress.total or 0)
+        if not is_midway or now >= self._due.get(progress.task, now):
+            self._due[progress.task] = now + _SECONDS_BETWEEN_LINES
+            self._send(progress)
+
+    def _send(self, event: _Event) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.events.put_nowait, event)
+
+
+_MOST_EXPLAINED = 32
+_WRITE_BYTES = 4 * MIB
+
+
+async def create(request: web.Request, store: Store) -> web.StreamResponse:
+    asked, unknown_fields = await read_body(request, CreateRequest)
+    check_name(asked.target)
+    if asked.remote_host:
+        raise InputError("`remote_host` is not offered: stoker runs models on this machine only")
+    if asked.base:
+        check_name(asked.base)
+    instructions, unknown_parameters = asked.instructions()
+    creation = Creation(
+        base=asked.base or None,
+        files=asked.files,
+        adapters=asked.adapters,
+        draft_files=asked.draft_files,
+        instructions=instructions,
+        quantization=asked.quantize or asked.quantization or None,
+        draft_quantization=asked.draft_quantize or None,
+    )
+    left_out = list(_left_out(unknown_parameters, unknown_fields))
+    settings = request.app[SERVICES].settings
+    return await report_work(
+        request,
+        lambda on_progress: _create(asked.target, creation, left_out, settings, on_progress),
+        stream=asked.stream,
+    )
+
+
+async def has_blob(request: web.Request, store: Store) -> web.Response:
+    digest = request.match_info["digest"]
+    if not await asyncio.to_thread(store.has_blob, digest):
+        raise ApiError(404, f'blob "{digest}" not found')
+    return web.Response()
+
+
+async def receive_blob(request: web.Request, store: Store) -> web.Response:
+    digest = request.match_info["digest"]
+    if await asyncio.to_thread(store.has_blob, digest):
+        await request.release()  # A client that is still sending would not see the answer.
+        return web.Response()
+    with await asyncio.to_thread(store.upload, digest, request.content_length) as upload:
+        pending = bytearray()
+        async for chunk in request.content.iter_any():
+            pending += chunk
+            if len(pending) >= _WRITE_BYTES:
+                await asyncio.to_thread(upload.write, bytes(pending))
+                pending.clear()
+        await asyncio.to_thread(upload.write, bytes(pending))
+        await asyncio.to_thread(upload.finish)
+    return web.Response(status=201)
+
+
+def _create(
+    name: str,
+    creation: Creation,
+    left_out: Sequence[str],
+    settings: Settings,
+    on_progress: OnProgress,
+) -> None:
+    try:
+        doubts = [note.text for _, note in cautions(creation.instructions)]
+    except TemplateError as error:
+        raise InputError(f"template error: {error}") from error
+    create_model(name, creation, settings, on_progress)
+    # Only now, since the first line of a stream fixes its status, which a refusal has to set.
+    for text in (*left_out, *doubts):
+        log.warning("%s: %s", name, text)
+        on_progress(Progress(f"warning: {text}"))
+
+
+def _left_out(parameters: Sequence[str], fields: Sequence[str]) -> Iterator[str]:
+    for name in parameters[:_MOST_EXPLAINED]:
+        meant = suggest_option(name)
+        advice = f"Did you mean {meant}?" if meant else "Engine flags are set by `stoker create`."
+        unknown = f"{name[:80]!r} is not a parameter, and is left out. {advice}"
+        yield retirement(name) if name in RETIRED else unknown
+    for name in fields[:_MOST_EXPLAINED]:
+        yield f"the field {name[:80]!r} is ignored."
+
 
 _UNLOAD_SECONDS = 5
 
@@ -104,12 +393,9 @@ def _on_store(change: Callable[[web.Request, Store], Awaitable[web.StreamRespons
 
 
 ROUTES = (
-    Route("GET", ("/api/tags",), listing.tags, Permission.INFER),
-    Route("GET", ("/api/ps",), listing.ps, Permission.INFER),
-    Route("POST", ("/api/show",), listing.show, Permission.INFER),
-    Route("POST", ("/api/create",), _on_store(manage_create.create)),
-    Route("HEAD", ("/api/blobs/{digest}",), _on_store(manage_create.has_blob)),
-    Route("POST", ("/api/blobs/{digest}",), takes_any_size(_on_store(manage_create.receive_blob))),
+    Route("POST", ("/api/create",), _on_store(create)),
+    Route("HEAD", ("/api/blobs/{digest}",), _on_store(has_blob)),
+    Route("POST", ("/api/blobs/{digest}",), takes_any_size(_on_store(receive_blob))),
     Route("POST", ("/api/copy",), _on_store(_copy)),
     Route("DELETE", ("/api/delete",), _on_store(_delete)),
     Route("POST", ("/api/pull",), _on_store(_pull)),

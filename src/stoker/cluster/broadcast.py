@@ -13,8 +13,8 @@ from typing import NamedTuple
 import msgspec
 from aiohttp import web
 
-from stoker.cluster.fleet import Fleet, Member, NodeLostError
-from stoker.cluster.relay import NODE_HEADER, Errand, headers_of, whole_events
+from stoker.cluster.fleet import Fleet, NodeClient, NodeLostError
+from stoker.cluster.relay import NODE_HEADER, Forwarded, headers_of, whole_events
 from stoker.scheduler.instance import Json
 from stoker.server.errors import ApiError, record_failure
 from stoker.server.ollama import ndjson
@@ -95,11 +95,11 @@ def metrics(bodies: Mapping[str, bytes]) -> bytes:
     return "".join(f"{line}\n" for lines in families.values() for line in lines).encode()
 
 
-_OnProgress = Callable[[Member, bytes], Awaitable[None]]
+_OnProgress = Callable[[NodeClient, bytes], Awaitable[None]]
 
 
 class _Answer(NamedTuple):
-    member: Member
+    member: NodeClient
     status: int
     headers: dict[str, str]
     body: bytes
@@ -109,7 +109,7 @@ class _Answer(NamedTuple):
         return web.Response(status=self.status, headers=self.headers, body=body or self.body)
 
 
-async def list_everywhere(errand: Errand, fleet: Fleet, merge: Merge) -> web.Response:
+async def list_everywhere(errand: Forwarded, fleet: Fleet, merge: Merge) -> web.Response:
     """Of the nodes that answer."""
     answers = await asyncio.gather(*(_ask(errand, member) for member in fleet.ready()))
     good = [answer for answer in answers if answer.status == 200]
@@ -122,19 +122,19 @@ async def list_everywhere(errand: Errand, fleet: Fleet, merge: Merge) -> web.Res
 
 
 async def change_everywhere(
-    errand: Errand, fleet: Fleet, merge: Merge | None = None
+    errand: Forwarded, fleet: Fleet, merge: Merge | None = None
 ) -> web.StreamResponse:
     """Succeeds once every node has, but for those that lack the model."""
     members = fleet.ready()
     unfinished = members.copy()
     stream = web.StreamResponse(headers={"Content-Type": ndjson.CONTENT_TYPE})
 
-    async def show(member: Member, line: bytes) -> None:
+    async def show(member: NodeClient, line: bytes) -> None:
         if member is unfinished[0]:  # Clients draw one set of bars.
             with contextlib.suppress(ConnectionError):  # Their leaving cancels the request.
                 await errand.write(stream, line)
 
-    async def change(member: Member) -> _Answer:
+    async def change(member: NodeClient) -> _Answer:
         answer = await _ask(errand, member, show)
         unfinished.remove(member)
         await member.ask_for_report(is_fresh=True)
@@ -158,7 +158,9 @@ async def change_everywhere(
     return stream
 
 
-async def _ask(errand: Errand, member: Member, on_progress: _OnProgress | None = None) -> _Answer:
+async def _ask(
+    errand: Forwarded, member: NodeClient, on_progress: _OnProgress | None = None
+) -> _Answer:
     try:
         async with errand.send(member) as reply:
             headers = headers_of(reply, member)

@@ -1,9 +1,19 @@
-"""What each route takes and gives. A test sends every example, and checks the reply against it."""
+"""The OpenAPI description of the routes that a server has.
 
-from collections.abc import Mapping
+What each route takes and gives. A test sends every example, and checks the reply against it.
+
+The routes' rows and their operations, as an OpenAPI 3.1 document.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+from aiohttp import web
+
+from stoker import __version__
 from stoker.describe import Listed, Loaded, Shown
 from stoker.doctor.findings import Diagnosis
 from stoker.launch.plan import ReportedOption
@@ -13,9 +23,11 @@ from stoker.server import native, vectors
 from stoker.server.anthropic import request as anthropic
 from stoker.server.fields import Fields
 from stoker.server.keys import KeyOwner
-from stoker.server.ollama import manage_requests, requests
+from stoker.server.ollama import manage, requests
 from stoker.server.openai import chat, completions
 from stoker.server.responses import request as responses
+from stoker.server.route_table import PREFIX, ROWS, Permission, Route
+from stoker.server.services import json_response
 from stoker.telemetry.reports import Activity, ModelStatus
 
 Content = Fields | Mapping[str, Any] | type | str | None
@@ -52,7 +64,7 @@ _NO_CLOUD = Operation("Refused: stoker has no cloud", status=403)
 
 def _transfer(summary: str) -> Operation:
     example = {"model": "team/model", "stream": False}
-    return Operation(summary, manage_requests.TransferRequest, example, _STATUS, LINES)
+    return Operation(summary, manage.TransferRequest, example, _STATUS, LINES)
 
 
 _OPENAI = {
@@ -151,24 +163,22 @@ _OLLAMA = {
     "GET /api/status": Operation("Says that the cloud is off", gives={"cloud": Json}),
     "GET /api/tags": Operation("List the models", gives={"models": list[Listed]}),
     "GET /api/ps": Operation("List the loaded models", gives={"models": list[Loaded]}),
-    "POST /api/show": Operation(
-        "Describe a model", manage_requests.ShowRequest, {"model": "chat"}, Shown
-    ),
+    "POST /api/show": Operation("Describe a model", manage.ShowRequest, {"model": "chat"}, Shown),
     "POST /api/blobs/{digest}": Operation("Upload a file", "application/octet-stream", status=201),
     "HEAD /api/blobs/{digest}": Operation("Whether a file has been uploaded"),
     "POST /api/create": Operation(
         "Create a model",
-        manage_requests.CreateRequest,
+        manage.CreateRequest,
         {"model": "team/model", "from": "chat", "system": "Be brief.", "stream": False},
         _STATUS,
         LINES,
     ),
     "POST /api/copy": Operation(
         "Give a model a second name",
-        manage_requests.CopyRequest,
+        manage.CopyRequest,
         {"source": "chat", "destination": "spare"},
     ),
-    "DELETE /api/delete": Operation("Remove a model", manage_requests.Named, {"model": "spare"}),
+    "DELETE /api/delete": Operation("Remove a model", manage.Named, {"model": "spare"}),
     "POST /api/push": _transfer("Send a model to a registry"),
     "POST /api/pull": _transfer("Download a model"),
     "GET /api/experimental/model-recommendations": _NO_CLOUD,
@@ -214,3 +224,110 @@ DIALECTS = {
     "stoker": _STOKER,
 }
 """Operations by the method and the usual spelling of their route."""
+
+
+_PARAMETER = re.compile(r"\{(\w+)(?::[^}]*)?\}")
+_STRING = {"type": "string"}
+_ANYTHING = {"description": "Of more than one type."}
+_JSON = "application/json"
+_ABOUT = (
+    "The fields that stoker checks, and those that a reply always has. Others are as in the API "
+    "that the route stands in for. Unless the server has a key, no route needs one, and those "
+    "that manage answer only its own machine."
+)
+_KEYS = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "header": {"type": "apiKey", "in": "header", "name": "X-Api-Key"},
+}
+_OPERATIONS = {
+    name: (dialect, operation)
+    for dialect, operations in DIALECTS.items()
+    for name, operation in operations.items()
+}
+
+
+class Failure(msgspec.Struct):
+    code: int
+    message: str
+    type: str
+
+
+class _Schemas:
+    def __init__(self) -> None:
+        self.named: Json = {}
+
+    def content(self, content: Content) -> Json:
+        if content is None:
+            return {}
+        if isinstance(content, str):
+            return {content: {}}
+        if isinstance(content, Fields):
+            required = dict.fromkeys(content.required, Any)
+            schema = self._object({"model": str, **required, **content.types}, content.required)
+        elif isinstance(content, Mapping):
+            schema = self._object(content, content)
+        else:
+            schema = self._of(content)
+        return {_JSON: {"schema": schema}}
+
+    def _object(self, fields: Mapping[str, Any], required: Iterable[str]) -> Json:
+        properties = {name: self._of(kind) for name, kind in fields.items()}
+        return {"type": "object", "properties": properties, "required": list(required)}
+
+    def _of(self, kind: object) -> Json:
+        (schema,), named = msgspec.json.schema_components(
+            [kind], schema_hook=lambda _: _ANYTHING, ref_template="#/components/schemas/{name}"
+        )
+        self.named |= named
+        return schema
+
+
+def describe_routes(rows: Iterable[Route], prefix: str) -> Json:
+    schemas, paths = _Schemas(), dict[str, Json]()
+    for row in dict.fromkeys(rows):
+        spellings = [_PARAMETER.sub(r"{\1}", path) or "/" for path in row.paths]
+        dialect, operation = _OPERATIONS[f"{row.method} {spellings[0]}"]
+        for path in spellings:
+            described = {"tags": [dialect], **_describe(operation, path, row.permission, schemas)}
+            paths.setdefault(path, {})[row.method.lower()] = described
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "stoker", "version": __version__, "description": _ABOUT},
+        "servers": [{"url": prefix or "/"}],
+        "paths": paths,
+        "components": {"schemas": schemas.named, "securitySchemes": _KEYS},
+    }
+
+
+def _describe(operation: Operation, path: str, permission: Permission, schemas: _Schemas) -> Json:
+    failure = schemas.content({"error": str if path.startswith("/api/") else Failure})
+    reply = schemas.content(operation.gives) | schemas.content(operation.streams or None)
+    described = {
+        "summary": operation.summary,
+        "parameters": _parameters(operation, path),
+        "security": [] if permission is Permission.PUBLIC else [{k: [permission]} for k in _KEYS],
+        "responses": {
+            str(operation.status): {
+                "description": operation.summary,
+                "content": failure if operation.status >= 400 else reply,
+            },
+            "default": {"description": "The cause, and the next step", "content": failure},
+        },
+    }
+    if body := schemas.content(operation.takes):
+        example = {} if operation.example is None else {"example": operation.example}
+        content = {media: each | example for media, each in body.items()}
+        described["requestBody"] = {"required": True, "content": content}
+    return described
+
+
+def _parameters(operation: Operation, path: str) -> list[Json]:
+    query = [{"name": "model", "in": "query", "schema": _STRING}] if operation.asks_model else []
+    return query + [
+        {"name": name, "in": "path", "required": True, "schema": _STRING}
+        for name in _PARAMETER.findall(path)
+    ]
+
+
+async def describe(request: web.Request) -> web.Response:
+    return json_response(describe_routes(request.app[ROWS].values(), request.app[PREFIX]))

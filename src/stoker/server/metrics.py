@@ -1,15 +1,93 @@
-"""stoker's own series, in Prometheus's text format."""
+"""`GET /metrics`. A scrape takes no lease, so it neither loads a model nor keeps one loaded.
 
+Each engine's own /metrics. It may answer only between two batches, which can take minutes.
+
+stoker's own series, in Prometheus's text format.
+"""
+
+import asyncio
+import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
+from aiohttp import web
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 from stoker import __version__
+from stoker.errors import StokerError
+from stoker.scheduler.catalog import OneModel
+from stoker.scheduler.instance import Instance
+from stoker.server.services import SERVICES, Call
 from stoker.telemetry.recorder import Distribution, Tally
+
+_PATIENCE_SECONDS = 0.5
+_COMMENT = re.compile(r"^# (HELP|TYPE) (\S+) .*", re.MULTILINE)
+_SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(?:\{(.*)\})? (\S+)$", re.MULTILINE | re.ASCII)
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+class EngineReports:
+    def __init__(self) -> None:
+        self._latest = WeakKeyDictionary[Instance, str]()
+        self._asking: dict[Instance, asyncio.Task[None]] = {}
+        """One question at a time, or scrapes would use up a busy engine's HTTP threads."""
+
+    async def fetch(self, instances: Mapping[str, Instance]) -> dict[str, str]:
+        """By name. For an engine that does not answer in time, its last answer, if any."""
+        for instance in set(instances.values()) - self._asking.keys():
+            self._asking[instance] = asyncio.create_task(self._ask(instance))
+        if instances:
+            asking = [self._asking[instance] for instance in instances.values()]
+            await asyncio.wait(asking, timeout=_PATIENCE_SECONDS)
+        return {name: self._latest.get(instance, "") for name, instance in instances.items()}
+
+    async def _ask(self, instance: Instance) -> None:
+        try:
+            with contextlib.suppress(StokerError):
+                async with instance.open("/metrics") as reply:
+                    self._latest[instance] = await reply.text(errors="replace")
+        finally:
+            del self._asking[instance]
+
+
+def labelled(reports: Mapping[str, str]) -> str:
+    """As one report, with the label `model`. prometheus_client's parser would rename counters."""
+    families: dict[str, dict[str, str]] = {}
+    for model, report in reports.items():
+        for comment in _COMMENT.finditer(report):
+            families.setdefault(comment[2], {})[comment[1]] = comment[0]
+        for name, others, value in _SAMPLE.findall(report):
+            labels = f'model="{model.translate(_ESCAPES)}"{others and ","}{others}'
+            families.setdefault(name, {})[labels] = f"{name}{{{labels}}} {value}"
+    return "".join(f"{line}\n" for lines in families.values() for line in lines.values())
+
+
+__all__ = ["ENGINE_REPORTS", "EngineReports", "scrape"]
+
+ENGINE_REPORTS = web.AppKey("engine_reports", EngineReports)
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+async def scrape(request: web.Request) -> web.Response:
+    """Where it is of one model, the engine's series come as llama-server gives them."""
+
+    services = request.app[SERVICES]
+    recorder, instances = services.runtime.recorder, services.runtime.instances()
+    is_single = isinstance(services.catalog, OneModel)
+    chosen = None if is_single or "model" not in request.query else Call.of(request, {}).model
+    if chosen:
+        instances = {name: each for name, each in instances.items() if name == chosen.listed_name}
+    reports = await request.app[ENGINE_REPORTS].fetch(instances)
+    tallies = [recorder.of(chosen)] if chosen else [recorder.unnamed, *recorder.tallies]
+    own = render(tallies, instances)
+    engines = "".join(reports.values()) if is_single or chosen else labelled(reports)
+    return web.Response(body=(own + engines).encode(), headers={"Content-Type": _CONTENT_TYPE})
+
 
 _COUNTERS: dict[str, tuple[str, Callable[[Tally], float]]] = {
     "prompt_tokens": ("Tokens of prompts, cached or not.", lambda t: t.work.prompt_tokens),

@@ -19,8 +19,7 @@ from stoker.server.config import ServeConfig
 from stoker.server.keys import Keyring
 from stoker.server.routes import build_api
 from stoker.server.services import Services
-from stoker.server.web.files import add_files, home
-from stoker.server.web.reports import add_reports
+from stoker.server.web.page import add_files, add_reports, home
 from stoker.settings import Address
 
 log = logging.getLogger("stoker")
