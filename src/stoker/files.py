@@ -4,6 +4,7 @@ import codecs
 import os
 import shutil
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
 
@@ -118,6 +119,18 @@ def load_renewable(path: Path, kind: type[Record], version: int) -> Record | Non
         raise
     except StokerError:
         return None
+
+
+def locked(path: Path, *, timeout: float | None = None) -> AbstractContextManager[object]:
+    """Takes a lock between processes at once, as `open` opens a file, for a `with` to release.
+
+    Raises TimeoutError if another process still holds it after `timeout` seconds. The system
+    releases the lock of a process that dies.
+    """
+    from filelock import FileLock  # Imported here because it is slow to import.
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path, mode=0o600).acquire(timeout)
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:

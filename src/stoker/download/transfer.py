@@ -36,6 +36,7 @@ from stoker.download.http import (
     with_retries,
 )
 from stoker.errors import StokerError
+from stoker.files import locked
 from stoker.notes import OnProgress, Progress
 from stoker.units import MIB
 
@@ -271,9 +272,6 @@ def download(
     `on_progress` is called in this thread, also while nothing arrives, and never with less than
     before. If it raises, what has arrived is kept.
     """
-    from filelock import FileLock
-
-    destination.parent.mkdir(parents=True, exist_ok=True)
     sha256 = sha256.lower() if sha256 else None
     digest, shown = f"sha256:{sha256}" if sha256 else "", 0
 
@@ -283,7 +281,7 @@ def download(
         if shown or total is not None:
             on_progress(Progress(task, shown, total, digest=digest))
 
-    with FileLock(destination.with_name(f"{destination.name}.lock")):
+    with locked(destination.with_name(f"{destination.name}.lock")):
         if sha256 and _is_whole(destination, sha256, size):
             report(destination.stat().st_size, size)
             return

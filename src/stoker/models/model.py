@@ -77,7 +77,7 @@ _KIND_NAMES = {
 
 
 @dataclass(frozen=True)
-class Option:
+class OptionSpec:
     kind: type
     default: OptionValue | None = None
     """Ollama's. None leaves the choice to the plan."""
@@ -88,26 +88,26 @@ class Option:
 
 
 OPTIONS = {
-    "num_ctx": Option(int, None, 0, _MOST_CONTEXT, shapes_launch=True),
-    "num_batch": Option(int, None, 0, _INT32, shapes_launch=True),
-    "num_gpu": Option(int, None, -1, _INT32, shapes_launch=True),
-    "main_gpu": Option(int, None, 0, 127, shapes_launch=True),
-    "num_thread": Option(int, None, 0, 512, shapes_launch=True),
-    "use_mmap": Option(bool, shapes_launch=True),
-    "draft_num_predict": Option(int, None, 0, 64, shapes_launch=True),
-    "num_predict": Option(int, -1, -2, _INT32),
-    "num_keep": Option(int, 4, -1, _INT32),
-    "seed": Option(int, -1),
-    "temperature": Option(float, 0.8, 0, 5),
-    "top_k": Option(int, 40, -1, _INT32),
-    "top_p": Option(float, 0.9, 0, 1),
-    "min_p": Option(float, 0.0, 0, 1),
-    "typical_p": Option(float, 1.0, 0, 1),
-    "repeat_last_n": Option(int, 64, -1, _INT32),
-    "repeat_penalty": Option(float, 1.0, 0.5, 2),
-    "presence_penalty": Option(float, 0.0, -2, 2),
-    "frequency_penalty": Option(float, 0.0, -2, 2),
-    "stop": Option(tuple, ()),
+    "num_ctx": OptionSpec(int, None, 0, _MOST_CONTEXT, shapes_launch=True),
+    "num_batch": OptionSpec(int, None, 0, _INT32, shapes_launch=True),
+    "num_gpu": OptionSpec(int, None, -1, _INT32, shapes_launch=True),
+    "main_gpu": OptionSpec(int, None, 0, 127, shapes_launch=True),
+    "num_thread": OptionSpec(int, None, 0, 512, shapes_launch=True),
+    "use_mmap": OptionSpec(bool, shapes_launch=True),
+    "draft_num_predict": OptionSpec(int, None, 0, 64, shapes_launch=True),
+    "num_predict": OptionSpec(int, -1, -2, _INT32),
+    "num_keep": OptionSpec(int, 4, -1, _INT32),
+    "seed": OptionSpec(int, -1),
+    "temperature": OptionSpec(float, 0.8, 0, 5),
+    "top_k": OptionSpec(int, 40, -1, _INT32),
+    "top_p": OptionSpec(float, 0.9, 0, 1),
+    "min_p": OptionSpec(float, 0.0, 0, 1),
+    "typical_p": OptionSpec(float, 1.0, 0, 1),
+    "repeat_last_n": OptionSpec(int, 64, -1, _INT32),
+    "repeat_penalty": OptionSpec(float, 1.0, 0.5, 2),
+    "presence_penalty": OptionSpec(float, 0.0, -2, 2),
+    "frequency_penalty": OptionSpec(float, 0.0, -2, 2),
+    "stop": OptionSpec(tuple, ()),
 }
 RETIRED = frozenset(
     {"mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "penalize_newline", "numa", "low_vram"}

@@ -9,10 +9,11 @@ Folders for long work, on the store's file system. Each is locked while its proc
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from stoker.errors import StokerError
+from stoker.files import locked
 from stoker.models.blobs import Blobs, Staged, links_key
 from stoker.models.in_place import file_signature, identity_of
 from stoker.models.layers import Assembler, DamagedModelError, Stored
@@ -31,22 +32,6 @@ Watch = Callable[[Path], None]
 """Called again and again with a folder that another process holds."""
 
 
-@contextmanager
-def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Yields whether the lock was won. The system releases it when its process dies."""
-    from filelock import FileLock, Timeout
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(path, timeout=-1 if wait else 0))
-        except Timeout:
-            won = False
-        else:
-            won = True
-        yield won
-
-
 class Workspaces:
     def __init__(self, root: Path) -> None:
         self._work = root / "work"
@@ -59,13 +44,13 @@ class Workspaces:
         """Processes with one `key` take turns. A resumable folder outlives a failure."""
         folder = self._work / f"{_RESUMABLE if resumable else ''}{identity_of([key])[:24]}"
         with ExitStack() as stack:
-            while not stack.enter_context(locked(self._locks / folder.name, wait=False)):
-                stack.close()
+            while (lock := self._try_lock(folder)) is None:
                 if while_waiting:
                     while_waiting(folder)
                 else:
                     on_progress(Progress("Waiting for another stoker that has the same files"))
                 time.sleep(_POLL_SECONDS)
+            stack.enter_context(lock)
             shutil.rmtree(folder / _PINS if resumable else folder, ignore_errors=True)
             (folder / _PINS).mkdir(parents=True, exist_ok=True)
             if not resumable:
@@ -81,15 +66,20 @@ class Workspaces:
         pinned: set[str] = set()
         for folder in self._work.glob("*"):
             # A live process may remove its folder at any moment.
-            with (
-                locked(self._locks / folder.name, wait=False) as is_abandoned,
-                suppress(FileNotFoundError, NotADirectoryError),
-            ):
-                if not is_abandoned:
+            lock = self._try_lock(folder)
+            with lock or nullcontext(), suppress(FileNotFoundError, NotADirectoryError):
+                if lock is None:
                     pinned.update(pin.name for pin in (folder / _PINS).iterdir())
                 elif not folder.name.startswith(_RESUMABLE) or _is_stale(folder):
                     shutil.rmtree(folder, ignore_errors=True)
         return pinned
+
+    def _try_lock(self, folder: Path) -> AbstractContextManager[object] | None:
+        """Returns None while a live process holds the folder."""
+        try:
+            return locked(self._locks / folder.name, timeout=0)
+        except TimeoutError:
+            return None
 
 
 def _is_stale(folder: Path) -> bool:
@@ -203,7 +193,7 @@ class OwnModels:
         modified_at = self.manifests.path(name).stat().st_mtime
         return self._assembler.assemble(manifest, self.blobs, "store", modified_at)
 
-    def _lock(self) -> AbstractContextManager[bool]:
+    def _lock(self) -> AbstractContextManager[object]:
         return locked(self._root / "locks" / "store")
 
     def _releasable(self, name: Name) -> set[str]:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.files import locked
 from stoker.gguf.model import model_facts
 from stoker.models.blobs import MismatchError, Staged, stage_bytes, stage_layer
 from stoker.models.hub_cache import HubCache, cached_layers
@@ -23,7 +24,7 @@ from stoker.models.model import Instructions, Model
 from stoker.models.names import Name, parse_name
 from stoker.models.oci import Export, ExportedBlob, RegistryManifest, parse_digest, registry_form
 from stoker.models.ollama import OllamaModels
-from stoker.models.own import OwnModels, Watch, locked
+from stoker.models.own import OwnModels, Watch
 from stoker.models.uploads import Upload
 from stoker.notes import Note, OnProgress, ignore_progress
 from stoker.settings import Paths

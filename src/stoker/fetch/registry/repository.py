@@ -38,9 +38,8 @@ from stoker.download.http import (
     request,
 )
 from stoker.errors import InputError, StokerError
-from stoker.files import read_text, write_atomically
+from stoker.files import locked, read_text, write_atomically
 from stoker.models.names import DEFAULT_HOST, Name
-from stoker.models.own import locked
 from stoker.notes import Progress
 from stoker.settings import Paths, Settings
 from stoker.units import MIB
