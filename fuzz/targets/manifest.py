@@ -14,7 +14,7 @@ from stoker.errors import NotFoundError, StokerError
 from stoker.files import load_record
 from stoker.models import manifests, oci
 from stoker.models.layers import encode_instructions, read_instructions
-from stoker.models.model import OPTIONS, Instructions, Model
+from stoker.models.model import OPTIONS, Model, ModelfileInstructions
 from stoker.server.ollama.lenient import decode
 from stoker.server.ollama.manage import CreateRequest
 from stoker.server.prompting.messages import instructed
@@ -82,7 +82,7 @@ def _check_creation(data: bytes) -> None:
     _check_usable(stored)
 
 
-def _stored(contents: Sequence[tuple[str, bytes]]) -> Instructions:
+def _stored(contents: Sequence[tuple[str, bytes]]) -> ModelfileInstructions:
     paths = {
         manifests.Layer(kind, f"{number:064}", len(data)): scratch(f"layer-{number}", data)
         for number, (kind, data) in enumerate(contents)
@@ -90,7 +90,7 @@ def _stored(contents: Sequence[tuple[str, bytes]]) -> Instructions:
     return read_instructions(list(paths), paths.__getitem__)
 
 
-def _check_usable(instructions: Instructions) -> None:
+def _check_usable(instructions: ModelfileInstructions) -> None:
     instructed(Chat({"messages": [{"role": "user"}]}), instructions)
     shown = render_modelfile(replace(_MODEL, instructions=replace(instructions, template="")))
     parse_modelfile(shown)

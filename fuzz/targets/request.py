@@ -20,7 +20,7 @@ from fuzz.samples import FAMILIES, MESSAGES
 from fuzz.target import Target, scratch
 from stoker import server
 from stoker.fetch.create import Creation, create_model
-from stoker.models.model import OPTIONS, Instructions
+from stoker.models.model import OPTIONS, ModelfileInstructions
 from stoker.notes import ignore_progress
 from stoker.server import serve
 from stoker.server.config import read_command_line
@@ -32,13 +32,13 @@ _CHAT = {
     "tokenizer.ggml.token_type": [6] * 256 + [3],
 }
 _MODELS = {
-    "jinja": (gguf_file("llama", LLAMA, _CHAT), Instructions()),
+    "jinja": (gguf_file("llama", LLAMA, _CHAT), ModelfileInstructions()),
     "go": (
         gguf_file("llama", LLAMA, _CHAT),
-        Instructions(FAMILIES["qwen"], "Be kind.", {"stop": ("a",)}, tuple(MESSAGES[1:5])),
+        ModelfileInstructions(FAMILIES["qwen"], "Be kind.", {"stop": ("a",)}, tuple(MESSAGES[1:5])),
     ),
-    "embedder": (gguf_file("bert", LLAMA | {"pooling_type": 1}, {}), Instructions()),
-    "reranker": (gguf_file("bert", LLAMA | {"pooling_type": 4}, {}), Instructions()),
+    "embedder": (gguf_file("bert", LLAMA | {"pooling_type": 1}, {}), ModelfileInstructions()),
+    "reranker": (gguf_file("bert", LLAMA | {"pooling_type": 4}, {}), ModelfileInstructions()),
 }
 _SOURCES = (path.read_text("utf-8") for path in Path(server.__file__).parent.rglob("*.py"))
 _WORDS = sorted({*OPTIONS, *_MODELS, *re.findall(r'"([a-z_$]{1,30})"', "".join(_SOURCES))})

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from stoker.fetch.create import Creation, create_model
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.models.store import Store
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
@@ -17,7 +17,7 @@ TEMPLATE = (
     "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
     "<|im_start|>assistant\n"
 )
-TUTOR = Instructions(
+TUTOR = ModelfileInstructions(
     template=TEMPLATE,
     system="Teach geography.",
     parameters={"num_predict": 2, "temperature": 0},

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from stoker.fetch.create import Creation, create_model
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.server import serving
@@ -32,9 +32,9 @@ PICTURES = "<|im_start|>User:{{ .Prompt }}<end_of_utterance>\nAssistant:"
 TOOLS_TEMPLATE = Path(__file__).parents[1] / "data/tools-and-thinking.jinja"
 EXAMPLES = ({"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"})
 INSTRUCTIONS = {
-    "go": Instructions(template=CHATML),
-    "infill": Instructions(template=INFILL),
-    "taught": Instructions(
+    "go": ModelfileInstructions(template=CHATML),
+    "infill": ModelfileInstructions(template=INFILL),
+    "taught": ModelfileInstructions(
         system="Be brief.",
         messages=EXAMPLES,
         parameters={"stop": (" France",), "num_predict": 12, "temperature": 0},
@@ -69,14 +69,14 @@ def instructed_home(models, tmp_path_factory):
         create(name, base="chat", instructions=instructions)
     files = {"vision.gguf": vision.weights[0], "mmproj.gguf": vision.projector}
     create("vision", files=files)
-    create("pictures", files=files, instructions=Instructions(template=PICTURES))
+    create("pictures", files=files, instructions=ModelfileInstructions(template=PICTURES))
     for name, (changes, template) in PATCHED.items():
         data, path = chat.read_bytes(), home / "patched.gguf"
         for old, new in changes.items():
             assert old in data
             data = data.replace(old, new, 1)
         path.write_bytes(data)
-        create(name, files={path.name: path}, instructions=Instructions(template=template))
+        create(name, files={path.name: path}, instructions=ModelfileInstructions(template=template))
         path.unlink()
     return home
 

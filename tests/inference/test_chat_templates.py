@@ -9,7 +9,7 @@ from benchmarks.tiny_model import write_tiny_model
 from stoker.engine.source import PINNED_COMMIT, published_templates
 from stoker.fetch.create import Creation, create_model
 from stoker.gguf.header import ModelFacts
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from stoker.templates import choice as jinja
@@ -62,7 +62,9 @@ def make_home(home):
             (path := home / f"{name}.jinja").write_text(template)
             flags["EXTRA_ARGS"] = shlex.join(["--chat-template-file", str(path)])
         files = {"tiny.gguf": home / f"{file}.gguf"}
-        creation = Creation(files=files, settings=flags, instructions=Instructions(**instructions))
+        creation = Creation(
+            files=files, settings=flags, instructions=ModelfileInstructions(**instructions)
+        )
         create_model(name, creation, settings, ignore_progress)
 
     return settings, create
@@ -183,10 +185,10 @@ def test_offline_with_a_template_for_the_whole_server_and_without(tmp_path):
 def test_harmony_is_never_left_to_a_go_template(architecture):
     header = ModelFacts(architecture, "generation", 0, 0, "", None, {})
     for template in ("", "{{ .Prompt }}", "<|start|>user<|message|>{{ .Prompt }}<|end|>"):
-        choice = choose(Instructions(template), header, forced=True)
+        choice = choose(ModelfileInstructions(template), header, forced=True)
         assert (choice.is_go, choice.capabilities) == (False, {"tools", "thinking"})
     assert published_for("", header) == PUBLISHED["harmony"]
-    assert choose(Instructions("Q: {{ .Prompt }}"), header, None).is_go
+    assert choose(ModelfileInstructions("Q: {{ .Prompt }}"), header, None).is_go
 
 
 @pytest.mark.full

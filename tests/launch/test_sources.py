@@ -12,7 +12,7 @@ from stoker.launch.preset.file import PresetFile
 from stoker.launch.preset.keys import KEY_OF, KEYS
 from stoker.launch.server_flags import OWN_FLAGS
 from stoker.launch.values import SWITCH
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.scheduler.launch import LoadOptions, LoadRequest
 from stoker.server.config import read_command_line
 from stoker.settings import load_settings
@@ -132,7 +132,7 @@ def resolved(plan):
     def resolve(given):
         settings, preset = load_settings(given.environ), PresetFile(given.preset)
         server = read_command_line(given.words, given.environ, settings, engine, preset).models
-        instructions = Instructions(parameters=given.parameters)
+        instructions = ModelfileInstructions(parameters=given.parameters)
         stored = replace(model, settings=given.stored, instructions=instructions)
         return LoadRequest.of(stored, LoadOptions(options=given.request), server).config
 

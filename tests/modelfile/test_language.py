@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from stoker.errors import InputError
-from stoker.models.model import Instructions, Model
+from stoker.models.model import Model, ModelfileInstructions
 from stoker.templates.modelfile import parse_modelfile, render_modelfile
 from tests.support.modelfiles import QUOTING
 
@@ -16,7 +16,7 @@ def parse(text):
 
 @pytest.mark.parametrize(("written", "meant"), QUOTING.items())
 def test_quotes_and_spaces(written, meant):
-    assert parse(f"SYSTEM {written}\nPARAMETER seed 1").instructions == Instructions(
+    assert parse(f"SYSTEM {written}\nPARAMETER seed 1").instructions == ModelfileInstructions(
         system=meant, parameters={"seed": 1}
     )
 
@@ -29,7 +29,7 @@ def test_every_instruction():
         "MESSAGE User a: b\nMESSAGE assistant c\nLICENSE 1\nLICENSE 2\nREQUIRES v0.14\n"
         "FLAGS --swa-full\n#stoker: PRESET CTX=512\n# stoker: is a program\n# FLAGS --mlock"
     )
-    assert modelfile.instructions == Instructions(
+    assert modelfile.instructions == ModelfileInstructions(
         system="new",
         parameters={"stop": ("A", "B"), "top_k": 2, "num_ctx": 10**6}
         | {"use_mmap": False, "min_p": 0.5},
@@ -115,7 +115,7 @@ _NUMBER = st.floats(-1e18, 1e18)
 @given(_TEXT, st.lists(_TEXT, min_size=1, max_size=3), _NUMBER, st.integers(-(2**62), 2**62))
 @example('say """\nor "', ['"', "", '""'], 1e-7, 2**53 + 1)
 def test_any_model_is_read_back_from_its_modelfile(system, texts, temperature, seed):
-    instructions = Instructions(
+    instructions = ModelfileInstructions(
         system=system,
         parameters={"stop": tuple(texts), "temperature": temperature, "seed": seed},
         messages=tuple({"role": "user", "content": text} for text in texts),

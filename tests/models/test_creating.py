@@ -9,7 +9,7 @@ from stoker.errors import InputError
 from stoker.fetch.create import Creation, create_model
 from stoker.gguf.header import encoded_metadata
 from stoker.gguf.model import model_facts
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.checkpoints import write_case
@@ -18,7 +18,7 @@ from tests.support.hub import sha256
 from tests.support.ollama_stores import snapshot
 
 ADAPTER = gguf({"general.architecture": "llama", "general.type": "adapter"})
-BASE = Instructions(
+BASE = ModelfileInstructions(
     template="{{ .System }}{{ .Prompt }}",
     system="Be brief.",
     parameters={"stop": ("a", "b"), "top_k": 5},
@@ -71,7 +71,9 @@ def test_local_and_uploaded_files_give_one_model(upload, tmp_path):
 
 def test_a_model_inherits_what_it_does_not_say(upload):
     base = create("base", files=upload({"m": model()}), instructions=BASE, settings={"CTX": "64"})
-    given = Instructions(system="One.\r\nTwo.", parameters={"stop": ("c",)}, licenses=("Mine",))
+    given = ModelfileInstructions(
+        system="One.\r\nTwo.", parameters={"stop": ("c",)}, licenses=("Mine",)
+    )
     reports = []
     made = create("m", reports.append, base="BASE", instructions=given, settings={"NGL": "0"})
     assert made.instructions == replace(
@@ -99,7 +101,7 @@ def test_creating_again_replaces_its_own_settings_and_keeps_those_of_config(stor
 def test_a_model_can_be_made_from_one_of_ollamas(theirs):
     theirs.name("base/latest", theirs.manifest(("model", model()), ("params", {"top_k": 5})))
     before = snapshot(theirs.root)
-    made = create(base="base", instructions=Instructions(parameters={"seed": 1}))
+    made = create(base="base", instructions=ModelfileInstructions(parameters={"seed": 1}))
     assert made.instructions.parameters == {"seed": 1, "top_k": 5}
     assert not made.weights[0].samefile(theirs.blob_path(model()))
     assert snapshot(theirs.root) == before
@@ -117,7 +119,7 @@ REFUSALS = {
     "as GGUF only": {"base": "m", "adapters": {"adapter_model.safetensors": b"{}"}},
     "Missing shard: d": {"base": "m", "draft_files": {"d": FIRST_SHARD}},
     "requires a DRAFT model": {"base": "m", "draft_quantization": "q8_0"},
-    "line 2": {"base": "m", "instructions": Instructions(template="\n{{ if .System }")},
+    "line 2": {"base": "m", "instructions": ModelfileInstructions(template="\n{{ if .System }")},
     "cannot quantise to 'q9'": {"base": "m", "quantization": "q9"},
     "not a valid model name": {"base": "/etc/passwd"},
     "without its subfolders": {"files": {"model.safetensors": b"{}", "modules.json": b"[]"}},

@@ -10,7 +10,7 @@ from stoker.fetch.create import Creation, create_model
 from stoker.fetch.importing import import_model
 from stoker.gguf.model import find_shards
 from stoker.models.manifests import WEIGHTS, Layer
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.models.store import DamagedModelError, Store
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
@@ -50,7 +50,7 @@ def test_every_layer_is_read_in_place(store, theirs, home, layout):
     assert (*found.weights, found.projector, *found.adapters, found.draft) == tuple(
         theirs.blob_path(data) for _, data in EVERY_LAYER[:4]
     )
-    assert found.instructions == Instructions(
+    assert found.instructions == ModelfileInstructions(
         template="{{ .System }}\n{{ .Prompt }}",
         system="Be\nbrief.",
         parameters={"stop": ("<end>",), "num_ctx": 512, "temperature": 0.5},

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from stoker.fetch.create import Creation, create_model
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.commands import stoker
@@ -86,7 +86,7 @@ def test_ollamas_store_is_served_and_left_as_it_was(models, ollama, tmp_path):
 
 
 def test_ollama_runs_a_model_that_stoker_exports(models, store, theirs):
-    given = Instructions(TEMPLATE, "Be brief.", {"temperature": 0, "num_predict": 12})
+    given = ModelfileInstructions(TEMPLATE, "Be brief.", {"temperature": 0, "num_predict": 12})
     creation = Creation(files={"chat.gguf": models["chat"].weights[0]}, instructions=given)
     made = create_model("made", creation, load_settings(), ignore_progress)
     export = store.export("made")

@@ -11,7 +11,7 @@ from stoker.launch.config import ModelConfig, Source
 from stoker.launch.flags import NO_FLAGS, Option
 from stoker.launch.gather import plan_model
 from stoker.launch.sources import for_server, from_flags, resolve
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.scheduler.launch import LoadOptions, LoadRequest
 from stoker.settings import load_settings, parse_address
 from stoker.units import GIB
@@ -22,7 +22,7 @@ from tests.support.planning import flags_of
 def plan(models, models_home):
     def planned(parameters=(), *, own=(), request=(), flags=(), vram=None, **variables):
         settings = load_settings({"STOKER_HOME": str(models_home), **variables})
-        instructions = Instructions(parameters=dict(parameters))
+        instructions = ModelfileInstructions(parameters=dict(parameters))
         model = replace(models["chat"], instructions=instructions, settings=dict(own))
         engine = Engines(settings).current()
         server = for_server(settings, engine, from_flags(flags, Source.FLAG, NO_FLAGS))
@@ -79,7 +79,9 @@ def test_variables_become_flags(plan):
 
 def test_prompts_sampling_and_open_values_do_not_change_the_variant(models):
     plain = models["chat"]
-    instructions = Instructions(system="Be brief.", parameters={"temperature": 0, "num_ctx": 512})
+    instructions = ModelfileInstructions(
+        system="Be brief.", parameters={"temperature": 0, "num_ctx": 512}
+    )
     dressed = replace(plain, instructions=instructions, settings={"TRUNCATE": "on", "TEMP": "1"})
     terms = LoadOptions(options={"num_gpu": -1, "num_thread": 0, "seed": 1})
     variant = LoadRequest.of(plain, LoadOptions(), ModelConfig()).variant
@@ -93,7 +95,9 @@ def test_prompts_sampling_and_open_values_do_not_change_the_variant(models):
 def test_sampling_is_layered_and_fit_for_the_engine(models):
     parameters = {"temperature": 0.1, "top_k": 5, "top_p": 0.5, "num_ctx": 512, "stop": ("", "x")}
     model = replace(
-        models["chat"], instructions=Instructions(parameters=parameters), settings={"TOP_K": "7"}
+        models["chat"],
+        instructions=ModelfileInstructions(parameters=parameters),
+        settings={"TOP_K": "7"},
     )
     request = {"temperature": 0, "num_predict": -2, "repeat_last_n": -1, "seed": -2}
     fields = sampling_defaults(

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from stoker.gguf.model import model_facts
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.templates.choice import capabilities, choose
 from tests.support.server import serving
 from tests.templates import generating
@@ -42,7 +42,7 @@ def test_the_server_renders_what_was_recorded(models):
 def test_families_on_generated_chats(oracle, models, family):
     source, rng = FAMILIES[family], random.Random(family)
     header = model_facts(models["chat"].weights)
-    choice = choose(Instructions(source), header, None)
+    choice = choose(ModelfileInstructions(source), header, None)
     assert [*capabilities(choice, header, False)] == oracle.capabilities(source)
     for chat in (generating.chat(rng) for _ in range(20)):
         assert rendered(source, chat) == oracle.rendered(source, chat) is not None, chat

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.gguf.header import ModelFacts
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.templates.choice import capabilities, choose
 from stoker.templates.go import nodes
 from stoker.templates.template import Template, TemplateError
@@ -189,16 +189,16 @@ RICH_JINJA = "{% if tools %}{% endif %}<think></think>"
 @pytest.mark.parametrize(
     ("instructions", "jinja", "forced", "is_used"),
     [
-        (Instructions(), None, True, False),
-        (Instructions("Q: {{ .Prompt }}"), RICH_JINJA, None, True),
-        (Instructions("{{ .Prompt }}"), RICH_JINJA, None, True),
-        (Instructions("{{ .Prompt }}"), RICH_JINJA, False, False),
-        (Instructions("{{ .Prompt }}"), None, False, True),
-        (Instructions("{{ .Prompt }}", renderer="qwen3.5"), RICH_JINJA, None, False),
-        (Instructions("{{ .Prompt }}", renderer="qwen3.5"), None, None, False),
-        (Instructions(CHATML), "{{ messages }}", None, True),
-        (Instructions(CHATML), RICH_JINJA, None, False),
-        (Instructions(CHATML), RICH_JINJA, True, True),
+        (ModelfileInstructions(), None, True, False),
+        (ModelfileInstructions("Q: {{ .Prompt }}"), RICH_JINJA, None, True),
+        (ModelfileInstructions("{{ .Prompt }}"), RICH_JINJA, None, True),
+        (ModelfileInstructions("{{ .Prompt }}"), RICH_JINJA, False, False),
+        (ModelfileInstructions("{{ .Prompt }}"), None, False, True),
+        (ModelfileInstructions("{{ .Prompt }}", renderer="qwen3.5"), RICH_JINJA, None, False),
+        (ModelfileInstructions("{{ .Prompt }}", renderer="qwen3.5"), None, None, False),
+        (ModelfileInstructions(CHATML), "{{ messages }}", None, True),
+        (ModelfileInstructions(CHATML), RICH_JINJA, None, False),
+        (ModelfileInstructions(CHATML), RICH_JINJA, True, True),
     ],
 )
 def test_which_template_is_used(instructions, jinja, forced, is_used):
@@ -209,7 +209,9 @@ def test_which_template_is_used(instructions, jinja, forced, is_used):
 def test_capabilities_are_those_of_the_template_in_use():
     def of(source, kind="generation", projector=False, **hparams):
         header = ModelFacts("llama", kind, 0, 0, "", RICH_JINJA, hparams)
-        return " ".join(capabilities(choose(Instructions(source), header, None), header, projector))
+        return " ".join(
+            capabilities(choose(ModelfileInstructions(source), header, None), header, projector)
+        )
 
     assert of("") == "completion tools thinking"
     assert of("{{ .Prompt }}") == of("{{ broken") == "completion"

@@ -144,7 +144,7 @@ def read_routing_key(
 
 
 def _pieces(body: _Body) -> Iterator[bytes]:
-    """Instructions are no piece of their own, or all who share them would crowd on one node."""
+    """ModelfileInstructions are no piece of their own, or all who share them would crowd on one node."""
     opening = _text([body.system, body.instructions])
     messages = body.messages or body.input
     if isinstance(messages, str):

@@ -27,7 +27,7 @@ from stoker.models.manifests import (
     WEIGHTS,
     Source,
 )
-from stoker.models.model import Instructions, Model
+from stoker.models.model import Model, ModelfileInstructions
 from stoker.models.names import parse_name
 from stoker.models.oci import parse_digest
 from stoker.models.store import Store
@@ -224,7 +224,7 @@ class Creation:
     """GGUF or safetensors. Beside a base, they take the place of its files of the same kind."""
     adapters: Files = field(default_factory=dict)
     draft_files: Files = field(default_factory=dict)
-    instructions: Instructions = field(default_factory=Instructions)
+    instructions: ModelfileInstructions = field(default_factory=ModelfileInstructions)
     quantization: str | None = None
     draft_quantization: str | None = None
     settings: Mapping[str, str] = field(default_factory=dict)
@@ -248,7 +248,7 @@ def create_model(
         files = _overlay(
             files, ingredients.draft(creation.draft_files, creation.draft_quantization)
         )
-        inherited = base.instructions if base else Instructions()
+        inherited = base.instructions if base else ModelfileInstructions()
         files = _overlay(files, _texts(workspace, facts, inherited, creation.instructions))
         files.sort(key=lambda file: (file.layer.kind not in GGUF_KINDS, file.layer.kind == CONFIG))
         _report_layers(store, files, on_progress)
@@ -297,7 +297,10 @@ def _overlay(files: Sequence[Staged], added: Sequence[Staged]) -> list[Staged]:
 
 
 def _texts(
-    workspace: Path, facts: ModelFacts, inherited: Instructions, given: Instructions
+    workspace: Path,
+    facts: ModelFacts,
+    inherited: ModelfileInstructions,
+    given: ModelfileInstructions,
 ) -> list[Staged]:
     """Parameters merge name by name, so that a new `stop` list replaces the base's."""
     merged = replace(

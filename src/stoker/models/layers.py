@@ -29,7 +29,7 @@ from stoker.models.manifests import (
     Layer,
     Manifest,
 )
-from stoker.models.model import Instructions, Model, Options, read_options
+from stoker.models.model import Model, ModelfileInstructions, Options, read_options
 from stoker.models.oci import unusable
 from stoker.units import format_bytes
 
@@ -75,7 +75,9 @@ def excess_text(layers: Sequence[Layer]) -> str | None:
     return f"its {largest} layer is over the limit of {limit}, which all text layers share"
 
 
-def read_instructions(layers: Sequence[Layer], path_of: Callable[[Layer], Path]) -> Instructions:
+def read_instructions(
+    layers: Sequence[Layer], path_of: Callable[[Layer], Path]
+) -> ModelfileInstructions:
     """Of two layers of one kind the later counts, as in Ollama, except that licences add up."""
     if excess := excess_text(layers):
         raise StokerError(excess)
@@ -87,7 +89,7 @@ def read_instructions(layers: Sequence[Layer], path_of: Callable[[Layer], Path])
             f"it runs on {config.remote_host[:200]!r}, and stoker runs models on this machine "
             "only. Pull a local model"
         )
-    return Instructions(
+    return ModelfileInstructions(
         template=texts.get(TEMPLATE, ""),
         system=texts.get(SYSTEM, ""),
         parameters=_parameters(texts),
@@ -99,7 +101,7 @@ def read_instructions(layers: Sequence[Layer], path_of: Callable[[Layer], Path])
     )
 
 
-def encode_instructions(instructions: Instructions) -> list[tuple[str, bytes]]:
+def encode_instructions(instructions: ModelfileInstructions) -> list[tuple[str, bytes]]:
     """Each layer's kind and content, in Ollama's order and without the config."""
     texts = [(TEMPLATE, instructions.template), (SYSTEM, instructions.system)]
     texts += [(LICENSE, text) for text in instructions.licenses]
@@ -111,7 +113,7 @@ def encode_instructions(instructions: Instructions) -> list[tuple[str, bytes]]:
     return layers
 
 
-def encode_config(facts: ModelFacts, instructions: Instructions) -> bytes:
+def encode_config(facts: ModelFacts, instructions: ModelfileInstructions) -> bytes:
     """Ollama lists a model from this alone. Registries require a platform; Ollama's is fixed."""
     named = {
         "renderer": instructions.renderer,
@@ -206,9 +208,9 @@ class Assembler:
     """Every request comes through here, so small layers are read once: a digest fixes them."""
 
     def __init__(self) -> None:
-        self._instructions: dict[tuple[Layer, ...], Instructions] = {}
+        self._instructions: dict[tuple[Layer, ...], ModelfileInstructions] = {}
 
-    def instructions(self, layers: tuple[Layer, ...], blobs: BlobFolder) -> Instructions:
+    def instructions(self, layers: tuple[Layer, ...], blobs: BlobFolder) -> ModelfileInstructions:
         if (known := self._instructions.get(layers)) is None:
             reason = unusable(layers)
             # A cloud model's config says more than the lack of weights does.

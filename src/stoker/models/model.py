@@ -15,7 +15,7 @@ Options = Mapping[str, OptionValue]
 
 
 @dataclass(frozen=True)
-class Instructions:
+class ModelfileInstructions:
     """What a Modelfile adds to the weights. Empty means that it does not say."""
 
     template: str = ""
@@ -46,7 +46,7 @@ class Model:
     modified_at: float
     settings: Mapping[str, str] = field(default_factory=dict, hash=False)
     """A stored model's own preset keys."""
-    instructions: Instructions = field(default_factory=Instructions, hash=False)
+    instructions: ModelfileInstructions = field(default_factory=ModelfileInstructions, hash=False)
     adapters: tuple[Path, ...] = ()
     draft: Path | None = None
     manifest_digest: str = ""

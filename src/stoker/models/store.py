@@ -20,7 +20,7 @@ from stoker.models.hub_cache import HubCache, cached_layers
 from stoker.models.in_place import tuning_folder
 from stoker.models.layers import Assembler, DamagedModelError, Stored, check_blobs, encode_config
 from stoker.models.manifests import CONFIG, Layer, Manifest, Manifests, Source
-from stoker.models.model import Instructions, Model
+from stoker.models.model import Model, ModelfileInstructions
 from stoker.models.names import Name, parse_name
 from stoker.models.oci import Export, ExportedBlob, RegistryManifest, parse_digest, registry_form
 from stoker.models.ollama import OllamaModels
@@ -333,7 +333,9 @@ class Store:
             return
         with self.workspace("config", ignore_progress) as workspace:
             if not manifest.of_kind(CONFIG):
-                config = encode_config(model_facts(self.blobs.weights_of(files)), Instructions())
+                config = encode_config(
+                    model_facts(self.blobs.weights_of(files)), ModelfileInstructions()
+                )
                 files = [*files, stage_bytes(workspace, CONFIG, config)]
             form = registry_form(_layers(files), manifest.parent)
             yield replace(manifest, layers=_layers(files), registry_form=form), files

@@ -12,7 +12,7 @@ import re
 from dataclasses import dataclass, replace
 
 from stoker.gguf.header import ModelFacts
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.templates.go.values import valid
 from stoker.templates.template import BARE_TEMPLATE, Template, TemplateError
 
@@ -133,7 +133,7 @@ PUBLISHED = {
 }
 
 
-def renderer_of(instructions: Instructions) -> str:
+def renderer_of(instructions: ModelfileInstructions) -> str:
     """Ollama renders Harmony with a Go template, but reads the reply with code."""
     is_harmony = instructions.parser == HARMONY or "<|channel|>" in instructions.template
     return instructions.renderer or (HARMONY if is_harmony else "")
@@ -200,7 +200,10 @@ class TemplateChoice:
 
 
 def choose(
-    instructions: Instructions, header: ModelFacts, forced: bool | None, given: str | None = None
+    instructions: ModelfileInstructions,
+    header: ModelFacts,
+    forced: bool | None,
+    given: str | None = None,
 ) -> TemplateChoice:
     """`forced` is OLLAMA_GO_TEMPLATE, and `given` the template that a flag gave the engine."""
     if given is not None:

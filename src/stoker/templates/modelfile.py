@@ -20,8 +20,8 @@ from stoker.errors import InputError
 from stoker.models.model import (
     OPTIONS,
     RETIRED,
-    Instructions,
     Model,
+    ModelfileInstructions,
     Options,
     OptionValue,
     range_fault,
@@ -31,7 +31,7 @@ from stoker.templates.choice import is_known
 from stoker.templates.template import Template, TemplateError
 
 
-def cautions(instructions: Instructions) -> Iterator[tuple[str, Note]]:
+def cautions(instructions: ModelfileInstructions) -> Iterator[tuple[str, Note]]:
     """Each with the parameter or the instruction that it is about."""
     for name, value in instructions.parameters.items():
         if fault := range_fault(name, value):
@@ -232,7 +232,7 @@ _VERSION = re.compile(r"v?(\d+(\.\d+(\.\d+(-[\w.-]+)?(\+[\w.-]+)?)?)?)", re.ASCI
 
 @dataclass(frozen=True)
 class Modelfile:
-    instructions: Instructions
+    instructions: ModelfileInstructions
     files: tuple[Statement, ...]
     """FROM, ADAPTER and DRAFT."""
     engine_settings: tuple[Statement, ...]
@@ -265,7 +265,7 @@ def parse_modelfile(text: str, source: str = "Modelfile") -> Modelfile:
             f"this is over the limit of {MAX_ENGINE_SETTINGS} engine settings. Give fewer."
         )
     texts = {keyword: statement.value for keyword, statement in last.items()}
-    instructions = Instructions(
+    instructions = ModelfileInstructions(
         template=_template(last["TEMPLATE"]) if "TEMPLATE" in last else "",
         system=texts.get("SYSTEM", ""),
         parameters={name: _parameter(OPTIONS[name].kind, given[name]) for name in sorted(given)},

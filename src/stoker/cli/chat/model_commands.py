@@ -8,7 +8,7 @@ from stoker.cli.terminal import show, show_status
 from stoker.client.names import anchored, canonical
 from stoker.describe import parameter_lines
 from stoker.errors import InputError, NotFoundError
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.models.names import parse_name
 from stoker.models.store import Store
 
@@ -19,10 +19,12 @@ def show_part(part: str, session: Session, text: str) -> None:
     """As in Ollama, the chat's own system message and parameters are part of what is shown."""
     chat, place = session.chat, session.connection.place
     if part == "parameters":
-        _show_parameters("Model", place.describe(Instructions()).parameters)
+        _show_parameters("Model", place.describe(ModelfileInstructions()).parameters)
         _show_parameters("User", parameter_lines(chat.parameters))
         return
-    shown = place.describe(Instructions(system=chat.system or "", parameters=chat.parameters))
+    shown = place.describe(
+        ModelfileInstructions(system=chat.system or "", parameters=chat.parameters)
+    )
     if part == "info":
         model_views.show_info(shown)
     elif value := getattr(shown, part):
@@ -63,7 +65,10 @@ def save(session: Session, text: str) -> None:
     turns = [message.as_json() for message in chat.messages]
     messages = (*place.messages(), *turns) if turns else ()
     place.save_as(
-        text, Instructions(system=chat.system or "", parameters=chat.parameters, messages=messages)
+        text,
+        ModelfileInstructions(
+            system=chat.system or "", parameters=chat.parameters, messages=messages
+        ),
     )
     show_status(f"Created new model '{text}'")
     if canonical(text) == canonical(place.name):

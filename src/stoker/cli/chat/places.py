@@ -10,7 +10,7 @@ from stoker.cli.progress import progress_display
 from stoker.client.http import Client
 from stoker.client.management import RemoteModels
 from stoker.describe import Shown
-from stoker.models.model import Instructions, Model
+from stoker.models.model import Model, ModelfileInstructions
 from stoker.models.store import Store
 from stoker.notes import ignore_progress
 from stoker.settings import Settings
@@ -31,7 +31,7 @@ class Local:
     def reply_limit(self) -> object:
         return self.model.instructions.parameters.get("num_predict")
 
-    def describe(self, added: Instructions) -> Shown:
+    def describe(self, added: ModelfileInstructions) -> Shown:
         """With the system message and the parameters of `added` over the model's."""
         from stoker.describe import shown
 
@@ -46,7 +46,7 @@ class Local:
         models = Store(self.settings.paths).models()
         show_models([m for m in models if m.name.lower().startswith(prefix.lower())], False)
 
-    def save_as(self, name: str, added: Instructions) -> None:
+    def save_as(self, name: str, added: ModelfileInstructions) -> None:
         from stoker.fetch.create import Creation, create_model
 
         if self.model.origin != "file":
@@ -66,7 +66,7 @@ class Served:
 
     @cached_property
     def description(self) -> Shown:
-        return self.describe(Instructions())
+        return self.describe(ModelfileInstructions())
 
     def messages(self) -> Sequence[Mapping[str, Any]]:
         return self.description.messages
@@ -75,7 +75,7 @@ class Served:
         found = re.search(r"^num_predict +(\d+)$", self.description.parameters, re.MULTILINE)
         return int(found[1]) if found else None
 
-    def describe(self, added: Instructions) -> Shown:
+    def describe(self, added: ModelfileInstructions) -> Shown:
         return self.models.shown(self.name, False, system=added.system, options=added.parameters)
 
     def show_list(self, prefix: str) -> None:
@@ -84,7 +84,7 @@ class Served:
         models = self.models.listed()
         show_remote_models([m for m in models if m.name.lower().startswith(prefix.lower())], False)
 
-    def save_as(self, name: str, added: Instructions) -> None:
+    def save_as(self, name: str, added: ModelfileInstructions) -> None:
         parts = {"system": added.system, "parameters": added.parameters, "messages": added.messages}
         body = {"model": name, "from": self.name, **parts}
         self.models.follow("/api/create", body, ignore_progress)

@@ -23,7 +23,13 @@ from stoker.errors import InputError, NotFoundError, StokerError, UnavailableErr
 from stoker.fetch.create import Creation, create_model
 from stoker.fetch.pull import pull_model, push_model
 from stoker.kvcache.snapshots import remove_model
-from stoker.models.model import RETIRED, Instructions, Options, read_options, suggest_option
+from stoker.models.model import (
+    RETIRED,
+    ModelfileInstructions,
+    Options,
+    read_options,
+    suggest_option,
+)
 from stoker.models.names import parse_name
 from stoker.models.store import Store
 from stoker.notes import OnProgress, Progress
@@ -97,14 +103,14 @@ class CreateRequest(Named):
     parser: str = ""
     requires: str = ""
 
-    def instructions(self) -> tuple[Instructions, list[str]]:
+    def instructions(self) -> tuple[ModelfileInstructions, list[str]]:
         """With the names in `parameters` that are no options.
 
         Ollama's own `create` sends the line endings of the Modelfile as they are.
         """
         parameters, unknown = read_options(self.parameters)
         licenses = [self.license] if isinstance(self.license, str) else self.license
-        instructions = Instructions(
+        instructions = ModelfileInstructions(
             template=with_plain_newlines(self.template),
             system=with_plain_newlines(self.system),
             parameters=_plain_parameters(parameters),

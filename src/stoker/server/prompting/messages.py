@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from stoker.inference.cutting import SYSTEM_ROLES
-from stoker.models.model import Instructions
+from stoker.models.model import ModelfileInstructions
 from stoker.scheduler.instance import Json
 from stoker.server.chat_body import image_part, message, text_part, tool_call
 from stoker.server.errors import refuse
@@ -54,7 +54,7 @@ class _Message(msgspec.Struct):
     name: str | None = None
 
 
-def instructed(chat: Chat, instructions: Instructions) -> list[Json]:
+def instructed(chat: Chat, instructions: ModelfileInstructions) -> list[Json]:
     """The system prompt unless the request opens with one, the model's messages, the request's."""
     messages: list[Json] = chat.body["messages"]
     if chat.raw or chat.suffix:
