@@ -15,7 +15,7 @@ from stoker.engine.info import Device, Engine
 from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Source
 from stoker.launch.flags import read_flags
-from stoker.launch.machine import Card, Machine
+from stoker.launch.machine import GpuMemory, Machine
 from stoker.launch.plan import LaunchFacts
 from stoker.launch.planner import plan_launch
 from stoker.launch.preset.keys import Preset
@@ -64,7 +64,7 @@ def stub_engine() -> Engine:
 def check_plan(header: ModelFacts, preset: Preset, gpus: int) -> None:
     """Plans for a machine that is not here, and so opens nothing that the preset names."""
     engine, size = stub_engine(), 8 * GIB
-    cards = tuple(Card(f"CUDA{number}", size, size) for number in range(gpus))
+    cards = tuple(GpuMemory(f"CUDA{number}", size, size) for number in range(gpus))
     devices = tuple(Device(card.id, "", size // MIB, size // MIB) for card in cards)
     machine = Machine(4, size, size, cards, devices=devices)
     config = from_preset(preset, Source.PRESET, read_flags(engine.help))

@@ -7,8 +7,8 @@ import pytest
 from stoker.engine.info import Device
 from stoker.errors import DoesNotFitError
 from stoker.hardware.types import Gpu
-from stoker.launch.gather import cards_of
-from stoker.launch.machine import Card
+from stoker.launch.machine import GpuMemory
+from stoker.launch.survey import gpu_memory_of
 from stoker.units import GIB, MIB
 from tests.support.planning import (
     DENSE_8B,
@@ -115,13 +115,13 @@ def test_a_full_card_is_a_warning(plan):
 
 
 def test_unified_memory_is_counted_once(plan):
-    mac = computer(32, Card("MTL0", 21 * GIB, 21 * GIB, shares_ram=True))
+    mac = computer(32, GpuMemory("MTL0", 21 * GIB, 21 * GIB, shares_ram=True))
     launch = plan(DENSE_8B, mac)
     assert [device.name for device in launch.devices] == ["RAM"]
     assert launch.use.weights == sum(DENSE_8B.tensors.values())
     assert plan.value(launch, "-ngl") == "33"
     with pytest.raises(DoesNotFitError):
-        plan(DENSE_32B, computer(16, Card("MTL0", 11 * GIB, 11 * GIB, shares_ram=True)))
+        plan(DENSE_32B, computer(16, GpuMemory("MTL0", 11 * GIB, 11 * GIB, shares_ram=True)))
 
 
 def test_the_retry_takes_less_of_the_card(plan):
@@ -145,7 +145,7 @@ def test_free_memory_is_the_lower_of_the_engines_and_the_drivers_plus_what_stoke
         Gpu("nvidia", "RTX 3060", 12000 * MIB, 9000 * MIB),
         Gpu("nvidia", "RTX 4090", 24000 * MIB, 20000 * MIB),
     ]
-    cards = cards_of(devices, gpus, {"CUDA1": 1000 * MIB})
+    cards = gpu_memory_of(devices, gpus, {"CUDA1": 1000 * MIB})
     assert [c.free // MIB for c in cards] == [20000, 6000]
 
 
@@ -158,7 +158,7 @@ def test_an_integrated_gpu_is_left_out_beside_a_card(plan):
         Gpu("intel", "Intel GPU", integrated=True),
         Gpu("nvidia", "RTX 3060", 12 * GIB, 12 * GIB),
     ]
-    launch = plan(DENSE_32B, computer(64, *cards_of(devices, gpus, {})))
+    launch = plan(DENSE_32B, computer(64, *gpu_memory_of(devices, gpus, {})))
     assert plan.value(launch, "--device") == "Vulkan1"
 
 
@@ -210,7 +210,7 @@ RADEON_CARD, GEFORCE_CARD = Gpu("amd", "AMD GPU", 16368 * MIB), Gpu("nvidia", ""
     ],
 )
 def test_each_real_card_counts_once_and_no_integrated_gpu_beside_it(plan, devices, gpus, used):
-    launch = plan(DENSE_32B, computer(64, *cards_of(devices, gpus, {})))
+    launch = plan(DENSE_32B, computer(64, *gpu_memory_of(devices, gpus, {})))
     assert plan.value(launch, "--device") == used
 
 
@@ -224,7 +224,7 @@ def test_each_real_card_counts_once_and_no_integrated_gpu_beside_it(plan, device
     ],
 )
 def test_an_integrated_gpu_alone_is_used(device, gpu, shares_ram):
-    (only,) = cards_of([device], [gpu], {})
+    (only,) = gpu_memory_of([device], [gpu], {})
     assert (only.is_spare, only.shares_ram) == (False, shares_ram)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from stoker.engine.info import RAM
 from stoker.errors import DoesNotFitError, InputError
-from stoker.launch.machine import Card
+from stoker.launch.machine import GpuMemory
 from stoker.units import GIB
 from tests.support.planning import DENSE_32B, MOE_35B, Planner, card, codes, computer, use_of
 
@@ -19,7 +19,7 @@ def over_workers(plan):
 
 
 def workers(*sizes):
-    return [Card(f"RPC{index}", gib * GIB, gib * GIB) for index, gib in enumerate(sizes)]
+    return [GpuMemory(f"RPC{index}", gib * GIB, gib * GIB) for index, gib in enumerate(sizes)]
 
 
 def test_a_model_too_large_for_this_machine_is_split_by_the_room_of_each_worker(over_workers):

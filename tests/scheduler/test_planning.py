@@ -21,9 +21,9 @@ def settings(models_home):
 
 def test_a_card_is_asked_afresh_and_its_loss_is_a_warning(models, tmp_path, monkeypatch):
     settings = load_settings()
-    server = fake_server(tmp_path, devices=["CUDA0: Card (8192 MiB, 8000 MiB free)"])
+    server = fake_server(tmp_path, devices=["CUDA0: GpuMemory (8192 MiB, 8000 MiB free)"])
     engine = Engines(settings).get(str(server))
-    fake_server(tmp_path, devices=["CUDA0: Card (8192 MiB, 3072 MiB free)"])
+    fake_server(tmp_path, devices=["CUDA0: GpuMemory (8192 MiB, 3072 MiB free)"])
     launch = plan_model(models["chat"], config_for(engine), engine, settings, held={"CUDA0": GIB})
     assert launch.devices[1].capacity == 4 * GIB - 512 * MIB
     monkeypatch.setenv("HIDE", "1")

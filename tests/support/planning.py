@@ -7,7 +7,7 @@ from stoker.engine.info import Device, Kernels
 from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Source
 from stoker.launch.flags import read_flags
-from stoker.launch.machine import Card, Machine
+from stoker.launch.machine import GpuMemory, Machine
 from stoker.launch.plan import LaunchFacts
 from stoker.launch.planner import plan_launch
 from stoker.launch.sources import by_precedence, from_flags, from_preset, parse_command_line
@@ -15,12 +15,12 @@ from stoker.models.model import Model
 from stoker.units import GIB, MIB
 
 # As the engines of public logs listed them.
-RTX_3060_LAPTOP = Card("CUDA0", 5806 * MIB, 5674 * MIB)
-RTX_5090 = Card("CUDA0", 32607 * MIB, 31603 * MIB)
+RTX_3060_LAPTOP = GpuMemory("CUDA0", 5806 * MIB, 5674 * MIB)
+RTX_5090 = GpuMemory("CUDA0", 32607 * MIB, 31603 * MIB)
 
 
 def card(gib, index=0):
-    return Card(f"CUDA{index}", int(gib * GIB), int(gib * GIB))
+    return GpuMemory(f"CUDA{index}", int(gib * GIB), int(gib * GIB))
 
 
 def computer(ram_gib, *cards):
@@ -95,7 +95,7 @@ MOE_35B = model(
 
 def launch_facts(engine, header, machine, kernels="stock", simd=("AVX2",), **more):
     files = Model("test", (Path("/models/test.gguf"),), None, "file", "test", 0, 0)
-    cuda = [c for c in machine.cards if c.id.startswith("CUDA")]
+    cuda = [c for c in machine.gpus if c.id.startswith("CUDA")]
     devices = tuple(Device(c.id, "", c.total // MIB, c.free // MIB) for c in cuda)
     engine = replace(engine, simd=simd, kernels=Kernels(kernels))
     return LaunchFacts(files, header, engine, replace(machine, devices=devices), **more)

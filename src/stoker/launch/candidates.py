@@ -99,7 +99,7 @@ class Candidates:
         # Mapping may double repacked weights, so it must not cost context: it is decided last.
         estimate = self.estimate(replace(load, is_mapped=load.is_mapped and not may_unmap(config)))
         budget = Budget.of(facts.machine, config.gpu_margins)
-        placer = Placer(config, estimate, budget, allowed_gpus(config, facts.machine.cards))
+        placer = Placer(config, estimate, budget, allowed_gpus(config, facts.machine.gpus))
         placement, asked = placer.place(), placer.asked
         is_spilled = bool(asked.gpus) and (
             placement.layers < asked.layers or placement.cpu_experts > asked.cpu_experts

@@ -20,27 +20,25 @@ _YARN_DEFAULTS = {"fast": 32.0, "slow": 1.0}
 _IGNORES_BETAS = ("llama", "qwen2", "qwen3")
 
 
-def corrected(launch: LaunchPlan, model: Model) -> LaunchPlan:
-    """Raises for a model that this engine cannot be made to serve rightly.
+def corrected(plan: LaunchPlan, model: Model) -> LaunchPlan:
+    """Adds those flags to a plan, and raises if this engine cannot serve the model rightly.
 
     The user's own flags win: of two overrides of one key, the engine keeps the first.
     """
-    if launch.facts.kind == "rerank":
+    if plan.facts.kind == "rerank":
         check_reranker(model)
-    needed = [
-        option for option in _yarn_betas(launch.facts) if not launch.config.unread(option.flag)
-    ]
-    splitting, ends = _llama3_tokenizer(model.weights[0], launch.facts)
+    needed = [option for option in _yarn_betas(plan.facts) if not plan.config.unread(option.flag)]
+    splitting, ends = _llama3_tokenizer(model.weights[0], plan.facts)
     needed += splitting
-    flags = read_flags(launch.engine.help)
+    flags = read_flags(plan.engine.help)
     if lacking := next((option for option in needed if flags and option.flag not in flags), None):
         raise EngineError(
             f"{model.name} would answer wrongly without {lacking.flag} ({lacking.reason}), which "
-            f"the engine {launch.engine.name!r} lacks. Run `stoker engine install`."
+            f"the engine {plan.engine.name!r} lacks. Run `stoker engine install`."
         )
     # A reply ends without these too, since the engine knows <|eot_id|> by its text.
     needed += [option for option in ends if option.flag in flags]
-    return replace(launch, config=launch.config.add(*needed))
+    return replace(plan, config=plan.config.add(*needed))
 
 
 def _yarn_betas(facts: ModelFacts) -> Iterator[Correction]:
@@ -54,7 +52,7 @@ def _yarn_betas(facts: ModelFacts) -> Iterator[Correction]:
 
 
 def _llama3_tokenizer(path: Path, facts: ModelFacts) -> tuple[list[Correction], list[Correction]]:
-    """The overrides of the pre-tokenizer and of the end tokens that Llama 3's first GGUFs need.
+    """Returns the overrides of the pre-tokenizer and end tokens that early Llama 3 files need.
 
     Ollama's engine makes the same ones (`llama/compat`). Unlike it, this leaves the end tokens of
     an embedder, and of a fine-tune with another chat format.

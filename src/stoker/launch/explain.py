@@ -39,7 +39,7 @@ def explain(candidates: Candidates, chosen: Candidate, largest: int) -> Iterator
         more = _more_context(candidates, chosen, largest)
         text = f"A request may use {tokens} of the model's {model.context_length} tokens. {more}."
         yield Note("context-below-trained", text)
-    if candidates.facts.machine.cards:
+    if candidates.facts.machine.gpus:
         yield from _offload(chosen)
 
 

@@ -1,8 +1,6 @@
-"""Records of what a model's launch failed with. They expire, since the cause may pass.
+"""Remembers the drafts and the kernels with which a model failed, so that launches avoid them.
 
-Remembers the speculation with which a model did not load, so that it is not tried every time.
-
-Runs a model on stock kernels after its engine has died with stoker's.
+The records expire, since the cause may pass.
 """
 
 import contextlib
@@ -25,6 +23,11 @@ from stoker.notes import Note
 from stoker.settings import Paths
 
 _FORMAT = 1
+# The cause may have been a passing one, such as another program on the GPU.
+_DRAFT_SECONDS = 7 * 24 * 3600
+# A signal does not say whose code was at fault, and stock kernels are much slower.
+_KERNEL_SECONDS = 24 * 3600
+_FAILED = Kernels(reason="stoker's failed on this model")
 
 
 @dataclass(frozen=True)
@@ -33,64 +36,26 @@ class _Failure:
     at: float
 
 
-def path_for(folder: Path, key: list[object]) -> Path:
-    return folder / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}.json"
-
-
-def record(path: Path, cause: str) -> None:
-    with contextlib.suppress(OSError):
-        save_record(path, _Failure(cause, time.time()), _FORMAT)
-
-
-def recall(path: Path, seconds: float) -> str | None:
-    """The cause of a failure within the last `seconds`, and the way to try again."""
-    try:
-        failure = load_record(path, _Failure, _FORMAT)
-    except (StokerError, OSError):
-        return None
-    if failure is None or not 0 <= time.time() - failure.at < seconds:
-        return None
-    return f"{failure.cause}\nDelete {path} to try it again."
-
-
-# The cause may have been a passing one, such as another program on the GPU.
-_DRAFT_SECONDS = 7 * 24 * 3600
-
-
 def remember_drafts(paths: Paths, model: Model, failed: LaunchPlan, cause: str) -> None:
-    record(_drafts_path(paths, model, failed), cause)
+    _record(_drafts_path(paths, model, failed), cause)
 
 
-def without_known_failures(paths: Paths, model: Model, launch: LaunchPlan) -> LaunchPlan:
-    while draft_kinds(launch.config) and (
-        cause := recall(_drafts_path(paths, model, launch), _DRAFT_SECONDS)
+def without_known_failures(paths: Paths, model: Model, plan: LaunchPlan) -> LaunchPlan:
+    while draft_kinds(plan.config) and (
+        cause := _recall(_drafts_path(paths, model, plan), _DRAFT_SECONDS)
     ):
-        launch = after_failure(launch, cause)
-    return launch
-
-
-def _drafts_path(paths: Paths, model: Model, launch: LaunchPlan) -> Path:
-    drafting = words_of(option for option, _ in render(launch.config.only(is_about_drafts)))
-    key: list[object] = [launch.engine.identity, model.identity, drafting]
-    if draft := launch.config.draft_model:
-        with contextlib.suppress(OSError):
-            key.append(Path(draft).stat().st_mtime_ns)
-    return path_for(paths.cache / "failed-speculation", key)
-
-
-# A signal does not say whose code was at fault, and stock kernels are much slower.
-_KERNEL_SECONDS = 24 * 3600
-_FAILED = Kernels(reason="stoker's failed on this model")
+        plan = after_failure(plan, cause)
+    return plan
 
 
 def remember_kernels(paths: Paths, model: Model, engine: Engine, cause: str) -> None:
-    record(_kernels_path(paths, model, engine), cause)
+    _record(_kernels_path(paths, model, engine), cause)
 
 
 def kernel_failure(paths: Paths, model: Model, engine: Engine) -> str | None:
     if engine.kernels.are_stock:
         return None
-    return recall(_kernels_path(paths, model, engine), _KERNEL_SECONDS)
+    return _recall(_kernels_path(paths, model, engine), _KERNEL_SECONDS)
 
 
 def as_stock(engine: Engine) -> Engine:
@@ -102,15 +67,42 @@ def stock_kernels_note(cause: str) -> Note:
     return Note("kernels-failed", text, "warning")
 
 
-def without_kernels(launch: LaunchPlan, cause: str) -> LaunchPlan:
-    env = {name: value for name, value in launch.env.items() if name != KERNEL_LIBRARY}
-    return replace(launch, env=env, engine=as_stock(launch.engine)).noting(
-        stock_kernels_note(cause)
-    )
+def without_kernels(plan: LaunchPlan, cause: str) -> LaunchPlan:
+    env = {name: value for name, value in plan.env.items() if name != KERNEL_LIBRARY}
+    return replace(plan, env=env, engine=as_stock(plan.engine)).noting(stock_kernels_note(cause))
+
+
+def _drafts_path(paths: Paths, model: Model, plan: LaunchPlan) -> Path:
+    drafting = words_of(option for option, _ in render(plan.config.only(is_about_drafts)))
+    key: list[object] = [plan.engine.identity, model.identity, drafting]
+    if draft := plan.config.draft_model:
+        with contextlib.suppress(OSError):
+            key.append(Path(draft).stat().st_mtime_ns)
+    return _path_for(paths.cache / "failed-speculation", key)
 
 
 def _kernels_path(paths: Paths, model: Model, engine: Engine) -> Path:
     key: list[object] = [engine.identity, model.identity]
     with contextlib.suppress(OSError):
         key.append(library_of(engine.kernels.name).stat().st_mtime_ns)
-    return path_for(paths.cache / "failed-kernels", key)
+    return _path_for(paths.cache / "failed-kernels", key)
+
+
+def _path_for(folder: Path, key: list[object]) -> Path:
+    return folder / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}.json"
+
+
+def _record(path: Path, cause: str) -> None:
+    with contextlib.suppress(OSError):
+        save_record(path, _Failure(cause, time.time()), _FORMAT)
+
+
+def _recall(path: Path, seconds: float) -> str | None:
+    """Returns the cause of a failure within the last `seconds`, and the way to try again."""
+    try:
+        failure = load_record(path, _Failure, _FORMAT)
+    except (StokerError, OSError):
+        return None
+    if failure is None or not 0 <= time.time() - failure.at < seconds:
+        return None
+    return f"{failure.cause}\nDelete {path} to try it again."

@@ -1,3 +1,5 @@
+"""The memory that a machine offers to launches, and what a launch takes of it."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,7 +13,7 @@ def is_remote(device: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuMemory:
     """A GPU that the engine can use, or a device of an RPC worker. Sizes are bytes."""
 
     id: str
@@ -19,7 +21,7 @@ class Card:
     free: int
     shares_ram: bool = False
     is_spare: bool = False
-    """Used only when named: a card under a second back end, or a small GPU beside a real one."""
+    """It is used only when named: a GPU under a second back end, or a small one beside a card."""
 
     @property
     def is_remote(self) -> bool:
@@ -33,7 +35,7 @@ class Machine:
     cores: int
     ram_total: int
     ram_free: int
-    cards: tuple[Card, ...] = ()
+    gpus: tuple[GpuMemory, ...] = ()
     ram_limit: int | None = None
     """The user's cap on all models together."""
     devices: tuple[Device, ...] = ()

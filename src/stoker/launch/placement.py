@@ -9,7 +9,7 @@ from itertools import compress
 from stoker.engine.info import RAM, Engine
 from stoker.errors import InputError
 from stoker.launch.config import ModelConfig
-from stoker.launch.machine import Card, DeviceUse, Machine, Use, is_remote
+from stoker.launch.machine import DeviceUse, GpuMemory, Machine, Use, is_remote
 from stoker.launch.memory.estimate import Estimate, Placement
 from stoker.notes import Note
 from stoker.units import GIB, MIB
@@ -46,10 +46,10 @@ class Budget:
         margin = min(max(int(machine.ram_total * _RAM_MARGIN_SHARE), least), most)
         ram = max(min(machine.ram_free, machine.ram_total) - margin, 0)
         capacity = {RAM: ram if machine.ram_limit is None else min(ram, machine.ram_limit)}
-        each = [*margins] * len(machine.cards) if len(margins) == 1 else [*margins]
-        each += [_CARD_MARGIN] * len(machine.cards)
-        capacity |= {c.id: _room(c, m) for c, m in zip(machine.cards, each, strict=False)}
-        return cls(capacity, frozenset(card.id for card in machine.cards if card.shares_ram))
+        each = [*margins] * len(machine.gpus) if len(margins) == 1 else [*margins]
+        each += [_CARD_MARGIN] * len(machine.gpus)
+        capacity |= {c.id: _room(c, m) for c, m in zip(machine.gpus, each, strict=False)}
+        return cls(capacity, frozenset(card.id for card in machine.gpus if card.shares_ram))
 
     def devices(self, uses: Mapping[str, Use]) -> tuple[DeviceUse, ...]:
         """What a card holds of the system's memory counts as RAM."""
@@ -65,7 +65,7 @@ class Budget:
         return [d for d in (*self.devices(uses), *shared) if d.use.total > d.capacity]
 
 
-def _room(card: Card, margin: int) -> int:
+def _room(card: GpuMemory, margin: int) -> int:
     return max(min(card.free, card.total) - margin, 0)
 
 
@@ -86,7 +86,7 @@ def checked_workers(config: ModelConfig, engine: Engine) -> tuple[str, ...]:
     return addresses
 
 
-def allowed_gpus(config: ModelConfig, cards: Sequence[Card]) -> tuple[str, ...]:
+def allowed_gpus(config: ModelConfig, cards: Sequence[GpuMemory]) -> tuple[str, ...]:
     """Returns the GPUs in the engine's order. As there, a spare one counts only if named."""
     known = [card.id for card in cards]
     gpus = config.devices or tuple(card.id for card in cards if not card.is_spare)
@@ -208,7 +208,7 @@ class Placer:
 
 
 def with_placement(
-    config: ModelConfig, placement: Placement, layers: int, cards: Sequence[Card]
+    config: ModelConfig, placement: Placement, layers: int, cards: Sequence[GpuMemory]
 ) -> ModelConfig:
     """Spells the placement out in full, so that the engine runs this plan and not its own."""
     workers = config.choice(_C.workers)

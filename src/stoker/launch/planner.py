@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from stoker.engine.info import RAM
 from stoker.errors import DoesNotFitError
@@ -69,7 +71,7 @@ def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False)
     chosen = _choose_mapping(candidates, _bound_caches(chosen, inputs))
 
     config = chosen.config.choose(_C.context, chosen.context.tokens, _context_reason(chosen, facts))
-    config = with_placement(config, chosen.placement, chosen.estimate.layers, facts.machine.cards)
+    config = with_placement(config, chosen.placement, chosen.estimate.layers, facts.machine.gpus)
     largest = context.largest_context(candidates)
     return LaunchPlan(
         config,
@@ -90,11 +92,11 @@ def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False)
 
 def _rule_inputs(config: ModelConfig, facts: LaunchFacts) -> Inputs:
     machine, engine = facts.machine, facts.engine
-    if not machine.cards:  # Then an option about GPUs must not cause a reload.
+    if not machine.gpus:  # Then an option about GPUs must not cause a reload.
         config = config.only(
             lambda c: not (c.setting in _ABOUT_GPUS and c.source in _WRITTEN_FOR_ANY_MACHINE)
         )
-    own = [card for card in machine.cards if not card.is_remote]
+    own = [card for card in machine.gpus if not card.is_remote]
     nvidia = [device for device in machine.devices if device.id.startswith("CUDA")]
     is_release = engine.kind != "built" and engine.build >= _FIRST_TRUSTED_BUILD
     preset_facts = PresetFacts(
@@ -121,26 +123,30 @@ def _rule_inputs(config: ModelConfig, facts: LaunchFacts) -> Inputs:
 
 def _after_rules(inputs: Inputs, ruled: rules.Outcome) -> ModelConfig:
     """Returns the config with what the rules made of the keys in place of the keys."""
-    honoured = [
+    is_context_open = not inputs.keys.has(_C.context)
+    honoured = (
         choice
         for choice in ruled.choices
         if not (choice.source is Source.DEFAULT and choice.setting in _CHOSEN_BY_THE_PLANNER)
-        and (choice.setting is not _C.context or inputs.keys.has(_C.context))
-    ]
-    others = inputs.config.only(
-        lambda c: not is_key(c) or c.setting.per_request or not c.setting.flags
+        and not (choice.setting is _C.context and is_context_open)
     )
-    config = by_precedence((*honoured, *others.choices))
+    others = (choice for choice in inputs.config.choices if not _is_for_the_rules(choice))
+    config = by_precedence((*honoured, *_effort_as_argument(inputs.config), *others))
+    launched = config.for_launch()
+    # A model's sampling values go with each request, so a variable's stays the engine's default.
+    sent = config.settled().only(lambda choice: choice not in launched.choices)
+    return launched.settled().add(*sent.choices)
+
+
+def _is_for_the_rules(choice: Choice[Any]) -> bool:
+    return is_key(choice) and bool(choice.setting.flags) and not choice.setting.per_request
+
+
+def _effort_as_argument(config: ModelConfig) -> Iterator[Choice[Any]]:
+    """This is just what --reasoning-effort does, which only recent engines have."""
     if (effort := config.choice(_C.reasoning_effort)) and effort.value != "default":
-        # Just what --reasoning-effort does, which only recent engines have.
         value = json.dumps({"reasoning_effort": effort.value})
-        arguments = unread_choice("--chat-template-kwargs", value, effort.source, effort.reason)
-        config = by_precedence((arguments, *config.choices))
-    # A model's own defaults for requests override no flag of the engine's: they are not flags.
-    sent = [
-        choice for choice in config.settled().choices if choice not in config.for_launch().choices
-    ]
-    return config.for_launch().settled().add(*sent)
+        yield unread_choice("--chat-template-kwargs", value, effort.source, effort.reason)
 
 
 def _with_basics(config: ModelConfig, facts: LaunchFacts) -> ModelConfig:
@@ -153,7 +159,7 @@ def _with_basics(config: ModelConfig, facts: LaunchFacts) -> ModelConfig:
         config = config.put(Choice(_C.alias, facts.model.name, Source.STOKER, "its name in /props"))
     if config.supports(_C.metrics) and not config.metrics:
         config = config.put(Choice(_C.metrics, True, Source.STOKER, "for stoker's /metrics"))
-    has_devices = facts.machine.cards or config.workers
+    has_devices = facts.machine.gpus or config.workers
     # A warm-up compiles a GPU's kernels and reads in every expert. Otherwise it is a wasted pass.
     if kind == "generation" and not (has_devices or facts.header.hparams.get("expert_count")):
         config = config.choose(_C.warmup, False, "it would only delay the first reply")
@@ -196,9 +202,9 @@ def _shrunk(candidates: Candidates, failed: Candidate) -> Candidate:
         replace(card, free=card.free - capacity + int(use.total * _SHARE_AFTER_FAILURE))
         if (use := failed.uses.get(card.id)) and (capacity := failed.budget.capacity[card.id])
         else card
-        for card in facts.machine.cards
+        for card in facts.machine.gpus
     )
-    tighter = replace(facts, machine=replace(facts.machine, cards=cards))
+    tighter = replace(facts, machine=replace(facts.machine, gpus=cards))
     half = max(failed.context.tokens // 2, min(failed.context.tokens, context.SMALLEST))
     for attempt in (Candidates(config, tighter), candidates):
         if config.request_context:  # Nobody gets less than they asked for.

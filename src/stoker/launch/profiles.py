@@ -71,14 +71,14 @@ class Profiles:
         save_record(self._path(engine), profile, _FORMAT)
 
     def clear(self) -> int:
-        """Says how many there were."""
+        """Deletes the profiles, and returns how many there were."""
         paths = list(self._folder.glob(_PATTERN))
         for path in paths:
             path.unlink(missing_ok=True)
         return len(paths)
 
     def better_engine(self, profile: Profile) -> Engine | None:
-        """Only if the user names no engine, and it is still the program that was measured."""
+        """Returns it only if the user names no engine, and it is still what was measured."""
         better = profile.better_engine
         if better is None or self._settings.engine:
             return None
@@ -90,7 +90,7 @@ class Profiles:
 
     @cached_property
     def _hardware(self) -> str:
-        """Without RAM, since every launch checks that the tuned values fit."""
+        """The key leaves RAM out, since every launch checks that the tuned values fit."""
         found = hardware.detect()
         gpus = [(gpu.name, 0 if gpu.integrated else gpu.total_bytes) for gpu in found.gpus]
         return ascii((found.cpu.name, found.cpu.cores, sorted(found.cpu.simd), gpus))
@@ -111,7 +111,7 @@ def plan_as_tuned(
     shrink: bool = False,
     workers: Workers | None = None,
 ) -> LaunchPlan:
-    """`plan_model` with the model's profile. One that cannot be used never stops a launch."""
+    """Plans with the model's tuned profile. One that cannot be used never stops a launch."""
 
     def plan(chosen: Engine, profile: Profile) -> LaunchPlan:
         tuned = config.add(*profile.choices)

@@ -1,7 +1,4 @@
-"""The template in use for a model, with the files that this takes.
-
-Gives a launch the published template that stands for its model's renderer.
-"""
+"""The chat template in use for a model, and llama.cpp's published ones for Ollama's renderers."""
 
 import contextlib
 import functools
@@ -20,6 +17,8 @@ from stoker.models.model import Model
 from stoker.notes import Note, OnProgress
 from stoker.settings.paths import Paths
 from stoker.templates.choice import Published, TemplateChoice, choose, published_for, renderer_of
+
+log = logging.getLogger("stoker")
 
 
 def template_in_use(
@@ -67,19 +66,16 @@ def published_file(published: Published, paths: Paths, on_progress: OnProgress) 
     return edited
 
 
-log = logging.getLogger("stoker")
-
-
-def with_published_template(launch: LaunchPlan, model: Model, paths: Paths) -> LaunchPlan:
+def with_published_template(plan: LaunchPlan, model: Model, paths: Paths) -> LaunchPlan:
     """Offline, the GGUF's own template serves. Without one the launch is refused."""
-    config = launch.config
-    published = published_for(renderer_of(model.instructions), launch.facts)
+    config = plan.config
+    published = published_for(renderer_of(model.instructions), plan.facts)
     if not published or config.unread("--no-jinja") or configured_template(config) is not None:
-        return launch
+        return plan
     try:
         path = published_file(published, paths, lambda progress: log.info("%s", progress.task))
     except EngineError as error:
-        if not launch.facts.chat_template:
+        if not plan.facts.chat_template:
             raise EngineError(
                 f"{model.name} has no chat template, and needs llama.cpp's {published.stem}.jinja. "
                 f"{error} Offline, pass a copy of that file with --chat-template-file, as a flag "
@@ -89,6 +85,6 @@ def with_published_template(launch: LaunchPlan, model: Model, paths: Paths) -> L
             f"llama.cpp's {published.stem}.jinja, which stands for the model's RENDERER, could "
             "not be fetched. The GGUF's own template is used. Check the network and pip's index."
         )
-        return launch.noting(Note("template-not-fetched", text, "warning"))
+        return plan.noting(Note("template-not-fetched", text, "warning"))
     reason = "the format that Ollama has built in"
-    return launch.putting(Choice(ModelConfig.chat_template_file, str(path), Source.STOKER, reason))
+    return plan.putting(Choice(ModelConfig.chat_template_file, str(path), Source.STOKER, reason))

@@ -116,7 +116,7 @@ def _is_wanted(
         return False
     kinds = draft_kinds(config)
     if knob is PLACEMENT:
-        known = {"none", *(card.id for card in candidates.facts.machine.cards)}
+        known = {"none", *(card.id for card in candidates.facts.machine.gpus)}
         return known.issuperset(choice.value)
     if knob is SPECULATION:  # It may take a kind away, but not add one that was ruled out.
         return set(kinds).issuperset(draft_kinds(config.put(choice)))

@@ -8,7 +8,7 @@ from stoker.engine.info import Device, Engine
 from stoker.engine.probe import parse_devices
 from stoker.engine.tools import Outcome, capture
 from stoker.errors import EngineError
-from stoker.launch.machine import REMOTE, Card, is_remote
+from stoker.launch.machine import REMOTE, GpuMemory, is_remote
 from stoker.units import MIB
 
 _PATIENCE_SECONDS = 10
@@ -26,8 +26,8 @@ class Workers:
     def lend(self, addresses: Sequence[str], is_in_use: Callable[[], bool]) -> None:
         self._is_in_use.update(dict.fromkeys(addresses, is_in_use))
 
-    def cards(self, engine: Engine, addresses: Sequence[str]) -> tuple[Card, ...]:
-        """Under the names that the engine gives them. Blocks while it asks."""
+    def gpus(self, engine: Engine, addresses: Sequence[str]) -> tuple[GpuMemory, ...]:
+        """Returns their devices under the names that the engine gives them. It blocks."""
         idle = [address for address in addresses if not self._is_lent(address)]
         commands = [[*engine.command, "--rpc", address, "--list-devices"] for address in idle]
         outcomes = capture(commands, _PATIENCE_SECONDS, inherited(os.environ))
@@ -44,9 +44,9 @@ class Workers:
         return address in self._is_in_use and self._is_in_use[address]()
 
 
-def _card(name: str, device: Device) -> Card:
+def _card(name: str, device: Device) -> GpuMemory:
     share = _USABLE_SHARE_OF_RAM if device.free_mib >= device.total_mib else 1
-    return Card(name, device.total_mib * MIB, int(device.free_mib * MIB * share))
+    return GpuMemory(name, device.total_mib * MIB, int(device.free_mib * MIB * share))
 
 
 def _explain(outcome: Outcome) -> str:

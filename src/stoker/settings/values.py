@@ -1,8 +1,7 @@
-"""Addresses, durations, sizes and switches, from the text that people write for them.
+"""The values that settings take, and the environment variables that give them.
 
-Environment variables, declared as the annotations of a dataclass's fields.
-
-`make reference` copies the text under each such field into docs/settings.md.
+A variable is declared in the annotation of a dataclass's field. `make reference` copies the text
+under that field into docs/settings.md.
 """
 
 import math

@@ -1,8 +1,6 @@
-"""The bytes of KV cache and recurrent state that a launch allocates.
+"""The sizes of a launch's buffers: KV cache, working memory and weights.
 
-Working memory. These are estimates, fitted to the buffer sizes that engines print.
-
-A model's tensors, grouped as llama.cpp places them.
+Those of working memory are estimates, fitted to what engines print. The rest follow llama.cpp.
 """
 
 import re
@@ -20,6 +18,27 @@ _BYTES_OF_32_ELEMENTS = {
     "f32": 128, "f16": 64, "bf16": 64,
     "q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18, "iq4_nl": 18,
 }  # fmt: skip
+_FLOAT, _HALF = 4, 2
+# Encoders that take pictures of any size reserve for about this many patches.
+_ANY_SIZE_PATCHES = 8464
+_AUDIO_FRAMES = 1500
+_BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.([0-9]{1,9})\.")
+# The patterns behind --n-cpu-moe and --n-cpu-ffn.
+_EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")
+_FEED_FORWARD = re.compile(r"\.ffn_(up|down|gate)\.")
+_INPUT = re.compile(r"(per_layer_)?token_embd\.|position_embd\.|token_types\.")
+_TOKENS, _OUTPUT = "token_embd.weight", "output.weight"
+# With these extensions, the CPU back end keeps a second copy of such matrices in its own order.
+_REPACKED = {
+    "AVX2": ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4"),
+    "AVX512": ("Q2_K",),
+    "AMX_INT8": ("Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"),
+    "DOTPROD": ("Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4", "Q8_0", "Q1_0"),
+}
+# stoker's kernels read these in the file's own order. Only AMX takes them first.
+_READ_IN_PLACE = frozenset({"Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"})
+Override = tuple[re.Pattern[str], str]
+"""Tensors whose name matches go to this device."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +62,7 @@ class Context:
 
     @property
     def cells(self) -> int:
-        """In each stream."""
+        """The tokens that each stream of the KV cache holds."""
         return _pad(max(_pad(self.tokens) // self.streams, 1))
 
 
@@ -68,7 +87,7 @@ def layer_sizes(layers: Sequence[Layer], context: Context) -> list[Held]:
 
 
 def checkpoint_size(layers: Sequence[Layer], context: Context) -> int:
-    """One slot's copy of what cannot be rewound: its windows and its recurrent state."""
+    """Returns one slot's copy of what cannot be rewound: its windows and recurrent state."""
     windows = (c for layer in layers for c in layer.caches if not context.full_windows)
     cached = sum(min(c.window, context.cells) * _cell(c.keys, c.values, context) for c in windows)
     return cached + 4 * sum(layer.state for layer in layers)
@@ -94,14 +113,8 @@ def _pad(cells: int) -> int:
     return cells + -cells % CELL_PADDING
 
 
-_FLOAT, _HALF = 4, 2
-# Encoders that take pictures of any size reserve for about this many patches.
-_ANY_SIZE_PATCHES = 8464
-_AUDIO_FRAMES = 1500
-
-
 def activations(model: Hparams, context: Context, *, is_gated: bool) -> int:
-    """One layer's intermediate results for a micro-batch; every layer reuses the space."""
+    """Returns one layer's intermediate results for a micro-batch. All layers reuse the space."""
     experts = model.largest("expert_used_count")
     dense = model.largest("feed_forward_length")
     hidden = max(
@@ -114,7 +127,7 @@ def activations(model: Hparams, context: Context, *, is_gated: bool) -> int:
 
 
 def attention(model: Hparams, context: Context, cells: int) -> int:
-    """The mask, and without flash attention every head's scores as well."""
+    """Returns the mask, and without flash attention every head's scores as well."""
     if context.flash_attention:
         return _HALF * context.ubatch * cells
     return _FLOAT * context.ubatch * cells * (1 + max(model.heads, default=0))
@@ -133,7 +146,7 @@ def logits(vocabulary: int, tokens: int) -> int:
 
 
 def projector_size(projector: ModelFacts) -> int:
-    """Its weights, which are read and never mapped, and the encoding of one picture or clip."""
+    """Returns its weights, which are never mapped, and the encoding of one picture or clip."""
     model = Hparams(projector.architecture, projector.hparams)
     patches = (model.number("vision.image_size") // (model.number("vision.patch_size") or 1)) ** 2
     if model.number("vision.spatial_merge_size") or "qwen" in model.text("projector_type"):
@@ -153,29 +166,9 @@ def _tiles(model: Hparams) -> int:
     return 3 * (whole**2 + tile**2) * (_FLOAT + 3) if whole > tile else 0
 
 
-_BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.([0-9]{1,9})\.")
-# The patterns behind --n-cpu-moe and --n-cpu-ffn.
-_EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")
-_FEED_FORWARD = re.compile(r"\.ffn_(up|down|gate)\.")
-_INPUT = re.compile(r"(per_layer_)?token_embd\.|position_embd\.|token_types\.")
-_TOKENS, _OUTPUT = "token_embd.weight", "output.weight"
-# With these extensions, the CPU back end keeps a second copy of such matrices in its own order.
-_REPACKED = {
-    "AVX2": ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4"),
-    "AVX512": ("Q2_K",),
-    "AMX_INT8": ("Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"),
-    "DOTPROD": ("Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4", "Q8_0", "Q1_0"),
-}
-# stoker's kernels read these in the file's own order. Only AMX takes them first.
-_READ_IN_PLACE = frozenset({"Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"})
-
-Override = tuple[re.Pattern[str], str]
-"""Tensors whose name matches go to this device."""
-
-
 @dataclass
 class Weights:
-    """Bytes. Each list has an item for each block, and a last one for the output layer."""
+    """The bytes of weights. Each list has an item for each block, and a last one for the output layer."""
 
     common: list[int]
     experts: list[int]
@@ -214,7 +207,7 @@ def group_weights(
 
 
 def repacked_size(model: ModelFacts, engine: Engine) -> tuple[int, int]:
-    """The bytes that the CPU copies, and those of them that it needs in both forms."""
+    """Returns the bytes that the CPU copies, and those of them that it needs in both forms."""
     types = {
         name
         for extension in engine.simd

@@ -135,13 +135,13 @@ class Estimate:
         return checkpoint_size(self._model.layers, self.load.context)
 
     def use(self, placement: Placement) -> dict[str, Use]:
-        """RAM first, then each GPU of the placement."""
+        """Returns what RAM holds, and then each GPU of the placement."""
         spans = enumerate(placement.spans(self.layers))
         gpus = {placement.gpus[index]: self.on_gpu(placement, index, span) for index, span in spans}
         return {RAM: self._in_ram(placement), **gpus}
 
     def on_gpu(self, placement: Placement, index: int, span: range) -> Use:
-        """What that GPU would hold with these layers, whatever the placement's shares."""
+        """Returns what that GPU would hold with these layers, whatever the placement's shares."""
         weights, load = self.weights, self.load
         here = slice(span.start, span.stop)
         cached = here if load.cache_on_gpu else slice(0)
@@ -163,7 +163,7 @@ class Estimate:
         )
 
     def _gpu_buffer(self, placement: Placement, index: int, span: range) -> int:
-        """Unlike RAM, a card gives all that is reserved at once."""
+        """Unlike RAM, a GPU gives all that is reserved at once."""
         size = self._gpu_working
         is_split = placement.layers < self.layers or self.weights.overridden[RAM]
         if index == 0 and (is_split or placement.cpu_experts or placement.cpu_feed_forward):

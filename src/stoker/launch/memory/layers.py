@@ -1,9 +1,4 @@
-"""What each layer of a model remembers of the tokens before, whatever the launch settings.
-
-A model's hyper-parameters as whole numbers, whatever its file holds in their place.
-
-The fixed state that recurrent layers keep for each slot, in place of a growing cache.
-"""
+"""What each layer of a model keeps of earlier tokens: a KV cache, or a fixed recurrent state."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,6 +9,8 @@ from stoker.launch.memory.architectures import KNOWN, RECURRENCES, Recurrence, W
 # Twice llama.cpp's own limit, so a file that claims more never loads.
 MOST_LAYERS = 1024
 _LARGEST = 2**32 - 1
+_GLM_5_2_CONTEXT = 2**20
+_SPARSE_RATIO = 4
 
 
 def _whole(value: object) -> int | None:
@@ -39,12 +36,12 @@ class Hparams:
         return default if number is None else number
 
     def items(self, key: str) -> list[int]:
-        """Empty unless the key holds an array."""
+        """Returns nothing unless the key holds an array."""
         value = self._values.get(key)
         return [_whole(item) or 0 for item in value] if isinstance(value, tuple | list) else []
 
     def each(self, key: str) -> list[int]:
-        """One number for each block, from an array or a single one; empty without the key."""
+        """Returns a number for each block, or nothing without the key."""
         if items := self.items(key):
             return (items + [0] * self.blocks)[: self.blocks]
         number = _whole(self._values.get(key))
@@ -120,7 +117,7 @@ def _channels(model: Hparams) -> int:
 
 
 def _ngram_state(model: Hparams, index: int) -> int:
-    """Of a layer with n-gram embeddings."""
+    """Returns the state of a layer with n-gram embeddings."""
     if index not in model.items("ple.layers"):
         return 0
     streams = model.number("ple.ngram_size") * model.number("hyper_connection.count")
@@ -136,10 +133,6 @@ _STATES: dict[str, Callable[[Hparams], int]] = {
     "cca": _cca,
     "channels": _channels,
 }
-
-
-_GLM_5_2_CONTEXT = 2**20
-_SPARSE_RATIO = 4
 
 
 @dataclass(frozen=True)
@@ -207,7 +200,7 @@ def _index(model: Hparams, keys: int) -> Cache:
 
 
 def _windows(model: Hparams) -> list[int]:
-    """Each layer's window; 0 where it attends to everything."""
+    """Returns each layer's window, or 0 where it attends to everything."""
     is_known = model.architecture in architectures.KNOWN
     rule = architectures.WINDOWS.get(model.architecture, None if is_known else Window())
     if model.architecture == "exaone4" and model.trunk != architectures.EXAONE4_WINDOWED_LAYERS:
@@ -228,7 +221,7 @@ def _windows(model: Hparams) -> list[int]:
 
 
 def _cache_owners(model: Hparams) -> list[bool]:
-    """The other layers read the cache of an earlier one."""
+    """Returns the layers with a cache of their own. The others read an earlier one's."""
     if sources := model.items("attention.kv_source_map"):
         return [index in sources[index : index + 1] for index in range(model.blocks)]
     owners = model.blocks - model.number("attention.shared_kv_layers")

@@ -1,7 +1,4 @@
-"""Presets as people write them: a file of `KEY=value` lines, or such words on a command line.
-
-A preset file, with the files that it names found, and its EXTRA_ARGS read as flags.
-"""
+"""Reads presets as people write them: a file of `KEY=value` lines, or such words in a command."""
 
 import os
 import re
@@ -25,10 +22,19 @@ MAX_KEYS = 256
 _EXTERNAL = "EXTERNAL"
 _QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 _COMMENT = re.compile(r"\s#(\s|$)")
+_MAX_BYTES = 64 * 1024
+_FILE_KEYS = ("MODEL", "MMPROJ", "MODEL_DRAFT")
+_SERVER_FLAGS = {
+    "MODEL": "--model",
+    "MMPROJ": "--mmproj",
+    "HOST": "--host",
+    "PORT": "--port",
+    "API_KEY": "--api-key",
+}
 
 
 def parse_preset(text: str, source: str) -> tuple[dict[str, str], list[Note]]:
-    """The keys that have a usable value, and a note for each line that is passed over."""
+    """Returns the keys with a usable value, and a note for each line that is passed over."""
     entries: dict[str, tuple[str, str]] = {}
     notes = []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
@@ -124,17 +130,6 @@ def _unquoted(value: str) -> str:
     return value[1:-1] if is_quoted else value
 
 
-_MAX_BYTES = 64 * 1024
-_FILE_KEYS = ("MODEL", "MMPROJ", "MODEL_DRAFT")
-_SERVER_FLAGS = {
-    "MODEL": "--model",
-    "MMPROJ": "--mmproj",
-    "HOST": "--host",
-    "PORT": "--port",
-    "API_KEY": "--api-key",
-}
-
-
 @dataclass(frozen=True)
 class PresetFile:
     keys: Preset = field(default_factory=dict)
@@ -146,7 +141,7 @@ NO_PRESET = PresetFile()
 
 
 def take_option(words: Sequence[str], flag: str, hint: str) -> tuple[list[str], str | None]:
-    """The other words, and the last value of a flag that llama-server does not have."""
+    """Returns the other words, and the last value of a flag that llama-server does not have."""
     others, value = [], None
     remaining = iter(words)
     for word in remaining:

@@ -1,0 +1,139 @@
+"""Finds the memory and GPUs that a launch may use, as they would be without stoker's own models."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from stoker import hardware
+from stoker.engine.backends import vendor_of
+from stoker.engine.info import RAM, Device, Engine
+from stoker.engine.probe import TIMEOUT_SECONDS, parse_devices
+from stoker.engine.tools import capture
+from stoker.hardware.types import Gpu, Hardware
+from stoker.launch.config import ModelConfig
+from stoker.launch.machine import GpuMemory, Machine
+from stoker.launch.preset.gpus import visibility_variables
+from stoker.settings import Settings
+from stoker.units import MIB
+
+# macOS counts what it can compress or swap as taken, and makes this much room when asked.
+_MACOS_FREE_SHARE = 2 / 3
+# --list-devices does not say which GPUs are part of a processor, and Vulkan gives those the size of
+# the RAM that they may borrow, which is often more than a real card has.
+_INTEGRATED_NAME = re.compile(
+    r"Ryzen|Radeon(\(TM\))? (\d{3}M|80\d0S)|Radeon\(TM\) Graphics"
+    r"|RADV (RAPHAEL|RENOIR|REMBRANDT|PHOENIX|STRIX|GFX1103|GFX115)"
+    r"|Intel(?!.*(\b[AB]\d{2,3}|DG[12]|BMG|Data Center|\[0x))"
+)
+_SAME_SIZE_TOLERANCE = 0.05
+
+
+def survey(
+    engine: Engine,
+    config: ModelConfig,
+    settings: Settings,
+    held: Mapping[str, int],
+    vram: Sequence[int] | None,
+    ram: int | None,
+) -> Machine:
+    """Returns this machine, or one with `vram` and `ram` bytes. `held` counts as free."""
+    found = hardware.detect()
+    if vram is None:
+        variables = visibility_variables(config)
+        devices = fresh_devices(engine, variables)
+        driven_mib = hardware.nvidia_vram_mib(found.gpus, {**os.environ, **variables})
+        cards = gpu_memory_of(devices, found.gpus, held)
+    else:
+        sizes = [size // MIB for size in vram if size >= MIB]
+        devices = tuple(Device(f"CUDA{n}", "a GPU", size, size) for n, size in enumerate(sizes))
+        cards, driven_mib = gpu_memory_of(devices, (), {}), 0
+    overhead = settings.gpu_overhead
+    cards = tuple(replace(card, free=max(card.free - overhead, 0)) for card in cards)
+    machine = Machine(found.cpu.cores, ram or 0, ram or 0, cards)
+    if ram is None:
+        free = free_ram(found, held.get(RAM, 0))
+        machine = Machine(found.cpu.cores, found.ram_total_bytes, free, cards, settings.max_memory)
+    inherited = {k: v for k, v in os.environ.items() if k.startswith(("GGML_", "CUDA_"))}
+    nvidia_mib = driven_mib if devices else 0
+    return replace(machine, devices=devices, nvidia_mib=nvidia_mib, variables=inherited)
+
+
+def free_ram(hardware: Hardware, held: int) -> int:
+    free = hardware.ram_free_bytes + held
+    if hardware.system == "macos":
+        free = max(free, int(hardware.ram_total_bytes * _MACOS_FREE_SHARE))
+    return min(free, hardware.ram_total_bytes)
+
+
+def fresh_devices(engine: Engine, variables: Mapping[str, str]) -> tuple[Device, ...]:
+    """Asks the engine again: its probe is old, and did not see CUDA_VISIBLE_DEVICES."""
+    if not engine.devices:
+        return ()
+    env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    (listing,) = capture(
+        [[*engine.command, "--list-devices"]], TIMEOUT_SECONDS, {**env, **variables}
+    )
+    return tuple(device for device in parse_devices(listing.output) if device.total_mib)
+
+
+def gpu_memory_of(
+    devices: Sequence[Device], gpus: Sequence[Gpu], held: Mapping[str, int]
+) -> tuple[GpuMemory, ...]:
+    cards = []
+    for device in devices:
+        total, free = device.total_mib * MIB, device.free_mib * MIB
+        if (driven := _as_the_driver_sees(device, devices, gpus)) and driven.total_bytes:
+            free = min(free, driven.free_bytes)
+        shares_ram = _shares_ram(device, gpus)
+        free = total if shares_ram else min(free + held.get(device.id, 0), total)
+        cards.append(
+            GpuMemory(device.id, total, free, shares_ram, _is_spare(device, devices, gpus))
+        )
+    return tuple(cards)
+
+
+def _as_the_driver_sees(
+    device: Device, devices: Sequence[Device], gpus: Sequence[Gpu]
+) -> Gpu | None:
+    """CUDA sorts unlike cards by speed, and leaves like ones in the driver's order."""
+    listed = [other for other in devices if other.name == device.name]
+    driven = [gpu for gpu in gpus if gpu.vendor == "nvidia" and gpu.name == device.name]
+    return driven[listed.index(device)] if len(listed) == len(driven) else None
+
+
+def _is_spare(device: Device, devices: Sequence[Device], gpus: Sequence[Gpu]) -> bool:
+    """A build with two back ends lists a card under both, and Vulkan's comes second."""
+    is_integrated = _is_integrated(device, gpus)
+    peers = [other for other in devices if _is_integrated(other, gpus) == is_integrated]
+    if is_integrated and len(peers) < len(devices):
+        return True
+    native = {vendor_of(peer) for peer in peers if not peer.id.startswith("Vulkan")}
+    return device.id.startswith("Vulkan") and vendor_of(device) in native - {None}
+
+
+def _is_integrated(device: Device, gpus: Sequence[Gpu]) -> bool:
+    kin = _of_its_vendor(device, gpus)
+    sizes = [gpu.total_bytes / MIB for gpu in kin if not _has_no_memory(gpu)]
+    if _INTEGRATED_NAME.search(device.name) or (kin and not sizes):
+        return True
+    # ROCm may call both kinds "AMD Radeon Graphics".
+    is_a_cards = any(math.isclose(n, device.total_mib, rel_tol=_SAME_SIZE_TOLERANCE) for n in sizes)
+    return len(sizes) < len(kin) and all(sizes) and not is_a_cards
+
+
+def _shares_ram(device: Device, gpus: Sequence[Gpu]) -> bool:
+    """An integrated GPU does, unless the firmware has set much of the memory aside for it."""
+    return _is_integrated(device, gpus) and any(map(_has_no_memory, _of_its_vendor(device, gpus)))
+
+
+def _of_its_vendor(device: Device, gpus: Sequence[Gpu]) -> list[Gpu]:
+    vendor = "apple" if device.id.startswith(("MTL", "Metal")) else vendor_of(device)
+    return [gpu for gpu in gpus if gpu.vendor == vendor]
+
+
+def _has_no_memory(gpu: Gpu) -> bool:
+    """NVML reports none for a chip that has only the system's."""
+    is_nvidias = bool(gpu.compute_capability) and not gpu.total_bytes
+    return gpu.integrated or gpu.vendor == "apple" or is_nvidias
