@@ -168,7 +168,7 @@ def _tiles(model: Hparams) -> int:
 
 @dataclass
 class Weights:
-    """The bytes of weights. Each list has an item for each block, and a last one for the output layer."""
+    """The bytes of weights. A list has an item for each block, and one for the output layer."""
 
     common: list[int]
     experts: list[int]
