@@ -15,7 +15,7 @@ from stoker.cluster.fleet import Fleet
 from stoker.cluster.gateway import as_gateway, as_node
 from stoker.cluster.node import Node
 from stoker.cluster.wire import ClusterOptions, Deployment, Roster
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.errors import UnavailableError
 from stoker.server.config import read_command_line
 from stoker.server.serve import running

@@ -205,6 +205,6 @@ def test_a_speed_far_below_the_limit_is_folded_under_its_cause(check, models, mo
     monkeypatch.setattr(trial, "_bandwidth", lambda *_: 1e18)
     monkeypatch.setattr(trial, "_SECONDS_PER_LAYER", 0)
     monkeypatch.setenv("LLAMA_ARG_THREADS", str(4 * os.cpu_count()))
-    subject = trial.Subject(models["chat"], ModelConfig())
+    subject = trial.TrialModel(models["chat"], ModelConfig())
     found = {f.code: f for f in diagnose_machine(load_settings(), subject=subject).findings}
     assert [f.code for f in found["cpu-oversubscribed"].symptoms] == ["below-bandwidth"]

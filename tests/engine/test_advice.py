@@ -5,7 +5,8 @@ import pytest
 
 from stoker import hardware
 from stoker.cli import engine as cli
-from stoker.engine import Engines, advice
+from stoker.engine.registry import Engines
+from stoker.engine.advisor import advice
 from stoker.engine.advisor import assess
 from stoker.engine.info import Device, Engine, Kernels
 from stoker.engine.kernels import NO_LOADER

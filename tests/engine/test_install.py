@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from stoker import hardware
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.engine.install import install_engine
 from stoker.engine.probe import embedded_program
 from stoker.errors import StokerError

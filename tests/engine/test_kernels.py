@@ -12,7 +12,8 @@ import pytest
 from benchmarks.dialects import WHOLE
 from benchmarks.tiny_model import write_tiny_model
 from stoker.doctor.machine import diagnose_machine
-from stoker.engine import Engines, build
+from stoker.engine.registry import Engines
+from stoker.engine import build
 from stoker.engine import kernels as offers
 from stoker.engine.environment import KERNEL_LIBRARY
 from stoker.engine.info import Kernels

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from stoker.engine import Engines, probe
+from stoker.engine.registry import Engines
+from stoker.engine import probe
 from stoker.engine import probe as cache
 from stoker.errors import EngineError
 from stoker.settings import load_settings

@@ -11,7 +11,7 @@ import pytest
 
 from stoker.bench import upgrade
 from stoker.bench.upgrade import Pair, is_settled, models_to_try, speed_fault
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.engine.log import EngineLog
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings

@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.settings import load_settings
 from tests.support.planning import Planner
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.errors import InputError
 from stoker.settings import load_settings
 from tests.support.commands import stoker

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.engine.kernels import variables_for
 from stoker.errors import InputError
 from stoker.launch.preset.file import read_preset

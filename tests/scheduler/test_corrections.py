@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.errors import EngineError, InputError
 from stoker.launch.config import ModelConfig, Source
 from stoker.launch.flags import Option, read_flags

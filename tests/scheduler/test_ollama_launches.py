@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.errors import InputError
 from stoker.inference.sampling import OLLAMA_DEFAULTS, bounded, sampling_defaults
 from stoker.launch.config import ModelConfig, Source

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.errors import InputError
 from stoker.launch.gather import plan_model
 from stoker.launch.sources import resolve

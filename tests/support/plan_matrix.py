@@ -9,7 +9,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.errors import StokerError
 from stoker.settings import load_settings
 from stoker.units import MIB

@@ -13,7 +13,7 @@ from stoker import hardware
 from stoker.bench.trials import Sample
 from stoker.bench.tune import rig
 from stoker.cli.group import main
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.settings import load_settings
 from tests.support.commands import STOKER, stoker
 from tests.support.engines import write_program

@@ -6,7 +6,7 @@ import pytest
 
 from stoker.bench.tune.candidates import candidates
 from stoker.bench.tune.mix import Mix
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.launch.config import ModelConfig, Source
 from stoker.launch.flags import parse_words, read_flags
 from stoker.launch.planner import plan_launch

@@ -8,8 +8,8 @@ from stoker.cli.terminal import show_status
 from stoker.doctor.findings import Diagnosis
 from stoker.doctor.machine import diagnose_machine
 from stoker.doctor.report import report_path, write_report
-from stoker.doctor.trial import Subject
-from stoker.engine import Engines
+from stoker.doctor.trial import TrialModel
+from stoker.engine.registry import Engines
 from stoker.server.config import find_model, read_command_line
 from stoker.settings import Settings, load_settings
 
@@ -27,8 +27,8 @@ def check_up(model: str | None, report: Path | None) -> Diagnosis:
     return diagnosis
 
 
-def _subject(model: str, settings: Settings) -> Subject:
+def _subject(model: str, settings: Settings) -> TrialModel:
     """As `stoker serve -m MODEL` would start it."""
     config = read_command_line(["-m", model], os.environ, settings, Engines(settings).current())
     assert config.model is not None
-    return Subject(find_model(config.model, settings), config.models)
+    return TrialModel(find_model(config.model, settings), config.models)

@@ -32,7 +32,7 @@ def engine() -> None:
 def list_(as_json: bool) -> None:
     """Show each engine's build, back ends, kernels and SIMD. A star marks the one in use."""
     from stoker.cli.engine_views import show_listings
-    from stoker.engine import Engines
+    from stoker.engine.registry import Engines
     from stoker.engine.advisor import assess
     from stoker.hardware import detect
     from stoker.settings import load_settings
@@ -48,7 +48,7 @@ def list_(as_json: bool) -> None:
 @click.argument("name", required=False)
 def add(path: str, name: str | None) -> None:
     """Register your own llama-server, or the folder that holds it. Nothing is copied."""
-    from stoker.engine import Engines
+    from stoker.engine.registry import Engines
     from stoker.settings import load_settings
 
     added = Engines(load_settings()).add(path, name)
@@ -62,7 +62,7 @@ def add(path: str, name: str | None) -> None:
 @_force_option
 def use(name: str, model: str | None, force: bool) -> None:
     """Run models on the engine NAME from now on, unless it proves slower or broken."""
-    from stoker.engine import Engines
+    from stoker.engine.registry import Engines
 
     _switch(lambda settings: Engines(settings).register(name), model, force)
 
@@ -71,7 +71,7 @@ def use(name: str, model: str | None, force: bool) -> None:
 def rollback() -> None:
     """Go back to the engine that was in use before."""
     from stoker.cli.engine_views import announce
-    from stoker.engine import Engines
+    from stoker.engine.registry import Engines
     from stoker.settings import load_settings
 
     settings = load_settings()
@@ -85,7 +85,7 @@ def rollback() -> None:
 @click.argument("name")
 def remove(name: str) -> None:
     """Delete a built or installed engine, or forget an added one."""
-    from stoker.engine import Engines
+    from stoker.engine.registry import Engines
     from stoker.settings import load_settings
 
     Engines(load_settings()).remove(name)

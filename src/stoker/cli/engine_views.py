@@ -5,9 +5,9 @@ from statistics import geometric_mean
 from typing import TYPE_CHECKING
 
 from stoker.cli.terminal import show, show_json, show_note, show_status, show_table
-from stoker.engine import advice
+from stoker.engine.advisor import advice
 from stoker.engine.info import Engine
-from stoker.engine.registry import Listing
+from stoker.engine.registry import EngineListing
 from stoker.notes import Note
 from stoker.settings import Settings
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from stoker.bench.upgrade import Comparison
 
 
-def show_listings(listings: Sequence[Listing], notes: Sequence[Note], *, as_json: bool) -> None:
+def show_listings(listings: Sequence[EngineListing], notes: Sequence[Note], *, as_json: bool) -> None:
     if as_json:
         show_json({"engines": [_fields(listing) for listing in listings], "notes": notes})
         return
@@ -30,13 +30,13 @@ def show_listings(listings: Sequence[Listing], notes: Sequence[Note], *, as_json
         show_note(note)
 
 
-def _fields(listing: Listing) -> dict[str, object]:
+def _fields(listing: EngineListing) -> dict[str, object]:
     found = vars(listing.engine) if listing.engine else {}
     fields = {key: value for key, value in found.items() if key != "help"}
     return fields | {"name": listing.name, "in_use": listing.in_use, "error": listing.error}
 
 
-def _row(listing: Listing) -> list[str]:
+def _row(listing: EngineListing) -> list[str]:
     start = [listing.name, "*" if listing.in_use else "-"]
     if (found := listing.engine) is None:
         return [*start, "broken", "-", "-", "-", "-", "-"]

@@ -80,7 +80,7 @@ def start_log(config: "ServeConfig") -> None:
 def serve(words: tuple[str, ...]) -> None:
     """Serve one model, or every stored model on demand."""
     from stoker.cli.progress import progress_display
-    from stoker.engine import advice
+    from stoker.engine.advisor import advice
     from stoker.server.config import obtain_model
     from stoker.server.serve import serve as run_server
 

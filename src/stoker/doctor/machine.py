@@ -11,8 +11,11 @@ from stoker.doctor.checks import Checks
 from stoker.doctor.findings import Diagnosis, Finding, Verdict
 from stoker.doctor.live import find_live
 from stoker.doctor.rules import FATAL
-from stoker.doctor.trial import BELOW_BANDWIDTH, TRIAL_FAILED, Subject, check_model
-from stoker.engine import Engines
+from stoker.doctor.trial import BELOW_BANDWIDTH
+from stoker.doctor.trial import TRIAL_FAILED
+from stoker.doctor.trial import TrialModel
+from stoker.doctor.trial import check_model
+from stoker.engine.registry import Engines
 from stoker.engine.advisor import FASTER_ENGINE, STOCK_KERNELS
 from stoker.errors import StokerError
 from stoker.scheduler.launcher import CPU_FALLBACK
@@ -38,7 +41,7 @@ _SUMMARIES: dict[Verdict, str] = {
 
 
 def diagnose_machine(
-    settings: Settings, *, is_serving: bool = False, subject: Subject | None = None
+    settings: Settings, *, is_serving: bool = False, subject: TrialModel | None = None
 ) -> Diagnosis:
     """Blocks for a second or so, and may run in a thread. A server's own port is no fault."""
     checks, machine = Checks(), hardware.detect()

@@ -35,13 +35,13 @@ _REPORT = "`stoker doctor --report` collects what a bug report needs."
 
 
 @dataclass(frozen=True)
-class Subject:
+class TrialModel:
     model: Model
     server: ModelConfig
 
 
 def check_model(
-    checks: Checks, machine: Hardware, engine: Engine, settings: Settings, subject: Subject
+    checks: Checks, machine: Hardware, engine: Engine, settings: Settings, subject: TrialModel
 ) -> None:
     checks.facts["Model"] = subject.model.name
     # Drafts would measure how much the text repeats.

@@ -1,18 +1,7 @@
-"""Engines: getting them, choosing one and asking what it can do."""
+"""An engine is a program that behaves as llama-server. This package gets, probes and runs them.
 
-import importlib
-from typing import TYPE_CHECKING
+`registry` knows the engines and which is in use, and `probe` asks one what it can do. `install`
+downloads one and `build` compiles one. `process` runs one for a model.
 
-if TYPE_CHECKING:
-    from stoker.engine.advisor import advice
-    from stoker.engine.registry import Engines
-
-__all__ = ["Engines", "advice"]
-_MODULES = {"Engines": "registry", "advice": "advisor"}
-
-
-def __getattr__(name: str) -> object:
-    # The embedded engine starts inside this package, and every import here delays a model's load.
-    if name not in _MODULES:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+This file imports nothing: the embedded engine starts inside the package, and would wait for it.
+"""

@@ -25,7 +25,8 @@ from stoker import __version__
 from stoker.engine.backends import GPU_BACKENDS
 from stoker.engine.info import Device, Engine, Kernels
 from stoker.engine.kernels import NO_LOADER, is_fault, read_report, variables_for
-from stoker.engine.tools import Outcome, capture
+from stoker.engine.tools import CommandResult
+from stoker.engine.tools import capture
 from stoker.errors import EngineError, InputError, StokerError
 from stoker.files import load_record, save_record
 from stoker.hardware.cpu import read_system_file
@@ -223,7 +224,7 @@ def opening_of(engine: Engine) -> Opening:
     return Opening("\n".join(opening), tuple(map(Path, parse_loaded_files(log.output))))
 
 
-def _run(program: Program, arguments: list[list[str]], extra: dict[str, str]) -> list[Outcome]:
+def _run(program: Program, arguments: list[list[str]], extra: dict[str, str]) -> list[CommandResult]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     commands = [[*program.command, *words] for words in arguments]
     try:
@@ -246,12 +247,12 @@ def _launch_without_a_model(usage: str, scratch: Path) -> list[str]:
     return words
 
 
-def _require_llama_server(program: Program, usage: Outcome) -> None:
+def _require_llama_server(program: Program, usage: CommandResult) -> None:
     if usage.status is None or not all(flag in usage.output for flag in _SERVER_FLAGS):
         raise _failure(program, usage)
 
 
-def _failure(program: Program, outcome: Outcome) -> EngineError:
+def _failure(program: Program, outcome: CommandResult) -> EngineError:
     lines = [line.strip()[:200] for line in outcome.output.splitlines() if line.strip()]
     build_one = "Run `stoker engine build` to compile one for this machine."
     if outcome.status in _ILLEGAL_INSTRUCTION:

@@ -125,7 +125,7 @@ class Folders:
 
 
 @dataclass(frozen=True)
-class Listing:
+class EngineListing:
     name: str
     in_use: bool
     engine: Engine | None
@@ -184,7 +184,7 @@ class Engines:
                 break
         return engine
 
-    def listings(self) -> list[Listing]:
+    def listings(self) -> list[EngineListing]:
         """Every engine, probed afresh."""
         names = self.names()
         current = self._override or self._chosen_name()
@@ -294,11 +294,11 @@ class Engines:
         except StokerError:
             return False
 
-    def _listing(self, name: str, *, in_use: bool = False) -> Listing:
+    def _listing(self, name: str, *, in_use: bool = False) -> EngineListing:
         try:
-            return Listing(name, in_use, self.get(name, refresh=True))
+            return EngineListing(name, in_use, self.get(name, refresh=True))
         except (StokerError, OSError) as error:
-            return Listing(name, in_use, None, str(error))
+            return EngineListing(name, in_use, None, str(error))
 
     def _unknown(self, name: str) -> NotFoundError:
         return NotFoundError(

@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandResult:
     status: int | None
     """None when it was stopped for taking too long or printing too much."""
     output: str
@@ -35,7 +35,7 @@ class Outcome:
 
 def capture(
     commands: Sequence[Sequence[str]], timeout: float, env: Mapping[str, str] | None = None
-) -> list[Outcome]:
+) -> list[CommandResult]:
     """Runs the commands side by side. Raises OSError if one cannot be started."""
     deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as stack:
@@ -56,7 +56,7 @@ def capture(
             status = child.process.poll()
             child.close()
             file.seek(0)
-            outcomes.append(Outcome(status, file.read(_MAX_OUTPUT_BYTES).decode(errors="replace")))
+            outcomes.append(CommandResult(status, file.read(_MAX_OUTPUT_BYTES).decode(errors="replace")))
         return outcomes
 
 

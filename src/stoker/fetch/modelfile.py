@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from stoker.client.names import is_stored
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.errors import InputError
 from stoker.fetch.create import Creation
 from stoker.fetch.importing import open_folder

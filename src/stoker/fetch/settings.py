@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.errors import InputError, StokerError
 from stoker.fetch.pull import find_local
 from stoker.gguf.model import is_projector, model_facts

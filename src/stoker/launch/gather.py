@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.engine.info import Engine
 from stoker.engine.kernels import variables_for
 from stoker.engine.ollama import is_ollamas

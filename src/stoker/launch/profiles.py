@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker import hardware
-from stoker.engine import Engines
+from stoker.engine.registry import Engines
 from stoker.engine.info import Engine
 from stoker.errors import StokerError
 from stoker.files import load_record, save_record

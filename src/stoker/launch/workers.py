@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from stoker.engine.environment import inherited
 from stoker.engine.info import Device, Engine
 from stoker.engine.probe import parse_devices
-from stoker.engine.tools import Outcome, capture
+from stoker.engine.tools import CommandResult
+from stoker.engine.tools import capture
 from stoker.errors import EngineError
 from stoker.launch.machine import REMOTE, GpuMemory, is_remote
 from stoker.units import MIB
@@ -49,7 +50,7 @@ def _card(name: str, device: Device) -> GpuMemory:
     return GpuMemory(name, device.total_mib * MIB, int(device.free_mib * MIB * share))
 
 
-def _explain(outcome: Outcome) -> str:
+def _explain(outcome: CommandResult) -> str:
     if outcome.status is None:
         return (
             f"gave no answer in {_PATIENCE_SECONDS} s. A worker serves one engine at a time: "
