@@ -10,11 +10,10 @@ import psutil
 import pynvml
 import pytest
 
-from stoker.doctor import checks as host
-from stoker.doctor import trial
-from stoker.doctor.checks import Checks
-from stoker.doctor.machine import diagnose_machine
-from stoker.hardware import contention, nvidia_health
+from stoker.doctor import machine as host
+from stoker.doctor import machine as trial
+from stoker.doctor.machine import Checks, diagnose_machine
+from stoker.hardware import cpu, nvidia
 from stoker.launch.config import ModelConfig
 from stoker.settings import load_settings
 from stoker.units import GIB, MIB
@@ -29,7 +28,7 @@ MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
 @pytest.fixture
 def check(monkeypatch):
     """Gives the findings that are not mere information, by code."""
-    monkeypatch.setattr(contention, "_SECONDS", 0.001)
+    monkeypatch.setattr(cpu, "_SECONDS", 0.001)
     monkeypatch.setattr(host, "_WATCHED_SECONDS", 0.001)
     monkeypatch.setattr(host, "check_disk", lambda *_: None)
 
@@ -124,8 +123,8 @@ def nvml(monkeypatch):
         monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)
     for name in ("DeviceGetPowerUsage", "DeviceGetUtilizationRates"):
         monkeypatch.setattr(pynvml, f"nvml{name}", failing(pynvml.NVML_ERROR_NOT_SUPPORTED))
-    monkeypatch.setattr(nvidia_health, "driver_is_installed", lambda: True)
-    monkeypatch.setattr(nvidia_health.shutil, "which", lambda _: None)
+    monkeypatch.setattr(nvidia, "driver_is_installed", lambda: True)
+    monkeypatch.setattr(nvidia.shutil, "which", lambda _: None)
 
 
 def failing(code):
@@ -139,7 +138,7 @@ def test_the_library_stands_in_for_nvidia_smi(check, nvml, monkeypatch, tmp_path
     found = check(STOKER_ENGINE=fake_server(tmp_path, devices=[RTX_4090]))
     assert found.keys() == {"vgpu-unlicensed"}
     assert [symptom.code for symptom in found["vgpu-unlicensed"].symptoms] == ["gpu-throttled"]
-    assert nvidia_health.memory_bandwidths() == {"NVIDIA GeForce RTX 4090": 1008.096e9}
+    assert nvidia.memory_bandwidths() == {"NVIDIA GeForce RTX 4090": 1008.096e9}
     monkeypatch.setattr(
         pynvml, "nvmlDeviceGetHandleByIndex", failing(pynvml.NVML_ERROR_GPU_IS_LOST)
     )

@@ -5,11 +5,10 @@ import pytest
 
 from stoker import hardware
 from stoker.cli import engine as cli
-from stoker.engine.registry import Engines
-from stoker.engine.advisor import advice
-from stoker.engine.advisor import assess
+from stoker.engine.advisor import advice, assess
 from stoker.engine.info import Device, Engine, Kernels
 from stoker.engine.kernels import NO_LOADER
+from stoker.engine.registry import Engines
 from stoker.hardware.types import Gpu
 from stoker.settings import load_settings
 from tests.support.engines import RTX_4090, fake_server, machine, nvidia

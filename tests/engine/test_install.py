@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from stoker import hardware
-from stoker.engine.registry import Engines
 from stoker.engine.install import install_engine
 from stoker.engine.probe import embedded_program
+from stoker.engine.registry import Engines
 from stoker.errors import StokerError
 from stoker.hardware.types import Gpu
 from stoker.notes import ignore_progress

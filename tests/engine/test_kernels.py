@@ -12,12 +12,12 @@ import pytest
 from benchmarks.dialects import WHOLE
 from benchmarks.tiny_model import write_tiny_model
 from stoker.doctor.machine import diagnose_machine
-from stoker.engine.registry import Engines
 from stoker.engine import build
 from stoker.engine import kernels as offers
 from stoker.engine.environment import KERNEL_LIBRARY
 from stoker.engine.info import Kernels
 from stoker.engine.probe import embedded_program
+from stoker.engine.registry import Engines
 from stoker.hardware import cpu
 from stoker.kernels.libraries import library_of
 from stoker.settings import load_settings

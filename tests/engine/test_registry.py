@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from stoker.engine.registry import Engines
 from stoker.engine import probe
 from stoker.engine import probe as cache
+from stoker.engine.registry import Engines
 from stoker.errors import EngineError
 from stoker.settings import load_settings
 from tests.support.commands import stoker

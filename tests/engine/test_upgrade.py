@@ -11,8 +11,8 @@ import pytest
 
 from stoker.bench import upgrade
 from stoker.bench.upgrade import Pair, is_settled, models_to_try, speed_fault
-from stoker.engine.registry import Engines
 from stoker.engine.log import EngineLog
+from stoker.engine.registry import Engines
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.commands import stoker

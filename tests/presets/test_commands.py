@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from stoker.engine.registry import Engines
 from stoker.engine.kernels import variables_for
+from stoker.engine.registry import Engines
 from stoker.errors import InputError
 from stoker.launch.preset.file import read_preset
 from stoker.server.config import read_command_line

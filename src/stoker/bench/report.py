@@ -17,8 +17,8 @@ from stoker.bench.runner import Measured, measure
 from stoker.bench.servers import Peer, Running, isolated, parse_peer, scratch_folder, stoker_launch
 from stoker.bench.timing import Api
 from stoker.bench.workloads import DEEP_DECODE, DEPTH, STEADY, Sizes
-from stoker.engine.registry import Engines
 from stoker.engine.info import Device, Engine, Kernels
+from stoker.engine.registry import Engines
 from stoker.errors import InputError
 from stoker.gguf.header import ModelFacts
 from stoker.gguf.model import model_facts

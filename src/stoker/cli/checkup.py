@@ -6,9 +6,8 @@ from pathlib import Path
 
 from stoker.cli.terminal import show_status
 from stoker.doctor.findings import Diagnosis
-from stoker.doctor.machine import diagnose_machine
+from stoker.doctor.machine import TrialModel, diagnose_machine
 from stoker.doctor.report import report_path, write_report
-from stoker.doctor.trial import TrialModel
 from stoker.engine.registry import Engines
 from stoker.server.config import find_model, read_command_line
 from stoker.settings import Settings, load_settings

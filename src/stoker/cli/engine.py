@@ -14,9 +14,8 @@ if TYPE_CHECKING:
 
 def choose_engine(settings: "Settings", *, offer: bool = True) -> "Engine":
     """The engine in use. Shows advice on it, and in a terminal offers to get a faster one."""
+    from stoker.engine.advisor import FASTER_ENGINE, advice
     from stoker.engine.registry import Engines
-    from stoker.engine.advisor import advice
-    from stoker.engine.advisor import FASTER_ENGINE
 
     current = Engines(settings).current()
     notes = advice(settings, current)

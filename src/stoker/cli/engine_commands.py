@@ -32,8 +32,8 @@ def engine() -> None:
 def list_(as_json: bool) -> None:
     """Show each engine's build, back ends, kernels and SIMD. A star marks the one in use."""
     from stoker.cli.engine_views import show_listings
-    from stoker.engine.registry import Engines
     from stoker.engine.advisor import assess
+    from stoker.engine.registry import Engines
     from stoker.hardware import detect
     from stoker.settings import load_settings
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from stoker.cli.engine_views import show_comparison
 from stoker.cli.progress import progress_display
 from stoker.cli.terminal import show_note
-from stoker.engine.registry import Engines
 from stoker.engine.info import Engine
+from stoker.engine.registry import Engines
 from stoker.errors import EngineError
 from stoker.hardware import detect
 from stoker.models.model import Model

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from stoker.bench.upgrade import Comparison
 
 
-def show_listings(listings: Sequence[EngineListing], notes: Sequence[Note], *, as_json: bool) -> None:
+def show_listings(
+    listings: Sequence[EngineListing], notes: Sequence[Note], *, as_json: bool
+) -> None:
     if as_json:
         show_json({"engines": [_fields(listing) for listing in listings], "notes": notes})
         return

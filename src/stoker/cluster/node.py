@@ -34,8 +34,8 @@ from stoker.cluster.wire import (
     NodeAddress,
     NodeStatus,
 )
-from stoker.engine.registry import Engines
 from stoker.engine.advisor import advice
+from stoker.engine.registry import Engines
 from stoker.errors import DoesNotFitError, StokerError
 from stoker.kvcache.callers import caller
 from stoker.notes import ignore_progress

@@ -23,8 +23,7 @@ import msgspec
 
 from stoker import hardware
 from stoker.files import load_renewable, save_record
-from stoker.hardware.contention import cpus_left_by_others
-from stoker.hardware.cpu import read_system_file
+from stoker.hardware.cpu import cpus_left_by_others, read_system_file
 from stoker.launch.config import ModelConfig, Setting
 from stoker.launch.render import as_option
 from stoker.models.in_place import tuning_folder

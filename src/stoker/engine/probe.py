@@ -5,6 +5,8 @@ Reading what llama-server, old or new, prints about itself.
 Which files make up an engine.
 
 Probing an engine once, and again only when its files or its view of the GPUs may differ.
+
+Ollama's own llama-server, whose patches read the models that stock llama.cpp cannot.
 """
 
 import contextlib
@@ -12,12 +14,13 @@ import hashlib
 import importlib.util
 import os
 import re
+import shutil
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -25,8 +28,7 @@ from stoker import __version__
 from stoker.engine.backends import GPU_BACKENDS
 from stoker.engine.info import Device, Engine, Kernels
 from stoker.engine.kernels import NO_LOADER, is_fault, read_report, variables_for
-from stoker.engine.tools import CommandResult
-from stoker.engine.tools import capture
+from stoker.engine.tools import CommandResult, capture
 from stoker.errors import EngineError, InputError, StokerError
 from stoker.files import load_record, save_record
 from stoker.hardware.cpu import read_system_file
@@ -224,7 +226,9 @@ def opening_of(engine: Engine) -> Opening:
     return Opening("\n".join(opening), tuple(map(Path, parse_loaded_files(log.output))))
 
 
-def _run(program: Program, arguments: list[list[str]], extra: dict[str, str]) -> list[CommandResult]:
+def _run(
+    program: Program, arguments: list[list[str]], extra: dict[str, str]
+) -> list[CommandResult]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     commands = [[*program.command, *words] for words in arguments]
     try:
@@ -368,3 +372,40 @@ def _stamp(path: Path) -> str:
     except OSError:
         return "absent"
     return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+# From the folder of the `ollama` command. Ollama has had a llama-server since 0.30.
+_BESIDE_COMMAND = ("../lib/ollama", "lib/ollama")
+_USUAL_FOLDERS_OLLAMA = (
+    "/usr/local/lib/ollama",
+    "/usr/lib/ollama",
+    "/Applications/Ollama.app/Contents/Resources",
+)
+# Each is a folder of libraries beside the program. The fastest is first.
+_GPU_LIBRARIES = ("cuda*/libggml-cuda.so", "rocm*/libggml-hip.so", "vulkan*/libggml-vulkan.so")
+
+
+def is_ollamas(server: Path) -> bool:
+    return server.parent.name == "ollama" or "Ollama.app" in server.parts
+
+
+def find_ollamas_server() -> Path | None:
+    folders = [*map(Path, _USUAL_FOLDERS_OLLAMA)]
+    if command := shutil.which("ollama"):
+        home = Path(command).resolve().parent
+        folders[:0] = [Path(os.path.normpath(home / below)) for below in _BESIDE_COMMAND]
+    return next((folder / SERVER for folder in folders if (folder / SERVER).is_file()), None)
+
+
+def ways_to_run(server: Path) -> Iterator[Program]:
+    """With each of its GPU back ends, which it loads only when told where they are; then bare."""
+    bare = server_program(server)
+    for pattern in _GPU_LIBRARIES if sys.platform == "linux" else ():
+        for library in sorted(server.parent.glob(pattern), reverse=True):
+            search = [str(server.parent), str(library.parent), os.environ.get("LD_LIBRARY_PATH")]
+            variables = (
+                f"GGML_BACKEND_PATH={library}",
+                f"LD_LIBRARY_PATH={os.pathsep.join(filter(None, search))}",
+            )
+            yield replace(bare, command=("env", *variables, str(server)))
+    yield bare

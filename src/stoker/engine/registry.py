@@ -22,15 +22,17 @@ from pathlib import Path
 
 from stoker.engine.info import Engine, EngineKind
 from stoker.engine.kernels import on_offer
-from stoker.engine.ollama import find_ollamas_server, is_ollamas, ways_to_run
 from stoker.engine.probe import (
     Probed,
     Program,
     embedded_program,
+    find_ollamas_server,
+    is_ollamas,
     locate_server,
     probe_afresh,
     probe_cached,
     server_program,
+    ways_to_run,
 )
 from stoker.errors import EngineError, InputError, NotFoundError, StokerError
 from stoker.files import load_record, save_record

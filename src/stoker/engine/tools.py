@@ -56,7 +56,9 @@ def capture(
             status = child.process.poll()
             child.close()
             file.seek(0)
-            outcomes.append(CommandResult(status, file.read(_MAX_OUTPUT_BYTES).decode(errors="replace")))
+            outcomes.append(
+                CommandResult(status, file.read(_MAX_OUTPUT_BYTES).decode(errors="replace"))
+            )
         return outcomes
 
 

@@ -6,8 +6,7 @@ import sys
 from typing import Literal
 
 from stoker.hardware import cpu, gpus
-from stoker.hardware import cpu as limits
-from stoker.hardware.cpu import read_system_file
+from stoker.hardware.cpu import read_system_file, usable_cores, usable_cpus
 from stoker.hardware.gpus import nvidia_vram_mib
 from stoker.hardware.types import Cpu, Hardware
 
@@ -32,24 +31,11 @@ def detect() -> Hardware:
     )
 
 
-def usable_cores() -> int:
-    """Physical performance cores, within this process's affinity and its container's quota."""
-    if cores := limits.cores(read_system_file):
-        return cores.usable
-    return min(filter(None, (cpu.physical_cores(), limits.cpu_quota(read_system_file))))
-
-
-def usable_cpus() -> int:
-    """Logical processors, within the same limits."""
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(allowed, limits.cpu_quota(read_system_file) or allowed)
-
-
 def _memory() -> tuple[int, int]:
     import psutil
 
     memory = psutil.virtual_memory()
-    container = limits.container_memory(read_system_file)
+    container = cpu.container_memory(read_system_file)
     if container is None:
         return memory.total, memory.available
     return min(memory.total, container.limit), min(memory.available, container.available)

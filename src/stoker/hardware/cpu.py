@@ -1,14 +1,18 @@
 """The processor's name and the SIMD extensions that llama.cpp has kernels for.
 
 The cores and memory that Linux lets this process use. Pure, given a way to read files.
+
+How much of the processor other programs take.
 """
 
+import contextlib
 import ctypes
 import math
 import os
 import platform
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -48,6 +52,19 @@ _EXTENSIONS = {
     "SVE": _Names("sve", None, 46),
     "SME": _Names("sme", "hw.optional.arm.FEAT_SME"),
 }
+
+
+def usable_cores() -> int:
+    """Physical performance cores, within this process's affinity and its container's quota."""
+    if found := cores(read_system_file):
+        return found.usable
+    return min(filter(None, (physical_cores(), cpu_quota(read_system_file))))
+
+
+def usable_cpus() -> int:
+    """Logical processors, within the same limits."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(allowed, cpu_quota(read_system_file) or allowed)
 
 
 def describe() -> tuple[str, frozenset[str]]:
@@ -189,3 +206,40 @@ def _amount(text: str | None) -> int:
     """0 for what is missing or unlimited: `max`, -1 or a huge number."""
     digits = (text or "").strip()
     return int(digits) if digits.isdecimal() and int(digits) < _NO_LIMIT else 0
+
+
+_SECONDS = 0.25
+_ENOUGH = 0.75
+
+
+@dataclass(frozen=True)
+class Spare:
+    cpus: float
+    """Idle, or at work for this process and its children."""
+    wanted: int
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.cpus < _ENOUGH * self.wanted
+
+
+def cpus_left_by_others() -> Spare:
+    """Watches for a quarter of a second."""
+    import psutil
+
+    own = psutil.Process()
+    family = [own, *own.children(recursive=True)]
+    allowed = own.cpu_affinity() if hasattr(own, "cpu_affinity") else None
+
+    def left() -> float:
+        cpus = enumerate(psutil.cpu_times(percpu=True))
+        idle = (t.idle + getattr(t, "iowait", 0) for n, t in cpus if not allowed or n in allowed)
+        seconds: float = sum(idle)
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:2])
+        return seconds
+
+    before, began = left(), time.monotonic()
+    time.sleep(_SECONDS)
+    return Spare(max(left() - before, 0) / (time.monotonic() - began), usable_cores())

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
-from stoker.engine.registry import Engines
 from stoker.engine.info import Engine
 from stoker.engine.kernels import variables_for
-from stoker.engine.ollama import is_ollamas
+from stoker.engine.probe import is_ollamas
+from stoker.engine.registry import Engines
 from stoker.errors import EngineError, InputError, NotFoundError, StokerError
 from stoker.gguf.header import ModelFacts
 from stoker.gguf.model import is_projector, model_facts

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from stoker import hardware
-from stoker.engine.registry import Engines
 from stoker.engine.info import Engine
+from stoker.engine.registry import Engines
 from stoker.errors import StokerError
 from stoker.files import load_record, save_record
 from stoker.launch.config import Choice, ModelConfig, Source

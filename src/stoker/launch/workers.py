@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from stoker.engine.environment import inherited
 from stoker.engine.info import Device, Engine
 from stoker.engine.probe import parse_devices
-from stoker.engine.tools import CommandResult
-from stoker.engine.tools import capture
+from stoker.engine.tools import CommandResult, capture
 from stoker.errors import EngineError
 from stoker.launch.machine import REMOTE, GpuMemory, is_remote
 from stoker.units import MIB

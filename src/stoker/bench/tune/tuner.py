@@ -15,8 +15,8 @@ from stoker.bench.tune.report import Comparison, Report, gain_of, median_rates, 
 from stoker.bench.tune.rig import EngineRig, Pace, first_pace
 from stoker.bench.tune.search import STOP_SECONDS, Findings, Step, search
 from stoker.bench.tune.setups import Asked, Setups
-from stoker.engine.registry import Engines
 from stoker.engine.info import Engine
+from stoker.engine.registry import Engines
 from stoker.errors import StokerError
 from stoker.launch.flags import read_flags
 from stoker.launch.gather import engine_for
