@@ -2,11 +2,13 @@
 
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
 
 pytest_plugins = [
+    "tests.support.pure",
     "tests.support.models",
     "tests.support.engines",
     "tests.support.ollama",
@@ -15,6 +17,11 @@ pytest_plugins = [
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Container images often set this. Each of the thousand processes that the tests start would then
+# compile stoker's source again, which is a third of a server's start.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 # A shell's background job ignores SIGINT, and so would every command that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

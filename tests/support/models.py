@@ -12,6 +12,7 @@ from filelock import FileLock
 
 import stoker as stoker_package
 from tests.support.commands import stoker
+from tests.support.pure import skip_in_a_pure_run
 
 TEST_CACHE = platformdirs.user_cache_path("stoker-tests")
 REPOSITORIES = {
@@ -23,7 +24,8 @@ REPOSITORIES = {
 
 
 def filling_cache(name):
-    """Held while one of the test processes makes `name` in the cache."""
+    """Returns the lock to hold while making `name` in the cache, which test processes share."""
+    skip_in_a_pure_run()
     TEST_CACHE.mkdir(parents=True, exist_ok=True)
     return FileLock(TEST_CACHE / f"{name}.lock")
 
@@ -31,6 +33,7 @@ def filling_cache(name):
 def safetensors_folder(name):
     from huggingface_hub import snapshot_download
 
+    skip_in_a_pure_run()
     return Path(
         snapshot_download(
             REPOSITORIES[name],
