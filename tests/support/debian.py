@@ -1,7 +1,9 @@
 """Programs from Debian's packages, unpacked once into the tests' cache, which takes no root."""
 
+import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -21,7 +23,7 @@ def unpacked(package, *, with_libraries=False):
 
 def _unpack(package, root, with_libraries):
     if not shutil.which("apt-get"):
-        pytest.skip(f"{package} is not on PATH, and there is no apt-get to fetch it with")
+        _give_up(f"{package} is not on PATH, and there is no apt-get to fetch it with")
     install = ["install", "--download-only", "--no-install-recommends", "-y"]
     with tempfile.TemporaryDirectory(dir=TEST_CACHE) as folder:
         for name in ("lists", "archives"):
@@ -31,7 +33,13 @@ def _unpack(package, root, with_libraries):
         for step in (["update"], [*(install if with_libraries else ["download"]), package]):
             result = subprocess.run([*apt, *step], cwd=folder, capture_output=True, text=True)
         if result.returncode:
-            pytest.skip(f"apt-get cannot fetch {package}: {result.stderr.strip()}")
+            _give_up(f"apt-get cannot fetch {package}: {result.stderr.strip()}")
         for archive in list(Path(folder).rglob("*.deb")):
             subprocess.run(["dpkg", "-x", archive, f"{folder}/root"], check=True)
         Path(folder, "root").replace(root)
+
+
+def _give_up(reason):
+    """Fails in CI on Linux, where a skip would pass a run that tested no browser or registry."""
+    is_required = os.environ.get("CI") and sys.platform == "linux"
+    (pytest.fail if is_required else pytest.skip)(reason)
