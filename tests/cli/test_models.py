@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from stoker.cli.units import decimal_size, from_now
+from stoker.cli.terminal import decimal_size, from_now
 from stoker.client.endpoint import is_this_machine
 from stoker.settings import Address
 from tests.support.commands import stoker

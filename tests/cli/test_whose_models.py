@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from stoker.cli import main
-from stoker.cli.remote import locate
+from stoker.cli.arguments import locate
 from stoker.client.endpoint import present_at
 from stoker.settings import load_settings
 from tests.support.ggufs import model, write_files

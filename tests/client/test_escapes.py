@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.cli.chat.display import EscapeFilter
+from stoker.cli.run.display import EscapeFilter
 
 
 def filtered(pieces):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from stoker.client.images import MAX_IMAGE_BYTES, find_images, read_image
+from stoker.cli.run.inputs import MAX_IMAGE_BYTES, find_images, read_image
 from stoker.errors import InputError
 
 

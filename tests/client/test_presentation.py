@@ -5,11 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from stoker.cli.chat.commands import next_words
-from stoker.cli.chat.reports import show_speeds
-from stoker.cli.chat.wrapping import WordWrapper
-from stoker.client.inference import Summary
-from stoker.client.parameters import parse_parameter
+from stoker.cli.run.commands import next_words
+from stoker.cli.run.display import WordWrapper, show_speeds
+from stoker.cli.run.inputs import parse_parameter
+from stoker.client.http import Summary
 from stoker.errors import InputError
 
 

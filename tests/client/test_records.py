@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from stoker.client import records
-from stoker.client.chat import Chat, Message
-from stoker.client.records import ChatRecords, Kind
+from stoker.cli.run import history
+from stoker.cli.run.history import Chat, ChatRecords, Kind, Message
 from stoker.errors import StokerError
 from stoker.settings import load_settings
 
@@ -37,7 +36,7 @@ def test_the_last_chat_is_found_by_model_under_any_spelling():
 
 def test_the_last_saved_wins_when_the_clock_goes_back(monkeypatch):
     opened().save(chat_about("first"))
-    monkeypatch.setattr(records.time, "time_ns", lambda: 5)
+    monkeypatch.setattr(history.time, "time_ns", lambda: 5)
     opened().save(chat_about("second"))
     assert opened().resume(None).messages[0].text == "second"
 
@@ -53,14 +52,14 @@ def test_two_processes_that_resume_one_chat_both_keep_their_turns(home):
 
 
 def test_only_the_newest_chats_are_kept(home, monkeypatch):
-    monkeypatch.setattr(records, "KEPT_CHATS", 3)
+    monkeypatch.setattr(history, "KEPT_CHATS", 3)
     for model in "abcde":
         opened().save(chat_about("hi", model))
     assert [model for model in "abcde" if opened().has_chat_with(model)] == ["c", "d", "e"]
 
 
 def test_single_answers_push_out_no_chat_and_scripts_hide_none(monkeypatch):
-    monkeypatch.setattr(records, "KEPT_CHATS", 2)
+    monkeypatch.setattr(history, "KEPT_CHATS", 2)
     opened().save(chat_about("real", "mine"))
     continued = opened(kind=Kind.SCRIPT)
     continued.save(continued.resume(None))

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 from PIL import Image
 
 from stoker.cli import main
-from stoker.cli.chat.piped import MAX_INPUT_BYTES
-from stoker.client.chat import PIPED_MARK
+from stoker.cli.run.history import PIPED_MARK
+from stoker.cli.stdin import MAX_INPUT_BYTES
 from stoker.kvcache.callers import CONVERSATION_HEADER
 from tests.support.chatting import Terminal, done, said, scripted_server
 from tests.support.commands import STOKER, stoker
@@ -106,7 +106,7 @@ def test_piped_input_is_kept_nowhere_and_its_answer_can_be_continued(server, hom
 
 
 def test_a_pruned_chat_is_forgotten_by_the_server(server, monkeypatch):
-    monkeypatch.setattr("stoker.client.records.KEPT_CHATS", 2)
+    monkeypatch.setattr("stoker.cli.run.history.KEPT_CHATS", 2)
     for _ in range(3):
         assert CliRunner().invoke(main, ["run", "scripted", "Hi", "--no-stdin"]).exit_code == 0
     oldest = server.request_headers[0][CONVERSATION_HEADER]

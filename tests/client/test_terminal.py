@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from stoker.client.records import ChatRecords
+from stoker.cli.run.history import ChatRecords
 from stoker.kvcache.callers import CONVERSATION_HEADER
 from stoker.models.store import Store
 from stoker.settings import load_settings

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.client.endpoint import Endpoint
-from stoker.client.http import Client
-from stoker.client.inference import stream_chat
+from stoker.client.http import Client, stream_chat
 from stoker.client.wire import (
     MAX_EVENT_BYTES,
     ContextFullError,

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 import stoker as package
-from stoker.client.records import ChatRecords
+from stoker.cli.run.history import ChatRecords
 from stoker.files import load_record
 from stoker.kvcache.snapshots import Folder
 from stoker.models.store import Store

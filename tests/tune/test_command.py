@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from stoker import hardware
 from stoker.bench.trials import Sample
 from stoker.bench.tune import rig
-from stoker.cli.group import main
+from stoker.cli import main
 from stoker.engine.registry import Engines
 from stoker.settings import load_settings
 from tests.support.commands import STOKER, stoker

@@ -8,8 +8,7 @@ from typing import Literal
 import msgspec
 
 from stoker.bench.prompts import Prompt
-from stoker.client.http import Client, OnText
-from stoker.client.inference import stream_chat
+from stoker.client.http import Client, OnText, stream_chat
 from stoker.client.wire import (
     Chunk,
     EventSplitter,

@@ -1,5 +1,126 @@
-"""The command line. Commands import what they need when they run, so `--help` is instant."""
+"""The command line. Commands import what they need when they run, so `--help` is instant.
 
-from stoker.cli.group import main
+`help`, and those of Ollama's verbs that stoker does not offer.
+"""
+
+import errno
+import importlib
+import os
+from typing import Any
+
+import click
+
+from stoker import __version__
+from stoker.cli.terminal import show_error
+from stoker.engine.environment import KERNEL_LIBRARY
+from stoker.errors import StokerError
+
+_COMMANDS = {
+    "run": "run:run",
+    "serve": "serve:serve",
+    "ps": "running:ps",
+    "stop": "running:stop",
+    "create": "adding:create",
+    "pull": "adding:pull",
+    "push": "adding:push",
+    "import": "adding:import_",
+    "list": "models:list_",
+    "show": "models:show_model",
+    "cp": "models:copy",
+    "rm": "models:remove",
+    "verify": "models:verify",
+    "config": "models:config",
+    "key": "serve:key",
+    "plan": "plan:plan",
+    "doctor": "doctor:doctor",
+    "cache": "cache:cache",
+    "engine": "engine:engine",
+    "bench": "bench:bench",
+    "tune": "bench:tune",
+    "service": "serve:service",
+    "completion": "arguments:completion",
+    "cluster": "serve:cluster",
+}
+_ALIASES = {"ls": "list", "start": "serve", "login": "signin", "logout": "signout"}
+_INTERRUPTED = 130
+
+
+class _Stoker(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*_COMMANDS, *self.commands]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        cmd_name = _ALIASES.get(cmd_name, cmd_name)
+        if cmd_name not in _COMMANDS:
+            return self.commands.get(cmd_name)
+        module, _, name = _COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(importlib.import_module(f"stoker.cli.{module}"), name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        os.environ.pop(KERNEL_LIBRARY, None)  # An engine that any command starts bare is stock.
+        try:
+            return super().invoke(ctx)
+        except StokerError as error:
+            show_error(". ".join([str(error), *getattr(error, "__notes__", ())]))
+            ctx.exit(error.exit_status)
+        except OSError as error:
+            if error.errno == errno.EPIPE:
+                raise
+            show_error(_describe(error))
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
+
+
+def _describe(error: OSError) -> str:
+    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return (
+            f"{cause}. Free some space. If stoker's own disk is full, STOKER_HOME can name another."
+        )
+    return f"{cause}. Check the path and its permissions." if error.filename else f"{cause}."
+
+
+@click.group("stoker", cls=_Stoker, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, "-v", "--version", message="stoker version is %(version)s")
+def main() -> None:
+    """Run language models on your own machine, on llama.cpp."""
+
 
 __all__ = ["main"]
+
+
+_NO_ACCOUNT = "it has no cloud account. Models are pulled and run without one."
+
+
+@main.command("help")
+@click.argument("words", metavar="[COMMAND]...", nargs=-1)
+@click.pass_context
+def help_(context: click.Context, words: tuple[str, ...]) -> None:
+    """Show the help of any command."""
+    context = context.find_root()
+    for word in words:
+        group = context.command
+        command = group.get_command(context, word) if isinstance(group, click.Group) else None
+        if command is None:
+            raise click.UsageError(f"No such command {word!r}.", context)
+        context = click.Context(command, context, word)
+    click.echo(context.get_help())
+
+
+def _not_offered(verb: str, reason: str) -> None:
+    @main.command(verb, hidden=True, context_settings={"ignore_unknown_options": True})
+    @click.argument("words", nargs=-1)
+    def refuse(words: tuple[str, ...]) -> None:
+        """Ollama has this command, and stoker does not."""
+        raise StokerError(f"stoker does not offer `{verb}`: {reason}")
+
+
+_not_offered("signin", _NO_ACCOUNT)
+_not_offered("signout", _NO_ACCOUNT)
+_not_offered(
+    "launch",
+    "it does not set up other programs. Run `stoker serve`, and give the program its address as "
+    "that of an Ollama, OpenAI or Anthropic server.",
+)

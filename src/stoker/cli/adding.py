@@ -6,10 +6,8 @@ from pathlib import Path
 import click
 
 from stoker.cli import terminal
-from stoker.cli.address import address_options
-from stoker.cli.completion import complete_model
-from stoker.cli.progress import progress_display
-from stoker.cli.remote import locate_models
+from stoker.cli.arguments import address_options, complete_model, locate_models
+from stoker.cli.terminal import progress_display
 from stoker.errors import InputError
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -48,7 +46,7 @@ def create(
         terminal.show_note(note)
     with progress_display() as on_progress:
         if remote:
-            from stoker.client.create import create_remotely
+            from stoker.client.management import create_remotely
 
             create_remotely(remote, model, creation, on_progress)
         else:
@@ -70,7 +68,7 @@ def pull(
     file there. QUANT picks one of the repository's GGUF files (Q4_K_M by default), or the type to
     convert its safetensors to.
     """
-    from stoker.cli.model_views import show_added
+    from stoker.cli.models import show_added
     from stoker.fetch.pull import pull_model
 
     settings, remote = locate_models(host, port, [model], pulls=True)
@@ -122,7 +120,7 @@ def import_(path: Path, name: str, quantize: str | None, mmproj: Path | None) ->
     PATH is a GGUF file, any shard of one, or a folder of GGUF files or safetensors. The store
     gets a copy of its own, so you may change or delete yours afterwards.
     """
-    from stoker.cli.model_views import show_added
+    from stoker.cli.models import show_added
     from stoker.fetch.importing import import_model
     from stoker.settings import load_settings
 

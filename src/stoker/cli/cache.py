@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 from stoker.cli import terminal
-from stoker.cli.completion import complete_model
-from stoker.cli.units import decimal_size, from_now, relative_time
+from stoker.cli.arguments import complete_model
+from stoker.cli.terminal import decimal_size, from_now, relative_time
 from stoker.errors import StokerError
 
 if TYPE_CHECKING:

@@ -1,9 +1,29 @@
+"""A bar for each device: what a model would hold there, against what stoker may use.
+
+How a launch plan looks in a terminal and in JSON.
+"""
+
+import shlex
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
 import click
 
-from stoker.cli.completion import complete_model
+from stoker.cli.arguments import complete_model
 from stoker.cli.serve import EngineWordsCommand, configure
-from stoker.cli.terminal import show_note
+from stoker.cli.terminal import printable, show_json, show_note
 from stoker.errors import InputError, StokerError
+from stoker.launch.machine import DeviceUse
+from stoker.launch.plan import LaunchPlan, ReportedOption
+from stoker.launch.render import render
+from stoker.models.model import Model
+from stoker.notes import Note
+from stoker.server.config import ServeConfig
+from stoker.units import format_bytes
 
 _OPTIONS = (
     ("--preset FILE", "Settings from a file, which may also name the model."),
@@ -28,7 +48,6 @@ class _PlanCommand(EngineWordsCommand):
 )
 def plan(words: tuple[str, ...]) -> None:
     """Show how a model would be started, and why. Loads nothing."""
-    from stoker.cli.plan_views import show_plan, show_plan_json
     from stoker.launch.preset.file import take_option
     from stoker.server.config import find_model, preview
 
@@ -61,3 +80,170 @@ def _size(flag: str, text: str) -> int:
         return 0 if text.strip() == "0" else parse_size(text)
     except ValueError:
         raise InputError(f"{flag} is {text!r}. Give a size with its unit, such as 8G.") from None
+
+
+class _Part(NamedTuple):
+    label: str
+    colour: str
+    marks: str
+    """Its block, and what stands for that in ASCII. Neighbours differ without colour too."""
+
+
+_PARTS = {
+    "weights": _Part("weights", "blue", "█#"),
+    "kv": _Part("KV cache", "green", "▓="),
+    "recurrent": _Part("recurrent state", "cyan", "▚r"),
+    "compute": _Part("compute", "yellow", "▒+"),
+    "projector": _Part("projector", "magenta", "▞p"),
+    "draft": _Part("draft", "red", "▄d"),
+    "overhead": _Part("engine", "white", "░-"),
+}
+_FREE = "·."
+_LONGEST_BAR = 60
+_FIGURES_WIDTH = len("  1000.0 MiB of 1000.0 MiB (100%)")
+
+
+def memory_lines(devices: Sequence[DeviceUse], width: int) -> Iterator[str]:
+    indent = max(len(device.name) for device in devices) + 2
+    cells = max(min(width - indent - _FIGURES_WIDTH, _LONGEST_BAR), 10)
+    for device in devices:
+        total = device.use.total
+        sizes = {part: size for name, part in _PARTS.items() if (size := getattr(device.use, name))}
+        share = f" ({total / device.capacity:.0%})" if device.capacity else ""
+        figures = f"{format_bytes(total)} of {format_bytes(device.capacity)}{share}"
+        bar = _bar(sizes, max(device.capacity, total, 1), cells)
+        yield f"{printable(device.name):<{indent}}{bar}  {figures}"
+        yield from (" " * indent + line for line in _legend(sizes, width - indent))
+
+
+def _bar(sizes: dict[_Part, int], capacity: int, cells: int) -> str:
+    bar, filled = "", 0
+    for part, end in zip(sizes, accumulate(sizes.values()), strict=True):
+        # Rounding where each part ends, and not its length, keeps the whole true.
+        reach = max(round(cells * end / capacity), 1)
+        bar += click.style(_mark(part.marks) * (reach - filled), fg=part.colour)
+        filled = reach
+    return bar + click.style(_mark(_FREE) * (cells - filled), dim=True)
+
+
+def _legend(sizes: dict[_Part, int], width: int) -> Iterator[str]:
+    line = ""
+    for part, size in sizes.items():
+        entry = (
+            f"{click.style(_mark(part.marks), fg=part.colour)} {part.label} {format_bytes(size)}"
+        )
+        if line and len(click.unstyle(f"{line}   {entry}")) > width:
+            yield line
+            line = ""
+        line = f"{line}   {entry}" if line else entry
+    if line:
+        yield line
+
+
+def _mark(marks: str) -> str:
+    return marks[0] if (sys.stdout.encoding or "").lower().startswith("utf") else marks[1]
+
+
+_WIDEST = 110
+_NARROWEST = 40
+_WIDEST_FLAG = 30
+_CHOOSERS: dict[str, tuple[str, str | None]] = {
+    "user": ("you", "green"),
+    "preset": ("preset", "green"),
+    "environment": ("variable", "green"),
+    "planner": ("rule", "cyan"),
+    "tuned": ("tuned", "magenta"),
+    "auto": ("automatic", "cyan"),
+    "default": ("default", None),
+    "stoker": ("stoker", None),
+}
+_CHOOSER_WIDTH = max(len(label) for label, _ in _CHOOSERS.values())
+
+
+def show_plan_json(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
+    show_json(launch.report(model, config.notes))
+
+
+def show_plan(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
+    width = max(min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST), _NARROWEST) - 2
+    notes = (*config.notes, *launch.notes)
+    sections = {
+        "Memory": memory_lines(launch.devices, width),
+        "Context": _context_lines(launch),
+        "CPU kernels": _wrapped(str(launch.engine.kernels), width),
+        "Choices": _choice_lines(launch.options, width),
+        "Command": _command_lines(launch, width),
+        "Notes": (line for note in notes for line in _note_lines(note, width)),
+    }
+    about = f"{launch.facts.architecture}, {launch.facts.quantization}, on {launch.engine.name}"
+    click.echo(f"{click.style(_one_line(model.name), bold=True)}  {_dim(_one_line(about))}")
+    for title, section in sections.items():
+        if lines := [f"  {line}" for line in section]:
+            click.echo("\n".join(["", click.style(title, bold=True), *lines]))
+
+
+def _context_lines(launch: LaunchPlan) -> Iterator[str]:
+    if launch.slots == 1:
+        sharing = "in one slot"
+    elif launch.is_unified:
+        sharing = f"shared by {launch.slots} slots"
+    else:
+        sharing = f"in {launch.slots} slots of {launch.context // launch.slots:,}"
+    yield f"{launch.context:,} tokens {sharing}"
+    trained = launch.facts.context_length
+    where = " in RAM and GPU memory together" if len(launch.devices) > 1 else ""
+    training = f"; the model was trained on {trained:,}" if trained else ""
+    usable = " and that requests can use" if 0 < trained <= launch.largest_context else ""
+    yield f"{launch.largest_context:,} is the largest that fits{where}{usable}{training}"
+
+
+def _choice_lines(options: list[ReportedOption], width: int) -> Iterator[str]:
+    flags = [_shortened(_one_line(" ".join((option.flag, *option.values)))) for option in options]
+    flag_width = max(map(len, flags))
+    indent = flag_width + _CHOOSER_WIDTH + 4
+    for flag, option in zip(flags, options, strict=True):
+        label, colour = _CHOOSERS[option.source]
+        first, *others = _wrapped(option.reason, width - indent) or [""]
+        chooser = click.style(label.ljust(_CHOOSER_WIDTH) if first else label, fg=colour)
+        yield f"{flag:<{flag_width}}  {chooser}" + (f"  {_dim(first)}" if first else "")
+        yield from (" " * indent + _dim(line) for line in others)
+
+
+def _shortened(text: str) -> str:
+    """A path says most at its end. The command shows it whole."""
+    flag, _, value = text.partition(" ")
+    room = max(_WIDEST_FLAG - len(flag) - 1, 12)
+    return text if len(value) <= room else f"{flag} ...{value[3 - room :]}"
+
+
+def _command_lines(launch: LaunchPlan, width: int) -> Iterator[str]:
+    """Fit to paste into a POSIX shell. Piped, it is one line."""
+    variables = (f"{name}={shlex.quote(value)}" for name, value in sorted(launch.env.items()))
+    flags = (shlex.join(option.words) for option, _ in render(launch.config.for_launch()))
+    line, *parts = map(printable, (*variables, shlex.join(launch.engine.command), *flags))
+    for part in parts:
+        if sys.stdout.isatty() and len(f"{line} {part} \\") > width:
+            yield f"{line} \\"
+            line = " "
+        line = f"{line} {part}"
+    yield line
+
+
+def _note_lines(note: Note, width: int) -> Iterator[str]:
+    mark = click.style("!", fg="yellow", bold=True) if note.severity == "warning" else "-"
+    for index, line in enumerate(_wrapped(note.text, width - 2)):
+        yield f"{' ' if index else mark} {line}"
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    return textwrap.wrap(
+        _one_line(text), max(width, 20), break_on_hyphens=False, break_long_words=False
+    )
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def _dim(text: str) -> str:
+    return click.style(text, dim=True)

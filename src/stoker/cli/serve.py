@@ -1,15 +1,22 @@
+"""The commands for API keys. They change a file that running servers watch."""
+
 import os
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 from click.shell_completion import CompletionItem
 
-from stoker.cli.completion import complete_model
-from stoker.cli.terminal import show_note
+from stoker.cli import terminal
+from stoker.cli.arguments import complete_model
+from stoker.cli.terminal import relative_time, show_note
+from stoker.errors import InputError
 
 if TYPE_CHECKING:
     from stoker.server.config import ServeConfig
+    from stoker.server.keys import KeyFile
 
 
 class EngineWordsCommand(click.Command):
@@ -79,7 +86,7 @@ def start_log(config: "ServeConfig") -> None:
 )
 def serve(words: tuple[str, ...]) -> None:
     """Serve one model, or every stored model on demand."""
-    from stoker.cli.progress import progress_display
+    from stoker.cli.terminal import progress_display
     from stoker.engine.advisor import advice
     from stoker.server.config import obtain_model
     from stoker.server.serve import serve as run_server
@@ -91,3 +98,177 @@ def serve(words: tuple[str, ...]) -> None:
         model = obtain_model(config.model, settings, on_progress) if config.model else None
     warnings = [note for note in advice(settings, engine) if note.severity == "warning"]
     run_server(config, model, warnings)
+
+
+_OPTIONS = (
+    ("--ray ADDRESS", "An existing Ray cluster: HOST:PORT, or auto. By default, a local one."),
+    ("--nodes N", "By default, one on each Ray node that can take one."),
+    ("--gpus N", "Use only Ray nodes that have so many GPUs, and reserve them."),
+)
+_MOST_LOCAL_NODES = 16
+_MOST = 10_000
+
+
+class _ClusterCommand(EngineWordsCommand):
+    def option_rows(self) -> list[tuple[str, str]]:
+        return [*_OPTIONS, *super().option_rows()]
+
+
+@click.command(cls=_ClusterCommand, options_metavar="")
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[-m MODEL] [FLAGS]...")
+def cluster(words: tuple[str, ...]) -> None:
+    """Serve from several machines at one address, on Ray Serve."""
+    from stoker.cluster.gateway import require_ray, serve_cluster
+    from stoker.cluster.wire import ClusterOptions
+    from stoker.launch.preset.file import take_option
+
+    rest, address = take_option(words, "--ray", "HOST:PORT")
+    rest, nodes = take_option(rest, "--nodes", "2")
+    rest, gpus = take_option(rest, "--gpus", "1")
+    if gpus and not address:
+        raise InputError("--gpus chooses among the nodes of an existing cluster. Give --ray too.")
+    shape = ClusterOptions(
+        address,
+        _count("--nodes", nodes, 1, _MOST if address else _MOST_LOCAL_NODES) if nodes else None,
+        _count("--gpus", gpus or "0", 0, _MOST),
+    )
+    require_ray(shape)
+    config = configure(rest, is_serving=True)
+    start_log(config)
+    import uvloop
+
+    uvloop.run(serve_cluster(config, shape))
+
+
+def _count(flag: str, text: str, least: int, most: int) -> int:
+    if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
+        raise InputError(f"{flag} is {text!r}. Give a whole number from {least} to {most}.")
+    return int(text)
+
+
+_OWN_MANAGER = {"linux": "systemd", "darwin": "launchd"}.get(sys.platform)
+
+
+@click.command(short_help="Write a systemd or launchd unit that keeps the server running.")
+@click.argument("flags", nargs=-1, metavar="[-- FLAGS...]")
+@click.option(
+    "--manager",
+    type=click.Choice(["systemd", "launchd"], case_sensitive=False),
+    default=_OWN_MANAGER,
+    required=True,
+    help="By default, this system's.",
+)
+@click.option("--system", "is_system", is_flag=True, help="Start at boot, as you, not at login.")
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    help="Write here, not in the manager's folder; - prints it.",
+)
+@click.option("--force", is_flag=True, help="Replace a different file.")
+def service(
+    flags: tuple[str, ...], manager: str, is_system: bool, output: Path | None, force: bool
+) -> None:
+    """Write a unit that runs `stoker serve FLAGS`, with this shell's folder and settings.
+
+    It starts nothing, and prints the commands that do.
+    """
+    from stoker.server.system_service import MANAGERS, describe_unit, write_unit
+
+    chosen = MANAGERS[manager]
+    unit = describe_unit(configure(flags, is_serving=True), flags, os.environ, is_system=is_system)
+    for note in unit.notes:
+        terminal.show_note(note)
+    if output == Path("-"):
+        click.echo(chosen.render(unit), nl=False)
+        return
+    path = (output or (chosen.system_path if is_system else chosen.user_path())).absolute()
+    try:
+        write_unit(unit, chosen.render(unit), path, replaces=force)
+    except PermissionError as error:
+        raise InputError(
+            f"You may not write {path}. Add `--output -`, and pipe it to `sudo tee {path}`."
+        ) from error
+    terminal.show("\n  ".join([f"Wrote {path}. To start it:", *chosen.start(unit, path)]))
+
+
+_LIMIT = click.IntRange(1, 1_000_000)
+
+
+@click.group()
+def key() -> None:
+    """Create, list or revoke the API keys of this machine's servers."""
+
+
+@key.command()
+@click.argument("name")
+@click.option("--manage", is_flag=True, help="Let it pull, create, delete and unload models too.")
+@click.option("--rate", type=_LIMIT, metavar="N", help="The most requests in a minute.")
+@click.option("--concurrency", type=_LIMIT, metavar="N", help="The most requests at once.")
+def create(name: str, manage: bool, rate: int | None, concurrency: int | None) -> None:
+    """Create a key that may use models, and print it once."""
+    file = _key_file()
+    is_first = not file.keys()
+    terminal.show(file.create(name, manage, rate, concurrency))
+    terminal.show_status(f"Keep this key now: {file.path} holds only its hash.")
+    if is_first:
+        terminal.show_status(
+            "From now on servers that use this folder need a key from every caller, "
+            "`stoker run` and `stoker ps` included, which send STOKER_API_KEY."
+        )
+
+
+@key.command("list")
+@terminal.json_option
+def list_(as_json: bool) -> None:
+    """List the keys that are valid."""
+    from datetime import UTC, datetime
+
+    from stoker.server.keys import KeyOwner
+
+    keys = _key_file().valid_keys()
+    if as_json:
+        entries = [
+            {**vars(KeyOwner.of(k)), "created_at": datetime.fromtimestamp(k.created_at, UTC)}
+            for k in keys
+        ]
+        terminal.show_json({"keys": entries})
+        return
+    terminal.show_table(
+        ("NAME", "ID", "MAY", "RATE", "CONCURRENCY", "CREATED"),
+        (
+            (
+                *(k.name, KeyOwner.of(k).owner[:8], "manage" if k.manages else "infer"),
+                f"{k.rate}/min" if k.rate else "-",
+                str(k.concurrency or "-"),
+                relative_time(k.created_at),
+            )
+            for k in keys
+        ),
+    )
+
+
+@key.command()
+@click.argument("name")
+def revoke(name: str) -> None:
+    """Refuse a key from now on, and delete its saved conversations."""
+    from stoker.kvcache.callers import of_owner
+    from stoker.kvcache.snapshots import Folder
+    from stoker.server.keys import KeyOwner
+    from stoker.settings import load_settings
+
+    file, folder = _key_file(), Folder(load_settings().paths)
+    holder = KeyOwner.of(file.revoke(name))
+    folder.forget(of_owner(holder.owner))
+    terminal.show(f"revoked '{holder.name}'")
+    if not file.valid_keys():
+        terminal.show_status(
+            "That was the last key, and servers still need one. Create another, or to serve "
+            f"without keys delete {file.path} and restart them."
+        )
+
+
+def _key_file() -> "KeyFile":
+    from stoker.server.keys import KeyFile
+    from stoker.settings import load_settings
+
+    return KeyFile(load_settings().paths)

@@ -1,10 +1,11 @@
+"""`stoker run`: from options and input to a reply on the screen."""
+
 from pathlib import Path
 from typing import Any
 
 import click
 
-from stoker.cli.address import address_options
-from stoker.cli.completion import complete_model
+from stoker.cli.arguments import address_options, complete_model
 
 _THINK = ("true", "false", "low", "medium", "high", "max")
 _SWITCH_VALUES = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
@@ -86,7 +87,6 @@ def run(**options: Any) -> None:
     MODEL is a name or hf.co/ORG/REPO[:QUANT], pulled if it is missing, or a GGUF file or a
     safetensors folder. An empty PROMPT ("") only loads it.
     """
-    from stoker.cli.chat.options import Options
-    from stoker.cli.chat.start import start
+    from stoker.cli.run.start import Options, start
 
     start(Options(**options))

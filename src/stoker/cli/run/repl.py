@@ -15,13 +15,18 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from stoker.cli.chat.commands import LEAVING, is_command, next_words, run_command
-from stoker.cli.chat.model_commands import show_model_messages
-from stoker.cli.chat.reports import TERMINAL_CHAT
-from stoker.cli.chat.session import Session
-from stoker.cli.chat.values import typed_text, unquoted
+from stoker.cli.run.commands import (
+    LEAVING,
+    is_command,
+    next_words,
+    run_command,
+    show_model_messages,
+)
+from stoker.cli.run.display import TERMINAL_CHAT
+from stoker.cli.run.history import ChatRecords
+from stoker.cli.run.inputs import typed_text, unquoted
+from stoker.cli.run.session import Session
 from stoker.cli.terminal import show_error, show_note, show_status
-from stoker.client.records import ChatRecords
 from stoker.client.wire import ContextFullError
 from stoker.errors import InputError, StokerError
 from stoker.files import decode_text

@@ -1,20 +1,55 @@
-"""Whose models a command means: this user's store, or those of a server."""
+"""The options that say where a running server is.
+
+Whose models a command means: this user's store, or those of a server.
+
+Completion in a shell, of commands, flags and the names of models.
+"""
 
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 from urllib.parse import urlsplit
 
-from stoker.cli.address import with_address
+import click
+from click.shell_completion import CompletionItem, get_completion_class
+
 from stoker.cli.terminal import show_note
-from stoker.errors import StokerError
+from stoker.errors import InputError, StokerError
 from stoker.notes import Note
 
 if TYPE_CHECKING:
     from stoker.client.management import RemoteModels
     from stoker.settings import Address, Settings
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_host = click.option("--host", help="Where to look for a running stoker server.")
+_port = click.option("--port", type=click.IntRange(0, 65535), metavar="PORT", help="Its port.")
+
+
+def address_options(command: Command) -> Command:
+    return _host(_port(command))
+
+
+def with_address(settings: "Settings", host: str | None, port: int | None) -> "Settings":
+    from dataclasses import replace
+
+    from stoker.settings import parse_address
+
+    address = settings.address
+    if host is not None:
+        try:
+            given = parse_address(host)
+        except ValueError:
+            raise InputError(f"--host is {host!r}. Set it to [scheme://]host[:port].") from None
+        is_host_alone = given.host == host.lower().strip("[]")
+        address = replace(address, host=given.host) if is_host_alone else given
+    if port is not None:
+        address = replace(address, port=port)
+    return replace(settings, address=address)
+
 
 _Located = tuple["Settings", "RemoteModels | None"]
 _Target = Literal["store", "server", "unknown"]
@@ -85,3 +120,44 @@ def _is_wildcard(address: "Address") -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(address.host).is_unspecified
     return False
+
+
+_VARIABLE = "_STOKER_COMPLETE"
+
+
+def complete_model(
+    context: click.Context, parameter: click.Parameter, begun: str
+) -> list[CompletionItem]:
+    """Stored models, or else files: most commands take either."""
+    from stoker.models.store import Store
+    from stoker.settings import load_settings
+
+    try:
+        names = [model.name for model in Store(load_settings().paths).models()]
+    except (StokerError, OSError):
+        names = []
+    # bash ends a word at a colon.
+    short = (name if ":" in begun else name.removesuffix(":latest") for name in names)
+    found = [CompletionItem(name) for name in short if name.startswith(begun)]
+    return found or complete_file(context, parameter, begun)
+
+
+def complete_file(
+    context: click.Context, parameter: click.Parameter, begun: str
+) -> list[CompletionItem]:
+    return [CompletionItem(begun, type="file")]
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that makes Tab complete in a shell.
+
+    \b
+    bash:  eval "$(stoker completion bash)"    in ~/.bashrc
+    zsh:   eval "$(stoker completion zsh)"     in ~/.zshrc, after compinit
+    fish:  stoker completion fish | source     in ~/.config/fish/config.fish
+    """
+    if script := get_completion_class(shell):
+        click.echo(script(context.find_root().command, {}, "stoker", _VARIABLE).source())

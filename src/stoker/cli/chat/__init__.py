@@ -1,1 +1,0 @@
-"""`stoker run`: from options and input to a reply on the screen."""
