@@ -15,8 +15,6 @@ from tests.support.commands import stoker
 from tests.support.engines import write_program
 from tests.support.ollama_stores import OllamaFolder
 
-pytestmark = pytest.mark.full
-
 DAMAGES = {
     "cut short": lambda data: data[: len(data) // 2],
     "zeroed": lambda data: bytes(len(data)),
@@ -35,6 +33,7 @@ def damage(paths, kinds=DAMAGES):
         yield
 
 
+@pytest.mark.full
 def test_records_that_can_be_made_again_are(start, tiny, home):
     with start() as server:
         for number in range(4):
@@ -51,7 +50,9 @@ def test_records_that_can_be_made_again_are(start, tiny, home):
         assert [p for p in records if p.exists() and p.read_bytes() == spoiled[p]] == []
 
 
-@pytest.mark.parametrize("pattern", ["manifests/*/*/other/*.json", "blobs/*"])
+@pytest.mark.parametrize(
+    "pattern", [pytest.param("manifests/*/*/other/*.json", marks=pytest.mark.full), "blobs/*"]
+)
 def test_a_damaged_model_is_named_harms_no_other_and_can_be_imported_again(
     start, tiny, home, tmp_path, pattern
 ):
@@ -76,6 +77,7 @@ def _is_gguf(path):
     return path.read_bytes().startswith(b"GGUF")
 
 
+@pytest.mark.full
 def test_a_blob_that_is_cut_under_a_running_engine(start, tiny, weights):
     whole = weights.read_bytes()
     with start() as server:
@@ -87,6 +89,7 @@ def test_a_blob_that_is_cut_under_a_running_engine(start, tiny, weights):
         stoker("import", weights, "tiny")
 
 
+@pytest.mark.full
 def test_a_damaged_engine_record_or_choice_is_named_and_can_be_replaced(home, tmp_path):
     script = f'#!/bin/sh\nexec {shlex.join(embedded_program().command)} "$@"\n'
     stoker("engine", "add", write_program(tmp_path / "llama-server", script), "mine")
@@ -107,6 +110,7 @@ def test_damaged_typed_input_is_begun_again(home):
         assert records.inputs() == ["kept"]
 
 
+@pytest.mark.full
 def test_a_damaged_chat_is_kept_and_stops_no_other(tiny, home):
     stoker("run", "tiny", "--max-tokens", 1, "Hi")
     (chat,) = home.glob("chats/*-*.json")
@@ -116,6 +120,7 @@ def test_a_damaged_chat_is_kept_and_stops_no_other(tiny, home):
     assert chat.exists()
 
 
+@pytest.mark.full
 def test_a_model_of_ollamas_shows_again_if_what_hid_it_is_damaged(home, tmp_path, monkeypatch):
     OllamaFolder(tmp_path / "ollama").name("theirs/latest")
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))

@@ -15,8 +15,6 @@ from tests.support.commands import STOKER, stoker
 from tests.support.hub import sha256
 from tests.support.server import wait_until
 
-pytestmark = pytest.mark.full
-
 MOUNT = 'mount -t tmpfs -o size=16m none "$0" && echo mounted && read _'
 
 
@@ -58,6 +56,7 @@ def test_models_still_load_and_answer(disk, weights, start):
     assert stoker("run", "tiny", "--max-tokens", 2, "Hi").stdout.strip()
 
 
+@pytest.mark.full
 def test_what_cannot_be_stored_is_refused_and_nothing_is_lost(disk, weights, start, registry):
     other = write_tiny_model(weights.with_name("other.gguf"), seed=1)
     published = registry.publish("me/model", {"model": other.read_bytes()})

@@ -18,7 +18,7 @@ from tests.support.hub import sha256
 from tests.support.ollama_stores import OllamaFolder, snapshot
 from tests.support.transfers import store
 
-pytestmark = [pytest.mark.full, pytest.mark.usefixtures("tiny")]
+pytestmark = pytest.mark.usefixtures("tiny")
 
 DIE_AT_STEP = """
 import os, signal, sys
@@ -68,6 +68,7 @@ def newer(tmp_path):
     return write_tiny_model(tmp_path / "newer.gguf", seed=1).read_bytes()
 
 
+@pytest.mark.full
 def test_a_pull_over_an_older_version(kill_at_each_step, registry, newer, start):
     name = registry.publish("me/model", {"model": newer})
     store().copy("tiny", name)
@@ -76,6 +77,7 @@ def test_a_pull_over_an_older_version(kill_at_each_step, registry, newer, start)
         assert ask(server, model=name) == WHOLE
 
 
+@pytest.mark.full
 def test_a_conversion_over_an_older_model(kill_at_each_step, tmp_path):
     kill_at_each_step("import", write_case(tmp_path / "checkpoint", "mistral"), "tiny")
 
