@@ -116,6 +116,17 @@ class Call:
         return self.config.truncate if asked is None else asked
 
 
+def find_model(request: web.Request, name: object = None) -> Model:
+    """Finds the model of that name or of the query's `model`, and counts the request for it."""
+    name = name or request.query.get("model")
+    if not isinstance(name, str | None):
+        raise InputError("`model` must be a string.")
+    services = request.app[SERVICES]
+    model = services.catalog.find(name)
+    current_request().tally = services.runtime.recorder.of(model)
+    return model
+
+
 def report_truncated(call: Call, tokens: int) -> None:
     """Before the request's reply begins."""
     current_request().cut_tokens += tokens
