@@ -1,6 +1,7 @@
-"""Reading text as people save it, and writing stoker's own records so that a kill loses nothing."""
+"""Reads users' text files, stores stoker's own records atomically, and locks files."""
 
 import codecs
+import json
 import os
 import shutil
 import tempfile
@@ -26,16 +27,22 @@ _BYTE_ORDER_MARKS = (
 )
 
 
-def decode_text(data: bytes, source: str) -> str:
-    """Text in UTF-8, -16, -32 or Windows-1252, without its byte order mark and with LF endings."""
-    for encoding in likely_encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{source} is not text. Save it as UTF-8 and try again.")
+def decode_text(data: bytes, source: str, *, errors: str = "strict") -> str:
+    """Decodes UTF-8, -16 or -32, without the byte order mark and with LF line endings.
+
+    `source` names the text in an error, and `errors` is as for `bytes.decode`.
+    """
+    try:
+        text = data.decode(json.detect_encoding(data), errors)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise InputError(
+            f"{source} is not text in {error.encoding.upper()}: line {line} has the byte "
+            f"0x{error.object[error.start]:02X}. Save it as UTF-8 and try again."
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{source} is not text. Save it as UTF-8 and try again.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def likely_encodings(data: bytes) -> tuple[str, ...]:
@@ -63,7 +70,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old content or the new, never a part. Only the owner can read the file."""
+    """Writes a file that only its owner can read. Readers never see a part of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".tmp")
     temporary = Path(name)
@@ -78,7 +85,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 class NewerFormatError(StokerError):
-    """The record is a later stoker's."""
+    """The record was written by a later version of stoker."""
 
 
 class _Versioned(msgspec.Struct):
@@ -92,13 +99,13 @@ def save_record(path: Path, record: object, version: int) -> None:
 
 
 def load_record(path: Path, kind: type[Record], version: int) -> Record | None:
-    """What `save_record` stored, or None when the file does not exist."""
+    """Reads what `save_record` stored. Returns None if the file does not exist."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
         return None
     try:
-        text = decode_text(data, str(path))
+        text = data.decode("utf-8-sig")
         stored = msgspec.json.decode(text, type=_Versioned).format
         if stored > version:
             raise NewerFormatError(
@@ -106,13 +113,13 @@ def load_record(path: Path, kind: type[Record], version: int) -> Record | None:
                 "Upgrade stoker."
             )
         return msgspec.json.decode(text, type=kind)
-    except (InputError, msgspec.DecodeError, RecursionError) as error:
-        cause = error if isinstance(error, msgspec.DecodeError) else "it is no record"
+    except (UnicodeDecodeError, msgspec.DecodeError, RecursionError) as error:
+        cause = error if isinstance(error, msgspec.DecodeError) else "it is not JSON in UTF-8"
         raise StokerError(f"{path} is damaged ({cause}). Restore or delete it.") from error
 
 
 def load_renewable(path: Path, kind: type[Record], version: int) -> Record | None:
-    """For a record that is begun again when it is damaged. A later stoker's is still refused."""
+    """Works like `load_record`, but returns None for a damaged record too."""
     try:
         return load_record(path, kind, version)
     except NewerFormatError:

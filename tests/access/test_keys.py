@@ -102,7 +102,7 @@ def test_no_damage_opens_a_server(home, damage):
         Keyring((), file)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_that_an_editor_saved(home, encoding):
     key, file = new_key(home, "zoë"), key_file(home)
     file.path.write_text(file.path.read_text() + "\n\n", encoding=encoding, newline="\r\n")

@@ -63,7 +63,7 @@ def test_a_closed_pipe_ends_quietly(server):
     assert (result.stdout, result.stderr) == (b"line\n", b"")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_piped_text_is_read_however_it_was_saved(server, encoding):
     data = "café\r\n  two\r\n".encode(encoding)
     subprocess.run([*RUN, "Sum", "up."], input=data, check=True, timeout=60)

@@ -51,7 +51,7 @@ def test_the_same_model_however_it_was_saved(run, tmp_path):
     saved = [
         MODELFILE.encode(),
         MODELFILE.replace("\n", "\r\n").encode("utf-8-sig"),
-        MODELFILE.replace("\n", "\r").encode("cp1252"),
+        MODELFILE.replace("\n", "\r").encode(),
         *(MODELFILE.replace("\n", "\r\n").encode(e) for e in ("utf-16", "utf-16-le", "utf-16-be")),
         restyled.replace("PARAMETER stop", "Parameter  Stop").rstrip().encode(),
     ]

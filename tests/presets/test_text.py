@@ -25,7 +25,7 @@ KEYS_OF_TEXT = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_a_file_as_people_save_it(tmp_path, encoding, ending):
     (tmp_path / "p.env").write_bytes(TEXT.replace("\n", ending).encode(encoding))
