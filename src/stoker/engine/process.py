@@ -1,10 +1,4 @@
-"""One running engine: started on a private socket, watched, and stopped.
-
-Reads a streamed reply straight from an engine's socket.
-
-A general HTTP client adds about a millisecond before the first token, and takes more of the cores
-that the engine computes on for each one after it.
-"""
+"""One running engine: started on a private socket, watched, and stopped."""
 
 import asyncio
 import contextlib
@@ -20,9 +14,7 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
-
-import httptools
+from typing import TYPE_CHECKING
 
 from stoker.engine.environment import inherited
 from stoker.engine.kernels import is_fault
@@ -30,80 +22,6 @@ from stoker.engine.log import EngineLog
 from stoker.engine.watchdog import Watchdog, usage_of
 from stoker.errors import EngineError, StokerError
 from stoker.processes import Child
-
-_READ_BYTES = 65536
-
-SocketAddress = str | tuple[str, int]
-
-
-class Stream:
-    """One POST of JSON. Closing it stops the generation. Any fault is an `OSError`."""
-
-    def __init__(self, address: SocketAddress, headers: Mapping[str, str]) -> None:
-        self._address = address
-        self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        self._loop = asyncio.get_running_loop()
-        self._socket = socket.socket(socket.AF_UNIX if isinstance(address, str) else socket.AF_INET)
-        self._socket.setblocking(False)
-        self._received = _Received()
-        self._parser = httptools.HttpResponseParser(self._received)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._socket.close()
-
-    async def post(self, path: str, body: bytes) -> int:
-        """The reply's status."""
-        head = (
-            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{self._headers}"
-            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-        )
-        await self._loop.sock_connect(self._socket, self._address)
-        await self._loop.sock_sendall(self._socket, head.encode() + body)
-        while not self._received.has_headers:
-            await self._receive()
-        return self._parser.get_status_code()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> bytes:
-        """As much of the body as has arrived."""
-        while not self._received.parts:
-            if self._received.is_complete:
-                raise StopAsyncIteration
-            await self._receive()
-        parts, self._received.parts = self._received.parts, []
-        return b"".join(parts)
-
-    async def _receive(self) -> None:
-        if not (data := await self._loop.sock_recv(self._socket, _READ_BYTES)):
-            raise ConnectionResetError("The engine closed the connection.")
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            raise ConnectionError(f"The engine's reply is not HTTP: {error}") from error
-
-
-class _Received:
-    """The parser calls these methods by name."""
-
-    def __init__(self) -> None:
-        self.parts: list[bytes] = []
-        self.has_headers = False
-        self.is_complete = False
-
-    def on_headers_complete(self) -> None:
-        self.has_headers = True
-
-    def on_body(self, part: bytes) -> None:
-        self.parts.append(part)
-
-    def on_message_complete(self) -> None:
-        self.is_complete = True
-
 
 # aiohttp takes 0.2 s to import, which is better spent once the engine is loading.
 if TYPE_CHECKING:
@@ -163,9 +81,6 @@ class EngineProcess:
     @cached_property
     def session(self) -> "aiohttp.ClientSession":
         return self._address.connect()
-
-    def stream(self) -> Stream:
-        return Stream(self._address.socket, self._address.headers)
 
     @property
     def pid(self) -> int:
@@ -268,20 +183,17 @@ class _PrivateAddress:
     def __init__(self) -> None:
         self.folder: Path | None = None
         self.env: dict[str, str] = {}
-        self.headers: dict[str, str] = {}
-        self.socket: SocketAddress
+        self._headers: dict[str, str] = {}
         if sys.platform == "win32":
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
             self.arguments = ["--host", "127.0.0.1", "--port", str(port)]
             key = self.env["LLAMA_API_KEY"] = secrets.token_urlsafe()
-            self.headers["Authorization"] = f"Bearer {key}"
-            self.socket = ("127.0.0.1", port)
+            self._headers["Authorization"] = f"Bearer {key}"
             self._url = f"http://127.0.0.1:{port}"
         else:
             self.folder = _make_socket_folder()
-            self.socket = str(self.folder / "engine.sock")
-            self.arguments = ["--host", self.socket]
+            self.arguments = ["--host", str(self.folder / "engine.sock")]
             self._url = "http://localhost"
 
     def connect(self) -> "aiohttp.ClientSession":
@@ -296,7 +208,7 @@ class _PrivateAddress:
         return aiohttp.ClientSession(
             self._url,
             connector=connector,
-            headers=self.headers,
+            headers=self._headers,
             timeout=aiohttp.ClientTimeout(total=None),  # Prefill can be silent for minutes.
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept-Encoding", "User-Agent"),

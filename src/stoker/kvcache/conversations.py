@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator, Coroutine
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from stoker.engine.client import EngineLostError, EngineRefusalError
+from stoker.engine.protocol import CHAT, Chunk, Json, slots_needed, split_prompts
 from stoker.errors import StokerError
-from stoker.inference.continuation import delta_of, is_last
-from stoker.inference.request_shape import slots_needed, split_prompts
-from stoker.kvcache.callers import LOCAL, Caller, SlotLease, caller
+from stoker.kvcache.callers import LOCAL, Caller, SlotLease
 from stoker.kvcache.prompts import Prompt
 from stoker.kvcache.slots import (
     Admission,
@@ -30,7 +30,7 @@ from stoker.kvcache.snapshots import Snapshot
 from stoker.kvcache.transfers import Call, Transfers
 from stoker.launch.plan import LaunchPlan
 from stoker.models.in_place import identity_of
-from stoker.scheduler.instance import CHAT, EngineLostError, EngineRefusalError, Json
+from stoker.telemetry.requests import RequestRecord
 from stoker.units import MIB
 
 
@@ -50,14 +50,12 @@ class Outcome:
     def tokens(self) -> int:
         return sum(self.timings.get(name, 0) for name in ("cache_n", "prompt_n", "predicted_n"))
 
-    def add(self, chunks: list[Any]) -> None:
-        # The whole reply to several prompts is a list.
-        for chunk in (chunk for chunk in chunks if isinstance(chunk, dict)):
-            text = delta_of(chunk).get("content") or ""
-            self._has_read |= bool(text) or _shows_prompt(chunk)
-            self._written.append(text)
-            self.timings = chunk.get("timings") or self.timings
-            self.is_final = "timings" in chunk and is_last(chunk)
+    def add(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self._has_read |= bool(chunk.text) or _shows_prompt(chunk.raw)
+            self._written.append(chunk.text)
+            self.timings = chunk.raw.get("timings") or self.timings
+            self.is_final = "timings" in chunk.raw and chunk.is_last
 
 
 def _shows_prompt(chunk: Json) -> bool:
@@ -110,17 +108,21 @@ class Conversations:
         self._checking = self._loop.create_task(transfers.check_ahead()) if transfers else None
 
     @contextlib.asynccontextmanager
-    async def visit(self, path: str, body: object) -> AsyncIterator[SlotLease]:
+    async def visit(
+        self, path: str, body: object, caller: Caller, record: RequestRecord
+    ) -> AsyncIterator[SlotLease]:
         """Holds a slot, made ready for the request, until the block ends."""
         if path == "/lora-adapters" and body is not None:
             async with self._rescaling(body):
                 yield SlotLease(body)
         elif path in _GENERATING and isinstance(body, dict):
-            async with self._stay(self._request(body), body) as visit:
+            async with self._stay(self._request(body, caller), body, record) as visit:
                 yield visit
         elif path in (*_OTHERS, _TRANSCRIBING):
-            request = Request(Prompt({}), self._scope({}), False, strays=True)
-            async with self._stay(request, {}, empties_foreign=path == _TRANSCRIBING):
+            request = Request(
+                Prompt({}), self._scope({}, caller), False, strays=True, caller=caller
+            )
+            async with self._stay(request, {}, record, empties_foreign=path == _TRANSCRIBING):
                 yield SlotLease(body)
         else:
             yield SlotLease(body)
@@ -154,13 +156,15 @@ class Conversations:
             if work:
                 work.cancel()
 
-    def _request(self, body: Json) -> Request:
+    def _request(self, body: Json, asker: Caller) -> Request:
         is_cached = body.get("cache_prompt") is not False
-        prompt, asker, strays = Prompt(split_prompts(body)[0]), caller.get(), slots_needed(body) > 1
-        return Request(prompt, self._scope(body), is_cached, asker.allows_saving, strays, asker)
+        prompt, strays = Prompt(split_prompts(body)[0]), slots_needed(body) > 1
+        return Request(
+            prompt, self._scope(body, asker), is_cached, asker.allows_saving, strays, asker
+        )
 
-    def _scope(self, body: Json) -> str:
-        owner = caller.get().owner if self._separates else LOCAL
+    def _scope(self, body: Json, caller: Caller) -> str:
+        owner = caller.owner if self._separates else LOCAL
         scales = (body.get("lora"), self._scales)
         if not self._has_adapters or scales == (None, None):
             return owner
@@ -168,10 +172,12 @@ class Conversations:
 
     @contextlib.asynccontextmanager
     async def _stay(
-        self, request: Request, body: Json, empties_foreign: bool = False
+        self, request: Request, body: Json, record: RequestRecord, empties_foreign: bool = False
     ) -> AsyncIterator[SlotLease]:
         ledger, sent, outcome = self._ledger, dict(body), Outcome()
         admission, restored = await self._enter(request, sent)
+        if restored:
+            record.restored(restored.tokens)
         sent["id_slot"] = admission.slot.number if len(split_prompts(sent)) == 1 else -1
         if not ledger.may_reuse(admission):
             sent["cache_prompt"] = False
@@ -207,7 +213,7 @@ class Conversations:
         await self._door.acquire()
         try:
             # The scales may have changed while it waited.
-            admission = await self._admit(replace(request, scope=self._scope(body)))
+            admission = await self._admit(replace(request, scope=self._scope(body, request.caller)))
         except BaseException:
             self._door.release()
             raise

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stoker.kvcache.callers import caller
 from stoker.kvcache.conversations import Conversations
 from stoker.kvcache.slots import Costs
 from stoker.kvcache.transfers import Call, SnapshotStore, Transfers
@@ -117,9 +116,8 @@ class CacheManager:
         self._has_several_owners = has_several_owners
         self._first_owner: str | None = None
 
-    def meets_second_owner(self) -> bool:
+    def meets_second_owner(self, owner: str) -> bool:
         """True once, for a caller whom no engine that was launched so far may serve."""
-        owner = caller.get().owner
         self._first_owner = self._first_owner or owner
         if self._has_several_owners or owner == self._first_owner:
             return False

@@ -12,7 +12,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
-from stoker.telemetry.requests import current_request
+from stoker.telemetry.requests import RequestRecord, current_request
 
 # A draft holds its cells while it is verified, and a step that accepts it writes them all.
 _DRAFTS_AHEAD = 3
@@ -85,9 +85,14 @@ class SharedContext:
 
     @contextlib.contextmanager
     def seat(
-        self, share: Share, count_prompt: Callable[[], Awaitable[int]]
+        self,
+        share: Share,
+        count_prompt: Callable[[], Awaitable[int]],
+        record: RequestRecord | None = None,
     ) -> Iterator["Reservation"]:
-        seat = self._seats[share] = Reservation(self, share, count_prompt)
+        seat = self._seats[share] = Reservation(
+            self, share, count_prompt, record or current_request()
+        )
         self.pool.shares.append(share)
         try:
             self.balance()
@@ -109,8 +114,13 @@ class SharedContext:
 
 class Reservation:
     def __init__(
-        self, context: SharedContext, share: Share, count_prompt: Callable[[], Awaitable[int]]
+        self,
+        context: SharedContext,
+        share: Share,
+        count_prompt: Callable[[], Awaitable[int]],
+        record: RequestRecord,
     ) -> None:
+        self._record = record
         self._context = context
         self._share = share
         self._count_prompt = count_prompt
@@ -126,7 +136,7 @@ class Reservation:
     async def turn(self) -> AsyncIterator[None]:
         """Waits for room, then runs the block until it ends or raises PausedError."""
         while not self._share.is_running:
-            with current_request().waiting():
+            with self._record.waiting():
                 await self._started.wait()
         try:
             async with asyncio.timeout(None) as self._interrupt:

@@ -21,7 +21,6 @@ from stoker.kvcache.slots import SHORT, Costs, Restore, Save, Slot
 from stoker.kvcache.snapshots import Folder, Snapshot, surplus
 from stoker.models.model import Model
 from stoker.settings import Settings
-from stoker.telemetry.requests import current_request
 from stoker.units import GIB, format_bytes
 
 log = logging.getLogger("stoker")
@@ -212,7 +211,6 @@ class Transfers:
                 return False
         seconds = reply["timings"]["restore_ms"] / 1000
         self._costs.copied(snapshot.size, seconds)
-        current_request().restored(snapshot.tokens)
         log.info("Restored %d tokens for %s in %.2f s", snapshot.tokens, self.model.name, seconds)
         return True
 

@@ -18,8 +18,18 @@ def plain_name(name: str) -> str:
 
 
 class Catalog(Protocol):
+    @property
+    def pinned(self) -> Model | None:
+        """The one model of `serve -m`, which stays loaded. None for the whole store."""
+
+    @property
+    def aliases(self) -> tuple[str, ...]: ...
+
+    def find_listed(self, name: str) -> Model:
+        """Returns the model under the name that listings give it."""
+
     def find(self, name: str | None) -> Model:
-        """The model for a caller's name, under the name that replies should carry."""
+        """Returns the model for a caller's name, under the name that replies should carry."""
 
     def models(self) -> list[Model]: ...
 
@@ -31,6 +41,13 @@ class OneModel:
     model: Model
     aliases: tuple[str, ...] = ()
 
+    @property
+    def pinned(self) -> Model:
+        return self.model
+
+    def find_listed(self, name: str) -> Model:
+        return self.model
+
     def find(self, name: str | None) -> Model:
         return self.model
 
@@ -41,6 +58,11 @@ class OneModel:
 @dataclass(frozen=True)
 class StoredModels:
     store: Store
+    pinned: None = None
+    aliases: tuple[str, ...] = ()
+
+    def find_listed(self, name: str) -> Model:
+        return self.store.find(name)
 
     def find(self, name: str | None) -> Model:
         if not name:

@@ -3,7 +3,6 @@
 How long a working engine may take over one batch, during which it shows no progress.
 """
 
-import asyncio
 import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -11,18 +10,17 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
+from stoker.engine.client import EngineClient, EngineLostError, EngineRefusalError
 from stoker.engine.log import read_placement
-from stoker.engine.process import EngineProcess, Stream
-from stoker.errors import EngineError, StokerError, UnavailableError
-from stoker.kvcache.callers import SlotLease
+from stoker.engine.process import EngineProcess
+from stoker.engine.protocol import CHAT, Json, Timings, chunks_of_whole
+from stoker.kvcache.callers import SlotLease, caller
 from stoker.kvcache.pool import SharedContext
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.speculation import longest_draft
 from stoker.scheduler.launch import Launch
+from stoker.telemetry.requests import current_request
 from stoker.telemetry.timings import Speed, TrafficRecorder
-from stoker.templates.choice import plain_error
 
 if TYPE_CHECKING:
     import aiohttp
@@ -30,30 +28,9 @@ if TYPE_CHECKING:
     from stoker.doctor.watch import Watch
     from stoker.kvcache.conversations import Conversations
 
-Json = dict[str, Any]
-
-CHAT = "/v1/chat/completions"
-_JSON_HEADERS = {"Content-Type": "application/json"}
-_EXIT_NOTICE_SECONDS = 1
+__all__ = ["CHAT", "EngineLostError", "EngineRefusalError", "Json"]
 _MESSAGE_NAME = re.compile(r"""(message|msg)(\.name|(\[|\.get\()["']name)""")
 _THINKING = re.compile("think|reasoning", re.IGNORECASE)
-
-
-class EngineLostError(EngineError):
-    """The engine died during a request. The next request gets a new one."""
-
-
-class EngineRefusalError(StokerError):
-    """The engine answered with an error; `details` holds its other fields."""
-
-    def __init__(self, reported: object, status: int = 500) -> None:
-        self.details: Json = dict(reported) if isinstance(reported, dict) else {"message": reported}
-        message = str(self.details.pop("message", "The engine gave no reason."))
-        if plain := plain_error(message):
-            message, self.details = plain, {"code": 400}
-        super().__init__(message)
-        code = self.details.pop("code", status)
-        self.status = code if isinstance(code, int) and 400 <= code < 600 else status
 
 
 @dataclass(frozen=True)
@@ -98,6 +75,7 @@ class Instance:
         self.launch = launch
         self.watch = watch
         self.process = process
+        self.client = EngineClient(process)
         self.shared_context: SharedContext | None = None
         """Set when its slots draw on one cache."""
         self.conversations: Conversations | None = None
@@ -126,87 +104,34 @@ class Instance:
     @contextlib.asynccontextmanager
     async def open(self, path: str, body: object = None) -> AsyncIterator["aiohttp.ClientResponse"]:
         """A successful reply to a GET, or to a POST of `body`. Leaving stops the generation."""
-        async with self._visit(path, body) as visit, self._request(path, visit.body) as response:
+        async with self._visit(path, body) as visit, self.client.open(path, visit.body) as response:
             yield response
 
     def _visit(self, path: str, body: object) -> AbstractAsyncContextManager[SlotLease]:
         if self.conversations is None:
             return contextlib.nullcontext(SlotLease(body))
-        return self.conversations.visit(path, body)
-
-    @contextlib.asynccontextmanager
-    async def _request(self, path: str, body: object) -> AsyncIterator["aiohttp.ClientResponse"]:
-        import aiohttp  # Not at the top: see engine.process.
-
-        # A lease outlasts its engine, whose session is then closed.
-        if self.process.has_exited or self.process.was_stopped:
-            raise await self._lost()
-        is_form = isinstance(body, aiohttp.FormData)
-        try:
-            with self.process.watchdog.expecting():
-                async with self.process.session.request(
-                    "GET" if body is None else "POST",
-                    path,
-                    data=body if is_form or body is None else msgspec.json.encode(body),
-                    headers=None if is_form else _JSON_HEADERS,
-                ) as response:
-                    if response.status != 200:
-                        raise _refusal(await response.read(), response.status)
-                    yield response
-        except aiohttp.ClientError as error:
-            raise await self._lost() from error
+        return self.conversations.visit(path, body, caller.get(), current_request())
 
     async def call(self, path: str, body: object = None) -> Any:
         async with self._visit(path, body) as visit:
-            reply = await self.call_directly(path, visit.body)
-            visit.see([reply])
+            reply = await self.client.call(path, visit.body)
+            visit.see(chunks_of_whole(reply))
             return reply
-
-    async def call_directly(self, path: str, body: object) -> Any:
-        """For whoever holds the slot already."""
-        async with self._request(path, body) as response:
-            reply = await response.read()
-        if not reply:
-            raise await self._lost()
-        return msgspec.json.decode(reply)
 
     async def stream(self, path: str, body: Json) -> AsyncGenerator[list[Json], None]:
         """The events of a streamed reply, as many at a time as have arrived."""
         async with (
             self._visit(path, body) as visit,
-            contextlib.aclosing(self._events(path, visit.body)) as batches,
+            contextlib.aclosing(self.client.stream(path, visit.body)) as batches,
         ):
             async for events in batches:
                 visit.see(events)
-                yield events
+                yield [event.raw for event in events]
 
-    async def _events(self, path: str, body: object) -> AsyncGenerator[list[Json], None]:
-        is_complete, partial = False, b""
-        async with self._streamed(path, body) as stream:
-            async for data in stream:
-                *lines, partial = (partial + data).split(b"\n")
-                payloads = [line[5:].strip() for line in lines if line.startswith(b"data:")]
-                events = [msgspec.json.decode(p) for p in payloads if p not in (b"[DONE]", b"null")]
-                if events and "error" in events[-1]:
-                    if events[:-1]:
-                        yield events[:-1]
-                    raise EngineRefusalError(events[-1]["error"])
-                is_complete |= b"[DONE]" in payloads or any(map(_is_native_ending, events))
-                if events:
-                    self.process.watchdog.see_tokens()
-                    yield events
-        if not is_complete:
-            raise await self._lost()
-
-    @contextlib.asynccontextmanager
-    async def _streamed(self, path: str, body: object) -> AsyncIterator[Stream]:
-        try:
-            with self.process.watchdog.expecting(), self.process.stream() as stream:
-                if (status := await stream.post(path, msgspec.json.encode(body))) != 200:
-                    raise _refusal(b"".join([part async for part in stream]), status)
-                yield stream
-        except OSError as error:
-            raise await self._lost() from error
+    def record_timings(self, body: Json, timings: Timings) -> None:
+        self.speed.record(timings._asdict())
+        self.traffic.record(body, timings._asdict())
+        self.watch.record(body, timings._asdict())
 
     async def count_tokens(self, text: str | list[str | int]) -> int:
         return len((await self.call("/tokenize", {"content": text, "add_special": True}))["tokens"])
@@ -227,30 +152,6 @@ class Instance:
                 raise
         # Older engines lack that route; this way counts an image as its marker alone.
         return await self.count_tokens((await self.call("/apply-template", body))["prompt"])
-
-    async def _lost(self) -> StokerError:
-        if self.process.was_stopped:
-            return UnavailableError("The server is shutting down. Try again shortly.")
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.process.wait_for_exit(), _EXIT_NOTICE_SECONDS)
-        if self.process.has_exited:
-            return EngineLostError(
-                f"The reply was cut off; try again. {self.process.describe_exit()}"
-            )
-        log = self.process.log.path
-        return EngineError(f"The engine closed the connection; try again. Its log is {log}")
-
-
-def _is_native_ending(event: Json) -> bool:
-    """`response_fields` may have removed `stop` from the last event, but from no other."""
-    return "choices" not in event and event.get("stop") is not False
-
-
-def _refusal(body: bytes, status: int) -> EngineRefusalError:
-    try:
-        return EngineRefusalError(msgspec.json.decode(body, type=Json)["error"], status)
-    except (msgspec.DecodeError, KeyError):
-        return EngineRefusalError(body[:500].decode(errors="replace") or f"HTTP {status}", status)
 
 
 # One core without SIMD does about this many operations a second.

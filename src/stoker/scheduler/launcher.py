@@ -107,7 +107,7 @@ class Launcher:
         instance = Instance(launch, process, traffic, watch)
         speed = instance.speed
         process.watchdog.longest_batch = lambda: longest_batch(launch.plan, speed.prefill_rate)
-        instance.conversations = arrangement.conversations(instance.call_directly)
+        instance.conversations = arrangement.conversations(instance.client.call)
         control_tokens.read_ahead(launch)
         return instance
 

@@ -5,10 +5,12 @@ import contextlib
 import itertools
 import math
 from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from stoker.errors import InputError
-from stoker.kvcache.callers import label_of
+from stoker.kvcache import callers
+from stoker.kvcache.callers import Caller, label_of
 from stoker.kvcache.snapshots import forget_conversation
 from stoker.launch.config import ModelConfig
 from stoker.launch.plan import LaunchPlan
@@ -18,10 +20,11 @@ from stoker.scheduler.catalog import plain_name
 from stoker.scheduler.instance import Instance
 from stoker.scheduler.launch import Launch, LoadOptions, LoadRequest, Window
 from stoker.scheduler.launcher import Launcher, PlanCache
+from stoker.scheduler.lease import Lease
 from stoker.scheduler.resident import Resident, describe_all, is_second
 from stoker.scheduler.state import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
 from stoker.telemetry.reports import ModelStatus
-from stoker.telemetry.requests import current_request
+from stoker.telemetry.requests import RequestRecord, current_request
 
 _UPKEEP_SECONDS = 1
 _NO_OPTIONS = LoadOptions()
@@ -55,26 +58,45 @@ class Runtime:
         self._upkeep: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
+    async def acquire(
+        self,
+        model: Model,
+        options: LoadOptions = _NO_OPTIONS,
+        *,
+        caller: Caller,
+        record: RequestRecord,
+        slots: int = 1,
+    ) -> AsyncIterator[Lease]:
+        """Yields a lease on the model, which is not unloaded before the block ends."""
+        with contextlib.closing(Lease(self, model, options, caller, record)) as lease:
+            await lease.queue(slots, options.min_context)
+            yield lease
+
+    @contextlib.asynccontextmanager
     async def lease(
         self, model: Model, slots: int = 1, options: LoadOptions = _NO_OPTIONS
     ) -> AsyncIterator[Instance]:
-        """An instance of the model, which is not unloaded before the block ends."""
-        if slots and self._launcher.cache_manager.meets_second_owner():
+        async with self.acquire(
+            model, options, caller=callers.caller.get(), record=current_request(), slots=slots
+        ) as lease:
+            yield lease.instance
+
+    async def launch_for(
+        self, model: Model, options: LoadOptions, caller: Caller, slots: int
+    ) -> Launch:
+        if slots and self._launcher.cache_manager.meets_second_owner(caller.owner):
             # Engines that were launched for one owner have a prompt cache that serves anybody.
             for number in list(self._residents):
                 self._retire(number)
-        launch = await self._prepare(self._load_request(model, options))
-        with self._ticket(launch, slots, options.keep_alive) as answer:
-            request = current_request()
-            with request.waiting(is_queued=not answer.done()):
-                instance = await answer
-            for resident in self._residents.values():
-                if resident.instance is instance:
-                    resident.model = model
-            if instance.conversations and instance.conversations.transfers:
-                instance.conversations.transfers.model = model
-            with request.running(holds_slot=slots > 0), self._launcher.occupancy.occupied():
-                yield instance
+        return await self._prepare(self._load_request(model, options))
+
+    def using(self, instance: Instance, model: Model) -> AbstractContextManager[None]:
+        for resident in self._residents.values():
+            if resident.instance is instance:
+                resident.model = model
+        if instance.conversations and instance.conversations.transfers:
+            instance.conversations.transfers.model = model
+        return self._launcher.occupancy.occupied()
 
     def config_of(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> ModelConfig:
         """Returns the resolved config for a request."""
@@ -101,7 +123,7 @@ class Runtime:
 
     async def preload(self, model: Model) -> None:
         """Returns as soon as the engine's process exists."""
-        with self._ticket(self._plans.make_now(self._load_request(model, _NO_OPTIONS)), 0, None):
+        with self.ticket(self._plans.make_now(self._load_request(model, _NO_OPTIONS)), 0, None):
             await asyncio.sleep(0)
 
     async def plan(self, model: Model) -> LaunchPlan:
@@ -170,7 +192,7 @@ class Runtime:
         await self._launcher.cache_manager.vault.settle()
 
     @contextlib.contextmanager
-    def _ticket(
+    def ticket(
         self, launch: Launch, slots: int, keep_alive: float | None
     ) -> Iterator[asyncio.Future[Instance]]:
         ticket = next(self._tickets)

@@ -30,6 +30,11 @@ class RequestRecord:
     cut_tokens: int = 0
     failure: Failure | None = None
 
+    @classmethod
+    def unreported(cls) -> "RequestRecord":
+        """Returns a record that nobody reads, for the server's own work such as its first load."""
+        return cls("", Tally(""))
+
     @contextlib.contextmanager
     def waiting(self, is_queued: bool = True) -> Iterator[None]:
         began = time.monotonic()
