@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from stoker.bench.trials import TrialTimeoutError
-from stoker.bench.tune.mix import Mix, mix_of
+from stoker.bench.tune.mix import TrafficMix, mix_of
 from stoker.bench.tune.search import Move, search
 from stoker.errors import EngineError
 from stoker.telemetry.timings import Reply
@@ -16,7 +16,7 @@ RATES = {"prefill": 60.0, "decode": 12.0, "repetition": 24.0, "concurrency": 25.
 EQUALS = {f"equal {number}": 1 for number in range(14)}
 HANGS, CRASHES = "hangs", "crashes"
 TRIAL_SECONDS = 3
-DEFAULT_MIX = Mix()
+DEFAULT_MIX = TrafficMix()
 
 
 class Simulated:
@@ -106,7 +106,7 @@ def test_small_gains_add_up_and_losses_and_trifles_stay_out():
 
 def test_the_traffic_decides_a_trade():
     trade = {"trade": {"prefill": 1.5, "decode": 0.8}}
-    reader, writer = Mix(4000, 50), Mix(20, 800)
+    reader, writer = TrafficMix(4000, 50), TrafficMix(20, 800)
     assert Simulated(trade, noise=0.01).kept(mix=reader) == ["trade"]
     assert Simulated(trade, noise=0.01).kept(mix=writer) == []
 
@@ -152,5 +152,7 @@ def test_rivals_take_turns_to_go_first():
 def test_the_mix_follows_the_traffic():
     alone = [Reply(100 + 10 * n, 900, 100, 1, 100, 5, 50) for n in range(8)]
     together = [Reply(500 + n / 10, 0, 1000, 9, 100, 5, None) for n in range(2)]
-    assert mix_of(alone) == Mix()
-    assert mix_of([*alone, *together]) == Mix(280, 100, 1000, 0.5, 0.2, clients=2, replies=10)
+    assert mix_of(alone) == TrafficMix()
+    assert mix_of([*alone, *together]) == TrafficMix(
+        280, 100, 1000, 0.5, 0.2, clients=2, replies=10
+    )

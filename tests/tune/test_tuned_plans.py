@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from stoker.bench.tune.candidates import candidates
-from stoker.bench.tune.mix import Mix
+from stoker.bench.tune.mix import TrafficMix
 from stoker.engine.registry import Engines
 from stoker.launch.config import ModelConfig, Source
 from stoker.launch.flags import parse_words, read_flags
@@ -58,7 +58,7 @@ def tuned_words(launch):
 
 
 def tried(launch, **shares):
-    found = candidates(launch, (8, 16), Mix(), shares or {"prefill": 1, "decode": 2})
+    found = candidates(launch, (8, 16), TrafficMix(), shares or {"prefill": 1, "decode": 2})
     return [" ".join(as_option(candidate.choice).words) for candidate in found]
 
 

@@ -9,14 +9,14 @@ from datetime import UTC, datetime
 from stoker import __version__
 from stoker.bench.bandwidth import Bandwidth, read_speed, share_of
 from stoker.bench.benchmark import Benchmark
-from stoker.bench.depth import check_room
-from stoker.bench.memory import Footprint
-from stoker.bench.model_pair import NEED_A_ROUTER, has_router
 from stoker.bench.results import Result, fairness_notes
 from stoker.bench.runner import Measured, measure
 from stoker.bench.servers import Peer, Running, isolated, parse_peer, scratch_folder, stoker_launch
 from stoker.bench.timing import Api
 from stoker.bench.workloads import DEEP_DECODE, DEPTH, STEADY, Sizes
+from stoker.bench.workloads.depth import check_room
+from stoker.bench.workloads.memory import Footprint
+from stoker.bench.workloads.warm import NEED_A_ROUTER, has_router
 from stoker.engine.info import Device, Engine, Kernels
 from stoker.engine.registry import Engines
 from stoker.errors import InputError

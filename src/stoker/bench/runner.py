@@ -13,10 +13,8 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from stoker.bench import llama_bench, prompts
+from stoker.bench import prompts
 from stoker.bench.benchmark import Benchmark, rotations
-from stoker.bench.depth import DepthWorkloads
-from stoker.bench.memory import Footprint, measure_footprint, measure_memory
 from stoker.bench.prompts import long_list
 from stoker.bench.results import Result, Sample, compare
 from stoker.bench.servers import (
@@ -30,7 +28,6 @@ from stoker.bench.servers import (
     serving,
 )
 from stoker.bench.timing import timed_request
-from stoker.bench.warm import CONVERSATIONS, WarmWorkloads, rivals_in
 from stoker.bench.workloads import (
     COLD_START,
     DEPTH,
@@ -49,6 +46,10 @@ from stoker.bench.workloads import (
     Task,
     Workload,
 )
+from stoker.bench.workloads import steady as llama_bench
+from stoker.bench.workloads.depth import DepthWorkloads
+from stoker.bench.workloads.memory import Footprint, measure_footprint, measure_memory
+from stoker.bench.workloads.warm import CONVERSATIONS, WarmWorkloads, rivals_in
 from stoker.errors import StokerError
 from stoker.gguf.header import ModelFacts
 from stoker.kvcache.slots import SHORT

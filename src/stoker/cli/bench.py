@@ -17,8 +17,8 @@ from stoker.cli.terminal import json_option, show, show_json, show_note, show_st
 if TYPE_CHECKING:
     from stoker.bench.report import Report
     from stoker.bench.timing import Api
-    from stoker.bench.tune.mix import Mix
-    from stoker.bench.tune.report import Report as TuneReport
+    from stoker.bench.tune.mix import TrafficMix
+    from stoker.bench.tune.tuner import Report as TuneReport
 
 _LONGEST = 1_000_000
 
@@ -275,7 +275,7 @@ def _show_report(report: "TuneReport") -> None:
     show(f"A typical request is {times} as fast, from the model's next load.")
 
 
-def _describe(mix: "Mix") -> str:
+def _describe(mix: "TrafficMix") -> str:
     source = f"your last {mix.replies} requests" if mix.replies else "the default mix"
     return (
         f"Weighed by {source}: {mix.read_tokens:.0f} tokens read, {mix.written_tokens:.0f} "

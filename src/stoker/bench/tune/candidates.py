@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stoker.bench.trials import Phase, Work
-from stoker.bench.tune.mix import Mix
+from stoker.bench.tune.mix import TrafficMix
 from stoker.bench.tune.search import LEAST_WORK
 from stoker.engine.info import RAM
 from stoker.launch import tuning
@@ -48,7 +48,7 @@ class Candidate:
 
 
 def candidates(
-    launch: LaunchPlan, cpus: tuple[int, int], mix: Mix, shares: Mapping[Phase, float]
+    launch: LaunchPlan, cpus: tuple[int, int], mix: TrafficMix, shares: Mapping[Phase, float]
 ) -> list[Candidate]:
     """`cpus` are the physical and the logical ones, and `shares` each phase's part of the time."""
     ranked = []
@@ -134,7 +134,7 @@ def _computes_on_cpu(launch: LaunchPlan) -> bool:
     return is_split or not _cards_used(launch)
 
 
-def _work(knob: Knob, choice: Choice[Any], present: Choice[Any], mix: Mix) -> Work:
+def _work(knob: Knob, choice: Choice[Any], present: Choice[Any], mix: TrafficMix) -> Work:
     if knob in (tuning.MICRO_BATCH, tuning.BATCH):
         smaller, larger = sorted((choice.value, present.value))
         return replace(LEAST_WORK, prompt_tokens=min(larger, 2 * smaller))

@@ -15,7 +15,7 @@ _MOST_CLIENTS = 8
 
 
 @dataclass(frozen=True)
-class Mix:
+class TrafficMix:
     """The defaults are for a model without enough traffic."""
 
     read_tokens: float = 500
@@ -46,12 +46,12 @@ class Mix:
         return sum(self.seconds_by_phase(rates).values())
 
 
-def mix_of(replies: Sequence[Reply]) -> Mix:
+def mix_of(replies: Sequence[Reply]) -> TrafficMix:
     if len(replies) < FEWEST_REPLIES:
-        return Mix()
+        return TrafficMix()
     written = max(sum(reply.written_tokens for reply in replies), 1)
     crowds = [(reply, count) for reply in replies if (count := _writers_beside(reply, replies)) > 1]
-    mix = Mix(
+    mix = TrafficMix(
         read_tokens=max(fmean(reply.read_tokens for reply in replies), 1),
         written_tokens=written / len(replies),
         depth=fmean(reply.cached_tokens + reply.read_tokens for reply in replies),

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from stoker.bench.results import Estimate, t_critical
 from stoker.bench.trials import TrialTimeoutError, Work, paired_rounds
-from stoker.bench.tune.mix import Mix, Rates
+from stoker.bench.tune.mix import Rates, TrafficMix
 from stoker.errors import StokerError
 from stoker.launch.config import Choice
 
@@ -88,7 +88,13 @@ class _OutOfTimeError(Exception):
 
 
 async def contest(
-    rig: Rig, mix: Mix, challenger: Setup, holder: Setup, work: Work, rules: Rules, deadline: float
+    rig: Rig,
+    mix: TrafficMix,
+    challenger: Setup,
+    holder: Setup,
+    work: Work,
+    rules: Rules,
+    deadline: float,
 ) -> Outcome:
     """Ends as soon as the challenger has won, or no longer looks as if it could."""
 
@@ -125,7 +131,7 @@ async def contest(
     return Outcome("no-gain", tuple(pairs), gain)
 
 
-def _gain(mix: Mix, challenger: Run, holder: Run) -> float:
+def _gain(mix: TrafficMix, challenger: Run, holder: Run) -> float:
     """Of a holder that had to be stopped, only the least by which it was slower is known."""
     if challenger.rates is None or holder.rates is None:
         return holder.took / challenger.took
@@ -180,7 +186,9 @@ class Findings:
         return (outcome,) if outcome and outcome.verdict == "faster" else ()
 
 
-async def search(rig: Rig, mix: Mix, deadline: float, on_step: Callable[[Step], None]) -> Findings:
+async def search(
+    rig: Rig, mix: TrafficMix, deadline: float, on_step: Callable[[Step], None]
+) -> Findings:
     """Winners were picked from many for doing well, so only fresh rounds can tell their worth."""
     best: Setup = ()
     steps: dict[str, Step] = {}
@@ -205,7 +213,7 @@ def _start_of(setup: Setup) -> Setup:
     return tuple(move for move in setup if move.is_return)
 
 
-async def _try(rig: Rig, mix: Mix, best: Setup, move: Move, deadline: float) -> Outcome:
+async def _try(rig: Rig, mix: TrafficMix, best: Setup, move: Move, deadline: float) -> Outcome:
     """A step is not begun unless there is time to win it, and then to confirm it."""
     challenger = (*best, move)
     final = best if move.against else challenger

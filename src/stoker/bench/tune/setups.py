@@ -84,7 +84,7 @@ class Asked:
         return parse_extra_args(self.model.settings, self._flags)
 
 
-class Setups:
+class SetupPlanner:
     def __init__(
         self, asked: Asked, engine: Engine, engines: Mapping[str, Engine], *, overrules: bool
     ) -> None:

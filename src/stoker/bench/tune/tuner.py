@@ -1,4 +1,7 @@
-"""One tuning run. Nothing is written before its end, so an interrupted one changes nothing."""
+"""One tuning run. Nothing is written before its end, so an interrupted one changes nothing.
+
+What a tuning run found, as it is shown and as `--json` prints it.
+"""
 
 import asyncio
 import contextlib
@@ -6,15 +9,15 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from statistics import median
 
 import filelock
 
-from stoker.bench.trials import TrialTimeoutError
-from stoker.bench.tune.mix import Mix, mix_of
-from stoker.bench.tune.report import Comparison, Report, gain_of, median_rates, notes_on
-from stoker.bench.tune.rig import EngineRig, Pace, first_pace
-from stoker.bench.tune.search import STOP_SECONDS, Findings, Step, search
-from stoker.bench.tune.setups import Asked, Setups
+from stoker.bench.trials import Phase, TrialTimeoutError
+from stoker.bench.tune.harness import EngineHarness, Pace, first_pace
+from stoker.bench.tune.mix import TrafficMix, mix_of
+from stoker.bench.tune.search import STOP_SECONDS, Findings, Outcome, Step, Verdict, search
+from stoker.bench.tune.setups import Asked, SetupPlanner
 from stoker.engine.info import Engine
 from stoker.engine.registry import Engines
 from stoker.errors import StokerError
@@ -27,6 +30,92 @@ from stoker.models.store import Store
 from stoker.notes import Note, OnProgress, Progress
 from stoker.settings import Settings
 from stoker.telemetry.timings import recorded_replies
+
+
+@dataclass(frozen=True)
+class Comparison:
+    candidate: str
+    verdict: Verdict
+    rounds: int
+    gain: float | None
+    """How many times as fast a typical request is."""
+    interval: tuple[float, float] | None
+    is_lower_bound: bool
+    """Whether the other side was so slow that it had to be stopped."""
+    reason: str
+
+    @classmethod
+    def of(cls, candidate: str, outcome: Outcome) -> "Comparison":
+        gain = outcome.gain
+        return cls(
+            candidate,
+            outcome.verdict,
+            len(outcome.pairs),
+            gain.value if gain else None,
+            (gain.low, gain.high) if gain and math.isfinite(gain.high) else None,
+            any(holder.rates is None for _, holder in outcome.pairs),
+            outcome.reason,
+        )
+
+    @property
+    def times(self) -> str:
+        return f"{'over ' * self.is_lower_bound}{self.gain:.2f}x" if self.gain else ""
+
+    @property
+    def summary(self) -> str:
+        rounds = f"{self.times} in {self.rounds} round{'s' * (self.rounds != 1)}"
+        summaries: dict[Verdict, str] = {
+            "faster": f"faster, {rounds}",
+            "no-gain": f"no clear gain, {rounds}",
+            "failed": f"dropped. {self.reason}",
+            "out-of-time": f"out of time at {rounds}" if self.rounds else "no time to try it",
+        }
+        return summaries[self.verdict]
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    engine: str
+    """The one that the model runs on from now."""
+    budget: float
+    seconds: float
+    mix: TrafficMix
+    candidates: list[Comparison]
+    confirmation: Comparison | None
+    changes: list[str]
+    gain: float
+    """Of all the changes together, for a typical request."""
+    before: dict[Phase, float]
+    """Tokens a second. Empty if the start had to be stopped every time, and `gain` is a floor."""
+    after: dict[Phase, float]
+    notes: list[Note]
+
+
+def median_rates(outcome: Outcome, side: int) -> dict[Phase, float]:
+    measured = [rates for pair in outcome.pairs if (rates := pair[side].rates)]
+    phases = measured[0] if measured else ()
+    return {phase: median(rates[phase] for rates in measured) for phase in phases}
+
+
+def notes_on(findings: Findings, model: str, stored: set[str]) -> Iterator[Note]:
+    advised = (s for s in findings.steps if s.move.against and s.outcome.verdict == "faster")
+    best = {s.move.against: s for s in sorted(advised, key=lambda step: gain_of(step.outcome))}
+    for setting, step in best.items():
+        times = Comparison.of("", step.outcome).times
+        remedy = "Change or remove it where you set it."
+        if setting in stored:
+            remedy = f"`stoker tune {model} --overrule` replaces it."
+        text = f"Your {setting} is kept, but {step.move.label} measured {times} as fast. {remedy}"
+        yield Note("setting-slower", text, "warning")
+    outcomes = [*(step.outcome for step in findings.steps), findings.confirmation]
+    if count := sum(outcome.verdict == "out-of-time" for outcome in outcomes if outcome):
+        text = f"The budget left {count} comparison{'s' * (count != 1)} undecided. Raise --budget."
+        yield Note("budget-spent", text)
+
+
+def gain_of(outcome: Outcome) -> float:
+    return outcome.gain.value if outcome.gain else 1
 
 
 @dataclass(frozen=True)
@@ -49,7 +138,7 @@ def tune(
         profiles = Profiles(model, settings)
         needed, _ = engine_for(model, in_use, settings)
         start = profiles.better_engine(profiles.load(needed)) or needed
-        setups = Setups(asked, start, _installed(asked), overrules=overrules)
+        setups = SetupPlanner(asked, start, _installed(asked), overrules=overrules)
         first, findings = asyncio.run(_measure(setups, mix, settings, budget, on_progress))
         engine = setups.launch(tuple(step.move for step in findings.kept)).engine
         _store(findings.kept, profiles, needed, engine)
@@ -89,11 +178,13 @@ def _only_tuner(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _mix(asked: Asked) -> tuple[Mix, list[Note]]:
+def _mix(asked: Asked) -> tuple[TrafficMix, list[Note]]:
     try:
         return mix_of(recorded_replies(asked.settings.paths, asked.model)), []
     except StokerError as error:
-        return Mix(), [Note("traffic-unreadable", f"The default mix was used. {error}", "warning")]
+        return TrafficMix(), [
+            Note("traffic-unreadable", f"The default mix was used. {error}", "warning")
+        ]
 
 
 def _installed(asked: Asked) -> dict[str, Engine]:
@@ -108,7 +199,11 @@ def _installed(asked: Asked) -> dict[str, Engine]:
 
 
 async def _measure(
-    setups: Setups, mix: Mix, settings: Settings, budget: Budget, on_progress: OnProgress
+    setups: SetupPlanner,
+    mix: TrafficMix,
+    settings: Settings,
+    budget: Budget,
+    on_progress: OnProgress,
 ) -> tuple[Pace, Findings]:
     def on_step(step: Step) -> None:
         summary = Comparison.of(step.move.label, step.outcome).summary
@@ -124,7 +219,7 @@ async def _measure(
                 f"Not even one trial ended within the budget of {budget.seconds:g} s, so nothing "
                 "was changed. Raise --budget."
             ) from None
-        rig = EngineRig(setups, mix, logs, first, budget.seconds)
+        rig = EngineHarness(setups, mix, logs, first, budget.seconds)
         return first, await search(rig, mix, budget.began + budget.seconds, on_step)
     finally:
         ticking.cancel()

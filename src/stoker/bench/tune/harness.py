@@ -9,9 +9,9 @@ from pathlib import Path
 from stoker import hardware
 from stoker.bench.trials import Sample, TrialTimeoutError, Work, run_trial, sanity_fault
 from stoker.bench.tune.candidates import candidates
-from stoker.bench.tune.mix import Mix, Rates
+from stoker.bench.tune.mix import Rates, TrafficMix
 from stoker.bench.tune.search import LEAST_WORK, Move, Setup
-from stoker.bench.tune.setups import Setups
+from stoker.bench.tune.setups import SetupPlanner
 from stoker.errors import EngineError
 from stoker.launch.plan import LaunchPlan
 
@@ -34,8 +34,10 @@ class Pace:
         return self.fixed_seconds + _seconds_of(work, self.sample.rates)
 
 
-class EngineRig:
-    def __init__(self, setups: Setups, mix: Mix, logs: Path, usual: Pace, budget: float) -> None:
+class EngineHarness:
+    def __init__(
+        self, setups: SetupPlanner, mix: TrafficMix, logs: Path, usual: Pace, budget: float
+    ) -> None:
         self._setups, self._mix, self._logs, self._usual = setups, mix, logs, usual
         self._work = _sized(usual, mix, setups.usual, budget)
         self._paces: dict[Setup, Pace] = {}
@@ -85,7 +87,7 @@ class EngineRig:
         )
 
 
-async def first_pace(launch: LaunchPlan, mix: Mix, logs: Path, seconds: float) -> Pace:
+async def first_pace(launch: LaunchPlan, mix: TrafficMix, logs: Path, seconds: float) -> Pace:
     """This trial also brings the file into memory, and gives the output that counts as sane."""
     return await _timed(
         launch, replace(LEAST_WORK, clients=_clients(mix, launch)), logs, seconds, 0
@@ -103,7 +105,7 @@ def _seconds_of(work: Work, rates: Rates) -> float:
     return sum(tokens.get(phase, work.reply_tokens) / rate for phase, rate in rates.items())
 
 
-def _sized(usual: Pace, mix: Mix, launch: LaunchPlan, budget: float) -> Work:
+def _sized(usual: Pace, mix: TrafficMix, launch: LaunchPlan, budget: float) -> Work:
     """Half of the time reads and half writes. A long load deserves a longer look."""
     seconds = max(min(budget / _TRIALS_IN_BUDGET, _LONGEST_WORK_SECONDS), usual.fixed_seconds / 2)
     rates, clients = usual.sample.rates, _clients(mix, launch)
@@ -117,7 +119,7 @@ def _sized(usual: Pace, mix: Mix, launch: LaunchPlan, budget: float) -> Work:
     )
 
 
-def _clients(mix: Mix, launch: LaunchPlan) -> int:
+def _clients(mix: TrafficMix, launch: LaunchPlan) -> int:
     return min(mix.clients, launch.slots)
 
 

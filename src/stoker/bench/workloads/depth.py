@@ -10,7 +10,6 @@ from random import Random
 
 from stoker.bench import prompts
 from stoker.bench.benchmark import Benchmark, rotations
-from stoker.bench.conversations import long_chat
 from stoker.bench.results import Result, Sample, compare
 from stoker.bench.servers import SETTLE_SECONDS, Server, blaming, scored, serving
 from stoker.bench.timing import SAMPLING, Message, Timed, timed_chat, timed_request
@@ -23,6 +22,7 @@ from stoker.bench.workloads import (
     decode_rate,
     prefill_rate,
 )
+from stoker.bench.workloads.conversations import long_chat
 from stoker.errors import InputError
 from stoker.gguf.header import ModelFacts
 from stoker.notes import Note, OnProgress
