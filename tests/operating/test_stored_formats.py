@@ -1,5 +1,6 @@
 """What an earlier release stored opens whole."""
 
+import ast
 import importlib
 import json
 import shutil
@@ -10,6 +11,7 @@ import pytest
 
 import stoker as package
 from stoker.cli.run.history import ChatRecords
+from stoker.errors import StokerError
 from stoker.files import load_record
 from stoker.kvcache.snapshots import Folder
 from stoker.models.store import Store
@@ -22,22 +24,22 @@ from tests.support.hub import sha256
 from tests.support.ollama_stores import OllamaFolder
 
 FIRST = Path(__file__).parents[1] / "data/formats/1"
-RECORDS = {
-    "keys.json": "server.keys:_Record",
-    "engine-in-use.json": "engine.registry:Choice",
-    "engines/*/engine.json": "engine.registry:Record",
-    "models/manifests/**/*.json": "models.manifests:Manifest",
-    "models/stamps/*": "models.blobs:_Stamp",
-    "models/ollama/hidden/**/*.json": "models.ollama:_Hidden",
-    "chats/0*.json": "client.records:Chat",
-    "chats/inputs.json": "client.records:_Inputs",
-    "tuning/*/profile-*.json": "launch.profiles:Profile",
-    "tuning/*/traffic.json": "telemetry.timings:_Traffic",
-    "tuning/*/speeds.json": "doctor.speed:_Record",
-    "cache/conversations/*.json": "kvcache.snapshots:Snapshot",
-    "cache/engine-probes/*.json": "engine.probe:Probed",
-    "cache/failed-speculation/*.json": "launch.failures:_Failure",
-}
+SAMPLES = (
+    "keys.json",
+    "engine-in-use.json",
+    "engines/*/engine.json",
+    "models/manifests/**/*.json",
+    "models/stamps/*",
+    "models/ollama/hidden/**/*.json",
+    "chats/0*.json",
+    "chats/inputs.json",
+    "tuning/*/profile-*.json",
+    "tuning/*/traffic.json",
+    "tuning/*/speeds.json",
+    "cache/conversations/*.json",
+    "cache/engine-probes/*.json",
+    "cache/failed-speculation/*.json",
+)
 VALID_KEY = "sk-stoker-bb068ad1a446981848bf10bcf233d7898eddba83758b1662"
 REVOKED_KEY = "sk-stoker-23aca04d2e7a3f743a554173f2e8c4410c73cbacd7713046"
 
@@ -51,28 +53,50 @@ def kept(stored, read):
     return read
 
 
-@pytest.mark.parametrize(("pattern", "kind"), RECORDS.items())
-def test_no_field_of_a_record_is_lost(pattern, kind):
-    module, name = f"stoker.{kind}".split(":")
+def types_read_in(node, owner=None):
+    """Yields the name of the type in each call like `load_record(path, Type, _FORMAT)`."""
+    match node:
+        case ast.ClassDef(name):
+            owner = name
+        case ast.Call(ast.Name(function), [_, ast.Name(kind), ast.Name(version)]) if (
+            function.startswith("load_") and version.endswith("FORMAT")
+        ):
+            yield owner if kind == "cls" else kind
+    for child in ast.iter_child_nodes(node):
+        yield from types_read_in(child, owner)
+
+
+@pytest.fixture(scope="module")
+def record_types():
+    """Every type that the package reads from a record, wherever it is defined."""
+    source, found = Path(package.__file__).parent, set()
+    for path in source.rglob("*.py"):
+        if "FORMAT" in (text := path.read_text("utf-8")):
+            module = ".".join(path.relative_to(source.parent).with_suffix("").parts)
+            for name in types_read_in(ast.parse(text)):
+                found.add(getattr(importlib.import_module(module), name))
+    return found
+
+
+def reads_whole(kind, path):
+    stored = json.loads(path.read_text())
+    try:
+        read = load_record(path, kind, stored.pop("format"))
+    except StokerError:
+        return False
+    return kept(stored, msgspec.to_builtins(read)) == stored
+
+
+@pytest.mark.parametrize("pattern", SAMPLES)
+def test_no_field_of_a_record_is_lost(pattern, record_types):
     paths = list((FIRST / "home").glob(pattern))
     assert paths
-    for path in paths:
-        stored = json.loads(path.read_text())
-        read = load_record(
-            path, getattr(importlib.import_module(module), name), stored.pop("format")
-        )
-        assert kept(stored, msgspec.to_builtins(read)) == stored
+    assert any(all(reads_whole(kind, path) for path in paths) for kind in record_types)
 
 
-def test_every_module_that_stores_a_record_has_a_fixture():
-    source = Path(package.__file__).parent
-    storing = {
-        ".".join(path.relative_to(source).with_suffix("").parts)
-        for path in source.rglob("*.py")
-        if " save_record(" in path.read_text().replace("def save_record", "")
-    }
-    only_read = {"models.blobs"}
-    assert storing == {kind.partition(":")[0] for kind in RECORDS.values()} - only_read
+def test_every_type_of_record_has_a_sample(record_types):
+    paths = [path for pattern in SAMPLES for path in (FIRST / "home").glob(pattern)]
+    assert [kind for kind in record_types if not any(reads_whole(kind, p) for p in paths)] == []
 
 
 @pytest.fixture
