@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from stoker.doctor.speed import Reply, samples_of, slowness, with_sample
-from stoker.telemetry.occupancy import KEPT_SPANS, Span
+from stoker.telemetry.timings import KEPT_SPANS, Span
 
 OLD, NEW = {"engine": "old", "--threads": "8"}, {"engine": "new", "--threads": "8"}
 

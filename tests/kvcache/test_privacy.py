@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from stoker.kvcache.allocator import Conversations
 from stoker.kvcache.callers import Caller, caller
-from stoker.kvcache.conversations import Conversations
 from stoker.kvcache.slots import Costs
 from stoker.launch.config import ModelConfig
 from tests.support.commands import stoker

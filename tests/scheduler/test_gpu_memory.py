@@ -1,7 +1,7 @@
 import asyncio
 
 from stoker.engine.log import read_placement
-from stoker.scheduler import resident
+from stoker.scheduler import supervisor
 from stoker.units import MIB
 
 
@@ -9,7 +9,7 @@ def test_stopping_waits_until_most_of_the_memory_is_back():
     readings = [100, 100, 500, 900, 1100]
 
     async def stop():
-        async with resident.returned(1000, lambda: readings.pop(0)):
+        async with supervisor.returned(1000, lambda: readings.pop(0)):
             pass
 
     asyncio.run(stop())

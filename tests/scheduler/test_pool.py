@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.kvcache.pool import Pool, Share
+from stoker.kvcache.pool import Claim, Pool
 
 
 def pool_of(*shares, capacity=2048):
@@ -17,11 +17,11 @@ def running(pool):
 
 
 def test_short_requests_without_a_limit_run_side_by_side():
-    assert running(pool_of(*(Share(40) for _ in range(4)))) == [True] * 4
+    assert running(pool_of(*(Claim(40) for _ in range(4)))) == [True] * 4
 
 
 def test_a_request_that_is_alone_needs_no_count_but_a_second_waits_for_both():
-    first, second = Share(), Share(40)
+    first, second = Claim(), Claim(40)
     pool = pool_of(first, second)
     assert running(pool) == [True, False]
     first.prompt_tokens = 40
@@ -29,14 +29,14 @@ def test_a_request_that_is_alone_needs_no_count_but_a_second_waits_for_both():
 
 
 def test_prompts_that_do_not_fit_together_take_turns_and_none_jumps_the_queue():
-    pool = pool_of(Share(1200), Share(1200), Share(10))
+    pool = pool_of(Claim(1200), Claim(1200), Claim(10))
     assert running(pool) == [True, False, False]
     del pool.shares[0]
     assert running(pool) == [True, True]
 
 
 def test_the_youngest_pauses_when_the_pool_fills_and_goes_on_later():
-    old, young = Share(100), Share(100)
+    old, young = Claim(100), Claim(100)
     pool = pool_of(old, young)
     old.written = young.written = 850
     assert running(pool) == [True, True]
@@ -48,7 +48,7 @@ def test_the_youngest_pauses_when_the_pool_fills_and_goes_on_later():
 
 
 def test_a_share_is_safe_when_it_is_the_oldest_or_all_limits_fit():
-    shares = Share(100, limit=800), Share(100, limit=800), Share(100)
+    shares = Claim(100, limit=800), Claim(100, limit=800), Claim(100)
     pool = pool_of(*shares)
     assert [pool.is_safe(share) for share in shares] == [True, True, False]
 
@@ -64,8 +64,8 @@ def test_the_context_never_overflows_and_every_request_ends(requests, step, gap)
     arrivals = {n * gap + n: request for n, request in enumerate(requests)}
     for tick in range(10_000):
         if request := arrivals.pop(tick, None):
-            prompt, length, is_limited, is_watched = request
-            share = Share(prompt, limit=length if is_limited else None, is_watched=is_watched)
+            prompt, length, is_limited, is_streamed = request
+            share = Claim(prompt, limit=length if is_limited else None, is_streamed=is_streamed)
             lengths[share] = min(length, capacity - prompt)
             pool.shares.append(share)
         paused = [share for share in pool.balance() if not share.is_running]

@@ -30,8 +30,7 @@ from stoker.models.in_place import tuning_folder
 from stoker.notes import Note
 from stoker.scheduler.launch import Launch
 from stoker.settings import Settings
-from stoker.telemetry.occupancy import Span, occupants
-from stoker.telemetry.timings import Timings
+from stoker.telemetry.timings import Span, Timings, occupants
 
 Phase = Literal["reads", "writes"]
 

@@ -26,7 +26,7 @@ from stoker.notes import Note
 from stoker.scheduler.launch import Launch
 from stoker.scheduler.launcher import CPU_FALLBACK, GpuRequiredError, fell_back, planned_gpus
 from stoker.settings import Settings
-from stoker.telemetry.occupancy import KEPT_SPANS, Occupancy, Span
+from stoker.telemetry.timings import KEPT_SPANS, Occupancy, Span
 
 log = logging.getLogger("stoker")
 

@@ -48,7 +48,7 @@ class Continuation:
         continued = {"continue_final_message": True, "add_generation_prompt": False}
         return body | continued | {"messages": [*messages, begun]}
 
-    def receive(self, chunks: list[Json], may_be_paused: bool) -> list[Json]:
+    def receive(self, chunks: list[Json], may_be_preempted: bool) -> list[Json]:
         """The chunks that can go to the client now."""
         ready = []
         for chunk in chunks:
@@ -57,7 +57,7 @@ class Continuation:
                 self._held.append(chunk)
             elif not (self._earlier and delta_of(chunk).get("role")):
                 ready.append(self._release(chunk))
-        return ready if may_be_paused else ready + self.flush()
+        return ready if may_be_preempted else ready + self.flush()
 
     def flush(self) -> list[Json]:
         held, self._held = self._held, []

@@ -21,7 +21,7 @@ from stoker.inference.request_shape import (
     token_limit,
     with_token_limit,
 )
-from stoker.kvcache.pool import PausedError, Reservation, Share, SharedContext
+from stoker.kvcache.pool import Claim, PreemptedError, Reservation, SharedContext
 from stoker.scheduler.instance import CHAT, EngineRefusalError, Instance, Json
 from stoker.telemetry.meter import Meter
 
@@ -37,7 +37,7 @@ _PROMPT_FIELDS = ("prompt", "input_prefix", "input_suffix", "input_extra")
 async def call_in_turns(context: SharedContext, instance: Instance, path: str, body: Json) -> Any:
     """Unstreamed, so a pause begins it again."""
     body = await _fit_choices(context, instance, path, body)
-    with _seat(context, instance, path, body, is_watched=False) as seat:
+    with _seat(context, instance, path, body, is_streamed=False) as seat:
         return await _take_turns(seat, lambda: instance.call(path, body), lambda: True)
 
 
@@ -50,10 +50,10 @@ async def read_in_turns(
     async def attempt() -> None:
         async with contextlib.aclosing(instance.stream(path, reply.request())) as batches:
             async for chunks in batches:
-                if ready := reply.receive(chunks, seat.may_be_paused):
+                if ready := reply.receive(chunks, seat.may_be_preempted):
                     await send(ready)
                 if reply.is_finishing:
-                    seat.finish_turn()
+                    seat.end_preemption()
                 seat.report(reply.prompt_tokens, reply.written)
         if rest := reply.flush():
             await send(rest)
@@ -63,7 +63,7 @@ async def read_in_turns(
         seat.report(reply.prompt_tokens, reply.written)
         return reply.can_continue
 
-    with _seat(context, instance, path, body, is_watched=True) as seat:
+    with _seat(context, instance, path, body, is_streamed=True) as seat:
         await _take_turns(seat, attempt, pause)
 
 
@@ -76,7 +76,7 @@ async def _take_turns(
         try:
             async with seat.turn():
                 return await attempt()
-        except PausedError:
+        except PreemptedError:
             if not pause():
                 raise StokerError(
                     "The reply was interrupted for lack of context. Try again."
@@ -100,9 +100,9 @@ async def _fit_choices(context: SharedContext, instance: Instance, path: str, bo
 
 
 def _seat(
-    context: SharedContext, instance: Instance, path: str, body: Json, is_watched: bool
+    context: SharedContext, instance: Instance, path: str, body: Json, is_streamed: bool
 ) -> AbstractContextManager[Reservation]:
-    share = Share(limit=token_limit(body), choices=slots_needed(body), is_watched=is_watched)
+    share = Claim(limit=token_limit(body), choices=slots_needed(body), is_streamed=is_streamed)
     return context.seat(share, lambda: _count_prompt(instance, path, body))
 
 

@@ -76,6 +76,6 @@ def covering(model: str, weights: str, owner: str, conversation: str) -> set[str
 
 
 @dataclass(frozen=True)
-class SlotLease:
+class SlotUse:
     body: object
     see: Callable[[list[Any]], None] = lambda chunks: None

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stoker.kvcache.conversations import Conversations
+from stoker.kvcache.allocator import Conversations
 from stoker.kvcache.slots import Costs
 from stoker.kvcache.transfers import Call, SnapshotStore, Transfers
 from stoker.launch.config import Choice, ModelConfig, Source

@@ -19,7 +19,7 @@ _DRAFTS_AHEAD = 3
 
 
 @dataclass(eq=False)
-class Share:
+class Claim:
     prompt_tokens: int | None = None
     """None until counted."""
     written: int = 0
@@ -27,7 +27,7 @@ class Share:
     """The most tokens of reply that the caller allows."""
     choices: int = 1
     runs_alone: bool = False
-    is_watched: bool = True
+    is_streamed: bool = True
     """Without reports of its progress, all that it may write is reserved from the start."""
     is_running: bool = False
 
@@ -35,14 +35,14 @@ class Share:
 class Pool:
     def __init__(self, capacity: int, longest_draft: int = 0) -> None:
         self.capacity = capacity
-        self.shares: list[Share] = []
+        self.shares: list[Claim] = []
         """Oldest first."""
         # The margin covers what the engine writes between a report and a pause taking effect.
         drafted = _DRAFTS_AHEAD * longest_draft
         self._margin = min(64, capacity // 16) + drafted
         self._bounded_reply = min(256, capacity // 8) + drafted
 
-    def balance(self) -> list[Share]:
+    def balance(self) -> list[Claim]:
         """Starts and pauses shares, and returns those that changed."""
         running = [share for share in self.shares if share.is_running]
         changed = []
@@ -57,36 +57,36 @@ class Pool:
             share.is_running = not share.is_running
         return changed
 
-    def is_safe(self, share: Share) -> bool:
+    def is_safe(self, share: Claim) -> bool:
         """It will never be paused, whatever it and the older ones write."""
         with_older = self.shares[: self.shares.index(share) + 1]
         return len(with_older) == 1 or self._fits(with_older, self.capacity)
 
-    def _fits(self, shares: list[Share], ahead: int) -> bool:
+    def _fits(self, shares: list[Claim], ahead: int) -> bool:
         return sum(self._reservation(share, ahead) for share in shares) <= self.capacity
 
-    def _reservation(self, share: Share, ahead: int) -> int:
+    def _reservation(self, share: Claim, ahead: int) -> int:
         if share.prompt_tokens is None or share.runs_alone:
             return self.capacity + 1
-        reply = share.written + (ahead if share.is_watched else self.capacity)
+        reply = share.written + (ahead if share.is_streamed else self.capacity)
         if share.limit is not None:
             reply = min(reply, share.limit)
         return share.prompt_tokens + share.choices * reply
 
 
-class PausedError(Exception):
+class PreemptedError(Exception):
     """The pool needed the room. The request gets another turn."""
 
 
 class SharedContext:
     def __init__(self, capacity: int, longest_draft: int = 0) -> None:
         self.pool = Pool(capacity, longest_draft)
-        self._seats: dict[Share, Reservation] = {}
+        self._seats: dict[Claim, Reservation] = {}
 
     @contextlib.contextmanager
     def seat(
         self,
-        share: Share,
+        share: Claim,
         count_prompt: Callable[[], Awaitable[int]],
         record: RequestRecord | None = None,
     ) -> Iterator["Reservation"]:
@@ -116,7 +116,7 @@ class Reservation:
     def __init__(
         self,
         context: SharedContext,
-        share: Share,
+        share: Claim,
         count_prompt: Callable[[], Awaitable[int]],
         record: RequestRecord,
     ) -> None:
@@ -129,12 +129,12 @@ class Reservation:
         self._interrupt: asyncio.Timeout | None = None
 
     @property
-    def may_be_paused(self) -> bool:
+    def may_be_preempted(self) -> bool:
         return not self._context.pool.is_safe(self._share)
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        """Waits for room, then runs the block until it ends or raises PausedError."""
+        """Waits for room, then runs the block until it ends or raises PreemptedError."""
         while not self._share.is_running:
             with self._record.waiting():
                 await self._started.wait()
@@ -142,11 +142,11 @@ class Reservation:
             async with asyncio.timeout(None) as self._interrupt:
                 yield
         except TimeoutError:
-            raise PausedError from None
+            raise PreemptedError from None
         finally:
             self._interrupt = None
 
-    def finish_turn(self) -> None:
+    def end_preemption(self) -> None:
         """The engine has written the last token, so a pause would free nothing."""
         self._interrupt_at(None)
         self._interrupt = None

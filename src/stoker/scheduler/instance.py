@@ -14,7 +14,7 @@ from stoker.engine.client import EngineClient, EngineLostError, EngineRefusalErr
 from stoker.engine.log import read_placement
 from stoker.engine.process import EngineProcess
 from stoker.engine.protocol import CHAT, Json, Timings, chunks_of_whole
-from stoker.kvcache.callers import SlotLease, caller
+from stoker.kvcache.callers import SlotUse, caller
 from stoker.kvcache.pool import SharedContext
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.speculation import longest_draft
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import aiohttp
 
     from stoker.doctor.watch import Watch
-    from stoker.kvcache.conversations import Conversations
+    from stoker.kvcache.allocator import Conversations
 
 __all__ = ["CHAT", "EngineLostError", "EngineRefusalError", "Json"]
 _MESSAGE_NAME = re.compile(r"""(message|msg)(\.name|(\[|\.get\()["']name)""")
@@ -107,9 +107,9 @@ class Instance:
         async with self._visit(path, body) as visit, self.client.open(path, visit.body) as response:
             yield response
 
-    def _visit(self, path: str, body: object) -> AbstractAsyncContextManager[SlotLease]:
+    def _visit(self, path: str, body: object) -> AbstractAsyncContextManager[SlotUse]:
         if self.conversations is None:
-            return contextlib.nullcontext(SlotLease(body))
+            return contextlib.nullcontext(SlotUse(body))
         return self.conversations.visit(path, body, caller.get(), current_request())
 
     async def call(self, path: str, body: object = None) -> Any:

@@ -25,9 +25,8 @@ from stoker.scheduler import control_tokens
 from stoker.scheduler.instance import Instance, longest_batch
 from stoker.scheduler.launch import Launch, LoadRequest
 from stoker.settings import Settings
-from stoker.telemetry.occupancy import Occupancy
 from stoker.telemetry.recorder import Recorder
-from stoker.telemetry.timings import TrafficRecorder
+from stoker.telemetry.timings import Occupancy, TrafficRecorder
 
 CPU_FALLBACK = "cpu-fallback"
 

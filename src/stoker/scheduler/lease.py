@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from stoker.engine.protocol import Chunk, Json, chunks_of_whole
-from stoker.kvcache.callers import Caller, SlotLease
-from stoker.kvcache.pool import Reservation, Share
+from stoker.kvcache.callers import Caller, SlotUse
+from stoker.kvcache.pool import Claim, Reservation
 from stoker.launch.config import ModelConfig
 from stoker.models.model import Model
 from stoker.scheduler.instance import Instance
 from stoker.scheduler.launch import LoadOptions, Window
-from stoker.telemetry.metering import Meter
-from stoker.telemetry.requests import RequestRecord
+from stoker.telemetry.requests import Meter, RequestRecord
 
 if TYPE_CHECKING:
     import aiohttp
@@ -112,13 +111,13 @@ class Lease:
         return Meter(body, self.record, self.instance.record_timings)
 
     def reserve(
-        self, share: Share, count_prompt: Callable[[], Awaitable[int]]
+        self, share: Claim, count_prompt: Callable[[], Awaitable[int]]
     ) -> AbstractContextManager[Reservation]:
         """Reserves room in the KV cache of an instance whose slots share one."""
         assert self.instance.shared_context is not None
         return self.instance.shared_context.seat(share, count_prompt, self.record)
 
-    def _slot(self, path: str, body: object) -> AbstractAsyncContextManager[SlotLease]:
+    def _slot(self, path: str, body: object) -> AbstractAsyncContextManager[SlotUse]:
         if (conversations := self.instance.conversations) is None:
-            return contextlib.nullcontext(SlotLease(body))
+            return contextlib.nullcontext(SlotUse(body))
         return conversations.visit(path, body, self.caller, self.record)

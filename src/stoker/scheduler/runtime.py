@@ -21,8 +21,8 @@ from stoker.scheduler.instance import Instance
 from stoker.scheduler.launch import Launch, LoadOptions, LoadRequest, Window
 from stoker.scheduler.launcher import Launcher, PlanCache
 from stoker.scheduler.lease import Lease
-from stoker.scheduler.resident import Resident, describe_all, is_second
 from stoker.scheduler.state import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
+from stoker.scheduler.supervisor import Resident, describe_all, is_second
 from stoker.telemetry.reports import ModelStatus
 from stoker.telemetry.requests import RequestRecord, current_request
 

@@ -101,8 +101,11 @@ _COUNTERS: dict[str, tuple[str, Callable[[Tally], float]]] = {
     "cache_misses": ("Prompts of which less than half was cached.", lambda t: t.cache_misses),
     "cache_restores": ("Conversations read back from disk.", lambda t: t.restores),
     "restored_tokens": ("Tokens read back from disk.", lambda t: t.restored_tokens),
-    "truncated_prompts": ("Requests that were cut to fit the context.", lambda t: t.cut_prompts),
-    "truncated_tokens": ("Tokens that were cut off.", lambda t: t.cut_tokens),
+    "truncated_prompts": (
+        "Requests that were cut to fit the context.",
+        lambda t: t.truncated_prompts,
+    ),
+    "truncated_tokens": ("Tokens that were cut off.", lambda t: t.truncated_tokens),
     "loads": ("Loads that succeeded.", lambda t: sum(t.load_seconds.counts)),
     "load_failures": ("Loads that failed.", lambda t: t.failed_loads),
     "unloads": ("Unloads for any reason.", lambda t: t.unloads),

@@ -129,7 +129,7 @@ def find_model(request: web.Request, name: object = None) -> Model:
 
 def report_truncated(call: Call, tokens: int) -> None:
     """Before the request's reply begins."""
-    current_request().cut_tokens += tokens
+    current_request().truncated_tokens += tokens
     log.warning(
         "%s: dropped %d tokens of the input to %s to fit the context. Raise num_ctx to keep more.",
         call.model.name,
@@ -139,7 +139,7 @@ def report_truncated(call: Call, tokens: int) -> None:
 
 
 async def add_truncated_header(request: web.Request, response: web.StreamResponse) -> None:
-    if tokens := current_request().cut_tokens:
+    if tokens := current_request().truncated_tokens:
         response.headers["X-Stoker-Truncated"] = str(tokens)
 
 

@@ -147,8 +147,8 @@ class Tally:
         self.cache_misses = 0
         self.restores = 0
         self.restored_tokens = 0
-        self.cut_prompts = 0
-        self.cut_tokens = 0
+        self.truncated_prompts = 0
+        self.truncated_tokens = 0
         self.load_seconds = Distribution(_SECONDS)
         self.failed_loads = 0
         self.unloads = 0

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from stoker.engine.client import EngineLostError, EngineRefusalError
 from stoker.engine.protocol import CHAT, Chunk, Json, slots_needed, split_prompts
 from stoker.errors import StokerError
-from stoker.kvcache.callers import LOCAL, Caller, SlotLease
+from stoker.kvcache.callers import LOCAL, Caller, SlotUse
 from stoker.kvcache.prompts import Prompt
 from stoker.kvcache.slots import (
     Admission,
@@ -110,11 +110,11 @@ class Conversations:
     @contextlib.asynccontextmanager
     async def visit(
         self, path: str, body: object, caller: Caller, record: RequestRecord
-    ) -> AsyncIterator[SlotLease]:
+    ) -> AsyncIterator[SlotUse]:
         """Holds a slot, made ready for the request, until the block ends."""
         if path == "/lora-adapters" and body is not None:
             async with self._rescaling(body):
-                yield SlotLease(body)
+                yield SlotUse(body)
         elif path in _GENERATING and isinstance(body, dict):
             async with self._stay(self._request(body, caller), body, record) as visit:
                 yield visit
@@ -123,9 +123,9 @@ class Conversations:
                 Prompt({}), self._scope({}, caller), False, strays=True, caller=caller
             )
             async with self._stay(request, {}, record, empties_foreign=path == _TRANSCRIBING):
-                yield SlotLease(body)
+                yield SlotUse(body)
         else:
-            yield SlotLease(body)
+            yield SlotUse(body)
 
     def forget(self, owner: str, conversation: str) -> None:
         """Empties that conversation's slots, ahead of any request that arrives later."""
@@ -173,7 +173,7 @@ class Conversations:
     @contextlib.asynccontextmanager
     async def _stay(
         self, request: Request, body: Json, record: RequestRecord, empties_foreign: bool = False
-    ) -> AsyncIterator[SlotLease]:
+    ) -> AsyncIterator[SlotUse]:
         ledger, sent, outcome = self._ledger, dict(body), Outcome()
         admission, restored = await self._enter(request, sent)
         if restored:
@@ -197,7 +197,7 @@ class Conversations:
             for slot in ledger.foreign(admission) if empties_foreign else ():
                 await self._overwrite(slot, {})
                 ledger.done(Erase(slot))
-            yield SlotLease(sent, see)
+            yield SlotUse(sent, see)
         except StokerError as error:
             leave(0)
             is_suspect = isinstance(error, EngineLostError) and outcome.reply is None
