@@ -2,45 +2,76 @@ PYTHON ?= python3
 MODEL ?= hf.co/HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= In two sentences, why is the sky blue?
 BIN := .venv/bin
+LOCK := requirements-dev.txt
 KERNELS := $(wildcard src/stoker/kernels/*.cpp src/stoker/kernels/*.h)
+KERNEL_INPUTS := $(KERNELS) $(addprefix src/stoker/kernels/,compiling.py libraries.py)
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# Installing, compiling, type checking and downloading each keep at most one core busy.
+IN_PARALLEL := --no-print-directory --jobs 3
+# Byte code is written on first import, which spares compiling the many modules that nothing uses.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-full lint reference
+.PHONY: run check test test-full lint style types downloads reference lock
 
 run: .venv/installed
 	$(BIN)/stoker run "$(MODEL)" "$(PROMPT)"
 
-test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+check: lint
+	$(PYTEST) --pure -rfE
 
-test-full: lint .venv/installed-cluster
+test:
+	$(MAKE) $(IN_PARALLEL) style types downloads
+	$(PYTEST)
+
+test-full: lint
+	$(MAKE) --no-print-directory .venv/installed-cluster
 	$(BIN)/pytest -m "full or not full"
 
-lint: .venv/installed-dev
+lint:
+	$(MAKE) $(IN_PARALLEL) style types
+
+style: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(BIN)/python -m stoker.kernels.compiling -Wall -Wextra -Werror
 endif
 
+types: .venv/locked
+	$(BIN)/mypy
+
+# Only a head start: the test that needs a download tries again, and reports a failure.
+downloads: .venv/locked
+	-PYTHONPATH=src $(BIN)/python -m tests.support.downloads
+
 reference: .venv/installed
 	$(BIN)/python -m reference
+
+# Keeps the pins that still fit pyproject.toml. UV_FLAGS=--upgrade renews them all.
+lock:
+	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--quiet --no-header --no-annotate --output-file $(LOCK) $(UV_FLAGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# Installing compiles the kernels. So does `lint`, which the tests depend on.
-.venv/installed: pyproject.toml $(KERNELS) src/stoker/kernels/libraries.py | $(BIN)/pip
+.venv/installed: pyproject.toml $(KERNEL_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	$(BIN)/python -m compileall -q src
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]"
+.venv/locked: $(LOCK) | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --requirement $(LOCK)
+	touch $@
+
+# The lock holds the build's requirements. As a constraint, it fails if pyproject.toml disagrees.
+.venv/installed-dev: pyproject.toml .venv/locked
+	$(BIN)/pip install --quiet --no-build-isolation --constraint $(LOCK) --editable ".[dev]"
+	$(BIN)/python -m compileall -q src
 	touch $@ .venv/installed
 
 .venv/installed-cluster: .venv/installed-dev
-	$(BIN)/pip install --quiet --editable ".[cluster]"
+	$(BIN)/pip install --quiet --no-build-isolation --constraint $(LOCK) --editable ".[cluster]"
 	touch $@

@@ -21,7 +21,8 @@ _QUIET = (
 )
 
 
-def _program():
+def find_chromium():
+    """Returns the program, and the variables that it needs."""
     if found := shutil.which("chromium") or shutil.which("chromium-browser"):
         return found, {}
     root = unpacked("chromium", with_libraries=True)
@@ -32,7 +33,7 @@ def _program():
 @contextlib.contextmanager
 def chromium():
     """It can reach loopback only, also under names that end in .test or .local."""
-    program, variables = _program()
+    program, variables = find_chromium()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=program, args=_QUIET, env={**os.environ, **variables}

@@ -12,6 +12,11 @@ import pytest
 from tests.support.models import TEST_CACHE, filling_cache
 
 
+def debian_program(name, package):
+    """Returns the program on PATH, or else the one in Debian's package."""
+    return shutil.which(name) or unpacked(package) / "usr/bin" / name
+
+
 def unpacked(package, *, with_libraries=False):
     """A root with the package's files, and if asked those that it needs and this machine lacks."""
     root = TEST_CACHE / package

@@ -11,7 +11,6 @@ Real Ollama pulls only from a registry that redirects: set `registry.redirects =
 import http.client
 import json
 import re
-import shutil
 import subprocess
 import threading
 from contextlib import closing, contextmanager
@@ -21,7 +20,7 @@ from urllib.parse import urlsplit
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from tests.support.debian import unpacked
+from tests.support.debian import debian_program
 from tests.support.hub import serving, sha256
 from tests.support.server import wait_until
 from tests.support.tokens import ISSUER, SERVICE, Tokens
@@ -30,10 +29,6 @@ MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
 CONFIG = json.dumps({"model_format": "gguf", "model_family": "llama"}).encode()
 _PACKAGE = "docker-registry"
 _HOP_BY_HOP = ("connection", "transfer-encoding", "content-length")
-
-
-def _program():
-    return shutil.which(_PACKAGE) or unpacked(_PACKAGE) / "usr/bin" / _PACKAGE
 
 
 def digest(data):
@@ -218,7 +213,7 @@ class Registry(Proxy):
 @contextmanager
 def running_registry(folder, tokens=None):
     """With `Tokens()`, the registry takes only requests with a token from its proxy's /token."""
-    program = _program()
+    program = debian_program(_PACKAGE, _PACKAGE)
     folder.mkdir(parents=True, exist_ok=True)
     with serving(Storage()) as storage, serving(Registry(tokens=tokens)) as registry:
         registry.storage, storage.registry = storage, registry
