@@ -10,9 +10,9 @@ import psutil
 import pynvml
 import pytest
 
-from stoker.doctor import machine as host
-from stoker.doctor import machine as trial
-from stoker.doctor.machine import Checks, diagnose_machine
+from stoker.doctor import machine as checks
+from stoker.doctor.live import find_live, nvidia_driver_run
+from stoker.doctor.machine import Checkup, diagnose_machine
 from stoker.hardware import cpu, nvidia
 from stoker.launch.config import ModelConfig
 from stoker.settings import load_settings
@@ -28,9 +28,9 @@ MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
 @pytest.fixture
 def check(monkeypatch):
     """Gives the findings that are not mere information, by code."""
-    monkeypatch.setattr(cpu, "_SECONDS", 0.001)
-    monkeypatch.setattr(host, "_WATCHED_SECONDS", 0.001)
-    monkeypatch.setattr(host, "check_disk", lambda *_: None)
+    monkeypatch.setattr(cpu, "_WATCHED_SECONDS", 0.001)
+    monkeypatch.setattr(checks, "_WATCHED_SECONDS", 0.001)
+    monkeypatch.setattr(checks, "check_disk", lambda *_: None)
 
     def run(**env):
         for name, value in env.items():
@@ -121,7 +121,11 @@ def nvml(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)
-    for name in ("DeviceGetPowerUsage", "DeviceGetUtilizationRates"):
+    for name in (
+        "DeviceGetEnforcedPowerLimit",
+        "DeviceGetPowerManagementDefaultLimit",
+        "DeviceGetUtilizationRates",
+    ):
         monkeypatch.setattr(pynvml, f"nvml{name}", failing(pynvml.NVML_ERROR_NOT_SUPPORTED))
     monkeypatch.setattr(nvidia, "driver_is_installed", lambda: True)
     monkeypatch.setattr(nvidia.shutil, "which", lambda _: None)
@@ -147,6 +151,27 @@ def test_the_library_stands_in_for_nvidia_smi(check, nvml, monkeypatch, tmp_path
     assert list(check()) == ["driver-library-mismatch"]
 
 
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (pynvml.NVML_ERROR_UNKNOWN, "gpu-lost"),
+        (pynvml.NVML_ERROR_RESET_REQUIRED, "gpu-lost"),
+        (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, "gpu-not-visible"),
+        (pynvml.NVML_ERROR_NO_PERMISSION, "gpu-not-visible"),
+        (pynvml.NVML_ERROR_OPERATING_SYSTEM, "gpu-not-visible"),
+    ],
+)
+def test_an_error_of_the_library_is_known_by_its_code(nvml, monkeypatch, error, code):
+    monkeypatch.setattr(pynvml, "nvmlInit", failing(error))
+    assert [finding.code for finding in find_live([nvidia_driver_run()])] == [code]
+
+
+def test_a_sensor_that_is_missing_hides_no_other(nvml):
+    (gpu,) = nvidia.health().gpus
+    assert gpu.slowdowns == ["HW Slowdown", "HW Thermal Slowdown"]
+    assert gpu.readings == {"state": 0, "temperature": 96, "clock": 210, "max_clock": 10501}
+
+
 def test_an_engine_without_simd_and_too_many_threads(check, tmp_path):
     engine = fake_server(tmp_path, simd=["SSE3"])
     found = check(STOKER_ENGINE=engine, LLAMA_ARG_THREADS=4 * os.cpu_count(), **NO_GPUS)
@@ -162,13 +187,13 @@ def test_an_engine_that_does_not_start(check, tmp_path):
 
 
 def test_only_a_stranger_on_the_port_is_a_finding(check, monkeypatch, tmp_path):
-    monkeypatch.setattr(host, "_PROBE_SECONDS", 0.1)
+    monkeypatch.setattr(checks, "_PROBE_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         address = f"127.0.0.1:{stranger.getsockname()[1]}"
         found = check(STOKER_HOST=address, STOKER_ENGINE=fake_server(tmp_path), **NO_GPUS)
         assert f"(process {os.getpid()})" in found["port-in-use"].evidence[0].text
         assert "port-in-use" not in str(diagnose_machine(load_settings(), is_serving=True))
-    monkeypatch.setattr(host, "_PROBE_SECONDS", 60)
+    monkeypatch.setattr(checks, "_PROBE_SECONDS", 60)
     with serving() as server:
         assert not check(STOKER_HOST=server.url)
 
@@ -177,8 +202,8 @@ def test_only_a_stranger_on_the_port_is_a_finding(check, monkeypatch, tmp_path):
 def test_swap_matters_only_when_memory_is_short(monkeypatch, free, codes):
     swap = SimpleNamespace(total=16 * GIB, used=8 * GIB, sin=0, sout=0)
     monkeypatch.setattr(psutil, "swap_memory", lambda: swap)
-    host.check_memory(checks := Checks(), machine(free=free))
-    assert [finding.code for finding in checks.findings] == codes
+    checks.check_memory(checkup := Checkup(), machine(free=free))
+    assert [finding.code for finding in checkup.findings] == codes
 
 
 @pytest.mark.parametrize(
@@ -193,17 +218,17 @@ def test_the_disk(monkeypatch, tmp_path, free, kind, found):
     mounts = [
         SimpleNamespace(mountpoint=m, fstype=k) for m, k in ((str(tmp_path), kind), ("/", ""))
     ]
-    monkeypatch.setattr(host.shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    monkeypatch.setattr(checks.shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    host.check_disk(checks := Checks(), tmp_path / "not" / "yet")
-    assert [(finding.code, finding.severity) for finding in checks.findings] == found
+    checks.check_disk(checkup := Checkup(), tmp_path / "not" / "yet")
+    assert [(finding.code, finding.severity) for finding in checkup.findings] == found
 
 
 def test_a_speed_far_below_the_limit_is_folded_under_its_cause(check, models, monkeypatch):
-    monkeypatch.setattr(trial, "_WORK", trial.Work(8, 2))
-    monkeypatch.setattr(trial, "_bandwidth", lambda *_: 1e18)
-    monkeypatch.setattr(trial, "_SECONDS_PER_LAYER", 0)
+    monkeypatch.setattr(checks, "_WORK", checks.Work(8, 2))
+    monkeypatch.setattr(checks, "_bandwidth", lambda *_: 1e18)
+    monkeypatch.setattr(checks, "_SECONDS_PER_LAYER", 0)
     monkeypatch.setenv("LLAMA_ARG_THREADS", str(4 * os.cpu_count()))
-    subject = trial.TrialModel(models["chat"], ModelConfig())
+    subject = checks.TrialModel(models["chat"], ModelConfig())
     found = {f.code: f for f in diagnose_machine(load_settings(), subject=subject).findings}
     assert [f.code for f in found["cpu-oversubscribed"].symptoms] == ["below-bandwidth"]

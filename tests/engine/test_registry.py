@@ -7,7 +7,6 @@ import psutil
 import pytest
 
 from stoker.engine import probe
-from stoker.engine import probe as cache
 from stoker.engine.registry import Engines
 from stoker.errors import EngineError
 from stoker.settings import load_settings
@@ -169,7 +168,7 @@ def test_identity_follows_contents_and_the_cache_follows_files(tmp_path, engines
 def test_devices_are_listed_again_when_they_may_have_changed(tmp_path, engines, monkeypatch):
     server = str(fake_server(tmp_path / "a", devices=[RTX_4090]))
     (tmp_path / "a/libggml-cuda.so").touch()
-    monkeypatch.setattr(cache, "_DRIVER_FILES", [str(tmp_path / "driver")])
+    monkeypatch.setattr(probe, "_DRIVER_FILES", [str(tmp_path / "driver")])
 
     def finds_the_card(*, now_there):
         monkeypatch.setenv("HIDE", "" if now_there else "1")

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.hardware import cpu as limits
+from stoker.hardware import cpu
 from stoker.units import GIB
 
 
@@ -48,7 +48,7 @@ def host(allowed="0-15", extra=None):
     ],
 )
 def test_cores(read, expected):
-    assert limits.cores(read) == limits.Cores(*expected)
+    assert cpu.cores(read) == cpu.Cores(*expected)
 
 
 @pytest.mark.parametrize(
@@ -56,18 +56,18 @@ def test_cores(read, expected):
     [{}.get, host("x"), host(extra={"sys/devices/system/cpu/cpu3/topology/thread_siblings": None})],
 )
 def test_an_unreadable_topology(read):
-    assert limits.cores(read) is None
+    assert cpu.cores(read) is None
 
 
 @given(st.sets(st.integers(0, 4096)))
 def test_cpu_lists(cpus):
-    assert limits.parse_cpu_list(",".join(f" {n}-{n},{n}" for n in cpus)) == sorted(cpus)
+    assert cpu.parse_cpu_list(",".join(f" {n}-{n},{n}" for n in cpus)) == sorted(cpus)
 
 
 @pytest.mark.parametrize("text", ["3-1", "a-b", "0-70000", "1-", "-1"])
 def test_bad_cpu_lists(text):
     with pytest.raises(ValueError):
-        limits.parse_cpu_list(text)
+        cpu.parse_cpu_list(text)
 
 
 @pytest.mark.parametrize(
@@ -87,5 +87,5 @@ def test_bad_cpu_lists(text):
     ],
 )
 def test_container_memory(files, expected):
-    memory = limits.container_memory({f"sys/fs/cgroup/{k}": f"{v}\n" for k, v in files.items()}.get)
+    memory = cpu.container_memory({f"sys/fs/cgroup/{k}": f"{v}\n" for k, v in files.items()}.get)
     assert (memory and (memory.limit / GIB, memory.available / GIB)) == expected

@@ -1,9 +1,4 @@
-"""The whole answer for a log: a verdict, the findings, and what to collect if they fall short.
-
-What is known of the last run, in words.
-
-What changed between a good run and a bad one, and which change explains it.
-"""
+"""The doctor's answer for a log, and for a good log against a bad one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,84 +8,9 @@ from stoker.doctor.causes.placement import cpu_fallback
 from stoker.doctor.findings import Change, Comparison, Diagnosis, Evidence, Finding, Verdict
 from stoker.doctor.reading import read_runs
 from stoker.doctor.rules import FATAL, find
-from stoker.doctor.run import Run, vectors_of
+from stoker.doctor.run import Run, vector_extensions
+from stoker.hardware.types import format_version
 from stoker.units import format_bytes
-
-
-def outline(runs: Sequence[Run], findings: Sequence[Finding]) -> dict[str, str]:
-    """The last load, with what followed it, and the driver from wherever it is named."""
-    last = last_load(runs)
-    facts = {"Engine": "", "Model": "", "Driver": "", "Cards": "", "GPUs found": ""}
-    for run in runs:
-        facts |= _known(_machine(run))
-    facts["Runs on"] = _processor(runs[last], findings)
-    for run in runs[last:]:
-        facts |= _known(_load(run) | _speeds(run))
-    return _known(facts)
-
-
-def last_load(runs: Sequence[Run]) -> int:
-    return max((at for at, run in enumerate(runs) if run.layers or run.buffers), default=0)
-
-
-def _processor(run: Run, findings: Sequence[Finding]) -> str:
-    if run.is_on_cpu_alone():
-        return "the CPU"
-    if layers := run.offload():
-        return "the GPU" if layers.value.on_gpu >= layers.value.total else "the GPU and the CPU"
-    if not run.generation_rate:
-        return ""
-    has_failed = any(finding.code in GPU_FAILURES for finding in findings)
-    return "the GPU" if run.says("gpu-works") else "the CPU" if has_failed else ""
-
-
-def _known(facts: dict[str, str]) -> dict[str, str]:
-    return {label: value for label, value in facts.items() if value}
-
-
-def _machine(run: Run) -> dict[str, str]:
-    cuda = "for CUDA up to {}.{}".format(*run.driver_cuda.value) if run.driver_cuda else ""
-    return {
-        "Engine": run.version.value if run.version else "",
-        "Driver": ", ".join(filter(None, [run.driver.value if run.driver else "", cuda])),
-        "Cards": ", ".join(dict.fromkeys(card.name.value for card in run.cards if card.name)),
-        "GPUs found": ", ".join(dict.fromkeys(gpu.name for gpu in run.gpus)),
-    }
-
-
-def _load(run: Run) -> dict[str, str]:
-    layers = run.offload()
-    estimate = "" if run.layers or run.is_on_cpu_alone() else ", by Ollama's estimate"
-    cores = f" on {run.cores.value:g} processors" if run.cores else ""
-    return {
-        "Model": run.model.value if run.model else "",
-        "Back ends": ", ".join(sorted(run.backends.value)) if run.backends else "",
-        "SIMD": " ".join(vectors_of(run.simd.value)) or "none" if run.simd else "",
-        "Threads": f"{run.threads.value}{cores}" if run.threads else "",
-        "Layers": "{} of {} on the GPU".format(*layers.value) + estimate if layers else "",
-        "Weights": _by_device(run, "model"),
-        "KV cache": _by_device(run, "KV"),
-        "Context": f"{run.context.value} tokens" if run.context else "",
-        "Flash attention": run.flash_attention.value if run.flash_attention else "",
-        "Graph splits": str(run.splits.value) if run.splits else "",
-    }
-
-
-def _by_device(run: Run, kind: str) -> str:
-    return ", ".join(
-        f"{format_bytes(size)} in {name}" for name, size in sorted(run.held(kind).items())
-    )
-
-
-def _speeds(run: Run) -> dict[str, str]:
-    figures = (
-        ("Load", run.load_seconds, "s"),
-        ("Prompt", run.prompt_rate, "tokens/s"),
-        ("Generation", run.generation_rate, "tokens/s"),
-        ("Last request", run.request_seconds, "s"),
-    )
-    return {label: f"{seen.value:.1f} {unit}" for label, seen, unit in figures if seen}
-
 
 _MOST_UNEXPLAINED = 5
 _WHOLE_LOG = (
@@ -114,21 +34,143 @@ _OTHER_VERSION = (
 _GOOD_RUN = "A log from when it was fast, if there is one, for `stoker doctor --compare GOOD BAD`."
 
 
+_NOISE = 1.2
+# The facts in which a cause shows.
+_SHOWN_BY = {
+    **dict.fromkeys(GPU_FAILURES, ("Driver", "Runs on", "Back ends", "Layers", "Weights")),
+    "wrong-gpu": ("GPUs found", "Weights"),
+    "partial-offload": ("Layers", "Weights", "Context"),
+    "out-of-vram": ("Context", "KV cache"),
+    "out-of-ram": ("Context", "KV cache"),
+    "graph-splits": ("Graph splits",),
+    "flash-attention-unavailable": ("Flash attention",),
+    "cpu-no-simd": ("SIMD",),
+    "cpu-oversubscribed": ("Threads",),
+    "slow-load": ("Load",),
+}
+# Where no rule speaks, the changes most likely to alter speed come first.
+_SUSPECTS = (
+    *("Model", "Layers", "GPUs found", "Back ends", "Graph splits", "SIMD", "Threads"),
+    *("Flash attention", "Context", "Engine", "Driver"),
+)
+
+
 def diagnose_text(text: str, file: str) -> Diagnosis:
     return diagnose(read_runs(text.split("\n"), file))
 
 
 def diagnose(runs: Sequence[Run]) -> Diagnosis:
+    """Returns the verdict and the findings, with what to collect if the evidence falls short."""
     if not runs:
         summary = "This is not a log of Ollama, llama.cpp or nvidia-smi, so it shows nothing."
         return Diagnosis("not-a-log", summary, (), collect=(_WHOLE_LOG,))
     findings = tuple(find(runs))
     unexplained = tuple(_unexplained(runs, findings))[:_MOST_UNEXPLAINED]
     verdict, summary = _verdict(runs, findings, unexplained)
-    collect = () if verdict == "fault" and not unexplained else tuple(_wanted(runs, unexplained))
+    collect = (
+        ()
+        if verdict == "fault" and not unexplained
+        else tuple(_evidence_to_collect(runs, unexplained))
+    )
     if _is_licence_unknown(runs):
         collect = (_LICENCE, *collect)
-    return Diagnosis(verdict, summary, findings, outline(runs, findings), unexplained, collect)
+    return Diagnosis(verdict, summary, findings, _outline(runs, findings), unexplained, collect)
+
+
+def compare(before: Sequence[Run], after: Sequence[Run]) -> Comparison:
+    """Returns what changed between a good run and a bad one, and which change explains it."""
+    old, new = diagnose(before), diagnose(after)
+    appeared = _only_in(new.findings, old.findings)
+    gone = _only_in(old.findings, new.findings)
+    changes = [
+        Change(label, old.facts.get(label, ""), new.facts.get(label, ""))
+        for label in new.facts | old.facts
+        if old.facts.get(label) != new.facts.get(label)
+    ]
+    explanation, labels = _explain(appeared, gone, changes)
+    marked = (replace(c, explains=c.fact in labels and bool(c.before and c.after)) for c in changes)
+    summary = f"{_speed(before, after)} {explanation}".strip()
+    return Comparison(
+        new.verdict, summary, tuple(marked), (*appeared, *_only_in(new.findings, appeared))
+    )
+
+
+def _outline(runs: Sequence[Run], findings: Sequence[Finding]) -> dict[str, str]:
+    """Describes the last load and what followed it, with the driver from wherever it is named."""
+    last = _last_load(runs)
+    facts = {"Engine": "", "Model": "", "Driver": "", "Cards": "", "GPUs found": ""}
+    for run in runs:
+        facts |= _known(_machine(run))
+    facts["Runs on"] = _processor(runs[last], findings)
+    for run in runs[last:]:
+        facts |= _known(_load(run) | _speeds(run))
+    return _known(facts)
+
+
+def _last_load(runs: Sequence[Run]) -> int:
+    return max((at for at, run in enumerate(runs) if run.layers or run.buffers), default=0)
+
+
+def _processor(run: Run, findings: Sequence[Finding]) -> str:
+    if run.is_on_cpu_alone():
+        return "the CPU"
+    if layers := run.offload():
+        return "the GPU" if layers.value.on_gpu >= layers.value.total else "the GPU and the CPU"
+    if not run.generation_rate:
+        return ""
+    has_failed = any(finding.code in GPU_FAILURES for finding in findings)
+    return "the GPU" if run.says("gpu-works") else "the CPU" if has_failed else ""
+
+
+def _known(facts: dict[str, str]) -> dict[str, str]:
+    return {label: value for label, value in facts.items() if value}
+
+
+def _machine(run: Run) -> dict[str, str]:
+    cuda = f"for CUDA up to {format_version(run.driver_cuda.value)}" if run.driver_cuda else ""
+    return {
+        "Engine": run.version.value if run.version else "",
+        "Driver": ", ".join(filter(None, [run.driver.value if run.driver else "", cuda])),
+        "Cards": ", ".join(
+            dict.fromkeys(report.name.value for report in run.gpu_reports if report.name)
+        ),
+        "GPUs found": ", ".join(dict.fromkeys(gpu.name for gpu in run.gpus)),
+    }
+
+
+def _load(run: Run) -> dict[str, str]:
+    layers = run.offload()
+    estimate = "" if run.layers or run.is_on_cpu_alone() else ", by Ollama's estimate"
+    cores = f" on {run.cores.value:g} processors" if run.cores else ""
+    return {
+        "Model": run.model.value if run.model else "",
+        "Back ends": ", ".join(sorted(run.backends.value)) if run.backends else "",
+        "SIMD": " ".join(vector_extensions(run.simd.value)) or "none" if run.simd else "",
+        "Threads": f"{run.threads.value}{cores}" if run.threads else "",
+        "Layers": "{} of {} on the GPU".format(*layers.value) + estimate if layers else "",
+        "Weights": _by_device(run, "model"),
+        "KV cache": _by_device(run, "KV"),
+        "Context": f"{run.context.value} tokens" if run.context else "",
+        "Flash attention": run.flash_attention.value if run.flash_attention else "",
+        "Graph splits": str(run.splits.value) if run.splits else "",
+    }
+
+
+def _by_device(run: Run, kind: str) -> str:
+    return ", ".join(
+        f"{format_bytes(size)} in {name}"
+        for name, size in sorted(run.bytes_by_device(kind).items())
+    )
+
+
+def _speeds(run: Run) -> dict[str, str]:
+    figures = (
+        ("Load", run.load_seconds, "s"),
+        ("Prompt", run.prompt_rate, "tokens/s"),
+        ("Generation", run.generation_rate, "tokens/s"),
+        ("Last request", run.request_seconds, "s"),
+    )
+    return {label: f"{fact.value:.1f} {unit}" for label, fact, unit in figures if fact}
 
 
 def _is_licence_unknown(runs: Sequence[Run]) -> bool:
@@ -157,59 +199,21 @@ def _verdict(
         return "fault" if faults else "warning", f"Found {found}."
     if unexplained:
         return "inconclusive", "Something went wrong, but the evidence does not show why."
-    if any(run.says("ready") or run.cards for run in runs):
+    if any(run.says("ready") or run.gpu_reports for run in runs):
         return "healthy", "Found no fault."
     return "inconclusive", "Found no fault so far, but the log does not show a whole load."
 
 
-def _wanted(runs: Sequence[Run], unexplained: Sequence[Evidence]) -> Iterator[str]:
+def _evidence_to_collect(runs: Sequence[Run], unexplained: Sequence[Evidence]) -> Iterator[str]:
     if any(run.says("other-format") for run in runs):
         yield _OTHER_VERSION
-    if not any(run.held() and run.says("ready", "failure") for run in runs):
+    if not any(run.bytes_by_device() and run.says("ready", "failure") for run in runs):
         yield _WHOLE_LOG
     has_nvidia = any(run.driver or any("NVIDIA" in gpu.name for gpu in run.gpus) for run in runs)
-    readings = {name for run in runs for card in run.cards for name in card.readings}
+    readings = {name for run in runs for report in run.gpu_reports for name in report.readings}
     if has_nvidia and readings.isdisjoint(("temperature_limit", "temperature_margin")):
         yield _DRIVER_REPORT
     yield _SYSTEM_LOG if unexplained else _GOOD_RUN
-
-
-_NOISE = 1.2
-# The facts in which a cause shows.
-_SHOWN_BY = {
-    **dict.fromkeys(GPU_FAILURES, ("Driver", "Runs on", "Back ends", "Layers", "Weights")),
-    "wrong-gpu": ("GPUs found", "Weights"),
-    "partial-offload": ("Layers", "Weights", "Context"),
-    "out-of-vram": ("Context", "KV cache"),
-    "out-of-ram": ("Context", "KV cache"),
-    "graph-splits": ("Graph splits",),
-    "flash-attention-unavailable": ("Flash attention",),
-    "cpu-no-simd": ("SIMD",),
-    "cpu-oversubscribed": ("Threads",),
-    "slow-load": ("Load",),
-}
-# Where no rule speaks, the changes most likely to alter speed come first.
-_SUSPECTS = (
-    *("Model", "Layers", "GPUs found", "Back ends", "Graph splits", "SIMD", "Threads"),
-    *("Flash attention", "Context", "Engine", "Driver"),
-)
-
-
-def compare(before: Sequence[Run], after: Sequence[Run]) -> Comparison:
-    old, new = diagnose(before), diagnose(after)
-    appeared = _only_in(new.findings, old.findings)
-    gone = _only_in(old.findings, new.findings)
-    changes = [
-        Change(label, old.facts.get(label, ""), new.facts.get(label, ""))
-        for label in new.facts | old.facts
-        if old.facts.get(label) != new.facts.get(label)
-    ]
-    explanation, labels = _explain(appeared, gone, changes)
-    marked = (replace(c, explains=c.fact in labels and bool(c.before and c.after)) for c in changes)
-    summary = f"{_speed(before, after)} {explanation}".strip()
-    return Comparison(
-        new.verdict, summary, tuple(marked), (*appeared, *_only_in(new.findings, appeared))
-    )
 
 
 def _only_in(findings: Sequence[Finding], others: Sequence[Finding]) -> list[Finding]:
@@ -247,6 +251,6 @@ def _speed(before: Sequence[Run], after: Sequence[Run]) -> str:
     return ""
 
 
-def _figure(runs: Sequence[Run], fact: str) -> float:
-    figures = (getattr(run, fact) for run in reversed(runs[last_load(runs) :]))
-    return next((float(seen.value) for seen in figures if seen), 0)
+def _figure(runs: Sequence[Run], name: str) -> float:
+    figures = (getattr(run, name) for run in reversed(runs[_last_load(runs) :]))
+    return next((float(fact.value) for fact in figures if fact), 0)

@@ -9,9 +9,9 @@ Severity = Literal["fault", "warning", "info"]
 @dataclass(frozen=True)
 class Evidence:
     file: str
-    """Or, for a check of the machine, what was asked."""
+    """The log's name or, in a check of the machine, what was asked."""
     line: int
-    """From 1; 0 where there are no lines."""
+    """Lines count from 1. It is 0 where the source has no lines."""
     text: str
 
 
@@ -57,7 +57,7 @@ class Change:
 @dataclass(frozen=True)
 class Comparison:
     verdict: Verdict
-    """Of the second run, as are the findings, of which the new ones come first."""
+    """The verdict and the findings are the second run's. New findings come first."""
     summary: str
     changes: tuple[Change, ...]
     findings: tuple[Finding, ...]

@@ -1,4 +1,7 @@
-"""Facts that stoker knows without a log, in the form that the rules read, and its own remedies."""
+"""Applies the rules to stoker's own machine and engines.
+
+What stoker knows without a log goes into a `Run` as values, and findings get stoker's own fixes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,8 +9,10 @@ from dataclasses import replace
 from stoker.doctor.findings import Evidence, Finding
 from stoker.doctor.reading import read_runs
 from stoker.doctor.rules import VERSION_MISMATCHES, find
-from stoker.doctor.run import Run, Seen
+from stoker.doctor.run import Fact, GpuReport, Run
 from stoker.engine.info import Engine
+from stoker.hardware import nvidia
+from stoker.hardware.types import format_version
 
 _ANOTHER_ENGINE = (
     "`stoker engine install` downloads an engine that suits this machine, and "
@@ -34,28 +39,47 @@ _FIXES = {
     ),
     "port-in-use": "Stop that program, or choose another address with --port or STOKER_HOST.",
 }
+_NVML_FAULTS: dict[nvidia.FaultKind, str] = {
+    "version-mismatch": "driver-library-mismatch",
+    "lost": "gpu-lost",
+    "no-access": "gpu-not-visible",
+}
 
 
 def runs_in(text: str, source: str) -> list[Run]:
-    """One empty run if the text says nothing."""
+    """Returns the runs in a text, or one empty run if it shows none."""
     return read_runs(text.split("\n"), source) or [Run(source)]
 
 
 def read_run(text: str, source: str) -> Run:
-    """The last in the text."""
+    """Returns the last run in a text."""
     return runs_in(text, source)[-1]
+
+
+def nvidia_driver_run() -> Run | None:
+    """Returns what NVIDIA's driver says of itself and its GPUs, or None without a driver.
+
+    `nvidia-smi` comes first because its report also has the temperature limits and the counters.
+    """
+    if (report := nvidia.nvidia_smi_report()) is not None:
+        return read_run(report, "nvidia-smi -q")
+    driver = nvidia.health()
+    return _run_from_nvml(driver) if driver else None
 
 
 def add_simd(run: Run, engine: Engine) -> None:
     quote = Evidence(f"the engine {engine.name}", 0, f"SIMD: {' '.join(engine.simd)}")
-    run.simd = Seen(frozenset(engine.simd), quote)
+    run.simd = Fact(frozenset(engine.simd), quote)
 
 
 def add_threads(run: Run, threads: int, cpus: int) -> None:
-    """An engine counts the host's processors, not those that a container or affinity leaves."""
-    run.cores = Seen(cpus, Evidence("this machine", 0, f"CPUs that stoker may use: {cpus}"))
+    """Adds the threads, and the CPUs that they really have.
+
+    An engine counts the host's processors, not those that a container or affinity leaves.
+    """
+    run.cores = Fact(cpus, Evidence("this machine", 0, f"CPUs that stoker may use: {cpus}"))
     if threads > 0:
-        run.threads = Seen(threads, Evidence("settings", 0, f"--threads {threads}"))
+        run.threads = Fact(threads, Evidence("settings", 0, f"--threads {threads}"))
 
 
 def find_live(runs: Sequence[Run]) -> list[Finding]:
@@ -63,6 +87,29 @@ def find_live(runs: Sequence[Run]) -> list[Finding]:
 
 
 def version_mismatch(output: str) -> str | None:
-    """The cause and its fix, if an engine's output shows that it is older or newer than a file."""
+    """Returns the cause and its fix if the output shows an engine too old or new for a file."""
     found = (f for f in find_live(runs_in(output, "")) if f.code in VERSION_MISMATCHES)
     return next((f"{finding.summary} {finding.fix}" for finding in found), None)
+
+
+def _run_from_nvml(driver: nvidia.DriverHealth) -> Run:
+    run = Run("NVML")
+
+    def quote(text: str) -> Evidence:
+        return Evidence(run.file, 0, text)
+
+    if driver.version and driver.cuda:
+        run.driver = Fact(driver.version, quote(f"driver {driver.version}"))
+        run.driver_cuda = Fact(driver.cuda, quote(f"CUDA up to {format_version(driver.cuda)}"))
+    for kind, text in driver.faults:
+        run.note(_NVML_FAULTS[kind], quote(text))
+    for gpu in driver.gpus:
+        if gpu.is_unlicensed:
+            run.note("vgpu-unlicensed", quote(f"{gpu.name}: unlicensed"))
+        slowdowns = [Fact(reason, quote(f"{gpu.name}: {reason}")) for reason in gpu.slowdowns]
+        readings = {
+            name: Fact(value, quote(f"{gpu.name}: {name.replace('_', ' ')} {value:g}"))
+            for name, value in gpu.readings.items()
+        }
+        run.gpu_reports.append(GpuReport(Fact(gpu.name, quote(gpu.name)), slowdowns, readings))
+    return run

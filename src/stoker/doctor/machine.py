@@ -1,12 +1,7 @@
-"""The check of this machine, by the rules that read logs.
+"""`stoker doctor` without a log: the checks of this machine, and a short trial of a model.
 
-What each check of this machine adds to.
-
-The checks of the engine, and of the GPUs and their driver against it.
-
-The checks of the processor, memory, disk and port.
-
-A short real run of one model, against what the speed of memory allows.
+Each check adds to a `Checkup`. What a log could also show goes into its `Run`, for the same rules
+that read logs. Anything else becomes a finding directly.
 """
 
 import asyncio
@@ -26,10 +21,9 @@ from stoker.client.endpoint import Endpoint, is_listening, is_this_machine
 from stoker.client.http import Client
 from stoker.doctor.causes.gpus import GPU_FAILURES
 from stoker.doctor.findings import Diagnosis, Evidence, Finding, Severity, Verdict
-from stoker.doctor.live import add_threads, find_live, read_run
+from stoker.doctor.live import add_threads, find_live, nvidia_driver_run, read_run
 from stoker.doctor.rules import FATAL
-from stoker.doctor.run import Gpu as Listed
-from stoker.doctor.run import Run, Seen
+from stoker.doctor.run import Fact, ListedGpu, Run
 from stoker.doctor.watch import examine
 from stoker.engine.advisor import FASTER_ENGINE, STOCK_KERNELS, assess
 from stoker.engine.backends import BACKENDS_FOR_VENDOR, GPU_BACKENDS, can_use, has_no_driver
@@ -38,11 +32,10 @@ from stoker.engine.log import latest_logs, read_log, read_placement
 from stoker.engine.probe import opening_of
 from stoker.engine.registry import Engines
 from stoker.errors import DoesNotFitError, EngineError, StokerError
-from stoker.hardware import cpu as limits
 from stoker.hardware import usable_cpus
-from stoker.hardware.cpu import cpus_left_by_others, read_system_file
-from stoker.hardware.nvidia import driver_report, memory_bandwidths
-from stoker.hardware.types import Gpu, Hardware
+from stoker.hardware.cpu import cpu_quota, cpus_left_by_others, read_system_file
+from stoker.hardware.nvidia import memory_bandwidths
+from stoker.hardware.types import Gpu, Hardware, format_version
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.memory.layers import Hparams
 from stoker.launch.plan import LaunchPlan
@@ -53,100 +46,7 @@ from stoker.scheduler.launcher import CPU_FALLBACK, fell_back
 from stoker.settings import Address, Settings
 from stoker.units import GIB, MIB, format_bytes
 
-
-@dataclass
-class Checks:
-    run: Run = field(default_factory=lambda: Run("this machine"))
-    """The facts that the rules read, as if one log had shown them all."""
-    findings: list[Finding] = field(default_factory=list)
-    """Of what no log shows."""
-    facts: dict[str, str] = field(default_factory=dict)
-    """What was looked at, by label, whether or not it is well."""
-
-    def quote(self, label: str) -> Evidence:
-        return Evidence(label, 0, self.facts[label])
-
-    def find(self, label: str, code: str, severity: Severity, summary: str, fix: str) -> None:
-        self.findings.append(Finding(code, severity, summary, (self.quote(label),), fix))
-
-    def adopt(self, label: str, code: str, severity: Severity, message: str) -> None:
-        """Of a note or an error, which names its cause and then the next step."""
-        cause, *rest = re.split(r"\. |, so ", message, maxsplit=1)
-        fix = "".join(step[:1].upper() + step[1:] for step in rest)
-        self.find(label, code, severity, f"{cause.rstrip('.')}.", fix)
-
-
 _CUDA_RUNTIME = re.compile(r"(?:libcudart\.so\.|cudart64_)(\d\d)")
-
-
-def check_driver(checks: Checks, machine: Hardware) -> None:
-    checks.facts["GPUs"] = "; ".join(map(_describe, machine.gpus)) or "none, or all hidden"
-    if report := driver_report():
-        source, text = report
-        run = read_run(text, source)
-        _take(checks.run, run, ("driver", "driver_cuda", "cards"))
-        checks.facts["NVIDIA driver"] = _driver(run, source)
-
-
-def check_engine(checks: Checks, machine: Hardware, engine: Engine) -> None:
-    devices = ", ".join(f"{device.id} ({device.name})" for device in engine.devices)
-    checks.facts["Engine"] = (
-        f"{engine.name} ({engine.identity[:7]}); back ends {', '.join(engine.backends)}; "
-        f"uses {devices or 'no GPU'}; {' '.join(engine.simd) or 'no SIMD seen'}"
-    )
-    checks.facts["CPU kernels"] = str(engine.kernels)
-    opening = opening_of(engine)
-    unused = [gpu for gpu in machine.gpus if not (gpu.integrated or can_use(engine, gpu))]
-    said = read_run(opening.log, f"the engine {engine.name}")
-    if not (unused or engine.devices):  # Where there is no GPU, failing to find one is right.
-        said = Run(said.file, simd=said.simd)
-    _take(checks.run, said, ("simd",))
-    listing = checks.quote("Engine")
-    checks.run.gpus = [Listed(device.name, listing, device.id) for device in engine.devices]
-    if unused or engine.devices:
-        checks.run.backends = Seen(GPU_BACKENDS.intersection(engine.backends) | {"CPU"}, listing)
-    folder = Path(engine.command[0]).parent
-    if runtime := _cuda_runtime([*opening.libraries, *folder.glob("*cudart*")]):
-        checks.facts["Engine's CUDA"] = f"{runtime.value[0]} ({runtime.evidence.text})"
-        if any(gpu.vendor == "nvidia" for gpu in unused):
-            checks.run.build_cuda = runtime
-    for gpu in unused:
-        has_backend = not set(BACKENDS_FOR_VENDOR[gpu.vendor]).isdisjoint(engine.backends)
-        code = "gpu-not-visible" if has_backend or has_no_driver(gpu) else "gpu-backend-missing"
-        checks.run.note(code, checks.quote("GPUs"))
-        checks.run.note(code, listing)
-    if not unused:
-        for note in assess(machine, engine):
-            checks.adopt("Engine", note.code, "info", note.text)
-
-
-def _take(into: Run, run: Run, facts: Iterable[str]) -> None:
-    for name in facts:
-        setattr(into, name, getattr(run, name))
-    into.messages |= run.messages
-
-
-def _cuda_runtime(libraries: Iterable[Path]) -> Seen[tuple[int, int]] | None:
-    """A driver runs every minor version of its own major one."""
-    for library in libraries:
-        if found := _CUDA_RUNTIME.match(library.name):
-            return Seen((int(found[1]), 0), Evidence("the engine's libraries", 0, library.name))
-    return None
-
-
-def _describe(gpu: Gpu) -> str:
-    if has_no_driver(gpu):
-        return f"{gpu.name}, whose driver does not answer"
-    if not gpu.total_bytes:
-        return gpu.name
-    return f"{gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
-
-
-def _driver(run: Run, source: str) -> str:
-    if run.driver is None:
-        return f"gives {source} no answer"
-    cuda = ", for CUDA up to {}.{}".format(*run.driver_cuda.value) if run.driver_cuda else ""
-    return f"{run.driver.value}{cuda}; {source} was asked for licences, heat and power"
 
 
 _WATCHED_SECONDS = 0.25
@@ -158,185 +58,15 @@ _SLOW_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "drvfs", "vboxsf", "fuse.sshfs
 _PROBE_SECONDS = 2
 
 
-def check_processor(checks: Checks, machine: Hardware) -> None:
-    cpu, quota = machine.cpu, limits.cpu_quota(read_system_file)
-    checks.facts["Processor"] = f"{cpu.name}; {' '.join(sorted(cpu.simd)) or 'no SIMD'}"
-    asked = os.environ.get("LLAMA_ARG_THREADS", "").strip()
-    threads = int(asked) if asked.isdecimal() else 0
-    limit = f", under a quota of {quota}" if quota else ""
-    origin = "by LLAMA_ARG_THREADS" if threads else "one for each usable core"
-    checks.facts["Threads"] = f"{threads or cpu.cores}, {origin}; {usable_cpus()} CPUs{limit}"
-    add_threads(checks.run, threads, usable_cpus())
-    spare = cpus_left_by_others()
-    checks.facts["Load"] = f"other programs leave {spare.cpus:.1f} CPUs free"
-    if spare.is_crowded:
-        summary = "Other programs are using the CPU, and a model's threads wait for each other."
-        checks.find("Load", "machine-busy", "info", summary, "Run models when they have ended.")
-
-
-def check_memory(checks: Checks, machine: Hardware) -> None:
-    free, total = machine.ram_free_bytes, machine.ram_total_bytes
-    checks.facts["Memory"] = f"{format_bytes(free)} free of {format_bytes(total)}"
-    before = psutil.swap_memory()
-    if not before.total:
-        checks.facts["Swap"] = "none"
-        return
-    time.sleep(_WATCHED_SECONDS)
-    swap = psutil.swap_memory()
-    moved = (swap.sin + swap.sout - before.sin - before.sout) / _WATCHED_SECONDS
-    checks.facts["Swap"] = (
-        f"{format_bytes(swap.used)} used of {format_bytes(swap.total)}; "
-        f"{format_bytes(moved)} a second moved"
-    )
-    # Idle programs are swapped out on a healthy machine, and macOS counts any paging as swap.
-    if free < _SCARCE_MEMORY * total and (moved > _SWAPPING_BYTES_A_SECOND or swap.used > free):
-        summary = "Memory is short and the system swaps, so a model would be read from disk."
-        fix = "Close other programs, or use a smaller model or context."
-        checks.find("Swap", "swapping", "warning", summary, fix)
-
-
-def check_disk(checks: Checks, models: Path) -> None:
-    folder = next(filter(os.path.exists, (models, *models.parents))).resolve()
-    free, kind = shutil.disk_usage(folder).free, _file_system(folder)
-    checks.facts["Disk"] = f"{format_bytes(free)} free for {models}" + (
-        f" ({kind})" if kind else ""
-    )
-    move = "set STOKER_HOME to a folder on another disk."
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        summary = f"stoker cannot write in {folder}, so it cannot store a model."
-        checks.find("Disk", "disk-unwritable", "warning", summary, f"Correct that, or {move}")
-    elif free < _LOW_DISK:
-        summary = "The disk has little room for models and for saved conversations."
-        fix = f"Free some with `stoker rm` or `stoker cache clear`, or {move}"
-        checks.find("Disk", "disk-full", "fault" if free < _FULL_DISK else "warning", summary, fix)
-    if kind.startswith(_SLOW_FILE_SYSTEMS):
-        summary = "Models are on a shared or remote file system, from which they load slowly."
-        checks.find("Disk", "slow-load", "warning", summary, f"If loads take long, {move}")
-
-
-def _file_system(folder: Path) -> str:
-    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
-    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-
-
-def check_port(checks: Checks, address: Address, is_serving: bool) -> None:
-    where = address.host if address.is_socket else f"{address.host}:{address.port}"
-    if is_serving:
-        checks.facts["Port"] = "this server listens on it"
-    elif address.is_socket or not is_this_machine(address):
-        checks.facts["Port"] = f"{where} is no port of this machine"
-    elif not is_listening(address):
-        checks.facts["Port"] = f"{where} is free"
-    elif asyncio.run(_is_stoker(address)):
-        checks.facts["Port"] = f"stoker listens on {where}"
-    else:
-        checks.facts["Port"] = f"{_listener(address.port)} listens on {where}"
-        checks.run.note("port-in-use", checks.quote("Port"), address=where)
-
-
-async def _is_stoker(address: Address) -> bool:
-    async with Client(Endpoint(address.url, None)) as client:
-        health = await client.health(_PROBE_SECONDS)
-    return bool(health and health.is_stoker)
-
-
-def _listener(port: int) -> str:
-    """The system names only this user's own processes."""
-    try:
-        for each in psutil.net_connections("tcp"):
-            if each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,) and each.pid:
-                return f"{psutil.Process(each.pid).name()} (process {each.pid})"
-    except psutil.Error:
-        pass
-    return "another program"
-
-
 BELOW_BANDWIDTH = "below-bandwidth"
 TRIAL_FAILED = "trial-failed"
 _WORK = Work(prompt_tokens=128, reply_tokens=24)
-_SECONDS = 300
+_TRIAL_SECONDS = 300
 # Starting kernels and joining threads, which in a small model take longer than reading it.
 _SECONDS_PER_LAYER = 1e-4
 # Some quantisations are bound by arithmetic, and reach only a third.
 _LOW_SHARE = 0.2
 _REPORT = "`stoker doctor --report` collects what a bug report needs."
-
-
-@dataclass(frozen=True)
-class TrialModel:
-    model: Model
-    server: ModelConfig
-
-
-def check_model(
-    checks: Checks, machine: Hardware, engine: Engine, settings: Settings, subject: TrialModel
-) -> None:
-    checks.facts["Model"] = subject.model.name
-    # Drafts would measure how much the text repeats.
-    undrafted = Choice(ModelConfig.speculation, "off", Source.VARIABLE)
-    plain = replace(subject.server, choices=(undrafted, *subject.server.choices))
-    try:
-        launch = plan_as_tuned(subject.model, resolve(plain, subject.model), engine, settings)
-    except DoesNotFitError as error:
-        checks.adopt("Model", "out-of-ram", "fault", str(error))
-        return
-    checks.facts["CPU kernels"] = str(launch.engine.kernels)
-    for note in launch.notes:
-        if note.severity == "warning":
-            checks.adopt("Model", note.code, "warning", note.text)
-    logs = settings.paths.logs / "doctor"
-    try:
-        rates = asyncio.run(run_trial(launch, _WORK, logs, seconds=_SECONDS)).rates
-    except EngineError as error:
-        checks.facts["Trial"] = str(error)
-        checks.find("Trial", TRIAL_FAILED, "fault", "The model did not run.", _REPORT)
-        rates = {}
-    weights = _read_log(checks, launch, latest_logs(logs / "trials")[0])
-    if rates:
-        checks.facts["Reading"] = f"{rates['prefill']:.0f} tokens a second"
-    if "decode" in rates:
-        _judge(checks, launch, rates["decode"], _bandwidth(machine, launch.engine, weights))
-
-
-def _read_log(checks: Checks, launch: LaunchPlan, path: Path) -> Mapping[str, int]:
-    """Gives the bytes of weights on each device."""
-    text = read_log(path)
-    placement = read_placement(text)
-    weights = placement.weights or {d.name: d.use.weights for d in launch.devices if d.use.weights}
-    places = (f"{format_bytes(size)} in {name}" for name, size in weights.items())
-    checks.facts["Weights"] = ", ".join(places)
-    checks.findings += examine(launch, text, str(path))
-    if fell_back(launch, placement):
-        summary = "The model was meant for the GPU, but the engine put it on the CPU."
-        checks.find("Weights", CPU_FALLBACK, "fault", summary, f"Its log is {path}")
-    return weights
-
-
-def _bandwidth(machine: Hardware, engine: Engine, weights: Mapping[str, int]) -> float:
-    """Bytes a second over all the weights. A GPU of unknown speed is held to that of RAM."""
-    from stoker.bench.bandwidth import read_speed  # A server that checks itself needs no numpy.
-
-    known = memory_bandwidths()
-    speeds = {device.id: known.get(device.name) for device in engine.devices}
-    ram = 0 if RAM not in weights and all(map(speeds.get, weights)) else read_speed(machine)
-    seconds = sum(size / (speeds.get(name) or ram) for name, size in weights.items())
-    return sum(weights.values()) / seconds
-
-
-def _judge(checks: Checks, launch: LaunchPlan, rate: float, bandwidth: float) -> None:
-    from stoker.bench.bandwidth import bytes_per_token
-
-    facts = launch.facts
-    size, layers = bytes_per_token(facts), Hparams(facts.architecture, facts.hparams).trunk
-    limit = bandwidth / size
-    checks.facts["Writing"] = (
-        f"{rate:.1f} tokens a second, {rate / limit:.0%} of the {limit:.0f} that memory allows "
-        f"({format_bytes(size)} for each token, at {format_bytes(bandwidth)} a second)"
-    )
-    if rate * (1 / limit + layers * _SECONDS_PER_LAYER) < _LOW_SHARE:
-        summary = f"The model writes {limit / rate:.0f} times slower than memory allows."
-        fix = f"`stoker tune` tries other settings and engines. {_REPORT}"
-        checks.find("Writing", BELOW_BANDWIDTH, "warning", summary, fix)
 
 
 _SEVERITIES = ("fault", "warning", "info")
@@ -358,35 +88,303 @@ _SUMMARIES: dict[Verdict, str] = {
 }
 
 
+@dataclass
+class Checkup:
+    """What the checks have found so far."""
+
+    run: Run = field(default_factory=lambda: Run("this machine"))
+    """The facts that the rules read, as if one log had shown them all."""
+    findings: list[Finding] = field(default_factory=list)
+    """The findings that no log could show."""
+    facts: dict[str, str] = field(default_factory=dict)
+    """What was looked at, by label, whether or not it is well."""
+
+    def quote(self, label: str) -> Evidence:
+        return Evidence(label, 0, self.facts[label])
+
+    def find(self, label: str, code: str, severity: Severity, summary: str, fix: str) -> None:
+        self.findings.append(Finding(code, severity, summary, (self.quote(label),), fix))
+
+    def adopt(self, label: str, code: str, severity: Severity, message: str) -> None:
+        """Adds a finding from a note or an error, whose text gives the cause and then the fix."""
+        cause, *rest = re.split(r"\. |, so ", message, maxsplit=1)
+        fix = "".join(step[:1].upper() + step[1:] for step in rest)
+        self.find(label, code, severity, f"{cause.rstrip('.')}.", fix)
+
+
+@dataclass(frozen=True)
+class TrialModel:
+    """A model to run briefly, with the config that a server would give it."""
+
+    model: Model
+    server: ModelConfig
+
+
 def diagnose_machine(
     settings: Settings, *, is_serving: bool = False, subject: TrialModel | None = None
 ) -> Diagnosis:
-    """Blocks for a second or so, and may run in a thread. A server's own port is no fault."""
-    checks, machine = Checks(), hardware.detect()
-    check_processor(checks, machine)
-    check_memory(checks, machine)
-    check_disk(checks, settings.paths.data)
-    check_port(checks, settings.address, is_serving)
-    check_driver(checks, machine)
+    """Runs every check. It blocks for about a second, and may run in a thread.
+
+    With `is_serving`, the caller is the server, so its port being taken is no fault.
+    """
+    checkup, machine = Checkup(), hardware.detect()
+    check_processor(checkup, machine)
+    check_memory(checkup, machine)
+    check_disk(checkup, settings.paths.data)
+    check_port(checkup, settings.address, is_serving)
+    check_driver(checkup, machine)
     try:
         engines = Engines(settings)
         engine = engines.get(engines.current().name, refresh=True)
-        check_engine(checks, machine, engine)
+        check_engine(checkup, machine, engine)
     except StokerError as error:
-        checks.facts["Engine"] = "does not start"
-        checks.adopt("Engine", "engine-broken", "fault", str(error))
+        checkup.facts["Engine"] = "does not start"
+        checkup.adopt("Engine", "engine-broken", "fault", str(error))
     else:
         if subject:
-            check_model(checks, machine, engine, settings, subject)
-    findings = _folded([*find_live([checks.run]), *checks.findings])
+            check_model(checkup, machine, engine, settings, subject)
+    findings = _folded([*find_live([checkup.run]), *checkup.findings])
     verdict: Verdict = "healthy"
     if findings and (worst := findings[0].severity) != "info":
         verdict = worst
-    return Diagnosis(verdict, _SUMMARIES[verdict], tuple(findings), checks.facts)
+    return Diagnosis(verdict, _SUMMARIES[verdict], tuple(findings), checkup.facts)
+
+
+def check_driver(checkup: Checkup, machine: Hardware) -> None:
+    checkup.facts["GPUs"] = "; ".join(map(_describe, machine.gpus)) or "none, or all hidden"
+    if run := nvidia_driver_run():
+        checkup.run.driver, checkup.run.driver_cuda = run.driver, run.driver_cuda
+        checkup.run.gpu_reports = run.gpu_reports
+        checkup.run.messages |= run.messages
+        checkup.facts["NVIDIA driver"] = _driver(run)
+
+
+def check_engine(checkup: Checkup, machine: Hardware, engine: Engine) -> None:
+    """Holds the engine's back ends, devices and CUDA version against the machine's GPUs."""
+    devices = ", ".join(f"{device.id} ({device.name})" for device in engine.devices)
+    checkup.facts["Engine"] = (
+        f"{engine.name} ({engine.identity[:7]}); back ends {', '.join(engine.backends)}; "
+        f"uses {devices or 'no GPU'}; {' '.join(engine.simd) or 'no SIMD seen'}"
+    )
+    checkup.facts["CPU kernels"] = str(engine.kernels)
+    opening = opening_of(engine)
+    unused = [gpu for gpu in machine.gpus if not (gpu.integrated or can_use(engine, gpu))]
+    said = read_run(opening.log, f"the engine {engine.name}")
+    checkup.run.simd = said.simd
+    listing = checkup.quote("Engine")
+    checkup.run.gpus = [ListedGpu(device.name, listing, device.id) for device in engine.devices]
+    if unused or engine.devices:  # Where there is no GPU, failing to find one is right.
+        checkup.run.messages |= said.messages
+        checkup.run.backends = Fact(GPU_BACKENDS.intersection(engine.backends) | {"CPU"}, listing)
+    folder = Path(engine.command[0]).parent
+    if runtime := _cuda_runtime([*opening.libraries, *folder.glob("*cudart*")]):
+        checkup.facts["Engine's CUDA"] = f"{runtime.value[0]} ({runtime.evidence.text})"
+        if any(gpu.vendor == "nvidia" for gpu in unused):
+            checkup.run.build_cuda = runtime
+    for gpu in unused:
+        has_backend = not set(BACKENDS_FOR_VENDOR[gpu.vendor]).isdisjoint(engine.backends)
+        code = "gpu-not-visible" if has_backend or has_no_driver(gpu) else "gpu-backend-missing"
+        checkup.run.note(code, checkup.quote("GPUs"))
+        checkup.run.note(code, listing)
+    if not unused:
+        for note in assess(machine, engine):
+            checkup.adopt("Engine", note.code, "info", note.text)
+
+
+def check_processor(checkup: Checkup, machine: Hardware) -> None:
+    cpu, quota = machine.cpu, cpu_quota(read_system_file)
+    checkup.facts["Processor"] = f"{cpu.name}; {' '.join(sorted(cpu.simd)) or 'no SIMD'}"
+    asked = os.environ.get("LLAMA_ARG_THREADS", "").strip()
+    threads = int(asked) if asked.isdecimal() else 0
+    limit = f", under a quota of {quota}" if quota else ""
+    origin = "by LLAMA_ARG_THREADS" if threads else "one for each usable core"
+    checkup.facts["Threads"] = f"{threads or cpu.cores}, {origin}; {usable_cpus()} CPUs{limit}"
+    add_threads(checkup.run, threads, usable_cpus())
+    spare = cpus_left_by_others()
+    checkup.facts["Load"] = f"other programs leave {spare.cpus:.1f} CPUs free"
+    if spare.is_crowded:
+        summary = "Other programs are using the CPU, and a model's threads wait for each other."
+        checkup.find("Load", "machine-busy", "info", summary, "Run models when they have ended.")
+
+
+def check_memory(checkup: Checkup, machine: Hardware) -> None:
+    free, total = machine.ram_free_bytes, machine.ram_total_bytes
+    checkup.facts["Memory"] = f"{format_bytes(free)} free of {format_bytes(total)}"
+    before = psutil.swap_memory()
+    if not before.total:
+        checkup.facts["Swap"] = "none"
+        return
+    time.sleep(_WATCHED_SECONDS)
+    swap = psutil.swap_memory()
+    moved = (swap.sin + swap.sout - before.sin - before.sout) / _WATCHED_SECONDS
+    checkup.facts["Swap"] = (
+        f"{format_bytes(swap.used)} used of {format_bytes(swap.total)}; "
+        f"{format_bytes(moved)} a second moved"
+    )
+    # Idle programs are swapped out on a healthy machine, and macOS counts any paging as swap.
+    if free < _SCARCE_MEMORY * total and (moved > _SWAPPING_BYTES_A_SECOND or swap.used > free):
+        summary = "Memory is short and the system swaps, so a model would be read from disk."
+        fix = "Close other programs, or use a smaller model or context."
+        checkup.find("Swap", "swapping", "warning", summary, fix)
+
+
+def check_disk(checkup: Checkup, models: Path) -> None:
+    folder = next(filter(os.path.exists, (models, *models.parents))).resolve()
+    free, kind = shutil.disk_usage(folder).free, _file_system(folder)
+    checkup.facts["Disk"] = f"{format_bytes(free)} free for {models}" + (
+        f" ({kind})" if kind else ""
+    )
+    move = "set STOKER_HOME to a folder on another disk."
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        summary = f"stoker cannot write in {folder}, so it cannot store a model."
+        checkup.find("Disk", "disk-unwritable", "warning", summary, f"Correct that, or {move}")
+    elif free < _LOW_DISK:
+        summary = "The disk has little room for models and for saved conversations."
+        fix = f"Free some with `stoker rm` or `stoker cache clear`, or {move}"
+        checkup.find("Disk", "disk-full", "fault" if free < _FULL_DISK else "warning", summary, fix)
+    if kind.startswith(_SLOW_FILE_SYSTEMS):
+        summary = "Models are on a shared or remote file system, from which they load slowly."
+        checkup.find("Disk", "slow-load", "warning", summary, f"If loads take long, {move}")
+
+
+def check_port(checkup: Checkup, address: Address, is_serving: bool) -> None:
+    where = address.host if address.is_socket else f"{address.host}:{address.port}"
+    if is_serving:
+        checkup.facts["Port"] = "this server listens on it"
+    elif address.is_socket or not is_this_machine(address):
+        checkup.facts["Port"] = f"{where} is no port of this machine"
+    elif not is_listening(address):
+        checkup.facts["Port"] = f"{where} is free"
+    elif asyncio.run(_is_stoker(address)):
+        checkup.facts["Port"] = f"stoker listens on {where}"
+    else:
+        checkup.facts["Port"] = f"{_listener(address.port)} listens on {where}"
+        checkup.run.note("port-in-use", checkup.quote("Port"), address=where)
+
+
+def check_model(
+    checkup: Checkup, machine: Hardware, engine: Engine, settings: Settings, subject: TrialModel
+) -> None:
+    """Runs the model briefly, and holds its decode speed against the memory's bandwidth."""
+    checkup.facts["Model"] = subject.model.name
+    # Drafts would measure how much the text repeats.
+    undrafted = Choice(ModelConfig.speculation, "off", Source.VARIABLE)
+    plain = replace(subject.server, choices=(undrafted, *subject.server.choices))
+    try:
+        launch = plan_as_tuned(subject.model, resolve(plain, subject.model), engine, settings)
+    except DoesNotFitError as error:
+        checkup.adopt("Model", "out-of-ram", "fault", str(error))
+        return
+    checkup.facts["CPU kernels"] = str(launch.engine.kernels)
+    for note in launch.notes:
+        if note.severity == "warning":
+            checkup.adopt("Model", note.code, "warning", note.text)
+    logs = settings.paths.logs / "doctor"
+    try:
+        rates = asyncio.run(run_trial(launch, _WORK, logs, seconds=_TRIAL_SECONDS)).rates
+    except EngineError as error:
+        checkup.facts["Trial"] = str(error)
+        checkup.find("Trial", TRIAL_FAILED, "fault", "The model did not run.", _REPORT)
+        rates = {}
+    weights = _read_log(checkup, launch, latest_logs(logs / "trials")[0])
+    if rates:
+        checkup.facts["Reading"] = f"{rates['prefill']:.0f} tokens a second"
+    if "decode" in rates:
+        _judge_decode_speed(
+            checkup, launch, rates["decode"], _bandwidth(machine, launch.engine, weights)
+        )
+
+
+def _cuda_runtime(libraries: Iterable[Path]) -> Fact[tuple[int, int]] | None:
+    """Returns the engine's major CUDA version. A driver runs every minor version of its own."""
+    for library in libraries:
+        if found := _CUDA_RUNTIME.match(library.name):
+            return Fact((int(found[1]), 0), Evidence("the engine's libraries", 0, library.name))
+    return None
+
+
+def _describe(gpu: Gpu) -> str:
+    if has_no_driver(gpu):
+        return f"{gpu.name}, whose driver does not answer"
+    if not gpu.total_bytes:
+        return gpu.name
+    return f"{gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
+
+
+def _driver(run: Run) -> str:
+    if run.driver is None:
+        return f"gives {run.file} no answer"
+    cuda = f", for CUDA up to {format_version(run.driver_cuda.value)}" if run.driver_cuda else ""
+    return f"{run.driver.value}{cuda}; {run.file} was asked for licences, heat and power"
+
+
+def _file_system(folder: Path) -> str:
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+
+
+async def _is_stoker(address: Address) -> bool:
+    async with Client(Endpoint(address.url, None)) as client:
+        health = await client.health(_PROBE_SECONDS)
+    return bool(health and health.is_stoker)
+
+
+def _listener(port: int) -> str:
+    """Names the process on a port. The system reveals only this user's own."""
+    try:
+        for each in psutil.net_connections("tcp"):
+            if each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,) and each.pid:
+                return f"{psutil.Process(each.pid).name()} (process {each.pid})"
+    except psutil.Error:
+        pass
+    return "another program"
+
+
+def _read_log(checkup: Checkup, launch: LaunchPlan, path: Path) -> Mapping[str, int]:
+    """Adds the findings of the trial's log, and returns the bytes of weights on each device."""
+    text = read_log(path)
+    placement = read_placement(text)
+    weights = placement.weights or {d.name: d.use.weights for d in launch.devices if d.use.weights}
+    places = (f"{format_bytes(size)} in {name}" for name, size in weights.items())
+    checkup.facts["Weights"] = ", ".join(places)
+    checkup.findings += examine(launch, text, str(path))
+    if fell_back(launch, placement):
+        summary = "The model was meant for the GPU, but the engine put it on the CPU."
+        checkup.find("Weights", CPU_FALLBACK, "fault", summary, f"Its log is {path}")
+    return weights
+
+
+def _bandwidth(machine: Hardware, engine: Engine, weights: Mapping[str, int]) -> float:
+    """Returns bytes a second over all the weights. A GPU of unknown speed counts as RAM."""
+    from stoker.bench.bandwidth import read_speed  # A server that checks itself needs no numpy.
+
+    known = memory_bandwidths()
+    speeds = {device.id: known.get(device.name) for device in engine.devices}
+    ram = 0 if RAM not in weights and all(map(speeds.get, weights)) else read_speed(machine)
+    seconds = sum(size / (speeds.get(name) or ram) for name, size in weights.items())
+    return sum(weights.values()) / seconds
+
+
+def _judge_decode_speed(
+    checkup: Checkup, launch: LaunchPlan, rate: float, bandwidth: float
+) -> None:
+    from stoker.bench.bandwidth import bytes_per_token
+
+    facts = launch.facts
+    size, layers = bytes_per_token(facts), Hparams(facts.architecture, facts.hparams).trunk
+    limit = bandwidth / size
+    checkup.facts["Writing"] = (
+        f"{rate:.1f} tokens a second, {rate / limit:.0%} of the {limit:.0f} that memory allows "
+        f"({format_bytes(size)} for each token, at {format_bytes(bandwidth)} a second)"
+    )
+    if rate * (1 / limit + layers * _SECONDS_PER_LAYER) < _LOW_SHARE:
+        summary = f"The model writes {limit / rate:.0f} times slower than memory allows."
+        fix = f"`stoker tune` tries other settings and engines. {_REPORT}"
+        checkup.find("Writing", BELOW_BANDWIDTH, "warning", summary, fix)
 
 
 def _folded(found: Sequence[Finding]) -> list[Finding]:
-    """Each code once, the gravest first."""
+    """Keeps each code once, the gravest first, and folds symptoms under their causes."""
     by_code: dict[str, Finding] = {}
     for finding in sorted(found, key=lambda finding: _SEVERITIES.index(finding.severity)):
         by_code.setdefault(finding.code, finding)

@@ -1,6 +1,6 @@
-"""One file for a bug report: the check of the machine, the settings, and the last loads.
+"""Writes a bug report: the check of the machine, the settings, and the last loads.
 
-Taking what is private out of a text that is to be published.
+The report is meant to be published, so keys, prompts and the names of users and hosts are removed.
 """
 
 import contextlib
@@ -37,8 +37,22 @@ _TEXT_FLAG = re.compile(
 _FLAG = re.compile(r"--?[a-z][a-z0-9_-]*", re.IGNORECASE)
 
 
+_LOADS = 3
+_LONGEST_LOAD = 400
+_LONGEST_LINE = 400
+_VARIABLES = (
+    *("STOKER_", "OLLAMA_", "LLAMA_", "GGML_", "CUDA_", "NVIDIA_", "HIP_", "ROCR_", "HSA_"),
+    *("VK_", "OMP_", "LD_LIBRARY_PATH"),
+)
+# An engine takes no request before one of these lines, so no prompt can come before it.
+_LOADED = re.compile(r"model loaded|all slots are idle|\| task \d|converted request")
+# A template may hold a system prompt, and runs over many lines.
+_TEMPLATE = re.compile(r"chat[_ ]template")
+_ENGINES_OWN = re.compile(r"[\d.]+ [DIWE] |(?:srv|slot) |main: |(?:llama|ggml|common|print)_\w+: ")
+
+
 def secrets_in(environ: Mapping[str, str]) -> list[str]:
-    """With the parts of a list of keys, or of USER:PASSWORD@HOST."""
+    """Returns the values of secret variables, and the parts of a list or of USER:PASSWORD@HOST."""
     values = (value for name, value in environ.items() if _SECRET_NAME.search(name))
     parts = (part.strip("\"' ") for value in values for part in (value, *re.split("[,:@]", value)))
     return [part for part in parts if len(part) >= _SHORTEST_SECRET and not part.isdecimal()]
@@ -47,7 +61,7 @@ def secrets_in(environ: Mapping[str, str]) -> list[str]:
 def redacted(
     text: str, secrets: Iterable[str], homes: Iterable[str], names: Mapping[str, str]
 ) -> str:
-    """`names` maps each private name to what stands for it."""
+    """Removes what is private. `names` maps each private name to the word that stands for it."""
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     for home in sorted((home for home in homes if home.strip("/\\")), key=len, reverse=True):
@@ -68,7 +82,7 @@ def shown_variable(name: str, value: str) -> str:
 
 
 def shown_words(words: Iterable[str]) -> Iterator[str]:
-    """Of a command line. Any value that could be a prompt or a key is left out."""
+    """Yields a command line's words, hiding any value that could be a prompt or a key."""
     flag = ""
     for word in words:
         if _FLAG.fullmatch(word):
@@ -78,26 +92,8 @@ def shown_words(words: Iterable[str]) -> Iterator[str]:
         yield word
 
 
-def _is_plain(word: str) -> bool:
-    return _PLAIN_VALUE.fullmatch(word) is not None
-
-
-_LOADS = 3
-_LONGEST_LOAD = 400
-_LONGEST_LINE = 400
-_VARIABLES = (
-    *("STOKER_", "OLLAMA_", "LLAMA_", "GGML_", "CUDA_", "NVIDIA_", "HIP_", "ROCR_", "HSA_"),
-    *("VK_", "OMP_", "LD_LIBRARY_PATH"),
-)
-# An engine takes no request before one of these lines, so no prompt can come before it.
-_LOADED = re.compile(r"model loaded|all slots are idle|\| task \d|converted request")
-# A template may hold a system prompt, and runs over many lines.
-_TEMPLATE = re.compile(r"chat[_ ]template")
-_ENGINES_OWN = re.compile(r"[\d.]+ [DIWE] |(?:srv|slot) |main: |(?:llama|ggml|common|print)_\w+: ")
-
-
 def report_path(given: Path) -> Path:
-    """A new file, or one in a folder."""
+    """Returns where to write: the given file if it is new, or a new file in the given folder."""
     path = given / time.strftime("stoker-report-%Y%m%d-%H%M%S.md") if given.is_dir() else given
     if os.path.lexists(path):
         raise InputError(f"{path} exists, and is not overwritten. Name a new file for the report.")
@@ -117,6 +113,10 @@ def write_report(path: Path, diagnosis: Diagnosis, settings: Settings) -> None:
             file.write(redacted(text, secrets_in(os.environ), homes, names))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Name another file.") from error
+
+
+def _is_plain(word: str) -> bool:
+    return _PLAIN_VALUE.fullmatch(word) is not None
 
 
 def _lines(diagnosis: Diagnosis, settings: Settings) -> Iterator[str]:
@@ -146,6 +146,7 @@ def _finding(finding: Finding) -> Iterator[str]:
 
 
 def _load(log: str) -> Iterator[str]:
+    """Yields an engine's log up to the end of the load, without the chat template."""
     command, rest = _split_command(log)
     yield " ".join(shown_words(command))
     is_in_template = False
@@ -160,7 +161,7 @@ def _load(log: str) -> Iterator[str]:
 
 
 def _split_command(log: str) -> tuple[list[str], str]:
-    """A quoted argument may hold line breaks."""
+    """Splits the command line from the rest. A quoted argument may hold line breaks."""
     end = 0
     while end := log.find("\n", end) + 1:
         with contextlib.suppress(ValueError):

@@ -1,28 +1,25 @@
-"""From facts to findings."""
+"""Runs the rules in `causes` over the runs of a log, and ranks and folds their findings."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
-from stoker.doctor.causes import gpus, placement
-from stoker.doctor.causes import gpus as cards
-from stoker.doctor.causes import placement as waiting
+from stoker.doctor.causes import gpus, placement, serving
 from stoker.doctor.causes.advice import ADVICE, finding, symptom
 from stoker.doctor.causes.gpus import GPU_FAILURES
-from stoker.doctor.causes.placement import stated
 from stoker.doctor.findings import Finding
-from stoker.doctor.run import Gpu, Run, evidence_of
+from stoker.doctor.run import ListedGpu, Run, evidence_of
 
 _RULES = (
-    stated,
-    cards.throttling,
+    serving.stated_causes,
+    gpus.throttling,
     placement.partial_offload,
     placement.beyond_ram,
     placement.graph_splits,
     placement.vision_splits,
     placement.no_simd,
-    waiting.slow_load,
-    waiting.restarted_prompts,
+    serving.slow_load,
+    serving.restarted_prompts,
 )
 VERSION_MISMATCHES = ("unknown-architecture", "engine-too-old", "model-too-old")
 FATAL = (
@@ -43,19 +40,23 @@ _EFFECTS: dict[str, tuple[str, ...]] = {
 
 
 def find(runs: Sequence[Run]) -> list[Finding]:
-    """One finding for each cause, root causes first, with their symptoms folded under them."""
-    known_cards, limits = gpus.cards_of(runs), placement.limits_of(runs)
+    """Returns one finding for each cause, root causes first, with symptoms folded under them.
+
+    Each run is judged alone, but knows whether a GPU worked earlier in its server's life and
+    whether the next load succeeded. The findings of all runs are then merged by code.
+    """
+    known_gpus, limits = gpus.gpus_on_machine(runs), placement.cpu_limits(runs)
     found: list[Finding] = []
     for session in _sessions(runs):
         has_worked = False
         for run, after in zip_longest(session, session[1:]):
-            causes = _causes(run, known_cards, has_worked)
+            causes = _causes(run, known_gpus, has_worked)
             causes |= _by_code(placement.too_many_threads(run, limits))
             if after and after.says("ready") and not run.says("ready", "failure"):
                 causes.pop("out-of-vram", None)  # The next load was the retry.
             found += _folded(causes, run)
             has_worked = has_worked or (run.says("ready") and run.has_weights_on_gpu())
-        found += waiting.reloading(session)
+        found += serving.reloading(session)
     merged = _by_code(found)
     if licence := merged.get("vgpu-unlicensed"):  # It is seldom in the same file as its effects.
         effects = [merged.pop(code) for code in _EFFECTS[licence.code] if code in merged]
@@ -66,7 +67,7 @@ def find(runs: Sequence[Run]) -> list[Finding]:
 
 
 def _sessions(runs: Sequence[Run]) -> Iterator[list[Run]]:
-    """The runs from each start of a server to the next."""
+    """Groups the runs from each start of a server to the next."""
     session: list[Run] = []
     for run in runs:
         if session and (run.file != session[-1].file or run.says("configured", "listening")):
@@ -76,10 +77,10 @@ def _sessions(runs: Sequence[Run]) -> Iterator[list[Run]]:
     yield session
 
 
-def _causes(run: Run, known_cards: Sequence[Gpu], has_worked: bool) -> dict[str, Finding]:
+def _causes(run: Run, known_gpus: Sequence[ListedGpu], has_worked: bool) -> dict[str, Finding]:
     found = [cause for rule in _RULES for cause in rule(run)]
-    found += [*gpus.failures(run, known_cards), *gpus.wrong_gpu(run, known_cards)]
-    found += () if has_worked else gpus.older_card(run)
+    found += [*gpus.failures(run, known_gpus), *gpus.wrong_gpu(run, known_gpus)]
+    found += () if has_worked else gpus.older_gpu(run)
     causes = _by_code(found)
     if run.is_on_cpu_alone() and not causes.keys().isdisjoint(GPU_FAILURES):
         causes.pop("partial-offload", None)  # It was not for lack of room.
@@ -90,7 +91,7 @@ def _causes(run: Run, known_cards: Sequence[Gpu], has_worked: bool) -> dict[str,
 
 
 def _by_code(findings: Iterable[Finding]) -> dict[str, Finding]:
-    """The first of each code, or its first fault."""
+    """Keeps the first finding of each code, or its first fault."""
     chosen: dict[str, Finding] = {}
     for found in findings:
         known = chosen.get(found.code)
@@ -120,7 +121,7 @@ def _folded(causes: dict[str, Finding], run: Run) -> Iterator[Finding]:
 
 def _with_versions(found: Finding, runs: Sequence[Run]) -> Finding:
     driver = next((run.driver_cuda for run in runs if run.driver_cuda), None)
-    build = next((seen for run in runs if (seen := run.build_cuda or run.toolkit)), None)
+    build = next((fact for run in runs if (fact := run.build_cuda or run.toolkit)), None)
     if not (driver and build and driver.value < build.value):
         return found
     detail = "It runs CUDA up to {}.{}, and the toolkit is {}.{}.".format(

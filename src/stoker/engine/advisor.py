@@ -1,4 +1,4 @@
-"""Telling the user that this machine could go faster than the engine in use lets it."""
+"""Tells the user when this machine could go faster than the engine in use lets it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +30,7 @@ _WORTHWHILE_SIMD = {
 
 
 def advice(settings: Settings, engine: Engine) -> list[Note]:
-    """Warnings come at every call; any other note only at the first for this engine."""
+    """Returns the notes to show now: every warning, and other notes only once for an engine."""
     said = settings.paths.data / "engine-advice"
     return [
         note
@@ -40,14 +40,14 @@ def advice(settings: Settings, engine: Engine) -> list[Note]:
 
 
 def assess(machine: Hardware, engine: Engine, others: Sequence[Engine] = ()) -> list[Note]:
-    """`others` are engines that are here already, and need only be chosen."""
+    """Returns what the engine leaves unused. `others` are here already, and need only be chosen."""
     unused = [gpu for gpu in machine.gpus if not can_use(engine, gpu)]
-    if cards := list({gpu.vendor: gpu for gpu in unused if not gpu.integrated}.values()):
-        notes = [Note(GPU_UNUSED, _why_unused(engine, gpu), "warning") for gpu in cards]
-        if better := next((o for o in others if any(can_use(o, gpu) for gpu in cards)), None):
+    if discrete := list({gpu.vendor: gpu for gpu in unused if not gpu.integrated}.values()):
+        notes = [Note(GPU_UNUSED, _why_unused(engine, gpu), "warning") for gpu in discrete]
+        if better := next((o for o in others if any(can_use(o, gpu) for gpu in discrete)), None):
             text = f"An engine for the GPU is here already: `stoker engine use {better.name}`."
             notes.append(Note(FASTER_ENGINE, text))
-        elif any(_needs_another_engine(engine, gpu) for gpu in cards):
+        elif any(_needs_another_engine(engine, gpu) for gpu in discrete):
             notes.append(Note(FASTER_ENGINE, "An engine for the GPU would be much faster."))
         return notes
     if engine.devices:

@@ -1,4 +1,4 @@
-"""Unpacking an archive from the network, within bounds and only into its folder."""
+"""Unpacks an archive from the network, within bounds and only into its folder."""
 
 import gzip
 import io
@@ -22,7 +22,7 @@ from stoker.units import GIB, MIB, format_bytes
 MAX_BYTES = 16 * GIB
 MAX_MEMBERS = 20_000
 MAX_EXPANSION = 50
-"""Times the archive's own size. Source code shrinks to about a fifth."""
+"""The most that an archive may grow, as a factor. Source code grows about five times."""
 _ALWAYS_ALLOWED_BYTES = 64 * MIB
 _MAX_TAR_HEADER_BYTES = 32 * 1024
 _MAX_ZIP_INDEX_BYTES = 4 * MIB
@@ -51,12 +51,12 @@ class _Member:
     link: str | None = None
 
 
-class _Rationed(io.BufferedReader):
-    """tarfile and zipfile read into memory as much as a header claims to be."""
+class _BoundedReader(io.BufferedReader):
+    """Bounds reads, as tarfile and zipfile read into memory as much as a header claims."""
 
     _limit = _left = math.inf
 
-    def ration(self, limit: float) -> None:
+    def allow(self, limit: float) -> None:
         self._limit = self._left = limit
 
     def read(self, size: int | None = -1, /) -> bytes:
@@ -67,10 +67,10 @@ class _Rationed(io.BufferedReader):
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """`folder` must be new or empty. Nothing is written unless its size is within the limits.
+    """Unpacks into a new or empty folder. Nothing is written unless the size is within the limits.
 
-    Links are made last and may only point downwards, so nothing is written or reached through
-    one. tarfile's own filters are missing before Python 3.11.4, and zipfile drops links and modes.
+    Links are made last and may only point downwards, so nothing is written or reached through one.
+    tarfile's own filters are missing before Python 3.11.4, and zipfile drops links and modes.
     """
     read = _zip_members if archive.suffix == ".zip" else _tar_members
     try:
@@ -122,8 +122,8 @@ def _write(member: _Member, folder: Path) -> None:
 
 
 def _tar_members(archive: Path, opened: ExitStack) -> Iterator[_Member]:
-    file = opened.enter_context(_Rationed(gzip.GzipFile(archive)))
-    file.ration(_MAX_TAR_HEADER_BYTES)
+    file = opened.enter_context(_BoundedReader(gzip.GzipFile(archive)))
+    file.allow(_MAX_TAR_HEADER_BYTES)
     tar = opened.enter_context(tarfile.TarFile(fileobj=file))
     for info in tar:
         end = info.offset_data + info.size
@@ -134,15 +134,15 @@ def _tar_members(archive: Path, opened: ExitStack) -> Iterator[_Member]:
             yield _Member(info.name, end, partial(tar.extractfile, info), executable)
         else:
             raise _UnsafeError(f"{info.name[:200]!r} is neither a plain file nor a symbolic link")
-        file.ration(_MAX_TAR_HEADER_BYTES)
-    file.ration(math.inf)
+        file.allow(_MAX_TAR_HEADER_BYTES)
+    file.allow(math.inf)
 
 
 def _zip_members(archive: Path, opened: ExitStack) -> Iterator[_Member]:
-    file = opened.enter_context(_Rationed(io.FileIO(archive)))
-    file.ration(_MAX_ZIP_INDEX_BYTES)
+    file = opened.enter_context(_BoundedReader(io.FileIO(archive)))
+    file.allow(_MAX_ZIP_INDEX_BYTES)
     zip_file = opened.enter_context(zipfile.ZipFile(file))
-    file.ration(math.inf)
+    file.allow(math.inf)
     end = 0
     for info in zip_file.infolist():
         mode, end = info.external_attr >> 16, end + info.file_size

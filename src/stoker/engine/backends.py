@@ -21,9 +21,9 @@ _VENDOR_WORDS = {
 
 
 def best_gpu(machine: Hardware) -> Gpu | None:
-    """The GPU worth getting an engine for."""
-    cards = (gpu for gpu in machine.gpus if not gpu.integrated)
-    return min(cards, key=lambda gpu: list(BACKENDS_FOR_VENDOR).index(gpu.vendor), default=None)
+    """Returns the GPU that is most worth getting an engine for."""
+    discrete = (gpu for gpu in machine.gpus if not gpu.integrated)
+    return min(discrete, key=lambda gpu: list(BACKENDS_FOR_VENDOR).index(gpu.vendor), default=None)
 
 
 def has_no_driver(gpu: Gpu) -> bool:

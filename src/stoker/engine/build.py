@@ -1,158 +1,27 @@
-"""Compiling llama.cpp for this machine.
-
-Choosing a CUDA toolkit that suits the driver and the cards, before anything is compiled.
-"""
+"""Compiles llama.cpp for this machine, with cmake, and registers the result as an engine."""
 
 import hashlib
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+from stoker.engine import cuda
 from stoker.engine.backends import best_gpu
 from stoker.engine.info import Engine
 from stoker.engine.probe import RPC_WORKERS, SERVER, SUFFIX, find_server
 from stoker.engine.registry import Engines, version_label
 from stoker.engine.source import PINNED_COMMIT, pinned_source
-from stoker.engine.tools import BuildLog, capture, exclusive
+from stoker.engine.tools import BuildLog, exclusive
 from stoker.errors import EngineError, InputError
 from stoker.files import require_space
-from stoker.hardware.types import Gpu, Hardware
+from stoker.hardware.types import Hardware
 from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
 from stoker.units import GIB
-
-_ROOT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDAToolkit_ROOT")
-_USUAL_ROOTS = (
-    ("/usr/local", "cuda*"),
-    ("/opt", "cuda*"),
-    ("/opt/nvidia/hpc_sdk", "*/*/cuda/*"),
-    ("/usr/lib", "nvidia-cuda-toolkit"),
-    ("C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA", "v*"),
-)
-_TIMEOUT_SECONDS = 30
-_OTHER_WAYS = (
-    "`stoker engine install` needs no toolkit, and `stoker engine build --backend cpu` no GPU."
-)
-
-
-@dataclass(frozen=True)
-class Toolkit:
-    nvcc: Path
-    version: tuple[int, int]
-    architectures: frozenset[int]
-    """86 for compute capability 8.6."""
-    named_by_user: bool
-
-
-def cmake_options(cards: Sequence[Gpu], environ: Mapping[str, str]) -> dict[str, str]:
-    """Without a card, as on a cluster's login node, CUDAARCHS says what to compile for."""
-    driven = [card for card in cards if card.driver_cuda]
-    architectures = environ.get("CUDAARCHS") or ";".join(
-        # Machine code only: a driver cannot compile the PTX of a toolkit newer than itself.
-        f"{number}-real"
-        for number in sorted({_architecture(card) for card in driven})
-    )
-    if not architectures:
-        cause = "The NVIDIA driver does not answer" if cards else "No NVIDIA card is visible"
-        raise EngineError(
-            f"{cause}, so there is nothing to check CUDA against. Make `nvidia-smi` work, set "
-            "CUDAARCHS (such as 86) to build for another machine, or pass `--backend cpu`."
-        )
-    nvcc = choose_toolkit(find_toolkits(environ), driven).nvcc
-    return {
-        "GGML_CUDA": "ON",
-        "CMAKE_CUDA_COMPILER": nvcc.as_posix(),
-        "CUDAToolkit_ROOT": nvcc.parent.parent.as_posix(),
-        "CMAKE_CUDA_ARCHITECTURES": architectures,
-        # cmake's own build path to the toolkit's libraries ends in an empty entry, which the
-        # loader reads as the working directory. Its install path does not.
-        "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
-        "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
-    }
-
-
-def find_toolkits(environ: Mapping[str, str]) -> list[Toolkit]:
-    found: dict[Path, Toolkit | None] = {}
-    for path, named_by_user in _candidates(environ):
-        if path.is_file() and (nvcc := path.resolve()) not in found:
-            found[nvcc] = _examine(nvcc, named_by_user)
-    return [toolkit for toolkit in found.values() if toolkit]
-
-
-def choose_toolkit(toolkits: Sequence[Toolkit], cards: Sequence[Gpu]) -> Toolkit:
-    if not toolkits:
-        raise EngineError(
-            "No working nvcc was found on PATH, in CUDA_HOME or in the usual folders. Install the "
-            f"CUDA toolkit, or set CUDA_HOME to it. {_OTHER_WAYS}"
-        )
-    faults = {toolkit: _fault(toolkit, cards) for toolkit in toolkits}
-    if suitable := [toolkit for toolkit, fault in faults.items() if not fault]:
-        # A newer minor version than the driver's works, but lacks some features.
-        def rank(toolkit: Toolkit) -> tuple[bool, bool, tuple[int, int]]:
-            within = all(toolkit.version <= (card.driver_cuda or (0, 0)) for card in cards)
-            return toolkit.named_by_user, within, toolkit.version
-
-        return max(suitable, key=rank)
-    lines = [f"  {t.nvcc} is CUDA {dotted(t.version)}: {fault}." for t, fault in faults.items()]
-    raise EngineError("\n".join(["No CUDA toolkit here suits this machine.", *lines, _OTHER_WAYS]))
-
-
-def dotted(version: tuple[int, int]) -> str:
-    return f"{version[0]}.{version[1]}"
-
-
-def _fault(toolkit: Toolkit, cards: Sequence[Gpu]) -> str | None:
-    for card in cards:
-        if card.driver_cuda and toolkit.version[0] > card.driver_cuda[0]:
-            limit = dotted(card.driver_cuda)
-            return f"the driver runs CUDA up to {limit}. Upgrade it, or install toolkit {limit}"
-        if (architecture := _architecture(card)) not in toolkit.architectures:
-            which = "a newer" if architecture > min(toolkit.architectures) else "an older"
-            return (
-                f"it cannot compile for the {card.name} (compute capability {architecture / 10}). "
-                f"Install {which} toolkit"
-            )
-    return None
-
-
-def _architecture(card: Gpu) -> int:
-    major, minor = card.compute_capability or (0, 0)
-    return 10 * major + minor
-
-
-def _candidates(environ: Mapping[str, str]) -> Iterator[tuple[Path, bool]]:
-    def in_root(root: str | Path) -> Path:
-        return Path(root, "bin", f"nvcc{SUFFIX}")
-
-    search_path = environ.get("PATH", "")
-    if compiler := environ.get("CUDACXX"):
-        yield Path(shutil.which(compiler, path=search_path) or compiler), True
-    yield from ((in_root(root), True) for name in _ROOT_VARIABLES if (root := environ.get(name)))
-    if on_path := shutil.which("nvcc", path=search_path):
-        yield Path(on_path), False
-    if conda := environ.get("CONDA_PREFIX"):
-        yield from ((in_root(root), False) for root in (conda, Path(conda, "Library")))
-    for folder, pattern in _USUAL_ROOTS:
-        yield from ((in_root(root), False) for root in sorted(Path(folder).glob(pattern)))
-
-
-def _examine(nvcc: Path, named_by_user: bool) -> Toolkit | None:
-    commands = [[str(nvcc), "--version"], [str(nvcc), "--list-gpu-arch"]]
-    try:
-        about, listing = capture(commands, _TIMEOUT_SECONDS)
-    except OSError:
-        return None
-    release = re.search(r"release (\d+)\.(\d+)", about.output)
-    architectures = frozenset(map(int, re.findall(r"compute_(\d+)", listing.output)))
-    if not release or not architectures:
-        return None
-    return Toolkit(nvcc, (int(release[1]), int(release[2])), architectures, named_by_user)
-
 
 _OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
@@ -196,13 +65,13 @@ def build_engine(
     backend = _backend_for(machine) if backend == "auto" else backend
     options = _cmake_options(machine, backend, is_pinned=source is None)
     takes_kernels = source is None and (machine.system, machine.architecture) == ("linux", "x64")
-    workshop = settings.paths.cache / "engine-build"
-    with exclusive(workshop, "build", on_progress):
-        require_space(workshop, _DISK_BYTES[backend], "Building an engine")
+    work_folder = settings.paths.cache / "engine-build"
+    with exclusive(work_folder, "build", on_progress):
+        require_space(work_folder, _DISK_BYTES[backend], "Building an engine")
         log = BuildLog(settings.paths.logs / "engine-build.log")
         on_progress(Progress(f"Building for {backend.upper()}. The log is {log.path}"))
-        source = source or pinned_source(workshop, log, on_progress)
-        folder = workshop / _folder_name(source, options, machine)
+        source = source or pinned_source(work_folder, log, on_progress)
+        folder = work_folder / _folder_name(source, options, machine)
         if takes_kernels:  # The loader is not in the folder's name: it changes no object file.
             options |= _LOADER
         _configure(source, folder, options, log, on_progress)
@@ -232,8 +101,8 @@ def _cmake_options(machine: Hardware, backend: str, *, is_pinned: bool) -> dict[
     if is_pinned:
         options["LLAMA_BUILD_COMMIT"] = PINNED_COMMIT
     if backend == "cuda":
-        cards = [gpu for gpu in machine.gpus if gpu.vendor == "nvidia"]
-        options |= cmake_options(cards, os.environ)
+        gpus = [gpu for gpu in machine.gpus if gpu.vendor == "nvidia"]
+        options |= cuda.cmake_options(gpus, os.environ)
     return options
 
 
@@ -275,7 +144,7 @@ def _rpc_target(source: Path) -> str:
 
 
 def _folder_name(source: Path, options: Mapping[str, str], machine: Hardware) -> str:
-    """Differs whenever object files from an earlier build would be the wrong ones."""
+    """Returns a name that differs whenever an earlier build's object files would be wrong."""
     compilers = [os.environ.get(name) for name in _COMPILER_VARIABLES]
     recipe = (source, options, compilers, _generator(), machine.cpu.name, sorted(machine.cpu.simd))
     return hashlib.sha256(ascii(recipe).encode()).hexdigest()[:12]

@@ -1,3 +1,5 @@
+"""What is known of an engine and its devices, as plain values."""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,7 +25,7 @@ class Kernels:
     name: str = "stock"
     """`stock` for llama.cpp's own, or else the instruction set of stoker's."""
     reason: str = ""
-    """Why they are stock."""
+    """Why stoker's kernels are not used, if they are not."""
 
     @property
     def are_stock(self) -> bool:
@@ -43,11 +45,11 @@ class Engine:
     identity: str
     """A hash of its program and libraries."""
     build: int
-    """0 when unknown. Source builds report anything: test `help`, not this."""
+    """llama.cpp's build number, or 0. Source builds report anything: test `help`, not this."""
     commit: str
     backends: tuple[str, ...]
     simd: tuple[str, ...]
     devices: tuple[Device, ...]
     help: str
     kernels: Kernels = Kernels()
-    """Those that it runs when stoker starts it. They are no part of its identity."""
+    """The kernels that it runs when stoker starts it. They are no part of its identity."""

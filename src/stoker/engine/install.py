@@ -1,11 +1,7 @@
-"""Installing one of llama.cpp's own release archives.
-
-llama.cpp's releases, as GitHub's API describes them.
+"""Installs one of llama.cpp's own release archives, as GitHub's API lists them.
 
 Programs are attached to prereleases tagged `b1234`. A stable release (`v1.2.3`) has none: it names
 the prerelease of the same commit in the file nightly-tag.txt.
-
-Which of a release's archives suit a machine, best first. Pure.
 """
 
 import ctypes.util
@@ -24,14 +20,13 @@ from stoker.download.http import StatusError, fetch
 from stoker.download.transfer import bytes_kept, download
 from stoker.engine.archives import unpack
 from stoker.engine.backends import BACKENDS_FOR_VENDOR, best_gpu, can_use, has_no_driver
-from stoker.engine.build import dotted
 from stoker.engine.info import Engine
 from stoker.engine.probe import SERVER
 from stoker.engine.registry import Engines
 from stoker.engine.tools import exclusive
 from stoker.errors import EngineError, InputError, NotFoundError
 from stoker.files import decode_text, require_space
-from stoker.hardware.types import Gpu, Hardware
+from stoker.hardware.types import Gpu, Hardware, format_version
 from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
 from stoker.units import MIB
@@ -41,6 +36,27 @@ Document = TypeVar("Document")
 _POINTER = "nightly-tag.txt"
 _TAG = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _MAX_DOCUMENT_BYTES = 8 * MIB
+
+
+_SYSTEMS = {"linux": "ubuntu", "macos": "macos", "windows": "win"}
+# What stands between the system and the architecture in an archive's name.
+_VARIANTS = {
+    "cpu": r"(?:-cpu)?",
+    "metal": r"",
+    "vulkan": r"-vulkan",
+    "rocm": r"-(?:rocm-[\d.]+|hip-radeon)",
+    "cuda": r"-cuda-(?P<major>\d{1,3})\.(?P<minor>\d{1,3})",
+}
+_OLDEST_GPU = {12: (5, 0), 13: (7, 5)}
+# The GPUs for which the archives hold machine code, and since which CUDA version. The others
+# get PTX, which a driver can only compile if it is at least as new as the archive's toolkit.
+_MACHINE_CODE = {
+    (8, 6): (11, 1),
+    (8, 9): (11, 8),
+    (10, 3): (12, 9),
+    (12, 0): (12, 8),
+    (12, 1): (12, 9),
+}
 
 
 class Asset(msgspec.Struct, frozen=True):
@@ -59,81 +75,6 @@ class Release(msgspec.Struct, frozen=True):
         return any("-bin-" in asset.name for asset in self.assets)
 
 
-def find_release(api: str, tag: str | None) -> Release:
-    """The release with that tag, or else the latest stable one."""
-    api = api.rstrip("/")
-    if tag:
-        return _with_programs(api, _tagged(api, tag))
-    latest = _get(f"{api}/latest", Release)
-    if latest and (release := _with_programs(api, latest)).has_programs:
-        return release
-    for release in _get(f"{api}?per_page=10", list[Release]) or []:
-        if release.has_programs:
-            return release
-    raise EngineError(
-        f"{api} lists no release with programs. Check STOKER_RELEASES_URL, or run "
-        "`stoker engine build`."
-    )
-
-
-def _with_programs(api: str, release: Release) -> Release:
-    pointer = next((asset for asset in release.assets if asset.name == _POINTER), None)
-    if release.has_programs or pointer is None:
-        return release
-    text = decode_text(fetch(pointer.browser_download_url, limit=1024), _POINTER)
-    return _tagged(api, text.strip())
-
-
-def _tagged(api: str, tag: str) -> Release:
-    if not _TAG.fullmatch(tag):
-        raise InputError(f"{tag!r} is not a release's tag. Give one such as b9222 or v1.0.0.")
-    tag = f"b{tag}" if tag.isdecimal() else tag.lower()
-    if release := _get(f"{api}/tags/{tag}", Release):
-        return release
-    raise NotFoundError(f"llama.cpp has no release {tag}. Check the tag, or leave it out.")
-
-
-def _get(url: str, kind: type[Document]) -> Document | None:
-    try:
-        body = fetch(url, limit=_MAX_DOCUMENT_BYTES, headers={"Accept": "application/json"})
-        return msgspec.json.decode(body, type=kind)
-    except StatusError as error:
-        if error.status == HTTPStatus.NOT_FOUND:
-            return None
-        if error.headers.get("X-RateLimit-Remaining") == "0":
-            raise EngineError(
-                "GitHub has limited the requests from this address. Try again within the hour, "
-                "or run `stoker engine build`."
-            ) from error
-        raise
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise EngineError(
-            f"{url} did not answer as GitHub's releases API does ({error}). "
-            "Check STOKER_RELEASES_URL and any proxy."
-        ) from error
-
-
-_SYSTEMS = {"linux": "ubuntu", "macos": "macos", "windows": "win"}
-# What stands between the system and the architecture in an archive's name.
-_VARIANTS = {
-    "cpu": r"(?:-cpu)?",
-    "metal": r"",
-    "vulkan": r"-vulkan",
-    "rocm": r"-(?:rocm-[\d.]+|hip-radeon)",
-    "cuda": r"-cuda-(?P<major>\d{1,3})\.(?P<minor>\d{1,3})",
-}
-_OLDEST_CARD = {12: (5, 0), 13: (7, 5)}
-# The cards for which the archives hold machine code, and since which CUDA version. The others
-# get PTX, which a driver can only compile if it is at least as new as the archive's toolkit.
-_MACHINE_CODE = {
-    (8, 6): (11, 1),
-    (8, 9): (11, 8),
-    (10, 3): (12, 9),
-    (12, 0): (12, 8),
-    (12, 1): (12, 9),
-}
-
-
 @dataclass(frozen=True)
 class Package:
     backend: str
@@ -141,78 +82,8 @@ class Package:
     """The programs, then any libraries that belong beside them."""
 
 
-def backends_for(gpu: Gpu | None, *, has_rocm: bool) -> list[str]:
-    """The ROCm and SYCL archives are large, and useless without their vendors' libraries."""
-    names = [name.lower() for name in BACKENDS_FOR_VENDOR[gpu.vendor]] if gpu else ["cpu"]
-    return [name for name in names if name != "sycl" and (name != "rocm" or has_rocm)]
-
-
-def choose_package(assets: Sequence[Asset], machine: Hardware, backend: str) -> Package | None:
-    if backend == "metal" and (machine.system, machine.architecture) != ("macos", "arm64"):
-        return None
-    pattern = re.compile(
-        rf"llama-[\w.-]+?(?P<platform>-bin-{_SYSTEMS[machine.system]}{_VARIANTS[backend]}"
-        rf"-{re.escape(machine.architecture)}\.(?:tar\.gz|zip))"
-    )
-    matches = [(match, asset) for asset in assets if (match := pattern.fullmatch(asset.name))]
-    if backend != "cuda":
-        return Package(backend, (matches[-1][1],)) if matches else None
-    cards = [gpu for gpu in machine.gpus if gpu.driver_cuda]
-    packages = {}
-    for match, asset in matches:
-        version = int(match["major"]), int(match["minor"])
-        runtime = re.compile(rf"cudart-llama[\w.-]*{re.escape(match['platform'])}")
-        if all(_cuda_runs_on(version, card) for card in cards):
-            libraries = [other for other in assets if runtime.fullmatch(other.name)]
-            packages[version] = Package(backend, (asset, *libraries[:1]))
-    # With no driver to ask, the oldest runs on the most machines.
-    return packages[(max if cards else min)(packages)] if packages else None
-
-
-def _cuda_runs_on(version: tuple[int, int], card: Gpu) -> bool:
-    driver, capability = card.driver_cuda or (0, 0), card.compute_capability or (0, 0)
-    if capability < _OLDEST_CARD.get(version[0], max(_OLDEST_CARD.values())):
-        return False
-    has_machine_code = capability in _MACHINE_CODE and version >= _MACHINE_CODE[capability]
-    return version[0] <= driver[0] if has_machine_code else version <= driver
-
-
 class _UnsuitableError(EngineError):
     """This back end's archive does not serve this machine; another's may."""
-
-
-def install_engine(
-    settings: Settings,
-    machine: Hardware,
-    on_progress: OnProgress,
-    *,
-    tag: str | None = None,
-    backend: str = "auto",
-) -> Engine:
-    """Installs an engine. Left to itself, it keeps only one that finds the GPU."""
-    gpu = best_gpu(machine) if backend == "auto" else None
-    if gpu and has_no_driver(gpu):
-        raise EngineError(
-            f"The driver of the {gpu.name} does not answer, so no engine could use it. "
-            "Make `nvidia-smi` work first, or pass `--backend cpu`."
-        )
-    backends = backends_for(gpu, has_rocm=_has_rocm()) if backend == "auto" else [backend]
-    release = find_release(settings.releases_url, tag)
-    downloads = settings.paths.cache / "engine-downloads"
-    installer = _Installer(Engines(settings), release, machine, gpu, downloads, on_progress)
-    faults: list[str] = []
-    with exclusive(downloads, "installation", on_progress):
-        for name in backends:
-            if faults:
-                on_progress(Progress(f"{faults[-1]} Trying {name} instead."))
-            try:
-                return installer.install(name)
-            except _UnsuitableError as error:
-                faults.append(str(error))
-    otherwise = "" if backends == ["cpu"] else ", or pass `--backend cpu`"
-    raise EngineError(
-        "\n".join([*faults, f"Nothing was installed. Run `stoker engine build`{otherwise}."])
-    )
 
 
 @dataclass(frozen=True)
@@ -221,7 +92,7 @@ class _Installer:
     release: Release
     machine: Hardware
     gpu: Gpu | None
-    """The one that the engine must find."""
+    """The GPU that the engine must find."""
     downloads: Path
     on_progress: OnProgress
 
@@ -289,6 +160,134 @@ class _Installer:
         return self.gpu is None or can_use(engine, self.gpu)
 
 
+def install_engine(
+    settings: Settings,
+    machine: Hardware,
+    on_progress: OnProgress,
+    *,
+    tag: str | None = None,
+    backend: str = "auto",
+) -> Engine:
+    """Installs an engine. With the back end on auto, it keeps only one that finds the GPU."""
+    gpu = best_gpu(machine) if backend == "auto" else None
+    if gpu and has_no_driver(gpu):
+        raise EngineError(
+            f"The driver of the {gpu.name} does not answer, so no engine could use it. "
+            "Make `nvidia-smi` work first, or pass `--backend cpu`."
+        )
+    backends = backends_for(gpu, has_rocm=_has_rocm()) if backend == "auto" else [backend]
+    release = find_release(settings.releases_url, tag)
+    downloads = settings.paths.cache / "engine-downloads"
+    installer = _Installer(Engines(settings), release, machine, gpu, downloads, on_progress)
+    faults: list[str] = []
+    with exclusive(downloads, "installation", on_progress):
+        for name in backends:
+            if faults:
+                on_progress(Progress(f"{faults[-1]} Trying {name} instead."))
+            try:
+                return installer.install(name)
+            except _UnsuitableError as error:
+                faults.append(str(error))
+    otherwise = "" if backends == ["cpu"] else ", or pass `--backend cpu`"
+    raise EngineError(
+        "\n".join([*faults, f"Nothing was installed. Run `stoker engine build`{otherwise}."])
+    )
+
+
+def find_release(api: str, tag: str | None) -> Release:
+    """Returns the release with that tag, or else the latest stable one."""
+    api = api.rstrip("/")
+    if tag:
+        return _with_programs(api, _tagged(api, tag))
+    latest = _get(f"{api}/latest", Release)
+    if latest and (release := _with_programs(api, latest)).has_programs:
+        return release
+    for release in _get(f"{api}?per_page=10", list[Release]) or []:
+        if release.has_programs:
+            return release
+    raise EngineError(
+        f"{api} lists no release with programs. Check STOKER_RELEASES_URL, or run "
+        "`stoker engine build`."
+    )
+
+
+def backends_for(gpu: Gpu | None, *, has_rocm: bool) -> list[str]:
+    """Returns the back ends to try, best first.
+
+    The ROCm and SYCL archives are large, and useless without their vendors' libraries.
+    """
+    names = [name.lower() for name in BACKENDS_FOR_VENDOR[gpu.vendor]] if gpu else ["cpu"]
+    return [name for name in names if name != "sycl" and (name != "rocm" or has_rocm)]
+
+
+def choose_package(assets: Sequence[Asset], machine: Hardware, backend: str) -> Package | None:
+    """Returns the archives of a back end that suit the machine, if the release has any."""
+    if backend == "metal" and (machine.system, machine.architecture) != ("macos", "arm64"):
+        return None
+    pattern = re.compile(
+        rf"llama-[\w.-]+?(?P<platform>-bin-{_SYSTEMS[machine.system]}{_VARIANTS[backend]}"
+        rf"-{re.escape(machine.architecture)}\.(?:tar\.gz|zip))"
+    )
+    matches = [(match, asset) for asset in assets if (match := pattern.fullmatch(asset.name))]
+    if backend != "cuda":
+        return Package(backend, (matches[-1][1],)) if matches else None
+    gpus = [gpu for gpu in machine.gpus if gpu.driver_cuda]
+    packages = {}
+    for match, asset in matches:
+        version = int(match["major"]), int(match["minor"])
+        runtime = re.compile(rf"cudart-llama[\w.-]*{re.escape(match['platform'])}")
+        if all(_cuda_runs_on(version, gpu) for gpu in gpus):
+            libraries = [other for other in assets if runtime.fullmatch(other.name)]
+            packages[version] = Package(backend, (asset, *libraries[:1]))
+    # With no driver to ask, the oldest runs on the most machines.
+    return packages[(max if gpus else min)(packages)] if packages else None
+
+
+def _with_programs(api: str, release: Release) -> Release:
+    pointer = next((asset for asset in release.assets if asset.name == _POINTER), None)
+    if release.has_programs or pointer is None:
+        return release
+    text = decode_text(fetch(pointer.browser_download_url, limit=1024), _POINTER)
+    return _tagged(api, text.strip())
+
+
+def _tagged(api: str, tag: str) -> Release:
+    if not _TAG.fullmatch(tag):
+        raise InputError(f"{tag!r} is not a release's tag. Give one such as b9222 or v1.0.0.")
+    tag = f"b{tag}" if tag.isdecimal() else tag.lower()
+    if release := _get(f"{api}/tags/{tag}", Release):
+        return release
+    raise NotFoundError(f"llama.cpp has no release {tag}. Check the tag, or leave it out.")
+
+
+def _get(url: str, kind: type[Document]) -> Document | None:
+    try:
+        body = fetch(url, limit=_MAX_DOCUMENT_BYTES, headers={"Accept": "application/json"})
+        return msgspec.json.decode(body, type=kind)
+    except StatusError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            return None
+        if error.headers.get("X-RateLimit-Remaining") == "0":
+            raise EngineError(
+                "GitHub has limited the requests from this address. Try again within the hour, "
+                "or run `stoker engine build`."
+            ) from error
+        raise
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise EngineError(
+            f"{url} did not answer as GitHub's releases API does ({error}). "
+            "Check STOKER_RELEASES_URL and any proxy."
+        ) from error
+
+
+def _cuda_runs_on(version: tuple[int, int], gpu: Gpu) -> bool:
+    driver, capability = gpu.driver_cuda or (0, 0), gpu.compute_capability or (0, 0)
+    if capability < _OLDEST_GPU.get(version[0], max(_OLDEST_GPU.values())):
+        return False
+    has_machine_code = capability in _MACHINE_CODE and version >= _MACHINE_CODE[capability]
+    return version[0] <= driver[0] if has_machine_code else version <= driver
+
+
 def _sha256(asset: Asset) -> str:
     if match := re.fullmatch(r"sha256:([0-9a-fA-F]{64})", asset.digest or ""):
         return match[1]
@@ -299,13 +298,13 @@ def _sha256(asset: Asset) -> str:
 
 
 def _describe(machine: Hardware, backend: str) -> str:
-    cards = {
-        f", {gpu.name} (compute capability {dotted(gpu.compute_capability)}, driver for CUDA "
-        f"{dotted(gpu.driver_cuda)})"
+    gpus = {
+        f", {gpu.name} (compute capability {format_version(gpu.compute_capability)}, "
+        f"driver for CUDA {format_version(gpu.driver_cuda)})"
         for gpu in machine.gpus
         if backend == "cuda" and gpu.compute_capability and gpu.driver_cuda
     }
-    return f"{machine.system} {machine.architecture}{''.join(sorted(cards))}"
+    return f"{machine.system} {machine.architecture}{''.join(sorted(gpus))}"
 
 
 def _has_rocm() -> bool:

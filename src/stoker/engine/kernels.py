@@ -21,7 +21,7 @@ _FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")
 
 
 def on_offer(is_wanted: bool) -> Kernels:
-    """What an engine with a loader is asked to run on this machine."""
+    """Returns the kernels that an engine with a loader is asked to run on this machine."""
     if not is_wanted:
         return Kernels(reason="STOKER_KERNELS is off")
     if not any(each.library.is_file() for each in INSTRUCTION_SETS):
@@ -37,6 +37,7 @@ def variables_for(kernels: Kernels) -> dict[str, str]:
 
 
 def read_report(log: str) -> Kernels | None:
+    """Returns the kernels that an engine's log says it runs, or None if it has no loader."""
     if not (report := _REPORT.search(log)):
         return None
     return Kernels(Path(report[1]).stem) if report[1] else Kernels(reason=report[2].rstrip("."))

@@ -1,12 +1,7 @@
-"""Asking a program what it is, by running it without a model.
+"""Finds an engine's program and files, and asks it what it is by running it without a model.
 
-Reading what llama-server, old or new, prints about itself.
-
-Which files make up an engine.
-
-Probing an engine once, and again only when its files or its view of the GPUs may differ.
-
-Ollama's own llama-server, whose patches read the models that stock llama.cpp cannot.
+The answer is cached until the engine's files, or its view of the GPUs, may have changed. The
+parsers read what llama-server prints in every version.
 """
 
 import contextlib
@@ -49,104 +44,11 @@ _LOADED_LIBRARY = re.compile(
 )
 
 
-def parse_version(text: str) -> tuple[int, str]:
-    """The build number and the commit in the output of `--version`."""
-    for pattern in _VERSIONS:
-        if match := pattern.search(text):
-            return int(match[1]), match[2]
-    return 0, "unknown"
-
-
-def parse_devices(text: str) -> list[Device]:
-    matches = (_DEVICE.fullmatch(line.strip()) for line in text.splitlines())
-    return [Device(m[1], m[2], int(m[3]), int(m[4])) for m in matches if m]
-
-
-def parse_system_info(log: str) -> tuple[list[str], list[str]]:
-    """The back ends and the CPU's SIMD in `system_info: … | CUDA : A = 1 | CPU : AVX = 1 |`."""
-    line = _SYSTEM_INFO.search(log)
-    return parse_features(line[1] if line else "")
-
-
-def parse_features(text: str) -> tuple[list[str], list[str]]:
-    backends, simd = ["CPU"], []  # Builds before late 2024 name no back end.
-    for item in text.split("|"):
-        if not (match := _FEATURE.fullmatch(item.strip())):
-            continue
-        backend, feature, value = match.groups()
-        if backend:
-            backends.append(backend)
-        if backends[-1] == "CPU" and value == "1" and feature not in _BUILD_OPTIONS:
-            simd.append(feature)
-    return list(dict.fromkeys(backends)), simd
-
-
-def parse_loaded_files(log: str) -> list[str]:
-    """The paths that the dynamic loader names under LD_DEBUG or DYLD_PRINT_LIBRARIES."""
-    return _LOADED_LIBRARY.findall(log)
-
-
 SUFFIX = ".exe" if sys.platform == "win32" else ""
 SERVER = f"llama-server{SUFFIX}"
 RPC_WORKERS = ("ggml-rpc-server", "rpc-server")
 _LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd)[-\w.]*\.(so[.\d]*|dylib|dll)")
-_USUAL_FOLDERS = (".", "bin", "build/bin", "bin/Release", "build/bin/Release", "lib/ollama")
-
-
-@dataclass(frozen=True)
-class Program:
-    command: tuple[str, ...]
-    files: tuple[Path, ...]
-    """Those known before it runs. Its loader may name more."""
-    label: str
-
-
-def embedded_program() -> Program:
-    wheel = importlib.util.find_spec("xllamacpp")
-    if wheel is None or wheel.origin is None:
-        raise EngineError("The embedded engine needs the xllamacpp package. Reinstall stoker.")
-    native = [p for p in Path(wheel.origin).parent.iterdir() if p.suffix in (".so", ".pyd")]
-    shim = Path(__file__).with_name("embedded").glob("*.py")
-    # -P keeps the working directory, which may hold a `signal.py` or a `stoker/`, off sys.path.
-    # One word, so that the only -m in a command line is the model's.
-    command = (sys.executable, "-P", "-mstoker.engine.loader")
-    return Program(command, tuple(sorted([*native, *shim])), "The embedded engine")
-
-
-def server_program(path: Path) -> Program:
-    folder = path.resolve().parent
-    libraries = sorted(file for file in folder.iterdir() if _LIBRARY.fullmatch(file.name))
-    return Program((str(path),), (path, *libraries), str(path))
-
-
-def find_server(folder: Path) -> Path | None:
-    candidates = (folder / below / SERVER for below in _USUAL_FOLDERS)
-    return next((path for path in candidates if path.is_file()), None)
-
-
-def locate_server(text: str) -> Path:
-    """The llama-server that a user means by the path of a file or a folder."""
-    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
-    if path.is_dir():
-        if server := find_server(path):
-            return server
-        raise InputError(f"{path} holds no {SERVER}. Give the path of the program itself.")
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Give the path of a {SERVER}, or of its folder.")
-    return path
-
-
-def is_engine_file(path: Path) -> bool:
-    return path.name == SERVER or bool(_LIBRARY.fullmatch(path.name))
-
-
-def identity(files: Iterable[Path]) -> str:
-    """A hash of the contents alone, so a copy in another folder is the same engine."""
-    digests = set()
-    for path in {path.resolve() for path in files}:
-        with path.open("rb") as file:
-            digests.add(hashlib.file_digest(file, "sha256").digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+_SERVER_FOLDERS = (".", "bin", "build/bin", "bin/Release", "build/bin/Release", "lib/ollama")
 
 
 # A first launch may compile GPU shaders, or wait for a virus scanner.
@@ -168,8 +70,39 @@ _BACKENDS = {
 }
 
 
+_FORMAT = 1
+_DEVICE_VARIABLES = ("CUDA_", "HIP_", "ROCR_", "HSA_", "GGML_", "VK_", "ONEAPI_", "LD_", "DYLD_")
+# These change when a driver or a library is installed or loaded.
+_DRIVER_FILES = (
+    *("/etc/ld.so.cache", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/kfd", "/dev/dri"),
+    *("/usr/share/vulkan/icd.d", "/etc/vulkan/icd.d"),
+    *("C:/Windows/System32/nvcuda.dll", "C:/Windows/System32/DriverStore/FileRepository"),
+)
+# A GPU back end without a device may be a passing fault, so that finding is not kept for long.
+_NO_DEVICE_SECONDS = 60
+
+
+# These are relative to the folder of the `ollama` command, since Ollama 0.30.
+_BESIDE_COMMAND = ("../lib/ollama", "lib/ollama")
+_OLLAMA_FOLDERS = (
+    "/usr/local/lib/ollama",
+    "/usr/lib/ollama",
+    "/Applications/Ollama.app/Contents/Resources",
+)
+# Each is a folder of libraries beside the program. The fastest is first.
+_GPU_LIBRARIES = ("cuda*/libggml-cuda.so", "rocm*/libggml-hip.so", "vulkan*/libggml-vulkan.so")
+
+
 @dataclass(frozen=True)
-class Findings:
+class Program:
+    command: tuple[str, ...]
+    files: tuple[Path, ...]
+    """The files that are known before it runs. The dynamic loader may name more."""
+    label: str
+
+
+@dataclass(frozen=True)
+class ProbeResult:
     build: int
     commit: str
     backends: tuple[str, ...]
@@ -180,7 +113,29 @@ class Findings:
     kernels: Kernels = NO_LOADER
 
 
-def probe(program: Program, offered: Kernels) -> Findings:
+@dataclass(frozen=True)
+class StartupOutput:
+    log: str
+    """What it says of its back ends, devices and SIMD, and of why any of them failed."""
+    libraries: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class CachedProbe:
+    findings: ProbeResult
+    identity: str
+    file_stamps: list[str]
+    machine_stamps: list[str]
+    probed_at: float
+
+
+def probe(program: Program, offered: Kernels) -> ProbeResult:
+    """Runs the program four times: for its help, its version, its devices, and a load.
+
+    The load is of a file that does not exist. On the way to that error the engine prints its SIMD
+    and its kernels, and the dynamic loader names its libraries. If it crashes with stoker's
+    kernels, it is run again without them.
+    """
     usage, version = _run(program, [["--help"], ["--version"]], {})
     _require_llama_server(program, usage)
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
@@ -197,7 +152,7 @@ def probe(program: Program, offered: Kernels) -> Findings:
     files = list(dict.fromkeys([*program.files, *filter(is_engine_file, loaded)]))
     reported, simd = parse_system_info(log.output)
     devices = parse_devices(listing.output)
-    return Findings(
+    return ProbeResult(
         *parse_version(version.output),
         backends=_backends(reported, devices, files),
         simd=tuple(simd),
@@ -208,22 +163,168 @@ def probe(program: Program, offered: Kernels) -> Findings:
     )
 
 
-@dataclass(frozen=True)
-class Opening:
-    log: str
-    """Of its back ends, devices and SIMD, and of why any of them failed."""
-    libraries: tuple[Path, ...]
-
-
-def opening_of(engine: Engine) -> Opening:
-    """What the engine says now, on its way to a load."""
+def opening_of(engine: Engine) -> StartupOutput:
+    """Runs the engine now, and returns what it prints on its way to a load."""
     program = Program(engine.command, (), engine.name)
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         launch = _launch_without_a_model(engine.help, Path(scratch))
         (log,) = _run(program, [launch], _LOADER_TRACE)
     lines = (line for line in log.output.splitlines() if not _TRACED.match(line))
     opening = takewhile(lambda line: _ABSENT_MODEL not in line, lines)
-    return Opening("\n".join(opening), tuple(map(Path, parse_loaded_files(log.output))))
+    return StartupOutput("\n".join(opening), tuple(map(Path, parse_loaded_files(log.output))))
+
+
+def probe_cached(
+    program: Program, offered: Kernels, folder: Path, *, refresh: bool = False
+) -> CachedProbe:
+    path = folder / f"{_key(program, offered)}.json"
+    try:
+        known = load_record(path, CachedProbe, _FORMAT)
+    except (StokerError, OSError):
+        known = None
+    if known and not refresh and _is_current(known, program, offered):
+        return known
+    probed = probe_afresh(program, offered, known)
+    with contextlib.suppress(OSError):  # A read-only or full disk only costs the next probe.
+        save_record(path, probed, _FORMAT)
+    return probed
+
+
+def probe_afresh(
+    program: Program, offered: Kernels, earlier: CachedProbe | None = None
+) -> CachedProbe:
+    """Probes without the cache.
+
+    GPU libraries reach a gigabyte, so files unchanged since `earlier` are not hashed again.
+    """
+    machine_stamps = _machine_stamps(offered)
+    result = probe(program, offered)
+    file_stamps = _stamps(result.files)
+    if earlier and earlier.file_stamps == file_stamps:
+        digest = earlier.identity
+    else:
+        digest = identity(map(Path, result.files))
+    return CachedProbe(result, digest, file_stamps, machine_stamps, time.time())
+
+
+def parse_version(text: str) -> tuple[int, str]:
+    """Returns the build number and the commit in the output of `--version`."""
+    for pattern in _VERSIONS:
+        if match := pattern.search(text):
+            return int(match[1]), match[2]
+    return 0, "unknown"
+
+
+def parse_devices(text: str) -> list[Device]:
+    matches = (_DEVICE.fullmatch(line.strip()) for line in text.splitlines())
+    return [Device(m[1], m[2], int(m[3]), int(m[4])) for m in matches if m]
+
+
+def parse_system_info(log: str) -> tuple[list[str], list[str]]:
+    """Returns the back ends and SIMD in `system_info: … | CUDA : A = 1 | CPU : AVX = 1 |`."""
+    line = _SYSTEM_INFO.search(log)
+    return parse_features(line[1] if line else "")
+
+
+def parse_features(text: str) -> tuple[list[str], list[str]]:
+    backends, simd = ["CPU"], []  # Builds before late 2024 name no back end.
+    for item in text.split("|"):
+        if not (match := _FEATURE.fullmatch(item.strip())):
+            continue
+        backend, feature, value = match.groups()
+        if backend:
+            backends.append(backend)
+        if backends[-1] == "CPU" and value == "1" and feature not in _BUILD_OPTIONS:
+            simd.append(feature)
+    return list(dict.fromkeys(backends)), simd
+
+
+def parse_loaded_files(log: str) -> list[str]:
+    """Returns the paths that the dynamic loader names under LD_DEBUG or DYLD_PRINT_LIBRARIES."""
+    return _LOADED_LIBRARY.findall(log)
+
+
+def embedded_program() -> Program:
+    wheel = importlib.util.find_spec("xllamacpp")
+    if wheel is None or wheel.origin is None:
+        raise EngineError("The embedded engine needs the xllamacpp package. Reinstall stoker.")
+    native = [p for p in Path(wheel.origin).parent.iterdir() if p.suffix in (".so", ".pyd")]
+    shim = Path(__file__).with_name("embedded").glob("*.py")
+    # -P keeps the working directory, which may hold a `signal.py` or a `stoker/`, off sys.path.
+    # One word, so that the only -m in a command line is the model's.
+    command = (sys.executable, "-P", "-mstoker.engine.loader")
+    return Program(command, tuple(sorted([*native, *shim])), "The embedded engine")
+
+
+def server_program(path: Path) -> Program:
+    folder = path.resolve().parent
+    libraries = sorted(file for file in folder.iterdir() if _LIBRARY.fullmatch(file.name))
+    return Program((str(path),), (path, *libraries), str(path))
+
+
+def find_server(folder: Path) -> Path | None:
+    candidates = (folder / below / SERVER for below in _SERVER_FOLDERS)
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def locate_server(text: str) -> Path:
+    """Returns the llama-server that a user means by the path of a file or a folder."""
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
+    if path.is_dir():
+        if server := find_server(path):
+            return server
+        raise InputError(f"{path} holds no {SERVER}. Give the path of the program itself.")
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give the path of a {SERVER}, or of its folder.")
+    return path
+
+
+def is_engine_file(path: Path) -> bool:
+    return path.name == SERVER or bool(_LIBRARY.fullmatch(path.name))
+
+
+def identity(files: Iterable[Path]) -> str:
+    """Hashes the files' contents alone, so a copy in another folder is the same engine."""
+    digests = set()
+    for path in {path.resolve() for path in files}:
+        with path.open("rb") as file:
+            digests.add(hashlib.file_digest(file, "sha256").digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def is_ollamas(server: Path) -> bool:
+    """Whether it is Ollama's llama-server, patched to read models that llama.cpp cannot."""
+    return server.parent.name == "ollama" or "Ollama.app" in server.parts
+
+
+def find_ollamas_server() -> Path | None:
+    folders = [*map(Path, _OLLAMA_FOLDERS)]
+    if command := shutil.which("ollama"):
+        home = Path(command).resolve().parent
+        folders[:0] = [Path(os.path.normpath(home / below)) for below in _BESIDE_COMMAND]
+    return next((folder / SERVER for folder in folders if (folder / SERVER).is_file()), None)
+
+
+def ways_to_run(server: Path) -> Iterator[Program]:
+    """Yields Ollama's server with each of its GPU back ends, and then without one.
+
+    It loads a GPU back end only when told where that is.
+    """
+    bare = server_program(server)
+    for pattern in _GPU_LIBRARIES if sys.platform == "linux" else ():
+        for library in sorted(server.parent.glob(pattern), reverse=True):
+            search = [str(server.parent), str(library.parent), os.environ.get("LD_LIBRARY_PATH")]
+            variables = (
+                f"GGML_BACKEND_PATH={library}",
+                f"LD_LIBRARY_PATH={os.pathsep.join(filter(None, search))}",
+            )
+            yield replace(bare, command=("env", *variables, str(server)))
+    yield bare
+
+
+def rpc_worker_beside(server: Path) -> Path | None:
+    candidates = (server.resolve().with_name(name + SUFFIX) for name in RPC_WORKERS)
+    return next((path for path in candidates if path.is_file()), None)
 
 
 def _run(
@@ -241,7 +342,10 @@ def _run(
 
 
 def _launch_without_a_model(usage: str, scratch: Path) -> list[str]:
-    """SIMD is only printed on the way to a load, and by newer builds only at verbosity 4."""
+    """Returns the arguments of a load that fails at once.
+
+    SIMD is only printed on the way to a load, and by newer builds only at verbosity 4.
+    """
     host = str(scratch / "probe.sock") if ".sock" in usage else "127.0.0.1"
     words = ["--model", str(scratch / _ABSENT_MODEL), "--host", host, "--port", "0"]
     if "--log-verbosity" in usage:
@@ -256,19 +360,19 @@ def _require_llama_server(program: Program, usage: CommandResult) -> None:
         raise _failure(program, usage)
 
 
-def _failure(program: Program, outcome: CommandResult) -> EngineError:
-    lines = [line.strip()[:200] for line in outcome.output.splitlines() if line.strip()]
+def _failure(program: Program, result: CommandResult) -> EngineError:
+    lines = [line.strip()[:200] for line in result.output.splitlines() if line.strip()]
     build_one = "Run `stoker engine build` to compile one for this machine."
-    if outcome.status in _ILLEGAL_INSTRUCTION:
+    if result.status in _ILLEGAL_INSTRUCTION:
         return EngineError(f"{program.label} needs instructions that this CPU lacks. {build_one}")
-    if fault := next(filter(_LOADER_FAULT.search, outcome.output.splitlines()), None):
+    if fault := next(filter(_LOADER_FAULT.search, result.output.splitlines()), None):
         return EngineError(
             f"{program.label} cannot start: {fault.strip()}. Install that library. {build_one}"
         )
-    if outcome.status is None:
+    if result.status is None:
         evidence = "its --help does not end"
-    elif outcome.status:
-        evidence = f"--help ended with status {outcome.status}" + "".join(
+    elif result.status:
+        evidence = f"--help ended with status {result.status}" + "".join(
             f": {line}" for line in lines[-1:]
         )
     else:
@@ -280,64 +384,15 @@ def _failure(program: Program, outcome: CommandResult) -> EngineError:
 
 
 def _backends(reported: list[str], devices: Iterable[Device], files: list[Path]) -> tuple[str, ...]:
-    """Includes a back end that is there but finds no device, which only its library shows."""
+    """Names the back ends, also one that finds no device and so shows only by its library."""
     names = [*reported, *(device.id.rstrip("0123456789") for device in devices)]
     found = {_BACKENDS.get(name.lower(), name) for name in names}
     libraries = (re.match(r"(?:lib)?ggml-([a-z]+)", file.name) for file in files)
     found.update(_BACKENDS[match[1]] for match in libraries if match and match[1] in _BACKENDS)
     # Every build's help lists --rpc. A static build shows the back end only by its worker.
-    if any(files[0].resolve().with_name(worker + SUFFIX).is_file() for worker in RPC_WORKERS):
+    if rpc_worker_beside(files[0]):
         found.add("RPC")
     return ("CPU", *sorted(found - {"CPU"}))
-
-
-_FORMAT = 1
-_DEVICE_VARIABLES = ("CUDA_", "HIP_", "ROCR_", "HSA_", "GGML_", "VK_", "ONEAPI_", "LD_", "DYLD_")
-# These change when a driver or a library is installed or loaded.
-_DRIVER_FILES = (
-    *("/etc/ld.so.cache", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/kfd", "/dev/dri"),
-    *("/usr/share/vulkan/icd.d", "/etc/vulkan/icd.d"),
-    *("C:/Windows/System32/nvcuda.dll", "C:/Windows/System32/DriverStore/FileRepository"),
-)
-# A GPU back end without a device may be a passing fault, so that finding is not kept for long.
-_DOUBT_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Probed:
-    findings: Findings
-    identity: str
-    file_stamps: list[str]
-    machine_stamps: list[str]
-    probed_at: float
-
-
-def probe_cached(
-    program: Program, offered: Kernels, folder: Path, *, refresh: bool = False
-) -> Probed:
-    path = folder / f"{_key(program, offered)}.json"
-    try:
-        known = load_record(path, Probed, _FORMAT)
-    except (StokerError, OSError):
-        known = None
-    if known and not refresh and _is_current(known, program, offered):
-        return known
-    probed = probe_afresh(program, offered, known)
-    with contextlib.suppress(OSError):  # A read-only or full disk only costs the next probe.
-        save_record(path, probed, _FORMAT)
-    return probed
-
-
-def probe_afresh(program: Program, offered: Kernels, earlier: Probed | None = None) -> Probed:
-    """GPU libraries reach a gigabyte, so files unchanged since `earlier` are not hashed again."""
-    machine_stamps = _machine_stamps(offered)
-    findings = probe(program, offered)
-    file_stamps = _stamps(findings.files)
-    if earlier and earlier.file_stamps == file_stamps:
-        digest = earlier.identity
-    else:
-        digest = identity(map(Path, findings.files))
-    return Probed(findings, digest, file_stamps, machine_stamps, time.time())
 
 
 def _key(program: Program, offered: Kernels) -> str:
@@ -346,14 +401,14 @@ def _key(program: Program, offered: Kernels) -> str:
     return hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
 
 
-def _is_current(known: Probed, program: Program, offered: Kernels) -> bool:
-    findings = known.findings
-    in_doubt = not findings.devices and not GPU_BACKENDS.isdisjoint(findings.backends)
+def _is_current(known: CachedProbe, program: Program, offered: Kernels) -> bool:
+    result = known.findings
+    in_doubt = not result.devices and not GPU_BACKENDS.isdisjoint(result.backends)
     return (
-        set(map(str, program.files)) <= set(findings.files)
-        and known.file_stamps == _stamps(findings.files)
+        set(map(str, program.files)) <= set(result.files)
+        and known.file_stamps == _stamps(result.files)
         and known.machine_stamps == _machine_stamps(offered)
-        and not (in_doubt and abs(time.time() - known.probed_at) > _DOUBT_SECONDS)
+        and not (in_doubt and abs(time.time() - known.probed_at) > _NO_DEVICE_SECONDS)
     )
 
 
@@ -372,40 +427,3 @@ def _stamp(path: Path) -> str:
     except OSError:
         return "absent"
     return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-
-
-# From the folder of the `ollama` command. Ollama has had a llama-server since 0.30.
-_BESIDE_COMMAND = ("../lib/ollama", "lib/ollama")
-_USUAL_FOLDERS_OLLAMA = (
-    "/usr/local/lib/ollama",
-    "/usr/lib/ollama",
-    "/Applications/Ollama.app/Contents/Resources",
-)
-# Each is a folder of libraries beside the program. The fastest is first.
-_GPU_LIBRARIES = ("cuda*/libggml-cuda.so", "rocm*/libggml-hip.so", "vulkan*/libggml-vulkan.so")
-
-
-def is_ollamas(server: Path) -> bool:
-    return server.parent.name == "ollama" or "Ollama.app" in server.parts
-
-
-def find_ollamas_server() -> Path | None:
-    folders = [*map(Path, _USUAL_FOLDERS_OLLAMA)]
-    if command := shutil.which("ollama"):
-        home = Path(command).resolve().parent
-        folders[:0] = [Path(os.path.normpath(home / below)) for below in _BESIDE_COMMAND]
-    return next((folder / SERVER for folder in folders if (folder / SERVER).is_file()), None)
-
-
-def ways_to_run(server: Path) -> Iterator[Program]:
-    """With each of its GPU back ends, which it loads only when told where they are; then bare."""
-    bare = server_program(server)
-    for pattern in _GPU_LIBRARIES if sys.platform == "linux" else ():
-        for library in sorted(server.parent.glob(pattern), reverse=True):
-            search = [str(server.parent), str(library.parent), os.environ.get("LD_LIBRARY_PATH")]
-            variables = (
-                f"GGML_BACKEND_PATH={library}",
-                f"LD_LIBRARY_PATH={os.pathsep.join(filter(None, search))}",
-            )
-            yield replace(bare, command=("env", *variables, str(server)))
-    yield bare

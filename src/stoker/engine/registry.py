@@ -1,12 +1,4 @@
-"""The engines that stoker knows, and which of them is in use.
-
-The stored choice of an engine, with those that came before it.
-
-Engines on disk.
-
-Each has a folder with a record and, unless it was added in place, its files. The folder is
-prepared under a hidden name and then renamed, so another process sees all of it or nothing.
-"""
+"""The engines that stoker knows, and which of them is in use."""
 
 import contextlib
 import dataclasses
@@ -23,7 +15,7 @@ from pathlib import Path
 from stoker.engine.info import Engine, EngineKind
 from stoker.engine.kernels import on_offer
 from stoker.engine.probe import (
-    Probed,
+    CachedProbe,
     Program,
     embedded_program,
     find_ollamas_server,
@@ -43,28 +35,6 @@ _FORMAT = 1
 _REMEMBERED = 20
 
 
-@dataclass(frozen=True)
-class Choice:
-    name: str = EMBEDDED
-    earlier: tuple[str, ...] = ()
-    """The latest first."""
-
-    @classmethod
-    def load(cls, path: Path) -> "Choice":
-        return load_record(path, cls, _FORMAT) or cls()
-
-    def save(self, path: Path) -> None:
-        save_record(path, self, _FORMAT)
-
-    def followed_by(self, name: str) -> "Choice":
-        return self if name == self.name else Choice(name, (self.name, *self.earlier)[:_REMEMBERED])
-
-    def undone(self) -> list["Choice"]:
-        """What going back one step leads to, then two steps, and so on."""
-        steps = (Choice(name, self.earlier[n + 1 :]) for n, name in enumerate(self.earlier))
-        return [step for step in steps if step.name != self.name]
-
-
 NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
 _RECORD = "engine.json"
 _STAGING = ".staging-"
@@ -72,13 +42,45 @@ _ABANDONED_SECONDS = 86_400
 
 
 @dataclass(frozen=True)
-class Record:
+class Selection:
+    """The engine that the user chose, with those chosen before it."""
+
+    name: str = EMBEDDED
+    earlier: tuple[str, ...] = ()
+    """The earlier choices, the latest first."""
+
+    @classmethod
+    def load(cls, path: Path) -> "Selection":
+        return load_record(path, cls, _FORMAT) or cls()
+
+    def save(self, path: Path) -> None:
+        save_record(path, self, _FORMAT)
+
+    def followed_by(self, name: str) -> "Selection":
+        return (
+            self if name == self.name else Selection(name, (self.name, *self.earlier)[:_REMEMBERED])
+        )
+
+    def undone(self) -> list["Selection"]:
+        """Returns what going back one step leads to, then two steps, and so on."""
+        steps = (Selection(name, self.earlier[n + 1 :]) for n, name in enumerate(self.earlier))
+        return [step for step in steps if step.name != self.name]
+
+
+@dataclass(frozen=True)
+class EngineRecord:
     kind: EngineKind
     program: str
-    """Absolute, or relative to the engine's folder so that STOKER_HOME can be moved."""
+    """The path is absolute, or relative to the engine's folder so that STOKER_HOME can move."""
 
 
-class Folders:
+class EngineFolders:
+    """The engines on disk.
+
+    Each has a folder with a record and, unless it was added in place, its files. The folder is
+    prepared under a hidden name and then renamed, so another process sees all of it or nothing.
+    """
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -86,16 +88,16 @@ class Folders:
         names = (record.parent.name for record in self._root.glob(f"*/{_RECORD}"))
         return sorted(filter(NAME.fullmatch, names))
 
-    def record(self, name: str) -> Record | None:
-        """Its program's path is absolute."""
+    def record(self, name: str) -> EngineRecord | None:
+        """Returns an engine's record, with the program's path made absolute."""
         if not NAME.fullmatch(name):
             return None
-        record = load_record(self._root / name / _RECORD, Record, _FORMAT)
-        return record and Record(record.kind, str(self._root / name / record.program))
+        record = load_record(self._root / name / _RECORD, EngineRecord, _FORMAT)
+        return record and EngineRecord(record.kind, str(self._root / name / record.program))
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
-        """An empty folder in which to prepare an engine for `publish`."""
+        """Yields an empty folder in which to prepare an engine for `publish`."""
         self._root.mkdir(parents=True, exist_ok=True)
         self._sweep()
         with tempfile.TemporaryDirectory(dir=self._root, prefix=_STAGING) as scratch:
@@ -103,8 +105,11 @@ class Folders:
             staged.mkdir()
             yield staged
 
-    def publish(self, staged: Path, record: Record, name: str) -> bool:
-        """False when the name is taken: renaming onto a folder with content fails."""
+    def publish(self, staged: Path, record: EngineRecord, name: str) -> bool:
+        """Moves a staged engine into place. Returns False when the name is taken.
+
+        No lock is needed: renaming onto a folder with content fails.
+        """
         save_record(staged / _RECORD, record, _FORMAT)
         try:
             staged.rename(self._root / name)
@@ -135,15 +140,17 @@ class EngineListing:
 
 
 class Engines:
+    """Finds, adds, chooses and removes engines."""
+
     def __init__(self, settings: Settings) -> None:
         self._override = settings.engine
-        self._folders = Folders(settings.paths.data / "engines")
-        self._choice = settings.paths.data / "engine-in-use.json"
+        self._folders = EngineFolders(settings.paths.data / "engines")
+        self._selection_path = settings.paths.data / "engine-in-use.json"
         self._probes = settings.paths.cache / "engine-probes"
         self._offered = on_offer(settings.uses_kernels)
 
     def current(self) -> Engine:
-        """STOKER_ENGINE, else the one chosen with `use`, else the embedded one."""
+        """Returns STOKER_ENGINE, else the engine chosen with `use`, else the embedded one."""
         name = self._override or self._chosen_name()
         try:
             return self.get(name)
@@ -158,7 +165,7 @@ class Engines:
             ) from error
 
     def get(self, name_or_path: str, *, refresh: bool = False) -> Engine:
-        """Without `refresh`, its devices' free memory is that of an earlier probe."""
+        """Returns an engine. Without `refresh`, its devices' free memory is an earlier probe's."""
         name = name_or_path.lower()
         if name == EMBEDDED:
             return self._describe(name, "embedded", embedded_program(), refresh)
@@ -175,7 +182,7 @@ class Engines:
         return self._listing(name).engine if name in self.names() else None
 
     def ollamas(self) -> Engine | None:
-        """Ollama's patched engine: one that was added, or else that of an installed Ollama."""
+        """Returns Ollama's patched engine: one that was added, or else an installed Ollama's."""
         records = filter(None, map(self._folders.record, self._folders.names()))
         added = (path for record in records if is_ollamas(path := Path(record.program)))
         server = next(filter(Path.is_file, added), None) or find_ollamas_server()
@@ -187,7 +194,7 @@ class Engines:
         return engine
 
     def listings(self) -> list[EngineListing]:
-        """Every engine, probed afresh."""
+        """Probes every engine afresh."""
         names = self.names()
         current = self._override or self._chosen_name()
         if current.lower() in names:
@@ -197,29 +204,29 @@ class Engines:
         return [self._listing(name, in_use=name == current) for name in names]
 
     def chosen(self) -> Engine | None:
-        """The stored choice whatever STOKER_ENGINE says, if that engine works."""
-        return self.working(self._readable_choice().name)
+        """Returns the stored choice whatever STOKER_ENGINE says, if that engine works."""
+        return self.working(self._readable_selection().name)
 
     def register(self, name_or_path: str) -> Engine:
-        """A known engine. A path is added."""
+        """Returns a known engine, and first adds it if it is given as a path."""
         engine = self.get(name_or_path, refresh=True)
         return engine if engine.name in self.names() else self.add(name_or_path)
 
     def use(self, name_or_path: str) -> Engine:
         engine = self.register(name_or_path)
-        self._readable_choice().followed_by(engine.name).save(self._choice)
+        self._readable_selection().followed_by(engine.name).save(self._selection_path)
         return engine
 
     def rollback(self) -> tuple[Engine, list[str]]:
-        """The latest earlier engine that still works, and the names that were passed over."""
-        choice, skipped = Choice.load(self._choice), list[str]()
-        for earlier in choice.undone():
+        """Goes back to the latest earlier engine that works. Also returns the names passed over."""
+        selection, skipped = Selection.load(self._selection_path), list[str]()
+        for earlier in selection.undone():
             if engine := self.working(earlier.name):
-                earlier.save(self._choice)
+                earlier.save(self._selection_path)
                 return engine, skipped
             skipped.append(earlier.name)
         raise EngineError(
-            f"No engine that works was in use before {choice.name}. "
+            f"No engine that works was in use before {selection.name}. "
             "`stoker engine list` shows those that `stoker engine use` can choose."
         )
 
@@ -232,7 +239,7 @@ class Engines:
             )
         server = locate_server(path)
         engine = self._describe(str(server), "added", server_program(server), True)
-        record = Record("added", str(server))
+        record = EngineRecord("added", str(server))
         known = [n for n in self._folders.names() if not name and self._has_record(n, record)]
         candidates = [name] if name else known or _numbered(f"added-{version_label(engine)}")
         with self.staging() as staged:
@@ -246,7 +253,7 @@ class Engines:
         )
 
     def staging(self) -> AbstractContextManager[Path]:
-        """An empty folder in which to prepare an engine for `examine` and `adopt`."""
+        """Yields an empty folder in which to prepare an engine for `examine` and `adopt`."""
         return self._folders.staging()
 
     def examine(self, server: Path) -> Engine:
@@ -255,7 +262,7 @@ class Engines:
 
     def adopt(self, staged: Path, examined: Engine, kind: EngineKind, name: str) -> str:
         """Keeps a staged engine and gives its name. An earlier one is never overwritten."""
-        record = Record(kind, Path(examined.command[0]).relative_to(staged).as_posix())
+        record = EngineRecord(kind, Path(examined.command[0]).relative_to(staged).as_posix())
         candidates = _numbered(name)
         while not self._folders.publish(staged, record, name := next(candidates)):
             if (twin := self.working(name)) and twin.identity == examined.identity:
@@ -278,19 +285,19 @@ class Engines:
         return _engine(name, kind, program, probed)
 
     def _chosen_name(self) -> str:
-        return Choice.load(self._choice).name
+        return Selection.load(self._selection_path).name
 
-    def _readable_choice(self) -> Choice:
+    def _readable_selection(self) -> Selection:
         """A damaged record must not keep `use` from replacing it."""
         try:
-            return Choice.load(self._choice)
+            return Selection.load(self._selection_path)
         except StokerError:
-            return Choice()
+            return Selection()
 
     def names(self) -> list[str]:
         return [EMBEDDED, *self._folders.names()]
 
-    def _has_record(self, name: str, record: Record) -> bool:
+    def _has_record(self, name: str, record: EngineRecord) -> bool:
         try:
             return self._folders.record(name) == record
         except StokerError:
@@ -310,11 +317,11 @@ class Engines:
 
 
 def version_label(engine: Engine) -> str:
-    """A build from a shallow clone or an archive counts itself as build 0 or 1."""
+    """Returns `b1234`, or the commit: a shallow clone or an archive counts as build 0 or 1."""
     return f"b{engine.build}" if engine.build > 1 else engine.commit.lower()[:7]
 
 
-def _engine(name: str, kind: EngineKind, program: Program, probed: Probed) -> Engine:
+def _engine(name: str, kind: EngineKind, program: Program, probed: CachedProbe) -> Engine:
     found = probed.findings
     return Engine(
         name=name,

@@ -1,7 +1,4 @@
-"""Running a program that must not outlive stoker.
-
-The long steps of a build: their output goes to a log, and a failure quotes the telling lines.
-"""
+"""Runs helper programs: short ones for their output, and a build's long steps into a log."""
 
 import contextlib
 import re
@@ -10,56 +7,20 @@ import subprocess
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
 import psutil
 
 from stoker.errors import EngineError
+from stoker.files import locked
 from stoker.notes import OnProgress, Progress
 from stoker.processes import Child
 
 _MAX_OUTPUT_BYTES = 4 * 2**20
 _POLL_SECONDS = 0.005
-
-
-@dataclass(frozen=True)
-class CommandResult:
-    status: int | None
-    """None when it was stopped for taking too long or printing too much."""
-    output: str
-
-
-def capture(
-    commands: Sequence[Sequence[str]], timeout: float, env: Mapping[str, str] | None = None
-) -> list[CommandResult]:
-    """Runs the commands side by side. Raises OSError if one cannot be started."""
-    deadline = time.monotonic() + timeout
-    with contextlib.ExitStack() as stack:
-        running = []
-        for command in commands:
-            file = stack.enter_context(tempfile.TemporaryFile())
-            child = Child(command, output=file, env=env)
-            stack.callback(child.close)
-            running.append((child, file))
-        while time.monotonic() < deadline:
-            unfinished = [(c, file) for c, file in running if c.process.poll() is None]
-            if not unfinished or any(file.tell() > _MAX_OUTPUT_BYTES for _, file in unfinished):
-                break
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                unfinished[0][0].process.wait(_POLL_SECONDS)
-        outcomes = []
-        for child, file in running:
-            status = child.process.poll()
-            child.close()
-            file.seek(0)
-            outcomes.append(
-                CommandResult(status, file.read(_MAX_OUTPUT_BYTES).decode(errors="replace"))
-            )
-        return outcomes
 
 
 _ERROR = re.compile(
@@ -78,7 +39,16 @@ _HINTS = {
 }
 
 
+@dataclass(frozen=True)
+class CommandResult:
+    status: int | None
+    """The exit status, or None if it was stopped for taking too long or printing too much."""
+    output: str
+
+
 class BuildLog:
+    """Runs the steps of a build into one log. A failure quotes the telling lines."""
+
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"")
@@ -116,7 +86,7 @@ class BuildLog:
 
 
 class _Excerpt:
-    """The lines from the first error on, or else the last ones."""
+    """Keeps the lines from the first error on, or else the last ones."""
 
     def __init__(self) -> None:
         self._from_error: list[str] = []
@@ -131,6 +101,44 @@ class _Excerpt:
 
     def text(self) -> str:
         return "\n".join(f"  {line[:300]}" for line in self._from_error or self._last)
+
+
+def capture(
+    commands: Sequence[Sequence[str]], timeout: float, env: Mapping[str, str] | None = None
+) -> list[CommandResult]:
+    """Runs the commands side by side. Raises OSError if one cannot be started."""
+    deadline = time.monotonic() + timeout
+    with contextlib.ExitStack() as stack:
+        running = []
+        for command in commands:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            child = Child(command, output=file, env=env)
+            stack.callback(child.close)
+            running.append((child, file))
+        while time.monotonic() < deadline:
+            unfinished = [(c, file) for c, file in running if c.process.poll() is None]
+            if not unfinished or any(file.tell() > _MAX_OUTPUT_BYTES for _, file in unfinished):
+                break
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                unfinished[0][0].process.wait(_POLL_SECONDS)
+        results = []
+        for child, file in running:
+            status = child.process.poll()
+            child.close()
+            file.seek(0)
+            results.append(
+                CommandResult(status, file.read(_MAX_OUTPUT_BYTES).decode(errors="replace"))
+            )
+        return results
+
+
+def exclusive(folder: Path, work: str, on_progress: OnProgress) -> AbstractContextManager[object]:
+    """Locks a working folder against other processes, and says so if it has to wait."""
+    try:
+        return locked(folder / "lock", timeout=0)
+    except TimeoutError:
+        on_progress(Progress(f"Waiting for another {work} to finish"))
+        return locked(folder / "lock")
 
 
 def _stop(child: Child) -> None:
@@ -150,19 +158,3 @@ def _stop(child: Child) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         child.close()
-
-
-@contextmanager
-def exclusive(folder: Path, work: str, on_progress: OnProgress) -> Iterator[None]:
-    """Keeps a working folder to one process at a time."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        on_progress(Progress(f"Waiting for another {work} to finish"))
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

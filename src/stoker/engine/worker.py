@@ -8,15 +8,13 @@ from pathlib import Path
 
 from stoker.engine.environment import inherited
 from stoker.engine.info import Engine
-from stoker.engine.probe import RPC_WORKERS, SUFFIX
+from stoker.engine.probe import rpc_worker_beside
 from stoker.errors import EngineError, InputError
 from stoker.processes import Child
 
 
 def worker_command(engine: Engine, host: str, port: int, more: Sequence[str]) -> list[str]:
-    server = Path(engine.command[0]).resolve()
-    candidates = (server.with_name(name + SUFFIX) for name in RPC_WORKERS)
-    program = next((path for path in candidates if path.is_file()), None)
+    program = rpc_worker_beside(Path(engine.command[0]))
     if program is None or "RPC" not in engine.backends:
         raise InputError(
             f"The engine {engine.name!r} has no RPC worker. `stoker engine build` makes one."
@@ -33,7 +31,7 @@ def worker_command(engine: Engine, host: str, port: int, more: Sequence[str]) ->
 
 
 def run_worker(command: Sequence[str]) -> None:
-    """Until it is interrupted. A worker never ends of itself but by a fault."""
+    """Runs the worker until it is interrupted. It never ends of itself but by a fault."""
     child = Child(command, output=sys.stderr.fileno(), env=inherited(os.environ))
     try:
         child.process.wait()

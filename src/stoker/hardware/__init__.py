@@ -17,7 +17,7 @@ _ARCHITECTURES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}
 
 
 def detect() -> Hardware:
-    """GPUs that the user has hidden, as with `CUDA_VISIBLE_DEVICES=-1`, are left out."""
+    """Describes this machine, without GPUs that the user hid, as with CUDA_VISIBLE_DEVICES=-1."""
     machine = platform.machine().lower()
     name, simd = cpu.describe()
     total, free = _memory()

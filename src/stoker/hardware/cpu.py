@@ -1,8 +1,6 @@
-"""The processor's name and the SIMD extensions that llama.cpp has kernels for.
+"""The CPU: its name and SIMD, and the cores and memory that this process may really use.
 
-The cores and memory that Linux lets this process use. Pure, given a way to read files.
-
-How much of the processor other programs take.
+Functions that take a `ReadFile` parse Linux's /proc and /sys, and are pure given that function.
 """
 
 import contextlib
@@ -19,7 +17,74 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 ReadFile = Callable[[str], str | None]
-"""Given a path below the root, such as `proc/cpuinfo`: its text, or None if it cannot be read."""
+"""Returns the text of a path below the root, such as `proc/cpuinfo`, or None if it cannot."""
+
+
+_MAX_RANGE = 65_536
+_NO_LIMIT = 2**60
+# Per cgroup version: controller, limit, usage, and the count of droppable cache in memory.stat.
+_MEMORY_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+_WATCHED_SECONDS = 0.25
+_ENOUGH_SHARE = 0.75
+
+
+class _ExtensionNames(NamedTuple):
+    cpuinfo: str
+    sysctl: str | None = None
+    windows_feature: int | None = None
+
+
+_EXTENSIONS = {
+    "AVX": _ExtensionNames("avx", "hw.optional.avx1_0", 39),
+    "AVX2": _ExtensionNames("avx2", "hw.optional.avx2_0", 40),
+    "F16C": _ExtensionNames("f16c", "hw.optional.f16c"),
+    "FMA": _ExtensionNames("fma", "hw.optional.fma"),
+    "AVX_VNNI": _ExtensionNames("avx_vnni"),
+    "AVX512": _ExtensionNames("avx512f", "hw.optional.avx512f", 41),
+    "AVX512_VBMI": _ExtensionNames("avx512vbmi", "hw.optional.avx512vbmi"),
+    "AVX512_VNNI": _ExtensionNames("avx512_vnni"),
+    "AVX512_BF16": _ExtensionNames("avx512_bf16"),
+    "AMX_INT8": _ExtensionNames("amx_int8"),
+    "NEON": _ExtensionNames("asimd", "hw.optional.neon", 19),
+    "DOTPROD": _ExtensionNames("asimddp", "hw.optional.arm.FEAT_DotProd", 43),
+    "MATMUL_INT8": _ExtensionNames("i8mm", "hw.optional.arm.FEAT_I8MM"),
+    "SVE": _ExtensionNames("sve", None, 46),
+    "SME": _ExtensionNames("sme", "hw.optional.arm.FEAT_SME"),
+}
+
+
+@dataclass(frozen=True)
+class Cores:
+    usable: int
+    engine_default: int
+    """The threads that llama.cpp starts by itself: it sees neither affinity nor quota."""
+
+
+@dataclass(frozen=True)
+class ContainerMemory:
+    limit: int
+    used: int
+    reclaimable: int
+
+    @property
+    def available(self) -> int:
+        return max(0, min(self.limit, self.limit - self.used + self.reclaimable))
+
+
+@dataclass(frozen=True)
+class SpareCpus:
+    cpus: float
+    """The CPUs that are idle, or at work for this process and its children."""
+    wanted: int
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.cpus < _ENOUGH_SHARE * self.wanted
 
 
 def read_system_file(path: str) -> str | None:
@@ -29,45 +94,21 @@ def read_system_file(path: str) -> str | None:
         return None
 
 
-class _Names(NamedTuple):
-    cpuinfo: str
-    sysctl: str | None = None
-    windows_feature: int | None = None
-
-
-_EXTENSIONS = {
-    "AVX": _Names("avx", "hw.optional.avx1_0", 39),
-    "AVX2": _Names("avx2", "hw.optional.avx2_0", 40),
-    "F16C": _Names("f16c", "hw.optional.f16c"),
-    "FMA": _Names("fma", "hw.optional.fma"),
-    "AVX_VNNI": _Names("avx_vnni"),
-    "AVX512": _Names("avx512f", "hw.optional.avx512f", 41),
-    "AVX512_VBMI": _Names("avx512vbmi", "hw.optional.avx512vbmi"),
-    "AVX512_VNNI": _Names("avx512_vnni"),
-    "AVX512_BF16": _Names("avx512_bf16"),
-    "AMX_INT8": _Names("amx_int8"),
-    "NEON": _Names("asimd", "hw.optional.neon", 19),
-    "DOTPROD": _Names("asimddp", "hw.optional.arm.FEAT_DotProd", 43),
-    "MATMUL_INT8": _Names("i8mm", "hw.optional.arm.FEAT_I8MM"),
-    "SVE": _Names("sve", None, 46),
-    "SME": _Names("sme", "hw.optional.arm.FEAT_SME"),
-}
-
-
 def usable_cores() -> int:
-    """Physical performance cores, within this process's affinity and its container's quota."""
+    """Counts physical performance cores, within the affinity and the container's quota."""
     if found := cores(read_system_file):
         return found.usable
     return min(filter(None, (physical_cores(), cpu_quota(read_system_file))))
 
 
 def usable_cpus() -> int:
-    """Logical processors, within the same limits."""
+    """Counts logical processors, within the affinity and the container's quota."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(allowed, cpu_quota(read_system_file) or allowed)
 
 
 def describe() -> tuple[str, frozenset[str]]:
+    """Returns the CPU's name, and those of its SIMD extensions that llama.cpp has kernels for."""
     if sys.platform == "darwin":
         name = _sysctl("machdep.cpu.brand_string").decode(errors="replace").rstrip("\0")
         present = (x for x, n in _EXTENSIONS.items() if n.sysctl and any(_sysctl(n.sysctl)))
@@ -99,43 +140,8 @@ def physical_cores() -> int:
     return min(cores, len(process.cpu_affinity())) if hasattr(process, "cpu_affinity") else cores
 
 
-def _sysctl(name: str) -> bytes:
-    value = ctypes.create_string_buffer(256)
-    size = ctypes.c_size_t(len(value))
-    read = ctypes.CDLL(None).sysctlbyname
-    failed = read(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
-    return b"" if failed else value.raw[: size.value]
-
-
-_MAX_RANGE = 65_536
-_NO_LIMIT = 2**60
-# Per cgroup version: controller, limit, usage, and the count of droppable cache in memory.stat.
-_MEMORY_FILES = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
-
-
-@dataclass(frozen=True)
-class Cores:
-    usable: int
-    engine_default: int
-    """The threads that llama.cpp starts by itself: it sees neither affinity nor quota."""
-
-
-@dataclass(frozen=True)
-class ContainerMemory:
-    limit: int
-    used: int
-    reclaimable: int
-
-    @property
-    def available(self) -> int:
-        return max(0, min(self.limit, self.limit - self.used + self.reclaimable))
-
-
 def parse_cpu_list(text: str) -> list[int]:
-    """The kernel's `0-3,8` notation. Raises ValueError on anything else."""
+    """Parses the kernel's `0-3,8` notation. Raises ValueError on anything else."""
     cpus: set[int] = set()
     for item in filter(None, map(str.strip, text.split(","))):
         first, dash, last = item.partition("-")
@@ -147,7 +153,7 @@ def parse_cpu_list(text: str) -> list[int]:
 
 
 def cores(read: ReadFile) -> Cores | None:
-    """None when the kernel does not show its topology."""
+    """Counts the physical cores. Returns None when the kernel does not show its topology."""
     affinity = re.search(r"^Cpus_allowed_list:(.*)", read("proc/self/status") or "", re.MULTILINE)
     try:
         online = set(parse_cpu_list(read("sys/devices/system/cpu/online") or ""))
@@ -168,7 +174,7 @@ def cores(read: ReadFile) -> Cores | None:
 
 
 def cpu_quota(read: ReadFile) -> int | None:
-    """The tightest quota over this process, in whole CPUs rounded up."""
+    """Returns the tightest quota over this process, in whole CPUs rounded up."""
     pairs = [(read(f"{folder}/cpu.max") or "").partition(" ")[::2] for folder in _cgroups(read, "")]
     pairs += [
         (read(f"{folder}/cpu.cfs_quota_us") or "", read(f"{folder}/cpu.cfs_period_us") or "")
@@ -180,7 +186,7 @@ def cpu_quota(read: ReadFile) -> int | None:
 
 
 def container_memory(read: ReadFile) -> ContainerMemory | None:
-    """The tightest memory limit over this process, in bytes."""
+    """Returns the tightest memory limit over this process, in bytes."""
     for controller, limit_file, usage_file, cache_key in _MEMORY_FILES:
         folders = _cgroups(read, controller)
         if limited := [(n, f) for f in folders if (n := _amount(read(f"{f}/{limit_file}")))]:
@@ -192,39 +198,8 @@ def container_memory(read: ReadFile) -> ContainerMemory | None:
     return None
 
 
-def _cgroups(read: ReadFile, controller: str) -> Iterator[PurePosixPath]:
-    """A container's limit is at the root of its mount; a systemd unit's is further down."""
-    folder = PurePosixPath("sys/fs/cgroup", controller)
-    yield folder
-    own = re.search(rf"^\d+:{controller}:/(.*)", read("proc/self/cgroup") or "", re.MULTILINE)
-    for part in PurePosixPath(own[1] if own else "").parts:
-        folder /= part
-        yield folder
-
-
-def _amount(text: str | None) -> int:
-    """0 for what is missing or unlimited: `max`, -1 or a huge number."""
-    digits = (text or "").strip()
-    return int(digits) if digits.isdecimal() and int(digits) < _NO_LIMIT else 0
-
-
-_SECONDS = 0.25
-_ENOUGH = 0.75
-
-
-@dataclass(frozen=True)
-class Spare:
-    cpus: float
-    """Idle, or at work for this process and its children."""
-    wanted: int
-
-    @property
-    def is_crowded(self) -> bool:
-        return self.cpus < _ENOUGH * self.wanted
-
-
-def cpus_left_by_others() -> Spare:
-    """Watches for a quarter of a second."""
+def cpus_left_by_others() -> SpareCpus:
+    """Measures, for a quarter of a second, how much CPU other programs leave."""
     import psutil
 
     own = psutil.Process()
@@ -241,5 +216,29 @@ def cpus_left_by_others() -> Spare:
         return seconds
 
     before, began = left(), time.monotonic()
-    time.sleep(_SECONDS)
-    return Spare(max(left() - before, 0) / (time.monotonic() - began), usable_cores())
+    time.sleep(_WATCHED_SECONDS)
+    return SpareCpus(max(left() - before, 0) / (time.monotonic() - began), usable_cores())
+
+
+def _sysctl(name: str) -> bytes:
+    value = ctypes.create_string_buffer(256)
+    size = ctypes.c_size_t(len(value))
+    read = ctypes.CDLL(None).sysctlbyname
+    failed = read(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value]
+
+
+def _cgroups(read: ReadFile, controller: str) -> Iterator[PurePosixPath]:
+    """Yields the cgroup folders from the root, where a container's limit is, to this process's."""
+    folder = PurePosixPath("sys/fs/cgroup", controller)
+    yield folder
+    own = re.search(rf"^\d+:{controller}:/(.*)", read("proc/self/cgroup") or "", re.MULTILINE)
+    for part in PurePosixPath(own[1] if own else "").parts:
+        folder /= part
+        yield folder
+
+
+def _amount(text: str | None) -> int:
+    """Parses a limit. One that is missing or unlimited (`max`, -1 or a huge number) is 0."""
+    digits = (text or "").strip()
+    return int(digits) if digits.isdecimal() and int(digits) < _NO_LIMIT else 0

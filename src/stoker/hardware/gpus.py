@@ -39,16 +39,41 @@ def find(cpu_name: str, ram_total: int, ram_free: int) -> list[Gpu]:
     if sys.platform == "win32":
         from stoker.hardware.windows import display_adapters
 
-        cards = display_adapters()
+        on_bus = display_adapters()
     else:
         addresses = sorted(path.name for path in Path("/", _PCI_DEVICES).glob("*"))
-        cards = on_pci_bus(read_system_file, addresses)
+        on_bus = on_pci_bus(read_system_file, addresses)
     driven = nvidia.query() or nvidia.query_nvidia_smi()
-    return driven + [card for card in cards if not (driven and card.vendor == "nvidia")]
+    return driven + [gpu for gpu in on_bus if not (driven and gpu.vendor == "nvidia")]
 
 
 def on_pci_bus(read: ReadFile, addresses: Iterable[str]) -> list[Gpu]:
     return [gpu for address in addresses if (gpu := _pci_gpu(read, address))]
+
+
+def not_hidden(gpus: Iterable[Gpu], environ: Mapping[str, str]) -> tuple[Gpu, ...]:
+    def is_hidden(gpu: Gpu) -> bool:
+        names = HIDING_VARIABLES.get(gpu.vendor, ())
+        return any(environ.get(name, "all").strip().lower() in _NO_DEVICES for name in names)
+
+    return tuple(gpu for gpu in gpus if not is_hidden(gpu))
+
+
+def nvidia_vram_mib(gpus: Iterable[Gpu], environ: Mapping[str, str]) -> int:
+    """Returns the memory of the NVIDIA GPUs that CUDA may use, or 0 when that cannot be known."""
+    sizes = [gpu.total_bytes // MIB for gpu in gpus if gpu.vendor == "nvidia"]
+    if not all(sizes):
+        return 0
+    listed = environ.get("CUDA_VISIBLE_DEVICES", "").strip()
+    if not listed:
+        return sum(sizes)
+    by_number = {str(number): size for number, size in enumerate(sizes)}
+    chosen = [by_number.get(item.strip(), 0) for item in listed.split(",")]
+    if not all(chosen):
+        return 0
+    # CUDA numbers the fastest GPU first unless told otherwise, so any of them may be meant.
+    is_bus_order = environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    return sum(chosen) if is_bus_order else min(sizes) * len(chosen)
 
 
 def _pci_gpu(read: ReadFile, address: str) -> Gpu | None:
@@ -71,28 +96,3 @@ def _pci_gpu(read: ReadFile, address: str) -> Gpu | None:
     total, used = (int(field(f"mem_info_vram_{name}") or 0) for name in ("total", "used"))
     name = field("product_name") or f"AMD GPU at {address}"
     return Gpu(vendor, name, total, total - used, integrated=total <= _AMD_INTEGRATED_MAX_BYTES)
-
-
-def not_hidden(gpus: Iterable[Gpu], environ: Mapping[str, str]) -> tuple[Gpu, ...]:
-    def is_hidden(gpu: Gpu) -> bool:
-        names = HIDING_VARIABLES.get(gpu.vendor, ())
-        return any(environ.get(name, "all").strip().lower() in _NO_DEVICES for name in names)
-
-    return tuple(gpu for gpu in gpus if not is_hidden(gpu))
-
-
-def nvidia_vram_mib(gpus: Iterable[Gpu], environ: Mapping[str, str]) -> int:
-    """The memory of the NVIDIA cards that CUDA may use; 0 when that cannot be known."""
-    sizes = [gpu.total_bytes // MIB for gpu in gpus if gpu.vendor == "nvidia"]
-    if not all(sizes):
-        return 0
-    listed = environ.get("CUDA_VISIBLE_DEVICES", "").strip()
-    if not listed:
-        return sum(sizes)
-    by_number = {str(number): size for number, size in enumerate(sizes)}
-    chosen = [by_number.get(item.strip(), 0) for item in listed.split(",")]
-    if not all(chosen):
-        return 0
-    # CUDA numbers the fastest card first unless told otherwise, so any of them may be meant.
-    is_bus_order = environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    return sum(chosen) if is_bus_order else min(sizes) * len(chosen)

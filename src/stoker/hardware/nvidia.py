@@ -1,9 +1,4 @@
-"""NVIDIA cards as their driver describes them.
-
-NVIDIA cards as `nvidia-smi` lists them, for where its library cannot be loaded.
-
-What NVIDIA's driver says of its own state and of each card's, in the words of `nvidia-smi`.
-"""
+"""NVIDIA GPUs as their driver reports them, through NVML or else through `nvidia-smi`."""
 
 import contextlib
 import ctypes
@@ -11,36 +6,106 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from stoker.hardware.types import Gpu
 from stoker.units import MIB
 
+SLOWDOWN_REASONS = {
+    0x01: "Idle",
+    0x04: "SW Power Cap",
+    0x08: "HW Slowdown",
+    0x20: "SW Thermal Slowdown",
+    0x40: "HW Thermal Slowdown",
+    0x80: "HW Power Brake Slowdown",
+}
+"""The bits of the driver's mask of clock event reasons, with nvidia-smi's name for each."""
+# The name is last, as it may hold a comma.
+_FIELDS = ("index", "memory.total", "memory.free", "compute_cap", "name")
+_TIMEOUT_SECONDS = 10
+
+FaultKind = Literal["version-mismatch", "lost", "no-access"]
+
+
+@dataclass
+class GpuHealth:
+    """The state of one GPU. What the GPU does not report is left out."""
+
+    name: str
+    is_unlicensed: bool = False
+    """Only a virtual GPU needs a licence."""
+    slowdowns: list[str] = field(default_factory=list)
+    readings: dict[str, float] = field(default_factory=dict)
+    """The readings by name, in degrees Celsius, watts, megahertz and per cent."""
+
+
+@dataclass
+class DriverHealth:
+    """The state of the driver and its GPUs, as far as NVML answers."""
+
+    version: str | None = None
+    cuda: tuple[int, int] | None = None
+    gpus: list[GpuHealth] = field(default_factory=list)
+    faults: list[tuple[FaultKind, str]] = field(default_factory=list)
+    """Each failure, with the error's text."""
+
 
 def query() -> list[Gpu]:
-    """Empty when no driver is installed, or when it does not answer."""
+    """Lists the GPUs through NVML. The list is empty when no driver answers."""
     if not driver_is_installed():
         return []
     import pynvml
 
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
     gpus = []
-    with contextlib.suppress(pynvml.NVMLError):
-        version = pynvml.nvmlSystemGetCudaDriverVersion()
-        driver_cuda = (version // 1000, version % 1000 // 10)
+    with contextlib.suppress(pynvml.NVMLError), _session(pynvml):
+        driver_cuda = _driver_cuda(pynvml)
         for index in range(pynvml.nvmlDeviceGetCount()):
-            with contextlib.suppress(pynvml.NVMLError):  # One lost card must not hide the others.
+            with contextlib.suppress(pynvml.NVMLError):  # One lost GPU must not hide the others.
                 gpus.append(_describe(pynvml, index, driver_cuda))
-        pynvml.nvmlShutdown()
     return gpus
 
 
+def health() -> DriverHealth | None:
+    """Asks NVML for licences, heat and power. Returns None when no driver is installed."""
+    if not driver_is_installed():
+        return None
+    import pynvml
+
+    driver = DriverHealth()
+    try:
+        with _session(pynvml):
+            driver.cuda = _driver_cuda(pynvml)
+            driver.version = pynvml.nvmlSystemGetDriverVersion()
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                try:
+                    driver.gpus.append(_gpu_health(pynvml, index))
+                except pynvml.NVMLError as error:
+                    driver.faults.append(("lost", f"GPU {index} does not answer: {error}"))
+    except pynvml.NVMLError as error:
+        if kind := _fault_kind(pynvml, error.value):
+            driver.faults.append((kind, f"Failed to initialize NVML: {error}"))
+    return driver
+
+
+def memory_bandwidths() -> dict[str, float]:
+    """Returns bytes a second by GPU name, from the memory's clock and the width of its bus."""
+    if not driver_is_installed():
+        return {}
+    import pynvml
+
+    found = {}
+    with contextlib.suppress(pynvml.NVMLError), _session(pynvml):
+        for gpu in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+            transfers = 2e6 * pynvml.nvmlDeviceGetMaxClockInfo(gpu, pynvml.NVML_CLOCK_MEM)
+            width = pynvml.nvmlDeviceGetMemoryBusWidth(gpu) / 8
+            found[pynvml.nvmlDeviceGetName(gpu)] = transfers * width
+    return found
+
+
 def driver_is_installed() -> bool:
-    """Far cheaper than importing pynvml to find out."""
+    """Loads the driver's library, which is far cheaper than importing pynvml to find out."""
     try:
         ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
     except OSError:
@@ -48,32 +113,38 @@ def driver_is_installed() -> bool:
     return True
 
 
-def _describe(nvml: Any, index: int, driver_cuda: tuple[int, int]) -> Gpu:
-    card = nvml.nvmlDeviceGetHandleByIndex(index)
-    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)
-    total = free = 0
-    with contextlib.suppress(nvml.NVMLError):  # Cards that share the system's RAM report none.
-        memory = nvml.nvmlDeviceGetMemoryInfo(card)
-        total, free = memory.total, memory.free
-    return Gpu("nvidia", nvml.nvmlDeviceGetName(card), total, free, (major, minor), driver_cuda)
-
-
-# The name is last, as it may hold a comma.
-_FIELDS = ("index", "memory.total", "memory.free", "compute_cap", "name")
-_TIMEOUT_SECONDS = 10
+def nvidia_smi_report() -> str | None:
+    """Returns what `nvidia-smi -q` prints, even as it fails, or None without that program."""
+    program = shutil.which("nvidia-smi")
+    return _run(program, "-q", check=False) if program else None
 
 
 def query_nvidia_smi() -> list[Gpu]:
+    """Lists the GPUs through `nvidia-smi`, for where NVML's library cannot be loaded."""
     program = shutil.which("nvidia-smi")
     if program is None:
         return []
     fields = f"--query-gpu={','.join(_FIELDS)}"
-    table = run_nvidia_smi(program, fields, "--format=csv,noheader,nounits")
-    return parse_cards(table, run_nvidia_smi(program)) if table else []
+    table = _run(program, fields, "--format=csv,noheader,nounits")
+    return parse_cards(table, _run(program)) if table else []
 
 
-def run_nvidia_smi(*command: str, check: bool = True) -> str:
-    """It prints the reason of a failure to standard output, which `check` discards."""
+def parse_cards(table: str, summary: str = "") -> list[Gpu]:
+    """Parses the CSV table, whose order is the PCI bus's. A figure such as `[N/A]` reads as 0."""
+    driver_cuda = _version(summary.partition("CUDA Version:")[2])
+    gpus = []
+    for line in table.splitlines():
+        if "," in line:
+            cells = [cell.strip() for cell in line.split(",", len(_FIELDS) - 1)]
+            _, total, free, capability, name = cells + [""] * (len(_FIELDS) - len(cells))
+            gpus.append(
+                Gpu("nvidia", name, _bytes(total), _bytes(free), _version(capability), driver_cuda)
+            )
+    return gpus
+
+
+def _run(*command: str, check: bool = True) -> str:
+    """Returns a command's output. With `check`, a failed command's output is discarded."""
     try:
         return subprocess.run(
             command,
@@ -88,20 +159,6 @@ def run_nvidia_smi(*command: str, check: bool = True) -> str:
         return ""
 
 
-def parse_cards(table: str, summary: str = "") -> list[Gpu]:
-    """In the table's order, which is the PCI bus's. A figure such as `[N/A]` reads as 0."""
-    driver_cuda = _version(summary.partition("CUDA Version:")[2])
-    cards = []
-    for line in table.splitlines():
-        if "," in line:
-            cells = [cell.strip() for cell in line.split(",", len(_FIELDS) - 1)]
-            _, total, free, capability, name = cells + [""] * (len(_FIELDS) - len(cells))
-            cards.append(
-                Gpu("nvidia", name, _bytes(total), _bytes(free), _version(capability), driver_cuda)
-            )
-    return cards
-
-
 def _bytes(mib: str) -> int:
     return int(mib) * MIB if mib.isdecimal() else 0
 
@@ -109,38 +166,6 @@ def _bytes(mib: str) -> int:
 def _version(text: str) -> tuple[int, int] | None:
     match = re.match(r"\s*(\d+)\.(\d+)", text)
     return (int(match[1]), int(match[2])) if match else None
-
-
-_SLOWDOWNS = {
-    0x04: "SW Power Cap",
-    0x08: "HW Slowdown",
-    0x20: "SW Thermal Slowdown",
-    0x40: "HW Thermal Slowdown",
-    0x80: "HW Power Brake Slowdown",
-}
-_FAILED = "Failed to initialize NVML:"
-
-
-def driver_report() -> tuple[str, str] | None:
-    """What was asked, and its answer. None without a driver."""
-    if program := shutil.which("nvidia-smi"):
-        return "nvidia-smi -q", run_nvidia_smi(program, "-q", check=False)
-    return ("NVML", "\n".join(_from_library())) if driver_is_installed() else None
-
-
-def memory_bandwidths() -> dict[str, float]:
-    """Bytes a second by the card's name, from its memory's clock and the width of its bus."""
-    if not driver_is_installed():
-        return {}
-    import pynvml
-
-    found = {}
-    with contextlib.suppress(pynvml.NVMLError), _session(pynvml):
-        for card in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
-            transfers = 2e6 * pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_MEM)
-            width = pynvml.nvmlDeviceGetMemoryBusWidth(card) / 8
-            found[pynvml.nvmlDeviceGetName(card)] = transfers * width
-    return found
 
 
 @contextlib.contextmanager
@@ -152,76 +177,56 @@ def _session(nvml: Any) -> Iterator[None]:
         nvml.nvmlShutdown()
 
 
-def _from_library() -> Iterator[str]:
-    import pynvml
-
-    try:
-        with _session(pynvml):
-            cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-            yield "==============NVSMI LOG=============="
-            yield f"Driver Version : {pynvml.nvmlSystemGetDriverVersion()}"
-            yield f"CUDA Version : {cuda // 1000}.{cuda % 1000 // 10}"
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                try:
-                    yield from _card(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index))
-                except pynvml.NVMLError as error:
-                    yield f"Unable to determine the device handle for GPU{index}: {error}"
-    except pynvml.NVMLError as error:
-        # The library's text for a mismatch is another than the program's.
-        is_mismatch = error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
-        yield f"{_FAILED} {'Driver/library version mismatch' if is_mismatch else error}"
+def _driver_cuda(nvml: Any) -> tuple[int, int]:
+    version = nvml.nvmlSystemGetCudaDriverVersion()
+    return version // 1000, version % 1000 // 10
 
 
-def _card(nvml: Any, card: Any) -> Iterator[str]:
-    yield f"GPU {nvml.nvmlDeviceGetPciInfo(card).busId}"
-    yield f"    Product Name : {nvml.nvmlDeviceGetName(card)}"
-    for section in (_licence, _slowdowns, _use, _temperature, _power, _clocks):
-        with contextlib.suppress(nvml.NVMLError):  # No card answers every question.
-            yield from list(section(nvml, card))
+def _describe(nvml: Any, index: int, driver_cuda: tuple[int, int]) -> Gpu:
+    gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(gpu)
+    total = free = 0
+    with contextlib.suppress(nvml.NVMLError):  # GPUs that share the system's RAM report none.
+        memory = nvml.nvmlDeviceGetMemoryInfo(gpu)
+        total, free = memory.total, memory.free
+    return Gpu("nvidia", nvml.nvmlDeviceGetName(gpu), total, free, (major, minor), driver_cuda)
 
 
-def _licence(nvml: Any, card: Any) -> Iterator[str]:
-    grid = nvml.nvmlDeviceGetGridLicensableFeatures(card)
-    features = grid.gridLicensableFeatures[: grid.licensableFeaturesCount]
-    if grid.isGridLicenseSupported and (enabled := [f for f in features if f.featureEnabled]):
-        is_licensed = any(feature.featureState for feature in enabled)
-        yield "    vGPU Software Licensed Product"
-        yield f"        License Status : {'Licensed' if is_licensed else 'Unlicensed'}"
+def _fault_kind(nvml: Any, error: int) -> FaultKind | None:
+    kinds: dict[int, FaultKind] = {
+        nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "version-mismatch",
+        nvml.NVML_ERROR_GPU_IS_LOST: "lost",
+        nvml.NVML_ERROR_RESET_REQUIRED: "lost",
+        nvml.NVML_ERROR_UNKNOWN: "lost",  # A container that has lost its access gets this.
+        nvml.NVML_ERROR_DRIVER_NOT_LOADED: "no-access",
+        nvml.NVML_ERROR_NO_PERMISSION: "no-access",
+        nvml.NVML_ERROR_OPERATING_SYSTEM: "no-access",
+    }
+    return kinds.get(error)
 
 
-def _slowdowns(nvml: Any, card: Any) -> Iterator[str]:
-    active = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
-    yield f"    Performance State : P{nvml.nvmlDeviceGetPerformanceState(card)}"
-    yield "    Clocks Event Reasons"
-    for bit, name in _SLOWDOWNS.items():
-        yield f"        {name} : {'Active' if active & bit else 'Not Active'}"
-
-
-def _use(nvml: Any, card: Any) -> Iterator[str]:
-    yield "    Utilization"
-    yield f"        Gpu : {nvml.nvmlDeviceGetUtilizationRates(card).gpu} %"
-
-
-def _temperature(nvml: Any, card: Any) -> Iterator[str]:
-    degrees = nvml.nvmlDeviceGetTemperature(card, nvml.NVML_TEMPERATURE_GPU)
-    yield "    Temperature"
-    yield f"        GPU Current Temp : {degrees} C"
-
-
-def _power(nvml: Any, card: Any) -> Iterator[str]:
-    yield "    GPU Power Readings"
-    for name, milliwatts in (
-        ("Power Draw", nvml.nvmlDeviceGetPowerUsage(card)),
-        ("Current Power Limit", nvml.nvmlDeviceGetEnforcedPowerLimit(card)),
-        ("Default Power Limit", nvml.nvmlDeviceGetPowerManagementDefaultLimit(card)),
-    ):
-        yield f"        {name} : {milliwatts / 1000:.2f} W"
-
-
-def _clocks(nvml: Any, card: Any) -> Iterator[str]:
-    for title, read in (
-        ("Clocks", nvml.nvmlDeviceGetClockInfo),
-        ("Max Clocks", nvml.nvmlDeviceGetMaxClockInfo),
-    ):
-        yield f"    {title}"
-        yield f"        Graphics : {read(card, nvml.NVML_CLOCK_GRAPHICS)} MHz"
+def _gpu_health(nvml: Any, index: int) -> GpuHealth:
+    gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+    found = GpuHealth(nvml.nvmlDeviceGetName(gpu))
+    if_supported = contextlib.suppress(nvml.NVMLError)  # No GPU answers every question.
+    with if_supported:
+        grid = nvml.nvmlDeviceGetGridLicensableFeatures(gpu)
+        features = grid.gridLicensableFeatures[: grid.licensableFeaturesCount]
+        states = [feature.featureState for feature in features if feature.featureEnabled]
+        found.is_unlicensed = bool(grid.isGridLicenseSupported and states) and not any(states)
+    with if_supported:
+        mask = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
+        found.slowdowns = [reason for bit, reason in SLOWDOWN_REASONS.items() if mask & bit]
+    sensors: dict[str, Callable[[], float]] = {
+        "state": lambda: nvml.nvmlDeviceGetPerformanceState(gpu),
+        "use": lambda: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+        "temperature": lambda: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+        "power_limit": lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000,
+        "default_power_limit": lambda: nvml.nvmlDeviceGetPowerManagementDefaultLimit(gpu) / 1000,
+        "clock": lambda: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_GRAPHICS),
+        "max_clock": lambda: nvml.nvmlDeviceGetMaxClockInfo(gpu, nvml.NVML_CLOCK_GRAPHICS),
+    }
+    for name, read in sensors.items():
+        with if_supported:
+            found.readings[name] = read()
+    return found

@@ -1,3 +1,5 @@
+"""The description of a machine, as `hardware.detect` returns it."""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,3 +35,8 @@ class Hardware:
     ram_total_bytes: int
     ram_free_bytes: int
     gpus: tuple[Gpu, ...]
+
+
+def format_version(version: tuple[int, int]) -> str:
+    """Writes a CUDA version or a compute capability, as in `12.8`."""
+    return f"{version[0]}.{version[1]}"

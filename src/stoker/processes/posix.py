@@ -17,7 +17,7 @@ _GUARD = 'trap "" TERM INT HUP; read _; [ -z "$SCRATCH" ] || rm -rf "$SCRATCH"; 
 
 
 class Child:
-    """`scratch` is a folder to delete when the child is closed or stoker dies."""
+    """A running program. The folder `scratch` is deleted when it is closed or stoker dies."""
 
     def __init__(
         self,

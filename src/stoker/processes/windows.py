@@ -32,7 +32,7 @@ _kernel.OpenProcess.restype = wintypes.HANDLE
 
 
 class Child:
-    """`scratch` is a folder to delete when the child is closed."""
+    """A running program. The folder `scratch` is deleted when it is closed."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""The rules: each reads facts, and names a cause or stays silent."""
+"""The rules. Each reads the facts of a run, and yields a finding or nothing."""

@@ -1,4 +1,4 @@
-"""For each cause: what it is, what it costs, and what to do."""
+"""The text of each finding: what the cause is, what it costs, and what to do."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -180,6 +180,7 @@ ADVICE = {
 def finding(
     code: str, evidence: Iterable[Evidence], detail: str = "", severity: Severity = "fault"
 ) -> Finding:
+    """Makes the finding for a cause in ADVICE. `detail` is added to its summary."""
     cause, cost, fix = ADVICE[code]
     quotes = list(dict.fromkeys(evidence))[:_MOST_QUOTES]
     quotes.sort(key=lambda quote: (quote.file, quote.line))
@@ -187,5 +188,5 @@ def finding(
 
 
 def symptom(code: str, summary: str, evidence: Iterable[Evidence]) -> Finding:
-    """An effect that is never a cause."""
+    """Makes a finding for an effect that is never a cause."""
     return Finding(code, "info", summary, tuple(evidence)[:_MOST_QUOTES], "")

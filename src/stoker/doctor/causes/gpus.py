@@ -1,25 +1,22 @@
-"""Why a GPU is not used, or the wrong one is.
-
-Whether a card is held back, from what its driver reports.
-"""
+"""Rules about GPUs: one that is not used, the wrong one in use, and one that is throttled."""
 
 from collections.abc import Iterator, Sequence
 
 from stoker.doctor.causes.advice import finding
 from stoker.doctor.findings import Evidence, Finding, Severity
-from stoker.doctor.patterns.probes import MAKERS, probes
+from stoker.doctor.patterns.gpu_messages import VENDORS, probes
+from stoker.doctor.patterns.log import size_in_bytes
 from stoker.doctor.run import (
-    Card,
-    Gpu,
+    GpuReport,
+    ListedGpu,
     Run,
     evidence_of,
     is_amd,
-    is_card,
+    is_discrete,
     is_emulated,
     is_integrated,
     is_outclassed,
     is_weak,
-    size_in_bytes,
 )
 
 # Each can bring about those after it.
@@ -29,23 +26,46 @@ GPU_FAILURES = (
 )
 
 
-def cards_of(runs: Sequence[Run]) -> list[Gpu]:
-    """As their driver or another tool lists them, anywhere in the evidence."""
-    names = {card.name.value: card.name for run in runs for card in run.cards if card.name}
-    listed = (message for run in runs if (message := run.messages.get("card-listed")))
+_POWER_CAP = "sw power cap"
+_EVEN_WHEN_IDLE = ("hw thermal slowdown", "hw power brake slowdown")
+_BUSY_PERCENT = 80
+_FAST_CLOCK_SHARE = 0.75
+_IDLE_PERCENT = 10
+_LOW_STATE = 5
+# A working GPU runs at 1,000 or more.
+_CRAWLING_MHZ = 500
+# No consumer or data-centre GPU is meant to run for long above this.
+_TOO_HOT_CELSIUS = 93
+_LONG_SLOWDOWN_SECONDS = 600
+# A laptop's firmware sets such a limit on battery, or with a weak charger.
+_STARVED_WATTS = 20
+
+
+def gpus_on_machine(runs: Sequence[Run]) -> list[ListedGpu]:
+    """Returns the GPUs that a driver or another tool lists anywhere in the evidence."""
+    names = {
+        report.name.value: report.name for run in runs for report in run.gpu_reports if report.name
+    }
+    listed = (message for run in runs if (message := run.messages.get("gpu-listed")))
     return [
-        *(Gpu(name.value, name.evidence, traits="NVIDIA") for name in names.values()),
-        *(Gpu(message.values["card"][:100], message.quotes[0]) for message in listed),
+        *(ListedGpu(name.value, name.evidence, traits="NVIDIA") for name in names.values()),
+        *(ListedGpu(message.values["gpu"][:100], message.quotes[0]) for message in listed),
     ]
 
 
-def failures(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
-    present = [*(gpu.evidence for gpu in (*run.gpus, *cards)), *run.quotes("gpu-present")][:1]
+def failures(run: Run, known_gpus: Sequence[ListedGpu]) -> Iterator[Finding]:
+    """Yields the reasons why the run could not use a GPU.
+
+    An error from the search for GPUs counts if its vendor matters here. A hint, which machines
+    without a GPU print too, counts only if a GPU is known to be there and is unused. When no line
+    names a failure, `_silent_failure` infers one.
+    """
+    present = [*(gpu.evidence for gpu in (*run.gpus, *known_gpus)), *run.quotes("gpu-present")][:1]
     is_idle = run.leaves_gpu_idle()
     is_unused = is_idle and (run.is_on_cpu_alone() or not (run.gpus or run.planned_layers))
-    found, makers = list(_too_old(run)), _makers_that_matter(run)
+    found, vendors = list(_too_old(run)), _vendors_that_matter(run)
     for code in GPU_FAILURES:
-        quotes = run.quotes(*probes(code, *makers))
+        quotes = run.quotes(*probes(code, *vendors))
         signs = present
         if code == "gpu-backend-missing":
             signs = present or run.quotes("gpu-wanted")[:1]
@@ -65,18 +85,59 @@ def failures(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
         yield from _silent_failure(run, present)
 
 
-def _makers_that_matter(run: Run) -> list[str]:
+def has_backend(run: Run) -> bool:
+    return bool(run.backends and run.backends.value - {"CPU"})
+
+
+def wrong_gpu(run: Run, known_gpus: Sequence[ListedGpu]) -> Iterator[Finding]:
+    weak = next(filter(is_weak, _in_use(run)), None)
+    better = next(
+        (gpu for gpu in (*run.gpus, *known_gpus) if is_discrete(gpu) and not is_weak(gpu)), None
+    )
+    if weak and better:
+        detail = f"It uses {weak.name}, and there is {better.name}."
+        yield finding("wrong-gpu", [weak.evidence, better.evidence], detail)
+    elif weak and all(map(is_emulated, run.gpus or [weak])):
+        detail = f"{weak.name} is the CPU, which stands in for a GPU that Vulkan has no driver for."
+        yield finding("gpu-not-visible", [weak.evidence], detail)
+    elif (dropped := run.messages.get("gpu-dropped")) and _may_leave_discrete_gpu_idle(run):
+        detail = f"Ollama takes {dropped.values['gpu'][:100]} for integrated graphics."
+        yield finding("wrong-gpu", dropped.quotes, detail, "warning")
+
+
+def older_gpu(run: Run) -> Iterator[Finding]:
+    """Warns of an old GPU in use while a newer one has room.
+
+    This holds only for a server's first load: later, another model may fill the newer GPU.
+    """
+    used, required = _in_use(run), run.messages.get("required")
+    if not (used and required):
+        return
+    for gpu in run.gpus:
+        has_room = gpu.free >= size_in_bytes(required.values["size"])
+        if has_room and all(is_outclassed(old, gpu) for old in used):
+            detail = f"It uses {used[0].name}, and {gpu.name} has room."
+            yield finding("wrong-gpu", [used[0].evidence, gpu.evidence], detail, "warning")
+
+
+def throttling(run: Run) -> Iterator[Finding]:
+    for report in run.gpu_reports:
+        yield from _reasons(report)
+        for severity, detail, names in _signs(
+            {n: fact.value for n, fact in report.readings.items()}
+        ):
+            evidence = evidence_of(*map(report.readings.get, names))
+            yield finding("gpu-throttled", evidence, detail, severity)
+
+
+def _vendors_that_matter(run: Run) -> list[str]:
     ignored = {"vulkan"} if run.says("no-gpu-found") else set()
     if run.gpus and not run.is_on_cpu_alone():
         if not any(map(is_amd, run.gpus)):
             ignored.add("amd")
         elif not all(map(is_integrated, run.gpus)):
             ignored |= {"nvidia", "vulkan"}
-    return [maker for maker in MAKERS if maker not in ignored]
-
-
-def has_backend(run: Run) -> bool:
-    return bool(run.backends and run.backends.value - {"CPU"})
+    return [vendor for vendor in VENDORS if vendor not in ignored]
 
 
 def _too_old(run: Run) -> Iterator[Finding]:
@@ -85,7 +146,7 @@ def _too_old(run: Run) -> Iterator[Finding]:
 
 
 def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
-    """No line names a failure, but a GPU is there, or was asked for, and is not used."""
+    """Infers a failure that no line names, when a GPU is there or was asked for and is unused."""
     wanted = [*present, *run.quotes("gpu-wanted")][:1]
     plan = run.planned_layers
     may_lack_backend = not (has_backend(run) or run.used_gpus or (plan and not plan.value.on_gpu))
@@ -93,7 +154,7 @@ def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
     has_run = run.is_on_cpu_alone() or run.says("ready", "gpu-wanted", "launched")
     if present and run.says("no-gpu-runner"):
         yield finding("gpu-backend-missing", [*run.quotes("no-gpu-runner"), *present])
-    elif quotes := run.quotes(*probes("start-failed", *MAKERS)):
+    elif quotes := run.quotes(*probes("start-failed", *VENDORS)):
         yield finding("gpu-not-visible", quotes)
     elif may_lack_backend and wanted and run.backends and (has_run or not run.gpus):
         yield finding("gpu-backend-missing", [run.backends.evidence, *wanted])
@@ -112,99 +173,62 @@ def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
         yield finding("gpu-backend-missing", [plan.evidence, *weights])
 
 
-def wrong_gpu(run: Run, cards: Sequence[Gpu]) -> Iterator[Finding]:
-    weak = next(filter(is_weak, _in_use(run)), None)
-    better = next((gpu for gpu in (*run.gpus, *cards) if is_card(gpu) and not is_weak(gpu)), None)
-    if weak and better:
-        detail = f"It uses {weak.name}, and there is {better.name}."
-        yield finding("wrong-gpu", [weak.evidence, better.evidence], detail)
-    elif weak and all(map(is_emulated, run.gpus or [weak])):
-        detail = f"{weak.name} is the CPU, which stands in for a GPU that Vulkan has no driver for."
-        yield finding("gpu-not-visible", [weak.evidence], detail)
-    elif (dropped := run.messages.get("card-dropped")) and _may_leave_card_idle(run):
-        detail = f"Ollama takes {dropped.values['card'][:100]} for integrated graphics."
-        yield finding("wrong-gpu", dropped.quotes, detail, "warning")
-
-
-def _may_leave_card_idle(run: Run) -> bool:
+def _may_leave_discrete_gpu_idle(run: Run) -> bool:
     """Ollama prefers the GPU with the most memory, and integrated graphics count the system's."""
-    return not any(map(is_card, run.gpus)) or (any(map(is_weak, run.gpus)) and not _in_use(run))
+    return not any(map(is_discrete, run.gpus)) or (any(map(is_weak, run.gpus)) and not _in_use(run))
 
 
-def older_card(run: Run) -> Iterator[Finding]:
-    """Only for a server's first load: later, another model may fill the newer card."""
-    used, required = _in_use(run), run.messages.get("required")
-    if not (used and required):
-        return
-    for gpu in run.gpus:
-        has_room = gpu.free >= size_in_bytes(required.values["size"])
-        if has_room and all(is_outclassed(old, gpu) for old in used):
-            detail = f"It uses {used[0].name}, and {gpu.name} has room."
-            yield finding("wrong-gpu", [used[0].evidence, gpu.evidence], detail, "warning")
-
-
-def _in_use(run: Run) -> list[Gpu]:
+def _in_use(run: Run) -> list[ListedGpu]:
     if run.is_on_cpu_alone():
         return []
     by_label = {gpu.label: gpu for gpu in (*run.gpus, *run.used_gpus)}
-    if listed := [by_label[label] for label in run.held() + run.held("KV") if label in by_label]:
+    if listed := [
+        by_label[label]
+        for label in run.bytes_by_device() + run.bytes_by_device("KV")
+        if label in by_label
+    ]:
         return listed
     return run.used_gpus or (run.gpus if len(run.gpus) == 1 else [])
 
 
-_POWER_CAP = "sw power cap"
-_EVEN_WHEN_IDLE = ("hw thermal slowdown", "hw power brake slowdown")
-_BUSY = 80
-_FAST = 0.75
-_IDLE = 10
-_LOW_STATE = 5
-# Megahertz. A working card runs at 1,000 or more.
-_CRAWL = 500
-# No consumer or data-centre card is meant to run for long above this.
-_TOO_HOT = 93
-_SLOWED_FOR_LONG = 600
-# Watts. A laptop's firmware sets such a limit on battery, or with a weak charger.
-_STARVED = 20
-
-
-def throttling(run: Run) -> Iterator[Finding]:
-    for card in run.cards:
-        yield from _reasons(card)
-        for severity, detail, names in _signs({n: seen.value for n, seen in card.readings.items()}):
-            evidence = evidence_of(*map(card.readings.get, names))
-            yield finding("gpu-throttled", evidence, detail, severity)
-
-
-def _reasons(card: Card) -> Iterator[Finding]:
-    reasons = {reason.value.lower() for reason in card.slowdowns}
-    detail = f"The driver reports {', '.join(reason.value for reason in card.slowdowns)}."
-    clock, fastest = (card.readings.get(name) for name in ("clock", "max_clock"))
-    # A healthy card at full load meets its power cap too.
-    if reasons == {_POWER_CAP} and clock and fastest and clock.value >= _FAST * fastest.value:
+def _reasons(report: GpuReport) -> Iterator[Finding]:
+    reasons = {reason.value.lower() for reason in report.slowdowns}
+    detail = f"The driver reports {', '.join(reason.value for reason in report.slowdowns)}."
+    clock, fastest = (report.readings.get(name) for name in ("clock", "max_clock"))
+    # A healthy GPU at full load meets its power cap too.
+    if (
+        reasons == {_POWER_CAP}
+        and clock
+        and fastest
+        and clock.value >= _FAST_CLOCK_SHARE * fastest.value
+    ):
         return
-    use = card.readings.get("use")
-    is_idle = "idle" in reasons or (reasons == {_POWER_CAP} and use and use.value < _IDLE)
+    use = report.readings.get("use")
+    is_idle = "idle" in reasons or (reasons == {_POWER_CAP} and use and use.value < _IDLE_PERCENT)
     if reasons and not (is_idle and reasons.isdisjoint(_EVEN_WHEN_IDLE)):
         severity: Severity = "warning" if reasons == {_POWER_CAP} else "fault"
-        yield finding("gpu-throttled", evidence_of(*card.slowdowns), detail, severity)
+        yield finding("gpu-throttled", evidence_of(*report.slowdowns), detail, severity)
 
 
 def _signs(readings: dict[str, float]) -> Iterator[tuple[Severity, str, tuple[str, ...]]]:
-    """Power drawn is not among them: some sensors report several times the cap."""
+    """Yields each sign of throttling, with the names of the readings that show it.
+
+    Power drawn is not among them: some sensors report several times the cap.
+    """
     temperature, limit = readings.get("temperature", 0), readings.get("temperature_limit", 0)
-    is_busy = readings.get("use", 0) >= _BUSY
+    is_busy = readings.get("use", 0) >= _BUSY_PERCENT
     if 0 < limit <= temperature + 1:
         detail = f"It is at {temperature:g} C, and its limit is {limit:g} C."
         yield "fault", detail, ("temperature", "temperature_limit")
     if readings.get("temperature_margin", 1) <= 0:
         yield "fault", "It is at its temperature limit.", ("temperature_margin",)
-    if temperature >= _TOO_HOT and not limit:
+    if temperature >= _TOO_HOT_CELSIUS and not limit:
         yield "warning", f"It is at {temperature:g} C.", ("temperature",)
     clock, fastest = readings.get("clock", 0), readings.get("max_clock", 0)
     if is_busy and 0 < clock < fastest / 3:
         detail = f"Under load it runs at {clock:g} of {fastest:g} MHz."
         yield "fault", detail, ("clock", "max_clock", "use")
-    if is_busy and 0 < clock < _CRAWL and not fastest:
+    if is_busy and 0 < clock < _CRAWLING_MHZ and not fastest:
         yield "warning", f"Under load it runs at {clock:g} MHz.", ("clock", "use")
     if is_busy and readings.get("state", 0) >= _LOW_STATE:
         yield "warning", "Under load it stays in a low power state.", ("state", "use")
@@ -212,9 +236,9 @@ def _signs(readings: dict[str, float]) -> Iterator[tuple[Severity, str, tuple[st
     if 0 < cap <= default / 2:
         detail = f"Its power limit is {cap:g} W, against {default:g} W by default."
         yield "warning", detail, ("power_limit", "default_power_limit")
-    if is_busy and 0 < cap <= _STARVED:
+    if is_busy and 0 < cap <= _STARVED_WATTS:
         yield "warning", f"Its power limit is only {cap:g} W.", ("power_limit", "use")
-    if (slowed := readings.get("slowed_seconds", 0)) >= _SLOWED_FOR_LONG:
+    if (slowed := readings.get("slowed_seconds", 0)) >= _LONG_SLOWDOWN_SECONDS:
         yield (
             "warning",
             f"It has been slowed for {slowed / 60:.0f} minutes in all.",

@@ -1,1 +1,4 @@
-"""What each kind of line says. Patterns are written as `matching` describes."""
+"""The patterns that turn the lines of a log into facts, by subject.
+
+`matching` says how a pattern is written, and `log` holds the state that the handlers share.
+"""

@@ -1,14 +1,14 @@
-"""Lines about what the engine is, and which processors it has."""
+"""Patterns for the engine's version, back ends and SIMD, and the GPUs that it finds and uses."""
 
 import functools
 import re
 from dataclasses import replace
 
-from stoker.doctor.patterns.log import Log, Match, Rows
-from stoker.doctor.run import SIZE, Gpu, is_amd, is_card, is_integrated, size_in_bytes, vectors_of
+from stoker.doctor.patterns.log import SIZE, LogState, Match, Patterns, size_in_bytes
+from stoker.doctor.run import ListedGpu, is_amd, is_discrete, is_integrated, vector_extensions
 from stoker.engine.probe import parse_features
 
-ROWS = Rows()
+PATTERNS = Patterns()
 
 _MOST_GPUS = 64
 _BACKENDS = ("CPU", "CUDA", "ROCm", "Vulkan", "Metal", "SYCL", "OpenCL", "MUSA", "CANN")
@@ -29,8 +29,11 @@ _CPU_FEATURES = re.compile(r"\bAVX = [01] \||\bCPU : ")
 _LIST_END = re.compile(r"NEON = |cgo\(|compiler=|(?:LLAMAFILE|OPENMP|REPACK) = 1[\s|]*$")
 
 
-def gpu_works(log: Log) -> None:
-    """So what failed while looking for one did no harm, unless the better card was lost by it."""
+def gpu_works(log: LogState) -> None:
+    """Notes that a GPU works, and forgets the errors of the search for one.
+
+    NVIDIA's errors are kept if only integrated graphics were found: they lost the better GPU.
+    """
     run = log.run
     is_weak = bool(run.gpus) and all(map(is_integrated, run.gpus))
     for meaning in [meaning for meaning in run.messages if meaning.startswith("probe:")]:
@@ -39,15 +42,15 @@ def gpu_works(log: Log) -> None:
     log.note("gpu-works")
 
 
-def add_backends(log: Log, *words: str) -> None:
+def add_backends(log: LogState, *words: str) -> None:
     names = {_BACKEND_NAMES[word.lower()] for word in words if word.lower() in _BACKEND_NAMES}
     known = log.run.backends.value if log.run.backends else frozenset()
     if not names | {"CPU"} <= known:
-        log.run.backends = log.seen(known | names | {"CPU"})
+        log.run.backends = log.fact(known | names | {"CPU"})
 
 
-def _add(gpus: list[Gpu], gpu: Gpu) -> None:
-    """The latest comes last: a runner that is given one GPU numbers it anew."""
+def _add(gpus: list[ListedGpu], gpu: ListedGpu) -> None:
+    """Adds a GPU, or moves it to the end: a runner that is given one GPU numbers it anew."""
     for known in gpus:
         if (known.name, known.label) == (gpu.name, gpu.label):
             gpus.remove(known)
@@ -57,39 +60,39 @@ def _add(gpus: list[Gpu], gpu: Gpu) -> None:
         gpus.append(gpu)
 
 
-@ROWS.reads(
+@PATTERNS.on(
     r"\bbuild\b(?::| =) (\d{1,6}) \(\w+\)",
     r"^version: (?:\S+ \(build )?(\d{1,6})(?: \(\w+\)|, commit)",
     r"\bbuild: [0-9a-f]{7,12} \((\d{1,6})\)",
     r"\bbuild\b(?:_info)?\s*: b(\d{1,6})-",
     r"\bbuild (\d{1,6}) \(\w+\) with",
 )
-def _build(log: Log, match: Match) -> None:
-    log.run.version = log.seen(f"llama.cpp b{match[1]}")
+def _build(log: LogState, match: Match) -> None:
+    log.run.version = log.fact(f"llama.cpp b{match[1]}")
 
 
-@ROWS.reads(r"ollama version is ([\w.-]{1,30})")
-def _ollama_version(log: Log, match: Match) -> None:
-    log.run.version = log.seen(f"Ollama {match[1]}")
+@PATTERNS.on(r"ollama version is ([\w.-]{1,30})")
+def _ollama_version(log: LogState, match: Match) -> None:
+    log.run.version = log.fact(f"Ollama {match[1]}")
 
 
-@ROWS.reads(r"Cuda compilation tools, release (\d\d)\.(\d)")
-def _toolkit(log: Log, match: Match) -> None:
-    log.run.toolkit = log.seen((int(match[1]), int(match[2])))
+@PATTERNS.on(r"Cuda compilation tools, release (\d\d)\.(\d)")
+def _toolkit(log: LogState, match: Match) -> None:
+    log.run.toolkit = log.fact((int(match[1]), int(match[2])))
 
 
-@ROWS.reads(r"\bAVX = [01] \|.*", r"\bCPU : \w+ = .*", r"\bCPU\.\d\.\w+=.*")
-def _features(log: Log, match: Match) -> None:
+@PATTERNS.on(r"\bAVX = [01] \|.*", r"\bCPU : \w+ = .*", r"\bCPU\.\d\.\w+=.*")
+def _features(log: LogState, match: Match) -> None:
     simd, backends, is_whole = _feature_list(_BEFORE_LIST.sub("", log.text))
-    if is_whole or vectors_of(simd):
-        log.run.simd = log.seen(simd | (log.run.simd.value if log.run.simd else frozenset()))
+    if is_whole or vector_extensions(simd):
+        log.run.simd = log.fact(simd | (log.run.simd.value if log.run.simd else frozenset()))
     if is_whole and backends is not None:
         add_backends(log, *backends)
 
 
 @functools.lru_cache(64)
 def _feature_list(line: str) -> tuple[frozenset[str], list[str] | None, bool]:
-    """The SIMD, the back ends if the list names them, and whether it is uncut."""
+    """Returns the SIMD, the back ends if the list names them, and whether the list is whole."""
     listed = _OLLAMA_FEATURE.findall(line)
     text = "|".join(f"{name} : {key} = {value}" for name, key, value in listed) or line
     first = _CPU_FEATURES.search(text)
@@ -99,45 +102,45 @@ def _feature_list(line: str) -> tuple[frozenset[str], list[str] | None, bool]:
     return simd, backends, bool(_LIST_END.search(line)) and not line.endswith(">")
 
 
-@ROWS.reads(r"loaded CPU backend from .*\w*ggml-cpu-([a-z]+)")
-def _cpu_backend(log: Log, match: Match) -> None:
+@PATTERNS.on(r"loaded CPU backend from .*\w*ggml-cpu-([a-z]+)")
+def _cpu_backend(log: LogState, match: Match) -> None:
     """Ollama 0.5.8 to 0.5.12 lists its features before it has loaded the back end that has them."""
     simd = next((simd for names, simd in _CPU_VARIANTS.items() if match[1] in names), None)
     known = log.run.simd
-    if simd is not None and (known is None or (simd and not vectors_of(known.value))):
-        log.run.simd = log.seen(frozenset(simd))
+    if simd is not None and (known is None or (simd and not vector_extensions(known.value))):
+        log.run.simd = log.fact(frozenset(simd))
 
 
-@ROWS.reads(
+@PATTERNS.on(
     rf"load_backend: loaded ({_ANY_GPU}|HIP|OpenCL) backend",
     r"\bggml_(cuda|vulkan|metal|sycl|opencl)(?:_\w+)?: ",
     r"ggml_cuda_init: (?:found \d+|failed to initialize) (ROCm|MUSA)",
 )
-def _backend(log: Log, match: Match) -> None:
+def _backend(log: LogState, match: Match) -> None:
     is_port_of_cuda = match[1] == "cuda" and re.search("ROCm|MUSA|FORCE_", log.text)
     if not is_port_of_cuda:
         add_backends(log, match[1])
 
 
-@ROWS.reads(r"Dynamic LLM libraries\W+(?:runners=\W+)?([\w.\s]+)\]")
-def _runners(log: Log, match: Match) -> None:
+@PATTERNS.on(r"Dynamic LLM libraries\W+(?:runners=\W+)?([\w.\s]+)\]")
+def _runners(log: LogState, match: Match) -> None:
     if not re.search("cuda|rocm|metal|oneapi", match[1]):
         log.note("no-gpu-runner")
 
 
-@ROWS.reads(
+@PATTERNS.on(
     r"\bDevice (?P<index>\d+): (?P<name>[^,]{1,80}), (?P<traits>compute capability|gfx\w+)",
     r"ggml_vulkan: (?P<index>\d+) = (?P<name>[^|]{1,100}?) \| uma: (?P<shared>\d)",
     rf"\b(?P<label>{_ANY_GPU}\d+)\s*: (?P<name>.{{1,100}}?) \(\d+ MiB, \d+ MiB free",
     r"\b(?P<label>Vulkan\d+): (?P<name>[^|]{1,100}?) \| uma: (?P<shared>\d)",
     r"ggml_metal_init: found device: (?P<name>.{1,80})",
 )
-def _listed_gpu(log: Log, match: Match) -> None:
+def _listed_gpu(log: LogState, match: Match) -> None:
     found = match.groupdict()
     traits, label = found.get("traits", ""), found.get("label", "")
     if "shared" in found:
         traits = f"uma: {found['shared']}"
-    gpu = Gpu(found["name"], log.quote(), label, traits)
+    gpu = ListedGpu(found["name"], log.quote(), label, traits)
     if "index" in found:  # Until 2025, ROCm gave a compute capability too.
         backend = "Vulkan" if "shared" in found else "ROCm" if is_amd(gpu) else "CUDA"
         gpu = replace(gpu, label=backend + found["index"])
@@ -145,17 +148,17 @@ def _listed_gpu(log: Log, match: Match) -> None:
     _found(log, gpu)
 
 
-@ROWS.reads(r"\|\s*(\d+)\|\s*\[(?:\w+):gpu:\d+\]\|\s*([^|]{1,80})\|")
-def _sycl_gpu(log: Log, match: Match) -> None:
-    _found(log, Gpu(match[2], log.quote(), f"SYCL{match[1]}"))
+@PATTERNS.on(r"\|\s*(\d+)\|\s*\[(?:\w+):gpu:\d+\]\|\s*([^|]{1,80})\|")
+def _sycl_gpu(log: LogState, match: Match) -> None:
+    _found(log, ListedGpu(match[2], log.quote(), f"SYCL{match[1]}"))
 
 
-def _found(log: Log, gpu: Gpu) -> None:
+def _found(log: LogState, gpu: ListedGpu) -> None:
     _add(log.run.gpus, gpu)
     gpu_works(log)
 
 
-def _ollama_gpu(log: Log) -> Gpu:
+def _ollama_gpu(log: LogState) -> ListedGpu:
     fields = {key: quoted or bare for key, quoted, bare in _FIELD.findall(log.text)}
     name = fields.get("description") or fields.get("name") or fields.get("library", "GPU")
     label = fields.get("name" if "description" in fields else "id", "")
@@ -163,68 +166,68 @@ def _ollama_gpu(log: Log) -> Gpu:
     library = fields.get("library", "").lower()
     size = re.fullmatch(SIZE, fields.get("available", ""))
     free = size_in_bytes(size[0]) if size else 0
-    return Gpu(name, log.quote(), label, traits, library, fields.get("id", ""), free)
+    return ListedGpu(name, log.quote(), label, traits, library, fields.get("id", ""), free)
 
 
-@ROWS.reads(r"inference compute\W.*library=(?!cpu)\w")
-def _discovered_gpu(log: Log, match: Match) -> None:
+@PATTERNS.on(r"inference compute\W.*library=(?!cpu)\w")
+def _discovered_gpu(log: LogState, match: Match) -> None:
     _found(log, _ollama_gpu(log))
 
 
-@ROWS.reads(r"dropping integrated GPU")
-def _drops_gpu(log: Log, match: Match) -> None:
+@PATTERNS.on(r"dropping integrated GPU")
+def _drops_gpu(log: LogState, match: Match) -> None:
     if "description=" in log.text:
         _dropped_gpu(log)
     else:
-        log.follower = _dropped_gpu
+        log.next_line_handler = _dropped_gpu
 
 
-def _dropped_gpu(log: Log) -> None:
-    """On laptops Ollama has taken the discrete card for the integrated one."""
-    if is_card(gpu := _ollama_gpu(log)):
-        log.note("card-listed", card=gpu.name)
-        log.note("card-dropped", card=gpu.name)
+def _dropped_gpu(log: LogState) -> None:
+    """On laptops Ollama has taken the discrete GPU for the integrated one."""
+    if is_discrete(gpu := _ollama_gpu(log)):
+        log.note("gpu-listed", gpu=gpu.name)
+        log.note("gpu-dropped", gpu=gpu.name)
 
 
-@ROWS.reads(
+@PATTERNS.on(
     r"\bPlatform:\d+ Device:\d+ - .* with (.{1,100})",
     r"-- Device #\d+: (.{1,100})",
     r"\bGPU id = \d+ \((.{1,100})\)",
     r"\] ROCm device name: (.{1,100})",
     r":gpu\b\S* Intel.* Level-Zero, (.{1,60} Graphics)",
 )
-def _named_gpu(log: Log, match: Match) -> None:
-    """In a list of all that the machine has, which the engine may not be able to use."""
-    if is_card(Gpu(match[1], log.quote())):
-        log.note("card-listed", card=match[1])
+def _named_gpu(log: LogState, match: Match) -> None:
+    """Reads a list of all the machine's GPUs, which the engine may not be able to use."""
+    if is_discrete(ListedGpu(match[1], log.quote())):
+        log.note("gpu-listed", gpu=match[1])
 
 
-@ROWS.reads(r"selecting (?:requested )?single GPU for .*description=")
-def _selected_gpu(log: Log, match: Match) -> None:
+@PATTERNS.on(r"selecting (?:requested )?single GPU for .*description=")
+def _selected_gpu(log: LogState, match: Match) -> None:
     _add(log.run.used_gpus, _ollama_gpu(log))
 
 
-@ROWS.reads(
+@PATTERNS.on(
     r"will fit in available VRAM in single GPU.* gpu=(\S+)",
     r"Operation:commit .* GPULayers:\d+\[(.*)",
 )
-def _selected_ids(log: Log, match: Match) -> None:
+def _selected_ids(log: LogState, match: Match) -> None:
     for chosen in re.findall(r"ID:(\S+)", match[1]) or [match[1]]:
         if len(gpus := [gpu for gpu in log.run.gpus if gpu.id == chosen]) == 1:
             _add(log.run.used_gpus, replace(gpus[0], evidence=log.quote()))
 
 
-@ROWS.reads(
+@PATTERNS.on(
     r"msg=offload library=(\w+)",
     r"offload to (\w+)\W+layers",
     r"selecting GPU backend for .*library=(\w+)",
 )
-def _selected_library(log: Log, match: Match) -> None:
+def _selected_library(log: LogState, match: Match) -> None:
     if len(gpus := [gpu for gpu in log.run.gpus if gpu.library == match[1].lower()]) == 1:
         _add(log.run.used_gpus, replace(gpus[0], evidence=log.quote()))
 
 
-@ROWS.reads(
+@PATTERNS.on(
     r"using device (?P<label>[a-z]+\d*) \((?P<name>.{1,100}?)\)(?: \([^()]*\))? - \d+ MiB",
     r"using device \d+ \((?P<name>.{1,100})\) as main device",
     r"ggml_opencl: selecting device: '(?P<name>.{1,100})'",
@@ -234,33 +237,33 @@ def _selected_library(log: Log, match: Match) -> None:
     r"Using Platform: .* Device: (?P<name>.{1,100})",
     r"llama\.cpp: using Vulkan on (?P<name>.{1,100})",
 )
-def _used_gpu(log: Log, match: Match) -> None:
+def _used_gpu(log: LogState, match: Match) -> None:
     label = match.groupdict().get("label", "")
     traits = next((gpu.traits for gpu in log.run.gpus if label and gpu.label == label), "")
-    gpu = Gpu(match["name"], log.quote(), label, traits)
+    gpu = ListedGpu(match["name"], log.quote(), label, traits)
     _add(log.run.used_gpus, gpu)
     _found(log, gpu)
 
 
-@ROWS.reads(rf'will fit in available VRAM.* required="({SIZE})"')
-def _required(log: Log, match: Match) -> None:
+@PATTERNS.on(rf'will fit in available VRAM.* required="({SIZE})"')
+def _required(log: LogState, match: Match) -> None:
     log.note("required", size=match[1])
 
 
-@ROWS.reads(
+@PATTERNS.on(
     rf"layer \d+ assigned to device ({_ANY_GPU}\d+)",
     rf"memory_breakdown_print: \| - ({_ANY_GPU}\d+) .*\+ \(\s*\d+ = [1-9]",
 )
-def _holds_weights(log: Log, match: Match) -> None:
+def _holds_weights(log: LogState, match: Match) -> None:
     _uses(log, match[1])
 
 
-@ROWS.reads(r"current device: (\d{1,2}), in function")
-def _failed_gpu(log: Log, match: Match) -> None:
+@PATTERNS.on(r"current device: (\d{1,2}), in function")
+def _failed_gpu(log: LogState, match: Match) -> None:
     _uses(log, f"CUDA{match[1]}", f"ROCm{match[1]}")
 
 
-def _uses(log: Log, *labels: str) -> None:
+def _uses(log: LogState, *labels: str) -> None:
     gpu = next((gpu for gpu in reversed(log.run.gpus) if gpu.label in labels), None)
     if gpu and gpu not in log.run.used_gpus:
         _add(log.run.used_gpus, gpu)

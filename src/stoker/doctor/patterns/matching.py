@@ -1,13 +1,12 @@
-"""Matching a line against hundreds of patterns, with little work for each line.
+"""Matches a line against hundreds of patterns, with little work for each line.
 
 A pattern is a regular expression in which case is ignored, a space stands for any white space, and
 `^` is the start of the message, after any prefix. The words outside its groups must be whole words
-of the line, digits and `_` being separators. Only the patterns whose words are all there are tried,
-or ever compiled.
+of the line, digits and `_` being separators.
 
-Taking off what journals, containers, terminals and web pages put around a line.
-
-The form of a line: what is left of it without its numbers and ids.
+`pieces` first removes what journals, containers, terminals and web pages put around a line.
+`PatternIndex` then tries, and compiles, only the patterns whose words are all there. The reader
+remembers the result by the line's form, which is the line without its numbers and ids.
 """
 
 import functools
@@ -48,57 +47,6 @@ _MESSAGE_KEYS = {
 _decode_record = msgspec.json.Decoder(dict[str, object]).decode
 
 
-def pieces(line: str) -> Sequence[str]:
-    """The plain lines in a line of a file. There is usually just one."""
-    if '{"' in line:
-        line = _unwrapped(line)
-    if "\x1b" in line or "#033" in line or "^[" in line or "\\" in line or not line.isascii():
-        line = _COLOUR.sub("", line).replace("\xa0", " ").replace("\ufeff", "")
-    if "&" in line:
-        line = _ENTITY.sub(lambda entity: html.unescape(entity[0]), line).replace("\xa0", " ")
-    if '{"' in line:  # One that was inside another, or inside colour codes.
-        line = _unwrapped(line)
-    line = line.strip().strip("`")
-    if len(line) <= _LONGEST and not ("\\" in line or "\r" in line or "\n" in line or "<b" in line):
-        return (line,)
-    parts = (part for row in re.split("[\r\n]", line) for part in _BREAK.split(unquoted(row)))
-    return [window for part in parts for window in _windows(_ESCAPED_MARK.sub(r"\1", part.strip()))]
-
-
-def without_prefix(line: str) -> str:
-    return _PREFIX.sub("", line, count=1)
-
-
-def unquoted(line: str) -> str:
-    """Up to where it quotes a conversation."""
-    quote = _CONVERSATION.search(line) if '"' in line or "'" in line else None
-    return line[: quote.start()] if quote else line
-
-
-def _windows(line: str) -> Iterator[str]:
-    return (line[at : at + _LONGEST] for at in range(0, len(line), _LONGEST - _OVERLAP))
-
-
-def _unwrapped(line: str) -> str:
-    """A JSON record as its message and then `key=value`, as the same logs read in text."""
-    start = line.index('{"')
-    try:
-        record = _decode_record(line[start:])
-    except (ValueError, RecursionError):
-        return line
-    texts = (value for key, value in record.items() if key in _MESSAGE_KEYS)
-    if (message := next((text for text in texts if isinstance(text, str)), None)) is None:
-        return line
-    if "log" in record or "MESSAGE" in record:
-        return message
-    fields = (_field(key, value) for key, value in record.items() if value is not message)
-    return " ".join([line[:start], _field("msg", message.strip()), *fields])
-
-
-def _field(key: str, value: object) -> str:
-    return f'{key}="{value}"' if isinstance(value, str) and " " in value else f"{key}={value}"
-
-
 T = TypeVar("T")
 
 _TO_WORDS = bytes(b if b > 127 or bytes([b]).isalpha() else 32 for b in range(256)).lower()
@@ -108,68 +56,6 @@ _OPTIONAL = re.compile(r"[^ .][?*+]|\{[\d,]+\}")
 _UNSURE_WORD = re.compile(r"\S*\0\S*")
 _CARET = re.compile(r"(?<![\[\\])\^")
 _ANY_DIGIT = re.compile(r"\{[\d,]+\}|0-9")
-
-
-def _words_of(line: str) -> list[bytes]:
-    return line.encode(errors="replace").translate(_TO_WORDS).split()
-
-
-def required_words(pattern: str) -> frozenset[bytes]:
-    # NUL marks a place that may hold letters, so the word that touches it is not known.
-    text = _ESCAPE.sub(lambda escape: "\0" if escape[1] in "wS" else " ", pattern)
-    while (flatter := _INNERMOST_GROUP.sub("\0", text)) != text:
-        text = flatter
-    text = re.sub(r"[^\w\0]|[\d_]", " ", _OPTIONAL.sub("\0", text) if "|" not in text else "")
-    if not (words := _words_of(_UNSURE_WORD.sub(" ", text))):
-        raise ValueError(f"The pattern {pattern} has no word that every match must hold.")
-    return frozenset(words)
-
-
-@functools.cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    source = _CARET.sub(lambda _: MESSAGE_START, pattern.replace(" ", r"\s+"))
-    return re.compile(source, re.IGNORECASE)
-
-
-@functools.cache
-def _tells_digits_apart(pattern: str) -> bool:
-    return bool(re.search(r"\d", _ANY_DIGIT.sub("", pattern)))
-
-
-class Step(NamedTuple, Generic[T]):
-    find: Callable[[str, int], re.Match[str] | None]
-    start: int
-    value: T
-
-
-class Table(Generic[T]):
-    """A row whose value is None ends the search, if it matches."""
-
-    def __init__(self, rows: Iterable[tuple[str, T | None]]) -> None:
-        self._by_word: dict[bytes, list[tuple[int, frozenset[bytes], str, T | None]]] = {}
-        for order, (pattern, value) in enumerate(rows):
-            if value is None and _tells_digits_apart(pattern):
-                raise ValueError(f"The pattern {pattern} ends the search, so it may name no digit.")
-            words = required_words(pattern)
-            self._by_word.setdefault(max(words, key=len), []).append((order, words, pattern, value))
-
-    def steps(self, line: str) -> tuple[Step[T], ...]:
-        """What to try, in the order of the rows, on every line of this one's form."""
-        words = _words_of(line)
-        if self._by_word.keys().isdisjoint(words):
-            return ()
-        return tuple(self._steps(line, set(words)))
-
-    def _steps(self, line: str, words: set[bytes]) -> Iterator[Step[T]]:
-        rows = (row for word in self._by_word.keys() & words for row in self._by_word[word])
-        for _, _, pattern, value in sorted(row for row in rows if row[1] <= words):
-            compiled = _compiled(pattern)
-            if value is not None and _tells_digits_apart(pattern):
-                yield Step(compiled.search, 0, value)
-            elif match := compiled.search(line):
-                if value is None:
-                    return
-                yield Step(compiled.match, match.start(), value)
 
 
 _ID_CHARACTERS = f"{string.ascii_letters}{string.digits}_+/-".encode()
@@ -182,15 +68,40 @@ _MOST_SAMPLE_BYTES = 2**24
 _MOST_SHAPES = 30_000
 
 
-def form_of(line: str) -> int:
-    """Equal for lines that differ only in the values of their digits, hexadecimal ones too."""
-    return hash(_zeroed(line))
+class Matcher(NamedTuple, Generic[T]):
+    find: Callable[[str, int], re.Match[str] | None]
+    start: int
+    value: T
 
 
-def _zeroed(line: str) -> bytes:
-    # Windows' exit codes are the only numbers whose letters a pattern names.
-    has_exit_code = "0xc0" in line or "0xC0" in line
-    return line.encode("utf-8", "replace").translate(_TO_ZEROS if has_exit_code else _HEX_TO_ZEROS)
+class PatternIndex(Generic[T]):
+    """Patterns by their longest word. A match of one whose value is None ends the search."""
+
+    def __init__(self, rows: Iterable[tuple[str, T | None]]) -> None:
+        self._by_word: dict[bytes, list[tuple[int, frozenset[bytes], str, T | None]]] = {}
+        for order, (pattern, value) in enumerate(rows):
+            if value is None and _tells_digits_apart(pattern):
+                raise ValueError(f"The pattern {pattern} ends the search, so it may name no digit.")
+            words = required_words(pattern)
+            self._by_word.setdefault(max(words, key=len), []).append((order, words, pattern, value))
+
+    def matchers(self, line: str) -> tuple[Matcher[T], ...]:
+        """Returns what to try, in the patterns' order, on every line of this one's form."""
+        words = _words_of(line)
+        if self._by_word.keys().isdisjoint(words):
+            return ()
+        return tuple(self._matchers(line, set(words)))
+
+    def _matchers(self, line: str, words: set[bytes]) -> Iterator[Matcher[T]]:
+        rows = (row for word in self._by_word.keys() & words for row in self._by_word[word])
+        for _, _, pattern, value in sorted(row for row in rows if row[1] <= words):
+            compiled = _compiled(pattern)
+            if value is not None and _tells_digits_apart(pattern):
+                yield Matcher(compiled.search, 0, value)
+            elif match := compiled.search(line):
+                if value is None:
+                    return
+                yield Matcher(compiled.match, match.start(), value)
 
 
 class IdFinder:
@@ -206,13 +117,13 @@ class IdFinder:
         self._sample_bytes = 0
 
     def form_of(self, line: str) -> int:
-        """Also equal for lines that differ in the ids found so far."""
+        """Returns a hash that also ignores the ids found so far."""
         text = _zeroed(line)
         keep = self._parts_to_keep.get(shape := hash(text.translate(_TO_SHAPE)))
         return hash((shape, keep(text)) if keep else text)
 
     def study(self, line: str) -> None:
-        """For a line of a new form."""
+        """Learns from a line of a new form."""
         text = _zeroed(line)
         shape = text.translate(_TO_SHAPE)
         if (key := hash(shape)) in self._parts_to_keep:
@@ -233,3 +144,91 @@ class IdFinder:
                 start = field.end()
         if parts and len(self._parts_to_keep) < _MOST_SHAPES:
             self._parts_to_keep[hash(shape)] = itemgetter(*parts, slice(start, None))
+
+
+def pieces(line: str) -> Sequence[str]:
+    """Returns the plain lines in a line of a file. There is usually just one."""
+    if '{"' in line:
+        line = _unwrapped(line)
+    if "\x1b" in line or "#033" in line or "^[" in line or "\\" in line or not line.isascii():
+        line = _COLOUR.sub("", line).replace("\xa0", " ").replace("\ufeff", "")
+    if "&" in line:
+        line = _ENTITY.sub(lambda entity: html.unescape(entity[0]), line).replace("\xa0", " ")
+    if '{"' in line:  # One that was inside another, or inside colour codes.
+        line = _unwrapped(line)
+    line = line.strip().strip("`")
+    if len(line) <= _LONGEST and not ("\\" in line or "\r" in line or "\n" in line or "<b" in line):
+        return (line,)
+    parts = (part for row in re.split("[\r\n]", line) for part in _BREAK.split(unquoted(row)))
+    return [window for part in parts for window in _windows(_ESCAPED_MARK.sub(r"\1", part.strip()))]
+
+
+def without_prefix(line: str) -> str:
+    return _PREFIX.sub("", line, count=1)
+
+
+def unquoted(line: str) -> str:
+    """Returns the line up to where it quotes a conversation."""
+    quote = _CONVERSATION.search(line) if '"' in line or "'" in line else None
+    return line[: quote.start()] if quote else line
+
+
+def required_words(pattern: str) -> frozenset[bytes]:
+    # NUL marks a place that may hold letters, so the word that touches it is not known.
+    text = _ESCAPE.sub(lambda escape: "\0" if escape[1] in "wS" else " ", pattern)
+    while (flatter := _INNERMOST_GROUP.sub("\0", text)) != text:
+        text = flatter
+    text = re.sub(r"[^\w\0]|[\d_]", " ", _OPTIONAL.sub("\0", text) if "|" not in text else "")
+    if not (words := _words_of(_UNSURE_WORD.sub(" ", text))):
+        raise ValueError(f"The pattern {pattern} has no word that every match must hold.")
+    return frozenset(words)
+
+
+def form_of(line: str) -> int:
+    """Returns a hash that ignores the values of digits, hexadecimal ones too."""
+    return hash(_zeroed(line))
+
+
+def _windows(line: str) -> Iterator[str]:
+    return (line[at : at + _LONGEST] for at in range(0, len(line), _LONGEST - _OVERLAP))
+
+
+def _unwrapped(line: str) -> str:
+    """Rewrites a JSON record as its message and then `key=value`, as the same logs read in text."""
+    start = line.index('{"')
+    try:
+        record = _decode_record(line[start:])
+    except (ValueError, RecursionError):
+        return line
+    texts = (value for key, value in record.items() if key in _MESSAGE_KEYS)
+    if (message := next((text for text in texts if isinstance(text, str)), None)) is None:
+        return line
+    if "log" in record or "MESSAGE" in record:
+        return message
+    fields = (_field(key, value) for key, value in record.items() if value is not message)
+    return " ".join([line[:start], _field("msg", message.strip()), *fields])
+
+
+def _field(key: str, value: object) -> str:
+    return f'{key}="{value}"' if isinstance(value, str) and " " in value else f"{key}={value}"
+
+
+def _words_of(line: str) -> list[bytes]:
+    return line.encode(errors="replace").translate(_TO_WORDS).split()
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    source = _CARET.sub(lambda _: MESSAGE_START, pattern.replace(" ", r"\s+"))
+    return re.compile(source, re.IGNORECASE)
+
+
+@functools.cache
+def _tells_digits_apart(pattern: str) -> bool:
+    return bool(re.search(r"\d", _ANY_DIGIT.sub("", pattern)))
+
+
+def _zeroed(line: str) -> bytes:
+    # Windows' exit codes are the only numbers whose letters a pattern names.
+    has_exit_code = "0xc0" in line or "0xC0" in line
+    return line.encode("utf-8", "replace").translate(_TO_ZEROS if has_exit_code else _HEX_TO_ZEROS)

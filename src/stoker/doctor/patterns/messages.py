@@ -3,6 +3,9 @@
 A meaning that is a finding's code states that finding. Named groups go into its summary.
 """
 
+from stoker.doctor.patterns.gpu_messages import probes
+from stoker.doctor.patterns.log import LogState, Match, Patterns
+
 _GPU = r"(?:CUDA|ROCm|HIP|MUSA|Vulkan|SYCL|Metal|MTL|OpenCL|CANN)\d*(?:_Split|_Private)?"
 _HOST = r"(?:CPU\w*|AMX|\w+_Host)"
 
@@ -361,3 +364,46 @@ SIGNS_OF_A_LOG = (
     r"model runner has unexpectedly stopped",
     r"(?:CUDA|ROCm) error: ",
 )
+
+
+RETRACTIONS = Patterns()
+"""The lines that take back what an earlier one said. They are tried after all the others."""
+
+
+@RETRACTIONS.on(
+    r"retrying without pipeline parallelism",
+    r"did not fit, applying backoff",
+    r"and retrying once",
+    r"retrying with projector CPU offload",
+)
+def _retries(log: LogState, match: Match) -> None:
+    """If the retry fails too, the log says so again."""
+    log.run.forget("out-of-vram", "out-of-ram", "out-of-some-memory", "failure")
+
+
+@RETRACTIONS.on(r"Nvidia GPU detected")
+def _next_library_works(log: LogState, match: Match) -> None:
+    """Ollama tries each copy of the driver's library that it finds, and WSL often has two."""
+    for code in ("driver-library-mismatch", "gpu-not-visible", "start-failed"):
+        log.run.forget(*probes(code, "nvidia"))
+
+
+@RETRACTIONS.on(r"Failed to allocate pinned memory\.$")
+def _does_without_pinning(log: LogState, match: Match) -> None:
+    """Vulkan's error follows on the next line, and ordinary memory is used instead."""
+    log.next_line_handler = _drop_allocation_error
+
+
+def _drop_allocation_error(log: LogState) -> None:
+    if "ErrorOutOf" in log.text:
+        log.text = ""
+
+
+@RETRACTIONS.on(
+    r"License Status\s*: Licensed",
+    r"License acquired successfully",
+    r"vGPU license state: Licensed",
+)
+def _licensed(log: LogState, match: Match) -> None:
+    log.run.forget("vgpu-unlicensed")
+    log.note("licensed")
