@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from stoker.errors import InputError
 from stoker.server import limits
-from stoker.server.bodies import check_shape
+from stoker.server.bodies import decode_json
 from stoker.server.errors import ApiError
 from stoker.server.grammar_limits import check_grammars
 from tests.support.access import CHATS, bearer, chat_for, refusal
@@ -108,9 +108,9 @@ def test_what_is_in_strings_is_not_nesting(texts, encoding):
         value = [*texts, "[" * limits.JSON_DEPTH, nested(depth - 1), *texts]
         return json.dumps(value, ensure_ascii=False).encode(encoding)
 
-    check_shape(of_depth(limits.JSON_DEPTH))
+    decode_json(of_depth(limits.JSON_DEPTH))
     with pytest.raises(InputError, match="nested too deeply"):
-        check_shape(of_depth(limits.JSON_DEPTH + 1))
+        decode_json(of_depth(limits.JSON_DEPTH + 1))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from openapi_spec_validator import validate
 
-from stoker.server.openapi import DIALECTS
+from stoker.server.routes import routes_by_dialect
 from tests.support.hub import sha256
 from tests.support.registry import running_registry
 from tests.support.server import serving
@@ -22,7 +22,11 @@ IN_PATHS = {
 }
 # No small model has audio, or tokens for the middle of a file.
 REFUSED = ("POST /v1/audio/transcriptions", "POST /v1/audio/speech", "POST /infill")
-NAMES = [name for operations in DIALECTS.values() for name in operations]
+NAMES = [
+    f"{route.method} {route.paths[0].replace(':.+', '')}"
+    for routes in routes_by_dialect(serves_page=True, has_prefix=False).values()
+    for route in routes
+]
 
 
 @pytest.fixture(scope="module")

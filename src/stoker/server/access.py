@@ -1,6 +1,6 @@
-"""Who may call and who may manage: by API key, address, browser origin and Host.
+"""Decides who may call and who may manage, by API key, address, browser origin and Host.
 
-A key's limits on rate and concurrency. Each server counts for itself.
+It also counts each key's requests against its quotas. Each server counts for itself.
 """
 
 import fnmatch
@@ -14,7 +14,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
 from aiohttp import HttpVersion10, web
-from aiohttp.typedefs import Handler
 
 from stoker.kvcache.callers import Caller, caller
 from stoker.server.errors import ApiError, QuotaError
@@ -39,15 +38,58 @@ _PROXY_HEADERS = (
     *("Forwarded", "Via", "X-Real-IP"),
     *("X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"),
 )
+_KEY_MAY_NOT_MANAGE = (
+    "This key may use models, but not manage them or the server. "
+    "Use one from `stoker key create NAME --manage`."
+)
+_MINUTE = 60
+
+
+@dataclass
+class _Use:
+    running: int = 0
+    starts: deque[float] = field(default_factory=deque)
+    """When its requests of the last minute began."""
+
+
+class Quotas:
+    def __init__(self) -> None:
+        self._uses = defaultdict[str, _Use](_Use)
+
+    @contextmanager
+    def counted(self, key: KeyOwner, now: float) -> Iterator[None]:
+        """Counts a request while the block runs, or refuses it, and then it does not count."""
+        use = self._uses[key.owner]
+        while use.starts and use.starts[0] <= now - _MINUTE:
+            use.starts.popleft()
+        if key.rate and len(use.starts) >= key.rate:
+            wait = math.ceil(use.starts[-key.rate] + _MINUTE - now)
+            raise QuotaError(
+                f"This key's rate limit is {key.rate} a minute. Try again in {wait} s.", wait
+            )
+        if key.concurrency and use.running >= key.concurrency:
+            raise QuotaError(
+                f"This key's concurrency limit is {key.concurrency}. Try again when one of its "
+                "requests has ended.",
+                1,
+            )
+        if key.rate:
+            use.starts.append(now)
+        use.running += 1
+        try:
+            yield
+        finally:
+            use.running -= 1
 
 
 @dataclass(frozen=True)
 class Access:
     keyring: Keyring
     origins: tuple[str, ...] = ()
-    """Allowed besides the local ones; `*` is a wildcard."""
+    """The origins that may call besides the local ones. `*` is a wildcard."""
     checks_host: bool = True
     allows_remote_management: bool = False
+    quotas: Quotas = field(default_factory=Quotas)
 
     def allows_origin(self, origin: str) -> bool:
         return _matches(origin, (*_LOCAL_ORIGINS, *self.origins))
@@ -60,14 +102,9 @@ class Access:
 ACCESS = web.AppKey("access", Access)
 _OBJECTION = web.RequestKey("objection", str)
 """Why a caller of a server without keys may not manage."""
-_KEY_MAY_NOT_MANAGE = (
-    "This key may use models, but not manage them or the server. "
-    "Use one from `stoker key create NAME --manage`."
-)
 
 
-@web.middleware
-async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+def check_host_and_origin(request: web.Request) -> None:
     access = request.app[ACCESS]
     if access.checks_host and not _is_local_host(request.headers.get("Host", "")):
         raise ApiError(
@@ -75,17 +112,22 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             "This server listens on loopback and answers only to local names. Have the proxy "
             "send `Host: localhost`, or start stoker with --host 0.0.0.0.",
         )
-    if origin := request.headers.get("Origin"):
-        if not (access.allows_origin(origin) or _is_own_page(request, origin)):
-            raise ApiError(403, "Pages of this origin may not call. Add it to STOKER_ORIGINS.")
-        if request.method == "OPTIONS":
-            return _preflight(request)
+    origin = request.headers.get("Origin")
+    if origin and not (access.allows_origin(origin) or _is_own_page(request, origin)):
+        raise ApiError(403, "Pages of this origin may not call. Add it to STOKER_ORIGINS.")
+
+
+def authorize(request: web.Request) -> None:
+    """Checks the request's key against its route, and notes on the request whose key it is."""
     if (permission := permission_for(request)) is not Permission.PUBLIC:
-        holder = request[HOLDER] = _holder(request)
+        key = request[HOLDER] = _key_owner(request)
         if permission is Permission.MANAGE:
             require_manager(request)
-        caller.set(Caller.of(holder.owner, request.headers))
-    return await handler(request)
+        caller.set(Caller.of(key.owner, request.headers))
+
+
+def count_against_quota(request: web.Request) -> AbstractContextManager[None]:
+    return request.app[ACCESS].quotas.counted(request[HOLDER], time.monotonic())
 
 
 def require_manager(request: web.Request) -> None:
@@ -93,19 +135,43 @@ def require_manager(request: web.Request) -> None:
         raise ApiError(403, request.get(_OBJECTION, _KEY_MAY_NOT_MANAGE))
 
 
-def _holder(request: web.Request) -> KeyOwner:
+def add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
+    origin = request.headers.get("Origin")
+    if origin and request.app[ACCESS].allows_origin(origin):
+        response.headers["Access-Control-Allow-Origin"] = origin
+        response.headers["Access-Control-Expose-Headers"] = "*"
+        response.headers["Vary"] = "Origin"
+
+
+def answer_preflight(request: web.Request) -> web.Response:
+    headers = {
+        "Access-Control-Allow-Methods": "GET, HEAD, POST, DELETE",
+        "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+        "Access-Control-Max-Age": "43200",
+    }
+    return web.Response(status=204, headers=headers)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _key_owner(request: web.Request) -> KeyOwner:
     bearer = request.headers.get("Authorization", "")
     bearer = (bearer[7:] if bearer[:7].lower() == "bearer " else bearer).strip()
     keyring = request.app[ACCESS].keyring
-    # Asked first: the first key may be made at any moment, and a server never opens again.
+    # This is asked first: the first key may be made at any moment, and a server never opens again.
     is_open = not keyring.needs_key()
-    holder = keyring.holder((bearer, request.headers.get("X-Api-Key", "")))
-    if holder is None:
+    key = keyring.holder((bearer, request.headers.get("X-Api-Key", "")))
+    if key is None:
         raise ApiError(401, "Invalid API Key. Send it as `Authorization: Bearer` or `X-Api-Key`.")
     if is_open and (objection := _objection_to_managing(request)):
         request[_OBJECTION] = objection
-        return replace(holder, manages=False)
-    return holder
+        return replace(key, manages=False)
+    return key
 
 
 def _objection_to_managing(request: web.Request) -> str | None:
@@ -134,33 +200,9 @@ def _is_from_this_machine(request: web.Request) -> bool:
     return is_loopback(request.remote or "") and _is_local_host(request.headers.get("Host", ""))
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 def _matches(origin: str, patterns: Iterable[str]) -> bool:
     escaped = (each.lower().replace("[", "[[]").removesuffix("/") for each in patterns)
     return any(fnmatch.fnmatchcase(origin.lower(), each) for each in escaped)
-
-
-async def add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
-    origin = request.headers.get("Origin")
-    if origin and request.app[ACCESS].allows_origin(origin):
-        response.headers["Access-Control-Allow-Origin"] = origin
-        response.headers["Access-Control-Expose-Headers"] = "*"
-        response.headers["Vary"] = "Origin"
-
-
-def _preflight(request: web.Request) -> web.Response:
-    headers = {
-        "Access-Control-Allow-Methods": "GET, HEAD, POST, DELETE",
-        "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
-        "Access-Control-Max-Age": "43200",
-    }
-    return web.Response(status=204, headers=headers)
 
 
 def _is_own_page(request: web.Request, origin: str) -> bool:
@@ -186,59 +228,3 @@ def _own_addresses() -> set[str]:
     import psutil
 
     return {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
-
-
-_MINUTE = 60
-
-
-@dataclass
-class _Use:
-    running: int = 0
-    starts: deque[float] = field(default_factory=deque)
-    """Within the last minute."""
-
-
-class Quotas:
-    def __init__(self) -> None:
-        self._uses = defaultdict[str, _Use](_Use)
-
-    @contextmanager
-    def counted(self, holder: KeyOwner, now: float) -> Iterator[None]:
-        """A request that this refuses does not count."""
-        use = self._uses[holder.owner]
-        while use.starts and use.starts[0] <= now - _MINUTE:
-            use.starts.popleft()
-        if holder.rate and len(use.starts) >= holder.rate:
-            wait = math.ceil(use.starts[-holder.rate] + _MINUTE - now)
-            raise QuotaError(
-                f"This key's rate limit is {holder.rate} a minute. Try again in {wait} s.", wait
-            )
-        if holder.concurrency and use.running >= holder.concurrency:
-            raise QuotaError(
-                f"This key's concurrency limit is {holder.concurrency}. Try again when one of its "
-                "requests has ended.",
-                1,
-            )
-        if holder.rate:
-            use.starts.append(now)
-        use.running += 1
-        try:
-            yield
-        finally:
-            use.running -= 1
-
-
-QUOTAS = web.AppKey("quotas", Quotas)
-
-
-def counted(request: web.Request) -> AbstractContextManager[None]:
-    return request.app[QUOTAS].counted(request[HOLDER], time.monotonic())
-
-
-@web.middleware
-async def count_work(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Looks at the server's state are free, since pages and scrapers poll."""
-    if request.method in ("GET", "HEAD"):
-        return await handler(request)
-    with counted(request):
-        return await handler(request)

@@ -1,4 +1,8 @@
-"""The HTTP side of the server: where it listens, and for whom."""
+"""The aiohttp application: the way that every request takes to its handler, and the listener.
+
+A request passes three middlewares. The request log opens its record and writes its line,
+`render_errors` puts any failure into the request's dialect, and `_admit` makes every check.
+"""
 
 import contextlib
 import errno
@@ -11,18 +15,81 @@ from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
+from stoker import __version__
 from stoker.client.endpoint import present_at
 from stoker.errors import StokerError
-from stoker.server.access import Access, is_loopback
+from stoker.scheduler.instance import EngineLostError
+from stoker.server import access, limits, timeouts
 from stoker.server.config import ServeConfig
+from stoker.server.errors import render_errors
+from stoker.server.fields import add_ignored_header
 from stoker.server.keys import Keyring
-from stoker.server.routes import build_api
-from stoker.server.services import Services
-from stoker.server.web.page import add_files, add_reports, home
+from stoker.server.metrics import ENGINE_METRICS, EngineMetrics
+from stoker.server.request_log import RequestLog, add_id_header
+from stoker.server.route_table import PREFIX, ROWS, add_routes, route_of
+from stoker.server.routes import routes_by_dialect
+from stoker.server.services import SERVICES, Services, add_truncated_header
+from stoker.server.state import require_started
+from stoker.server.web.page import DOCTOR, DoctorQueue
 from stoker.settings import Address
 
 log = logging.getLogger("stoker")
+
+
+def application(config: ServeConfig, services: Services, keyring: Keyring) -> web.Application:
+    settings = config.settings
+    app = web.Application(
+        middlewares=[RequestLog(settings.logs_polls).middleware, render_errors, _admit],
+        client_max_size=limits.BODY_BYTES,
+    )
+    app[SERVICES], app[PREFIX], app[ROWS] = services, config.prefix, {}
+    app[access.ACCESS] = access.Access(
+        keyring,
+        settings.origins,
+        checks_host=access.is_loopback(settings.address.host),
+        allows_remote_management=settings.allows_remote_management,
+    )
+    app[ENGINE_METRICS], app[DOCTOR] = EngineMetrics(), DoctorQueue()
+    app.on_response_prepare.extend([_add_headers, timeouts.drop_stalled_reader])
+    routes = routes_by_dialect(serves_page=config.serves_page, has_prefix=bool(config.prefix))
+    for dialect, rows in routes.items():
+        add_routes(app, dialect, rows)
+    if config.extend:
+        config.extend(app)
+    return app
+
+
+@web.middleware
+async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+    access.check_host_and_origin(request)
+    if request.method == "OPTIONS" and request.headers.get("Origin"):
+        return access.answer_preflight(request)
+    access.authorize(request)
+    route = route_of(request)
+    if not (route and route.answers_while_starting):
+        require_started(request)
+    # Reading the server's state is free, since pages and scrapers poll it.
+    is_free = request.method in ("GET", "HEAD")
+    with contextlib.nullcontext() if is_free else access.count_against_quota(request):
+        async with timeouts.limit_body(request, any_size=bool(route and route.takes_any_size)):
+            try:
+                response = await handler(request)
+            except EngineLostError:
+                # Only once, since the request may be the cause. A stream that has begun ends
+                # with an error event instead, and does not get here.
+                response = await handler(request)
+    timeouts.send_in_pieces(request, response)
+    return response
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["Server"] = f"stoker/{__version__}"
+    access.add_cors_headers(request, response)
+    add_id_header(request, response)
+    await add_ignored_header(request, response)
+    await add_truncated_header(request, response)
 
 
 class _ProtocolLog(logging.LoggerAdapter[logging.Logger]):
@@ -39,9 +106,10 @@ class _ProtocolLog(logging.LoggerAdapter[logging.Logger]):
 async def listening(
     config: ServeConfig, services: Services, keyring: Keyring, tls: ssl.SSLContext | None
 ) -> AsyncIterator[Address]:
+    """Serves the application until the block ends, and yields the address with its real port."""
     runner = web.AppRunner(
         application(config, services, keyring),
-        # From the connection or the last reply until a request's last header.
+        # It runs from the connection or the last reply until a request's last header.
         keepalive_timeout=config.settings.client_timeout,
         handler_cancellation=True,
         access_log=None,
@@ -56,23 +124,6 @@ async def listening(
             yield address
     finally:
         await runner.cleanup()
-
-
-def application(config: ServeConfig, services: Services, keyring: Keyring) -> web.Application:
-    settings = config.settings
-    access = Access(
-        keyring,
-        settings.origins,
-        checks_host=is_loopback(settings.address.host),
-        allows_remote_management=settings.allows_remote_management,
-    )
-    app = build_api(services, access, config.prefix, home if config.serves_page else None)
-    if config.serves_page:
-        add_files(app)
-        add_reports(app)
-    if config.extend:
-        config.extend(app)
-    return app
 
 
 async def _listen(
@@ -100,7 +151,7 @@ def _announce(config: ServeConfig, address: Address, keyring: Keyring) -> None:
     log.info("Listening on %s%s with the engine %s", where, config.prefix, config.engine.name)
     if keyring.needs_key():
         keyring.announce()
-    elif not (address.is_socket or is_loopback(address.host)):
+    elif not (address.is_socket or access.is_loopback(address.host)):
         is_open = config.settings.allows_remote_management
         log.warning(
             "This server needs no key, so anyone who can reach %s can use %s. "

@@ -1,94 +1,29 @@
-"""`GET /metrics`. A scrape takes no lease, so it neither loads a model nor keeps one loaded.
+"""`GET /metrics`: stoker's own series and each engine's, in Prometheus's text format.
 
-Each engine's own /metrics. It may answer only between two batches, which can take minutes.
-
-stoker's own series, in Prometheus's text format.
+A scrape takes no lease, so it neither loads a model nor keeps one loaded.
 """
 
 import asyncio
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import SimpleNamespace
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
-from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.utils import floatToGoString
 
 from stoker import __version__
 from stoker.errors import StokerError
-from stoker.scheduler.catalog import OneModel
 from stoker.scheduler.instance import Instance
 from stoker.server.services import SERVICES, Call
 from stoker.telemetry.recorder import Distribution, Tally
 
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PATIENCE_SECONDS = 0.5
 _COMMENT = re.compile(r"^# (HELP|TYPE) (\S+) .*", re.MULTILINE)
 _SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(?:\{(.*)\})? (\S+)$", re.MULTILINE | re.ASCII)
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
-
-
-class EngineReports:
-    def __init__(self) -> None:
-        self._latest = WeakKeyDictionary[Instance, str]()
-        self._asking: dict[Instance, asyncio.Task[None]] = {}
-        """One question at a time, or scrapes would use up a busy engine's HTTP threads."""
-
-    async def fetch(self, instances: Mapping[str, Instance]) -> dict[str, str]:
-        """By name. For an engine that does not answer in time, its last answer, if any."""
-        for instance in set(instances.values()) - self._asking.keys():
-            self._asking[instance] = asyncio.create_task(self._ask(instance))
-        if instances:
-            asking = [self._asking[instance] for instance in instances.values()]
-            await asyncio.wait(asking, timeout=_PATIENCE_SECONDS)
-        return {name: self._latest.get(instance, "") for name, instance in instances.items()}
-
-    async def _ask(self, instance: Instance) -> None:
-        try:
-            with contextlib.suppress(StokerError):
-                async with instance.open("/metrics") as reply:
-                    self._latest[instance] = await reply.text(errors="replace")
-        finally:
-            del self._asking[instance]
-
-
-def labelled(reports: Mapping[str, str]) -> str:
-    """As one report, with the label `model`. prometheus_client's parser would rename counters."""
-    families: dict[str, dict[str, str]] = {}
-    for model, report in reports.items():
-        for comment in _COMMENT.finditer(report):
-            families.setdefault(comment[2], {})[comment[1]] = comment[0]
-        for name, others, value in _SAMPLE.findall(report):
-            labels = f'model="{model.translate(_ESCAPES)}"{others and ","}{others}'
-            families.setdefault(name, {})[labels] = f"{name}{{{labels}}} {value}"
-    return "".join(f"{line}\n" for lines in families.values() for line in lines.values())
-
-
-__all__ = ["ENGINE_REPORTS", "EngineReports", "scrape"]
-
-ENGINE_REPORTS = web.AppKey("engine_reports", EngineReports)
-_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-
-async def scrape(request: web.Request) -> web.Response:
-    """Where it is of one model, the engine's series come as llama-server gives them."""
-
-    services = request.app[SERVICES]
-    recorder, instances = services.runtime.recorder, services.runtime.instances()
-    is_single = isinstance(services.catalog, OneModel)
-    chosen = None if is_single or "model" not in request.query else Call.of(request, {}).model
-    if chosen:
-        instances = {name: each for name, each in instances.items() if name == chosen.listed_name}
-    reports = await request.app[ENGINE_REPORTS].fetch(instances)
-    tallies = [recorder.of(chosen)] if chosen else [recorder.unnamed, *recorder.tallies]
-    own = render(tallies, instances)
-    engines = "".join(reports.values()) if is_single or chosen else labelled(reports)
-    return web.Response(body=(own + engines).encode(), headers={"Content-Type": _CONTENT_TYPE})
-
-
 _COUNTERS: dict[str, tuple[str, Callable[[Tally], float]]] = {
     "prompt_tokens": ("Tokens of prompts, cached or not.", lambda t: t.work.prompt_tokens),
     "cached_tokens": ("Prompt tokens taken from a cache.", lambda t: t.work.cached_tokens),
@@ -131,53 +66,97 @@ _HISTOGRAMS: dict[str, tuple[str, Callable[[Tally], Distribution]]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Families:
-    families: Iterable[Metric]
+class EngineMetrics:
+    """Fetches engines' metrics. One may answer only between batches, which can take minutes."""
 
-    def collect(self) -> Iterable[Metric]:
-        return self.families
+    def __init__(self) -> None:
+        self._latest = WeakKeyDictionary[Instance, str]()
+        self._asking: dict[Instance, asyncio.Task[None]] = {}
+        """An engine is asked once at a time, or scrapes would use up its HTTP threads."""
+
+    async def fetch(self, instances: Mapping[str, Instance]) -> dict[str, str]:
+        """Returns the reports by name. An engine that is late stands on its last one, if any."""
+        for instance in set(instances.values()) - self._asking.keys():
+            self._asking[instance] = asyncio.create_task(self._ask(instance))
+        if instances:
+            asking = [self._asking[instance] for instance in instances.values()]
+            await asyncio.wait(asking, timeout=_PATIENCE_SECONDS)
+        return {name: self._latest.get(instance, "") for name, instance in instances.items()}
+
+    async def _ask(self, instance: Instance) -> None:
+        try:
+            with contextlib.suppress(StokerError):
+                async with instance.open("/metrics") as reply:
+                    self._latest[instance] = await reply.text(errors="replace")
+        finally:
+            del self._asking[instance]
+
+
+ENGINE_METRICS = web.AppKey("engine_metrics", EngineMetrics)
+
+
+async def scrape(request: web.Request) -> web.Response:
+    """In a scrape of one model, the engine's series have no label, as in llama-server."""
+    services = request.app[SERVICES]
+    recorder, instances = services.runtime.recorder, services.runtime.instances()
+    pinned = services.catalog.pinned
+    chosen = Call.of(request, {}).model if "model" in request.query and not pinned else None
+    if chosen:
+        instances = {name: each for name, each in instances.items() if name == chosen.listed_name}
+    reports = await request.app[ENGINE_METRICS].fetch(instances)
+    tallies = [recorder.of(chosen)] if chosen else [recorder.unnamed, *recorder.tallies]
+    own = render(tallies, instances)
+    engines = "".join(reports.values()) if pinned or chosen else labelled(reports)
+    return web.Response(body=(own + engines).encode(), headers={"Content-Type": _CONTENT_TYPE})
 
 
 def render(tallies: Sequence[Tally], loaded: Collection[str]) -> str:
-    build = GaugeMetricFamily("stoker_build_info", "stoker's version.", labels=["version"])
+    """Returns stoker's own series."""
+    # Imported here, since it would delay every start.
+    from prometheus_client import core, generate_latest
+    from prometheus_client.utils import floatToGoString
+
+    build = core.GaugeMetricFamily("stoker_build_info", "stoker's version.", labels=["version"])
     build.add_metric([__version__], 1)
-    models = [tally for tally in tallies if tally.name]
-    families = [build, _requests(tallies), _findings(models), *_by_model(models, loaded)]
-    return generate_latest(_Families(families)).decode()
-
-
-def _requests(tallies: Sequence[Tally]) -> Metric:
-    labels = ["model", "route", "status"]
-    family = CounterMetricFamily("stoker_requests", "Requests that have ended.", labels=labels)
+    requests = core.CounterMetricFamily(
+        "stoker_requests", "Requests that have ended.", labels=["model", "route", "status"]
+    )
     for tally in tallies:
         for (route, status), count in tally.requests.items():
-            family.add_metric([tally.name, route, str(status)], count)
-    return family
+            requests.add_metric([tally.name, route, str(status)], count)
 
-
-def _findings(tallies: Sequence[Tally]) -> Metric:
+    models = [tally for tally in tallies if tally.name]
     about = "Causes of slowness or failure that were found."
-    family = CounterMetricFamily("stoker_findings", about, labels=["model", "code"])
-    for tally in tallies:
+    findings = core.CounterMetricFamily("stoker_findings", about, labels=["model", "code"])
+    for tally in models:
         for code, count in tally.findings.items():
-            family.add_metric([tally.name, code], count)
-    return family
+            findings.add_metric([tally.name, code], count)
 
-
-def _by_model(tallies: Sequence[Tally], loaded: Collection[str]) -> Iterator[Metric]:
+    families: list[core.Metric] = [build, requests, findings]
     gauges = _GAUGES | {"model_loaded": ("1 while it is loaded.", lambda t: t.name in loaded)}
-    for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, gauges)):
+    for kind, table in ((core.CounterMetricFamily, _COUNTERS), (core.GaugeMetricFamily, gauges)):
         for name, (about, value) in table.items():
-            family = kind(f"stoker_{name}", about, labels=["model"])
-            for tally in tallies:
+            families.append(family := kind(f"stoker_{name}", about, labels=["model"]))
+            for tally in models:
                 family.add_metric([tally.name], value(tally))
-            yield family
     for name, (about, distribution) in _HISTOGRAMS.items():
-        histogram = HistogramMetricFamily(f"stoker_{name}", about, labels=["model"])
-        for tally in tallies:
+        histogram = core.HistogramMetricFamily(f"stoker_{name}", about, labels=["model"])
+        families.append(histogram)
+        for tally in models:
             values = distribution(tally)
             bounds = [*map(floatToGoString, values.bounds), "+Inf"]
             buckets = list(zip(bounds, itertools.accumulate(values.counts), strict=True))
             histogram.add_metric([tally.name], buckets, values.sum)
-        yield histogram
+    return generate_latest(SimpleNamespace(collect=lambda: families)).decode()
+
+
+def labelled(reports: Mapping[str, str]) -> str:
+    """Merges reports under the label `model`. prometheus_client's parser would rename counters."""
+    families: dict[str, dict[str, str]] = {}
+    for model, report in reports.items():
+        for comment in _COMMENT.finditer(report):
+            families.setdefault(comment[2], {})[comment[1]] = comment[0]
+        for name, others, value in _SAMPLE.findall(report):
+            labels = f'model="{model.translate(_ESCAPES)}"{others and ","}{others}'
+            families.setdefault(name, {})[labels] = f"{name}{{{labels}}} {value}"
+    return "".join(f"{line}\n" for lines in families.values() for line in lines.values())

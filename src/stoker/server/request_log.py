@@ -1,4 +1,4 @@
-"""Opens each request's record, and at its end writes one line of it. None of the caller's text."""
+"""Opens each request's record, and logs one line at its end, with none of the caller's text."""
 
 import asyncio
 import logging
@@ -30,6 +30,8 @@ class _Poll:
 
 
 class RequestLog:
+    """Polls of the server's state are logged once in a while, with the number that was skipped."""
+
     def __init__(self, logs_polls: bool) -> None:
         self._logs_polls = logs_polls
         self._polls: dict[tuple[str, int], _Poll] = {}
@@ -57,7 +59,7 @@ class RequestLog:
             self._end(request, record, record.failure.status if record.failure else status)
 
     def _end(self, request: web.Request, record: RequestRecord, status: int) -> None:
-        # The pattern, since a path or a query may hold anything.
+        # The route's pattern is logged, since a path or a query may hold anything.
         resource = request.match_info.route.resource
         route = resource.canonical if resource else "unknown"
         seconds, skipped = record.end(route, status), 0
@@ -75,7 +77,7 @@ class RequestLog:
             log.info("request", extra={"fields": fields})
 
 
-async def add_id_header(request: web.Request, response: web.StreamResponse) -> None:
+def add_id_header(request: web.Request, response: web.StreamResponse) -> None:
     if record := request.get(_RECORD):
         response.headers[_ID_HEADER] = record.id
 

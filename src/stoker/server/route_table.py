@@ -1,7 +1,7 @@
-"""Routes as rows, each with the key that it needs."""
+"""A route as a row of a table: its handler, the key that it needs, and its description."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import StrEnum
 
 from aiohttp import web
@@ -15,30 +15,61 @@ class Permission(StrEnum):
 
 
 @dataclass(frozen=True)
+class Operation:
+    """What /openapi.json says of a route. A test sends each example and checks the reply.
+
+    `takes` and `gives` are each a `Fields` table, a dict of the keys that an object always has,
+    a type, a media type, or None for no body.
+    """
+
+    summary: str
+    takes: object = None
+    example: object = None
+    gives: object = None
+    streams: str = ""
+    """The media type of a streamed reply."""
+    asks_model: bool = False
+    """Whether the query names the model."""
+    status: int = 200
+
+
+@dataclass(frozen=True, eq=False)
 class Route:
     method: str
     """A route for GET also answers HEAD."""
-    paths: tuple[str, ...]
-    """Below --api-prefix. The first is the usual spelling."""
+    paths: Sequence[str]
+    """They follow --api-prefix. The first is the usual spelling."""
     handler: Handler
-    permission: Permission = Permission.MANAGE
+    permission: Permission
+    operation: Operation
+    _: KW_ONLY
+    answers_while_starting: bool = False
+    """Other routes answer 503 until the model of `serve -m` has first loaded."""
+    takes_any_size: bool = False
+    """The handler reads the body as a stream, so the limit on its size does not apply."""
+    dialect: str = ""
+    """`add_routes` fills it in."""
 
 
 PREFIX = web.AppKey("prefix", str)
 """What --api-prefix puts before every route."""
 ROWS = web.AppKey("rows", dict[web.AbstractRoute, Route])
-"""The row of each of the router's routes."""
 
 
-def add_routes(app: web.Application, rows: Iterable[Route]) -> None:
-    for row in rows:
+def add_routes(app: web.Application, dialect: str, rows: Iterable[Route]) -> None:
+    for row in (replace(row, dialect=dialect) for row in rows):
         for path in row.paths:
             for method in ("GET", "HEAD") if row.method == "GET" else (row.method,):
                 app[ROWS][app.router.add_route(method, app[PREFIX] + path, row.handler)] = row
 
 
+def route_of(request: web.Request) -> Route | None:
+    return request.app[ROWS].get(request.match_info.route)
+
+
 def permission_for(request: web.Request) -> Permission:
+    """Returns what the request's key must allow. A route without a row needs the most."""
     if request.match_info.http_exception:  # Any key may learn that there is no such route.
         return Permission.INFER
-    row = request.app[ROWS].get(request.match_info.route)
-    return row.permission if row else Permission.MANAGE
+    route = route_of(request)
+    return route.permission if route else Permission.MANAGE

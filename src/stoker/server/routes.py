@@ -1,127 +1,501 @@
-"""The routes, and so also the whole of what a caller can reach of an engine."""
+"""The table of all routes, which is also the whole of what a caller can reach of an engine."""
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
-
-from stoker import __version__
-from stoker.scheduler.instance import EngineLostError
-from stoker.server import anthropic, limits, metrics, native, openapi, responses, state, vectors
-from stoker.server.access import ACCESS, QUOTAS, Access, Quotas, add_cors_headers, count_work, guard
-from stoker.server.errors import render_errors
-from stoker.server.fields import add_ignored_header
-from stoker.server.ollama import embedding, generation, listing, manage
+from stoker.describe import Listed, Loaded, Shown
+from stoker.doctor.findings import Diagnosis
+from stoker.launch.plan import ReportedOption
+from stoker.notes import Note
+from stoker.scheduler.instance import Json
+from stoker.server import anthropic, metrics, native, openapi, responses, state, vectors
+from stoker.server.anthropic.request import FIELDS as MESSAGES_FIELDS
+from stoker.server.fields import Fields
+from stoker.server.keys import KeyOwner
+from stoker.server.ollama import embedding, generation, listing, manage, requests
 from stoker.server.openai import audio, chat, completions
-from stoker.server.request_log import RequestLog, add_id_header
-from stoker.server.route_table import PREFIX, ROWS, Permission, Route, add_routes
-from stoker.server.services import SERVICES, Services, add_truncated_header
-from stoker.server.timeouts import limit_body, pace_reply, watch_reader
+from stoker.server.responses.request import FIELDS as RESPONSES_FIELDS
+from stoker.server.route_table import Operation, Permission, Route
+from stoker.server.web import page
+from stoker.telemetry.reports import Activity, ModelStatus
+
+_PUBLIC, _INFER, _MANAGE = Permission.PUBLIC, Permission.INFER, Permission.MANAGE
+_EVENTS, _LINES = "text/event-stream", "application/x-ndjson"
+_CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Hello"}]}
+_PROMPT = {"model": "chat", "prompt": "Once upon a time"}
+_INPUT = {"model": "chat", "input": "Hello"}
+_TEXT = {"model": "embed", "input": "Hello"}
+_WHOLE = {"stream": False, "options": {"num_predict": 4}}
+_CHOICES = {"id": str, "model": str, "choices": list[Json], "usage": Json, "timings": Json}
+_COMPLETED = {"content": str, "stop": bool, "timings": Json}
+_COUNT = {"input_tokens": int}
+_STATUS = {"status": str}
+_DONE = {"model": str, "created_at": str, "done": bool}
+_HOME = Operation("The page, or for a program Ollama's greeting", gives="text/*")
+_NO_CLOUD = Operation("Refused: stoker has no cloud", status=403)
 
 
-def _also_bare(path: str) -> tuple[str, str]:
-    return f"/v1{path}", path
+def _transfer(summary: str) -> Operation:
+    example = {"model": "team/model", "stream": False}
+    return Operation(summary, manage.TransferRequest, example, _STATUS, _LINES)
 
 
-def _infer(method: str, paths: tuple[str, ...], handler: Handler) -> Route:
-    return Route(method, paths, handler, Permission.INFER)
-
-
-_WEB_SEARCH = ("/api/experimental/web_search", "/api/experimental/web_fetch")
-ROUTES = (
-    Route("GET", _also_bare("/health"), state.health, Permission.PUBLIC),
-    # OpenAI
-    _infer("GET", _also_bare("/models"), state.list_models),
-    _infer("GET", ("/v1/models/{name:.+}",), state.show_model),
-    _infer("POST", _also_bare("/chat/completions"), chat.complete),
-    _infer("POST", _also_bare("/chat/completions/input_tokens"), chat.count_tokens),
-    _infer("POST", ("/v1/completions",), completions.complete),
-    _infer("POST", _also_bare("/responses"), responses.create),
-    _infer("POST", _also_bare("/responses/input_tokens"), responses.count_tokens),
-    _infer("POST", ("/v1/embeddings",), vectors.embed),
-    _infer("POST", _also_bare("/audio/transcriptions"), audio.transcribe),
-    _infer("POST", _also_bare("/audio/speech"), audio.speak),
-    # Anthropic
-    _infer("POST", ("/v1/messages",), anthropic.create),
-    _infer("POST", ("/v1/messages/count_tokens",), anthropic.count_tokens),
-    # llama-server
-    _infer(
-        "POST", ("/completion", "/completions"), native.generation("/completion", native.COMPLETION)
+_OPENAI = [
+    Route(
+        "GET",
+        ["/v1/models", "/models"],
+        state.list_models,
+        _INFER,
+        Operation("List the models", gives={"data": list[Json]}),
     ),
-    _infer("POST", ("/infill",), native.generation("/infill", native.INFILL)),
-    _infer("POST", ("/embedding", "/embeddings"), vectors.embed_natively),
-    _infer(
-        "POST", (*_also_bare("/rerank"), *_also_bare("/reranking"), "/api/rerank"), vectors.rerank
+    Route(
+        "GET",
+        ["/v1/models/{name:.+}"],
+        state.show_model,
+        _INFER,
+        Operation("Describe a model", gives={"id": str, "created": int}),
     ),
-    _infer("POST", ("/tokenize", "/api/tokenize"), native.vocabulary("/tokenize", native.TOKENIZE)),
-    _infer(
+    Route(
         "POST",
-        ("/detokenize", "/api/detokenize"),
-        native.vocabulary("/detokenize", native.DETOKENIZE),
+        ["/v1/chat/completions", "/chat/completions"],
+        chat.complete,
+        _INFER,
+        Operation("Answer a chat", chat.FIELDS, _CHAT | {"max_tokens": 4}, _CHOICES, _EVENTS),
     ),
-    _infer("POST", ("/apply-template",), chat.apply_template),
-    _infer("GET", ("/props",), state.props),
-    _infer("GET", ("/metrics",), metrics.scrape),
-    _infer("GET", ("/lora-adapters",), state.engine_state("/lora-adapters")),
-    Route("POST", ("/lora-adapters",), native.set_adapter_scales),
-    # It shows how long every caller's prompt is.
-    Route("GET", ("/slots",), state.engine_state("/slots")),
-    # Ollama
-    _infer("POST", ("/api/chat",), generation.converse),
-    _infer("POST", ("/api/generate",), generation.generate),
-    _infer("POST", ("/api/embed",), embedding.embed),
-    _infer("POST", ("/api/embeddings",), embedding.embed_one),
-    _infer("GET", ("/api/version",), listing.version),
-    _infer("GET", ("/api/status",), listing.status),
-    _infer("GET", ("/api/experimental/model-recommendations",), listing.refuse_cloud),
-    _infer("POST", ("/api/me", "/api/signout", *_WEB_SEARCH), listing.refuse_cloud),
-    Route("DELETE", ("/api/user/keys/{key}",), listing.refuse_cloud),
-    Route("GET", ("/api/tags",), listing.tags, Permission.INFER),
-    Route("GET", ("/api/ps",), listing.ps, Permission.INFER),
-    Route("POST", ("/api/show",), listing.show, Permission.INFER),
-    *manage.ROUTES,
-    # stoker
-    _infer("GET", ("/openapi.json",), openapi.describe),
-    _infer("GET", ("/stoker/activity",), state.activity),
-    _infer("DELETE", ("/stoker/conversations/{id}",), state.forget_conversation),
-    _infer("GET", ("/stoker/key",), state.describe_key),
-    _infer("GET", ("/stoker/notes",), state.notes),
-    _infer("GET", ("/stoker/ps",), state.list_loaded),
-    Route("POST", ("/stoker/stop",), state.unload),
-)
+    Route(
+        "POST",
+        ["/v1/chat/completions/input_tokens", "/chat/completions/input_tokens"],
+        chat.count_tokens,
+        _INFER,
+        Operation("Count a chat's tokens", chat.FIELDS, _CHAT, _COUNT),
+    ),
+    Route(
+        "POST",
+        ["/v1/completions"],
+        completions.complete,
+        _INFER,
+        Operation(
+            "Continue a text", completions.FIELDS, _PROMPT | {"max_tokens": 4}, _CHOICES, _EVENTS
+        ),
+    ),
+    Route(
+        "POST",
+        ["/v1/responses", "/responses"],
+        responses.create,
+        _INFER,
+        Operation(
+            "Create a response",
+            RESPONSES_FIELDS,
+            _INPUT | {"max_output_tokens": 4},
+            {"id": str, "status": str, "output": list[Json], "usage": Json},
+            _EVENTS,
+        ),
+    ),
+    Route(
+        "POST",
+        ["/v1/responses/input_tokens", "/responses/input_tokens"],
+        responses.count_tokens,
+        _INFER,
+        Operation("Count a response's input tokens", RESPONSES_FIELDS, _INPUT, _COUNT),
+    ),
+    Route(
+        "POST",
+        ["/v1/embeddings"],
+        vectors.embed,
+        _INFER,
+        Operation("Embed texts", vectors.OPENAI_FIELDS, _TEXT, {"data": list[Json], "usage": Json}),
+    ),
+    Route(
+        "POST",
+        ["/v1/audio/transcriptions", "/audio/transcriptions"],
+        audio.transcribe,
+        _INFER,
+        Operation("Transcribe the form's `file`", "multipart/form-data", gives="*/*"),
+    ),
+    Route(
+        "POST",
+        ["/v1/audio/speech", "/audio/speech"],
+        audio.speak,
+        _INFER,
+        Operation("Speak a text", Fields({"input": str}), gives="audio/*"),
+    ),
+]
+_ANTHROPIC = [
+    Route(
+        "POST",
+        ["/v1/messages"],
+        anthropic.create,
+        _INFER,
+        Operation(
+            "Create a message",
+            MESSAGES_FIELDS,
+            _CHAT | {"max_tokens": 4},
+            {"id": str, "content": list[Json], "stop_reason": str, "usage": Json},
+            _EVENTS,
+        ),
+    ),
+    Route(
+        "POST",
+        ["/v1/messages/count_tokens"],
+        anthropic.count_tokens,
+        _INFER,
+        Operation("Count a message's tokens", MESSAGES_FIELDS, _CHAT, _COUNT),
+    ),
+]
+_LLAMA_SERVER = [
+    Route(
+        "GET",
+        ["/v1/health", "/health"],
+        state.health,
+        _PUBLIC,
+        Operation("Whether the server is ready", gives=_STATUS),
+    ),
+    Route(
+        "POST",
+        ["/completion", "/completions"],
+        native.generation("/completion", native.COMPLETION),
+        _INFER,
+        Operation(
+            "Continue a text", native.COMPLETION, _PROMPT | {"n_predict": 4}, _COMPLETED, _EVENTS
+        ),
+    ),
+    Route(
+        "POST",
+        ["/infill"],
+        native.generation("/infill", native.INFILL),
+        _INFER,
+        Operation("Fill in the middle", native.INFILL, None, _COMPLETED, _EVENTS),
+    ),
+    Route(
+        "POST",
+        ["/embedding", "/embeddings"],
+        vectors.embed_natively,
+        _INFER,
+        Operation("Embed texts", vectors.NATIVE_FIELDS, _TEXT, list[Json]),
+    ),
+    Route(
+        "POST",
+        ["/v1/rerank", "/rerank", "/v1/reranking", "/reranking", "/api/rerank"],
+        vectors.rerank,
+        _INFER,
+        Operation(
+            "Rank documents. With `texts` in their place, the reply is the list of results alone",
+            vectors.RERANK_FIELDS,
+            {"model": "rerank", "query": "Pets", "documents": ["Cats purr.", "Iron rusts."]},
+            {"results": list[Json]},
+        ),
+    ),
+    Route(
+        "POST",
+        ["/tokenize", "/api/tokenize"],
+        native.vocabulary("/tokenize", native.TOKENIZE),
+        _INFER,
+        Operation(
+            "Text to tokens", native.TOKENIZE, {"model": "chat", "content": "Hi"}, {"tokens": list}
+        ),
+    ),
+    Route(
+        "POST",
+        ["/detokenize", "/api/detokenize"],
+        native.vocabulary("/detokenize", native.DETOKENIZE),
+        _INFER,
+        Operation(
+            "Tokens to text", native.DETOKENIZE, {"model": "chat", "tokens": [99]}, {"content": str}
+        ),
+    ),
+    Route(
+        "POST",
+        ["/apply-template"],
+        chat.apply_template,
+        _INFER,
+        Operation("A chat's prompt", chat.FIELDS, _CHAT, {"prompt": str}),
+    ),
+    Route(
+        "GET",
+        ["/props"],
+        state.props,
+        _INFER,
+        Operation(
+            "A model's settings", gives={"default_generation_settings": Json}, asks_model=True
+        ),
+    ),
+    # It shows how long every caller's prompt is, so it takes a manager's key.
+    Route(
+        "GET",
+        ["/slots"],
+        state.engine_state("/slots"),
+        _MANAGE,
+        Operation("A model's slots", gives=list[Json], asks_model=True),
+    ),
+    Route(
+        "GET",
+        ["/lora-adapters"],
+        state.engine_state("/lora-adapters"),
+        _INFER,
+        Operation("A model's adapters", gives=list[Json], asks_model=True),
+    ),
+    Route(
+        "POST",
+        ["/lora-adapters"],
+        native.set_adapter_scales,
+        _MANAGE,
+        Operation("Set the adapters' scales", list[Json], [], {"success": bool}, asks_model=True),
+    ),
+    Route(
+        "GET",
+        ["/metrics"],
+        metrics.scrape,
+        _INFER,
+        Operation("Metrics for Prometheus", gives="text/plain"),
+        answers_while_starting=True,
+    ),
+]
+_OLLAMA = [
+    Route(
+        "POST",
+        ["/api/chat"],
+        generation.converse,
+        _INFER,
+        Operation(
+            "Answer a chat", requests.ChatRequest, _CHAT | _WHOLE, _DONE | {"message": Json}, _LINES
+        ),
+    ),
+    Route(
+        "POST",
+        ["/api/generate"],
+        generation.generate,
+        _INFER,
+        Operation(
+            "Answer a prompt",
+            requests.GenerateRequest,
+            _PROMPT | _WHOLE,
+            _DONE | {"response": str},
+            _LINES,
+        ),
+    ),
+    Route(
+        "POST",
+        ["/api/embed"],
+        embedding.embed,
+        _INFER,
+        Operation("Embed texts", requests.EmbedRequest, _TEXT, {"embeddings": list[list[float]]}),
+    ),
+    Route(
+        "POST",
+        ["/api/embeddings"],
+        embedding.embed_one,
+        _INFER,
+        Operation(
+            "Embed one text",
+            requests.EmbeddingsRequest,
+            {"model": "embed", "prompt": "Hello"},
+            {"embedding": list[float]},
+        ),
+    ),
+    Route(
+        "GET",
+        ["/api/version"],
+        listing.version,
+        _INFER,
+        Operation("The version of Ollama's API", gives={"version": str}),
+    ),
+    Route(
+        "GET",
+        ["/api/status"],
+        listing.cloud_status,
+        _INFER,
+        Operation("Says that the cloud is off", gives={"cloud": Json}),
+    ),
+    Route(
+        "GET",
+        ["/api/tags"],
+        listing.tags,
+        _INFER,
+        Operation("List the models", gives={"models": list[Listed]}),
+    ),
+    Route(
+        "GET",
+        ["/api/ps"],
+        listing.ps,
+        _INFER,
+        Operation("List the loaded models", gives={"models": list[Loaded]}),
+    ),
+    Route(
+        "POST",
+        ["/api/show"],
+        listing.show,
+        _INFER,
+        Operation("Describe a model", listing.ShowRequest, {"model": "chat"}, Shown),
+    ),
+    Route(
+        "POST",
+        ["/api/blobs/{digest}"],
+        manage.receive_blob,
+        _MANAGE,
+        Operation("Upload a file", "application/octet-stream", status=201),
+        takes_any_size=True,
+    ),
+    Route(
+        "HEAD",
+        ["/api/blobs/{digest}"],
+        manage.has_blob,
+        _MANAGE,
+        Operation("Whether a file has been uploaded"),
+    ),
+    Route(
+        "POST",
+        ["/api/create"],
+        manage.create,
+        _MANAGE,
+        Operation(
+            "Create a model",
+            manage.CreateRequest,
+            {"model": "team/model", "from": "chat", "system": "Be brief.", "stream": False},
+            _STATUS,
+            _LINES,
+        ),
+    ),
+    Route(
+        "POST",
+        ["/api/copy"],
+        manage.copy,
+        _MANAGE,
+        Operation(
+            "Give a model a second name",
+            manage.CopyRequest,
+            {"source": "chat", "destination": "spare"},
+        ),
+    ),
+    Route(
+        "DELETE",
+        ["/api/delete"],
+        manage.delete,
+        _MANAGE,
+        Operation("Remove a model", manage.Named, {"model": "spare"}),
+    ),
+    Route("POST", ["/api/push"], manage.push, _MANAGE, _transfer("Send a model to a registry")),
+    Route("POST", ["/api/pull"], manage.pull, _MANAGE, _transfer("Download a model")),
+    Route(
+        "GET", ["/api/experimental/model-recommendations"], listing.refuse_cloud, _INFER, _NO_CLOUD
+    ),
+    Route(
+        "POST",
+        ["/api/me", "/api/signout", "/api/experimental/web_search", "/api/experimental/web_fetch"],
+        listing.refuse_cloud,
+        _INFER,
+        _NO_CLOUD,
+    ),
+    Route("DELETE", ["/api/user/keys/{key}"], listing.refuse_cloud, _MANAGE, _NO_CLOUD),
+]
+_STOKER = [
+    Route(
+        "GET",
+        ["/openapi.json"],
+        openapi.describe,
+        _INFER,
+        Operation("This description", gives={"openapi": str, "paths": Json}),
+    ),
+    Route(
+        "DELETE",
+        ["/stoker/conversations/{id}"],
+        state.forget_conversation,
+        _INFER,
+        Operation(
+            "Forget the caller's conversation that X-Stoker-Conversation named",
+            gives={"deleted": int},
+        ),
+    ),
+    Route(
+        "GET",
+        ["/stoker/key"],
+        state.describe_key,
+        _INFER,
+        Operation("What the caller's key may do", gives=KeyOwner),
+        answers_while_starting=True,
+    ),
+    Route(
+        "GET",
+        ["/stoker/activity"],
+        state.activity,
+        _INFER,
+        Operation("Recent speed, queue and cache hits", gives=Activity),
+        answers_while_starting=True,
+    ),
+    Route(
+        "GET",
+        ["/stoker/ps"],
+        state.list_loaded,
+        _INFER,
+        Operation("List the loaded models", gives={"models": list[ModelStatus]}),
+        answers_while_starting=True,
+    ),
+    Route(
+        "GET",
+        ["/stoker/notes"],
+        state.notes,
+        _INFER,
+        Operation("Warnings about a model", gives={"notes": list[Note]}, asks_model=True),
+    ),
+    Route(
+        "POST",
+        ["/stoker/stop"],
+        state.unload,
+        _MANAGE,
+        Operation("Unload a model", Fields({}), {"model": "chat"}, {"model": str, "state": str}),
+    ),
+]
+_PAGE = [
+    Route("GET", ["/"], page.home, _PUBLIC, _HOME, answers_while_starting=True),
+    Route(
+        "GET",
+        ["/stoker/page/{name:.+}"],
+        page.static_file,
+        _PUBLIC,
+        Operation("A file of the page", gives="*/*"),
+        answers_while_starting=True,
+    ),
+    Route(
+        "GET",
+        ["/stoker/plan"],
+        page.plan,
+        _MANAGE,
+        Operation(
+            "How a model would be started, and why",
+            gives={
+                "args": list[str],
+                "options": list[ReportedOption],
+                "notes": list[Note],
+                "memory": Json,
+            },
+            asks_model=True,
+        ),
+    ),
+    Route(
+        "POST",
+        ["/stoker/doctor/log"],
+        page.diagnose_log,
+        _MANAGE,
+        Operation(
+            "Diagnose a log", "text/plain", "load_tensors: offloaded 0/33 layers to GPU", Diagnosis
+        ),
+        answers_while_starting=True,
+    ),
+    Route(
+        "POST",
+        ["/stoker/doctor/machine"],
+        page.check_machine,
+        _MANAGE,
+        Operation("Check the machine", gives=Diagnosis),
+        answers_while_starting=True,
+    ),
+]
+_GREETING = Route("GET", ["/"], state.greet, _PUBLIC, _HOME)
+_BARE_PREFIX = Route("GET", [""], page.add_slash, _PUBLIC, _HOME, answers_while_starting=True)
 
 
-def build_api(
-    services: Services, access: Access, prefix: str = "", home: Handler | None = None
-) -> web.Application:
-    app = web.Application(
-        middlewares=[
-            RequestLog(services.settings.logs_polls).middleware,
-            pace_reply,
-            render_errors,
-            guard,
-            state.refuse_while_starting,
-            count_work,
-            limit_body,
-            _retry_after_crash,
-        ],
-        client_max_size=limits.BODY_BYTES,
-    )
-    app[SERVICES], app[ACCESS], app[PREFIX] = services, access, prefix
-    app[ROWS], app[QUOTAS] = {}, Quotas()
-    app.on_response_prepare.extend([_add_server_header, add_cors_headers, add_ignored_header])
-    app.on_response_prepare.extend([add_truncated_header, add_id_header, watch_reader])
-    app[metrics.ENGINE_REPORTS] = metrics.EngineReports()
-    add_routes(app, (Route("GET", ("/",), home or state.greet, Permission.PUBLIC), *ROUTES))
-    return app
-
-
-@web.middleware
-async def _retry_after_crash(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Only once, since the request may be the cause. A stream that has begun does not get here."""
-    try:
-        return await handler(request)
-    except EngineLostError:
-        return await handler(request)
-
-
-async def _add_server_header(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers["Server"] = f"stoker/{__version__}"
+def routes_by_dialect(*, serves_page: bool, has_prefix: bool) -> dict[str, list[Route]]:
+    home = [*_PAGE, *([_BARE_PREFIX] if has_prefix else [])] if serves_page else [_GREETING]
+    return {
+        "OpenAI": _OPENAI,
+        "Anthropic": _ANTHROPIC,
+        "llama-server": _LLAMA_SERVER,
+        "Ollama": _OLLAMA,
+        "stoker": [*home, *_STOKER],
+    }

@@ -1,4 +1,4 @@
-"""Routes that report on the server and its models."""
+"""The routes that report on the server and its models, and those that unload and forget."""
 
 import asyncio
 from dataclasses import replace
@@ -12,20 +12,14 @@ from stoker import __version__
 from stoker.errors import InputError, UnavailableError
 from stoker.kvcache.callers import LOCAL
 from stoker.models.model import Model
-from stoker.scheduler.catalog import OneModel
 from stoker.scheduler.instance import Instance, Json
-from stoker.server.access import counted, require_manager
-from stoker.server.metrics import scrape
-from stoker.server.services import HOLDER, SERVICES, Call, Services, json_response, read_json
+from stoker.server.access import count_against_quota, require_manager
+from stoker.server.bodies import read_json
+from stoker.server.services import HOLDER, SERVICES, Call, Services, json_response
 
 _LOADING = "Loading model"
 _SLOT_TEXTS = ("params", "prompt", "generated")
-"""They hold text of a slot's last request, which may have been another key's."""
-
-
-def answers_while_starting(handler: Handler) -> Handler:
-    vars(handler)["answers_while_starting"] = True
-    return handler
+"""These fields hold text of a slot's last request, which may have been another key's."""
 
 
 def require_started(request: web.Request) -> None:
@@ -33,23 +27,14 @@ def require_started(request: web.Request) -> None:
         raise UnavailableError(_LOADING)
 
 
-@web.middleware
-async def refuse_while_starting(request: web.Request, handler: Handler) -> web.StreamResponse:
-    handles = request.match_info.handler
-    if not (handles is scrape or hasattr(handles, "answers_while_starting")):
-        require_started(request)
-    return await handler(request)
-
-
 async def greet(request: web.Request) -> web.Response:
-    """Ollama's words, since its clients look for them."""
+    """Answers in Ollama's words, since its clients look for them."""
     return web.Response(text="Ollama is running")
 
 
 async def health(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
-    catalog = services.catalog
-    if isinstance(catalog, OneModel) and not services.runtime.running(catalog.model):
+    if (pinned := services.catalog.pinned) and not services.runtime.running(pinned):
         raise UnavailableError(_LOADING)
     return json_response({"status": "ok"})
 
@@ -76,19 +61,16 @@ async def notes(request: web.Request) -> web.Response:
     return json_response({"notes": services.notes + instance.watch.notes})
 
 
-@answers_while_starting
 async def list_loaded(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
     statuses = services.runtime.statuses()
     return json_response({"models": [replace(s, notes=services.notes + s.notes) for s in statuses]})
 
 
-@answers_while_starting
 async def activity(request: web.Request) -> web.Response:
     return json_response(request.app[SERVICES].runtime.recorder.activity())
 
 
-@answers_while_starting
 async def describe_key(request: web.Request) -> web.Response:
     return json_response(request[HOLDER])
 
@@ -111,7 +93,7 @@ async def unload(request: web.Request) -> web.Response:
 async def unload_shown(request: web.Request, name: str) -> bool:
     """Unloads what `ps` shows under the name, which may have other weights by now, or none."""
     services = request.app[SERVICES]
-    if isinstance(services.catalog, OneModel) or not (shown := services.runtime.loaded_as(name)):
+    if services.catalog.pinned or not (shown := services.runtime.loaded_as(name)):
         return False
     require_manager(request)
     await services.runtime.unload(*(model.identity for model in shown))
@@ -120,7 +102,7 @@ async def unload_shown(request: web.Request, name: str) -> bool:
 
 async def unload_model(call: Call) -> None:
     require_manager(call.request)
-    if isinstance(call.services.catalog, OneModel):
+    if call.services.catalog.pinned:
         raise InputError(
             f"This server was started for {call.model.name} alone, and keeps it loaded. "
             "Stop the server instead."
@@ -130,7 +112,7 @@ async def unload_model(call: Call) -> None:
 
 
 async def props(request: web.Request) -> web.StreamResponse:
-    if "model" in request.query or isinstance(request.app[SERVICES].catalog, OneModel):
+    if "model" in request.query or request.app[SERVICES].catalog.pinned:
         return await engine_state("/props")(request)
     settings = {"params": None, "n_ctx": 0}
     about = {"role": "router", "models_autoload": True, "build_info": f"stoker {__version__}"}
@@ -138,6 +120,8 @@ async def props(request: web.Request) -> web.StreamResponse:
 
 
 def engine_state(path: str) -> Handler:
+    """Returns a handler that relays the engine's answer to a GET of `path`."""
+
     async def fetch(request: web.Request, instance: Instance) -> web.Response:
         query = "?fail_on_no_slot=1" if request.query.get("fail_on_no_slot") else ""
         async with instance.open(path + query) as reply:
@@ -149,12 +133,12 @@ def engine_state(path: str) -> Handler:
 
     async def handle(request: web.Request) -> web.Response:
         call = Call.of(request, {})
-        # Without a lease, so that polling does not keep the model loaded.
+        # It takes no lease, so that polling does not keep the model loaded.
         if instance := request.app[SERVICES].runtime.running(call.model):
             return await fetch(request, instance)
         if request.query.get("autoload") in ("false", "0"):
             raise InputError(f"{call.model.name} is not loaded. Leave out `autoload` to load it.")
-        with counted(request):
+        with count_against_quota(request):
             async with call.lease(slots=0) as instance:
                 return await fetch(request, instance)
 
@@ -162,13 +146,12 @@ def engine_state(path: str) -> Handler:
 
 
 def _describe(services: Services, model: Model) -> Json:
-    """One object that OpenAI's, Anthropic's and llama-server's clients all read."""
+    """Returns one object that OpenAI's, Anthropic's and llama-server's clients all read."""
     instance = services.runtime.running(model)
-    catalog = services.catalog
     return {
         **(instance.description if instance else {}),
         "id": model.name,
-        "aliases": catalog.aliases if isinstance(catalog, OneModel) else [],
+        "aliases": services.catalog.aliases,
         "object": "model",
         "type": "model",
         "display_name": model.name,

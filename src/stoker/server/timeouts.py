@@ -1,6 +1,7 @@
-"""Refuses a body that is too large or arrives too slowly.
+"""Keeps a client from holding a connection or memory without end.
 
-Waits for a client that reads slowly, and disconnects one that has stopped.
+A body that is too large or arrives too slowly is refused. A client that reads slowly is waited
+for, and one that has stopped reading is disconnected.
 """
 
 import asyncio
@@ -9,48 +10,42 @@ import io
 import logging
 import math
 import sys
+from collections.abc import AsyncIterator
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from stoker.server import limits
 from stoker.server.errors import ApiError
 from stoker.server.services import SERVICES
 from stoker.units import MIB, format_bytes
 
-
-def takes_any_size(handler: Handler) -> Handler:
-    """For a handler that reads the body as a stream."""
-    vars(handler)["takes_any_size"] = True
-    return handler
+log = logging.getLogger("stoker")
 
 
-def too_large() -> ApiError:
-    return ApiError(
-        413, f"The request is over the limit of {format_bytes(limits.BODY_BYTES)}. Send less."
-    )
-
-
-@web.middleware
-async def limit_body(request: web.Request, handler: Handler) -> web.StreamResponse:
-    is_limited = not hasattr(request.match_info.handler, "takes_any_size")
-    if is_limited and (request.content_length or 0) > limits.BODY_BYTES:
-        raise too_large()
+@contextlib.asynccontextmanager
+async def limit_body(request: web.Request, *, any_size: bool) -> AsyncIterator[None]:
+    """Watches the request's body while the block runs, and turns its faults into API errors."""
     try:
-        return await (handler(request) if request.content.is_eof() else _timed(request, handler))
+        if not any_size and (request.content_length or 0) > limits.BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES)
+        async with contextlib.nullcontext() if request.content.is_eof() else _deadline(request):
+            yield
     except web.HTTPRequestEntityTooLarge:
-        raise too_large() from None
+        text = f"The request is over the limit of {format_bytes(limits.BODY_BYTES)}. Send less."
+        raise ApiError(413, text) from None
     except web.RequestPayloadError:
         text = "The request body is not encoded as its headers say. Check the client."
         raise ApiError(400, text) from None
 
 
-async def _timed(request: web.Request, handler: Handler) -> web.StreamResponse:
+@contextlib.asynccontextmanager
+async def _deadline(request: web.Request) -> AsyncIterator[None]:
+    """Cancels the block once too little of the body has arrived in one STOKER_CLIENT_TIMEOUT."""
     seconds = request.app[SERVICES].settings.client_timeout
     loop, content = asyncio.get_running_loop(), request.content
     timer: asyncio.TimerHandle
 
-    def look(earlier: int) -> None:
+    def check(earlier: int) -> None:
         nonlocal timer
         if content.is_eof() or request.transport is None:
             return
@@ -58,12 +53,12 @@ async def _timed(request: web.Request, handler: Handler) -> web.StreamResponse:
         if is_behind and request.transport.is_reading():  # Else it is the server that is behind.
             deadline.reschedule(loop.time())
         else:
-            timer = loop.call_later(seconds, look, content.total_raw_bytes)
+            timer = loop.call_later(seconds, check, content.total_raw_bytes)
 
-    timer = loop.call_later(seconds, look, 0)
+    timer = loop.call_later(seconds, check, 0)
     try:
         async with asyncio.timeout(None) as deadline:
-            return await handler(request)
+            yield
     except TimeoutError:
         if not deadline.expired():
             raise
@@ -76,22 +71,19 @@ async def _timed(request: web.Request, handler: Handler) -> web.StreamResponse:
         timer.cancel()
 
 
-log = logging.getLogger("stoker")
-
-
-@web.middleware
-async def pace_reply(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """TLS takes one write of any size whole, so the connection would seem idle, and be closed."""
-    response = await handler(request)
+def send_in_pieces(request: web.Request, response: web.StreamResponse) -> None:
+    """TLS takes one write of any size whole, so a slow reader would seem idle, and be dropped."""
     if request.secure and isinstance(response, web.Response):
         body = response.body
         if isinstance(body, bytes) and len(body) > MIB:
             response.body = io.BytesIO(body)  # aiohttp writes a file in pieces.
-    return response
 
 
-async def watch_reader(request: web.Request, response: web.StreamResponse) -> None:
-    """It outlasts the handler, which ends as soon as the last of its reply is buffered."""
+async def drop_stalled_reader(request: web.Request, response: web.StreamResponse) -> None:
+    """Disconnects a client that reads nothing for one STOKER_CLIENT_TIMEOUT.
+
+    The timer outlasts the handler, which ends as soon as the last of its reply is buffered.
+    """
     seconds = request.app[SERVICES].settings.client_timeout
     transport, writer, handler = request.transport, request.writer, asyncio.current_task()
     if transport is None or handler is None or seconds == math.inf:
@@ -99,7 +91,7 @@ async def watch_reader(request: web.Request, response: web.StreamResponse) -> No
     loop = handler.get_loop()
     timer: asyncio.TimerHandle
 
-    def look(taken_before: int | None) -> None:
+    def check(taken_before: int | None) -> None:
         nonlocal timer
         unread = transport.get_write_buffer_size()
         taken = writer.output_size - unread - _held_by_kernel(transport) if unread else None
@@ -107,18 +99,18 @@ async def watch_reader(request: web.Request, response: web.StreamResponse) -> No
             log.warning("A client read nothing for %g s, and is disconnected", seconds)
             transport.abort()
         elif unread or not handler.done():
-            timer = loop.call_later(seconds, look, taken)
+            timer = loop.call_later(seconds, check, taken)
 
     def end_if_sent(_: object) -> None:
         if not transport.get_write_buffer_size():
             timer.cancel()
 
-    timer = loop.call_later(seconds, look, None)
+    timer = loop.call_later(seconds, check, None)
     handler.add_done_callback(end_if_sent)
 
 
 def _held_by_kernel(transport: asyncio.Transport) -> int:
-    """Linux holds megabytes, and takes no more until a third of them has been read."""
+    """Returns the unread bytes. Linux holds megabytes, and takes more once a third is read."""
     if sys.platform == "linux" and (connection := transport.get_extra_info("socket")):
         import fcntl
         import termios

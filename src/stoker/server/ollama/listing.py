@@ -1,7 +1,4 @@
-"""The routes that describe models: /api/tags, /api/ps and /api/show.
-
-Ollama's routes about the server itself, and about its cloud, which stoker does not have.
-"""
+"""Ollama's routes that describe the models, the server, and the cloud that stoker lacks."""
 
 import asyncio
 import time
@@ -15,16 +12,23 @@ from stoker.describe import Loaded, listed, moment, shown, unknown_details
 from stoker.engine.info import RAM
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.models.model import Model, read_options
-from stoker.scheduler.catalog import StoredModels
 from stoker.server.errors import ApiError
 from stoker.server.ollama.lenient import read_body
-from stoker.server.ollama.manage import ShowRequest, check_name
+from stoker.server.ollama.manage import Named, check_name
 from stoker.server.services import SERVICES, Services, json_response
 from stoker.telemetry.reports import ModelStatus
 
+API_VERSION = "0.33.0"
+"""The Ollama whose API this is. Clients gate features on it, and some read only plain X.Y.Z."""
 _FOR_EVER_SECONDS = 2**63 / 1e9
 """Go's longest duration, which Ollama's clients show as "Forever"."""
 _COPILOT = "GitHubCopilotChat/"
+
+
+class ShowRequest(Named):
+    verbose: bool = False
+    system: str = ""
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
 async def tags(request: web.Request) -> web.Response:
@@ -51,11 +55,28 @@ async def show(request: web.Request) -> web.Response:
     return await asyncio.to_thread(_show, request.app[SERVICES], asked, is_copilot)
 
 
+async def version(request: web.Request) -> web.Response:
+    return json_response({"version": API_VERSION})
+
+
+async def cloud_status(request: web.Request) -> web.Response:
+    return json_response({"cloud": {"disabled": True, "source": "config"}})
+
+
+async def refuse_cloud(request: web.Request) -> web.Response:
+    """Answers as Ollama does with its cloud disabled. A 401 would start a sign-in."""
+    raise ApiError(
+        403,
+        "ollama cloud is disabled: accounts, cloud models and web search are not offered by "
+        "stoker, which runs models on this machine only",
+    )
+
+
 def _show(services: Services, asked: ShowRequest, is_copilot: bool) -> web.Response:
-    if isinstance(services.catalog, StoredModels):
+    if not services.catalog.pinned:
         check_name(asked.target)
     try:
-        model = _as_listed(services, asked.target)
+        model = services.catalog.find_listed(asked.target)
     except NotFoundError:
         raise ApiError(404, f"model '{asked.target}' not found") from None
     try:
@@ -83,14 +104,9 @@ def _with_overrides(model: Model, system: str, options: dict[str, Any]) -> Model
     return replace(model, instructions=instructions)
 
 
-def _as_listed(services: Services, name: str) -> Model:
-    catalog = services.catalog
-    return catalog.store.find(name) if isinstance(catalog, StoredModels) else catalog.find(name)
-
-
 def _loaded(services: Services, status: ModelStatus) -> Loaded:
     try:
-        model = _as_listed(services, status.name)
+        model = services.catalog.find_listed(status.name)
         name, details = model.name, listed(model, services.settings.go_template).details
     except StokerError:  # It was removed after it had been loaded.
         name, details = status.name, unknown_details()
@@ -114,26 +130,5 @@ def _seconds_left(services: Services, status: ModelStatus) -> float:
         return 0
     if status.expires_in is not None:
         return status.expires_in
-    is_busy = status.slots_in_use and isinstance(services.catalog, StoredModels)
+    is_busy = status.slots_in_use and not services.catalog.pinned
     return services.settings.keep_alive if is_busy else _FOR_EVER_SECONDS
-
-
-API_VERSION = "0.33.0"
-"""The Ollama whose API this is. Clients gate features on it, and some read only plain X.Y.Z."""
-
-
-async def version(request: web.Request) -> web.Response:
-    return json_response({"version": API_VERSION})
-
-
-async def status(request: web.Request) -> web.Response:
-    return json_response({"cloud": {"disabled": True, "source": "config"}})
-
-
-async def refuse_cloud(request: web.Request) -> web.Response:
-    """Ollama's status and opening words for a disabled cloud. A 401 would start a sign-in."""
-    raise ApiError(
-        403,
-        "ollama cloud is disabled: accounts, cloud models and web search are not offered by "
-        "stoker, which runs models on this machine only",
-    )

@@ -1,11 +1,4 @@
-"""Ollama's routes that list, make, copy, move and remove models.
-
-The bodies of the routes that manage models.
-
-Blocking work, such as a pull, as one of Ollama's streams of progress.
-
-/api/create, and the blobs that are sent ahead of it. A caller names digests, never paths.
-"""
+"""Ollama's routes that create, copy, delete, pull and push models, and their progress streams."""
 
 import asyncio
 import contextlib
@@ -33,18 +26,27 @@ from stoker.models.model import (
 from stoker.models.names import parse_name
 from stoker.models.store import Store
 from stoker.notes import OnProgress, Progress
-from stoker.scheduler.catalog import StoredModels
 from stoker.server.errors import ApiError
 from stoker.server.ollama.lenient import read_body
 from stoker.server.ollama.ndjson import stream_lines
 from stoker.server.ollama.requests import quoted
-from stoker.server.route_table import Route
 from stoker.server.services import SERVICES, json_response
-from stoker.server.timeouts import takes_any_size
 from stoker.settings import Settings
 from stoker.templates.modelfile import cautions, retirement, with_plain_newlines
 from stoker.templates.template import TemplateError
 from stoker.units import MIB
+
+log = logging.getLogger("stoker")
+
+_UNLOAD_SECONDS = 5
+_MOST_EXPLAINED = 32
+_WRITE_BYTES = 4 * MIB
+_SECONDS_BETWEEN_LINES = 0.06
+_SECONDS_BETWEEN_CHECKS = 0.2
+_SUCCESS = {"status": "success"}
+
+Work = Callable[[OnProgress], object]
+_Event = Progress | Exception | None
 
 
 class Named(msgspec.Struct):
@@ -55,12 +57,6 @@ class Named(msgspec.Struct):
     @property
     def target(self) -> str:
         return self.model or self.name
-
-
-class ShowRequest(Named):
-    verbose: bool = False
-    system: str = ""
-    options: dict[str, Any] = {}
 
 
 class CopyRequest(msgspec.Struct):
@@ -104,7 +100,7 @@ class CreateRequest(Named):
     requires: str = ""
 
     def instructions(self) -> tuple[ModelfileInstructions, list[str]]:
-        """With the names in `parameters` that are no options.
+        """Returns the Modelfile's instructions, and the names in `parameters` that are no options.
 
         Ollama's own `create` sends the line endings of the Modelfile as they are.
         """
@@ -130,119 +126,30 @@ def check_name(text: str, refusal: str = "invalid model name") -> None:
         raise InputError(refusal) from None
 
 
-def _plain_parameters(parameters: Options) -> Options:
-    return {
-        name: tuple(map(with_plain_newlines, value)) if isinstance(value, tuple) else value
-        for name, value in parameters.items()
-    }
+def _on_store(change: Callable[[web.Request, Store], Awaitable[web.StreamResponse]]) -> Handler:
+    """Makes a handler of a change to the store, which a server of one model refuses."""
 
-
-def _plain_message(message: _Message) -> Mapping[str, Any]:
-    plain = {"role": message.role.lower(), "content": with_plain_newlines(message.content)}
-    return {**msgspec.to_builtins(message), **plain}
-
-
-log = logging.getLogger("stoker")
-
-Work = Callable[[OnProgress], object]
-_Event = Progress | Exception | None
-
-_SECONDS_BETWEEN_LINES = 0.06
-_SECONDS_BETWEEN_CHECKS = 0.2
-_SUCCESS = {"status": "success"}
-
-
-class _AbandonedError(Exception):
-    """Raised inside the work's next report, once nobody waits for it."""
-
-
-async def report_work(request: web.Request, work: Work, *, stream: bool) -> web.StreamResponse:
-    async with contextlib.aclosing(_reports(request, work)) as reports:
-        if not stream:
-            async for _ in reports:
-                pass
-            return json_response(_SUCCESS)
-        async with stream_lines(request) as lines:
-            async for progress in reports:
-                await lines.send(_line(progress))
-            await lines.send(_SUCCESS)
-        return lines.response
-
-
-def disk_failure(error: OSError) -> StokerError:
-    """Only the log gets the path."""
-    log.error("%s", error)
-    return StokerError(
-        f"The server cannot use its files: {error.strerror or error}. Its log says which."
-    )
-
-
-def _line(progress: Progress) -> dict[str, object]:
-    amounts = {"digest": progress.digest, "total": progress.total, "completed": progress.completed}
-    return {"status": progress.task, **{name: value for name, value in amounts.items() if value}}
-
-
-async def _reports(request: web.Request, work: Work) -> AsyncGenerator[Progress]:
-    worker = _Worker(work)
-    # Not the loop's executor: hours of downloads would hold up its short jobs, and the exit.
-    threading.Thread(target=worker.run, daemon=True).start()
-    try:
-        # At a shutdown, aiohttp fails the request's body a while before it cuts the connection.
-        while not request.content.exception():
-            try:
-                async with asyncio.timeout(_SECONDS_BETWEEN_CHECKS):
-                    event = await worker.events.get()
-            except TimeoutError:
-                continue
-            if isinstance(event, Exception):
-                raise event
-            if event is None:
-                return
-            yield event
-        raise UnavailableError("The server is stopping. Try again once it is back.")
-    finally:
-        worker.is_abandoned = True
-
-
-class _Worker:
-    """Its events are the work's reports, thinned, and then its failure or None."""
-
-    def __init__(self, work: Work) -> None:
-        self.events: asyncio.Queue[_Event] = asyncio.Queue()
-        self.is_abandoned = False
-        self._work = work
-        self._loop = asyncio.get_running_loop()
-        self._due: dict[str, float] = {}
-
-    def run(self) -> None:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        services = request.app[SERVICES]
+        if services.catalog.pinned:
+            raise ApiError(
+                403,
+                "This server was started with -m for one model, and does not manage others. "
+                "Start it without -m, or use the `stoker` command on its machine.",
+            )
         try:
-            self._work(self._report)
+            return await change(request, Store(services.settings.paths))
+        except ConnectionError:
+            raise
         except OSError as error:
-            self._send(disk_failure(error))
-        except Exception as error:
-            self._send(error)
-        else:
-            self._send(None)
+            raise _disk_failure(error) from error
 
-    def _report(self, progress: Progress) -> None:
-        if self.is_abandoned:
-            raise _AbandonedError
-        now = time.monotonic()
-        is_midway = progress.completed < (progress.total or 0)
-        if not is_midway or now >= self._due.get(progress.task, now):
-            self._due[progress.task] = now + _SECONDS_BETWEEN_LINES
-            self._send(progress)
-
-    def _send(self, event: _Event) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self.events.put_nowait, event)
+    return handle
 
 
-_MOST_EXPLAINED = 32
-_WRITE_BYTES = 4 * MIB
-
-
+@_on_store
 async def create(request: web.Request, store: Store) -> web.StreamResponse:
+    """The caller names its files by the digests of blobs that it has sent, never by paths."""
     asked, unknown_fields = await read_body(request, CreateRequest)
     check_name(asked.target)
     if asked.remote_host:
@@ -268,6 +175,7 @@ async def create(request: web.Request, store: Store) -> web.StreamResponse:
     )
 
 
+@_on_store
 async def has_blob(request: web.Request, store: Store) -> web.Response:
     digest = request.match_info["digest"]
     if not await asyncio.to_thread(store.has_blob, digest):
@@ -275,6 +183,7 @@ async def has_blob(request: web.Request, store: Store) -> web.Response:
     return web.Response()
 
 
+@_on_store
 async def receive_blob(request: web.Request, store: Store) -> web.Response:
     digest = request.match_info["digest"]
     if await asyncio.to_thread(store.has_blob, digest):
@@ -292,38 +201,8 @@ async def receive_blob(request: web.Request, store: Store) -> web.Response:
     return web.Response(status=201)
 
 
-def _create(
-    name: str,
-    creation: Creation,
-    left_out: Sequence[str],
-    settings: Settings,
-    on_progress: OnProgress,
-) -> None:
-    try:
-        doubts = [note.text for _, note in cautions(creation.instructions)]
-    except TemplateError as error:
-        raise InputError(f"template error: {error}") from error
-    create_model(name, creation, settings, on_progress)
-    # Only now, since the first line of a stream fixes its status, which a refusal has to set.
-    for text in (*left_out, *doubts):
-        log.warning("%s: %s", name, text)
-        on_progress(Progress(f"warning: {text}"))
-
-
-def _left_out(parameters: Sequence[str], fields: Sequence[str]) -> Iterator[str]:
-    for name in parameters[:_MOST_EXPLAINED]:
-        meant = suggest_option(name)
-        advice = f"Did you mean {meant}?" if meant else "Engine flags are set by `stoker create`."
-        unknown = f"{name[:80]!r} is not a parameter, and is left out. {advice}"
-        yield retirement(name) if name in RETIRED else unknown
-    for name in fields[:_MOST_EXPLAINED]:
-        yield f"the field {name[:80]!r} is ignored."
-
-
-_UNLOAD_SECONDS = 5
-
-
-async def _copy(request: web.Request, store: Store) -> web.Response:
+@_on_store
+async def copy(request: web.Request, store: Store) -> web.Response:
     asked, _ = await read_body(request, CopyRequest)
     check_name(asked.source, f"source {quoted(asked.source)} is invalid")
     check_name(asked.destination, f"destination {quoted(asked.destination)} is invalid")
@@ -334,7 +213,8 @@ async def _copy(request: web.Request, store: Store) -> web.Response:
     return web.Response()
 
 
-async def _delete(request: web.Request, store: Store) -> web.Response:
+@_on_store
+async def delete(request: web.Request, store: Store) -> web.Response:
     asked, _ = await read_body(request, Named)
     if not asked.target:
         raise InputError("model is required")
@@ -352,13 +232,15 @@ async def _delete(request: web.Request, store: Store) -> web.Response:
     return web.Response()
 
 
-async def _pull(request: web.Request, store: Store) -> web.StreamResponse:
+@_on_store
+async def pull(request: web.Request, store: Store) -> web.StreamResponse:
     asked, _ = await read_body(request, TransferRequest)
     check_name(asked.target)
     return await _transfer(request, asked, pull_model)
 
 
-async def _push(request: web.Request, store: Store) -> web.StreamResponse:
+@_on_store
+async def push(request: web.Request, store: Store) -> web.StreamResponse:
     asked, _ = await read_body(request, TransferRequest)
     if not asked.target:
         raise InputError("model is required")
@@ -379,31 +261,128 @@ async def _transfer(
         raise ApiError(500, str(error)) from error
 
 
-def _on_store(change: Callable[[web.Request, Store], Awaitable[web.StreamResponse]]) -> Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        catalog = request.app[SERVICES].catalog
-        if not isinstance(catalog, StoredModels):
-            raise ApiError(
-                403,
-                "This server was started with -m for one model, and does not manage others. "
-                "Start it without -m, or use the `stoker` command on its machine.",
-            )
+def _create(
+    name: str,
+    creation: Creation,
+    left_out: Sequence[str],
+    settings: Settings,
+    on_progress: OnProgress,
+) -> None:
+    try:
+        doubts = [note.text for _, note in cautions(creation.instructions)]
+    except TemplateError as error:
+        raise InputError(f"template error: {error}") from error
+    create_model(name, creation, settings, on_progress)
+    # Warnings come last: a stream's first line fixes its status, which a refusal has to set.
+    for text in (*left_out, *doubts):
+        log.warning("%s: %s", name, text)
+        on_progress(Progress(f"warning: {text}"))
+
+
+def _left_out(parameters: Sequence[str], fields: Sequence[str]) -> Iterator[str]:
+    for name in parameters[:_MOST_EXPLAINED]:
+        meant = suggest_option(name)
+        advice = f"Did you mean {meant}?" if meant else "Engine flags are set by `stoker create`."
+        unknown = f"{name[:80]!r} is not a parameter, and is left out. {advice}"
+        yield retirement(name) if name in RETIRED else unknown
+    for name in fields[:_MOST_EXPLAINED]:
+        yield f"the field {name[:80]!r} is ignored."
+
+
+def _plain_parameters(parameters: Options) -> Options:
+    return {
+        name: tuple(map(with_plain_newlines, value)) if isinstance(value, tuple) else value
+        for name, value in parameters.items()
+    }
+
+
+def _plain_message(message: _Message) -> Mapping[str, Any]:
+    plain = {"role": message.role.lower(), "content": with_plain_newlines(message.content)}
+    return {**msgspec.to_builtins(message), **plain}
+
+
+async def report_work(request: web.Request, work: Work, *, stream: bool) -> web.StreamResponse:
+    """Runs blocking work, such as a pull, and answers with Ollama's stream of progress."""
+    async with contextlib.aclosing(_reports(request, work)) as reports:
+        if not stream:
+            async for _ in reports:
+                pass
+            return json_response(_SUCCESS)
+        async with stream_lines(request) as lines:
+            async for progress in reports:
+                await lines.send(_line(progress))
+            await lines.send(_SUCCESS)
+        return lines.response
+
+
+def _disk_failure(error: OSError) -> StokerError:
+    """Logs the error, and returns one for the caller that does not show the path."""
+    log.error("%s", error)
+    return StokerError(
+        f"The server cannot use its files: {error.strerror or error}. Its log says which."
+    )
+
+
+def _line(progress: Progress) -> dict[str, object]:
+    amounts = {"digest": progress.digest, "total": progress.total, "completed": progress.completed}
+    return {"status": progress.task, **{name: value for name, value in amounts.items() if value}}
+
+
+async def _reports(request: web.Request, work: Work) -> AsyncGenerator[Progress]:
+    worker = _Worker(work)
+    # In the loop's executor, hours of downloads would hold up its short jobs, and the exit.
+    threading.Thread(target=worker.run, daemon=True).start()
+    try:
+        # At a shutdown, aiohttp fails the request's body a while before it cuts the connection.
+        while not request.content.exception():
+            try:
+                async with asyncio.timeout(_SECONDS_BETWEEN_CHECKS):
+                    event = await worker.events.get()
+            except TimeoutError:
+                continue
+            if isinstance(event, Exception):
+                raise event
+            if event is None:
+                return
+            yield event
+        raise UnavailableError("The server is stopping. Try again once it is back.")
+    finally:
+        worker.is_abandoned = True
+
+
+class _AbandonedError(Exception):
+    """Stops the work at its next progress report, once nobody waits for it."""
+
+
+class _Worker:
+    """Runs blocking work. Its events are the progress, thinned, and then a failure or None."""
+
+    def __init__(self, work: Work) -> None:
+        self.events: asyncio.Queue[_Event] = asyncio.Queue()
+        self.is_abandoned = False
+        self._work = work
+        self._loop = asyncio.get_running_loop()
+        self._due: dict[str, float] = {}
+
+    def run(self) -> None:
         try:
-            return await change(request, catalog.store)
-        except ConnectionError:
-            raise
+            self._work(self._report)
         except OSError as error:
-            raise disk_failure(error) from error
+            self._send(_disk_failure(error))
+        except Exception as error:
+            self._send(error)
+        else:
+            self._send(None)
 
-    return handle
+    def _report(self, progress: Progress) -> None:
+        if self.is_abandoned:
+            raise _AbandonedError
+        now = time.monotonic()
+        is_midway = progress.completed < (progress.total or 0)
+        if not is_midway or now >= self._due.get(progress.task, now):
+            self._due[progress.task] = now + _SECONDS_BETWEEN_LINES
+            self._send(progress)
 
-
-ROUTES = (
-    Route("POST", ("/api/create",), _on_store(create)),
-    Route("HEAD", ("/api/blobs/{digest}",), _on_store(has_blob)),
-    Route("POST", ("/api/blobs/{digest}",), takes_any_size(_on_store(receive_blob))),
-    Route("POST", ("/api/copy",), _on_store(_copy)),
-    Route("DELETE", ("/api/delete",), _on_store(_delete)),
-    Route("POST", ("/api/pull",), _on_store(_pull)),
-    Route("POST", ("/api/push",), _on_store(_push)),
-)
+    def _send(self, event: _Event) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.events.put_nowait, event)

@@ -1,6 +1,6 @@
-"""The page's files. They hold nothing of this server, so they need no key.
+"""The browser page: its static files, and `stoker plan` and `stoker doctor` as routes for it.
 
-What `stoker plan` and `stoker doctor` print, as routes.
+The files hold nothing of this server, so they need no key.
 """
 
 import asyncio
@@ -17,7 +17,6 @@ from stoker.server import state
 from stoker.server.bodies import read_payload
 from stoker.server.errors import ApiError
 from stoker.server.limits import LOG_BYTES
-from stoker.server.route_table import PREFIX, Permission, Route, add_routes
 from stoker.server.services import SERVICES, Call, json_response
 from stoker.units import format_bytes
 
@@ -41,86 +40,52 @@ _HEADERS = {
     "Cache-Control": "no-cache",
     "Vary": "Accept",
 }
+_QUEUED_DIAGNOSES = 4
 
 
-def add_files(app: web.Application) -> None:
-    add_routes(app, [Route("GET", ("/stoker/page/{name:.+}",), _file, Permission.PUBLIC)])
-    if app[PREFIX]:
-        add_routes(app, [Route("GET", ("",), _add_slash, Permission.PUBLIC)])
-
-
-@state.answers_while_starting
-async def home(request: web.Request) -> web.StreamResponse:
-    """The page for a browser, and Ollama's greeting for all others."""
-    if "text/html" in request.headers.get("Accept", ""):
-        return _response(_FOLDER / "index.html")
-    state.require_started(request)
-    return await state.greet(request)
-
-
-@state.answers_while_starting
-async def _file(request: web.Request) -> web.StreamResponse:
-    if (path := _files().get(request.match_info["name"])) is None:
-        raise web.HTTPNotFound
-    return _response(path)
-
-
-@state.answers_while_starting
-async def _add_slash(request: web.Request) -> web.Response:
-    """The page's addresses are relative to it."""
-    return web.Response(status=307, headers={"Location": f"{request.url.name}/"})
-
-
-def _response(path: Path) -> web.FileResponse:
-    content_type = f"{_TYPES[path.suffix]}; charset=utf-8"
-    return web.FileResponse(path, headers={**_HEADERS, "Content-Type": content_type})
-
-
-@cache
-def _files() -> dict[str, Path]:
-    """A caller's name is only ever a key of this, never a path."""
-    paths = (path for path in _FOLDER.rglob("*") if path.suffix in _TYPES)
-    return {path.relative_to(_FOLDER).as_posix(): path for path in paths}
-
-
-_MOST_PATIENTS = 4
-
-
-class _Doctor:
-    """Sees one patient at a time, in a thread that no request for a model waits for."""
+class DoctorQueue:
+    """Runs one diagnosis at a time, in a thread that no request for a model waits for."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
-        self._places = asyncio.Semaphore(_MOST_PATIENTS)
+        self._places = asyncio.Semaphore(_QUEUED_DIAGNOSES)
 
-    async def examine(self, work: Callable[[], object]) -> web.Response:
+    async def run(self, work: Callable[[], object]) -> web.Response:
         if self._places.locked():
             raise UnavailableError("The doctor is busy with other requests. Try again.")
         async with self._places:
             return json_response(await asyncio.wrap_future(self._thread.submit(work)))
 
 
-_DOCTOR = web.AppKey("doctor", _Doctor)
+DOCTOR = web.AppKey("doctor", DoctorQueue)
 
 
-def add_reports(app: web.Application) -> None:
-    app[_DOCTOR] = _Doctor()
-    rows = (
-        Route("GET", ("/stoker/plan",), _plan),
-        Route("POST", ("/stoker/doctor/log",), _diagnose_log),
-        Route("POST", ("/stoker/doctor/machine",), _check_machine),
-    )
-    add_routes(app, rows)
+async def home(request: web.Request) -> web.StreamResponse:
+    """Gives a browser the page, and all others Ollama's greeting."""
+    if "text/html" in request.headers.get("Accept", ""):
+        return _response(_FOLDER / "index.html")
+    state.require_started(request)
+    return await state.greet(request)
 
 
-async def _plan(request: web.Request) -> web.Response:
+async def static_file(request: web.Request) -> web.StreamResponse:
+    if (path := _files().get(request.match_info["name"])) is None:
+        raise web.HTTPNotFound
+    return _response(path)
+
+
+async def add_slash(request: web.Request) -> web.Response:
+    """Redirects a bare --api-prefix, since the page's addresses are relative to the slash."""
+    return web.Response(status=307, headers={"Location": f"{request.url.name}/"})
+
+
+async def plan(request: web.Request) -> web.Response:
     call = await asyncio.to_thread(Call.of, request, {})
     launch = await call.services.runtime.plan(call.model)
     return json_response(launch.report(call.model, call.services.notes))
 
 
-@state.answers_while_starting
-async def _diagnose_log(request: web.Request) -> web.Response:
+async def diagnose_log(request: web.Request) -> web.Response:
     data = await _read_log(request)
 
     def work() -> object:
@@ -128,17 +93,16 @@ async def _diagnose_log(request: web.Request) -> web.Response:
 
         return diagnose_text(decode_text(data, "The log"), "log")
 
-    return await request.app[_DOCTOR].examine(work)
+    return await request.app[DOCTOR].run(work)
 
 
-@state.answers_while_starting
-async def _check_machine(request: web.Request) -> web.Response:
+async def check_machine(request: web.Request) -> web.Response:
     def work() -> object:
         from stoker.doctor.machine import diagnose_machine
 
         return diagnose_machine(request.app[SERVICES].settings, is_serving=True)
 
-    return await request.app[_DOCTOR].examine(work)
+    return await request.app[DOCTOR].run(work)
 
 
 async def _read_log(request: web.Request) -> bytes:
@@ -150,3 +114,15 @@ async def _read_log(request: web.Request) -> bytes:
             f"The log is over the limit of {format_bytes(LOG_BYTES)}. Send a part of it, or "
             "run `stoker doctor FILE`, which reads any size.",
         ) from None
+
+
+def _response(path: Path) -> web.FileResponse:
+    content_type = f"{_TYPES[path.suffix]}; charset=utf-8"
+    return web.FileResponse(path, headers={**_HEADERS, "Content-Type": content_type})
+
+
+@cache
+def _files() -> dict[str, Path]:
+    """Returns the files by name, so that what a caller sends is never used as a path."""
+    paths = (path for path in _FOLDER.rglob("*") if path.suffix in _TYPES)
+    return {path.relative_to(_FOLDER).as_posix(): path for path in paths}
