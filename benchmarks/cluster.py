@@ -22,7 +22,7 @@ from benchmarks.tiny_model import write_tiny_model
 from stoker.bench.results import paired_difference
 from stoker.cluster.fleet import STATUS_SECONDS, NodeClient
 from stoker.cluster.routing import choose, read_routing_key
-from stoker.cluster.wire import NodeAddress
+from stoker.cluster.wire import NodeContact
 
 _CHAT = DIALECTS["openai chat"]
 _NODES = 2
@@ -103,8 +103,8 @@ def _microseconds(work: Callable[[], object]) -> float:
     return statistics.median(timeit.repeat(work, number=20, repeat=21)) / 20 * 1e6
 
 
-def _time_choice(members: list[NodeClient]) -> float:
-    return _microseconds(lambda: choose([member.candidate("tiny") for member in members], "0"))
+def _time_choice(nodes: list[NodeClient]) -> float:
+    return _microseconds(lambda: choose([node.load("tiny") for node in nodes], "0"))
 
 
 def _time_reading(messages: int) -> float:
@@ -116,8 +116,8 @@ def _time_reading(messages: int) -> float:
 async def _measure_routing() -> None:
     async with aiohttp.ClientSession() as unused:
         for count in (2, 10, 100, 1000):
-            members = [NodeClient(NodeAddress(str(n), "", bytes(32)), unused) for n in range(count)]
-            print(f"Choosing among {count} nodes: {_time_choice(members):.0f} µs")
+            nodes = [NodeClient(NodeContact(str(n), "", bytes(32)), unused) for n in range(count)]
+            print(f"Choosing among {count} nodes: {_time_choice(nodes):.0f} µs")
     for messages in (1, 100, 1000):
         print(f"Reading {messages} messages of 1 kB: {_time_reading(messages):.0f} µs")
 

@@ -1,9 +1,4 @@
-"""A model's entry in a listing, and all that `show` tells of it. These read files.
-
-The objects of /api/tags, /api/ps and /api/show.
-
-GGUF headers as JSON. `identity` changes with the files' contents, and keys the cache.
-"""
+"""Describes a model as Ollama's /api/tags, /api/ps and /api/show do. It reads GGUF headers."""
 
 import functools
 import json
@@ -34,6 +29,12 @@ from stoker.models.model import Model, Options
 from stoker.templates.choice import capabilities
 from stoker.templates.modelfile import render_modelfile, single_values, spelled
 from stoker.templates.template import BARE_TEMPLATE
+
+MAX_SHOWN = 2**25
+"""The limit of `verbose`, in items of long arrays and bytes of long strings together."""
+_SINGLE = struct.Struct("f")
+_LARGEST_SINGLE = 3.4e38
+_PROJECTOR_FAMILY = "clip"
 
 
 class Details(msgspec.Struct, omit_defaults=True):
@@ -88,61 +89,6 @@ class Shown(msgspec.Struct, omit_defaults=True, kw_only=True):
     capabilities: tuple[str, ...] = ()
     modified_at: datetime
     requires: str = ""
-
-
-MAX_SHOWN = 2**25
-"""Items of long arrays and bytes of long strings, together."""
-_SINGLE = struct.Struct("f")
-_LARGEST_SINGLE = 3.4e38
-
-
-def metadata_of(identity: str, shards: tuple[Path, ...], verbose: bool) -> dict[str, Any]:
-    """As in Ollama, an array is null unless `verbose`."""
-    headers = _headers(identity, shards)
-    skipped = (value for value in headers[0].metadata.values() if isinstance(value, Skipped))
-    if verbose and sum(value.length for value in skipped) > MAX_SHOWN:
-        raise InputError(
-            f"{shards[0]} has over the limit of {MAX_SHOWN:,} values to show. Leave out `verbose`."
-        )
-    values = {key: _plain(shards[0], value, verbose) for key, value in headers[0].metadata.items()}
-    values["general.parameter_count"] = sum(t.elements for h in headers for t in h.tensors)
-    return dict(sorted(values.items()))
-
-
-def tensors_of(identity: str, shards: tuple[Path, ...]) -> tuple[Tensor, ...]:
-    return tuple(
-        Tensor(t.name, TENSOR_TYPES[t.type].name if t.type in TENSOR_TYPES else "unknown", t.shape)
-        for header in _headers(identity, shards)
-        for t in header.tensors
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _headers(identity: str, shards: tuple[Path, ...]) -> tuple[Header, ...]:
-    return tuple(map(read_header, shards))
-
-
-def _plain(path: Path, value: Value, verbose: bool) -> object:
-    if isinstance(value, Skipped | tuple) and not verbose:
-        return None
-    if isinstance(value, Skipped):
-        value = read_skipped(path, value)
-    return list(map(_short, value)) if isinstance(value, tuple) else _short(value)
-
-
-def _short(value: object) -> object:
-    """A 32-bit float in its fewest digits, and a whole one without its point, as Go writes them."""
-    if not isinstance(value, float):
-        return value
-    if not math.isfinite(value):
-        return None
-    if value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    roundings = (float(f"{value:.{n}g}") for n in range(1, 10) if abs(value) < _LARGEST_SINGLE)
-    return next((r for r in roundings if _SINGLE.unpack(_SINGLE.pack(r))[0] == value), value)
-
-
-_PROJECTOR_FAMILY = "clip"
 
 
 def listed(model: Model, go_template: bool | None, server: ModelConfig = NO_CONFIG) -> Listed:
@@ -212,8 +158,56 @@ def moment(timestamp: float) -> datetime:
 
 @functools.lru_cache(maxsize=1024)
 def cached_facts(identity: str, weights: tuple[Path, ...]) -> ModelFacts:
-    """`identity` changes with the files' contents."""
+    """`identity` is there to key the cache, since it changes with the files' contents."""
     return model_facts(weights)
+
+
+def metadata_of(identity: str, shards: tuple[Path, ...], verbose: bool) -> dict[str, Any]:
+    """Returns a GGUF's metadata as JSON. As in Ollama, an array is null unless `verbose`."""
+    headers = _headers(identity, shards)
+    skipped = (value for value in headers[0].metadata.values() if isinstance(value, Skipped))
+    if verbose and sum(value.length for value in skipped) > MAX_SHOWN:
+        raise InputError(
+            f"{shards[0]} has over the limit of {MAX_SHOWN:,} values to show. Leave out `verbose`."
+        )
+    values = {
+        key: _as_json(shards[0], value, verbose) for key, value in headers[0].metadata.items()
+    }
+    values["general.parameter_count"] = sum(t.elements for h in headers for t in h.tensors)
+    return dict(sorted(values.items()))
+
+
+def tensors_of(identity: str, shards: tuple[Path, ...]) -> tuple[Tensor, ...]:
+    return tuple(
+        Tensor(t.name, TENSOR_TYPES[t.type].name if t.type in TENSOR_TYPES else "unknown", t.shape)
+        for header in _headers(identity, shards)
+        for t in header.tensors
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _headers(identity: str, shards: tuple[Path, ...]) -> tuple[Header, ...]:
+    return tuple(map(read_header, shards))
+
+
+def _as_json(path: Path, value: Value, verbose: bool) -> object:
+    if isinstance(value, Skipped | tuple) and not verbose:
+        return None
+    if isinstance(value, Skipped):
+        value = read_skipped(path, value)
+    return list(map(_shortest_float, value)) if isinstance(value, tuple) else _shortest_float(value)
+
+
+def _shortest_float(value: object) -> object:
+    """Gives a 32-bit float its fewest digits, and a whole one no point, as Go writes them."""
+    if not isinstance(value, float):
+        return value
+    if not math.isfinite(value):
+        return None
+    if value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    roundings = (float(f"{value:.{n}g}") for n in range(1, 10) if abs(value) < _LARGEST_SINGLE)
+    return next((r for r in roundings if _SINGLE.unpack(_SINGLE.pack(r))[0] == value), value)
 
 
 def _details(model: Model, facts: ModelFacts) -> Details:

@@ -55,7 +55,7 @@ async def cluster_of(memory_by_node):
         stack.push_async_callback(fleet.close, 0)
         await asyncio.to_thread(wait_until, lambda: all(node.contact.url for node in nodes))
         await fleet.follow(rosters())
-        members = list(fleet._members.values())
+        members = list(fleet._nodes.values())
         await asyncio.to_thread(wait_until, lambda: all(member.is_ready for member in members))
         server = await stack.enter_async_context(running(as_gateway(config, fleet), None, ()))
         yield server.address.url, lives

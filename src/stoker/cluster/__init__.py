@@ -1,1 +1,5 @@
-"""One address before many nodes. Ray Serve keeps the nodes running, and carries no request."""
+"""Serves one address, the gateway, in front of many nodes. Both are stoker's own server.
+
+The gateway picks a node (`routing`, `fleet`) and relays the request (`relay`), or asks all nodes
+(`broadcast`). Ray Serve only keeps the nodes running (`driver`, `replica`): it carries no request.
+"""

@@ -1,7 +1,4 @@
-"""Requests that concern all nodes: listings are merged, and changes are made on each.
-
-One listing from those of all nodes. Pure.
-"""
+"""Handles the requests that concern all nodes: listings are merged, and changes made on each."""
 
 import asyncio
 import contextlib
@@ -20,26 +17,69 @@ from stoker.server.errors import ApiError, record_failure
 from stoker.server.ollama import ndjson
 
 Merge = Callable[[Mapping[str, bytes]], bytes]
-"""From the bodies by node."""
-
+"""Makes one reply's body from those of the nodes, by their names."""
 _SERIES = re.compile(r"([^{ ]+)\{?(.*)")
+_OnProgress = Callable[[NodeClient, bytes], Awaitable[None]]
 
 
-def _rows(bodies: Mapping[str, bytes], field: str) -> Iterator[tuple[str, Json]]:
-    for node, body in bodies.items():
-        yield from ((node, row) for row in msgspec.json.decode(body)[field])
+class _Answer(NamedTuple):
+    node: NodeClient
+    status: int
+    headers: dict[str, str]
+    body: bytes
+    """For a stream, it is the last line."""
+
+    def response(self, body: bytes | None = None) -> web.Response:
+        return web.Response(status=self.status, headers=self.headers, body=body or self.body)
 
 
-def _once_each(bodies: Mapping[str, bytes], field: str, key: str) -> list[Json]:
-    rows: dict[str, Json] = {}
-    for _, row in _rows(bodies, field):
-        if row[key] not in rows or row.get("status") == {"value": "loaded"}:
-            rows[row[key]] = row
-    return list(rows.values())
+async def list_everywhere(forwarded: Forwarded, fleet: Fleet, merge: Merge) -> web.Response:
+    """Merges the listings of the nodes that answer."""
+    answers = await asyncio.gather(*(_ask(forwarded, node) for node in fleet.ready()))
+    good = [answer for answer in answers if answer.status == 200]
+    if not good:
+        return _refusal(answers[0])
+    del good[0].headers[NODE_HEADER]
+    if forwarded.request.method == "HEAD":
+        return good[0].response()
+    return good[0].response(merge({answer.node.name: answer.body for answer in good}))
 
 
-def _with(bodies: Mapping[str, bytes], **fields: list[Json]) -> bytes:
-    return msgspec.json.encode(msgspec.json.decode(next(iter(bodies.values()))) | fields)
+async def change_everywhere(
+    forwarded: Forwarded, fleet: Fleet, merge: Merge | None = None
+) -> web.StreamResponse:
+    """Succeeds once every node has, but for those that lack the model."""
+    nodes = fleet.ready()
+    unfinished = nodes.copy()
+    stream = web.StreamResponse(headers={"Content-Type": ndjson.CONTENT_TYPE})
+
+    async def show(node: NodeClient, line: bytes) -> None:
+        if node is unfinished[0]:  # Clients draw one set of bars.
+            with contextlib.suppress(ConnectionError):  # Their leaving cancels the request.
+                await forwarded.write(stream, line)
+
+    async def change(node: NodeClient) -> _Answer:
+        answer = await _ask(forwarded, node, show)
+        unfinished.remove(node)
+        await node.poll(is_fresh=True)
+        return answer
+
+    answers = await asyncio.gather(*map(change, nodes))
+    concerned = [answer for answer in answers if answer.status != 404] or answers
+    failed = [answer for answer in concerned if answer.status >= 400]
+    if merge and not failed:
+        return concerned[0].response(merge({each.node.name: each.body for each in concerned}))
+    if not stream.prepared and len(failed) in (0, len(concerned)):
+        return _refusal(failed[0]) if failed else concerned[0].response()
+    if not failed:
+        await forwarded.write(stream, concerned[0].body)
+        return stream
+    error = _partial_failure(failed, len(concerned))
+    if not stream.prepared:
+        raise error
+    record_failure(error)
+    await forwarded.write(stream, ndjson.line({"error": str(error)}))
+    return stream
 
 
 def deletions(bodies: Mapping[str, bytes]) -> bytes:
@@ -48,16 +88,18 @@ def deletions(bodies: Mapping[str, bytes]) -> bytes:
 
 
 def ollama_models(bodies: Mapping[str, bytes]) -> bytes:
-    return _with(bodies, models=_once_each(bodies, "models", "name"))
+    return _first_with(bodies, models=_unique(bodies, "models", "name"))
 
 
 def openai_models(bodies: Mapping[str, bytes]) -> bytes:
-    listed = _once_each(bodies, "models", "name")
-    return _with(bodies, data=_once_each(bodies, "data", "id"), models=listed)
+    listed = _unique(bodies, "models", "name")
+    return _first_with(bodies, data=_unique(bodies, "data", "id"), models=listed)
 
 
 def loaded_models(bodies: Mapping[str, bytes]) -> bytes:
-    return _with(bodies, models=[row | {"node": node} for node, row in _rows(bodies, "models")])
+    return _first_with(
+        bodies, models=[row | {"node": node} for node, row in _rows(bodies, "models")]
+    )
 
 
 def activity(bodies: Mapping[str, bytes]) -> bytes:
@@ -76,7 +118,7 @@ def activity(bodies: Mapping[str, bytes]) -> bytes:
         {"name": name} | {field: merged(field, rows) for field in rows[0]}
         for name, rows in by_name.items()
     ]
-    return _with(bodies, models=models)
+    return _first_with(bodies, models=models)
 
 
 def metrics(bodies: Mapping[str, bytes]) -> bytes:
@@ -95,92 +137,46 @@ def metrics(bodies: Mapping[str, bytes]) -> bytes:
     return "".join(f"{line}\n" for lines in families.values() for line in lines).encode()
 
 
-_OnProgress = Callable[[NodeClient, bytes], Awaitable[None]]
+def _rows(bodies: Mapping[str, bytes], field: str) -> Iterator[tuple[str, Json]]:
+    for node, body in bodies.items():
+        yield from ((node, row) for row in msgspec.json.decode(body)[field])
 
 
-class _Answer(NamedTuple):
-    member: NodeClient
-    status: int
-    headers: dict[str, str]
-    body: bytes
-    """Of a stream, its last line."""
-
-    def response(self, body: bytes | None = None) -> web.Response:
-        return web.Response(status=self.status, headers=self.headers, body=body or self.body)
+def _unique(bodies: Mapping[str, bytes], field: str, key: str) -> list[Json]:
+    rows: dict[str, Json] = {}
+    for _, row in _rows(bodies, field):
+        if row[key] not in rows or row.get("status") == {"value": "loaded"}:
+            rows[row[key]] = row
+    return list(rows.values())
 
 
-async def list_everywhere(errand: Forwarded, fleet: Fleet, merge: Merge) -> web.Response:
-    """Of the nodes that answer."""
-    answers = await asyncio.gather(*(_ask(errand, member) for member in fleet.ready()))
-    good = [answer for answer in answers if answer.status == 200]
-    if not good:
-        return _refusal(answers[0])
-    del good[0].headers[NODE_HEADER]
-    if errand.request.method == "HEAD":
-        return good[0].response()
-    return good[0].response(merge({answer.member.name: answer.body for answer in good}))
-
-
-async def change_everywhere(
-    errand: Forwarded, fleet: Fleet, merge: Merge | None = None
-) -> web.StreamResponse:
-    """Succeeds once every node has, but for those that lack the model."""
-    members = fleet.ready()
-    unfinished = members.copy()
-    stream = web.StreamResponse(headers={"Content-Type": ndjson.CONTENT_TYPE})
-
-    async def show(member: NodeClient, line: bytes) -> None:
-        if member is unfinished[0]:  # Clients draw one set of bars.
-            with contextlib.suppress(ConnectionError):  # Their leaving cancels the request.
-                await errand.write(stream, line)
-
-    async def change(member: NodeClient) -> _Answer:
-        answer = await _ask(errand, member, show)
-        unfinished.remove(member)
-        await member.ask_for_report(is_fresh=True)
-        return answer
-
-    answers = await asyncio.gather(*map(change, members))
-    concerned = [answer for answer in answers if answer.status != 404] or answers
-    failed = [answer for answer in concerned if answer.status >= 400]
-    if merge and not failed:
-        return concerned[0].response(merge({each.member.name: each.body for each in concerned}))
-    if not stream.prepared and len(failed) in (0, len(concerned)):
-        return _refusal(failed[0]) if failed else concerned[0].response()
-    if not failed:
-        await errand.write(stream, concerned[0].body)
-        return stream
-    error = _partial_failure(failed, len(concerned))
-    if not stream.prepared:
-        raise error
-    record_failure(error)
-    await errand.write(stream, ndjson.line({"error": str(error)}))
-    return stream
+def _first_with(bodies: Mapping[str, bytes], **fields: list[Json]) -> bytes:
+    return msgspec.json.encode(msgspec.json.decode(next(iter(bodies.values()))) | fields)
 
 
 async def _ask(
-    errand: Forwarded, member: NodeClient, on_progress: _OnProgress | None = None
+    forwarded: Forwarded, node: NodeClient, on_progress: _OnProgress | None = None
 ) -> _Answer:
     try:
-        async with errand.send(member) as reply:
-            headers = headers_of(reply, member)
+        async with forwarded.send(node) as reply:
+            headers = headers_of(reply, node)
             if not (on_progress and reply.content_type == ndjson.CONTENT_TYPE):
-                return _Answer(member, reply.status, headers, await reply.read())
+                return _Answer(node, reply.status, headers, await reply.read())
             line = b""
             async for lines in whole_events(reply, b"\n"):
                 for line in lines.splitlines(keepends=True):
                     said = msgspec.json.decode(line)
                     if "error" in said:
-                        return _Answer(member, 500, {}, line)
+                        return _Answer(node, 500, {}, line)
                     if said.get("status", "success") != "success":
-                        await on_progress(member, line)
-            return _Answer(member, reply.status, headers, line)
+                        await on_progress(node, line)
+            return _Answer(node, reply.status, headers, line)
     except NodeLostError as error:
-        return _Answer(member, 503, {}, ndjson.line({"error": str(error)}))
+        return _Answer(node, 503, {}, ndjson.line({"error": str(error)}))
 
 
 def _refusal(answer: _Answer) -> web.Response:
-    """One without headers was no HTTP error of the node's, and is not yet in any dialect."""
+    """An answer without headers was no HTTP error of the node's, and is in no dialect yet."""
     if not answer.headers:
         raise ApiError(answer.status, _cause(answer))
     return answer.response()
@@ -190,7 +186,7 @@ def _partial_failure(failed: Sequence[_Answer], count: int) -> ApiError:
     first = failed[0]
     return ApiError(
         first.status,
-        f"Failed on {len(failed)} of {count} nodes. On {first.member.name}: {_cause(first)}",
+        f"Failed on {len(failed)} of {count} nodes. On {first.node.name}: {_cause(first)}",
     )
 
 

@@ -1,7 +1,4 @@
-"""The nodes that the gateway knows, and the requests' way to one of them.
-
-One node, as the gateway knows and calls it.
-"""
+"""The gateway's view of its nodes: a client for each, and the fleet that chooses among them."""
 
 import asyncio
 import contextlib
@@ -16,7 +13,7 @@ import msgspec
 from yarl import URL
 
 from stoker.cluster.routing import Affinity, NodeLoad, RoutingKey, choose
-from stoker.cluster.wire import STATUS_PATH, NodeAddress, NodeStatus, Roster
+from stoker.cluster.wire import STATUS_PATH, NodeContact, NodeStatus, Roster
 from stoker.errors import StokerError, UnavailableError
 
 log = logging.getLogger("stoker.nodes")
@@ -24,9 +21,12 @@ log = logging.getLogger("stoker.nodes")
 STATUS_SECONDS = 1
 SILENCE_SECONDS = 10
 _USUAL_SLOTS = 4
-# So long, a model that has answered counts as loaded before any report says so.
+# For this long, a model that has answered counts as loaded though no poll says so yet.
 _RECENT_SECONDS = 3 * STATUS_SECONDS
 _UNKNOWN = NodeStatus(False, frozenset(), {})
+_STOPPING = "The cluster is stopping."
+# Less than a node keeps an idle connection, so that no request meets one that is closing.
+_IDLE_SECONDS = 4
 
 
 class NodeLostError(UnavailableError):
@@ -34,34 +34,34 @@ class NodeLostError(UnavailableError):
 
 
 class NodeClient:
-    def __init__(self, contact: NodeAddress, session: aiohttp.ClientSession) -> None:
+    def __init__(self, contact: NodeContact, session: aiohttp.ClientSession) -> None:
         self.contact, self.name = contact, contact.name
         self.is_ready = False
-        self.last_newcomer = 0
+        self.last_cold_request = 0
         self._session = session
         self._certificate = aiohttp.Fingerprint(contact.fingerprint)
-        self._report = _UNKNOWN
+        self._status = _UNKNOWN
         self._heard = time.monotonic()
         self._running = Counter[str]()
         self._answered: dict[str, float] = {}
         self._calls: set[asyncio.Timeout] = set()
-        self._cause_of_cut = ""
+        self._abort_cause = ""
 
     @property
     def is_idle(self) -> bool:
         return not self._calls
 
-    def candidate(self, model: str) -> NodeLoad:
-        report, running = self._report, self._running.get(model, 0)
-        is_loaded = bool(running) or model in report.slots or model in self._answered
+    def load(self, model: str) -> NodeLoad:
+        status, running = self._status, self._running.get(model, 0)
+        is_loaded = bool(running) or model in status.slots or model in self._answered
         return NodeLoad(
             self.name,
-            model in report.stored,
+            model in status.stored,
             is_loaded,
-            report.slots.get(model) or _USUAL_SLOTS,
+            status.slots.get(model) or _USUAL_SLOTS,
             running,
             len(self._calls),
-            self.last_newcomer,
+            self.last_cold_request,
         )
 
     @contextlib.contextmanager
@@ -79,26 +79,26 @@ class NodeClient:
     async def call(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving early closes the connection, which stops the node's work."""
+        """Sends a request. Leaving early closes the connection, which stops the node's work."""
         try:
             async with asyncio.timeout(None) as call:
                 self._calls.add(call)
                 async with self._request(method, target, headers, body) as reply:
                     yield reply
         except (TimeoutError, aiohttp.ClientError) as error:
-            cause = self._cause_of_cut if call.expired() else f"The node {self.name} was lost."
+            cause = self._abort_cause if call.expired() else f"The node {self.name} was lost."
             raise NodeLostError(f"{cause} Send the request again.") from error
         finally:
             self._calls.discard(call)
 
-    def cut(self, cause: str) -> None:
+    def abort(self, cause: str) -> None:
         """Ends its calls. A machine that has lost its power or network closes none."""
-        self._cause_of_cut = cause
+        self._abort_cause = cause
         for call in self._calls:
             if not call.expired():
                 call.reschedule(0)
 
-    async def ask_for_report(self, *, is_fresh: bool = False) -> None:
+    async def poll(self, *, is_fresh: bool = False) -> None:
         try:
             async with (
                 asyncio.timeout(SILENCE_SECONDS),
@@ -111,16 +111,16 @@ class NodeClient:
             self.is_ready = False
             # One that is only stopping refuses connections, and still ends its replies.
             if time.monotonic() - self._heard >= SILENCE_SECONDS:
-                self.cut(f"The node {self.name} has stopped answering.")
+                self.abort(f"The node {self.name} has stopped answering.")
 
-    def _accept(self, report: NodeStatus) -> None:
-        for line in report.log:
+    def _accept(self, status: NodeStatus) -> None:
+        for line in status.log:
             log.log(
                 line.level, "%s", line.message, extra={"fields": {"node": self.name} | line.fields}
             )
-        if report.is_ready and not self.is_ready:
+        if status.is_ready and not self.is_ready:
             log.info("The node %s is ready, at %s", self.name, self.contact.url)
-        self._report, self._heard, self.is_ready = report, time.monotonic(), report.is_ready
+        self._status, self._heard, self.is_ready = status, time.monotonic(), status.is_ready
         since = self._heard - _RECENT_SECONDS
         self._answered = {model: at for model, at in self._answered.items() if at > since}
 
@@ -137,11 +137,6 @@ class NodeClient:
         )
 
 
-_STOPPING = "The cluster is stopping."
-# Less than a node keeps an idle connection, so that no request meets one that is closing.
-_IDLE_SECONDS = 4
-
-
 class Fleet:
     def __init__(self, key: str) -> None:
         self._session = aiohttp.ClientSession(
@@ -152,35 +147,35 @@ class Fleet:
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         )
-        self._members: dict[NodeAddress, NodeClient] = {}
-        self._listed: tuple[NodeAddress, ...] = ()
+        self._nodes: dict[NodeContact, NodeClient] = {}
+        self._listed: tuple[NodeContact, ...] = ()
         self._watchers: set[asyncio.Task[None]] = set()
         self._affinity = Affinity()
-        self._newcomers = itertools.count(1)
+        self._cold_requests = itertools.count(1)
         self._has_served = self._is_stopping = False
 
     def ready(self) -> list[NodeClient]:
-        """Never empty."""
+        """Returns the nodes that take requests, or fails if there is none."""
         if self._is_stopping:
             raise UnavailableError(f"{_STOPPING} Try again once it is back.")
-        if members := [member for member in self._members.values() if member.is_ready]:
-            return members
+        if nodes := [node for node in self._nodes.values() if node.is_ready]:
+            return nodes
         raise UnavailableError("No node is ready. Try again; the cluster's log says more.")
 
-    def route(self, asked: RoutingKey, tried: Container[str]) -> NodeClient | None:
-        members = {member.name: member for member in self.ready()}
-        warm = self._affinity.find(asked.marks)
-        chosen = choose([member.candidate(asked.model) for member in members.values()], warm, tried)
+    def route(self, routing: RoutingKey, tried: Container[str]) -> NodeClient | None:
+        nodes = {node.name: node for node in self.ready()}
+        warm = self._affinity.find(routing.marks)
+        chosen = choose([node.load(routing.model) for node in nodes.values()], warm, tried)
         if chosen is None:
             return None
-        member = members[chosen]
-        self._affinity.remember(asked.marks, member.name)
-        if asked.marks and member.name != warm:
-            member.last_newcomer = next(self._newcomers)
-        return member
+        node = nodes[chosen]
+        self._affinity.remember(routing.marks, node.name)
+        if routing.marks and node.name != warm:
+            node.last_cold_request = next(self._cold_requests)
+        return node
 
     async def follow(self, rosters: AsyncIterator[Roster]) -> None:
-        """Ends with an error if every node fails before any has served."""
+        """Adds nodes as Ray reports them. Fails if every node fails before any has served."""
         async for roster in rosters:
             news = [contact for contact in roster.contacts if contact not in self._listed]
             self._listed = roster.contacts
@@ -190,18 +185,18 @@ class Fleet:
             for contact in news:
                 if contact.failure:
                     log.error("The node %s has failed. %s", contact.name, contact.failure)
-                elif contact.url and contact not in self._members:
-                    member = self._members[contact] = NodeClient(contact, self._session)
-                    self._watchers.add(watcher := asyncio.create_task(self._watch(member)))
+                elif contact.url and contact not in self._nodes:
+                    node = self._nodes[contact] = NodeClient(contact, self._session)
+                    self._watchers.add(watcher := asyncio.create_task(self._watch(node)))
                     watcher.add_done_callback(self._watchers.discard)
 
-    async def _watch(self, member: NodeClient) -> None:
-        """A node that answers is kept, whatever Ray says of it."""
-        while member.contact in self._listed or member.is_ready or not member.is_idle:
-            await member.ask_for_report()
-            self._has_served |= member.is_ready
+    async def _watch(self, node: NodeClient) -> None:
+        """Polls a node. One that answers is kept, whatever Ray says of it."""
+        while node.contact in self._listed or node.is_ready or not node.is_idle:
+            await node.poll()
+            self._has_served |= node.is_ready
             await asyncio.sleep(STATUS_SECONDS)
-        del self._members[member.contact]
+        del self._nodes[node.contact]
 
     async def close(self, drain_seconds: float) -> None:
         """Refuses new work, lets running requests finish for a while, and ends the rest."""
@@ -209,13 +204,13 @@ class Fleet:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(drain_seconds):
                 await self._idle()
-        for member in self._members.values():
-            member.cut(_STOPPING)
+        for node in self._nodes.values():
+            node.abort(_STOPPING)
         await self._idle()
         for watcher in self._watchers:
             watcher.cancel()
         await self._session.close()
 
     async def _idle(self) -> None:
-        while not all(member.is_idle for member in self._members.values()):  # noqa: ASYNC110
+        while not all(node.is_idle for node in self._nodes.values()):  # noqa: ASYNC110
             await asyncio.sleep(0.01)

@@ -1,8 +1,6 @@
-"""The one address: stoker's own server, which forwards a request where it would handle it.
+"""The gateway: stoker's own server, which forwards a request where it would handle it.
 
-So whatever guards and limits `stoker serve` has hold here, and before any node hears of a request.
-
-The gateway's end of Ray's driver.
+So every check and limit of `stoker serve` holds here, before any node hears of a request.
 """
 
 import asyncio
@@ -44,63 +42,6 @@ from stoker.units import MIB
 log = logging.getLogger("stoker")
 
 _CONNECT_SECONDS = 5
-
-
-def require_ray(shape: ClusterOptions) -> None:
-    """Ray itself tries a wrong address for minutes."""
-    if sys.platform == "win32":
-        raise StokerError("A cluster needs Linux or macOS. Run it in WSL.")
-    if not all(map(importlib.util.find_spec, ("ray", "starlette"))):
-        raise StokerError(
-            "A cluster needs Ray Serve. Install stoker with its extra: in its folder, run "
-            '`pip install ".[cluster]"`.'
-        )
-    if shape.ray_address in (None, "auto"):
-        return
-    match = re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})", shape.ray_address or "", re.ASCII)
-    if not match or int(match[2]) >= 2**16:
-        raise InputError(f"--ray is {shape.ray_address!r}. Give the head's HOST:PORT, or auto.")
-    try:
-        socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS).close()
-    except (OSError, UnicodeError) as error:
-        raise StokerError(
-            f"No Ray cluster answers at {shape.ray_address}: {error}. Start one with "
-            "`ray start --head`, or leave out --ray for one on this machine."
-        ) from error
-
-
-@contextlib.asynccontextmanager
-async def deployed(order: Deployment, log_path: Path) -> AsyncIterator[AsyncIterator[Roster]]:
-    """The rosters never end but with an error."""
-    log_path.parent.mkdir(parents=True, exist_ok=True)
-    log.info("Deploying %s on Ray Serve (Ray's log: %s)", order.application, log_path)
-    with log_path.open("wb") as output:
-        driver = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "stoker.cluster.driver"),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=output,
-            start_new_session=True,  # Ctrl-C must reach the gateway first.
-            limit=16 * MIB,
-        )
-    assert driver.stdin and driver.stdout
-    try:
-        driver.stdin.write(pickle.dumps(order))
-        yield _rosters(driver.stdout, log_path)
-    finally:
-        driver.stdin.close()
-        await driver.wait()
-
-
-async def _rosters(lines: asyncio.StreamReader, log_path: Path) -> AsyncIterator[Roster]:
-    async for line in lines:
-        roster = msgspec.json.decode(line, type=Roster)
-        if roster.failure:
-            raise StokerError(f"{roster.failure} See {log_path}")
-        yield roster
-    raise StokerError(f"The connection to Ray has ended. See {log_path}")
-
-
 _LISTINGS: dict[str, broadcast.Merge] = {
     "/v1/models": broadcast.openai_models,
     "/models": broadcast.openai_models,
@@ -124,8 +65,8 @@ _NO_UPLOADS = (
 )
 
 
-async def serve_cluster(config: ServeConfig, shape: ClusterOptions) -> None:
-    """Until SIGINT or SIGTERM."""
+async def serve_cluster(config: ServeConfig, options: ClusterOptions) -> None:
+    """Runs the gateway and its nodes until SIGINT or SIGTERM."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -137,14 +78,37 @@ async def serve_cluster(config: ServeConfig, shape: ClusterOptions) -> None:
         # Nothing else can listen there, so no other gateway has this name.
         name = f"stoker-{socket.gethostname()}-{server.address.host}-{server.address.port}"
         name = name.replace("/", "-")
-        order = Deployment(name, shape, as_node(config, key), __version__)
+        deployment = Deployment(name, options, as_node(config, key), __version__)
         log_path = config.settings.paths.logs / "ray.log"
-        rosters = await stack.enter_async_context(deployed(order, log_path))
+        rosters = await stack.enter_async_context(_deployed(deployment, log_path))
         stack.push_async_callback(fleet.close, DRAIN_SECONDS)
         tasks = [asyncio.create_task(fleet.follow(rosters)), asyncio.create_task(stop.wait())]
         for task in tasks:
             stack.callback(task.cancel)
         await next(asyncio.as_completed(tasks))
+
+
+def require_ray(options: ClusterOptions) -> None:
+    """Fails early if Ray is missing or silent. Ray itself tries a wrong address for minutes."""
+    if sys.platform == "win32":
+        raise StokerError("A cluster needs Linux or macOS. Run it in WSL.")
+    if not all(map(importlib.util.find_spec, ("ray", "starlette"))):
+        raise StokerError(
+            "A cluster needs Ray Serve. Install stoker with its extra: in its folder, run "
+            '`pip install ".[cluster]"`.'
+        )
+    if options.ray_address in (None, "auto"):
+        return
+    match = re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})", options.ray_address or "", re.ASCII)
+    if not match or int(match[2]) >= 2**16:
+        raise InputError(f"--ray is {options.ray_address!r}. Give the head's HOST:PORT, or auto.")
+    try:
+        socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise StokerError(
+            f"No Ray cluster answers at {options.ray_address}: {error}. Start one with "
+            "`ray start --head`, or leave out --ray for one on this machine."
+        ) from error
 
 
 def as_gateway(config: ServeConfig, fleet: Fleet) -> ServeConfig:
@@ -173,7 +137,7 @@ def as_gateway(config: ServeConfig, fleet: Fleet) -> ServeConfig:
 
 
 def as_node(config: ServeConfig, key: str) -> ServeConfig:
-    """With none of the callers' keys."""
+    """Returns a node's config, which has the gateway's key and none of the callers'."""
     callers = Keyring(config.api_keys, KeyFile(config.settings.paths))
     return replace(
         config,
@@ -185,18 +149,50 @@ def as_node(config: ServeConfig, key: str) -> ServeConfig:
     )
 
 
-async def _forward(errand: Forwarded, fleet: Fleet, is_pinned: bool) -> web.StreamResponse:
-    request = errand.request
-    if merge := _LISTINGS.get(errand.route):
-        return await list_everywhere(errand, fleet, merge)
-    if errand.route == "/stoker/conversations/{id}":
-        return await change_everywhere(errand, fleet, broadcast.deletions)
+async def _forward(forwarded: Forwarded, fleet: Fleet, is_pinned: bool) -> web.StreamResponse:
+    request = forwarded.request
+    if merge := _LISTINGS.get(forwarded.route):
+        return await list_everywhere(forwarded, fleet, merge)
+    if forwarded.route == "/stoker/conversations/{id}":
+        return await change_everywhere(forwarded, fleet, broadcast.deletions)
     named = request.match_info.get("name") or request.query.get("model")
-    asked = read_routing_key(
-        errand.route, errand.body, named, request[HOLDER].owner, is_pinned=is_pinned
+    routing = read_routing_key(
+        forwarded.route, forwarded.body, named, request[HOLDER].owner, is_pinned=is_pinned
     )
-    if asked.unloads:
+    if routing.unloads:
         require_manager(request)
-    if asked.unloads or (errand.route in _CHANGES and request.method not in ("GET", "HEAD")):
-        return await change_everywhere(errand, fleet)
-    return await relay(errand, asked, fleet)
+    if routing.unloads or (forwarded.route in _CHANGES and request.method not in ("GET", "HEAD")):
+        return await change_everywhere(forwarded, fleet)
+    return await relay(forwarded, routing, fleet)
+
+
+@contextlib.asynccontextmanager
+async def _deployed(deployment: Deployment, log_path: Path) -> AsyncIterator[AsyncIterator[Roster]]:
+    """Starts Ray's driver, and yields its rosters, which end only with an error."""
+    log_path.parent.mkdir(parents=True, exist_ok=True)
+    log.info("Deploying %s on Ray Serve (Ray's log: %s)", deployment.application, log_path)
+    with log_path.open("wb") as output:
+        driver = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "stoker.cluster.driver"),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C must reach the gateway first.
+            limit=16 * MIB,
+        )
+    assert driver.stdin and driver.stdout
+    try:
+        driver.stdin.write(pickle.dumps(deployment))
+        yield _rosters(driver.stdout, log_path)
+    finally:
+        driver.stdin.close()
+        await driver.wait()
+
+
+async def _rosters(lines: asyncio.StreamReader, log_path: Path) -> AsyncIterator[Roster]:
+    async for line in lines:
+        roster = msgspec.json.decode(line, type=Roster)
+        if roster.failure:
+            raise StokerError(f"{roster.failure} See {log_path}")
+        yield roster
+    raise StokerError(f"The connection to Ray has ended. See {log_path}")

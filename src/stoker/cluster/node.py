@@ -1,7 +1,4 @@
-"""A node: stoker's own server, which answers only its gateway.
-
-A node's certificate. The gateway learns its fingerprint through Ray, and trusts no other.
-"""
+"""A node: stoker's own server, which answers only its gateway."""
 
 import asyncio
 import contextlib
@@ -31,7 +28,7 @@ from stoker.cluster.wire import (
     STATUS_PATH,
     Deployment,
     LogLine,
-    NodeAddress,
+    NodeContact,
     NodeStatus,
 )
 from stoker.engine.advisor import advice
@@ -39,75 +36,44 @@ from stoker.engine.registry import Engines
 from stoker.errors import DoesNotFitError, StokerError
 from stoker.kvcache.callers import caller
 from stoker.notes import ignore_progress
+from stoker.server import app as server_app
+from stoker.server import keys
 from stoker.server.config import ServeConfig, obtain_model
 from stoker.server.keys import KeyOwner
 from stoker.server.serve import running
 from stoker.server.services import HOLDER, SERVICES, Services, json_response
 from stoker.settings import Address, load_settings
 
-
-def write_certificate(path: Path) -> bytes:
-    """With its key, in one PEM file. Returns the fingerprint."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    name = x509.Name.from_rfc4514_string("CN=stoker node")
-    unsigned = x509.CertificateBuilder(
-        name, name, key.public_key(), x509.random_serial_number(), now, now + timedelta(days=3650)
-    )
-    certificate = unsigned.sign(key, hashes.SHA256())
-    secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    path.write_bytes(certificate.public_bytes(Encoding.PEM) + secret)
-    return certificate.fingerprint(hashes.SHA256())
-
-
 log = logging.getLogger("stoker")
 
-_STOCK_SECONDS = 5
+_RELIST_SECONDS = 5
 _MOST_LOG_LINES = 5000
-# Their lines would pass for news of the cluster's own address and keys.
-_OF_THE_PRIVATE_ADDRESS = ("listener", "keyring")
+# These modules log the node's private address and key, which would pass for the cluster's own.
+_MUTED_FILES = (server_app.__file__, keys.__file__)
 _DOES_NOT_FIT = web.RequestKey("does_not_fit", bool)
 
 
-class _Journal(logging.Handler):
-    """Keeps the node's log until the gateway fetches it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._lines = deque[LogLine](maxlen=_MOST_LOG_LINES)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.module in _OF_THE_PRIVATE_ADDRESS:
-            return
-        message = record.getMessage()
-        if error := record.exc_info and record.exc_info[1]:  # Its text may quote a request.
-            message += f"\n{''.join(traceback.format_tb(error.__traceback__))}{type(error)}"
-        self._lines.append(LogLine(record.levelno, message, getattr(record, "fields", {})))
-
-    def take(self) -> tuple[LogLine, ...]:
-        return tuple(self._lines.popleft() for _ in range(len(self._lines)))
-
-
 class Node:
-    def __init__(self, order: Deployment, name: str, host: str) -> None:
-        self.contact = NodeAddress(name)
-        self._order, self._host = order, host
-        self._authorization = f"Bearer {order.config.api_keys[0]}".encode()
+    def __init__(self, deployment: Deployment, name: str, host: str) -> None:
+        self.contact = NodeContact(name)
+        self._deployment, self._host = deployment, host
+        self._authorization = f"Bearer {deployment.config.api_keys[0]}".encode()
         self._stored = frozenset[str]()
-        self._journal = _Journal()
+        self._log = _LogBuffer()
 
     async def run(self) -> None:
-        """Until it is cancelled, or its contact names a failure."""
-        log.addHandler(self._journal)
-        log.setLevel(logging.WARNING if self._order.config.is_quiet else logging.INFO)
+        """Serves until it is cancelled, or fails and names the cause in its contact."""
+        log.addHandler(self._log)
+        log.setLevel(logging.WARNING if self._deployment.config.is_quiet else logging.INFO)
         log.propagate = False
         try:
             await self._serve()
         except (StokerError, OSError) as error:
-            self.contact = NodeAddress(self.contact.name, failure=str(error))
+            self.contact = NodeContact(self.contact.name, failure=str(error))
         except Exception as error:
             traceback.print_exc()
             failure = f"{error!r}. Please report this as a bug."
-            self.contact = NodeAddress(self.contact.name, failure=failure)
+            self.contact = NodeContact(self.contact.name, failure=failure)
 
     async def _serve(self) -> None:
         config = await asyncio.to_thread(self._own_config)
@@ -118,17 +84,19 @@ class Node:
         async with contextlib.AsyncExitStack() as stack:
             with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
                 pem = Path(folder, "node.pem")
-                fingerprint = write_certificate(pem)
+                fingerprint = _write_certificate(pem)
                 config = replace(config, tls=(pem, pem))
                 server = await stack.enter_async_context(running(config, model, notes))
-            self.contact = NodeAddress(self.contact.name, server.address.url, fingerprint)
+            self.contact = NodeContact(self.contact.name, server.address.url, fingerprint)
             await server.keeper
 
     def _own_config(self) -> ServeConfig:
-        """The gateway's, with this machine's folders and engine."""
-        if self._order.version != __version__:
-            raise StokerError(f"It has stoker {__version__}. Install {self._order.version} there.")
-        config, own = self._order.config, load_settings()
+        """Returns the gateway's config, with this machine's folders and engine."""
+        if self._deployment.version != __version__:
+            raise StokerError(
+                f"It has stoker {__version__}. Install {self._deployment.version} there."
+            )
+        config, own = self._deployment.config, load_settings()
         settings = replace(
             config.settings,
             paths=own.paths,
@@ -141,52 +109,72 @@ class Node:
     def _extend(self, app: web.Application) -> None:
         app.middlewares.insert(0, self._admit_gateway)
         app.middlewares.append(_act_for_caller)
-        app.cleanup_ctx.append(self._keeping_stock)
+        app.cleanup_ctx.append(self._relisting)
 
     @web.middleware
     async def _admit_gateway(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """On every route, the public ones too, since a caller here may name any owner."""
+        """Checks the key even on public routes, since a caller here may name any owner."""
         offered = request.headers.get("Authorization", "").encode(errors="replace")
         if not hmac.compare_digest(offered, self._authorization):
             return json_response({"error": "This is a node. Call its cluster's address."}, 401)
         if request.path == STATUS_PATH:
             if "fresh" in request.query:
-                await self._take_stock(request.app[SERVICES])
-            return json_response(self._report(request.app[SERVICES]))
+                await self._list_stored(request.app[SERVICES])
+            return json_response(self._status(request.app[SERVICES]))
         response = await handler(request)
         if request.get(_DOES_NOT_FIT):
             response.headers[DOES_NOT_FIT_HEADER] = "1"
         return response
 
-    def _report(self, services: Services) -> NodeStatus:
+    def _status(self, services: Services) -> NodeStatus:
         statuses = (each for each in services.runtime.statuses() if each.state != "stopping")
         slots = {self._key(status.name): status.slots for status in statuses}
-        return NodeStatus(services.started.is_set(), self._stored, slots, self._journal.take())
+        return NodeStatus(services.started.is_set(), self._stored, slots, self._log.take())
 
     def _key(self, name: str) -> str:
-        return THE_ONE_MODEL if self._order.config.model else model_key(name)
+        return THE_ONE_MODEL if self._deployment.config.model else model_key(name)
 
-    async def _take_stock(self, services: Services) -> None:
+    async def _list_stored(self, services: Services) -> None:
         with contextlib.suppress(StokerError, OSError):
             models = await asyncio.to_thread(services.catalog.models)
             self._stored = frozenset(self._key(model.name) for model in models)
 
-    async def _keeping_stock(self, app: web.Application) -> AsyncIterator[None]:
-        """Apart from the reports, which must be quick whatever the disk does."""
+    async def _relisting(self, app: web.Application) -> AsyncIterator[None]:
+        """Lists the store in the background, since a poll must be quick whatever the disk does."""
 
         async def keep() -> None:
             while True:
-                await asyncio.sleep(_STOCK_SECONDS)
-                await self._take_stock(app[SERVICES])
+                await asyncio.sleep(_RELIST_SECONDS)
+                await self._list_stored(app[SERVICES])
 
-        await self._take_stock(app[SERVICES])
+        await self._list_stored(app[SERVICES])
         keeper = asyncio.create_task(keep())
         yield
         keeper.cancel()
 
 
+class _LogBuffer(logging.Handler):
+    """Keeps the node's log until the gateway fetches it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines = deque[LogLine](maxlen=_MOST_LOG_LINES)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.pathname in _MUTED_FILES:
+            return
+        message = record.getMessage()
+        if error := record.exc_info and record.exc_info[1]:  # Its text may quote a request.
+            message += f"\n{''.join(traceback.format_tb(error.__traceback__))}{type(error)}"
+        self._lines.append(LogLine(record.levelno, message, getattr(record, "fields", {})))
+
+    def take(self) -> tuple[LogLine, ...]:
+        return tuple(self._lines.popleft() for _ in range(len(self._lines)))
+
+
 @web.middleware
 async def _act_for_caller(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Puts the gateway's caller in the place of the gateway itself."""
     owner = request.headers[OWNER_HEADER]
     request[HOLDER] = KeyOwner(owner, manages=request.headers[MANAGES_HEADER] == "1")
     caller.set(caller.get()._replace(owner=owner))
@@ -195,3 +183,19 @@ async def _act_for_caller(request: web.Request, handler: Handler) -> web.StreamR
     except DoesNotFitError:  # In Ollama's dialect its status is that of any failure.
         request[_DOES_NOT_FIT] = True
         raise
+
+
+def _write_certificate(path: Path) -> bytes:
+    """Writes a certificate and its key as one PEM file, and returns the fingerprint.
+
+    The gateway learns the fingerprint through Ray, and trusts no other certificate.
+    """
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=stoker node")
+    unsigned = x509.CertificateBuilder(
+        name, name, key.public_key(), x509.random_serial_number(), now, now + timedelta(days=3650)
+    )
+    certificate = unsigned.sign(key, hashes.SHA256())
+    secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    path.write_bytes(certificate.public_bytes(Encoding.PEM) + secret)
+    return certificate.fingerprint(hashes.SHA256())

@@ -1,7 +1,4 @@
-"""Carries a request to one node and its reply back, or to another if that fails in time.
-
-The error that ends a stream whose node is gone, in the stream's dialect.
-"""
+"""Carries a request to one node and its reply back. If no reply has begun, it tries another."""
 
 import contextlib
 import logging
@@ -24,11 +21,122 @@ from stoker.server.ollama import ndjson
 from stoker.server.services import HOLDER
 from stoker.telemetry.requests import current_request
 
+log = logging.getLogger("stoker")
+
 _DATA = re.compile(rb"^data: (.*)", re.MULTILINE)
+NODE_HEADER = "X-Stoker-Node"
+# The request may be what kills the nodes, and a full cluster must not multiply its load.
+_MOST_FAILURES = 3
+_EVENT_ENDS = {"text/event-stream": b"\n\n", ndjson.CONTENT_TYPE: b"\n"}
+_HOP_HEADERS = {
+    *("connection", "keep-alive", "upgrade", "te", "trailer", "expect", "transfer-encoding"),
+    *("content-length", "content-encoding", "accept-encoding", "date", "server", "x-request-id"),
+    *("host", "origin", "cookie", "authorization", "proxy-authorization", "x-api-key"),
+    *map(str.lower, (OWNER_HEADER, MANAGES_HEADER, DOES_NOT_FIT_HEADER)),
+}
 
 
-def ending(route: str, error: StokerError, first: bytes, last: bytes) -> bytes:
-    """`first` and `last` are the first and the last whole events that were sent."""
+@dataclass(frozen=True)
+class Forwarded:
+    """A request that the gateway has admitted, with its body read."""
+
+    request: web.Request
+    route: str
+    """The route's pattern, without the prefix."""
+    body: bytes
+
+    def send(
+        self, node: NodeClient
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        headers = {
+            name: value
+            for name, value in self.request.headers.items()
+            if name.lower() not in _HOP_HEADERS and value.isprintable()
+        }
+        holder = self.request[HOLDER]
+        headers |= {OWNER_HEADER: holder.owner, MANAGES_HEADER: str(int(holder.manages))}
+        headers["X-Request-Id"] = current_request().id
+        return node.call(self.request.method, self.request.rel_url.raw_path_qs, headers, self.body)
+
+    async def write(self, response: web.StreamResponse, data: bytes) -> None:
+        try:
+            await response.prepare(self.request)
+            await response.write(data)
+        except aiohttp.ClientError as error:  # Or the client's leaving would pass for the node's.
+            raise ConnectionResetError from error
+
+
+async def relay(forwarded: Forwarded, routing: RoutingKey, fleet: Fleet) -> web.StreamResponse:
+    tried: list[str] = []
+    failures = 0
+    outcome: web.StreamResponse | NodeLostError = NodeLostError()
+    while failures < _MOST_FAILURES and (node := fleet.route(routing, tried)):
+        tried.append(node.name)
+        try:
+            outcome, does_not_fit = await _attempt(forwarded, routing, node)
+        except NodeLostError as error:
+            log.warning("The request %s lost the node %s", current_request().id, node.name)
+            outcome, failures = error, failures + 1
+            continue
+        if outcome.status == 503:
+            failures += 1
+        elif not does_not_fit:
+            break
+    if isinstance(outcome, NodeLostError):
+        raise outcome
+    return outcome
+
+
+def headers_of(reply: aiohttp.ClientResponse, node: NodeClient) -> dict[str, str]:
+    kept = {name: text for name, text in reply.headers.items() if name.lower() not in _HOP_HEADERS}
+    return kept | {NODE_HEADER: node.name}
+
+
+async def whole_events(reply: aiohttp.ClientResponse, end: bytes) -> AsyncIterator[bytes]:
+    """Yields the stream. Half an event is held back, so that an error can follow whatever was sent."""
+    held = bytearray()
+    async for data in reply.content.iter_any():
+        held += data
+        if (found := held.rfind(end, max(len(held) - len(data) - 1, 0))) >= 0:
+            yield bytes(held[: found + len(end)])
+            del held[: found + len(end)]
+
+
+async def _attempt(
+    forwarded: Forwarded, routing: RoutingKey, node: NodeClient
+) -> tuple[web.StreamResponse, bool]:
+    """Returns the reply, and whether the model is too large there. Raises only before an event."""
+    response: web.StreamResponse | None = None
+    first = last = b""
+    try:
+        with node.running(routing.model):
+            async with forwarded.send(node) as reply:
+                headers, end = headers_of(reply, node), _EVENT_ENDS.get(reply.content_type)
+                if end is None or not reply.ok:
+                    body = await reply.read()
+                    response = web.Response(status=reply.status, headers=headers, body=body)
+                else:
+                    response = web.StreamResponse(status=reply.status, headers=headers)
+                    async for events in whole_events(reply, end):
+                        if not events.startswith(b":") or events.count(end) > 1:  # Not a ping.
+                            first, last = first or events, events
+                        await forwarded.write(response, events)
+        if reply.ok:
+            node.has_answered(routing.model)
+        return response, DOES_NOT_FIT_HEADER in reply.headers
+    except NodeLostError as error:
+        if response is None or not response.prepared:
+            raise
+        record_failure(error)
+        await forwarded.write(response, _error_events(forwarded.route, error, first, last))
+        return response, False
+
+
+def _error_events(route: str, error: StokerError, first: bytes, last: bytes) -> bytes:
+    """Returns what ends a stream whose node is gone, in the dialect of the route.
+
+    `first` and `last` are the first and the last whole events that were sent.
+    """
     if route.startswith("/api/"):
         return ndjson.line({"error": str(error)})
     if route.endswith("/messages"):
@@ -51,115 +159,3 @@ def _event(events: bytes, index: int) -> Json:
     with suppress(IndexError, msgspec.DecodeError):
         return msgspec.json.decode(_DATA.findall(events)[index], type=Json)
     return {}
-
-
-log = logging.getLogger("stoker")
-
-NODE_HEADER = "X-Stoker-Node"
-# The request may be what kills the nodes, and a full cluster must not multiply its load.
-_MOST_FAILURES = 3
-_EVENT_ENDS = {"text/event-stream": b"\n\n", ndjson.CONTENT_TYPE: b"\n"}
-_OF_ONE_HOP = {
-    *("connection", "keep-alive", "upgrade", "te", "trailer", "expect", "transfer-encoding"),
-    *("content-length", "content-encoding", "accept-encoding", "date", "server", "x-request-id"),
-    *("host", "origin", "cookie", "authorization", "proxy-authorization", "x-api-key"),
-    *map(str.lower, (OWNER_HEADER, MANAGES_HEADER, DOES_NOT_FIT_HEADER)),
-}
-
-
-@dataclass(frozen=True)
-class Forwarded:
-    """A request that has passed the guard, with its body read."""
-
-    request: web.Request
-    route: str
-    """Its pattern, without the prefix."""
-    body: bytes
-
-    def send(
-        self, member: NodeClient
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        headers = {
-            name: value
-            for name, value in self.request.headers.items()
-            if name.lower() not in _OF_ONE_HOP and value.isprintable()
-        }
-        holder = self.request[HOLDER]
-        headers |= {OWNER_HEADER: holder.owner, MANAGES_HEADER: str(int(holder.manages))}
-        headers["X-Request-Id"] = current_request().id
-        return member.call(
-            self.request.method, self.request.rel_url.raw_path_qs, headers, self.body
-        )
-
-    async def write(self, response: web.StreamResponse, data: bytes) -> None:
-        try:
-            await response.prepare(self.request)
-            await response.write(data)
-        except aiohttp.ClientError as error:  # Or the client's leaving would pass for the node's.
-            raise ConnectionResetError from error
-
-
-def headers_of(reply: aiohttp.ClientResponse, member: NodeClient) -> dict[str, str]:
-    kept = {name: text for name, text in reply.headers.items() if name.lower() not in _OF_ONE_HOP}
-    return kept | {NODE_HEADER: member.name}
-
-
-async def relay(errand: Forwarded, asked: RoutingKey, fleet: Fleet) -> web.StreamResponse:
-    tried: list[str] = []
-    failures = 0
-    outcome: web.StreamResponse | NodeLostError = NodeLostError()
-    while failures < _MOST_FAILURES and (member := fleet.route(asked, tried)):
-        tried.append(member.name)
-        try:
-            outcome, does_not_fit = await _attempt(errand, asked, member)
-        except NodeLostError as error:
-            log.warning("The request %s lost the node %s", current_request().id, member.name)
-            outcome, failures = error, failures + 1
-            continue
-        if outcome.status == 503:
-            failures += 1
-        elif not does_not_fit:
-            break
-    if isinstance(outcome, NodeLostError):
-        raise outcome
-    return outcome
-
-
-async def _attempt(
-    errand: Forwarded, asked: RoutingKey, member: NodeClient
-) -> tuple[web.StreamResponse, bool]:
-    """The reply, and whether the model is too large there. Raises only before its first event."""
-    response: web.StreamResponse | None = None
-    first = last = b""
-    try:
-        with member.running(asked.model):
-            async with errand.send(member) as reply:
-                headers, end = headers_of(reply, member), _EVENT_ENDS.get(reply.content_type)
-                if end is None or not reply.ok:
-                    body = await reply.read()
-                    response = web.Response(status=reply.status, headers=headers, body=body)
-                else:
-                    response = web.StreamResponse(status=reply.status, headers=headers)
-                    async for events in whole_events(reply, end):
-                        if not events.startswith(b":") or events.count(end) > 1:  # Not a ping.
-                            first, last = first or events, events
-                        await errand.write(response, events)
-        if reply.ok:
-            member.has_answered(asked.model)
-        return response, DOES_NOT_FIT_HEADER in reply.headers
-    except NodeLostError as error:
-        if response is None or not response.prepared:
-            raise
-        record_failure(error)
-        await errand.write(response, ending(errand.route, error, first, last))
-        return response, False
-
-
-async def whole_events(reply: aiohttp.ClientResponse, end: bytes) -> AsyncIterator[bytes]:
-    """Half an event is held back, so that an error can follow whatever was sent."""
-    held = bytearray()
-    async for data in reply.content.iter_any():
-        held += data
-        if (found := held.rfind(end, max(len(held) - len(data) - 1, 0))) >= 0:
-            yield bytes(held[: found + len(end)])
-            del held[: found + len(end)]

@@ -1,4 +1,4 @@
-"""A node as a replica of Ray Serve."""
+"""Runs a node as a replica of Ray Serve. Only Ray's own processes import this module."""
 
 import asyncio
 import socket
@@ -8,22 +8,22 @@ import ray
 
 from stoker.cluster.driver import confine_replica
 from stoker.cluster.node import Node
-from stoker.cluster.wire import Deployment, NodeAddress
+from stoker.cluster.wire import Deployment, NodeContact
 
 _RETRY_SECONDS = 30
 
 
 class Replica:
-    def __init__(self, order: Deployment) -> None:
+    def __init__(self, deployment: Deployment) -> None:
         """Returns at once: Serve calls no replica that is starting, and a load may be long."""
         host = ray.util.get_node_ip_address()
         confine_replica(host)
         name = f"{socket.gethostname()}-{ray.get_runtime_context().get_node_id()[:6]}"
-        self._node = Node(order, name, host)
+        self._node = Node(deployment, name, host)
         self._began = time.monotonic()
         self._life = asyncio.get_running_loop().create_task(self._node.run())
 
-    async def contact(self) -> NodeAddress:
+    async def contact(self) -> NodeContact:
         return self._node.contact
 
     async def check_health(self) -> None:

@@ -1,8 +1,8 @@
-"""Which node takes a request. Pure.
+"""Chooses the node for a request, from the nodes' load and where its conversation is cached.
 
-Where conversations are warm, told from their text. Pure. A wrong guess costs only time.
-
-What routing needs of a request in any dialect. Its node checks it, so nothing here refuses.
+It has no I/O and no clock. A conversation is recognised by hashes of its messages as the client
+sent them, in any dialect, and a wrong guess costs only time. Nothing here refuses a request, since
+its node checks it.
 """
 
 from collections import OrderedDict
@@ -20,6 +20,20 @@ from stoker.server import limits
 from stoker.server.ollama.lenient import decode
 from stoker.settings import parse_duration
 
+_REMEMBERED = 200_000
+_SMALLEST_BLOCK = 64
+_BLOCKS_IN_A_PREFIX = 16
+# Clients change the last message: they retry it, edit it, or take back what they added to it.
+_MARKS_KEPT = 2
+THE_ONE_MODEL = ""
+"""The key of the model of `cluster -m`, which answers to every name."""
+_LOADING_ROUTES = ("/api/chat", "/api/generate")
+_GENERATING_ROUTES = (
+    *("/completions", "/completion", "/responses", "/messages", "/infill"),
+    *_LOADING_ROUTES,
+)
+_INSTRUCTING_ROLES = ("system", "developer")
+
 
 class NodeLoad(NamedTuple):
     """A node, as one request sees it."""
@@ -31,58 +45,29 @@ class NodeLoad(NamedTuple):
     running: int
     """Requests for this model, those that wait included."""
     all_running: int
-    last_newcomer: int
+    last_cold_request: int
     """When it last got a request that was warm nowhere: larger is later."""
 
 
-def choose(
-    candidates: Sequence[NodeLoad], warm: str | None, tried: Container[str] = ()
-) -> str | None:
-    """If none has the model, any may say so in the caller's dialect."""
-    able = [node for node in candidates if node.has_model] or candidates
+@dataclass(frozen=True)
+class RoutingKey:
+    """What routing needs to know of a request."""
 
-    def cost(node: NodeLoad) -> tuple[int, ...]:
-        turns_to_wait = node.running // node.slots
-        return (
-            turns_to_wait,
-            not node.is_loaded,
-            node.name != warm,
-            node.all_running,
-            node.last_newcomer,
-        )
-
-    best = min((node for node in able if node.name not in tried), key=cost, default=None)
-    return best.name if best else None
-
-
-_REMEMBERED = 200_000
-_SMALLEST_BLOCK = 64
-_BLOCKS_IN_A_PREFIX = 16
-# Clients change the last message: they retry it, edit it, or take back what they added to it.
-_MARKS_KEPT = 2
-
-
-def marks_of(scope: bytes, pieces: Iterable[bytes]) -> list[int]:
-    """For each piece, a checksum of `scope` and all pieces up to it."""
-    mark = xxhash.xxh3_64_intdigest(scope)
-    return [mark := xxhash.xxh3_64_intdigest(piece, mark) for piece in pieces]
-
-
-def blocks_of(text: bytes) -> Iterator[bytes]:
-    """The whole blocks of a raw prompt. They grow, so that a long one has few."""
-    start = 0
-    while (end := start + max(start // _BLOCKS_IN_A_PREFIX, _SMALLEST_BLOCK)) <= len(text):
-        yield text[start:end]
-        start = end
+    model: str
+    marks: list[int]
+    """A hash of each prefix of the prompt, shortest first."""
+    unloads: bool = False
 
 
 class Affinity:
+    """Remembers which node served each recent prompt."""
+
     def __init__(self, size: int = _REMEMBERED) -> None:
         self._size = size
         self._nodes = OrderedDict[int, str]()
 
     def find(self, marks: Sequence[int]) -> str | None:
-        """The node of the longest earlier prompt that this one continues."""
+        """Returns the node of the longest earlier prompt that this one continues."""
         return next((self._nodes[mark] for mark in reversed(marks) if mark in self._nodes), None)
 
     def remember(self, marks: Sequence[int], node: str) -> None:
@@ -93,13 +78,53 @@ class Affinity:
             self._nodes.popitem(last=False)
 
 
-THE_ONE_MODEL = ""
-_LOADING_ROUTES = ("/api/chat", "/api/generate")
-_GENERATING_ROUTES = (
-    *("/completions", "/completion", "/responses", "/messages", "/infill"),
-    *_LOADING_ROUTES,
-)
-_INSTRUCTING_ROLES = ("system", "developer")
+def choose(
+    candidates: Sequence[NodeLoad], warm: str | None, tried: Container[str] = ()
+) -> str | None:
+    """Returns the best node not yet tried. If none has the model, any of them may say so."""
+    able = [node for node in candidates if node.has_model] or candidates
+
+    def cost(node: NodeLoad) -> tuple[int, ...]:
+        turns_to_wait = node.running // node.slots
+        return (
+            turns_to_wait,
+            not node.is_loaded,
+            node.name != warm,
+            node.all_running,
+            node.last_cold_request,
+        )
+
+    best = min((node for node in able if node.name not in tried), key=cost, default=None)
+    return best.name if best else None
+
+
+def read_routing_key(
+    route: str, data: bytes, model: str | None, owner: str, *, is_pinned: bool
+) -> RoutingKey:
+    """`model` is the one that the URL names. A pinned cluster has one model for all names."""
+    body, pieces = _Body(), []
+    with suppress(StokerError, RecursionError):
+        body, _ = decode(data, _Body)
+        pieces = list(_pieces(body)) if route.endswith(_GENERATING_ROUTES) else []
+    key = THE_ONE_MODEL if is_pinned else model_key(body.model or body.name or model)
+    is_empty = route.endswith(_LOADING_ROUTES) and not (body.messages or body.prompt)
+    marks = _marks_of(f"{owner} {key}".encode(), pieces)
+    return RoutingKey(key, marks, unloads=is_empty and _is_zero(body.keep_alive))
+
+
+def model_key(name: object) -> str:
+    """Returns one key for all spellings of a stored name."""
+    with suppress(StokerError):
+        return str(parse_name(name)).lower() if isinstance(name, str) else ""
+    return ""
+
+
+def blocks_of(text: bytes) -> Iterator[bytes]:
+    """Yields the whole blocks of a raw prompt. They grow, so that a long one has few."""
+    start = 0
+    while (end := start + max(start // _BLOCKS_IN_A_PREFIX, _SMALLEST_BLOCK)) <= len(text):
+        yield text[start:end]
+        start = end
 
 
 class _Body(msgspec.Struct):
@@ -115,32 +140,10 @@ class _Body(msgspec.Struct):
     prompt: Any = None
 
 
-@dataclass(frozen=True)
-class RoutingKey:
-    model: str
-    marks: list[int]
-    unloads: bool = False
-
-
-def model_key(name: object) -> str:
-    """The same for all spellings of a stored name."""
-    with suppress(StokerError):
-        return str(parse_name(name)).lower() if isinstance(name, str) else ""
-    return ""
-
-
-def read_routing_key(
-    route: str, data: bytes, model: str | None, owner: str, *, is_pinned: bool
-) -> RoutingKey:
-    """`model` is the one that the URL names. A pinned cluster has one model for all names."""
-    body, pieces = _Body(), []
-    with suppress(StokerError, RecursionError):
-        body, _ = decode(data, _Body)
-        pieces = list(_pieces(body)) if route.endswith(_GENERATING_ROUTES) else []
-    key = THE_ONE_MODEL if is_pinned else model_key(body.model or body.name or model)
-    is_empty = route.endswith(_LOADING_ROUTES) and not (body.messages or body.prompt)
-    marks = marks_of(f"{owner} {key}".encode(), pieces)
-    return RoutingKey(key, marks, unloads=is_empty and _is_zero(body.keep_alive))
+def _marks_of(scope: bytes, pieces: Iterable[bytes]) -> list[int]:
+    """Returns for each piece a hash of `scope` and all pieces up to it."""
+    mark = xxhash.xxh3_64_intdigest(scope)
+    return [mark := xxhash.xxh3_64_intdigest(piece, mark) for piece in pieces]
 
 
 def _pieces(body: _Body) -> Iterator[bytes]:
@@ -164,7 +167,7 @@ def _pieces(body: _Body) -> Iterator[bytes]:
 
 
 def _text(content: object) -> bytes:
-    """Without the labels that clients move from turn to turn, such as `cache_control`."""
+    """Returns the content without what clients move from turn to turn, such as `cache_control`."""
     match content:
         case None:
             return b""

@@ -12,6 +12,8 @@ STATUS_PATH = "/stoker/node"
 
 @dataclass(frozen=True)
 class ClusterOptions:
+    """The flags of `stoker cluster`."""
+
     ray_address: str | None = None
     """None starts a Ray cluster on this machine."""
     nodes: int | None = None
@@ -21,27 +23,33 @@ class ClusterOptions:
 
 @dataclass(frozen=True)
 class Deployment:
+    """What the gateway asks Ray's driver to run on every node."""
+
     application: str
-    shape: ClusterOptions
+    options: ClusterOptions
     config: ServeConfig
     """Its only API key is the gateway's own, made for this run."""
     version: str
 
 
 @dataclass(frozen=True)
-class NodeAddress:
+class NodeContact:
+    """How to reach a node, or why it has failed. It travels through Ray."""
+
     name: str
     url: str = ""
-    """Empty until it listens."""
+    """It is empty until the node listens."""
     fingerprint: bytes = b""
-    """Of its certificate."""
+    """The SHA-256 of its certificate."""
     failure: str = ""
 
 
 @dataclass(frozen=True)
 class Roster:
+    """The nodes that Ray knows of, or why the deployment has failed."""
+
     wanted: int = 0
-    contacts: tuple[NodeAddress, ...] = ()
+    contacts: tuple[NodeContact, ...] = ()
     failure: str = ""
 
 
@@ -54,9 +62,12 @@ class LogLine:
 
 @dataclass(frozen=True)
 class NodeStatus:
+    """A node's answer to the gateway's poll."""
+
     is_ready: bool
     stored: frozenset[str]
+    """The `model_key` of each model that it has."""
     slots: dict[str, int]
-    """Of each model that is loaded, and 0 for one that is loading."""
+    """The slots of each model that is loaded, and 0 for one that is loading."""
     log: tuple[LogLine, ...] = ()
-    """Since the last report."""
+    """The lines since the last poll."""

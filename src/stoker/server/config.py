@@ -1,6 +1,6 @@
-"""A llama-server command line, split into what stoker does itself and what the engine gets.
+"""The server's config, read from a llama-server command line, its variables and a preset.
 
-The one model that a command line asks to serve.
+The flags that stoker handles itself become a `ServeConfig`, and the rest its `ModelConfig`.
 """
 
 import csv
@@ -41,6 +41,8 @@ _ONE_MODEL_ONLY = ("--alias", "--mmproj", "--hf-file")
 
 @dataclass(frozen=True)
 class ModelRequest:
+    """The one model that -m or -hf names, with the flags that describe it."""
+
     reference: str
     hub_file: str | None = None
     hub_token: str | None = None
@@ -69,35 +71,11 @@ class ServeConfig:
     locks_model: bool = True
     """Whether requests to a server of one model may choose only its context size."""
     is_private: bool = False
-    """It serves only the process that it runs in."""
+    """Whether it has one key, made for this run, and ignores the stored keys."""
     extend: Callable[["web.Application"], None] | None = None
     """Changes the application before it starts, as a cluster does to forward its requests."""
     serves_others: bool = False
-    """Its callers are a gateway's, whose conversations are kept apart."""
-
-
-class _Given:
-    """The options that stoker handles, under any of their spellings."""
-
-    def __init__(self, options: Sequence[Option]) -> None:
-        self._options = options
-        self._flags = Flags(SERVER_FLAGS)
-
-    def option(self, name: str) -> Option | None:
-        return last(self._options, *self._flags.spellings(name))
-
-    def value(self, name: str) -> str | None:
-        return option.values[0] if (option := self.option(name)) else None
-
-    def is_on(self, name: str) -> bool:
-        return (option := self.option(name)) is not None and option.flag == name
-
-    def values(self, name: str) -> list[str]:
-        return [o.values[0] for o in self._options if o.flag in self._flags.spellings(name)]
-
-    def items(self, name: str) -> tuple[str, ...]:
-        rows = csv.reader(value.replace("\n", ",") for value in self.values(name))
-        return tuple(item.strip() for row in rows for item in row if item.strip())
+    """Whether its callers are a gateway's, whose conversations must be kept apart."""
 
 
 def read_command_line(
@@ -107,11 +85,12 @@ def read_command_line(
     engine: Engine,
     preset: PresetFile = NO_PRESET,
 ) -> ServeConfig:
+    """Flags win over the preset, and the preset over `LLAMA_ARG_*` variables."""
     flags = read_flags(engine.help)
     inherited, typed = parse_command_line(words, environ, flags)
     of_preset = server_options(preset.keys, flags)
     options = [*beneath(inherited, of_preset), *beneath(of_preset, typed), *typed]
-    given = _Given(options)
+    given = _ServerFlags(options)
     keys_of_models = {name: value for name, value in preset.keys.items() if name != "MMPROJ"}
     models = for_server(
         settings,
@@ -151,13 +130,72 @@ def with_model_flag(words: Sequence[str], engine: Engine) -> list[str]:
     return [*words[:index], "-m", *words[index:]] if index < len(words) else list(words)
 
 
+def obtain_model(request: ModelRequest, settings: Settings, on_progress: OnProgress) -> Model:
+    """Returns the model, after downloading or converting it if need be."""
+    model = obtain(
+        request.reference,
+        settings,
+        on_progress,
+        file=request.hub_file,
+        token=request.hub_token,
+        offline=request.offline,
+    )
+    return _as_requested(model, request)
+
+
+def find_model(request: ModelRequest, settings: Settings) -> Model:
+    """Returns the model if it is here already. Nothing is downloaded or converted."""
+    if request.hub_file:
+        return obtain_model(replace(request, offline=True), settings, ignore_progress)
+    return _as_requested(find_local(request.reference, settings), request)
+
+
+def preview(
+    config: ServeConfig, model: Model, *, vram: Sequence[int] | None, ram: int | None
+) -> LaunchPlan:
+    """Returns the plan that a server would launch, here or with `vram` and `ram` bytes."""
+    settings, request = config.settings, LoadRequest.of(model, LoadOptions(), config.models)
+    if vram is None and ram is None:
+        plan = plan_as_tuned(model, request.config, config.engine, settings)
+    else:  # What was measured here says nothing of another machine.
+        plan = plan_model(model, request.config, config.engine, settings, vram=vram, ram=ram)
+    cache_manager = CacheManager(
+        settings, Keyring(config.api_keys, KeyFile(settings.paths)).has_several_owners()
+    )
+    return cache_manager.arrange(Launch(request, plan), is_dry_run=True).launch.plan
+
+
+class _ServerFlags:
+    """The options that stoker handles, under any of their spellings."""
+
+    def __init__(self, options: Sequence[Option]) -> None:
+        self._options = options
+        self._flags = Flags(SERVER_FLAGS)
+
+    def option(self, name: str) -> Option | None:
+        return last(self._options, *self._flags.spellings(name))
+
+    def value(self, name: str) -> str | None:
+        return option.values[0] if (option := self.option(name)) else None
+
+    def is_on(self, name: str) -> bool:
+        return (option := self.option(name)) is not None and option.flag == name
+
+    def values(self, name: str) -> list[str]:
+        return [o.values[0] for o in self._options if o.flag in self._flags.spellings(name)]
+
+    def items(self, name: str) -> tuple[str, ...]:
+        rows = csv.reader(value.replace("\n", ",") for value in self.values(name))
+        return tuple(item.strip() for row in rows for item in row if item.strip())
+
+
 def _note_no_effect(option: Option, flag: Flag | None) -> Note | None:
     if flag in WITHOUT_EFFECT and flag and option.flag not in flag.negations:
         return Note("flag-without-effect", f"{option.flag} has no effect: {flag.description}")
     return None
 
 
-def _override(settings: Settings, given: _Given) -> Settings:
+def _override(settings: Settings, given: _ServerFlags) -> Settings:
     address = settings.address
     if host := given.value("--host"):
         address = replace(address, host=host.strip("[]"))
@@ -186,7 +224,7 @@ def _whole_number(option: Option, most: int) -> int:
         ) from None
 
 
-def _model_request(given: _Given, settings: Settings) -> ModelRequest | None:
+def _model_request(given: _ServerFlags, settings: Settings) -> ModelRequest | None:
     reference = _model_reference(given)
     if reference is None:
         for name in _ONE_MODEL_ONLY:
@@ -206,7 +244,7 @@ def _model_request(given: _Given, settings: Settings) -> ModelRequest | None:
     )
 
 
-def _model_reference(given: _Given) -> str | None:
+def _model_reference(given: _ServerFlags) -> str | None:
     """As in llama-server a repository wins over -m, but a variable never wins over a flag."""
     named = [option for name in ("--hf-repo", "-m") if (option := given.option(name))]
     option = min(named, key=lambda option: bool(option.origin), default=None)
@@ -218,7 +256,7 @@ def _model_reference(given: _Given) -> str | None:
     return f"hf.co/{option.values[0].removeprefix('hf.co/')}" if is_repository else option.values[0]
 
 
-def _api_keys(given: _Given) -> tuple[str, ...]:
+def _api_keys(given: _ServerFlags) -> tuple[str, ...]:
     keys = list(given.items("--api-key"))
     if given.option("--api-key") and not keys:
         raise InputError("--api-key is empty, which would let everyone in. Give a key or omit it.")
@@ -231,7 +269,7 @@ def _api_keys(given: _Given) -> tuple[str, ...]:
     return tuple(keys)
 
 
-def _media_sources(given: _Given) -> MediaSources:
+def _media_sources(given: _ServerFlags) -> MediaSources:
     name = given.value("--media-path")
     folder = Path(name).expanduser().absolute() if name else None
     if name is not None and not (folder and folder.is_dir()):
@@ -246,32 +284,13 @@ def _prefix(text: str) -> str:
     return f"/{text.strip('/')}".removesuffix("/")
 
 
-def _tls(given: _Given) -> tuple[Path, Path] | None:
+def _tls(given: _ServerFlags) -> tuple[Path, Path] | None:
     certificate, key = given.value("--ssl-cert-file"), given.value("--ssl-key-file")
     if certificate and key:
         return Path(certificate).expanduser(), Path(key).expanduser()
     if certificate or key:
         raise InputError("TLS needs both --ssl-cert-file and --ssl-key-file. Give the other too.")
     return None
-
-
-def obtain_model(request: ModelRequest, settings: Settings, on_progress: OnProgress) -> Model:
-    model = obtain(
-        request.reference,
-        settings,
-        on_progress,
-        file=request.hub_file,
-        token=request.hub_token,
-        offline=request.offline,
-    )
-    return _as_requested(model, request)
-
-
-def find_model(request: ModelRequest, settings: Settings) -> Model:
-    """As `obtain_model`, but nothing is downloaded or converted."""
-    if request.hub_file:
-        return obtain_model(replace(request, offline=True), settings, ignore_progress)
-    return _as_requested(find_local(request.reference, settings), request)
 
 
 def _as_requested(model: Model, request: ModelRequest) -> Model:
@@ -281,18 +300,3 @@ def _as_requested(model: Model, request: ModelRequest) -> Model:
         others = {name: value for name, value in model.settings.items() if name != "MMPROJ"}
         model = replace(model, projector=request.projector, settings=others)
     return replace(model, name=request.aliases[0]) if request.aliases else model
-
-
-def preview(
-    config: ServeConfig, model: Model, *, vram: Sequence[int] | None, ram: int | None
-) -> LaunchPlan:
-    """Returns the plan that a server would launch, here or with `vram` and `ram` bytes."""
-    settings, request = config.settings, LoadRequest.of(model, LoadOptions(), config.models)
-    if vram is None and ram is None:
-        plan = plan_as_tuned(model, request.config, config.engine, settings)
-    else:  # What was measured here says nothing of another machine.
-        plan = plan_model(model, request.config, config.engine, settings, vram=vram, ram=ram)
-    cache_manager = CacheManager(
-        settings, Keyring(config.api_keys, KeyFile(settings.paths)).has_several_owners()
-    )
-    return cache_manager.arrange(Launch(request, plan), is_dry_run=True).launch.plan

@@ -1,8 +1,7 @@
-"""The API keys of `stoker key`. Only their hashes are kept.
+"""API keys: the file that `stoker key` keeps, and the keyring that a server checks callers with.
 
-Who holds a key, by the keys that a server was given and the key file as it is now.
-
-Once a server has needed a key it needs one until it stops, whatever becomes of the file.
+Only the keys' hashes are stored. Once a server has needed a key it needs one until it stops,
+whatever becomes of the file.
 """
 
 import hashlib
@@ -19,14 +18,15 @@ from typing import Annotated
 import msgspec
 
 from stoker.errors import InputError, NotFoundError, StokerError, UnavailableError
-from stoker.files import NewerFormatError, load_record, save_record
+from stoker.files import NewerFormatError, load_record, locked, save_record
 from stoker.kvcache.callers import LOCAL, owner_of
 from stoker.settings import Paths
+
+log = logging.getLogger("stoker")
 
 _FORMAT = 1
 _PREFIX = "sk-stoker-"
 _NAME = re.compile(r"\w[\w.@+-]{0,63}")
-
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 _Time = Annotated[int, msgspec.Meta(ge=0, le=2**36)]
 
@@ -49,9 +49,23 @@ class _Record:
     keys: list[Key]
 
 
-def digest_of(secret: str) -> str:
-    """A fast hash is enough, since stored keys are random and cannot be guessed."""
-    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
+@dataclass(frozen=True)
+class KeyOwner:
+    """Who a caller is, and what their key allows."""
+
+    owner: str
+    """Whose conversations it may continue."""
+    name: str | None = None
+    manages: bool = True
+    rate: int | None = None
+    concurrency: int | None = None
+
+    @classmethod
+    def of(cls, key: Key) -> "KeyOwner":
+        return cls(owner_of(key.sha256), key.name, key.manages, key.rate, key.concurrency)
+
+
+_ANYBODY = KeyOwner(LOCAL)
 
 
 class KeyFile:
@@ -59,7 +73,7 @@ class KeyFile:
         self.path = paths.data / "keys.json"
 
     def signature(self) -> tuple[int, ...] | None:
-        """Changes when the file does. None only if nothing has its name."""
+        """Returns a value that changes when the file does, or None if nothing has its name."""
         for follows in (True, False):
             try:
                 status = os.stat(self.path, follow_symlinks=follows)  # noqa: PTH116
@@ -71,7 +85,7 @@ class KeyFile:
         return None
 
     def keys(self) -> list[Key]:
-        """With the revoked ones."""
+        """Returns all keys, the revoked ones too."""
         if self.signature() is None:
             return []
         try:
@@ -111,10 +125,7 @@ class KeyFile:
 
     @contextmanager
     def _changing(self) -> Iterator[list[Key]]:
-        from filelock import FileLock
-
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path.with_suffix(".lock"), mode=0o600):
+        with locked(self.path.with_suffix(".lock")):
             keys = self.keys()
             yield keys
             save_record(self.path, _Record(keys), _FORMAT)
@@ -126,32 +137,9 @@ class KeyFile:
         )
 
 
-def _named(keys: list[Key], name: str) -> Key | None:
-    valid = (key for key in keys if key.revoked_at is None)
-    return next((key for key in valid if key.name.casefold() == name.casefold()), None)
-
-
-log = logging.getLogger("stoker")
-
-
-@dataclass(frozen=True)
-class KeyOwner:
-    owner: str
-    """Whose conversations it may continue."""
-    name: str | None = None
-    manages: bool = True
-    rate: int | None = None
-    concurrency: int | None = None
-
-    @classmethod
-    def of(cls, key: Key) -> "KeyOwner":
-        return cls(owner_of(key.sha256), key.name, key.manages, key.rate, key.concurrency)
-
-
-_ANYBODY = KeyOwner(LOCAL)
-
-
 class Keyring:
+    """Holds the keys that a server was given, and those of the key file as it is now."""
+
     def __init__(self, given: Iterable[str], file: KeyFile | None) -> None:
         """Without a file the server is private, and its key stands for the local user."""
         self._file = file
@@ -171,7 +159,7 @@ class Keyring:
         return self._is_closed
 
     def holder(self, offered: Iterable[str]) -> KeyOwner | None:
-        """Of the first valid key."""
+        """Returns the owner of the first valid key, or None if the caller is refused."""
         if not self.needs_key():
             return _ANYBODY
         for digest in map(digest_of, filter(None, offered)):
@@ -206,3 +194,13 @@ class Keyring:
             log.info("Callers need a key; %d %s valid", count, "is" if count == 1 else "are")
         else:
             log.warning("No key is valid, so all callers are refused. Run `stoker key create`.")
+
+
+def digest_of(secret: str) -> str:
+    """A fast hash is enough, since stored keys are random and cannot be guessed."""
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
+
+
+def _named(keys: list[Key], name: str) -> Key | None:
+    valid = (key for key in keys if key.revoked_at is None)
+    return next((key for key in valid if key.name.casefold() == name.casefold()), None)

@@ -1,6 +1,6 @@
-"""Builds the server, runs it until a signal, and takes it down in order.
+"""Starts the server, runs it until a signal, and takes it down in order.
 
-The server's certificate, and what is wrong with it: OpenSSL says only "PEM lib".
+This module imports no aiohttp, so that the engine of `serve -m` starts loading first.
 """
 
 import asyncio
@@ -30,46 +30,6 @@ from stoker.settings import Address, Settings
 from stoker.units import MIB
 
 _AS_PEM = "Give it as PEM, in plain ASCII."
-
-
-def tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
-    def refuse_password() -> NoReturn:
-        """OpenSSL would ask on the terminal, which a service lacks."""
-        raise InputError(
-            f"{key} is encrypted. Give a copy without a passphrase, which `openssl pkey -in FILE "
-            "-out COPY` makes."
-        )
-
-    _require(certificate, "--ssl-cert-file", "certificate")
-    _require(key, "--ssl-key-file", "private key")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(certificate, key, refuse_password)
-    except ssl.SSLError as error:
-        raise InputError(_explain(error.reason, certificate, key)) from error
-    return context
-
-
-def _require(path: Path, flag: str, content: str) -> None:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MIB)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check {flag}.") from error
-    if f"{content.upper()}-----".encode() not in data:
-        raise InputError(f"{flag} is {path}, which holds no {content}. {_AS_PEM}")
-
-
-def _explain(reason: str | None, certificate: Path, key: Path) -> str:
-    if reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-        return (
-            f"{key} is not the key of the first certificate in {certificate}. Give the pair that "
-            "was made together, with the server's own certificate before its issuers'."
-        )
-    cause = reason.lower().replace("_", " ") if reason else "one of them is damaged"
-    return f"Cannot use {certificate} with {key}: {cause}. Export or make them again."
-
-
 DRAIN_SECONDS = 3.0
 _WANTED_DESCRIPTORS = 10_240
 """The most that macOS grants."""
@@ -79,7 +39,7 @@ _WANTED_DESCRIPTORS = 10_240
 class Server:
     address: Address
     keeper: asyncio.Task[None]
-    """Ends only with the error that the server cannot go on from."""
+    """It ends only with the error that the server cannot go on from."""
     ready: asyncio.Event
 
 
@@ -89,40 +49,11 @@ def serve(config: ServeConfig, model: Model | None, notes: Sequence[Note] = ()) 
         runner.run(_serve(config, model, notes))
 
 
-def _allow_many_connections() -> None:
-    """A full queue takes more descriptors than the usual soft limit of 256 or 1,024."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < _WANTED_DESCRIPTORS:
-            wanted = _WANTED_DESCRIPTORS if hard < 0 else min(hard, _WANTED_DESCRIPTORS)
-            with contextlib.suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _fastest_loop() -> asyncio.AbstractEventLoop:
-    if sys.platform == "win32":
-        return asyncio.new_event_loop()
-    import uvloop
-
-    return uvloop.new_event_loop()
-
-
-async def _serve(config: ServeConfig, model: Model | None, notes: Sequence[Note]) -> None:
-    stop = asyncio.Event()
-    with contextlib.suppress(NotImplementedError):  # On Windows, Ctrl-C cancels this task.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with running(config, model, notes) as server:
-        await _wait_for(stop, server)
-
-
 @contextlib.asynccontextmanager
 async def private_server(
     settings: Settings, engine: Engine, model: Model
 ) -> AsyncIterator[Endpoint]:
-    """A server for this process alone, with the model loaded."""
+    """Runs a server for this process alone, and yields once the model has loaded."""
     key = secrets.token_urlsafe()
     config = replace(
         read_command_line((), {}, replace(settings, address=Address(port=0)), engine),
@@ -135,20 +66,15 @@ async def private_server(
         yield Endpoint(server.address.url, key)
 
 
-async def _wait_for(event: asyncio.Event, server: Server) -> None:
-    waiting = asyncio.create_task(event.wait())
-    try:
-        await asyncio.wait((waiting, server.keeper), return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        waiting.cancel()
-    if server.keeper.done():
-        server.keeper.result()
-
-
 @contextlib.asynccontextmanager
 async def running(
     config: ServeConfig, model: Model | None, notes: Sequence[Note]
 ) -> AsyncIterator[Server]:
+    """Runs a server until the block ends.
+
+    With a model, its catalog is that one model, which is loaded at once and never expires.
+    Without one, it is the whole store, whose models load on demand.
+    """
     settings = config.settings
     if settings.requires_gpu and model is None:
         require_devices(config.engine, config.models)
@@ -181,6 +107,45 @@ async def running(
         yield Server(address, keeper, ready)
 
 
+def tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
+    """Loads the certificate, or says what is wrong with it: OpenSSL says only "PEM lib"."""
+
+    def refuse_password() -> NoReturn:
+        """OpenSSL would ask on the terminal, which a service lacks."""
+        raise InputError(
+            f"{key} is encrypted. Give a copy without a passphrase, which `openssl pkey -in FILE "
+            "-out COPY` makes."
+        )
+
+    _require_pem(certificate, "--ssl-cert-file", "certificate")
+    _require_pem(key, "--ssl-key-file", "private key")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, refuse_password)
+    except ssl.SSLError as error:
+        raise InputError(_explain_tls_error(error.reason, certificate, key)) from error
+    return context
+
+
+async def _serve(config: ServeConfig, model: Model | None, notes: Sequence[Note]) -> None:
+    stop = asyncio.Event()
+    with contextlib.suppress(NotImplementedError):  # On Windows, Ctrl-C cancels this task.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with running(config, model, notes) as server:
+        await _wait_for(stop, server)
+
+
+async def _wait_for(event: asyncio.Event, server: Server) -> None:
+    waiting = asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait((waiting, server.keeper), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()
+    if server.keeper.done():
+        server.keeper.result()
+
+
 async def _keep_loaded(runtime: Runtime, model: Model | None, ready: asyncio.Event) -> None:
     """Loads the one model, and again after a crash."""
     while model:
@@ -189,3 +154,43 @@ async def _keep_loaded(runtime: Runtime, model: Model | None, ready: asyncio.Eve
         await instance.process.wait_for_exit()
     ready.set()
     await asyncio.Future()
+
+
+def _allow_many_connections() -> None:
+    """A full queue takes more descriptors than the usual soft limit of 256 or 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _WANTED_DESCRIPTORS:
+            wanted = _WANTED_DESCRIPTORS if hard < 0 else min(hard, _WANTED_DESCRIPTORS)
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _fastest_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+def _require_pem(path: Path, flag: str, content: str) -> None:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MIB)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check {flag}.") from error
+    if f"{content.upper()}-----".encode() not in data:
+        raise InputError(f"{flag} is {path}, which holds no {content}. {_AS_PEM}")
+
+
+def _explain_tls_error(reason: str | None, certificate: Path, key: Path) -> str:
+    if reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+        return (
+            f"{key} is not the key of the first certificate in {certificate}. Give the pair that "
+            "was made together, with the server's own certificate before its issuers'."
+        )
+    cause = reason.lower().replace("_", " ") if reason else "one of them is damaged"
+    return f"Cannot use {certificate} with {key}: {cause}. Export or make them again."

@@ -1,7 +1,4 @@
-"""What any service manager must know to start the server as this shell would.
-
-systemd's and launchd's files, where they go, and how they are started.
-"""
+"""Writes the systemd or launchd file that starts the server as this shell would."""
 
 import getpass
 import plistlib
@@ -31,19 +28,32 @@ _URL_WITH_LOGIN = re.compile(r"(\w+://)?[^/@]+:[^/@]*@")
 _SECRET_FLAGS = ("--api-key", "--hf-token", "-hft")
 _PUBLIC = "a service's command and variables can be read by other users"
 _USE_STORED_KEYS = "Use `stoker key create NAME`, or --api-key-file."
+_STOP_SECONDS = 30
+"""The time that requests have to end, and conversations to be saved."""
 
 
 @dataclass(frozen=True)
 class Unit:
+    """What any service manager must know to start the server."""
+
     command: tuple[str, ...]
     environment: Mapping[str, str]
     folder: Path
-    """What relative paths in the command mean."""
+    """The folder that relative paths in the command start from."""
     log: Path
-    """For a manager that has no journal."""
+    """Where the output goes under a manager that has no journal."""
     user: str | None
     """Set if the system's manager runs it, and not the user's own."""
     notes: tuple[Note, ...]
+
+
+@dataclass(frozen=True)
+class Manager:
+    render: Callable[[Unit], str]
+    system_path: Path
+    user_path: Callable[[], Path]
+    start: Callable[[Unit, Path], list[str]]
+    """Returns the shell commands that start the unit."""
 
 
 def describe_unit(
@@ -91,18 +101,6 @@ def _refuse_to_lose_a_key(config: ServeConfig, flags: Sequence[str], secrets: li
             raise InputError(
                 f"Without {name} the server would need no key, and {_PUBLIC}. {_USE_STORED_KEYS}"
             )
-
-
-_STOP_SECONDS = 30
-"""For requests to end and conversations to be saved."""
-
-
-@dataclass(frozen=True)
-class Manager:
-    render: Callable[[Unit], str]
-    system_path: Path
-    user_path: Callable[[], Path]
-    start: Callable[[Unit, Path], list[str]]
 
 
 def _quoted(word: str) -> str:
