@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from stoker.errors import InputError, StokerError
+from stoker.kvcache.callers import label_of
 from stoker.server.access import Quotas
 from stoker.server.errors import QuotaError
 from stoker.server.keys import KeyOwner, Keyring
@@ -134,6 +135,17 @@ def test_a_key_that_only_infers_cannot_unload_or_pin(team, keys):
     slots = team.call("/slots?model=chat", headers=managing).json
     assert {"id", "is_processing"} <= slots[0].keys()
     assert not any("params" in slot for slot in slots)
+
+
+def test_a_key_that_only_infers_learns_nothing_of_the_conversations_of_others(team, keys):
+    headers = bearer(keys["admin"]) | {"X-Stoker-Conversation": "diary", "X-Request-Id": "tuesday"}
+    assert team.call(CHAT, chat_for(CHAT, messages=user("marmalade")), headers).status == 200
+    owner = team.call("/stoker/key", headers=headers).json["owner"]
+    private = ("marmalade", "diary", label_of("diary"), "tuesday", "admin", owner)
+    for path in ("/metrics", "/metrics?model=chat", "/stoker/activity", "/stoker/ps", "/api/ps"):
+        reply = team.call(path, headers=bearer(keys["user"]))
+        assert "chat" in reply.text, path
+        assert not [word for word in private if word in reply.text], path
 
 
 @pytest.mark.full

@@ -40,6 +40,7 @@ from stoker.server import app as server_app
 from stoker.server import keys
 from stoker.server.config import ServeConfig, obtain_model
 from stoker.server.keys import KeyOwner
+from stoker.server.request_keys import CALLER
 from stoker.server.serve import running
 from stoker.server.services import HOLDER, SERVICES, Services, json_response
 from stoker.settings import Address, load_settings
@@ -177,7 +178,8 @@ async def _act_for_caller(request: web.Request, handler: Handler) -> web.StreamR
     """Puts the gateway's caller in the place of the gateway itself."""
     owner = request.headers[OWNER_HEADER]
     request[HOLDER] = KeyOwner(owner, manages=request.headers[MANAGES_HEADER] == "1")
-    caller.set(caller.get()._replace(owner=owner))
+    request[CALLER] = request[CALLER]._replace(owner=owner)
+    caller.set(request[CALLER])
     try:
         return await handler(request)
     except DoesNotFitError:  # In Ollama's dialect its status is that of any failure.

@@ -18,8 +18,8 @@ from stoker.errors import StokerError
 from stoker.scheduler.instance import Json
 from stoker.server.errors import describe, describe_for_anthropic, record_failure
 from stoker.server.ollama import ndjson
+from stoker.server.request_keys import RECORD
 from stoker.server.services import HOLDER
-from stoker.telemetry.requests import current_request
 
 log = logging.getLogger("stoker")
 
@@ -55,7 +55,7 @@ class Forwarded:
         }
         holder = self.request[HOLDER]
         headers |= {OWNER_HEADER: holder.owner, MANAGES_HEADER: str(int(holder.manages))}
-        headers["X-Request-Id"] = current_request().id
+        headers["X-Request-Id"] = self.request[RECORD].id
         return node.call(self.request.method, self.request.rel_url.raw_path_qs, headers, self.body)
 
     async def write(self, response: web.StreamResponse, data: bytes) -> None:
@@ -75,7 +75,7 @@ async def relay(forwarded: Forwarded, routing: RoutingKey, fleet: Fleet) -> web.
         try:
             outcome, does_not_fit = await _attempt(forwarded, routing, node)
         except NodeLostError as error:
-            log.warning("The request %s lost the node %s", current_request().id, node.name)
+            log.warning("The request %s lost the node %s", forwarded.request[RECORD].id, node.name)
             outcome, failures = error, failures + 1
             continue
         if outcome.status == 503:
@@ -105,7 +105,7 @@ async def whole_events(reply: aiohttp.ClientResponse, end: bytes) -> AsyncIterat
 async def _attempt(
     forwarded: Forwarded, routing: RoutingKey, node: NodeClient
 ) -> tuple[web.StreamResponse, bool]:
-    """Returns the reply, and whether the model is too large there. Raises only before an event."""
+    """Returns the reply, and whether the model is too large there. Raises only before events."""
     response: web.StreamResponse | None = None
     first = last = b""
     try:

@@ -147,7 +147,7 @@ def _marks_of(scope: bytes, pieces: Iterable[bytes]) -> list[int]:
 
 
 def _pieces(body: _Body) -> Iterator[bytes]:
-    """ModelfileInstructions are no piece of their own, or all who share them would crowd on one node."""
+    """Instructions are no piece of their own, or all who share them would crowd on one node."""
     opening = _text([body.system, body.instructions])
     messages = body.messages or body.input
     if isinstance(messages, str):

@@ -18,6 +18,7 @@ from aiohttp import HttpVersion10, web
 from stoker.kvcache.callers import Caller, caller
 from stoker.server.errors import ApiError, QuotaError
 from stoker.server.keys import KeyOwner, Keyring
+from stoker.server.request_keys import CALLER
 from stoker.server.route_table import Permission, permission_for
 from stoker.server.services import HOLDER
 
@@ -123,7 +124,8 @@ def authorize(request: web.Request) -> None:
         key = request[HOLDER] = _key_owner(request)
         if permission is Permission.MANAGE:
             require_manager(request)
-        caller.set(Caller.of(key.owner, request.headers))
+        request[CALLER] = Caller.of(key.owner, request.headers)
+        caller.set(request[CALLER])
 
 
 def count_against_quota(request: web.Request) -> AbstractContextManager[None]:

@@ -26,7 +26,7 @@ from stoker.launch.profiles import plan_as_tuned
 from stoker.launch.server_flags import OWN_FLAGS, SERVER_FLAGS, WITHOUT_EFFECT, beneath
 from stoker.launch.sources import for_server, from_flags, from_preset, grammar, parse_command_line
 from stoker.launch.values import whole
-from stoker.models.model import Model
+from stoker.models.model import Model, Options
 from stoker.notes import Note, OnProgress, ignore_progress
 from stoker.scheduler.launch import Launch, LoadOptions, LoadRequest
 from stoker.server.keys import KeyFile, Keyring
@@ -68,8 +68,11 @@ class ServeConfig:
     serves_page: bool = True
     logs_json: bool = False
     notes: tuple[Note, ...] = ()
-    locks_model: bool = True
-    """Whether requests to a server of one model may choose only its context size."""
+    first_options: Options | None = None
+    """Lets requests choose how the one model is launched, and gives the first launch's options.
+
+    With None, as for `serve -m`, they may choose only the context size.
+    """
     is_private: bool = False
     """Whether it has one key, made for this run, and ignores the stored keys."""
     extend: Callable[["web.Application"], None] | None = None

@@ -16,7 +16,7 @@ from aiohttp import web
 from stoker import __version__
 from stoker.errors import StokerError
 from stoker.scheduler.instance import Instance
-from stoker.server.services import SERVICES, Call
+from stoker.server.services import SERVICES, find_model
 from stoker.telemetry.recorder import Distribution, Tally
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -100,7 +100,7 @@ async def scrape(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
     recorder, instances = services.runtime.recorder, services.runtime.instances()
     pinned = services.catalog.pinned
-    chosen = Call.of(request, {}).model if "model" in request.query and not pinned else None
+    chosen = find_model(request) if "model" in request.query and not pinned else None
     if chosen:
         instances = {name: each for name, each in instances.items() if name == chosen.listed_name}
     reports = await request.app[ENGINE_METRICS].fetch(instances)

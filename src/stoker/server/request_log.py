@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from stoker.server.request_keys import RECORD
 from stoker.server.services import HOLDER, SERVICES
 from stoker.telemetry.requests import Failure, RequestRecord, begin_request
 
@@ -20,7 +21,6 @@ _READING = ("GET", "HEAD", "OPTIONS")
 _QUIET_SECONDS = 600
 _CLIENT_LEFT = Failure(499, "client_left")
 _SHUT_DOWN = Failure(503, "unavailable_error")
-_RECORD = web.RequestKey("record", RequestRecord)
 
 
 @dataclass
@@ -39,7 +39,7 @@ class RequestLog:
     @web.middleware
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         unnamed = request.app[SERVICES].runtime.recorder.unnamed
-        record = request[_RECORD] = RequestRecord(_id_of(request), unnamed)
+        record = request[RECORD] = RequestRecord(_id_of(request), unnamed)
         begin_request(record)
         status = 500
         try:
@@ -78,7 +78,7 @@ class RequestLog:
 
 
 def add_id_header(request: web.Request, response: web.StreamResponse) -> None:
-    if record := request.get(_RECORD):
+    if record := request.get(RECORD):
         response.headers[_ID_HEADER] = record.id
 
 

@@ -17,16 +17,19 @@ from typing import NoReturn
 from stoker.client.endpoint import Endpoint
 from stoker.engine.info import Engine
 from stoker.errors import InputError
+from stoker.kvcache.callers import LOCAL, Caller
 from stoker.kvcache.manager import CacheManager
-from stoker.models.model import Model
+from stoker.models.model import Model, Options
 from stoker.models.store import Store
 from stoker.notes import Note
 from stoker.scheduler.catalog import Catalog, OneModel, StoredModels
+from stoker.scheduler.launch import LoadOptions
 from stoker.scheduler.launcher import Launcher, require_devices
 from stoker.scheduler.runtime import Runtime
 from stoker.server.config import ServeConfig, read_command_line
 from stoker.server.keys import KeyFile, Keyring
 from stoker.settings import Address, Settings
+from stoker.telemetry.requests import RequestRecord
 from stoker.units import MIB
 
 _AS_PEM = "Give it as PEM, in plain ASCII."
@@ -51,15 +54,18 @@ def serve(config: ServeConfig, model: Model | None, notes: Sequence[Note] = ()) 
 
 @contextlib.asynccontextmanager
 async def private_server(
-    settings: Settings, engine: Engine, model: Model
+    settings: Settings, engine: Engine, model: Model, options: Options | None = None
 ) -> AsyncIterator[Endpoint]:
-    """Runs a server for this process alone, and yields once the model has loaded."""
+    """Runs a server for this process alone, and yields once the model has loaded.
+
+    Ollama's `options` shape that first load. A request with others reloads the model.
+    """
     key = secrets.token_urlsafe()
     config = replace(
         read_command_line((), {}, replace(settings, address=Address(port=0)), engine),
         api_keys=(key,),
         is_private=True,
-        locks_model=False,
+        first_options=options or {},
     )
     async with running(config, model, ()) as server:
         await _wait_for(server.ready, server)
@@ -84,15 +90,19 @@ async def running(
     cache_manager = CacheManager(settings, config.serves_others or keyring.has_several_owners())
     launcher = Launcher(settings, config.engine, config.models, cache_manager)
     is_pinned = model is not None
-    runtime = Runtime(launcher, is_pinned=is_pinned, is_locked=is_pinned and config.locks_model)
+    is_locked = is_pinned and config.first_options is None
+    options = LoadOptions(options=config.first_options or {})
+    runtime = Runtime(launcher, is_pinned=is_pinned, is_locked=is_locked)
     aliases = config.model.aliases if config.model else ()
     catalog: Catalog = OneModel(model, aliases) if model else StoredModels(Store(settings.paths))
     ready = asyncio.Event()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(runtime.close, 0)
         if model:
-            await runtime.preload(model)
-        keeper = asyncio.create_task(_keep_loaded(runtime, model, ready))
+            await runtime.preload(model, options)
+        keeper = asyncio.create_task(
+            _keep_loaded(runtime, model, options, ready, reloads=is_locked)
+        )
         stack.callback(keeper.cancel)
         stack.callback(asyncio.create_task(cache_manager.vault.keep_tidy()).cancel)
         # Imported only now, while the engine loads.
@@ -146,12 +156,25 @@ async def _wait_for(event: asyncio.Event, server: Server) -> None:
         server.keeper.result()
 
 
-async def _keep_loaded(runtime: Runtime, model: Model | None, ready: asyncio.Event) -> None:
-    """Loads the one model, and again after a crash."""
+async def _keep_loaded(
+    runtime: Runtime,
+    model: Model | None,
+    options: LoadOptions,
+    ready: asyncio.Event,
+    *,
+    reloads: bool,
+) -> None:
+    """Loads the one model, and if it `reloads`, again whenever its engine has ended."""
     while model:
-        async with runtime.lease(model, slots=0) as instance:
+        record = RequestRecord.unreported()
+        async with runtime.acquire(
+            model, options, slots=0, caller=Caller(LOCAL), record=record
+        ) as lease:
+            process = lease.instance.process
             ready.set()
-        await instance.process.wait_for_exit()
+        if not reloads:
+            break
+        await process.wait_for_exit()
     ready.set()
     await asyncio.Future()
 

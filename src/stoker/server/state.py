@@ -15,7 +15,8 @@ from stoker.models.model import Model
 from stoker.scheduler.instance import Instance, Json
 from stoker.server.access import count_against_quota, require_manager
 from stoker.server.bodies import read_json
-from stoker.server.services import HOLDER, SERVICES, Call, Services, json_response
+from stoker.server.request_keys import CALLER, RECORD
+from stoker.server.services import HOLDER, SERVICES, Services, find_model, json_response
 
 _LOADING = "Loading model"
 _SLOT_TEXTS = ("params", "prompt", "generated")
@@ -54,7 +55,7 @@ async def show_model(request: web.Request) -> web.Response:
 
 async def notes(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
-    instance = services.runtime.running(Call.of(request, {}).model)
+    instance = services.runtime.running(find_model(request))
     if instance is None:
         return json_response({"notes": services.notes})
     await instance.watch.catch_up()
@@ -84,9 +85,9 @@ async def unload(request: web.Request) -> web.Response:
     body = await read_json(request)
     name = (body.get("model") if isinstance(body, dict) else None) or request.query.get("model")
     if not (isinstance(name, str) and await unload_shown(request, name)):
-        call = Call.of(request, {"model": name})
-        await unload_model(call)
-        name = call.model.name
+        model = find_model(request, name)
+        await unload_model(request, model)
+        name = model.name
     return json_response({"model": name, "state": "unloaded"})
 
 
@@ -100,15 +101,16 @@ async def unload_shown(request: web.Request, name: str) -> bool:
     return True
 
 
-async def unload_model(call: Call) -> None:
-    require_manager(call.request)
-    if call.services.catalog.pinned:
+async def unload_model(request: web.Request, model: Model) -> None:
+    services = request.app[SERVICES]
+    require_manager(request)
+    if services.catalog.pinned:
         raise InputError(
-            f"This server was started for {call.model.name} alone, and keeps it loaded. "
+            f"This server was started for {model.name} alone, and keeps it loaded. "
             "Stop the server instead."
         )
-    if not await unload_shown(call.request, call.model.name):
-        await call.services.runtime.unload(call.model.identity)
+    if not await unload_shown(request, model.name):
+        await services.runtime.unload(model.identity)
 
 
 async def props(request: web.Request) -> web.StreamResponse:
@@ -132,15 +134,16 @@ def engine_state(path: str) -> Handler:
         return web.Response(body=body, content_type=reply.content_type)
 
     async def handle(request: web.Request) -> web.Response:
-        call = Call.of(request, {})
+        runtime, model = request.app[SERVICES].runtime, find_model(request)
         # It takes no lease, so that polling does not keep the model loaded.
-        if instance := request.app[SERVICES].runtime.running(call.model):
+        if instance := runtime.running(model):
             return await fetch(request, instance)
         if request.query.get("autoload") in ("false", "0"):
-            raise InputError(f"{call.model.name} is not loaded. Leave out `autoload` to load it.")
+            raise InputError(f"{model.name} is not loaded. Leave out `autoload` to load it.")
         with count_against_quota(request):
-            async with call.lease(slots=0) as instance:
-                return await fetch(request, instance)
+            caller, record = request[CALLER], request[RECORD]
+            async with runtime.acquire(model, slots=0, caller=caller, record=record) as lease:
+                return await fetch(request, lease.instance)
 
     return handle
 

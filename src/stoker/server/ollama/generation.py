@@ -120,5 +120,5 @@ async def _load(call: Call, writer: GenerationWriter) -> web.Response:
 
 
 async def _unload(call: Call, writer: GenerationWriter) -> web.Response:
-    await unload_model(call)
+    await unload_model(call.request, call.model)
     return json_response(writer.without_generation("unload"))

@@ -17,7 +17,7 @@ from stoker.server import state
 from stoker.server.bodies import read_payload
 from stoker.server.errors import ApiError
 from stoker.server.limits import LOG_BYTES
-from stoker.server.services import SERVICES, Call, json_response
+from stoker.server.services import SERVICES, find_model, json_response
 from stoker.units import format_bytes
 
 _FOLDER = Path(__file__).with_name("static")
@@ -80,9 +80,9 @@ async def add_slash(request: web.Request) -> web.Response:
 
 
 async def plan(request: web.Request) -> web.Response:
-    call = await asyncio.to_thread(Call.of, request, {})
-    launch = await call.services.runtime.plan(call.model)
-    return json_response(launch.report(call.model, call.services.notes))
+    services, model = request.app[SERVICES], await asyncio.to_thread(find_model, request)
+    planned = await services.runtime.plan(model)
+    return json_response(planned.report(model, services.notes))
 
 
 async def diagnose_log(request: web.Request) -> web.Response:
@@ -91,7 +91,7 @@ async def diagnose_log(request: web.Request) -> web.Response:
     def work() -> object:
         from stoker.doctor.diagnosis import diagnose_text
 
-        return diagnose_text(decode_text(data, "The log"), "log")
+        return diagnose_text(decode_text(data, "The log", errors="replace"), "log")
 
     return await request.app[DOCTOR].run(work)
 
