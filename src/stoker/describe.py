@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import struct
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,7 @@ def listed(model: Model, go_template: bool | None, server: ModelConfig = NO_CONF
         details.context_length = facts.context_length
         width = facts.hparams.get("embedding_length")
         details.embedding_length = width if isinstance(width, int) else 0
-        choice = template_in_use(model, facts, go_template, resolve(server, model))
+        choice = template_in_use(model, facts, go_template, _config(server, model))
         abilities = capabilities(choice, facts, bool(model.projector))
     except (StokerError, OSError):
         pass
@@ -120,7 +121,7 @@ def shown(
     info.pop("general.name", None)
     info.pop("tokenizer.chat_template", None)
     projector = (model.projector,) if model.projector else ()
-    choice = template_in_use(model, facts, go_template, resolve(server, model))
+    choice = template_in_use(model, facts, go_template, _config(server, model))
     return Shown(
         license="\n".join(given.licenses),
         modelfile=render_modelfile(model),
@@ -208,6 +209,14 @@ def _shortest_float(value: object) -> object:
         return int(value)
     roundings = (float(f"{value:.{n}g}") for n in range(1, 10) if abs(value) < _LARGEST_SINGLE)
     return next((r for r in roundings if _SINGLE.unpack(_SINGLE.pack(r))[0] == value), value)
+
+
+def _config(server: ModelConfig, model: Model) -> ModelConfig:
+    """A model whose stored settings no longer parse is described without them."""
+    try:
+        return resolve(server, model)
+    except InputError:
+        return resolve(server, replace(model, settings={}))
 
 
 def _details(model: Model, facts: ModelFacts) -> Details:

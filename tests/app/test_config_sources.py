@@ -51,9 +51,7 @@ def test_a_server_of_one_model_names_the_launch_options_that_it_ignores(server):
 def test_plan_prints_the_command_line_that_runs(server, preset, env):
     (engine,) = server.engines()
     planned = json.loads(stoker("plan", "--preset", preset, "--json", env=env).stdout)["args"]
-    *words, flag, _socket = engine.cmdline()
-    assert flag == "--host"
-    assert words[words.index(planned[0], 3) :] == planned
+    assert engine.cmdline()[:-1] == [*planned, "--host"]  # The last word is its socket.
 
 
 def test_a_model_whose_flags_no_longer_parse_is_still_listed(models_home, home):

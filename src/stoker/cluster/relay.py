@@ -93,7 +93,7 @@ def headers_of(reply: aiohttp.ClientResponse, node: NodeClient) -> dict[str, str
 
 
 async def whole_events(reply: aiohttp.ClientResponse, end: bytes) -> AsyncIterator[bytes]:
-    """Yields the stream. Half an event is held back, so that an error can follow whatever was sent."""
+    """Yields the stream, but holds back half an event, so that an error can follow at any time."""
     held = bytearray()
     async for data in reply.content.iter_any():
         held += data

@@ -98,8 +98,8 @@ async def running(
     ready = asyncio.Event()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(runtime.close, 0)
-        if model:
-            await runtime.preload(model, options)
+        if model and not options.options:
+            await runtime.preload(model)
         keeper = asyncio.create_task(
             _keep_loaded(runtime, model, options, ready, reloads=is_locked)
         )
