@@ -19,7 +19,7 @@ import aiohttp
 from benchmarks.dialects import DIALECTS, WHOLE
 from benchmarks.serving import Server, environment, running
 from benchmarks.tiny_model import write_tiny_model
-from stoker.bench.results import paired_difference
+from stoker.bench.compare import paired_difference
 from stoker.cluster.fleet import STATUS_SECONDS, NodeClient
 from stoker.cluster.routing import choose, read_routing_key
 from stoker.cluster.wire import NodeContact

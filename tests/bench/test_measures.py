@@ -8,9 +8,8 @@ import psutil
 import pytest
 
 from stoker.bench.bandwidth import bytes_per_token, cache_bytes, read_speed
-from stoker.bench.page_cache import cached_share
 from stoker.bench.servers import scratch_folder
-from stoker.bench.workloads.memory import resident_once
+from stoker.bench.workloads.memory import cached_share, resident_once
 from stoker.bench.workloads.warm import twin_of
 from stoker.gguf.header import ModelFacts
 from stoker.gguf.model import model_facts

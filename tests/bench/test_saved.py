@@ -6,17 +6,17 @@ from xml.etree import ElementTree
 
 import pytest
 
-from stoker.bench.page_cache import PageCache
 from stoker.bench.render import save_json
-from stoker.bench.report import Participant, Report, Subject
-from stoker.bench.results import Sample, compare
-from stoker.bench.timing import Timed
-from stoker.bench.workloads import PP512, PROSE, RESTART, Sizes
+from stoker.bench.report import ModelUsed, Report, ServerUsed
+from stoker.bench.results import PageCache, Sample
+from stoker.bench.timing import TimedRequest
+from stoker.bench.workloads import Sizes, choose_workloads
 from stoker.hardware.types import Cpu, Hardware
 from tests.support.commands import stoker
 
-REQUEST = Timed(0, 1, 2, 3000, 2980, 16, True)
-MODEL = Subject("small", "llama", 1_711_376_384, "Q4_K_M", 1_055_609_344)
+RESTART, PROSE, PP512 = choose_workloads(["restart,prose,pp512"])
+REQUEST = TimedRequest(0, 1, 2, 3000, 2980, 16, True)
+MODEL = ModelUsed("small", "llama", 1_711_376_384, "Q4_K_M", 1_055_609_344)
 
 
 def report(workload, ours, theirs, *, peer="peer", date="2026-01-01T00:00:00+00:00", model=MODEL):
@@ -30,9 +30,9 @@ def report(workload, ours, theirs, *, peer="peer", date="2026-01-01T00:00:00+00:
         hardware=Hardware("linux", "x64", Cpu("A CPU", 2, frozenset({"AVX2"})), 8, 4, ()),
         model=model,
         second_model=None,
-        servers=[Participant(name, "openai") for name in taken],
+        servers=[ServerUsed(name, "openai") for name in taken],
         sizes=Sizes(64, 384, 3000, 1500, 2000),
-        results=[compare(workload, samples)],
+        results=[workload.result(samples)],
         bandwidth=None,
         footprint=None,
         notes=[],

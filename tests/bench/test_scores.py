@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.bench.results import Sample, compare, fairness_notes
-from stoker.bench.timing import Timed
+from stoker.bench.results import Sample, fairness_notes
+from stoker.bench.timing import TimedRequest
 from stoker.bench.workloads import choose_workloads
+from stoker.bench.workloads.steady import first_token_ms, total_rate
 
-REQUEST = Timed(
+REQUEST = TimedRequest(
     sent=10,
     first_token=12,
     finished=17,
@@ -21,19 +22,14 @@ def workload(name):
     return choose_workloads([name])[0]
 
 
-@pytest.mark.parametrize(
-    ("name", "began", "requests", "expected"),
-    [
-        ("prose", 10, [REQUEST], 10),
-        ("prose", 10, [replace(REQUEST, drafted_tokens=30)], 4),
-        ("prefill", 10, [REQUEST], 50),
-        ("4-clients", 10, [REQUEST, replace(REQUEST, finished=20, reply_tokens=9)], 6),
-        ("first-token", 10, [REQUEST], 2000),
-        ("cold-start", 7, [REQUEST], 5000),
-    ],
-)
-def test_scores(name, began, requests, expected):
-    assert workload(name).score(began, requests) == expected
+def test_scores():
+    assert REQUEST.decode_rate == 10
+    assert replace(REQUEST, drafted_tokens=30).decode_rate == 4
+    assert REQUEST.prefill_rate == 50
+    slower = replace(REQUEST, finished=20, reply_tokens=9)
+    assert total_rate([REQUEST.since(10), slower.since(10)]) == 6
+    assert first_token_ms([REQUEST.since(10)]) == 2000
+    assert first_token_ms([REQUEST.since(7)]) == 5000
 
 
 def samples(*values, **changes):
@@ -42,13 +38,13 @@ def samples(*values, **changes):
 
 def test_rates_are_divided_and_times_subtracted_with_stoker_first():
     taken = {"stoker": samples(20, 40), "peer": samples(10, 20)}
-    assert compare(workload("prose"), taken).series[1].ratio.value == pytest.approx(2)
-    assert compare(workload("cold-start"), taken).series[1].difference.value == 15
+    assert workload("prose").result(taken).series[1].ratio.value == pytest.approx(2)
+    assert workload("cold-start").result(taken).series[1].difference.value == 15
 
 
 def test_sooner_is_the_peers_wait_over_stokers():
     taken = {"stoker": samples(2, 4), "peer": samples(20, 40)}
-    assert compare(workload("restart"), taken).series[1].sooner.value == pytest.approx(10)
+    assert workload("restart").result(taken).series[1].sooner.value == pytest.approx(10)
 
 
 def test_warm_workloads_are_chosen_only_when_asked():
@@ -69,7 +65,7 @@ def test_warm_workloads_are_chosen_only_when_asked():
     ],
 )
 def test_unequal_work_is_noted(changes, codes):
-    result = compare(workload("edit"), {"stoker": samples(1, 2), "peer": samples(1, 2, **changes)})
+    result = workload("edit").result({"stoker": samples(1, 2), "peer": samples(1, 2, **changes)})
     assert [note.code for note in fairness_notes([result])] == codes
 
 
@@ -79,5 +75,5 @@ def test_unequal_work_is_noted(changes, codes):
 def test_a_follow_up_must_come_from_the_cache(cached, codes):
     taken = samples(1, 2, cached_tokens=cached, read_whole_prompt=False)
     names = ("follow-up", "deep-decode")
-    results = [compare(workload(name), {"stoker": taken, "peer": taken}) for name in names]
+    results = [workload(name).result({"stoker": taken, "peer": taken}) for name in names]
     assert [note.code for note in fairness_notes(results)] == codes

@@ -1,10 +1,18 @@
+import asyncio
 import math
 import random
 from dataclasses import astuple
 
 import pytest
 
-from stoker.bench.results import paired_difference, paired_ratio, t_critical
+from stoker.bench.compare import (
+    Thresholds,
+    judge,
+    paired_difference,
+    paired_ratio,
+    paired_rounds,
+    t_critical,
+)
 
 
 @pytest.mark.parametrize(
@@ -41,3 +49,30 @@ def test_the_interval_holds_the_true_ratio_95_times_in_100():
         return estimate.low < 0.9 < estimate.high
 
     assert sum(covers() for _ in range(2000)) / 2000 == pytest.approx(0.95, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "expected"),
+    [
+        ([1.01, 1.01, 1.01], "negligible"),
+        ([2, 2], "inconclusive"),
+        ([0.9, 2, 1.3], "inconclusive"),
+        ([1.3, 1.31, 1.29], "significant"),
+    ],
+)
+def test_an_effect_must_be_large_and_beyond_the_noise(ratios, expected):
+    assert judge(ratios, Thresholds(least_mean=1.03, fewest_rounds=3))[0] == expected
+
+
+def test_sides_take_turns_to_go_first_and_outputs_keep_their_order():
+    ran = []
+
+    async def measure(side, number):
+        ran.append(side)
+        return f"{side}{number}"
+
+    async def rounds():
+        return ["".join(outputs) async for outputs in paired_rounds("abc", measure, range(4))]
+
+    assert asyncio.run(rounds()) == ["a0b0c0", "a1b1c1", "a2b2c2", "a3b3c3"]
+    assert "".join(ran) == "abcbcacababc"

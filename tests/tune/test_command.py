@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from stoker import hardware
-from stoker.bench.trials import Sample
+from stoker.bench.trials import TrialResult
 from stoker.bench.tune import harness
 from stoker.cli import main
 from stoker.engine.registry import Engines
@@ -62,7 +62,7 @@ def made_up_speeds(smol, monkeypatch):
     async def run_trial(launch, work, logs, *, seconds, seed):
         speed = 5000 if launch.config.micro_batch == 16 else 10_000
         speed *= 3 if launch.engine.name in ("fast", "broken") else 1
-        return Sample(dict.fromkeys(PHASES, speed), can_copy=launch.engine.name != "broken")
+        return TrialResult(dict.fromkeys(PHASES, speed), can_copy=launch.engine.name != "broken")
 
     monkeypatch.setattr(harness, "run_trial", run_trial)
 

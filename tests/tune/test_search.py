@@ -8,7 +8,7 @@ import pytest
 
 from stoker.bench.trials import TrialTimeoutError
 from stoker.bench.tune.mix import TrafficMix, mix_of
-from stoker.bench.tune.search import Move, search
+from stoker.bench.tune.search import Change, search
 from stoker.errors import EngineError
 from stoker.telemetry.timings import Reply
 
@@ -29,9 +29,9 @@ class Simulated:
     def now(self):
         return self.clock
 
-    def moves(self, setup):
+    def changes(self, setup):
         return [
-            Move(label, against="mine" * (label in self.pinned), is_return=label == "back")
+            Change(label, conflicts_with="mine" * (label in self.pinned), is_reset=label == "back")
             for label in self.effects
         ]
 
@@ -43,7 +43,7 @@ class Simulated:
 
     async def measure(self, setup, work, seed, seconds):
         self.trials.append(setup)
-        effects = [self.effects[move.label] for move in setup]
+        effects = [self.effects[change.label] for change in setup]
         if CRASHES in effects:
             raise EngineError("It crashed.")
         machine = self.start * math.exp(self.random.gauss(self.drift * self.clock, self.noise))
@@ -64,11 +64,11 @@ class Simulated:
         return asyncio.run(search(self, mix, budget, lambda step: None))
 
     def kept(self, **terms):
-        return [step.move.label for step in self.search(**terms).kept]
+        return [step.change.label for step in self.search(**terms).kept]
 
 
 def verdicts(findings):
-    return {step.move.label: step.outcome.verdict for step in findings.steps}
+    return {step.change.label: step.outcome.verdict for step in findings.steps}
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.1])
@@ -100,7 +100,7 @@ def test_a_lucky_step_is_not_confirmed():
 def test_small_gains_add_up_and_losses_and_trifles_stay_out():
     effects = {"a": 1.1, "loss": 0.8, "trifle": 1.01, "b": 1.08}
     findings = Simulated(effects, noise=0.005).search()
-    assert [step.move.label for step in findings.kept] == ["a", "b"]
+    assert [step.change.label for step in findings.kept] == ["a", "b"]
     assert findings.confirmation.gain.value == pytest.approx(1.1 * 1.08, rel=0.02)
 
 
@@ -120,22 +120,22 @@ def test_faulty_candidates_are_dropped_and_the_rest_are_tried():
 @pytest.mark.parametrize("budget", [1, 20, 47, 60, 100, 200])
 def test_the_budget_is_kept(budget):
     for seed in range(20):
-        rig = Simulated({"slow": 0.3, "hung": HANGS, "good": 1.5, **EQUALS}, seed)
-        rig.search(budget)
-        assert rig.clock <= budget
+        harness = Simulated({"slow": 0.3, "hung": HANGS, "good": 1.5, **EQUALS}, seed)
+        harness.search(budget)
+        assert harness.clock <= budget
 
 
 @pytest.mark.parametrize(("label", "budget"), [("good", 60), ("back", 25)])
 def test_an_early_gain_is_kept_though_time_runs_out(label, budget):
     findings = Simulated({label: 1.5, **EQUALS}, noise=0.01).search(budget)
-    assert [step.move.label for step in findings.kept] == [label]
+    assert [step.change.label for step in findings.kept] == [label]
     assert verdicts(findings)["equal 13"] == "out-of-time"
 
 
 def test_a_start_too_slow_to_finish_a_trial_is_recovered():
     findings = Simulated({"back": 100}, start=0.01).search()
     assert len(findings.kept) == 1
-    assert 3 < findings.proofs[0].gain.value < 100
+    assert 3 < findings.evidence[0].gain.value < 100
 
 
 def test_the_users_setting_is_questioned_but_kept():
@@ -144,9 +144,9 @@ def test_the_users_setting_is_questioned_but_kept():
 
 
 def test_rivals_take_turns_to_go_first():
-    rig = Simulated({"a": 2}, noise=0.001)
-    rig.search()
-    assert [len(setup) for setup in rig.trials[:6]] == [1, 0, 0, 1, 1, 0]
+    harness = Simulated({"a": 2}, noise=0.001)
+    harness.search()
+    assert [len(setup) for setup in harness.trials[:6]] == [1, 0, 0, 1, 1, 0]
 
 
 def test_the_mix_follows_the_traffic():

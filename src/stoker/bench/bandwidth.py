@@ -1,4 +1,4 @@
-"""How near decoding comes to the speed at which this machine can read its memory."""
+"""Measures the machine's memory bandwidth, and the share of it that decoding reaches."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ class Bandwidth:
     cores: int
     bytes_per_token: int
     tokens_per_second: float
-    """stoker's, without drafted tokens."""
+    """stoker's decode rate, without drafted tokens."""
     share: float
     depth: int = 0
     """The tokens in the context, whose cache is part of `bytes_per_token`."""
@@ -43,7 +43,7 @@ def share_of(limit: float, cores: int, facts: ModelFacts, rate: float, depth: in
 
 
 def cache_bytes(facts: ModelFacts, depth: int) -> int:
-    """The keys and values, as f16, that one token reads after `depth` others."""
+    """Returns the size of the f16 KV cache that one token reads after `depth` others."""
     layers = describe_layers(Hparams(facts.architecture, facts.hparams))
     caches = (cache for layer in layers if not layer.is_mtp for cache in layer.caches)
     return _F16_BYTES * sum(
@@ -53,7 +53,7 @@ def cache_bytes(facts: ModelFacts, depth: int) -> int:
 
 
 def bytes_per_token(facts: ModelFacts) -> int:
-    """The weights that one token reads: its own experts, and the input table only if it is tied."""
+    """Returns the weights that one token reads: its own experts, and embeddings only if tied."""
     tensors = {name: size for name, size in facts.tensors.items() if not name.startswith(_TOWERS)}
     shape = Hparams(facts.architecture, facts.hparams)
     weights = group_weights(replace(facts, tensors=tensors), shape.blocks, shape.trunk)
@@ -63,7 +63,7 @@ def bytes_per_token(facts: ModelFacts) -> int:
 
 
 def read_speed(hardware: Hardware) -> float:
-    """Bytes a second in the best pass, with every usable core reading a buffer of its own."""
+    """Returns bytes a second in the best pass, with each usable core reading its own buffer."""
     cores = hardware.cpu.cores
     total = min(max(_LEAST_BYTES, cores * _BYTES_PER_CORE), hardware.ram_free_bytes // 2)
     size = max(total // cores, MIB)

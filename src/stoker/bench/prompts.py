@@ -1,4 +1,4 @@
-"""What the workloads ask. The same random generator gives the same prompt."""
+"""The prompts of the workloads. Equally seeded generators give equal prompts."""
 
 import string
 from dataclasses import dataclass
@@ -58,7 +58,7 @@ class Prompt:
 
 
 def _fresh(random: Random, text: str) -> Prompt:
-    """Opens with random letters, which no cache holds.
+    """Returns a prompt that opens with random letters, which no cache holds.
 
     They go in a system message because templates put their own long one before a user's text.
     """
@@ -80,14 +80,14 @@ def follow_up(random: Random, number: int) -> str:
 
 
 def edit(random: Random, reply_tokens: int) -> Prompt:
-    """One line in a dozen changes."""
+    """Asks for a file with one line in a dozen changed."""
     words = random.choices(_WORDS, k=reply_tokens // _TOKENS_PER_CLASS + 1)
     classes = [_CLASS.format(name=word.title(), word=word) for word in words]
     return _change(random, classes, "Change the default of `limit` from 10 to 25")
 
 
 def rename(random: Random, reply_tokens: int) -> Prompt:
-    """Every other line changes."""
+    """Asks for a file with every other line changed."""
     words = random.choices(_WORDS, k=reply_tokens // _TOKENS_PER_FUNCTION + 1)
     functions = [_FUNCTION.format(word=word) for word in words]
     return _change(random, functions, "Rename the variable `result` to `amount`")

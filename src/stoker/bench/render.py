@@ -1,10 +1,6 @@
-"""A report as Markdown, and llama-bench's table, which is Markdown in a terminal too.
+"""A benchmark's report as text, Markdown and an SVG chart, and the files that hold them.
 
-A report's figures in words, the same in the terminal, the Markdown and the chart.
-
-A report as an SVG: a bar for each server in each workload, and the verdict beside it.
-
-Reports as files: written to a folder, and read back as one.
+The terminal, the Markdown and the chart share the functions that put figures into words.
 """
 
 import itertools
@@ -19,26 +15,58 @@ from xml.sax.saxutils import escape
 
 import msgspec
 
-from stoker.bench.report import FORMAT, Report, Subject
-from stoker.bench.results import FAIRNESS_CODES, Estimate, Result, Series, fairness_notes
-from stoker.bench.workloads import (
-    DEEP_DECODE,
-    DEEP_PREFILL,
-    FOLLOW_UP,
-    LLAMA_BENCH,
-    WORKLOADS,
-    Unit,
-)
+from stoker.bench.compare import Estimate
+from stoker.bench.report import FORMAT, ModelUsed, Report
+from stoker.bench.results import FAIRNESS_CODES, Result, Series, Unit, fairness_notes
+from stoker.bench.workloads import WORKLOADS
 from stoker.errors import InputError
 from stoker.files import read_text
 from stoker.units import GIB, MIB, format_bytes
 
 _NEARLY_ALL = 0.99
 _MANY_TIMES = 10
+_MARKDOWN, _CHART = "bench.md", "bench.svg"
+_FROM_BENCH = "Give a file that `stoker bench --output` or `--json` wrote."
+
+# llama-bench's columns and widths, where a negative one is aligned to the left. As there, a column
+# that does not vary (the server) is left out.
+_COLUMNS = {
+    "model": -30,
+    "size": 10,
+    "params": 10,
+    "backend": -10,
+    "server": -12,
+    "test": 15,
+    "t/s": 20,
+}
+# An underscore inside a word, as in Q4_K_M, is no markup.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
+
+# The chart is laid out in pixels.
+_WIDTH, _MARGIN, _HEADER = 880, 24, 84
+_BARS_X, _LONGEST_BAR, _BAR, _BAR_STEP = 316, 270, 12, 17
+_ROW_PADDING, _PEER_STEP = 12, 34
+_LEGEND_CHARACTER = 7.5
+_PEER_COLOURS = 3
+_SECTIONS = {
+    "s": "Returning to a conversation, load included · shorter is better",
+    "tokens/s": "Throughput · longer is better",
+    "ms": "Latency · shorter is better",
+    "bytes": "Memory · shorter is better",
+}
+# The colours are GitHub's. With its own background, the chart suits a page of either theme.
+_STYLE = """\
+text{font:13px -apple-system,"Segoe UI",Helvetica,Arial,sans-serif;fill:#1f2328}
+.card{fill:#fff;stroke:#d1d9e0}.rule{stroke:#d1d9e0;stroke-opacity:.6}
+.title{font-size:17px;font-weight:600}.verdict{font-size:15px;font-weight:600}
+.small{font-size:11.5px;fill:#59636e}.section{font-size:11.5px;font-weight:600;fill:#59636e}
+.ours{fill:#e8590c}.peer0{fill:#9aa4af}.peer1{fill:#4493f8}.peer2{fill:#ab7df8}
+@media(prefers-color-scheme:dark){text{fill:#f0f6fc}.card{fill:#0d1117;stroke:#3d444d}
+.rule{stroke:#3d444d}.small,.section{fill:#9198a1}.ours{fill:#ff7b39}.peer0{fill:#656c76}}"""
 
 
-class Verdict(NamedTuple):
-    """How stoker compares with a server."""
+class Figure(NamedTuple):
+    """How stoker compares with a server, as text."""
 
     value: str
     interval: str
@@ -50,29 +78,29 @@ def amount(value: float, unit: Unit) -> str:
     return f"{value:.2f} s" if unit == "s" else f"{value:.1f} {unit}"
 
 
-def verdict(series: Series) -> Verdict:
+def verdict(series: Series) -> Figure:
     if series.sooner:
         style = ".2f" if series.sooner.value < _MANY_TIMES else ".1f"
-        return _written(series.sooner, style, " times sooner")
+        return _figure(series.sooner, style, " times sooner")
     if series.ratio:
-        return _written(series.ratio, ".2f", "x")
+        return _figure(series.ratio, ".2f", "x")
     if series.difference:
-        return _written(series.difference, "+.1f", " ms")
-    return Verdict("", "")
+        return _figure(series.difference, "+.1f", " ms")
+    return Figure("", "")
 
 
-def _written(estimate: Estimate, style: str, unit: str) -> Verdict:
-    return Verdict(
+def _figure(estimate: Estimate, style: str, unit: str) -> Figure:
+    return Figure(
         f"{estimate.value:{style}}{unit}", f"{estimate.low:{style}} to {estimate.high:{style}}"
     )
 
 
 def detail(result: Result) -> str:
-    """What a row's title leaves out."""
+    """Returns what a row's title leaves out: the prompt's length and the number of samples."""
     ours = result.series[0]
     samples = f"{len(ours.samples)} samples"
     tokens = statistics.fmean(request.prompt_tokens for request in ours.requests)
-    if result.workload in (DEEP_PREFILL.name, DEEP_DECODE.name):
+    if result.workload in ("deep-prefill", "deep-decode"):
         return f"{tokens:,.0f} tokens, {samples}"
     return f"first token at {tokens:,.0f} tokens, {samples}" if result.unit == "s" else samples
 
@@ -93,13 +121,13 @@ def machine(report: Report) -> str:
 
 
 def compared(report: Report) -> list[Result]:
-    """llama-bench's tests have a table of their own."""
-    tests = [test.name for test in LLAMA_BENCH]
+    """Returns the results but those of llama-bench's tests, which have their own table."""
+    tests = [each.name for each in WORKLOADS if each.group == "llama-bench"]
     return [result for result in report.results if result.workload not in tests]
 
 
 def remarks(report: Report) -> Iterator[str]:
-    """The figures that are no comparison."""
+    """Yields a sentence for each figure that is no comparison."""
     yield from _page_cache(report)
     for bandwidth in filter(None, (report.bandwidth, report.bandwidth_at_depth)):
         where = f" at {bandwidth.depth:,} tokens" if bandwidth.depth else ""
@@ -135,43 +163,30 @@ def _least(shares: list[float | None]) -> str:
 
 
 def one_line(text: str) -> str:
-    """Without line breaks, or the control characters that XML forbids."""
+    """Removes line breaks, and the control characters that XML forbids."""
     return " ".join("".join(each if each.isprintable() else " " for each in text).split())
-
-
-# llama-bench's columns and widths, where a negative one is aligned to the left. As there, a column
-# that does not vary (the server) is left out.
-_COLUMNS = {
-    "model": -30,
-    "size": 10,
-    "params": 10,
-    "backend": -10,
-    "server": -12,
-    "test": 15,
-    "t/s": 20,
-}
-# An underscore inside a word, as in Q4_K_M, is no markup.
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def markdown(report: Report, chart_name: str) -> str:
     blocks = [
-        f"# {_text(subject(report))}",
-        _text(f"{machine(report)}. stoker {report.version}, {report.date[:10]}."),
+        f"# {_escape_markdown(subject(report))}",
+        _escape_markdown(f"{machine(report)}. stoker {report.version}, {report.date[:10]}."),
         f"![The figures below as bars]({chart_name})",
         "\n".join(_comparisons(report)),
         "\n".join(llama_bench_table(report)),
-        "\n".join(f"- {_text(remark)}" for remark in remarks(report)),
-        "\n".join(f"- {note.severity.title()}: {_text(note.text)}" for note in report.notes),
+        "\n".join(f"- {_escape_markdown(remark)}" for remark in remarks(report)),
+        "\n".join(
+            f"- {note.severity.title()}: {_escape_markdown(note.text)}" for note in report.notes
+        ),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _text(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", one_line(text))
 
 
-def _row(cells: Iterable[str]) -> str:
+def _table_row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
@@ -180,14 +195,14 @@ def _comparisons(report: Report) -> Iterator[str]:
         return
     labels = list(dict.fromkeys(series.server for result in results for series in result.series))
     versus = [f"stoker against {label} (95% interval)" for label in labels[1:]]
-    yield _row(map(_text, ["Workload", *labels, *versus]))
-    yield _row(["---", *["---:"] * (len(labels) + len(versus))])
+    yield _table_row(map(_escape_markdown, ["Workload", *labels, *versus]))
+    yield _table_row(["---", *["---:"] * (len(labels) + len(versus))])
     for result in results:
         medians = {s.server: amount(s.median, result.unit) for s in result.series}
         verdicts = {s.server: "**{}** ({})".format(*verdict(s)) for s in result.series}
-        yield _row(
+        yield _table_row(
             [
-                _text(f"{result.title} ({detail(result)})"),
+                _escape_markdown(f"{result.title} ({detail(result)})"),
                 *(medians.get(label, "") for label in labels),
                 *(verdicts.get(label, "") for label in labels[1:]),
             ]
@@ -213,10 +228,12 @@ def llama_bench_table(report: Report) -> list[str]:
     varies = len({row["server"] for row in rows}) > 1
     widths = {name: width for name, width in _COLUMNS.items() if varies or name != "server"}
     header, *lines = (
-        _row(_padded(_text(row[name]), width) for name, width in widths.items())
+        _table_row(_padded(_escape_markdown(row[name]), width) for name, width in widths.items())
         for row in ({name: name for name in widths}, *rows)
     )
-    rule = _row("-" * (abs(width) - 1) + (":" if width > 0 else "-") for width in widths.values())
+    rule = _table_row(
+        "-" * (abs(width) - 1) + (":" if width > 0 else "-") for width in widths.values()
+    )
     return [header, rule, *lines]
 
 
@@ -224,7 +241,7 @@ def _padded(text: str, width: int) -> str:
     return text.rjust(width) if width > 0 else text.ljust(-width)
 
 
-def _model_cells(model: Subject) -> dict[str, str]:
+def _model_cells(model: ModelUsed) -> dict[str, str]:
     count, letter = (
         (model.parameters / 1e9, "B") if model.parameters >= 1e9 else (model.parameters / 1e6, "M")
     )
@@ -242,57 +259,36 @@ def _mean_and_deviation(series: Series) -> str:
     return f"{statistics.fmean(values):.2f} ± {statistics.stdev(values):.2f}"
 
 
-_WIDTH, _MARGIN, _HEADER = 880, 24, 84
-_BARS_X, _LONGEST_BAR, _BAR, _BAR_STEP = 316, 270, 12, 17
-_ROW_PADDING, _PEER_STEP = 12, 34
-_LEGEND_CHARACTER = 7.5
-_PEER_COLOURS = 3
-_SECTIONS = {
-    "s": "Returning to a conversation, load included · shorter is better",
-    "tokens/s": "Throughput · longer is better",
-    "ms": "Latency · shorter is better",
-    "bytes": "Memory · shorter is better",
-}
-# GitHub's own colours. With a background of its own, it reads on a page of the other theme too.
-_STYLE = """\
-text{font:13px -apple-system,"Segoe UI",Helvetica,Arial,sans-serif;fill:#1f2328}
-.card{fill:#fff;stroke:#d1d9e0}.rule{stroke:#d1d9e0;stroke-opacity:.6}
-.title{font-size:17px;font-weight:600}.verdict{font-size:15px;font-weight:600}
-.small{font-size:11.5px;fill:#59636e}.section{font-size:11.5px;font-weight:600;fill:#59636e}
-.ours{fill:#e8590c}.peer0{fill:#9aa4af}.peer1{fill:#4493f8}.peer2{fill:#ab7df8}
-@media(prefers-color-scheme:dark){text{fill:#f0f6fc}.card{fill:#0d1117;stroke:#3d444d}
-.rule{stroke:#3d444d}.small,.section{fill:#9198a1}.ours{fill:#ff7b39}.peer0{fill:#656c76}}"""
-
-
 def chart(report: Report) -> str:
+    """Returns an SVG with a bar for each server in each workload, and the verdict beside it."""
     labels = list(dict.fromkeys(s.server for result in report.results for s in result.series))
     colours = {label: f"peer{n % _PEER_COLOURS}" for n, label in enumerate(labels[1:])}
     colours = {labels[0]: "ours", **colours}
     title = " against ".join(filter(None, [labels[0], ", ".join(labels[1:])]))
     parts = [
-        _text_chart(_MARGIN, 36, title, "title", 80),
-        _text_chart(_MARGIN, 55, f"{subject(report)} · {machine(report)}", "small", 135),
-        *_legend(colours),
+        _svg_text(_MARGIN, 36, title, "title", 80),
+        _svg_text(_MARGIN, 55, f"{subject(report)} · {machine(report)}", "small", 135),
+        *_svg_legend(colours),
     ]
     top = _HEADER
     for unit, heading in _SECTIONS.items():
         if results := [result for result in report.results if _section(result) == unit]:
-            parts.append(_text_chart(_MARGIN, top + 20, heading, "section"))
+            parts.append(_svg_text(_MARGIN, top + 20, heading, "section"))
             top += 28
         for result in results:
-            parts += _row_chart(result, top, colours)
+            parts += _svg_row(result, top, colours)
             top += 2 * _ROW_PADDING + _BAR + _bar_offset(max(len(result.series) - 1, 1))
     footer = "Bars are medians, each row on its own scale. Ranges are 95% intervals."
-    parts.append(_text_chart(_MARGIN, top + 16, footer, "small"))
-    return _document(title, top + 34, parts)
+    parts.append(_svg_text(_MARGIN, top + 16, footer, "small"))
+    return _svg_document(title, top + 34, parts)
 
 
 def _section(result: Result) -> str:
     """A follow-up is timed in seconds, but includes no load."""
-    return "ms" if result.workload == FOLLOW_UP.name else result.unit
+    return "ms" if result.workload == "follow-up" else result.unit
 
 
-def _document(title: str, height: int, parts: Sequence[str]) -> str:
+def _svg_document(title: str, height: int, parts: Sequence[str]) -> str:
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
@@ -306,11 +302,11 @@ def _document(title: str, height: int, parts: Sequence[str]) -> str:
     )
 
 
-def _legend(colours: dict[str, str]) -> Iterator[str]:
+def _svg_legend(colours: dict[str, str]) -> Iterator[str]:
     x, longest = float(_MARGIN), 90 // len(colours) + 1
     for label, colour in colours.items():
-        yield _bar(x, 66, _BAR, colour)
-        yield _text_chart(x + _BAR + 6, 76, label, "small", longest)
+        yield _svg_bar(x, 66, _BAR, colour)
+        yield _svg_text(x + _BAR + 6, 76, label, "small", longest)
         x += _BAR + 20 + _LEGEND_CHARACTER * min(len(label), longest)
 
 
@@ -319,27 +315,27 @@ def _bar_offset(place: int) -> int:
     return _BAR_STEP + (place - 1) * _PEER_STEP if place else 0
 
 
-def _row_chart(result: Result, top: int, colours: dict[str, str]) -> Iterator[str]:
+def _svg_row(result: Result, top: int, colours: dict[str, str]) -> Iterator[str]:
     right, first = _WIDTH - _MARGIN, top + _ROW_PADDING
     yield f'<path class="rule" d="M{_MARGIN} {top + 0.5}H{right}"/>'
-    yield _text_chart(_MARGIN, first + 11, result.title, "label", 42)
-    yield _text_chart(_MARGIN, first + 27, detail(result), "small")
+    yield _svg_text(_MARGIN, first + 11, result.title, "label", 42)
+    yield _svg_text(_MARGIN, first + 27, detail(result), "small")
     largest = max(series.median for series in result.series) or 1
     for place, series in enumerate(result.series):
         y, length = first + _bar_offset(place), max(_LONGEST_BAR * series.median / largest, 2)
-        yield _bar(_BARS_X, y, length, colours[series.server])
-        yield _text_chart(_BARS_X + length + 7, y + 10, amount(series.median, result.unit), "small")
+        yield _svg_bar(_BARS_X, y, length, colours[series.server])
+        yield _svg_text(_BARS_X + length + 7, y + 10, amount(series.median, result.unit), "small")
         if place:
             value, interval = verdict(series)
-            yield _text_chart(right, y - 5, value, "verdict", anchor="end")
-            yield _text_chart(right, y + 10, interval, "small", anchor="end")
+            yield _svg_text(right, y - 5, value, "verdict", anchor="end")
+            yield _svg_text(right, y + 10, interval, "small", anchor="end")
 
 
-def _bar(x: float, y: int, length: float, colour: str) -> str:
+def _svg_bar(x: float, y: int, length: float, colour: str) -> str:
     return f'<rect class="{colour}" x="{x:g}" y="{y}" width="{length:.1f}" height="{_BAR}" rx="2"/>'
 
 
-def _text_chart(
+def _svg_text(
     x: float, y: int, text: str, style: str, longest: int = 80, anchor: str = "start"
 ) -> str:
     text = one_line(text)
@@ -347,23 +343,19 @@ def _text_chart(
     return f'<text class="{style}" x="{x:.0f}" y="{y}" text-anchor="{anchor}">{shown}</text>'
 
 
-_MARKDOWN, _CHART = "bench.md", "bench.svg"
-_FROM_BENCH = "Give a file that `stoker bench --output` or `--json` wrote."
-
-
 class _Versioned(msgspec.Struct):
     format: int
 
 
 def prepare_folder(folder: Path) -> None:
-    """Fails now, rather than after the measuring."""
+    """Makes the folder, so that a bad one fails before the measuring."""
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write in {folder}. Give --output another folder.")
 
 
 def save_json(report: Report, folder: Path) -> Path:
-    """Never over an earlier run's."""
+    """Writes the report under a name that no earlier run has used."""
     names = itertools.chain(["bench.json"], (f"bench-{n}.json" for n in itertools.count(2)))
     path = next(folder / name for name in names if not os.path.lexists(folder / name))
     with path.open("xb") as file:
@@ -379,7 +371,7 @@ def save_pages(report: Report, folder: Path) -> list[Path]:
 
 
 def load_reports(paths: Sequence[Path]) -> Report:
-    """As one report. Of a workload that was measured twice, the newer result stays."""
+    """Reads reports and merges them. Of a workload measured twice, the newer result stays."""
     reports = {path: _load(path) for path in paths}
     for path, report in reports.items():
         if _conditions(report) != _conditions(reports[paths[0]]):
@@ -401,12 +393,12 @@ def _load(path: Path) -> Report:
         report = msgspec.json.decode(text, type=Report)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path} is not a benchmark's report ({error}). {_FROM_BENCH}") from error
-    if not _is_whole(report):
+    if not _is_complete(report):
         raise InputError(f"{path} lacks servers, results or samples. {_FROM_BENCH}")
     return report
 
 
-def _is_whole(report: Report) -> bool:
+def _is_complete(report: Report) -> bool:
     for result in report.results:
         counts = {(len(series.samples), len(series.requests)) for series in result.series}
         if len(counts) != 1 or min(counts.pop()) < 2:

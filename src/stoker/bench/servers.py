@@ -1,9 +1,4 @@
-"""Starts a peer on a free loopback port, or connects to one that runs.
-
-The servers in a comparison, and what `--against` says about them.
-
-A run's own folder, which keeps it away from the user's saved conversations.
-"""
+"""The servers in a benchmark: parsing `--against`, and starting and stopping them."""
 
 import asyncio
 import os
@@ -23,25 +18,31 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
-import filelock
-
 from stoker.bench.timing import Api
 from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client
 from stoker.client.wire import ContextFullError, ServerError
 from stoker.engine.info import Engine
 from stoker.errors import EngineError, InputError, StokerError
+from stoker.files import locked
 from stoker.models.model import Model
 from stoker.processes import Child
 from stoker.settings import CACHE_DIR, Settings
 
 STOKER_COMMAND = (sys.executable, "-m", "stoker")
 _URL_OPTIONS = ("model", "key-env", "label")
-_FORMS = "Give a URL such as http://127.0.0.1:8080, llama-server[:ENGINE] or stoker[:ENGINE]."
+_PEER_FORMS = "Give a URL such as http://127.0.0.1:8080, llama-server[:ENGINE] or stoker[:ENGINE]."
+
+_LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.005
+_STOP_SECONDS = 60
+_QUOTED_LINES = 8
+_SCRATCH_PREFIX = "stoker-bench-"
+_CACHE_VARIABLE = CACHE_DIR.names[0]
 
 
 @dataclass(frozen=True)
-class Running:
+class ExternalPeer:
     """A server that someone else started."""
 
     label: str
@@ -49,9 +50,14 @@ class Running:
     endpoint: Endpoint
     api: Api
 
+    @property
+    def is_stoker(self) -> bool:
+        """Even a stoker counts as any other server when the benchmark did not start it."""
+        return False
+
 
 @dataclass(frozen=True)
-class Launch:
+class ManagedPeer:
     """A server that the benchmark starts. The command lacks only the address."""
 
     label: str
@@ -61,25 +67,40 @@ class Launch:
     variables: Mapping[str, str]
     api: Api = "openai"
     key: str = field(default_factory=secrets.token_urlsafe, repr=False)
-    """The same at every start, since stoker keeps conversations apart by key."""
+    """It is the same at every start, since stoker keeps conversations apart by key."""
 
     @property
     def is_stoker(self) -> bool:
         return self.command[: len(STOKER_COMMAND)] == STOKER_COMMAND
 
 
-Peer = Running | Launch
+Peer = ExternalPeer | ManagedPeer
 
 
-def stoker_launch(
+@dataclass(frozen=True)
+class Server:
+    """A peer that is ready for requests."""
+
+    peer: Peer
+    client: Client
+    process_id: int | None
+    started: float
+    """The time of its start, by `time.perf_counter`."""
+
+    @property
+    def label(self) -> str:
+        return self.peer.label
+
+
+def stoker_peer(
     label: str, model: Model, engine: Engine, flags: Sequence[str], api: Api
-) -> Launch:
-    # By name where it has one, so that whatever is stored with the model applies.
+) -> ManagedPeer:
+    # The model is given by name where it has one, so that its stored settings apply.
     source = _file_flags(model) if model.origin == "file" else ("-m", model.name)
-    # Or else a tuned profile could choose another engine than the one that is compared with.
+    # Otherwise a tuned profile could choose another engine than the peers have.
     variables = {"STOKER_ENGINE": engine.name}
     command = (*STOKER_COMMAND, "serve", *source, *flags)
-    return Launch(label, model.name, command, engine, variables, api)
+    return ManagedPeer(label, model.name, command, engine, variables, api)
 
 
 def parse_peer(
@@ -89,78 +110,25 @@ def parse_peer(
     api: Api,
     find_engine: Callable[[str | None], Engine],
 ) -> Peer:
+    """Parses one value of `--against`."""
     if "://" in text:
-        return _running(text, model.name, api)
+        return _external_peer(text, model.name, api)
     program, _, selector = text.partition(":")
     if program == "stoker":
         engine = find_engine(selector or None)
-        return stoker_launch(text, model, engine, flags, api)
+        return stoker_peer(text, model, engine, flags, api)
     if program == "llama-server":
         engine = find_engine(selector or None)
-        return Launch(text, model.name, (*engine.command, *_file_flags(model), *flags), engine, {})
-    raise InputError(f"Cannot compare against {text!r}. {_FORMS}")
-
-
-def _file_flags(model: Model) -> tuple[str, ...]:
-    projector = ("--mmproj", str(model.projector)) if model.projector else ()
-    return ("-m", str(model.weights[0]), *projector)
-
-
-def _running(text: str, model: str, api: Api) -> Running:
-    address, *pairs = (part.strip() for part in text.split(","))
-    options = {}
-    for pair in pairs:
-        name, _, value = pair.partition("=")
-        if name not in _URL_OPTIONS or not value:
-            raise InputError(
-                f"--against has no option {name!r}, or its value is missing. "
-                "Write URL,model=NAME,key-env=VARIABLE,label=TEXT; each is optional."
-            )
-        options[name] = value
-    url = _base_url(address)
-    key = None
-    if (variable := options.get("key-env")) and not (key := os.environ.get(variable, "").strip()):
-        raise InputError(f"The variable named by key-env for {url} is not set. Put the key in it.")
-    return Running(options.get("label", url), options.get("model", model), Endpoint(url, key), api)
-
-
-def _base_url(address: str) -> str:
-    try:
-        parts = urlsplit(address)
-        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_usable = False
-    if not is_usable:
-        raise InputError(f"Cannot compare against {address!r}. {_FORMS}")
-    if "@" in parts.netloc or parts.query:
-        raise InputError(
-            "A URL for --against takes no password and no query, as it is shown in the report. "
-            "Give a key with URL,key-env=VARIABLE."
+        return ManagedPeer(
+            text, model.name, (*engine.command, *_file_flags(model), *flags), engine, {}
         )
-    path = re.sub(r"(/v1)?(/chat/completions)?$|/api(/chat)?$", "", parts.path.rstrip("/"), count=1)
-    return f"{parts.scheme}://{parts.netloc}{path}"
-
-
-# An engine's threads spin for a moment after a request, on the cores that the next server needs.
-SETTLE_SECONDS = 0.05
-_LOOPBACK = "127.0.0.1"
-_POLL_SECONDS = 0.005
-_STOP_SECONDS = 60
-_QUOTED_LINES = 8
-
-
-@dataclass(frozen=True)
-class Server:
-    peer: Peer
-    client: Client
-    process_id: int | None
-    started: float
-    """On `time.perf_counter`."""
+    raise InputError(f"Cannot compare against {text!r}. {_PEER_FORMS}")
 
 
 @asynccontextmanager
 async def serving(peer: Peer, load_timeout: float) -> AsyncIterator[Server]:
-    if isinstance(peer, Running):
+    """Starts a managed peer on a free loopback port, or connects to an external one."""
+    if isinstance(peer, ExternalPeer):
         async with Client(peer.endpoint) as client:
             yield Server(peer, client, None, time.perf_counter())
         return
@@ -179,23 +147,102 @@ async def serving(peer: Peer, load_timeout: float) -> AsyncIterator[Server]:
 
 
 @asynccontextmanager
-async def blaming(server: Server) -> AsyncIterator[None]:
-    """Names the server in the failure of a request, with what may help."""
+async def naming_errors(server: Server) -> AsyncIterator[None]:
+    """Adds the server's label, and a hint, to the error of a failed request."""
     try:
         yield
     except ServerError as error:
         said, hint = str(error).rstrip("."), await _hint(server, error)
-        raise StokerError(f"{server.peer.label} failed: {said}. {hint}".strip()) from error
+        raise StokerError(f"{server.label} failed: {said}. {hint}".strip()) from error
 
 
-def scored(server: Server, workload: str, value: float) -> float:
-    """A ratio needs a value above 0."""
+def require_timed(label: str, workload: str, value: float) -> float:
+    """Returns the value if it is above 0, as a ratio needs it to be."""
     if value <= 0:
         raise StokerError(
-            f"{server.peer.label} ended its reply in {workload} too soon to be timed. "
+            f"{label} ended its reply in {workload} too soon to be timed. "
             "Check that it has a chat model, or leave that workload out with --workload."
         )
     return value
+
+
+@contextmanager
+def scratch_folder(settings: Settings) -> Iterator[Path]:
+    """Makes the run's temporary folder, and removes those that killed runs left.
+
+    It is on the disk that holds the user's snapshots, so that restoring takes as long as it would.
+    """
+    real = settings.paths.conversations.resolve()
+    # On Windows, Path.is_mount needs Python 3.12.
+    parent = real if os.path.ismount(real) else real.parent
+    parent.mkdir(parents=True, exist_ok=True)
+    for lock in parent.glob(f"{_SCRATCH_PREFIX}*/lock"):
+        with suppress(OSError), locked(lock, timeout=0):
+            shutil.rmtree(lock.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent) as name,
+        locked(Path(name, "lock")),
+    ):
+        yield Path(name)
+
+
+def with_own_caches(peers: Sequence[Peer], scratch: Path) -> list[Peer]:
+    """Gives each stoker a snapshot folder of its own, away from the user's conversations."""
+
+    def apart(peer: ManagedPeer, number: int) -> ManagedPeer:
+        own = {_CACHE_VARIABLE: str(scratch / f"snapshots-{number}")}
+        return replace(peer, variables={**peer.variables, **own})
+
+    return [
+        apart(peer, number) if isinstance(peer, ManagedPeer) and peer.is_stoker else peer
+        for number, peer in enumerate(peers)
+    ]
+
+
+def snapshot_files(peer: ManagedPeer) -> list[Path]:
+    return list(Path(peer.variables[_CACHE_VARIABLE]).rglob("*")) if peer.is_stoker else []
+
+
+def _file_flags(model: Model) -> tuple[str, ...]:
+    projector = ("--mmproj", str(model.projector)) if model.projector else ()
+    return ("-m", str(model.weights[0]), *projector)
+
+
+def _external_peer(text: str, model: str, api: Api) -> ExternalPeer:
+    address, *pairs = (part.strip() for part in text.split(","))
+    options = {}
+    for pair in pairs:
+        name, _, value = pair.partition("=")
+        if name not in _URL_OPTIONS or not value:
+            raise InputError(
+                f"--against has no option {name!r}, or its value is missing. "
+                "Write URL,model=NAME,key-env=VARIABLE,label=TEXT; each is optional."
+            )
+        options[name] = value
+    url = _base_url(address)
+    key = None
+    if (variable := options.get("key-env")) and not (key := os.environ.get(variable, "").strip()):
+        raise InputError(f"The variable named by key-env for {url} is not set. Put the key in it.")
+    return ExternalPeer(
+        options.get("label", url), options.get("model", model), Endpoint(url, key), api
+    )
+
+
+def _base_url(address: str) -> str:
+    try:
+        parts = urlsplit(address)
+        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_usable = False
+    if not is_usable:
+        raise InputError(f"Cannot compare against {address!r}. {_PEER_FORMS}")
+    if "@" in parts.netloc or parts.query:
+        raise InputError(
+            "A URL for --against takes no password and no query, as it is shown in the report. "
+            "Give a key with URL,key-env=VARIABLE."
+        )
+    path = re.sub(r"(/v1)?(/chat/completions)?$|/api(/chat)?$", "", parts.path.rstrip("/"), count=1)
+    return f"{parts.scheme}://{parts.netloc}{path}"
 
 
 async def _hint(server: Server, error: ServerError) -> str:
@@ -206,7 +253,7 @@ async def _hint(server: Server, error: ServerError) -> str:
     if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST):
         with suppress(ServerError):
             names = [model.id for model in await server.client.models()]
-            if server.peer.model not in names and isinstance(server.peer, Running):
+            if server.peer.model not in names and isinstance(server.peer, ExternalPeer):
                 return f"Add ,model=NAME to its URL. It has: {', '.join(names) or 'no model'}."
     return ""
 
@@ -218,8 +265,8 @@ def _free_port() -> int:
         return port
 
 
-def _environment(peer: Launch, key: str) -> dict[str, str]:
-    """Without llama-server's variables, the command in the report is all that was asked for."""
+def _environment(peer: ManagedPeer, key: str) -> dict[str, str]:
+    """Drops llama-server's variables, so that the command in the report says everything."""
     inherited = {
         name: text for name, text in os.environ.items() if not name.startswith("LLAMA_ARG")
     }
@@ -230,7 +277,7 @@ def _environment(peer: Launch, key: str) -> dict[str, str]:
 
 
 async def _wait_until_ready(client: Client, child: Child, deadline: float) -> str | None:
-    """What went wrong, if anything did."""
+    """Returns what went wrong, or None once the server is ready."""
     while not ((health := await client.health(seconds=1)) and health.status == HTTPStatus.OK):
         if (status := child.process.poll()) is not None:
             return f"ended with status {status} before it was ready"
@@ -241,7 +288,7 @@ async def _wait_until_ready(client: Client, child: Child, deadline: float) -> st
 
 
 def _stop(child: Child) -> None:
-    """Lets it stop its own engine, so that nothing is still dying during the next sample."""
+    """Lets the server stop its own engine, so that none is still exiting in the next sample."""
     child.terminate()
     with suppress(subprocess.TimeoutExpired):
         child.process.wait(_STOP_SECONDS)
@@ -250,41 +297,3 @@ def _stop(child: Child) -> None:
 def _tail(log: IO[bytes]) -> str:
     log.seek(max(0, log.seek(0, os.SEEK_END) - 4096))
     return "\n".join(log.read().decode(errors="replace").splitlines()[-_QUOTED_LINES:])
-
-
-_PREFIX = "stoker-bench-"
-_SNAPSHOTS = CACHE_DIR.names[0]
-
-
-@contextmanager
-def scratch_folder(settings: Settings) -> Iterator[Path]:
-    """On the disk that holds the real snapshots. What a killed run left there is removed."""
-    real = settings.paths.conversations.resolve()
-    # On Windows, Path.is_mount needs Python 3.12.
-    parent = real if os.path.ismount(real) else real.parent
-    parent.mkdir(parents=True, exist_ok=True)
-    for lock in parent.glob(f"{_PREFIX}*/lock"):
-        with suppress(OSError), filelock.FileLock(lock, blocking=False):
-            shutil.rmtree(lock.parent)
-    with (
-        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as name,
-        filelock.FileLock(Path(name, "lock")),
-    ):
-        yield Path(name)
-
-
-def isolated(peers: Sequence[Peer], scratch: Path) -> list[Peer]:
-    """Each stoker with snapshots of its own."""
-
-    def apart(peer: Launch, number: int) -> Launch:
-        own = {_SNAPSHOTS: str(scratch / f"snapshots-{number}")}
-        return replace(peer, variables={**peer.variables, **own})
-
-    return [
-        apart(peer, number) if isinstance(peer, Launch) and peer.is_stoker else peer
-        for number, peer in enumerate(peers)
-    ]
-
-
-def snapshots_of(peer: Launch) -> list[Path]:
-    return list(Path(peer.variables[_SNAPSHOTS]).rglob("*")) if peer.is_stoker else []

@@ -1,4 +1,4 @@
-"""One request, timed by the client's clock."""
+"""Sends one chat request and times it by the client's clock."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -52,8 +52,8 @@ class _Chunk(Chunk):
 
 
 @dataclass(frozen=True)
-class Timed:
-    """Moments are in seconds; counts are the server's own."""
+class TimedRequest:
+    """A request's times in seconds, and its token counts as the server reported them."""
 
     sent: float
     first_token: float
@@ -63,13 +63,23 @@ class Timed:
     reply_tokens: int
     read_whole_prompt: bool
     drafted_tokens: int = 0
-    """Those of the reply that speculation supplied. It is 0 where drafts count as speed."""
+    """The tokens of the reply that speculation supplied. It is 0 where drafts count as speed."""
 
     @property
     def new_tokens(self) -> int:
         return self.prompt_tokens - (self.cached_tokens or 0)
 
-    def since(self, origin: float) -> "Timed":
+    @property
+    def prefill_rate(self) -> float:
+        return self.prompt_tokens / (self.first_token - self.sent)
+
+    @property
+    def decode_rate(self) -> float:
+        """The first token comes out of the prefill, so it is not counted."""
+        seconds = self.finished - self.first_token
+        return (self.reply_tokens - self.drafted_tokens - 1) / seconds if seconds else 0
+
+    def since(self, origin: float) -> "TimedRequest":
         return replace(
             self,
             sent=self.sent - origin,
@@ -80,7 +90,8 @@ class Timed:
 
 async def timed_request(
     client: Client, api: Api, model: str, prompt: Prompt, reply_tokens: int
-) -> Timed:
+) -> TimedRequest:
+    """Times a single prompt. Drafted tokens count as speed, as they do for a user."""
     messages = [
         {"role": "system", "content": prompt.system},
         {"role": "user", "content": prompt.user},
@@ -96,8 +107,8 @@ async def timed_chat(
     messages: Sequence[Message],
     reply_tokens: int,
     sampling: Mapping[str, float] = SAMPLING,
-) -> tuple[Timed, str]:
-    """With the reply as a client would send it back, which is without its thinking."""
+) -> tuple[TimedRequest, str]:
+    """Returns the timings, and the reply as a client would send it back: without thinking."""
     ask = _ask_ollama if api == "ollama" else _ask_openai
     arrivals: list[float] = []
     pieces: list[str] = []
@@ -114,7 +125,7 @@ async def timed_chat(
         raise ServerError("It reports no token counts, so it cannot be measured.")
     # A word is a token or more, so a server that read fewer skipped part of the prompt.
     words = sum(len(message["content"].split()) for message in messages)
-    timed = Timed(
+    timed = TimedRequest(
         sent=sent,
         # A single token may have no text: half a character, or the tag that opens thinking.
         first_token=arrivals[0] if arrivals else finished,

@@ -1,15 +1,13 @@
-"""Starts an engine as planned, times fixed work on it, and stops it again.
+"""A trial starts an engine as planned, times fixed work on it, and stops it again.
 
-A trial talks to the engine itself, so it leaves no traffic record and no snapshot. Only one engine
+It talks to the engine directly, so it leaves no traffic record and no snapshot. Only one engine
 runs at a time: two need not fit, and a pair then includes what differs from launch to launch.
-
-The fixed work of a trial, and whether what came of it is sane.
 """
 
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -26,6 +24,8 @@ from stoker.launch.plan import LaunchPlan
 
 Reply = TypeVar("Reply")
 Phase = Literal["prefill", "decode", "repetition", "concurrency"]
+Rates = Mapping[Phase, float]
+"""Tokens a second in each phase that was measured."""
 
 _PASSAGE = (
     "The keeper climbed the stairs at dusk, trimmed the wick and wiped the salt from the glass. "
@@ -48,8 +48,14 @@ _PROSE = {"temperature": 1, "top_k": 40, "top_p": 1, "min_p": 0}
 _GREEDY = {"temperature": 0, "repeat_penalty": 1, "presence_penalty": 0, "dry_multiplier": 0}
 
 
+class TrialTimeoutError(EngineError):
+    """The engine hangs, or is too slow for the time that it was given."""
+
+
 @dataclass(frozen=True)
 class Work:
+    """The size of a trial."""
+
     prompt_tokens: int = 256
     reply_tokens: int = 32
     clients: int = 1
@@ -57,17 +63,42 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Sample:
-    rates: Mapping[Phase, float]
-    """Tokens a second. A model that writes no text has only `prefill`."""
+class TrialResult:
+    rates: Rates
+    """An embedding model or a reranker has only `prefill`."""
     can_copy: bool = False
-    """Whether it went on with a passage that it had read twice, as any trained model does."""
+    """Whether it continued a passage that its prompt held twice, as any trained model does."""
     numbers: tuple[float, ...] = ()
     """An embedding, or a reranker's scores."""
 
 
-def sanity_fault(sample: Sample, reference: Sample) -> str | None:
-    """What is wrong with the output, judged by that of a trusted launch with the same work."""
+async def run_trial(
+    launch: LaunchPlan, work: Work, logs: Path, *, seconds: float, seed: int = 0
+) -> TrialResult:
+    """Raises EngineError if the engine fails. `seconds` includes the load.
+
+    Trials with equal seeds get equal prompts. No engine is left, even when this is cancelled.
+    """
+    # Trials log to a folder of their own, so that they do not push out real launches' logs.
+    process = EngineProcess(launch.command, launch.env, EngineLog(logs / "trials"))
+    try:
+        async with asyncio.timeout(seconds):
+            await process.wait_until_ready(seconds)
+            return await _measure(process.session, launch, work, seed)
+    except TimeoutError:
+        raise TrialTimeoutError(f"The engine did not finish within {seconds:.0f} s.") from None
+    except (aiohttp.ClientError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        if process.has_exited:
+            raise EngineError(process.describe_exit()) from error
+        raise EngineError(
+            f"The engine gave no usable reply ({error}). Its log is {process.log.path}"
+        ) from error
+    finally:
+        await process.stop()
+
+
+def sanity_fault(sample: TrialResult, reference: TrialResult) -> str | None:
+    """Returns what is wrong with the output, judged by a trusted launch with the same work."""
     if reference.can_copy and not sample.can_copy:
         return "it cannot copy a short passage"
     ours, theirs = sample.numbers, reference.numbers
@@ -107,37 +138,37 @@ class _Scores(msgspec.Struct):
     results: list[_Item] = []
 
 
-async def take_sample(
+async def _measure(
     engine: aiohttp.ClientSession, launch: LaunchPlan, work: Work, seed: int
-) -> Sample:
+) -> TrialResult:
     if launch.config.embeds:
-        return await _read_documents(engine, work, reranks=launch.config.reranking)
+        return await _measure_embedding(engine, work, reranks=launch.config.reranking)
     rates: dict[Phase, float] = {}
     prompt = f"{_PASSAGE}\n\n{_PASSAGE}\n\n{_OPENING}"
     copy, rates["repetition"] = await _complete(engine, prompt, work.reply_tokens, _GREEDY)
     room = launch.request_context - work.reply_tokens - _TOKENS_AROUND_PROMPT
-    tokens = await _prompt_of(engine, max(min(work.prompt_tokens, room), 1), seed)
+    tokens = await _random_prompt(engine, max(min(work.prompt_tokens, room), 1), seed)
     sampling = {**_PROSE, "seed": seed}
     prose, rates["decode"] = await _complete(engine, tokens, work.reply_tokens, sampling)
     rates["prefill"] = 1000 * prose.timings.prompt_n / prose.timings.prompt_ms
     if work.clients > 1:
-        rates["concurrency"] = await _write_together(engine, work, seed)
-    return Sample(rates, can_copy=_goes_on_with_passage(copy.content))
+        rates["concurrency"] = await _concurrent_rate(engine, work, seed)
+    return TrialResult(rates, can_copy=_continues_passage(copy.content))
 
 
-def _goes_on_with_passage(text: str) -> bool:
+def _continues_passage(text: str) -> bool:
     start = text.strip()[:_COPIED_CHARACTERS]
     return bool(start) and _PASSAGE.removeprefix(_OPENING).strip().startswith(start)
 
 
-async def _prompt_of(engine: aiohttp.ClientSession, count: int, seed: int) -> list[int]:
-    """Words in no order, then the start of an essay. The first token may be the model's BOS."""
+async def _random_prompt(engine: aiohttp.ClientSession, count: int, seed: int) -> list[int]:
+    """Returns random words and then the start of an essay, keeping the model's BOS token."""
     text = " ".join(Random(seed).choices(_WORDS, k=count)) + _ESSAYS[seed % len(_ESSAYS)]
     reply = await _post(engine, "/tokenize", {"content": text, "add_special": True}, _Tokens)
     return reply.tokens[:1] + reply.tokens[1:][-count:]
 
 
-async def _write_together(engine: aiohttp.ClientSession, work: Work, seed: int) -> float:
+async def _concurrent_rate(engine: aiohttp.ClientSession, work: Work, seed: int) -> float:
     began = time.perf_counter()
     replies = await asyncio.gather(
         *(
@@ -154,18 +185,20 @@ async def _complete(
     tokens: int,
     sampling: Mapping[str, float],
 ) -> tuple[_Completion, float]:
-    """With the rate of writing, which is charged all the time that reading did not take."""
+    """Returns the reply and its decode rate, which is charged all the time but the prefill."""
     body = {"prompt": prompt, "n_predict": tokens, "ignore_eos": True, "cache_prompt": False}
     began = time.perf_counter()
     reply = await _post(engine, "/completion", {**body, **sampling}, _Completion)
     timings = reply.timings
-    writing = time.perf_counter() - began - timings.prompt_ms / 1000
-    if min(timings.prompt_n, timings.prompt_ms, timings.predicted_n, writing) <= 0:
+    decode_seconds = time.perf_counter() - began - timings.prompt_ms / 1000
+    if min(timings.prompt_n, timings.prompt_ms, timings.predicted_n, decode_seconds) <= 0:
         raise EngineError("The engine wrote nothing, or reports impossible timings.")
-    return reply, timings.predicted_n / writing
+    return reply, timings.predicted_n / decode_seconds
 
 
-async def _read_documents(engine: aiohttp.ClientSession, work: Work, *, reranks: bool) -> Sample:
+async def _measure_embedding(
+    engine: aiohttp.ClientSession, work: Work, *, reranks: bool
+) -> TrialResult:
     random, count = Random(0), max(work.prompt_tokens // _WORDS_PER_DOCUMENT, 1)
     others = (" ".join(random.choices(_WORDS, k=_WORDS_PER_DOCUMENT)) for _ in range(count))
     documents = [_PASSAGE, *others]
@@ -178,7 +211,7 @@ async def _read_documents(engine: aiohttp.ClientSession, work: Work, *, reranks:
     if not items or rate <= 0:
         raise EngineError("The engine read nothing.")
     numbers = [item.relevance_score for item in items[:2]] if reranks else items[0].embedding
-    return Sample({"prefill": rate}, numbers=tuple(numbers))
+    return TrialResult({"prefill": rate}, numbers=tuple(numbers))
 
 
 async def _post(engine: aiohttp.ClientSession, path: str, body: object, kind: type[Reply]) -> Reply:
@@ -188,51 +221,3 @@ async def _post(engine: aiohttp.ClientSession, path: str, body: object, kind: ty
         said = " ".join(data[:300].decode(errors="replace").split())
         raise EngineError(f"The engine answered {path} with {response.status}: {said}")
     return msgspec.json.decode(data, type=kind)
-
-
-Rival = TypeVar("Rival")
-Result = TypeVar("Result")
-
-
-class TrialTimeoutError(EngineError):
-    """The engine hangs, or is too slow for the time that it was given."""
-
-
-async def run_trial(
-    launch: LaunchPlan, work: Work, logs: Path, *, seconds: float, seed: int = 0
-) -> Sample:
-    """Raises EngineError if the engine fails. `seconds` includes the load.
-
-    Trials with equal seeds get equal prompts. No engine is left, even when this is cancelled.
-    """
-    # In a folder of their own, so that they do not push out the logs of real launches.
-    process = EngineProcess(launch.command, launch.env, EngineLog(logs / "trials"))
-    try:
-        async with asyncio.timeout(seconds):
-            await process.wait_until_ready(seconds)
-            return await take_sample(process.session, launch, work, seed)
-    except TimeoutError:
-        raise TrialTimeoutError(f"The engine did not finish within {seconds:.0f} s.") from None
-    except (aiohttp.ClientError, msgspec.DecodeError, UnicodeDecodeError) as error:
-        if process.has_exited:
-            raise EngineError(process.describe_exit()) from error
-        raise EngineError(
-            f"The engine gave no usable reply ({error}). Its log is {process.log.path}"
-        ) from error
-    finally:
-        await process.stop()
-
-
-async def paired_rounds(
-    ours: Rival, theirs: Rival, measure: Callable[[Rival, int], Awaitable[Result]], rounds: int
-) -> AsyncGenerator[tuple[Result, Result], None]:
-    """Ours and theirs, taking turns to go first so that drift favours neither.
-
-    `measure` also gets the round's number, for a seed.
-    """
-    for number in range(rounds):
-        if number % 2:
-            second = await measure(theirs, number)
-            yield await measure(ours, number), second
-        else:
-            yield await measure(ours, number), await measure(theirs, number)

@@ -1,26 +1,24 @@
 """Compares an engine with the one in use, before it takes that one's place.
 
-When paired rounds show an engine to be slower than another, and not merely unlucky.
-
-Which of the user's models two engines are compared on.
+Both run the same trials on one of the user's models. The candidate is refused if it fails, hangs,
+gives wrong output, or is slower by more than noise.
 """
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean, median_high
 from typing import NamedTuple
 
-from stoker.bench.results import paired_ratio
+from stoker.bench.compare import Thresholds, judge, paired_rounds
 from stoker.bench.trials import (
     Phase,
-    Sample,
+    Rates,
+    TrialResult,
     TrialTimeoutError,
     Work,
-    paired_rounds,
     run_trial,
     sanity_fault,
 )
@@ -40,58 +38,11 @@ from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
 from stoker.units import GIB
 
-Rates = Mapping[Phase, float]
-
-_TURN: Mapping[Phase, int] = {"prefill": 512, "decode": 128}
+_TYPICAL_TURN: Mapping[Phase, int] = {"prefill": 512, "decode": 128}
 """The tokens of a typical turn. Prefill counts only as a part of it, so faster decoding can make up
 for slower prefill, but not the reverse."""
 _FAR_SLOWER, _SLOWER, _AS_FAST = 0.4, 0.8, 0.92
-
-
-class Pair(NamedTuple):
-    current: Rates
-    candidate: Rates
-
-
-def is_settled(pairs: Sequence[Pair]) -> bool:
-    """Whether more rounds are unlikely to change the verdict."""
-    if len(pairs) < 2:
-        return False
-    scores = _ratios(pairs)
-    is_far_slower = any(max(ratios) < _FAR_SLOWER for ratios in scores)
-    return is_far_slower or all(geometric_mean(ratios) >= _AS_FAST for ratios in scores)
-
-
-def speed_fault(pairs: Sequence[Pair], current: str) -> str:
-    """Why the candidate is too slow to replace the engine named `current`, or nothing."""
-    slow_scores = [ratios for ratios in _ratios(pairs) if geometric_mean(ratios) < _SLOWER]
-    if any(map(_is_beyond_noise, slow_scores)):
-        return f"is clearly slower than {current}."
-    # Other programs widen the interval until half the speed is no longer clearly slower.
-    if any(median_high(ratios) < _SLOWER for ratios in slow_scores):
-        return (
-            f"seems slower than {current}, but the rounds disagree. "
-            "Try again while nothing else runs."
-        )
-    return ""
-
-
-def _is_beyond_noise(ratios: Sequence[float]) -> bool:
-    """Slower in every round, or beyond the 95% interval."""
-    return max(ratios) < _SLOWER or paired_ratio(ratios, [1] * len(ratios)).high < 1
-
-
-def _ratios(pairs: Sequence[Pair]) -> list[list[float]]:
-    """For each score, the candidate's speed over the current engine's in each round."""
-    turns = [_turn_seconds(pair.current) / _turn_seconds(pair.candidate) for pair in pairs]
-    if "decode" not in pairs[0].current:
-        return [turns]
-    return [turns, [pair.candidate["decode"] / pair.current["decode"] for pair in pairs]]
-
-
-def _turn_seconds(rates: Rates) -> float:
-    return sum(tokens / rates[phase] for phase, tokens in _TURN.items() if phase in rates)
-
+_SLOWDOWN = Thresholds(least_mean=1 / _SLOWER)
 
 # Drafts would measure how much the text repeats, and a small context loads quickly.
 _CONFIG = from_keys({"SPEC": "off", "CTX": "1024", "PARALLEL": "1"}, Source.PRESET)
@@ -102,10 +53,19 @@ _LONGEST_TRIAL_SECONDS = 180
 _TIMES_AS_LONG = 6
 # A GPU's driver may compile the kernels at an engine's first start.
 _PATIENCE_SECONDS, _PATIENCE_SECONDS_ON_GPU = 30, 120
+_SMALL_ON_CPU, _SMALL_ON_GPU = 2 * GIB, 10 * GIB
+_MOST_TRIED = 3
 
 
 class NoBaselineError(StokerError):
     """The engine in use cannot run the model, so that says nothing about the other."""
+
+
+class Pair(NamedTuple):
+    """Both engines' rates in one round."""
+
+    current: Rates
+    candidate: Rates
 
 
 @dataclass
@@ -118,6 +78,22 @@ class Comparison:
     """Why the candidate is not fit to take over; it completes "On MODEL, ENGINE ..."."""
 
 
+def models_to_try(settings: Settings, current: Engine) -> list[Model]:
+    """Returns chat models first: small ones by how lately they were used, then by size."""
+    used = launched_models(settings.paths.logs)
+    models = {str(model.weights[0]): model for model in Store(settings.paths).models()}
+    for path in set(used) - set(models):
+        with contextlib.suppress(StokerError, OSError):
+            models[path] = open_file(path)
+    small = _SMALL_ON_GPU if current.devices else _SMALL_ON_CPU
+    ranks = {}
+    for path, model in models.items():
+        recency = used.index(path) if path in used and model.size <= small else len(used)
+        with contextlib.suppress(StokerError, OSError):
+            ranks[path] = model_facts(model.weights).kind != "generation", recency, model.size
+    return [models[path] for path in sorted(ranks, key=ranks.__getitem__)[:_MOST_TRIED]]
+
+
 def compare_engines(
     current: Engine,
     candidate: Engine,
@@ -125,18 +101,53 @@ def compare_engines(
     settings: Settings,
     on_progress: OnProgress,
 ) -> Comparison:
-    """On the first of `models` that the current engine can run."""
+    """Compares the engines on the first of `models` that the current one can run."""
     reasons = []
     for model in models:
         on_progress(Progress(f"Comparing {candidate.name} with {current.name} on {model.name}"))
         try:
-            return asyncio.run(_Contest(Comparison(model, current, candidate), settings).run())
+            return asyncio.run(_EngineTest(Comparison(model, current, candidate), settings).run())
         except NoBaselineError as error:
             reasons.append(f"{current.name} cannot run {model.name}. {error}")
     raise NoBaselineError("\n".join(reasons) or "There is no model to run.")
 
 
-class _Contest:
+def is_settled(pairs: Sequence[Pair]) -> bool:
+    """Returns whether more rounds are unlikely to change the verdict."""
+    if len(pairs) < 2:
+        return False
+    scores = _ratios(pairs)
+    is_far_slower = any(max(ratios) < _FAR_SLOWER for ratios in scores)
+    return is_far_slower or all(geometric_mean(ratios) >= _AS_FAST for ratios in scores)
+
+
+def speed_fault(pairs: Sequence[Pair], current: str) -> str:
+    """Returns why the candidate is too slow to replace the engine `current`, or else ""."""
+    scores = [(judge([1 / r for r in ratios], _SLOWDOWN)[0], ratios) for ratios in _ratios(pairs)]
+    if any(slowdown == "significant" or max(ratios) < _SLOWER for slowdown, ratios in scores):
+        return f"is clearly slower than {current}."
+    # Other programs widen the interval until half the speed is no longer clearly slower.
+    if any(slowdown == "inconclusive" and median_high(r) < _SLOWER for slowdown, r in scores):
+        return (
+            f"seems slower than {current}, but the rounds disagree. "
+            "Try again while nothing else runs."
+        )
+    return ""
+
+
+def _ratios(pairs: Sequence[Pair]) -> list[list[float]]:
+    """Returns the candidate's relative speed in each round: in a whole turn, and in decode."""
+    turns = [_turn_seconds(pair.current) / _turn_seconds(pair.candidate) for pair in pairs]
+    if "decode" not in pairs[0].current:
+        return [turns]
+    return [turns, [pair.candidate["decode"] / pair.current["decode"] for pair in pairs]]
+
+
+def _turn_seconds(rates: Rates) -> float:
+    return sum(tokens / rates[phase] for phase, tokens in _TYPICAL_TURN.items() if phase in rates)
+
+
+class _EngineTest:
     def __init__(self, comparison: Comparison, settings: Settings) -> None:
         self._comparison = comparison
         self._settings = settings
@@ -161,18 +172,17 @@ class _Contest:
     async def _first_fault(self) -> str:
         pairs, deadline = self._comparison.pairs, time.monotonic() + _SECONDS_FOR_ROUNDS
         sides = self._run_current, self._run_candidate
-        rounds = paired_rounds(*sides, lambda run, number: run(number), _MOST_ROUNDS)
-        async with aclosing(rounds):
-            async for current, candidate in rounds:
-                pairs.append(Pair(current.rates, candidate.rates))
-                if fault := sanity_fault(candidate, current):
-                    return f"gives wrong output: {fault}."
-                is_late = len(pairs) >= _FEWEST_ROUNDS and time.monotonic() > deadline
-                if is_late or is_settled(pairs):
-                    break
+        rounds = paired_rounds(sides, lambda run, seed: run(seed), range(_MOST_ROUNDS))
+        async for current, candidate in rounds:
+            pairs.append(Pair(current.rates, candidate.rates))
+            if fault := sanity_fault(candidate, current):
+                return f"gives wrong output: {fault}."
+            is_late = len(pairs) >= _FEWEST_ROUNDS and time.monotonic() > deadline
+            if is_late or is_settled(pairs):
+                break
         return speed_fault(pairs, self._comparison.current.name)
 
-    async def _run_current(self, seed: int) -> Sample:
+    async def _run_current(self, seed: int) -> TrialResult:
         began = time.monotonic()
         try:
             sample = await self._trial(self._comparison.current, _LONGEST_TRIAL_SECONDS, seed)
@@ -181,13 +191,13 @@ class _Contest:
         self._current_seconds = max(self._current_seconds, time.monotonic() - began)
         return sample
 
-    async def _run_candidate(self, seed: int) -> Sample:
+    async def _run_candidate(self, seed: int) -> TrialResult:
         engine, seconds = self._comparison.candidate, _TIMES_AS_LONG * self._current_seconds
         patience = _PATIENCE_SECONDS_ON_GPU if engine.devices else _PATIENCE_SECONDS
         most = _LONGEST_TRIAL_SECONDS + self._current_seconds
         return await self._trial(engine, min(max(seconds, patience), most), seed)
 
-    async def _trial(self, engine: Engine, seconds: float, seed: int) -> Sample:
+    async def _trial(self, engine: Engine, seconds: float, seed: int) -> TrialResult:
         logs = self._settings.paths.logs
         return await run_trial(self._plan(engine), self._work, logs, seconds=seconds, seed=seed)
 
@@ -202,23 +212,3 @@ class _Contest:
         if launch.engine.identity != engine.identity:
             raise NoBaselineError("The model needs Ollama's engine, whichever is in use.")
         return launch
-
-
-_SMALL_ON_CPU, _SMALL_ON_GPU = 2 * GIB, 10 * GIB
-_MOST_TRIED = 3
-
-
-def models_to_try(settings: Settings, current: Engine) -> list[Model]:
-    """Models that write text first. Of those, the last used that is small, then the smallest."""
-    used = launched_models(settings.paths.logs)
-    models = {str(model.weights[0]): model for model in Store(settings.paths).models()}
-    for path in set(used) - set(models):
-        with contextlib.suppress(StokerError, OSError):
-            models[path] = open_file(path)
-    small = _SMALL_ON_GPU if current.devices else _SMALL_ON_CPU
-    ranks = {}
-    for path, model in models.items():
-        recency = used.index(path) if path in used and model.size <= small else len(used)
-        with contextlib.suppress(StokerError, OSError):
-            ranks[path] = model_facts(model.weights).kind != "generation", recency, model.size
-    return [models[path] for path in sorted(ranks, key=ranks.__getitem__)[:_MOST_TRIED]]

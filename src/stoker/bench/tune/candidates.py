@@ -16,24 +16,24 @@ from stoker.launch.speculation import draft_kinds, has_drafter
 from stoker.launch.tuning import Knob
 from stoker.launch.values import SWITCH
 
-_WRITING: tuple[Phase, ...] = ("decode", "repetition", "concurrency")
-_READING: tuple[Phase, ...] = ("prefill",)
+_DECODE: tuple[Phase, ...] = ("decode", "repetition", "concurrency")
+_PREFILL: tuple[Phase, ...] = ("prefill",)
 _BATCHED: tuple[Phase, ...] = ("prefill", "repetition", "concurrency")
-_ALL = (*_READING, *_WRITING)
+_ALL = (*_PREFILL, *_DECODE)
 # The share of these phases' time that a knob's first candidate may be hoped to save. They are
 # guesses, and decide only the order.
-_HOPES: dict[Knob, tuple[float, tuple[Phase, ...]]] = {
+_EXPECTED_SAVINGS: dict[Knob, tuple[float, tuple[Phase, ...]]] = {
     tuning.PLACEMENT: (0.3, _ALL),
     tuning.THREADS: (0.2, ("decode",)),
     tuning.PREFILL_THREADS: (0.15, _BATCHED),
-    tuning.OFFLOADING: (0.15, _READING),
-    tuning.DRAFT_LENGTH: (0.15, _WRITING),
+    tuning.OFFLOADING: (0.15, _PREFILL),
+    tuning.DRAFT_LENGTH: (0.15, _DECODE),
     tuning.NGRAM_LENGTH: (0.2, ("repetition",)),
-    tuning.MICRO_BATCH: (0.1, _READING),
+    tuning.MICRO_BATCH: (0.1, _PREFILL),
     tuning.FLASH_ATTENTION: (0.08, _ALL),
-    tuning.SPECULATION: (0.05, _WRITING),
+    tuning.SPECULATION: (0.05, _DECODE),
     tuning.REPACKING: (0.03, _ALL),
-    tuning.BATCH: (0.01, _READING),
+    tuning.BATCH: (0.01, _PREFILL),
 }
 _NEED_WEIGHTS_IN_RAM = (tuning.THREADS, tuning.PREFILL_THREADS, tuning.REPACKING, tuning.OFFLOADING)
 _TOKENS_TO_SEE_DRAFTS = 48
@@ -41,7 +41,7 @@ _DEEPEST_ATTENTION = 1024
 
 
 @dataclass(frozen=True)
-class Candidate:
+class KnobValue:
     knob: Knob
     choice: Choice[Any]
     work: Work
@@ -49,18 +49,21 @@ class Candidate:
 
 def candidates(
     launch: LaunchPlan, cpus: tuple[int, int], mix: TrafficMix, shares: Mapping[Phase, float]
-) -> list[Candidate]:
-    """`cpus` are the physical and the logical ones, and `shares` each phase's part of the time."""
+) -> list[KnobValue]:
+    """Ranks the values by the time that each may save.
+
+    `cpus` counts the physical and the logical ones, and `shares` is each phase's part of the time.
+    """
     ranked = []
-    for knob, (hope, phases) in _HOPES.items():
+    for knob, (saving, phases) in _EXPECTED_SAVINGS.items():
         if not launch.config.supports(knob.setting):
             continue
-        promise = hope * sum(shares.get(phase, 0) for phase in phases)
+        expected = saving * sum(shares.get(phase, 0) for phase in phases)
         present = choice_in(launch, knob)
         choices = dict.fromkeys(_tuned(knob, value) for value in _values(knob, launch, cpus))
-        for index, choice in enumerate(c for c in choices if c != present and promise):
+        for index, choice in enumerate(c for c in choices if c != present and expected):
             work = _work(knob, choice, present, mix)
-            ranked.append((promise / (index + 1), Candidate(knob, choice, work)))
+            ranked.append((expected / (index + 1), KnobValue(knob, choice, work)))
     return [candidate for _, candidate in sorted(ranked, key=lambda pair: -pair[0])]
 
 
@@ -68,7 +71,7 @@ def choice_in(launch: LaunchPlan, knob: Knob) -> Choice[Any]:
     """Returns the knob's value in effect, even if no flag gives it."""
     config = launch.config
     if knob is tuning.PLACEMENT:
-        return _tuned(knob, tuple(_cards_used(launch)) or ("none",))
+        return _tuned(knob, tuple(_gpus_used(launch)) or ("none",))
     if knob is tuning.SPECULATION:
         return _tuned(knob, config.draft_kinds or ("none",))
     if knob is tuning.PREFILL_THREADS and not config.has(knob.setting):
@@ -84,7 +87,7 @@ def _tuned(knob: Knob, value: object) -> Choice[Any]:
 
 def _values(knob: Knob, launch: LaunchPlan, cpus: tuple[int, int]) -> Iterable[object]:
     config, (cores, logical) = launch.config, cpus
-    has_gpu, kinds = bool(_cards_used(launch)), draft_kinds(config)
+    has_gpu, kinds = bool(_gpus_used(launch)), draft_kinds(config)
     fewer = [count for count in (cores * 3 // 4, cores // 2, cores - 1) if count]
     if knob in _NEED_WEIGHTS_IN_RAM and not _computes_on_cpu(launch):
         return ()
@@ -96,7 +99,7 @@ def _values(knob: Knob, launch: LaunchPlan, cpus: tuple[int, int]) -> Iterable[o
     values: dict[Knob, Iterable[object]] = {
         tuning.THREADS: (cores, *fewer, logical),
         tuning.PREFILL_THREADS: (cores, logical, *fewer[:2]),
-        tuning.PLACEMENT: _card_sets(launch),
+        tuning.PLACEMENT: _gpu_sets(launch),
         tuning.OFFLOADING: (True, False) if has_gpu else (),
         tuning.REPACKING: (True, False),
         tuning.FLASH_ATTENTION: ("auto", "off") if flash and "auto" in flash.hint else (),
@@ -109,17 +112,17 @@ def _values(knob: Knob, launch: LaunchPlan, cpus: tuple[int, int]) -> Iterable[o
     return values[knob]
 
 
-def _card_sets(launch: LaunchPlan) -> Iterator[tuple[str, ...]]:
-    cards = [device.name for device in launch.devices if device.name != RAM]
-    if len(cards) > 1:
-        yield from zip(cards)
-        yield tuple(cards)
-    if launch.engine.devices and (not cards or _computes_on_cpu(launch)):
+def _gpu_sets(launch: LaunchPlan) -> Iterator[tuple[str, ...]]:
+    gpus = [device.name for device in launch.devices if device.name != RAM]
+    if len(gpus) > 1:
+        yield from zip(gpus)
+        yield tuple(gpus)
+    if launch.engine.devices and (not gpus or _computes_on_cpu(launch)):
         yield ("none",)
 
 
-def _cards_used(launch: LaunchPlan) -> list[str]:
-    """A GPU that shares the system's memory is not among a plan's devices."""
+def _gpus_used(launch: LaunchPlan) -> list[str]:
+    """Returns the GPUs with weights. One that shares the system's memory is no planned device."""
     config = launch.config
     if config.devices == ("none",) or not (
         config.has(ModelConfig.gpu_layers) and config.gpu_layers
@@ -131,10 +134,11 @@ def _cards_used(launch: LaunchPlan) -> list[str]:
 
 def _computes_on_cpu(launch: LaunchPlan) -> bool:
     is_split = any(note.code == "partial-offload" for note in launch.notes)
-    return is_split or not _cards_used(launch)
+    return is_split or not _gpus_used(launch)
 
 
 def _work(knob: Knob, choice: Choice[Any], present: Choice[Any], mix: TrafficMix) -> Work:
+    """Returns the smallest trial in which the change of value shows."""
     if knob in (tuning.MICRO_BATCH, tuning.BATCH):
         smaller, larger = sorted((choice.value, present.value))
         return replace(LEAST_WORK, prompt_tokens=min(larger, 2 * smaller))

@@ -1,4 +1,4 @@
-"""Real trials for the search, sized to the model's speed and to the budget."""
+"""Runs the search's trials on real engines, sized to the model's speed and to the budget."""
 
 import os
 import time
@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stoker import hardware
-from stoker.bench.trials import Sample, TrialTimeoutError, Work, run_trial, sanity_fault
+from stoker.bench.trials import Rates, TrialResult, TrialTimeoutError, Work, run_trial, sanity_fault
 from stoker.bench.tune.candidates import candidates
-from stoker.bench.tune.mix import Rates, TrafficMix
-from stoker.bench.tune.search import LEAST_WORK, Move, Setup
+from stoker.bench.tune.mix import TrafficMix
+from stoker.bench.tune.search import LEAST_WORK, Change, Setup
 from stoker.bench.tune.setups import SetupPlanner
 from stoker.errors import EngineError
 from stoker.launch.plan import LaunchPlan
@@ -18,17 +18,17 @@ from stoker.launch.plan import LaunchPlan
 _MOST_WORK = Work(prompt_tokens=8192, reply_tokens=128)
 _TRIALS_IN_BUDGET = 150
 _LONGEST_WORK_SECONDS = 4
-_SLOWEST_OF_USE = 4
-_SECONDS_OF_GRACE = 5
+_TIMEOUT_FACTOR = 4
+_TIMEOUT_EXTRA_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Pace:
-    """What one trial showed of how long others will take."""
+class TrialTiming:
+    """A finished trial, from which the duration of others is predicted."""
 
-    sample: Sample
+    sample: TrialResult
     fixed_seconds: float
-    """Loading, stopping and the fixed prompts."""
+    """The time for loading, stopping and the fixed prompts, whatever the size of the work."""
 
     def seconds(self, work: Work) -> float:
         return self.fixed_seconds + _seconds_of(work, self.sample.rates)
@@ -36,11 +36,11 @@ class Pace:
 
 class EngineHarness:
     def __init__(
-        self, setups: SetupPlanner, mix: TrafficMix, logs: Path, usual: Pace, budget: float
+        self, setups: SetupPlanner, mix: TrafficMix, logs: Path, default: TrialTiming, budget: float
     ) -> None:
-        self._setups, self._mix, self._logs, self._usual = setups, mix, logs, usual
-        self._work = _sized(usual, mix, setups.usual, budget)
-        self._paces: dict[Setup, Pace] = {}
+        self._setups, self._mix, self._logs, self._default = setups, mix, logs, default
+        self._work = _sized(default, mix, setups.default, budget)
+        self._timings: dict[Setup, TrialTiming] = {}
         self._stopped: set[Setup] = set()
         cores = hardware.usable_cores()
         self._cpus = cores, _logical_cpus(cores)
@@ -48,36 +48,38 @@ class EngineHarness:
     def now(self) -> float:
         return time.monotonic()
 
-    def moves(self, setup: Setup) -> Iterator[Move]:
-        shares = self._mix.seconds_by_phase(self._pace(setup).sample.rates)
+    def changes(self, setup: Setup) -> Iterator[Change]:
+        shares = self._mix.seconds_by_phase(self._timing(setup).sample.rates)
         found = candidates(self._setups.launch(setup), self._cpus, self._mix, shares)
-        return self._setups.moves(setup, found)
+        return self._setups.changes(setup, found)
 
     def expected_seconds(self, setup: Setup, work: Work) -> float:
         if setup in self._stopped:
             return self.longest_seconds(work)
-        return self._pace(setup).seconds(self._at_least(work))
+        return self._timing(setup).seconds(self._at_least(work))
 
     def longest_seconds(self, work: Work) -> float:
-        return _SLOWEST_OF_USE * self._usual.seconds(self._at_least(work)) + _SECONDS_OF_GRACE
+        return (
+            _TIMEOUT_FACTOR * self._default.seconds(self._at_least(work)) + _TIMEOUT_EXTRA_SECONDS
+        )
 
     async def measure(self, setup: Setup, work: Work, seed: int, seconds: float) -> Rates:
         launch = self._setups.launch(setup)
         try:
-            pace = await _timed(launch, self._at_least(work), self._logs, seconds, seed)
+            timing = await _timed(launch, self._at_least(work), self._logs, seconds, seed)
         except TrialTimeoutError:
             self._stopped.add(setup)
             raise
         self._stopped.discard(setup)
-        if setup and (fault := sanity_fault(pace.sample, self._usual.sample)):
+        if setup and (fault := sanity_fault(timing.sample, self._default.sample)):
             raise EngineError(f"Its output is not sane: {fault}.")
-        self._paces[setup] = pace
-        return pace.sample.rates
+        self._timings[setup] = timing
+        return timing.sample.rates
 
-    def _pace(self, setup: Setup) -> Pace:
-        """One that has not run yet is taken to be as fast as the one that it comes from."""
-        known = (self._paces.get(setup[:length]) for length in range(len(setup), 0, -1))
-        return next(filter(None, known), None) or self._paces.get(setup, self._usual)
+    def _timing(self, setup: Setup) -> TrialTiming:
+        """Returns the last trial of the setup, or else of the nearest one that it comes from."""
+        known = (self._timings.get(setup[:length]) for length in range(len(setup), 0, -1))
+        return next(filter(None, known), None) or self._timings.get(setup, self._default)
 
     def _at_least(self, work: Work) -> Work:
         return replace(
@@ -87,17 +89,21 @@ class EngineHarness:
         )
 
 
-async def first_pace(launch: LaunchPlan, mix: TrafficMix, logs: Path, seconds: float) -> Pace:
-    """This trial also brings the file into memory, and gives the output that counts as sane."""
+async def first_trial(
+    launch: LaunchPlan, mix: TrafficMix, logs: Path, seconds: float
+) -> TrialTiming:
+    """Runs the trial that brings the weights into memory and gives the reference output."""
     return await _timed(
         launch, replace(LEAST_WORK, clients=_clients(mix, launch)), logs, seconds, 0
     )
 
 
-async def _timed(launch: LaunchPlan, work: Work, logs: Path, seconds: float, seed: int) -> Pace:
+async def _timed(
+    launch: LaunchPlan, work: Work, logs: Path, seconds: float, seed: int
+) -> TrialTiming:
     began = time.monotonic()
     sample = await run_trial(launch, work, logs, seconds=seconds, seed=seed)
-    return Pace(sample, max(time.monotonic() - began - _seconds_of(work, sample.rates), 0))
+    return TrialTiming(sample, max(time.monotonic() - began - _seconds_of(work, sample.rates), 0))
 
 
 def _seconds_of(work: Work, rates: Rates) -> float:
@@ -105,10 +111,10 @@ def _seconds_of(work: Work, rates: Rates) -> float:
     return sum(tokens.get(phase, work.reply_tokens) / rate for phase, rate in rates.items())
 
 
-def _sized(usual: Pace, mix: TrafficMix, launch: LaunchPlan, budget: float) -> Work:
-    """Half of the time reads and half writes. A long load deserves a longer look."""
-    seconds = max(min(budget / _TRIALS_IN_BUDGET, _LONGEST_WORK_SECONDS), usual.fixed_seconds / 2)
-    rates, clients = usual.sample.rates, _clients(mix, launch)
+def _sized(default: TrialTiming, mix: TrafficMix, launch: LaunchPlan, budget: float) -> Work:
+    """Returns work that is half prefill and half decode, and longer where loading is slow."""
+    seconds = max(min(budget / _TRIALS_IN_BUDGET, _LONGEST_WORK_SECONDS), default.fixed_seconds / 2)
+    rates, clients = default.sample.rates, _clients(mix, launch)
     per_token = _seconds_of(Work(0, 1, clients), rates)
     prompt = min(seconds / 2 * rates["prefill"], mix.depth, _MOST_WORK.prompt_tokens)
     reply = min(seconds / 2 / per_token, _MOST_WORK.reply_tokens) if per_token else 0
@@ -124,7 +130,7 @@ def _clients(mix: TrafficMix, launch: LaunchPlan) -> int:
 
 
 def _logical_cpus(cores: int) -> int:
-    """Those of the usable cores, so none beyond an affinity mask or a container's quota."""
+    """Returns the usable cores' logical CPUs: none beyond an affinity mask or a quota."""
     import psutil
 
     is_whole_machine = cores == psutil.cpu_count(logical=False)

@@ -1,14 +1,12 @@
-"""A typical request, whose duration is what tuning shortens."""
+"""The model's typical request, from its recorded traffic. Tuning shortens this request."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from stoker.bench.trials import Phase
+from stoker.bench.trials import Phase, Rates
 from stoker.telemetry.timings import Reply
-
-Rates = Mapping[Phase, float]
 
 FEWEST_REPLIES = 10
 _MOST_CLIENTS = 8
@@ -16,22 +14,22 @@ _MOST_CLIENTS = 8
 
 @dataclass(frozen=True)
 class TrafficMix:
-    """The defaults are for a model without enough traffic."""
+    """The defaults are for a model with too little traffic. The fields are keys of `--json`."""
 
     read_tokens: float = 500
-    """Of the prompt, those that no cache held."""
+    """The tokens that are prefilled, since no cache held them."""
     written_tokens: float = 300
     depth: float = 2000
-    """Tokens in the context when writing begins."""
+    """The tokens in the context when decoding begins."""
     repeated_share: float = 0.15
     concurrent_share: float = 0.1
     clients: int = 4
-    """How many write at once, when several do."""
+    """How many requests decode at once, when several do."""
     replies: int = 0
-    """The recorded replies that it is drawn from."""
+    """The number of recorded replies that it is drawn from."""
 
     def seconds_by_phase(self, rates: Rates) -> dict[Phase, float]:
-        """A phase that was not measured takes no time."""
+        """Returns the request's time in each phase that was measured."""
         together = self.written_tokens * self.concurrent_share * ("concurrency" in rates)
         alone = self.written_tokens - together
         tokens: dict[Phase, float] = {
@@ -50,13 +48,17 @@ def mix_of(replies: Sequence[Reply]) -> TrafficMix:
     if len(replies) < FEWEST_REPLIES:
         return TrafficMix()
     written = max(sum(reply.written_tokens for reply in replies), 1)
-    crowds = [(reply, count) for reply in replies if (count := _writers_beside(reply, replies)) > 1]
+    overlapping = [
+        (reply, count) for reply in replies if (count := _decoding_at_once(reply, replies)) > 1
+    ]
     mix = TrafficMix(
         read_tokens=max(fmean(reply.read_tokens for reply in replies), 1),
         written_tokens=written / len(replies),
         depth=fmean(reply.cached_tokens + reply.read_tokens for reply in replies),
-        concurrent_share=sum(reply.written_tokens for reply, _ in crowds) / written,
-        clients=min(math.ceil(fmean(count for _, count in crowds)), _MOST_CLIENTS) if crowds else 1,
+        concurrent_share=sum(reply.written_tokens for reply, _ in overlapping) / written,
+        clients=min(math.ceil(fmean(count for _, count in overlapping)), _MOST_CLIENTS)
+        if overlapping
+        else 1,
         replies=len(replies),
     )
     if watched := sum(r.written_tokens for r in replies if r.repeated_tokens is not None):
@@ -65,7 +67,7 @@ def mix_of(replies: Sequence[Reply]) -> TrafficMix:
     return mix
 
 
-def _writers_beside(reply: Reply, replies: Sequence[Reply]) -> int:
-    """Halfway through it, itself included."""
+def _decoding_at_once(reply: Reply, replies: Sequence[Reply]) -> int:
+    """Returns how many replies were being decoded halfway through this one, itself included."""
     middle = reply.ended - reply.written_seconds / 2
     return sum(other.ended - other.written_seconds < middle < other.ended for other in replies)

@@ -1,7 +1,4 @@
-"""The launch for each setup, and the moves that lead on from it.
-
-The user's config for the model that is tuned, and that config with some knobs left open.
-"""
+"""Plans the launch for each setup of the search, and lists the changes that lead on from it."""
 
 import contextlib
 import shlex
@@ -9,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stoker.bench.tune.candidates import Candidate, choice_in
-from stoker.bench.tune.search import Move, Setup
+from stoker.bench.tune.candidates import KnobValue, choice_in
+from stoker.bench.tune.search import Change, Setup
 from stoker.engine.info import Engine
 from stoker.errors import DoesNotFitError, StokerError
 from stoker.launch.config import Choice, ModelConfig, Source
@@ -29,15 +26,18 @@ from stoker.settings import Settings
 
 
 @dataclass(frozen=True)
-class Asked:
+class TuneTarget:
+    """The model to tune, with the user's config for it."""
+
     model: Model
     config: ModelConfig
-    """Resolved."""
+    """The model's config, resolved from all its sources."""
     settings: Settings
     server: ModelConfig
+    """The server-wide config that it was resolved from."""
 
     @classmethod
-    def of(cls, model: Model, server: ModelConfig, settings: Settings) -> "Asked":
+    def of(cls, model: Model, server: ModelConfig, settings: Settings) -> "TuneTarget":
         return cls(model, resolve(server, model), settings, server)
 
     @property
@@ -46,32 +46,35 @@ class Asked:
         keys = {f"{key}={value}" for key, value in self.model.settings.items()}
         return keys | {" ".join(option.words) for option in self._stored_flags}
 
-    def without_flags(self) -> "Asked":
-        """Flags for a knob give a starting point. Any others, such as -c, hold throughout."""
+    def without_flags(self) -> "TuneTarget":
+        """Opens the knobs that flags set. Other flags, such as -c, hold in every trial."""
         return self._without(KNOBS, lambda choice: choice.source is Source.FLAG)
 
-    def without_stored(self) -> "Asked":
+    def without_stored(self) -> "TuneTarget":
+        """Opens the knobs that the model's own settings set."""
         keys = {**self.model.settings, **self.removals(KNOBS)}
         model = replace(self.model, settings={name: value for name, value in keys.items() if value})
-        return Asked.of(model, self.server, self.settings)
+        return TuneTarget.of(model, self.server, self.settings)
 
-    def without(self, lifted: Collection[Knob]) -> "Asked":
+    def without(self, knobs: Collection[Knob]) -> "TuneTarget":
         """Returns the config with these knobs open, wherever they were set."""
-        return self._without(lifted, lambda choice: True)
+        return self._without(knobs, lambda choice: True)
 
-    def removals(self, lifted: Collection[Knob]) -> dict[str, str]:
+    def removals(self, knobs: Collection[Knob]) -> dict[str, str]:
         """Returns the changes that take these knobs out of the model's own settings."""
-        settings = {setting for knob in lifted for setting in knob.settings}
+        settings = {setting for knob in knobs for setting in knob.settings}
         stored = (name for name in self.model.settings if name in KEYS)
-        changes = {name: "" for name in stored if KEYS[name].setting in settings}
+        edits = {name: "" for name in stored if KEYS[name].setting in settings}
         flags = self._stored_flags
         kept = [
             o for o in flags if read_option(o, Source.MODEL, self._flags).setting not in settings
         ]
-        return changes if kept == flags else {**changes, "EXTRA_ARGS": shlex.join(words_of(kept))}
+        return edits if kept == flags else {**edits, "EXTRA_ARGS": shlex.join(words_of(kept))}
 
-    def _without(self, lifted: Collection[Knob], applies: Callable[[Choice[Any]], bool]) -> "Asked":
-        settings = {setting for knob in lifted for setting in knob.settings}
+    def _without(
+        self, knobs: Collection[Knob], applies: Callable[[Choice[Any]], bool]
+    ) -> "TuneTarget":
+        settings = {setting for knob in knobs for setting in knob.settings}
         config = self.config.only(lambda c: not (c.setting in settings and applies(c)))
         return replace(self, config=config)
 
@@ -84,25 +87,29 @@ class Asked:
         return parse_extra_args(self.model.settings, self._flags)
 
 
+Asked = TuneTarget
+
+
 class SetupPlanner:
     def __init__(
-        self, asked: Asked, engine: Engine, engines: Mapping[str, Engine], *, overrules: bool
+        self, target: TuneTarget, engine: Engine, engines: Mapping[str, Engine], *, overrules: bool
     ) -> None:
         """With `overrules`, the model's own settings are a starting point, as flags always are."""
-        self._asked, self._engine, self._engines = asked, engine, engines
-        self._profiles = Profiles(asked.model, asked.settings)
-        self._launches: dict[Setup, LaunchPlan] = {(): self._plan(asked, engine, ())}
-        self._binding = (asked.without_stored() if overrules else asked).without_flags()
-        self.usual = self._plan(self._binding, engine, ())
-        """The launch without what is only a starting point."""
+        self._target, self._engine, self._engines = target, engine, engines
+        self._profiles = Profiles(target.model, target.settings)
+        self._launches: dict[Setup, LaunchPlan] = {(): self._plan(target, engine, ())}
+        self._fixed = (target.without_stored() if overrules else target).without_flags()
+        self.default = self._plan(self._fixed, engine, ())
+        """The launch with stoker's own values in place of the starting ones."""
 
     def launch(self, setup: Setup) -> LaunchPlan:
+        """Plans the setup. Raises StokerError if it does not fit, or shrinks the context."""
         if setup not in self._launches:
-            choices = [choice for move in setup for choice in move.choices]
-            name = next((move.engine for move in reversed(setup) if move.engine), "")
-            asked = self._asked.without(by_knob(choices))
-            launch = self._plan(asked, self._engines.get(name, self._engine), choices)
-            least = min(self._launches[()].request_context, self.usual.request_context)
+            choices = [choice for change in setup for choice in change.choices]
+            name = next((change.engine for change in reversed(setup) if change.engine), "")
+            target = self._target.without(by_knob(choices))
+            launch = self._plan(target, self._engines.get(name, self._engine), choices)
+            least = min(self._launches[()].request_context, self.default.request_context)
             if name and launch.request_context < least:
                 raise DoesNotFitError(
                     f"Its context would be {launch.request_context} tokens instead of {least}."
@@ -110,69 +117,81 @@ class SetupPlanner:
             self._launches[setup] = launch
         return self._launches[setup]
 
-    def moves(self, setup: Setup, found: Iterable[Candidate]) -> Iterator[Move]:
-        """What stoker would have chosen comes first, then engines, unless they look weaker."""
-        yield from self._returns(setup)
+    def changes(self, setup: Setup, found: Iterable[KnobValue]) -> Iterator[Change]:
+        """Yields resets, engines that look no weaker, knob values, and then the other engines."""
+        yield from self._resets(setup)
         present = self.launch(setup).engine
         others = [e for e in self._engines.values() if e.identity != present.identity]
-        others.sort(key=_promise, reverse=True)
-        yield from (self._switch(e) for e in others if _promise(e) >= _promise(present))
+        others.sort(key=_rank, reverse=True)
+        yield from (self._switch(e) for e in others if _rank(e) >= _rank(present))
         for candidate in found:
-            move = self._move([candidate.choice], self._pinned(candidate.knob))
-            if self._has_effect(setup, move := replace(move, work=candidate.work)):
-                yield move
+            change = _change_to([candidate.choice], self._users_setting(candidate.knob))
+            if self._has_effect(setup, change := replace(change, work=candidate.work)):
+                yield change
         yield from map(self._switch, others)
 
-    def _returns(self, setup: Setup) -> Iterator[Move]:
-        """The start's flags go in one move: of two bad ones, each would hide the other's harm."""
+    def _resets(self, setup: Setup) -> Iterator[Change]:
+        """Yields changes from the user's values back to stoker's own.
+
+        All flags are reset in one change: of two bad ones, each would hide the other's harm.
+        """
         given = [k for k in KNOBS if k.is_the_users(self.launch(()).config)]
-        loose = [choice_in(self.usual, knob) for knob in given if not self._pinned(knob)]
-        if not setup and (odd := [o for o in loose if self._has_effect((), self._move([o], ""))]):
-            yield replace(self._move(odd, ""), is_return=True)
-        for knob in filter(self._pinned, given):
+        defaults = [
+            choice_in(self.default, knob) for knob in given if not self._users_setting(knob)
+        ]
+        if not setup and (resets := [c for c in defaults if self._has_effect((), _change_to([c]))]):
+            yield replace(_change_to(resets), is_reset=True)
+        for knob in filter(self._users_setting, given):
             with contextlib.suppress(StokerError):
-                automatic = self._plan(self._asked.without([knob]), self._engine, ())
-                move = self._move([choice_in(automatic, knob)], self._pinned(knob))
-                if self._has_effect(setup, move):
-                    yield replace(move, is_return=True)
+                automatic = self._plan(self._target.without([knob]), self._engine, ())
+                change = _change_to([choice_in(automatic, knob)], self._users_setting(knob))
+                if self._has_effect(setup, change):
+                    yield replace(change, is_reset=True)
 
-    def _move(self, choices: Sequence[Choice[Any]], against: str) -> Move:
-        return Move(" ".join(words_of(map(as_option, choices))), tuple(choices), against=against)
-
-    def _has_effect(self, setup: Setup, move: Move) -> bool:
-        """A plan leaves out a value that does not fit, or that another setting rules out."""
+    def _has_effect(self, setup: Setup, change: Change) -> bool:
+        """Returns False if the plan stays the same, or drops a value that does not fit."""
         try:
-            launch = self.launch((*setup, move))
+            launch = self.launch((*setup, change))
         except StokerError:
             return False
-        is_taken = all(choice in launch.config.choices for choice in move.choices)
+        is_taken = all(choice in launch.config.choices for choice in change.choices)
         return is_taken and _effect(launch) != _effect(self.launch(setup))
 
-    def _pinned(self, knob: Knob) -> str:
-        """The user's lasting setting for it, as they would recognise it."""
-        if not knob.is_the_users(self.usual.config):
+    def _users_setting(self, knob: Knob) -> str:
+        """Returns the user's lasting setting for the knob as they wrote it, or else ""."""
+        if not knob.is_the_users(self.default.config):
             return ""
-        given = [c for c in self._binding.config.settled().choices if c.setting in knob.settings]
+        given = [c for c in self._fixed.config.settled().choices if c.setting in knob.settings]
         if key := next(filter(is_key, given), None):
             return key.reason
         return " ".join(words_of(as_option(c) for c in given if c.source > Source.TUNED))
 
-    def _switch(self, engine: Engine) -> Move:
-        named = self._asked.settings.engine
-        against = f"STOKER_ENGINE={named}" if named else ""
-        return Move(f"engine {engine.name}", engine=engine.name, against=against)
+    def _switch(self, engine: Engine) -> Change:
+        named = self._target.settings.engine
+        conflicts_with = f"STOKER_ENGINE={named}" if named else ""
+        return Change(f"engine {engine.name}", engine=engine.name, conflicts_with=conflicts_with)
 
-    def _plan(self, asked: Asked, engine: Engine, choices: Sequence[Choice[Any]]) -> LaunchPlan:
-        config = asked.config.add(*self._profiles.load(engine).choices, *choices)
-        launch = plan_model(asked.model, config, engine, asked.settings)
-        # With a Go template, the GGUF's own may be unreadable.
-        return launch.putting(PLACEHOLDER_TEMPLATE) if asked.model.instructions.template else launch
+    def _plan(
+        self, target: TuneTarget, engine: Engine, choices: Sequence[Choice[Any]]
+    ) -> LaunchPlan:
+        config = target.config.add(*self._profiles.load(engine).choices, *choices)
+        launch = plan_model(target.model, config, engine, target.settings)
+        if target.model.instructions.template:  # The GGUF's own may then be unreadable.
+            return launch.putting(PLACEHOLDER_TEMPLATE)
+        return launch
 
 
-def _promise(engine: Engine) -> tuple[bool, bool, int]:
+def _change_to(choices: Sequence[Choice[Any]], conflicts_with: str = "") -> Change:
+    label = " ".join(words_of(map(as_option, choices)))
+    return Change(label, tuple(choices), conflicts_with=conflicts_with)
+
+
+def _rank(engine: Engine) -> tuple[bool, bool, int]:
+    """Returns a key by which an engine that is likely to be faster sorts higher."""
     return bool(engine.devices), not engine.kernels.are_stock, len(engine.simd)
 
 
 def _effect(launch: LaunchPlan) -> list[object]:
+    """Returns all in a plan that tuning can change."""
     on_gpus = [device.use.weights for device in launch.devices[1:]]
     return [*(choice_in(launch, knob) for knob in KNOBS), *on_gpus]

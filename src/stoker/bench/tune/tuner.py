@@ -1,6 +1,6 @@
-"""One tuning run. Nothing is written before its end, so an interrupted one changes nothing.
+"""Runs `stoker tune`: searches, stores the profile, and reports.
 
-What a tuning run found, as it is shown and as `--json` prints it.
+Nothing is written before the end, so an interrupted run changes nothing.
 """
 
 import asyncio
@@ -11,16 +11,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-import filelock
-
 from stoker.bench.trials import Phase, TrialTimeoutError
-from stoker.bench.tune.harness import EngineHarness, Pace, first_pace
+from stoker.bench.tune.harness import EngineHarness, TrialTiming, first_trial
 from stoker.bench.tune.mix import TrafficMix, mix_of
-from stoker.bench.tune.search import STOP_SECONDS, Findings, Outcome, Step, Verdict, search
-from stoker.bench.tune.setups import Asked, SetupPlanner
+from stoker.bench.tune.search import STOP_SECONDS, ABResult, SearchResult, Step, Verdict, search
+from stoker.bench.tune.setups import SetupPlanner, TuneTarget
 from stoker.engine.info import Engine
 from stoker.engine.registry import Engines
 from stoker.errors import StokerError
+from stoker.files import locked
 from stoker.launch.flags import read_flags
 from stoker.launch.gather import engine_for
 from stoker.launch.profiles import BetterEngine, Profiles, TunedValue
@@ -33,7 +32,20 @@ from stoker.telemetry.timings import recorded_replies
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Budget:
+    began: float
+    """The start of the run, by `time.monotonic`."""
+    seconds: float
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self.began
+
+
+@dataclass(frozen=True)
+class CandidateReport:
+    """The test of one change. The fields are keys of `--json`."""
+
     candidate: str
     verdict: Verdict
     rounds: int
@@ -45,7 +57,7 @@ class Comparison:
     reason: str
 
     @classmethod
-    def of(cls, candidate: str, outcome: Outcome) -> "Comparison":
+    def of(cls, candidate: str, outcome: ABResult) -> "CandidateReport":
         gain = outcome.gain
         return cls(
             candidate,
@@ -53,7 +65,7 @@ class Comparison:
             len(outcome.pairs),
             gain.value if gain else None,
             (gain.low, gain.high) if gain and math.isfinite(gain.high) else None,
-            any(holder.rates is None for _, holder in outcome.pairs),
+            any(baseline.rates is None for _, baseline in outcome.pairs),
             outcome.reason,
         )
 
@@ -74,102 +86,97 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Report:
+class TuneReport:
+    """What a run found. The fields are keys of `--json`."""
+
     model: str
     engine: str
-    """The one that the model runs on from now."""
+    """The engine that the model runs on from now on."""
     budget: float
     seconds: float
     mix: TrafficMix
-    candidates: list[Comparison]
-    confirmation: Comparison | None
+    candidates: list[CandidateReport]
+    confirmation: CandidateReport | None
     changes: list[str]
     gain: float
-    """Of all the changes together, for a typical request."""
+    """How many times as fast all the changes together make a typical request."""
     before: dict[Phase, float]
-    """Tokens a second. Empty if the start had to be stopped every time, and `gain` is a floor."""
+    """Tokens a second. It is empty if the start always timed out; `gain` is then a lower bound."""
     after: dict[Phase, float]
     notes: list[Note]
 
 
-def median_rates(outcome: Outcome, side: int) -> dict[Phase, float]:
-    measured = [rates for pair in outcome.pairs if (rates := pair[side].rates)]
-    phases = measured[0] if measured else ()
-    return {phase: median(rates[phase] for rates in measured) for phase in phases}
-
-
-def notes_on(findings: Findings, model: str, stored: set[str]) -> Iterator[Note]:
-    advised = (s for s in findings.steps if s.move.against and s.outcome.verdict == "faster")
-    best = {s.move.against: s for s in sorted(advised, key=lambda step: gain_of(step.outcome))}
-    for setting, step in best.items():
-        times = Comparison.of("", step.outcome).times
-        remedy = "Change or remove it where you set it."
-        if setting in stored:
-            remedy = f"`stoker tune {model} --overrule` replaces it."
-        text = f"Your {setting} is kept, but {step.move.label} measured {times} as fast. {remedy}"
-        yield Note("setting-slower", text, "warning")
-    outcomes = [*(step.outcome for step in findings.steps), findings.confirmation]
-    if count := sum(outcome.verdict == "out-of-time" for outcome in outcomes if outcome):
-        text = f"The budget left {count} comparison{'s' * (count != 1)} undecided. Raise --budget."
-        yield Note("budget-spent", text)
-
-
-def gain_of(outcome: Outcome) -> float:
-    return outcome.gain.value if outcome.gain else 1
-
-
-@dataclass(frozen=True)
-class Budget:
-    began: float
-    """On `time.monotonic`."""
-    seconds: float
-
-    @property
-    def spent(self) -> float:
-        return time.monotonic() - self.began
+Report = TuneReport
 
 
 def tune(
-    asked: Asked, in_use: Engine, budget: Budget, on_progress: OnProgress, *, overrules: bool
-) -> Report:
-    model, settings = asked.model, asked.settings
+    target: TuneTarget, in_use: Engine, budget: Budget, on_progress: OnProgress, *, overrules: bool
+) -> TuneReport:
+    model, settings = target.model, target.settings
     with _only_tuner(settings):
-        mix, notes = _mix(asked)
+        mix, notes = _mix(target)
         profiles = Profiles(model, settings)
         needed, _ = engine_for(model, in_use, settings)
         start = profiles.better_engine(profiles.load(needed)) or needed
-        setups = SetupPlanner(asked, start, _installed(asked), overrules=overrules)
-        first, findings = asyncio.run(_measure(setups, mix, settings, budget, on_progress))
-        engine = setups.launch(tuple(step.move for step in findings.kept)).engine
-        _store(findings.kept, profiles, needed, engine)
+        setups = SetupPlanner(target, start, _installed(target), overrules=overrules)
+        first, found = asyncio.run(_measure(setups, mix, settings, budget, on_progress))
+        engine = setups.launch(tuple(step.change for step in found.kept)).engine
+        _store(found.kept, profiles, needed, engine)
         if overrules:
-            notes += _remove_beaten_settings(findings.kept, asked)
+            notes += _remove_beaten_settings(found.kept, target)
     before = after = dict(first.sample.rates)
-    confirmation, proofs = findings.confirmation, findings.proofs
-    if proofs:
-        before, after = median_rates(proofs[0], side=1), median_rates(proofs[-1], side=0)
-    return Report(
+    confirmation, evidence = found.confirmation, found.evidence
+    if evidence:
+        before, after = _median_rates(evidence[0], side=1), _median_rates(evidence[-1], side=0)
+    return TuneReport(
         model.name,
         engine.name,
         budget.seconds,
         budget.spent,
         mix,
-        [Comparison.of(step.move.label, step.outcome) for step in findings.steps],
-        Comparison.of("all changes", confirmation) if confirmation else None,
-        [step.move.label for step in findings.kept],
-        math.prod(map(gain_of, proofs)),
+        [CandidateReport.of(step.change.label, step.outcome) for step in found.steps],
+        CandidateReport.of("all changes", confirmation) if confirmation else None,
+        [step.change.label for step in found.kept],
+        math.prod(map(_gain_of, evidence)),
         before,
         after,
-        [*notes, *notes_on(findings, model.name, asked.stored_words)],
+        [*notes, *_notes_on(found, model.name, target.stored_words)],
     )
+
+
+def _median_rates(outcome: ABResult, side: int) -> dict[Phase, float]:
+    measured = [rates for pair in outcome.pairs if (rates := pair[side].rates)]
+    phases = measured[0] if measured else ()
+    return {phase: median(rates[phase] for rates in measured) for phase in phases}
+
+
+def _notes_on(found: SearchResult, model: str, stored: set[str]) -> Iterator[Note]:
+    advised = (s for s in found.steps if s.change.conflicts_with and s.outcome.verdict == "faster")
+    best = {
+        s.change.conflicts_with: s for s in sorted(advised, key=lambda step: _gain_of(step.outcome))
+    }
+    for setting, step in best.items():
+        times = CandidateReport.of("", step.outcome).times
+        remedy = "Change or remove it where you set it."
+        if setting in stored:
+            remedy = f"`stoker tune {model} --overrule` replaces it."
+        text = f"Your {setting} is kept, but {step.change.label} measured {times} as fast. {remedy}"
+        yield Note("setting-slower", text, "warning")
+    outcomes = [*(step.outcome for step in found.steps), found.confirmation]
+    if count := sum(outcome.verdict == "out-of-time" for outcome in outcomes if outcome):
+        text = f"The budget left {count} comparison{'s' * (count != 1)} undecided. Raise --budget."
+        yield Note("budget-spent", text)
+
+
+def _gain_of(outcome: ABResult) -> float:
+    return outcome.gain.value if outcome.gain else 1
 
 
 @contextlib.contextmanager
 def _only_tuner(settings: Settings) -> Iterator[None]:
-    settings.paths.cache.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(settings.paths.cache / "tune.lock").acquire(timeout=0)
-    except filelock.Timeout:
+        held = locked(settings.paths.cache / "tune.lock", timeout=0)
+    except TimeoutError:
         raise StokerError(
             "Another `stoker tune` is running, and each would spoil the other's timings. "
             "Wait for it to end."
@@ -178,22 +185,22 @@ def _only_tuner(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _mix(asked: Asked) -> tuple[TrafficMix, list[Note]]:
+def _mix(target: TuneTarget) -> tuple[TrafficMix, list[Note]]:
     try:
-        return mix_of(recorded_replies(asked.settings.paths, asked.model)), []
+        return mix_of(recorded_replies(target.settings.paths, target.model)), []
     except StokerError as error:
         return TrafficMix(), [
             Note("traffic-unreadable", f"The default mix was used. {error}", "warning")
         ]
 
 
-def _installed(asked: Asked) -> dict[str, Engine]:
-    """Those that work and can read the model, each program once."""
-    engines, found = Engines(asked.settings), dict[str, Engine]()
+def _installed(target: TuneTarget) -> dict[str, Engine]:
+    """Returns the engines that work and can load the model, each program once."""
+    engines, found = Engines(target.settings), dict[str, Engine]()
     for name in engines.names():
         with contextlib.suppress(StokerError, OSError):
             engine = engines.get(name)
-            if engine_for(asked.model, engine, asked.settings)[0] is engine:
+            if engine_for(target.model, engine, target.settings)[0] is engine:
                 found.setdefault(engine.identity, engine)
     return {engine.name: engine for engine in found.values()}
 
@@ -204,23 +211,23 @@ async def _measure(
     settings: Settings,
     budget: Budget,
     on_progress: OnProgress,
-) -> tuple[Pace, Findings]:
+) -> tuple[TrialTiming, SearchResult]:
     def on_step(step: Step) -> None:
-        summary = Comparison.of(step.move.label, step.outcome).summary
-        on_progress(Progress(f"{step.move.label}: {summary}"))
+        summary = CandidateReport.of(step.change.label, step.outcome).summary
+        on_progress(Progress(f"{step.change.label}: {summary}"))
 
     ticking, logs = asyncio.create_task(_tick(budget, on_progress)), settings.paths.logs
     try:
         left = max(budget.seconds - budget.spent - STOP_SECONDS, 0)
         try:
-            first = await first_pace(setups.usual, mix, logs, left)
+            first = await first_trial(setups.default, mix, logs, left)
         except TrialTimeoutError:
             raise StokerError(
                 f"Not even one trial ended within the budget of {budget.seconds:g} s, so nothing "
                 "was changed. Raise --budget."
             ) from None
-        rig = EngineHarness(setups, mix, logs, first, budget.seconds)
-        return first, await search(rig, mix, budget.began + budget.seconds, on_step)
+        harness = EngineHarness(setups, mix, logs, first, budget.seconds)
+        return first, await search(harness, mix, budget.began + budget.seconds, on_step)
     finally:
         ticking.cancel()
 
@@ -232,29 +239,29 @@ async def _tick(budget: Budget, on_progress: OnProgress) -> None:
 
 
 def _store(kept: Sequence[Step], profiles: Profiles, in_use: Engine, best: Engine) -> None:
-    """The better engine's profile is written first, as the other one points to it."""
+    """Saves the kept values. The better engine's profile goes first, as the other points to it."""
     if not kept:
         return
     profile, flags = profiles.load(best), read_flags(best.help)
     found = (
-        TunedValue(option.flag, option.values, gain_of(step.outcome))
+        TunedValue(option.flag, option.values, _gain_of(step.outcome))
         for step in kept
-        for option in map(as_option, step.move.choices)
+        for option in map(as_option, step.change.choices)
     )
     values = {flags.spellings(value.flag): value for value in (*profile.values, *found)}
-    switches = [step for step in kept if step.move.engine]
+    switches = [step for step in kept if step.change.engine]
     onward = None if switches else profile.better_engine
     profiles.save(best, replace(profile, values=tuple(values.values()), better_engine=onward))
     if switches and best.identity != in_use.identity:
-        gain = math.prod(gain_of(step.outcome) for step in switches)
+        gain = math.prod(_gain_of(step.outcome) for step in switches)
         better = BetterEngine(best.name, best.identity, gain)
         profiles.save(in_use, replace(profiles.load(in_use), better_engine=better))
 
 
-def _remove_beaten_settings(kept: Sequence[Step], asked: Asked) -> list[Note]:
-    beaten = by_knob(choice for step in kept for choice in step.move.choices)
-    if not (changes := asked.removals(beaten)):
+def _remove_beaten_settings(kept: Sequence[Step], target: TuneTarget) -> list[Note]:
+    beaten = by_knob(choice for step in kept for choice in step.change.choices)
+    if not (changes := target.removals(beaten)):
         return []
-    Store(asked.settings.paths).change_settings(asked.model.name, changes, reset=False)
-    old = ", ".join(f"{key}={asked.model.settings[key]}" for key in changes)
+    Store(target.settings.paths).change_settings(target.model.name, changes, reset=False)
+    old = ", ".join(f"{key}={target.model.settings[key]}" for key in changes)
     return [Note("setting-overruled", f"Tuned values have replaced {old} in the model's settings.")]

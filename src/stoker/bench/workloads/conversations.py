@@ -5,8 +5,8 @@ from random import Random
 
 import msgspec
 
-from stoker.bench.servers import Launch, Server
-from stoker.bench.timing import Message, Timed, timed_chat
+from stoker.bench.servers import Server
+from stoker.bench.timing import Message, TimedRequest, timed_chat
 
 _REPLY_TOKENS = 16
 _OPENING_TURNS = 3
@@ -48,7 +48,7 @@ def _fill(random: Random, sentences: Sequence[str]) -> str:
 
 
 def short_system(random: Random) -> Message:
-    """Opens with a number that no cache holds."""
+    """Returns a system message that opens with a number which no cache holds."""
     text = f"Shop {random.randrange(10**6)}. You help to plan its deliveries."
     return {"role": "system", "content": text}
 
@@ -59,7 +59,7 @@ async def long_system(server: Server, model: str, random: Random, tokens: int) -
 
 
 async def long_chat(server: Server, random: Random, tokens: int) -> list[Message]:
-    """A chat of about that many tokens, with a reply that is the same for every server."""
+    """Returns a chat of about that many tokens, which is the same for every server."""
     notes = await _notes(server, server.peer.model, random, tokens - _TURN_TOKENS)
     return [
         short_system(random),
@@ -69,7 +69,7 @@ async def long_chat(server: Server, random: Random, tokens: int) -> list[Message
 
 
 async def _notes(server: Server, model: str, random: Random, tokens: int) -> str:
-    """Text of about that many tokens."""
+    """Returns text of about that many tokens."""
     if tokens < 1:
         return ""
     words: list[str] = []
@@ -84,9 +84,9 @@ async def _notes(server: Server, model: str, random: Random, tokens: int) -> str
 
 
 class Conversation:
-    """Every stoker has a history with its own replies.
+    """A chat that grows by a question in each round. Each stoker's history has its own replies.
 
-    A bare engine keeps nothing across the events that are timed, so it is never made to read the
+    A bare engine keeps nothing across the events that are timed, so it never prefills the
     conversation beforehand. It is sent the first stoker's history, and asked for one token.
     """
 
@@ -109,18 +109,17 @@ class Conversation:
             timed = await self._take_turn(server, model, turn)
             held = timed.prompt_tokens + timed.reply_tokens
 
-    async def ask(self, server: Server, model: str) -> Timed:
-        """The newest question."""
+    async def ask(self, server: Server, model: str) -> TimedRequest:
+        """Asks the newest question."""
         return await self._take_turn(server, model, len(self._questions) - 1)
 
     async def repeat(self, server: Server, model: str) -> None:
-        """The question before it, which puts the conversation in the engine and adds nothing."""
+        """Asks the previous question again, which fills the KV cache and adds no turn."""
         await self._take_turn(server, model, len(self._questions) - 2)
 
-    async def _take_turn(self, server: Server, model: str, turn: int) -> Timed:
+    async def _take_turn(self, server: Server, model: str, turn: int) -> TimedRequest:
         peer = server.peer
-        is_stoker = isinstance(peer, Launch) and peer.is_stoker
-        if is_stoker:
+        if peer.is_stoker:
             earlier = self._histories.get(peer.label, [])
         else:
             earlier = next(iter(self._histories.values()), [])
@@ -130,8 +129,8 @@ class Conversation:
             peer.api,
             model,
             [self._system, *messages],
-            _REPLY_TOKENS if is_stoker else 1,
+            _REPLY_TOKENS if peer.is_stoker else 1,
         )
-        if is_stoker:
+        if peer.is_stoker:
             self._histories[peer.label] = [*messages, {"role": "assistant", "content": reply}]
         return timed
