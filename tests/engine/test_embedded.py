@@ -15,7 +15,7 @@ import xllamacpp
 
 from stoker.engine.embedded import native, portable
 from stoker.engine.embedded.flags import FLAGS
-from stoker.engine.probe import embedded_program
+from stoker.engine.programs import embedded_program
 
 EMBEDDED = embedded_program().command
 # The same program with a wheel that hides its parser.

@@ -6,7 +6,7 @@ import pytest
 
 from stoker import hardware
 from stoker.engine.install import install_engine
-from stoker.engine.probe import embedded_program
+from stoker.engine.programs import embedded_program
 from stoker.engine.registry import Engines
 from stoker.errors import StokerError
 from stoker.hardware.types import Gpu

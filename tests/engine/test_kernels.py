@@ -16,7 +16,7 @@ from stoker.engine import build
 from stoker.engine import kernels as offers
 from stoker.engine.environment import KERNEL_LIBRARY
 from stoker.engine.info import Kernels
-from stoker.engine.probe import embedded_program
+from stoker.engine.programs import embedded_program
 from stoker.engine.registry import Engines
 from stoker.hardware import cpu
 from stoker.kernels.libraries import library_of

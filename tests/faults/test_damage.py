@@ -8,7 +8,7 @@ import pytest
 from benchmarks.dialects import WHOLE
 from benchmarks.tiny_model import write_tiny_model
 from stoker.cli.run.history import ChatRecords
-from stoker.engine.probe import embedded_program
+from stoker.engine.programs import embedded_program
 from stoker.settings import load_settings
 from tests.faults.clients import ask
 from tests.support.commands import stoker

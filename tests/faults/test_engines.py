@@ -11,8 +11,8 @@ import pytest
 
 from benchmarks.dialects import DIALECTS, WHOLE
 from stoker.engine.log import EngineLog
-from stoker.engine.probe import embedded_program
 from stoker.engine.process import EngineProcess
+from stoker.engine.programs import embedded_program
 from tests.faults.clients import CHAT, ENDLESS, ask, sent, streams_in_every_dialect
 from tests.support.engines import write_program
 from tests.support.server import wait_until

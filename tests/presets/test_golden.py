@@ -68,7 +68,7 @@ class TestProbes:
         for row in rows("smi"):
             order = "PCI_BUS_ID" if row["pci"] else "FASTEST_FIRST"
             environ = {"CUDA_VISIBLE_DEVICES": row["cvd"], "CUDA_DEVICE_ORDER": order}
-            assert nvidia_vram_mib(nvidia.parse_cards(row["out"]), environ) == row["mib"], row
+            assert nvidia_vram_mib(nvidia.parse_gpu_table(row["out"]), environ) == row["mib"], row
 
     def test_devices(self):
         table = golden()["devices"]

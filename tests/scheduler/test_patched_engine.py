@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from stoker.engine.probe import embedded_program
+from stoker.engine.programs import embedded_program
 from tests.support.commands import stoker
 from tests.support.engines import write_program
 from tests.support.ggufs import gguf

@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from stoker.engine.probe import embedded_program
+from stoker.engine.programs import embedded_program
 from tests.support.engines import RTX_4090, write_program
 
 OLD_DRIVER = (

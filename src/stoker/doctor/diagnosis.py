@@ -33,7 +33,6 @@ _OTHER_VERSION = (
 )
 _GOOD_RUN = "A log from when it was fast, if there is one, for `stoker doctor --compare GOOD BAD`."
 
-
 _NOISE = 1.2
 # The facts in which a cause shows.
 _SHOWN_BY = {
@@ -93,6 +92,49 @@ def compare(before: Sequence[Run], after: Sequence[Run]) -> Comparison:
     return Comparison(
         new.verdict, summary, tuple(marked), (*appeared, *_only_in(new.findings, appeared))
     )
+
+
+def _is_licence_unknown(runs: Sequence[Run]) -> bool:
+    is_known = any(run.says("licensed", "vgpu-unlicensed") for run in runs)
+    return not is_known and any(run.says("virtual-gpu") for run in runs)
+
+
+def _unexplained(runs: Sequence[Run], findings: Sequence[Finding]) -> Iterator[Evidence]:
+    codes = {finding.code for finding in findings}
+    for run in runs:
+        if codes.isdisjoint((*FATAL, "slow-load")):
+            yield from dict.fromkeys(run.quotes("other-format", "failure"))
+        is_gpu_unused = run.gpus and run.is_on_cpu_alone() and not run.says("gpu-declined")
+        is_explained = not codes.isdisjoint((*GPU_FAILURES, "partial-offload"))
+        if (is_gpu_unused or run.says("cpu-fallback")) and not is_explained:
+            fallback = cpu_fallback(run)
+            yield from fallback.evidence[:1] if fallback else ()
+
+
+def _verdict(
+    runs: Sequence[Run], findings: Sequence[Finding], unexplained: Sequence[Evidence]
+) -> tuple[Verdict, str]:
+    faults = sum(finding.severity == "fault" for finding in findings)
+    counts = ((faults, "fault"), (len(findings) - faults, "warning"))
+    if found := " and ".join(f"{n} {kind}{'s' * (n > 1)}" for n, kind in counts if n):
+        return "fault" if faults else "warning", f"Found {found}."
+    if unexplained:
+        return "inconclusive", "Something went wrong, but the evidence does not show why."
+    if any(run.says("ready") or run.gpu_reports for run in runs):
+        return "healthy", "Found no fault."
+    return "inconclusive", "Found no fault so far, but the log does not show a whole load."
+
+
+def _evidence_to_collect(runs: Sequence[Run], unexplained: Sequence[Evidence]) -> Iterator[str]:
+    if any(run.says("other-format") for run in runs):
+        yield _OTHER_VERSION
+    if not any(run.bytes_by_device() and run.says("ready", "failure") for run in runs):
+        yield _WHOLE_LOG
+    has_nvidia = any(run.driver or any("NVIDIA" in gpu.name for gpu in run.gpus) for run in runs)
+    readings = {name for run in runs for report in run.gpu_reports for name in report.readings}
+    if has_nvidia and readings.isdisjoint(("temperature_limit", "temperature_margin")):
+        yield _DRIVER_REPORT
+    yield _SYSTEM_LOG if unexplained else _GOOD_RUN
 
 
 def _outline(runs: Sequence[Run], findings: Sequence[Finding]) -> dict[str, str]:
@@ -171,49 +213,6 @@ def _speeds(run: Run) -> dict[str, str]:
         ("Last request", run.request_seconds, "s"),
     )
     return {label: f"{fact.value:.1f} {unit}" for label, fact, unit in figures if fact}
-
-
-def _is_licence_unknown(runs: Sequence[Run]) -> bool:
-    is_known = any(run.says("licensed", "vgpu-unlicensed") for run in runs)
-    return not is_known and any(run.says("virtual-gpu") for run in runs)
-
-
-def _unexplained(runs: Sequence[Run], findings: Sequence[Finding]) -> Iterator[Evidence]:
-    codes = {finding.code for finding in findings}
-    for run in runs:
-        if codes.isdisjoint((*FATAL, "slow-load")):
-            yield from dict.fromkeys(run.quotes("other-format", "failure"))
-        is_gpu_unused = run.gpus and run.is_on_cpu_alone() and not run.says("gpu-declined")
-        is_explained = not codes.isdisjoint((*GPU_FAILURES, "partial-offload"))
-        if (is_gpu_unused or run.says("cpu-fallback")) and not is_explained:
-            fallback = cpu_fallback(run)
-            yield from fallback.evidence[:1] if fallback else ()
-
-
-def _verdict(
-    runs: Sequence[Run], findings: Sequence[Finding], unexplained: Sequence[Evidence]
-) -> tuple[Verdict, str]:
-    faults = sum(finding.severity == "fault" for finding in findings)
-    counts = ((faults, "fault"), (len(findings) - faults, "warning"))
-    if found := " and ".join(f"{n} {kind}{'s' * (n > 1)}" for n, kind in counts if n):
-        return "fault" if faults else "warning", f"Found {found}."
-    if unexplained:
-        return "inconclusive", "Something went wrong, but the evidence does not show why."
-    if any(run.says("ready") or run.gpu_reports for run in runs):
-        return "healthy", "Found no fault."
-    return "inconclusive", "Found no fault so far, but the log does not show a whole load."
-
-
-def _evidence_to_collect(runs: Sequence[Run], unexplained: Sequence[Evidence]) -> Iterator[str]:
-    if any(run.says("other-format") for run in runs):
-        yield _OTHER_VERSION
-    if not any(run.bytes_by_device() and run.says("ready", "failure") for run in runs):
-        yield _WHOLE_LOG
-    has_nvidia = any(run.driver or any("NVIDIA" in gpu.name for gpu in run.gpus) for run in runs)
-    readings = {name for run in runs for report in run.gpu_reports for name in report.readings}
-    if has_nvidia and readings.isdisjoint(("temperature_limit", "temperature_margin")):
-        yield _DRIVER_REPORT
-    yield _SYSTEM_LOG if unexplained else _GOOD_RUN
 
 
 def _only_in(findings: Sequence[Finding], others: Sequence[Finding]) -> list[Finding]:

@@ -29,7 +29,7 @@ from stoker.engine.advisor import FASTER_ENGINE, STOCK_KERNELS, assess
 from stoker.engine.backends import BACKENDS_FOR_VENDOR, GPU_BACKENDS, can_use, has_no_driver
 from stoker.engine.info import RAM, Engine
 from stoker.engine.log import latest_logs, read_log, read_placement
-from stoker.engine.probe import opening_of
+from stoker.engine.probe import startup_output
 from stoker.engine.registry import Engines
 from stoker.errors import DoesNotFitError, EngineError, StokerError
 from stoker.hardware import usable_cpus
@@ -46,20 +46,19 @@ from stoker.scheduler.launcher import CPU_FALLBACK, fell_back
 from stoker.settings import Address, Settings
 from stoker.units import GIB, MIB, format_bytes
 
-_CUDA_RUNTIME = re.compile(r"(?:libcudart\.so\.|cudart64_)(\d\d)")
+BELOW_BANDWIDTH = "below-bandwidth"
+TRIAL_FAILED = "trial-failed"
 
+_CUDA_RUNTIME = re.compile(r"(?:libcudart\.so\.|cudart64_)(\d\d)")
 
 _WATCHED_SECONDS = 0.25
 _SWAPPING_BYTES_A_SECOND = 4 * MIB
 _SCARCE_MEMORY = 0.1
 _FULL_DISK, _LOW_DISK = 200 * MIB, 4 * GIB
-# Of network shares, and of a Windows or macOS folder seen from WSL or a container.
+# These are network shares, and a Windows or macOS folder seen from WSL or a container.
 _SLOW_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "drvfs", "vboxsf", "fuse.sshfs", "fuse.grpcfuse")
 _PROBE_SECONDS = 2
 
-
-BELOW_BANDWIDTH = "below-bandwidth"
-TRIAL_FAILED = "trial-failed"
 _WORK = Work(prompt_tokens=128, reply_tokens=24)
 _TRIAL_SECONDS = 300
 # Starting kernels and joining threads, which in a small model take longer than reading it.
@@ -67,7 +66,6 @@ _SECONDS_PER_LAYER = 1e-4
 # Some quantisations are bound by arithmetic, and reach only a third.
 _LOW_SHARE = 0.2
 _REPORT = "`stoker doctor --report` collects what a bug report needs."
-
 
 _SEVERITIES = ("fault", "warning", "info")
 # What only this check finds, with the causes under which it is folded.
@@ -151,12 +149,12 @@ def diagnose_machine(
 
 
 def check_driver(checkup: Checkup, machine: Hardware) -> None:
-    checkup.facts["GPUs"] = "; ".join(map(_describe, machine.gpus)) or "none, or all hidden"
+    checkup.facts["GPUs"] = "; ".join(map(_describe_gpu, machine.gpus)) or "none, or all hidden"
     if run := nvidia_driver_run():
         checkup.run.driver, checkup.run.driver_cuda = run.driver, run.driver_cuda
         checkup.run.gpu_reports = run.gpu_reports
         checkup.run.messages |= run.messages
-        checkup.facts["NVIDIA driver"] = _driver(run)
+        checkup.facts["NVIDIA driver"] = _describe_driver(run)
 
 
 def check_engine(checkup: Checkup, machine: Hardware, engine: Engine) -> None:
@@ -167,17 +165,17 @@ def check_engine(checkup: Checkup, machine: Hardware, engine: Engine) -> None:
         f"uses {devices or 'no GPU'}; {' '.join(engine.simd) or 'no SIMD seen'}"
     )
     checkup.facts["CPU kernels"] = str(engine.kernels)
-    opening = opening_of(engine)
+    startup = startup_output(engine)
     unused = [gpu for gpu in machine.gpus if not (gpu.integrated or can_use(engine, gpu))]
-    said = read_run(opening.log, f"the engine {engine.name}")
-    checkup.run.simd = said.simd
+    logged = read_run(startup.log, f"the engine {engine.name}")
+    checkup.run.simd = logged.simd
     listing = checkup.quote("Engine")
     checkup.run.gpus = [ListedGpu(device.name, listing, device.id) for device in engine.devices]
     if unused or engine.devices:  # Where there is no GPU, failing to find one is right.
-        checkup.run.messages |= said.messages
+        checkup.run.messages |= logged.messages
         checkup.run.backends = Fact(GPU_BACKENDS.intersection(engine.backends) | {"CPU"}, listing)
     folder = Path(engine.command[0]).parent
-    if runtime := _cuda_runtime([*opening.libraries, *folder.glob("*cudart*")]):
+    if runtime := _cuda_runtime([*startup.libraries, *folder.glob("*cudart*")]):
         checkup.facts["Engine's CUDA"] = f"{runtime.value[0]} ({runtime.evidence.text})"
         if any(gpu.vendor == "nvidia" for gpu in unused):
             checkup.run.build_cuda = runtime
@@ -290,9 +288,8 @@ def check_model(
     if rates:
         checkup.facts["Reading"] = f"{rates['prefill']:.0f} tokens a second"
     if "decode" in rates:
-        _judge_decode_speed(
-            checkup, launch, rates["decode"], _bandwidth(machine, launch.engine, weights)
-        )
+        bandwidth = _bandwidth(machine, launch.engine, weights)
+        _judge_decode_speed(checkup, launch, rates["decode"], bandwidth)
 
 
 def _cuda_runtime(libraries: Iterable[Path]) -> Fact[tuple[int, int]] | None:
@@ -303,7 +300,7 @@ def _cuda_runtime(libraries: Iterable[Path]) -> Fact[tuple[int, int]] | None:
     return None
 
 
-def _describe(gpu: Gpu) -> str:
+def _describe_gpu(gpu: Gpu) -> str:
     if has_no_driver(gpu):
         return f"{gpu.name}, whose driver does not answer"
     if not gpu.total_bytes:
@@ -311,7 +308,7 @@ def _describe(gpu: Gpu) -> str:
     return f"{gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
 
 
-def _driver(run: Run) -> str:
+def _describe_driver(run: Run) -> str:
     if run.driver is None:
         return f"gives {run.file} no answer"
     cuda = f", for CUDA up to {format_version(run.driver_cuda.value)}" if run.driver_cuda else ""

@@ -31,7 +31,6 @@ from stoker.errors import InputError
 _COMMONPLACE = {"arm", "failure", "gpu-wanted", "gpu-declined", "experts-on-cpu", "gpu-present"}
 _REMEMBERED_FORMS = 30_000
 
-
 STANDARD_INPUT = "-"
 _BLOCK = 2**18
 _LONGEST_LINE = 2**20

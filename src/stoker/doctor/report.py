@@ -36,7 +36,6 @@ _TEXT_FLAG = re.compile(
 )
 _FLAG = re.compile(r"--?[a-z][a-z0-9_-]*", re.IGNORECASE)
 
-
 _LOADS = 3
 _LONGEST_LOAD = 400
 _LONGEST_LINE = 400

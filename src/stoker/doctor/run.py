@@ -20,7 +20,6 @@ MOST_QUOTES = 3
 LONG_LOAD_SECONDS = 60
 _VECTORS = ("AVX", "AMX", "NEON", "ARM_FMA", "SVE", "VSX", "VXE", "RISCV_V", "RVV", "LSX", "WASM")
 
-
 _DISCRETE = re.compile(
     r"GeForce|\b[RG]TX\b|Quadro|Tesla|NVIDIA (?!GB10|Tegra)|Instinct|Arc\S* (?:Pro )?[AB]\d\d"
     r"|Radeon\S* (?:RX|Pro|AI|VII)(?! Vega \d\d?\b(?<!56|64))|(?:Radeon|Intel).*uma: 0"

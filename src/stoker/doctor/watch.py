@@ -17,7 +17,7 @@ from stoker.doctor.live import add_simd, add_threads, find_live, read_run, runs_
 from stoker.doctor.rules import FATAL
 from stoker.doctor.speed import SLOWER, Reply, SpeedHistory, samples_of
 from stoker.engine.log import EngineLog, Placement, read_log
-from stoker.engine.probe import opening_of
+from stoker.engine.probe import startup_output
 from stoker.errors import StokerError
 from stoker.hardware import usable_cpus
 from stoker.launch.gather import GPU_LOST
@@ -187,7 +187,7 @@ def examine(planned: LaunchPlan, log: str, file: str) -> list[Finding]:
     if engine.simd:  # At its usual level, the log does not show it.
         add_simd(run, engine)
     elif run.simd is None:
-        run.simd = read_run(opening_of(engine).log, engine.name).simd
+        run.simd = read_run(startup_output(engine).log, engine.name).simd
     add_threads(run, planned.config.threads, usable_cpus())
     said = {note.code for note in planned.notes}
     expects_gpu = planned_gpus(planned) or GPU_LOST in planned.notes

@@ -1,7 +1,7 @@
 """An engine is a program that behaves as llama-server. This package gets, probes and runs them.
 
-`registry` knows the engines and which is in use, and `probe` asks one what it can do. `install`
-downloads one and `build` compiles one. `process` runs one for a model.
+`registry` knows the engines and which is in use. `programs` finds the files of one, and `probe`
+asks it what it can do. `install` downloads one, `build` compiles one, and `process` runs one.
 
 This file imports nothing: the embedded engine starts inside the package, and would wait for it.
 """

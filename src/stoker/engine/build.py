@@ -12,7 +12,7 @@ from pathlib import Path
 from stoker.engine import cuda
 from stoker.engine.backends import best_gpu
 from stoker.engine.info import Engine
-from stoker.engine.probe import RPC_WORKERS, SERVER, SUFFIX, find_server
+from stoker.engine.programs import RPC_WORKERS, SERVER, SUFFIX, find_server
 from stoker.engine.registry import Engines, version_label
 from stoker.engine.source import PINNED_COMMIT, pinned_source
 from stoker.engine.tools import BuildLog, exclusive

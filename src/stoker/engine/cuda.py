@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.engine.probe import SUFFIX
+from stoker.engine.programs import SUFFIX
 from stoker.engine.tools import capture
 from stoker.errors import EngineError
 from stoker.hardware.types import Gpu, format_version

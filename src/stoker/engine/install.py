@@ -21,7 +21,7 @@ from stoker.download.transfer import bytes_kept, download
 from stoker.engine.archives import unpack
 from stoker.engine.backends import BACKENDS_FOR_VENDOR, best_gpu, can_use, has_no_driver
 from stoker.engine.info import Engine
-from stoker.engine.probe import SERVER
+from stoker.engine.programs import SERVER
 from stoker.engine.registry import Engines
 from stoker.engine.tools import exclusive
 from stoker.errors import EngineError, InputError, NotFoundError
@@ -36,7 +36,6 @@ Document = TypeVar("Document")
 _POINTER = "nightly-tag.txt"
 _TAG = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _MAX_DOCUMENT_BYTES = 8 * MIB
-
 
 _SYSTEMS = {"linux": "ubuntu", "macos": "macos", "windows": "win"}
 # What stands between the system and the architecture in an archive's name.
@@ -84,80 +83,6 @@ class Package:
 
 class _UnsuitableError(EngineError):
     """This back end's archive does not serve this machine; another's may."""
-
-
-@dataclass(frozen=True)
-class _Installer:
-    engines: Engines
-    release: Release
-    machine: Hardware
-    gpu: Gpu | None
-    """The GPU that the engine must find."""
-    downloads: Path
-    on_progress: OnProgress
-
-    def install(self, backend: str) -> Engine:
-        package = choose_package(self.release.assets, self.machine, backend)
-        if package is None:
-            raise _UnsuitableError(
-                f"Release {self.release.tag_name} has no {backend} archive for "
-                f"{_describe(self.machine, backend)}."
-            )
-        name = f"installed-{self.release.tag_name}-{backend}"
-        if (known := self.engines.working(name)) and self._finds_gpu(known):
-            return known
-        archives = self._download(package)
-        with self.engines.staging() as staged:
-            server = self._unpack(archives, staged)
-            name = self.engines.adopt(staged, self._check(server, package), "installed", name)
-        return self.engines.get(name, refresh=True)
-
-    def _download(self, package: Package) -> list[Path]:
-        digests = [_sha256(asset) for asset in package.archives]
-        paths = [self.downloads / "files" / asset.name for asset in package.archives]
-        missing = sum(asset.size for asset in package.archives) - sum(map(bytes_kept, paths))
-        require_space(self.downloads, missing, "Downloading the engine")
-        for asset, digest, path in zip(package.archives, digests, paths, strict=True):
-            download(
-                asset.browser_download_url,
-                path,
-                sha256=digest,
-                size=asset.size,
-                task=asset.name,
-                on_progress=self.on_progress,
-            )
-        return paths
-
-    def _unpack(self, archives: list[Path], staged: Path) -> Path:
-        self.on_progress(Progress(f"Unpacking {archives[0].name}"))
-        unpack(archives[0], staged / "files")
-        server = next((path for path in staged.rglob(SERVER) if path.is_file()), None)
-        if server is None:
-            raise _UnsuitableError(f"{archives[0].name} holds no {SERVER}.")
-        server.chmod(0o755)
-        for archive in archives[1:]:
-            unpack(archive, libraries := staged / "libraries")
-            for library in [path for path in libraries.rglob("*") if not path.is_dir()]:
-                library.replace(server.with_name(library.name))
-            shutil.rmtree(libraries)
-        shutil.rmtree(self.downloads / "files")
-        return server
-
-    def _check(self, server: Path, package: Package) -> Engine:
-        archive = package.archives[0].name
-        try:
-            engine = self.engines.examine(server)
-        except EngineError as error:
-            reason = str(error).replace(f"{server.parent}{os.sep}", "")
-            raise _UnsuitableError(f"{archive} does not run here: {reason}") from error
-        if self.gpu and not self._finds_gpu(engine):
-            raise _UnsuitableError(
-                f"{archive} does not find the {self.gpu.name}: check its driver and libraries."
-            )
-        return engine
-
-    def _finds_gpu(self, engine: Engine) -> bool:
-        return self.gpu is None or can_use(engine, self.gpu)
 
 
 def install_engine(
@@ -241,6 +166,80 @@ def choose_package(assets: Sequence[Asset], machine: Hardware, backend: str) -> 
             packages[version] = Package(backend, (asset, *libraries[:1]))
     # With no driver to ask, the oldest runs on the most machines.
     return packages[(max if gpus else min)(packages)] if packages else None
+
+
+@dataclass(frozen=True)
+class _Installer:
+    engines: Engines
+    release: Release
+    machine: Hardware
+    gpu: Gpu | None
+    """The GPU that the engine must find."""
+    downloads: Path
+    on_progress: OnProgress
+
+    def install(self, backend: str) -> Engine:
+        package = choose_package(self.release.assets, self.machine, backend)
+        if package is None:
+            raise _UnsuitableError(
+                f"Release {self.release.tag_name} has no {backend} archive for "
+                f"{_describe(self.machine, backend)}."
+            )
+        name = f"installed-{self.release.tag_name}-{backend}"
+        if (known := self.engines.working(name)) and self._finds_gpu(known):
+            return known
+        archives = self._download(package)
+        with self.engines.staging() as staged:
+            server = self._unpack(archives, staged)
+            name = self.engines.adopt(staged, self._check(server, package), "installed", name)
+        return self.engines.get(name, refresh=True)
+
+    def _download(self, package: Package) -> list[Path]:
+        digests = [_sha256(asset) for asset in package.archives]
+        paths = [self.downloads / "files" / asset.name for asset in package.archives]
+        missing = sum(asset.size for asset in package.archives) - sum(map(bytes_kept, paths))
+        require_space(self.downloads, missing, "Downloading the engine")
+        for asset, digest, path in zip(package.archives, digests, paths, strict=True):
+            download(
+                asset.browser_download_url,
+                path,
+                sha256=digest,
+                size=asset.size,
+                task=asset.name,
+                on_progress=self.on_progress,
+            )
+        return paths
+
+    def _unpack(self, archives: list[Path], staged: Path) -> Path:
+        self.on_progress(Progress(f"Unpacking {archives[0].name}"))
+        unpack(archives[0], staged / "files")
+        server = next((path for path in staged.rglob(SERVER) if path.is_file()), None)
+        if server is None:
+            raise _UnsuitableError(f"{archives[0].name} holds no {SERVER}.")
+        server.chmod(0o755)
+        for archive in archives[1:]:
+            unpack(archive, libraries := staged / "libraries")
+            for library in [path for path in libraries.rglob("*") if not path.is_dir()]:
+                library.replace(server.with_name(library.name))
+            shutil.rmtree(libraries)
+        shutil.rmtree(self.downloads / "files")
+        return server
+
+    def _check(self, server: Path, package: Package) -> Engine:
+        archive = package.archives[0].name
+        try:
+            engine = self.engines.examine(server)
+        except EngineError as error:
+            reason = str(error).replace(f"{server.parent}{os.sep}", "")
+            raise _UnsuitableError(f"{archive} does not run here: {reason}") from error
+        if self.gpu and not self._finds_gpu(engine):
+            raise _UnsuitableError(
+                f"{archive} does not find the {self.gpu.name}: check its driver and libraries."
+            )
+        return engine
+
+    def _finds_gpu(self, engine: Engine) -> bool:
+        return self.gpu is None or can_use(engine, self.gpu)
 
 
 def _with_programs(api: str, release: Release) -> Release:

@@ -14,15 +14,13 @@ from pathlib import Path
 
 from stoker.engine.info import Engine, EngineKind
 from stoker.engine.kernels import on_offer
-from stoker.engine.probe import (
-    CachedProbe,
+from stoker.engine.probe import CachedProbe, probe_afresh, probe_cached
+from stoker.engine.programs import (
     Program,
     embedded_program,
     find_ollamas_server,
     is_ollamas,
     locate_server,
-    probe_afresh,
-    probe_cached,
     server_program,
     ways_to_run,
 )
@@ -33,7 +31,6 @@ from stoker.settings import Settings
 EMBEDDED = "embedded"
 _FORMAT = 1
 _REMEMBERED = 20
-
 
 NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
 _RECORD = "engine.json"

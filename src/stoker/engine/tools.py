@@ -22,7 +22,6 @@ from stoker.processes import Child
 _MAX_OUTPUT_BYTES = 4 * 2**20
 _POLL_SECONDS = 0.005
 
-
 _ERROR = re.compile(
     r"\berror\b[: ]|undefined reference|nvcc fatal|Killed signal|No space left", re.IGNORECASE
 )

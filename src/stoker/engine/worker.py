@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stoker.engine.environment import inherited
 from stoker.engine.info import Engine
-from stoker.engine.probe import rpc_worker_beside
+from stoker.engine.programs import rpc_worker_beside
 from stoker.errors import EngineError, InputError
 from stoker.processes import Child
 

@@ -19,7 +19,6 @@ from typing import NamedTuple
 ReadFile = Callable[[str], str | None]
 """Returns the text of a path below the root, such as `proc/cpuinfo`, or None if it cannot."""
 
-
 _MAX_RANGE = 65_536
 _NO_LIMIT = 2**60
 # Per cgroup version: controller, limit, usage, and the count of droppable cache in memory.stat.
@@ -27,7 +26,6 @@ _MEMORY_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
-
 
 _WATCHED_SECONDS = 0.25
 _ENOUGH_SHARE = 0.75

@@ -126,10 +126,10 @@ def query_nvidia_smi() -> list[Gpu]:
         return []
     fields = f"--query-gpu={','.join(_FIELDS)}"
     table = _run(program, fields, "--format=csv,noheader,nounits")
-    return parse_cards(table, _run(program)) if table else []
+    return parse_gpu_table(table, _run(program)) if table else []
 
 
-def parse_cards(table: str, summary: str = "") -> list[Gpu]:
+def parse_gpu_table(table: str, summary: str = "") -> list[Gpu]:
     """Parses the CSV table, whose order is the PCI bus's. A figure such as `[N/A]` reads as 0."""
     driver_cuda = _version(summary.partition("CUDA Version:")[2])
     gpus = []

@@ -8,7 +8,7 @@ from types import MappingProxyType
 
 from stoker.engine.info import Engine
 from stoker.engine.kernels import variables_for
-from stoker.engine.probe import is_ollamas
+from stoker.engine.programs import is_ollamas
 from stoker.engine.registry import Engines
 from stoker.errors import EngineError, InputError, NotFoundError, StokerError
 from stoker.gguf.header import ModelFacts

@@ -25,7 +25,6 @@ GPU_FAILURES = (
     *("gpu-not-visible", "gpu-backend-missing"),
 )
 
-
 _POWER_CAP = "sw power cap"
 _EVEN_WHEN_IDLE = ("hw thermal slowdown", "hw power brake slowdown")
 _BUSY_PERCENT = 80

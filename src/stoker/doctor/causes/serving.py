@@ -37,7 +37,6 @@ _LOOKALIKES = {
     ("'tjgg'", "67676a74", "'lmgg'", "67676d6c"): "It is in GGML, the format before GGUF.",
 }
 
-
 _SLOW_DISK_BYTES_A_SECOND = 200 * MIB
 _PATIENT_CLIENT_SECONDS = 25
 _RELOAD_WINDOW_SECONDS = 15 * 60

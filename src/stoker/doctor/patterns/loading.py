@@ -29,7 +29,6 @@ _ESTIMATE = (
     r"layers\.offload=(?P<fit>\d{1,4}) "
 )
 
-
 # Ollama announces one load to every request that waited for it.
 _ECHO_SECONDS = 2
 # A greater gap is between two clocks.

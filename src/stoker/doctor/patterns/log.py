@@ -18,7 +18,6 @@ _MOST_GPU_REPORTS = 64
 _RECENT_RUNS = 200
 _EARLIER_RUNS = 500
 
-
 NUMBER = r"\d{1,15}(?:\.\d+)?"
 DURATION = rf"(?:{NUMBER}(?:h|ms|m|s|[µμun]s)){{1,3}}"
 SIZE = rf"{NUMBER}\s*[KMGT]?i?B"

@@ -46,7 +46,6 @@ _MESSAGE_KEYS = {
 }
 _decode_record = msgspec.json.Decoder(dict[str, object]).decode
 
-
 T = TypeVar("T")
 
 _TO_WORDS = bytes(b if b > 127 or bytes([b]).isalpha() else 32 for b in range(256)).lower()
@@ -56,7 +55,6 @@ _OPTIONAL = re.compile(r"[^ .][?*+]|\{[\d,]+\}")
 _UNSURE_WORD = re.compile(r"\S*\0\S*")
 _CARET = re.compile(r"(?<![\[\\])\^")
 _ANY_DIGIT = re.compile(r"\{[\d,]+\}|0-9")
-
 
 _ID_CHARACTERS = f"{string.ascii_letters}{string.digits}_+/-".encode()
 _TO_SHAPE = bytes.maketrans(_ID_CHARACTERS, b"0" * len(_ID_CHARACTERS))

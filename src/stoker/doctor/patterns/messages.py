@@ -365,7 +365,6 @@ SIGNS_OF_A_LOG = (
     r"(?:CUDA|ROCm) error: ",
 )
 
-
 RETRACTIONS = Patterns()
 """The lines that take back what an earlier one said. They are tried after all the others."""
 

@@ -8,7 +8,6 @@ from stoker.doctor.patterns.log import DURATION, NUMBER, LogState, Match, Patter
 
 PATTERNS = Patterns()
 
-
 # Below this many tokens, starting again costs too little to matter.
 _LONG_PROMPT = 512
 _TEMPLATE_TOKENS = 32
