@@ -7,7 +7,7 @@ from fuzz.mutators import text_mutator
 from fuzz.target import Target, accepted
 from stoker.files import decode_text
 from stoker.models.model import OPTIONS, Model
-from stoker.templates.go import nodes
+from stoker.templates.go import limits
 from stoker.templates.modelfile import ESCAPED, KEYWORDS, parse_modelfile, render_modelfile
 
 _MODEL = Model("m", (Path("/m.gguf"),), None, "store", "", 0, 0)
@@ -21,7 +21,7 @@ _SEEDS = [
 _WORDS = [*(f"{word} " for word in (*KEYWORDS, *OPTIONS)), f"{ESCAPED}\n", "# stoker: ", "\\u{"]
 _WORDS += ['"', '"""', "\n", "\t", "\xa0", "\x85", "\u2028", "\ufeff", "\u200d", "{{", "}}", "e-9"]
 
-nodes.STEPS = 20_000  # Sooner than the clock, whose verdict would vary.
+limits.STEPS = 20_000  # Sooner than the clock, whose verdict would vary.
 
 
 def _check(data: bytes) -> None:

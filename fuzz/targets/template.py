@@ -6,7 +6,7 @@ from typing import Any
 from fuzz.mutators import text_mutator
 from fuzz.samples import FAMILIES, MESSAGES, TOOLS
 from fuzz.target import TESTS, Target
-from stoker.templates.go import nodes
+from stoker.templates.go import limits
 from stoker.templates.go.functions import BUILT_IN
 from stoker.templates.output import OutputParser
 from stoker.templates.template import Template, TemplateError
@@ -31,7 +31,7 @@ _REQUESTS: list[dict[str, Any]] = [
     {"messages": [], "prompt": "a", "suffix": "b"},
 ]
 
-nodes.STEPS = 50_000  # Sooner than the clock, whose verdict would vary.
+limits.STEPS = 50_000  # Sooner than the clock, whose verdict would vary.
 
 
 def _check(data: bytes) -> None:

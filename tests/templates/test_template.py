@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from stoker.gguf.header import ModelFacts
 from stoker.models.model import ModelfileInstructions
 from stoker.templates.choice import capabilities, choose
-from stoker.templates.go import nodes
+from stoker.templates.go import limits
 from stoker.templates.template import Template, TemplateError
 from tests.templates.cases import CHATS, FAMILIES, TOOLS, say
 
@@ -65,14 +65,14 @@ def test_an_error_names_its_line(source, line, reason):
     ids=lambda text: text[:24],
 )
 def test_a_runaway_template_is_stopped(source, reason, monkeypatch):
-    monkeypatch.setattr(nodes, "STEPS", 500_000)
-    monkeypatch.setattr(nodes, "TEXT_CHARACTERS", 1_000_000)
+    monkeypatch.setattr(limits, "STEPS", 500_000)
+    monkeypatch.setattr(limits, "TEXT_CHARACTERS", 1_000_000)
     with pytest.raises(TemplateError, match=reason):
         render(source)
 
 
 def test_a_longer_chat_may_take_more(monkeypatch):
-    monkeypatch.setattr(nodes, "STEPS", 1000)
+    monkeypatch.setattr(limits, "STEPS", 1000)
     source = "{{ range 200 }}{{ end }}{{ range .Messages }}{{ .Content }}{{ end }}"
     with pytest.raises(TemplateError, match="more than 100 steps, the limit for a chat of this"):
         render(source)
@@ -82,7 +82,7 @@ def test_a_longer_chat_may_take_more(monkeypatch):
 
 
 def test_the_clock_stops_a_template_that_has_steps_left(monkeypatch):
-    monkeypatch.setattr(nodes, "CPU_SECONDS", -1)
+    monkeypatch.setattr(limits, "CPU_SECONDS", -1)
     with pytest.raises(TemplateError, match="seconds"):
         render("{{ range 2 }}{{ end }}")
 
@@ -94,7 +94,7 @@ def test_the_deepest_nesting_that_is_allowed_runs():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_long_chat_takes_a_fiftieth_of_the_steps(family, monkeypatch):
-    monkeypatch.setattr(nodes, "STEPS", nodes.STEPS // 50)
+    monkeypatch.setattr(limits, "STEPS", limits.STEPS // 50)
     messages = CHATS["tools"]["messages"] * 400 + [say("user", "The last")]
     assert "The last" in render(FAMILIES[family], messages, tools=TOOLS)
 

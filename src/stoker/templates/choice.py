@@ -1,10 +1,7 @@
-"""Which template renders a model's chats, and what the model can therefore be asked for.
+"""Chooses the template that renders a model's chats, which decides the model's capabilities.
 
-Go templates for the renderers whose format llama.cpp publishes no template of.
-
-Ollama's renderers are code. These are llama.cpp's Jinja templates for the same formats.
-
-What stoker reads from a Jinja template and its errors. The engine renders it.
+Some of Ollama's models name a renderer, which is code inside Ollama. For most of those, llama.cpp
+publishes a Jinja template of the same format (`PUBLISHED`). The rest have a Go one (`STAND_INS`).
 """
 
 import hashlib
@@ -13,10 +10,32 @@ from dataclasses import dataclass, replace
 
 from stoker.gguf.header import ModelFacts
 from stoker.models.model import ModelfileInstructions
-from stoker.templates.go.values import valid
+from stoker.templates.go.values import valid_utf8
 from stoker.templates.template import BARE_TEMPLATE, Template, TemplateError
 
 # ruff: noqa: RUF001 - DeepSeek's tokens are spelled with full-width bars.
+
+HARMONY = "harmony"
+HARMONY_ARCHITECTURES = ("gptoss", "gpt-oss")
+_TOOLS = frozenset({"tools"})
+_THINKING = frozenset({"thinking"})
+_LARGE_GEMMA = 10**10  # E4B has 8 billion parameters, and the next size has 12.
+_THINKS = re.compile(
+    r"</[\w:]*think>|\[/THINK\]|END_THINKING|<\|channel\|>|enable_thinking|reasoning_content"
+)
+_TRACE = re.compile(
+    r"(?:While executing \w+ at line .*?\nError: |Error executing \w+ at position \d+: "
+    r"|(?=Jinja Exception: ))(?P<raised>Jinja Exception: )?(?P<reason>.*)",
+    re.DOTALL,
+)
+_AUTODETECTED = frozenset(
+    """
+    144e31793e9e 1c4b2e51cf10 25183b8f5dc6 2a9a67ad51b4 34ed3812a77d 35360843d0c8 3d8766305b70
+    3f74e056f96c 4ea0df93422f 60851c266b6f 61dc7b1a7715 680a6206c576 6811aaaa5e18 a212eb1556b1
+    afb92aa3328d c502cd931388 cedc23829af0 d6bde791ae5d e3b2721cec51 e4ef0210ea1e
+    """.split()  # noqa: SIM905
+)
+"""The start of the SHA-256 of each template that `ollama create` adds unasked."""
 
 _EACH = "{{ range $i, $m := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
 _HAS_NO_SYSTEM = '{{ if ne (index .Messages 0).Role "system" }}'
@@ -26,7 +45,7 @@ _OLMO = "You are Olmo, a helpful AI assistant built by Ai2."
 
 
 def _olmo(default_system: str, thinks: bool) -> str:
-    """It has no tools: Olmo writes its calls in Python, which stoker does not parse."""
+    """Returns a template without tools: Olmo calls them in Python, which stoker cannot parse."""
     notice = f'{{{{ if and (eq $i 0) (eq .Role "system") }}}} {_NO_FUNCTIONS}{{{{ end }}}}'
     opening = "<think>{{ if and $.IsThinkSet (not $.Think) }}</think>{{ end }}"
     return (
@@ -60,6 +79,7 @@ _COGITO = (
     "{{ end }}{{ $before = .Role }}{{ end }}"
 )
 
+# These Go templates stand in for the renderers that llama.cpp has no template for.
 STAND_INS = {
     "cogito": _COGITO,
     "olmo3": _olmo(f"You are a helpful function-calling AI assistant. {_NO_FUNCTIONS}", False),
@@ -67,13 +87,6 @@ STAND_INS = {
     "olmo3-think": _olmo(_OLMO, thinks=True),
     "olmo3-32b-think": _olmo("You are a helpful AI assistant.", thinks=True),
 }
-
-
-HARMONY = "harmony"
-HARMONY_ARCHITECTURES = ("gptoss", "gpt-oss")
-_TOOLS = frozenset({"tools"})
-_THINKING = frozenset({"thinking"})
-_LARGE_GEMMA = 10**10  # E4B has 8 billion parameters, and the next size has 12.
 
 
 @dataclass(frozen=True)
@@ -133,59 +146,6 @@ PUBLISHED = {
 }
 
 
-def renderer_of(instructions: ModelfileInstructions) -> str:
-    """Ollama renders Harmony with a Go template, but reads the reply with code."""
-    is_harmony = instructions.parser == HARMONY or "<|channel|>" in instructions.template
-    return instructions.renderer or (HARMONY if is_harmony else "")
-
-
-def is_known(renderer: str) -> bool:
-    return renderer == "gemma4" or renderer in PUBLISHED or renderer in STAND_INS
-
-
-def published_for(renderer: str, header: ModelFacts) -> Published | None:
-    """Returns the template that the engine gets in place of the GGUF's, if there is one."""
-    if not renderer and header.architecture in HARMONY_ARCHITECTURES:
-        renderer = HARMONY
-    if renderer == "gemma4":
-        renderer += "-large" if header.parameters >= _LARGE_GEMMA else "-small"
-    found = PUBLISHED.get(renderer) if header.kind == "generation" else None
-    return found if found and (found.is_exact or not header.chat_template) else None
-
-
-_THINKS = re.compile(
-    r"</[\w:]*think>|\[/THINK\]|END_THINKING|<\|channel\|>|enable_thinking|reasoning_content"
-)
-_TRACE = re.compile(
-    r"(?:While executing \w+ at line .*?\nError: |Error executing \w+ at position \d+: "
-    r"|(?=Jinja Exception: ))(?P<raised>Jinja Exception: )?(?P<reason>.*)",
-    re.DOTALL,
-)
-
-
-def jinja_capabilities(source: str) -> frozenset[str]:
-    shown = {"tools": "tools" in source, "thinking": _THINKS.search(source)}
-    return frozenset(name for name, found in shown.items() if found)
-
-
-def plain_error(message: str) -> str | None:
-    """Returns a template's error without the engine's trace, or None for any other message."""
-    if not (found := _TRACE.search(message)):
-        return None
-    verb = "refuses" if found["raised"] else "cannot render"
-    return f"The model's chat template {verb} this chat: {found['reason'].strip()}"
-
-
-_AUTODETECTED = frozenset(
-    """
-    144e31793e9e 1c4b2e51cf10 25183b8f5dc6 2a9a67ad51b4 34ed3812a77d 35360843d0c8 3d8766305b70
-    3f74e056f96c 4ea0df93422f 60851c266b6f 61dc7b1a7715 680a6206c576 6811aaaa5e18 a212eb1556b1
-    afb92aa3328d c502cd931388 cedc23829af0 d6bde791ae5d e3b2721cec51 e4ef0210ea1e
-    """.split()  # noqa: SIM905
-)
-"""How the SHA-256 begins of each template that `ollama create` adds unasked."""
-
-
 @dataclass(frozen=True)
 class TemplateChoice:
     source: str = ""
@@ -205,7 +165,12 @@ def choose(
     forced: bool | None,
     given: str | None = None,
 ) -> TemplateChoice:
-    """`forced` is OLLAMA_GO_TEMPLATE, and `given` the template that a flag gave the engine."""
+    """Chooses between the Modelfile's Go template and a Jinja one.
+
+    A template that a flag gave the engine (`given`) comes first, and then one published for the
+    model's renderer. After those the Go template beats the GGUF's, unless Ollama added it unasked
+    and it can do less. `forced` is OLLAMA_GO_TEMPLATE, which decides between these last two.
+    """
     if given is not None:
         return TemplateChoice(given, capabilities=jinja_capabilities(given))
     source, own, renderer = instructions.template, header.chat_template, renderer_of(instructions)
@@ -218,29 +183,22 @@ def choose(
     if not own:
         if renderer:
             stand_in = STAND_INS.get(renderer)
-            return _go(stand_in) if stand_in else TemplateChoice(unknown_renderer=renderer)
-        return _go(source) if source else TemplateChoice(is_missing=True)
+            return _go_choice(stand_in) if stand_in else TemplateChoice(unknown_renderer=renderer)
+        return _go_choice(source) if source else TemplateChoice(is_missing=True)
     tools = {"tools"} if header.has_tool_template else set()
-    engines = TemplateChoice(own, capabilities=jinja_capabilities(own) | tools)
+    jinja = TemplateChoice(own, capabilities=jinja_capabilities(own) | tools)
     if not source or is_built_in or forced is False or (instructions.parser and not forced):
-        return engines
-    ours = _go(source)
-    is_unasked = hashlib.sha256(valid(source).encode()).hexdigest()[:12] in _AUTODETECTED
-    is_outdone = is_unasked and engines.capabilities > ours.capabilities
-    return engines if is_outdone and not forced else ours
-
-
-def _go(source: str) -> TemplateChoice:
-    try:
-        return TemplateChoice(source, is_go=True, capabilities=Template(source).capabilities)
-    except TemplateError:  # A chat reports it. A listing must not fail.
-        return TemplateChoice(source, is_go=True)
+        return jinja
+    ours = _go_choice(source)
+    is_autodetected = hashlib.sha256(valid_utf8(source).encode()).hexdigest()[:12] in _AUTODETECTED
+    is_inferior = is_autodetected and jinja.capabilities > ours.capabilities
+    return jinja if is_inferior and not forced else ours
 
 
 def capabilities(
     choice: TemplateChoice, header: ModelFacts, has_projector: bool
 ) -> tuple[str, ...]:
-    """They are in Ollama's order."""
+    """Returns the model's capabilities in Ollama's order."""
     if header.kind != "generation":
         return ("embedding",)
     built_in = [sense for sense in ("vision", "audio") if f"{sense}.block_count" in header.hparams]
@@ -249,3 +207,43 @@ def capabilities(
         found |= {"vision"}
     later = [name for name in ("tools", "insert", "vision", "thinking") if name in found]
     return ("completion", *built_in, *later)
+
+
+def renderer_of(instructions: ModelfileInstructions) -> str:
+    """Returns the renderer's name. Harmony counts as one, since Ollama parses it with code."""
+    is_harmony = instructions.parser == HARMONY or "<|channel|>" in instructions.template
+    return instructions.renderer or (HARMONY if is_harmony else "")
+
+
+def is_known(renderer: str) -> bool:
+    return renderer == "gemma4" or renderer in PUBLISHED or renderer in STAND_INS
+
+
+def published_for(renderer: str, header: ModelFacts) -> Published | None:
+    """Returns the template that the engine gets in place of the GGUF's, if there is one."""
+    if not renderer and header.architecture in HARMONY_ARCHITECTURES:
+        renderer = HARMONY
+    if renderer == "gemma4":
+        renderer += "-large" if header.parameters >= _LARGE_GEMMA else "-small"
+    found = PUBLISHED.get(renderer) if header.kind == "generation" else None
+    return found if found and (found.is_exact or not header.chat_template) else None
+
+
+def jinja_capabilities(source: str) -> frozenset[str]:
+    shown = {"tools": "tools" in source, "thinking": _THINKS.search(source)}
+    return frozenset(name for name, found in shown.items() if found)
+
+
+def plain_error(message: str) -> str | None:
+    """Returns a template's error without the engine's trace, or None for any other message."""
+    if not (found := _TRACE.search(message)):
+        return None
+    verb = "refuses" if found["raised"] else "cannot render"
+    return f"The model's chat template {verb} this chat: {found['reason'].strip()}"
+
+
+def _go_choice(source: str) -> TemplateChoice:
+    try:
+        return TemplateChoice(source, is_go=True, capabilities=Template(source).capabilities)
+    except TemplateError:  # A chat reports it. A listing must not fail.
+        return TemplateChoice(source, is_go=True)

@@ -10,7 +10,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from stoker.templates.go.functions import json_object, sprint, to_json
-from stoker.templates.go.values import Bytes, Composite, Map, Pairs, Slice, Struct, from_json, valid
+from stoker.templates.go.values import (
+    Bytes,
+    Composite,
+    Map,
+    Pairs,
+    Slice,
+    Struct,
+    from_json,
+    valid_utf8,
+)
 
 Json = Mapping[str, Any]
 
@@ -25,6 +34,29 @@ _TYPESCRIPT = {
 }
 
 
+def message_values(messages: Iterable[Json]) -> tuple[Slice, str]:
+    """Returns the messages, and the text of all the system messages.
+
+    Neighbours with the same role are merged into the first of them, unless they are tool results.
+    """
+    groups: list[tuple[Struct, list[str]]] = []
+    system = []
+    for message in messages:
+        role, content = _text(message, "role").lower(), _text(message, "content")
+        if role == "system":
+            system.append(content)
+        if role == "tool" or not groups or groups[-1][0].fields["Role"] != role:
+            groups.append((_message(message, role), []))
+        groups[-1][1].append(content)
+    for value, contents in groups:
+        value.fields["Content"] = "\n\n".join(contents)
+    return _Messages([value for value, _ in groups] or None), "\n\n".join(system)
+
+
+def tool_values(tools: Iterable[Json]) -> Slice:
+    return _Tools([_tool(tool) for tool in tools] or None)
+
+
 def typescript_type(value: Any) -> str:
     if not isinstance(value, _Property):
         return "any"
@@ -35,7 +67,7 @@ def typescript_type(value: Any) -> str:
 
 def _text(source: Json, key: str) -> str:
     value = source.get(key)
-    return valid(value) if isinstance(value, str) else ""
+    return valid_utf8(value) if isinstance(value, str) else ""
 
 
 def _object(value: Any) -> Json:
@@ -52,7 +84,7 @@ class _Strings(Slice):
 
     @classmethod
     def of(cls, items: Sequence[Any] | None) -> "_Strings":
-        return cls(items and [valid(item) if isinstance(item, str) else "" for item in items])
+        return cls(items and [valid_utf8(item) if isinstance(item, str) else "" for item in items])
 
 
 class _Types(_Strings):
@@ -95,7 +127,7 @@ def _properties(schema: Json) -> dict[str, _Property] | None:
     found = schema.get("properties")
     if not isinstance(found, Mapping):
         return None
-    return {valid(name): _Property(_object(value)) for name, value in found.items()}
+    return {valid_utf8(name): _Property(_object(value)) for name, value in found.items()}
 
 
 class _Arguments(Map):
@@ -186,10 +218,6 @@ class _Messages(Slice):
     type_name = "[]*template.templateMessage"
 
 
-def tool_values(tools: Iterable[Json]) -> Slice:
-    return _Tools([_tool(tool) for tool in tools] or None)
-
-
 def _tool(tool: Json) -> Struct:
     function = _object(tool.get("function"))
     schema = _object(function.get("parameters"))
@@ -209,25 +237,6 @@ def _tool(tool: Json) -> Struct:
             Parameters=parameters,
         ),
     )
-
-
-def message_values(messages: Iterable[Json]) -> tuple[Slice, str]:
-    """The messages, and all that the system says in them.
-
-    Neighbours of one role become the first of them with the contents of all. Tool results do not.
-    """
-    groups: list[tuple[Struct, list[str]]] = []
-    system = []
-    for message in messages:
-        role, content = _text(message, "role").lower(), _text(message, "content")
-        if role == "system":
-            system.append(content)
-        if role == "tool" or not groups or groups[-1][0].fields["Role"] != role:
-            groups.append((_message(message, role), []))
-        groups[-1][1].append(content)
-    for value, contents in groups:
-        value.fields["Content"] = "\n\n".join(contents)
-    return _Messages([value for value, _ in groups] or None), "\n\n".join(system)
 
 
 def _message(message: Json, role: str) -> Struct:

@@ -1,10 +1,6 @@
-"""A Modelfile's lines and quotes.
+"""Parses a Modelfile, and writes a model as one.
 
-What a Modelfile's statements mean.
-
-A model as a Modelfile.
-
-What is allowed in a model's instructions, but probably not meant.
+Parsing has two steps: lines and quotes become `Statement`s, and those become a `Modelfile`.
 """
 
 import difflib
@@ -30,43 +26,16 @@ from stoker.notes import Note
 from stoker.templates.choice import is_known
 from stoker.templates.template import Template, TemplateError
 
-
-def cautions(instructions: ModelfileInstructions) -> Iterator[tuple[str, Note]]:
-    """Each with the parameter or the instruction that it is about."""
-    for name, value in instructions.parameters.items():
-        if fault := range_fault(name, value):
-            yield name, Note("parameter-out-of-range", fault, "warning")
-    if (
-        instructions.template
-        and not instructions.renderer
-        and not Template(instructions.template).keeps_system
-    ):
-        text = (
-            "the template drops the system prompt, so SYSTEM and system messages will have no "
-            "effect. Put {{ .System }} in it."
-        )
-        yield "TEMPLATE", Note("template-drops-system", text, "warning")
-    if instructions.renderer and not is_known(instructions.renderer):
-        text = (
-            f"RENDERER {instructions.renderer[:80]} names code inside Ollama, for which stoker has "
-            "no template. The GGUF's own is used, and without one chats are refused."
-        )
-        yield "RENDERER", Note("built-in-missing", text, "warning")
-
-
-def retirement(name: str) -> str:
-    return f"the parameter {name} is retired, and is left out as in Ollama."
-
-
 KEYWORDS = (
     *("FROM", "PARAMETER", "TEMPLATE", "SYSTEM", "ADAPTER", "DRAFT", "LICENSE", "MESSAGE"),
     *("RENDERER", "PARSER", "REQUIRES", "FLAGS", "PRESET"),
 )
 MAX_LINES = 50_000
 OWN_LINE = "# stoker:"
-"""Hides what follows from Ollama, which refuses instructions that it does not know."""
+"""This prefix hides what follows from Ollama, which refuses instructions that it does not know."""
 ESCAPED = f"{OWN_LINE} escaped"
 """In the next instruction, `\\u{22}` stands for that code point. Ollama has no escapes."""
+MAX_ENGINE_SETTINGS = 256
 
 _OWN_INSTRUCTION = re.compile(r"(?i)#\s*stoker:\s*(?=(?:FLAGS|PRESET)\s)")
 _ESCAPED_LINE = re.compile(r"(?i)#\s*stoker:\s*escaped\s*")
@@ -79,10 +48,22 @@ _PROSE = ("SYSTEM", "MESSAGE", "TEMPLATE", "LICENSE")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff\ud800-\udfff]")
 _KEPT = frozenset("\t\n ")
 _INSTRUCTION_LINE = re.compile(rf"^[ \t]*({'|'.join(KEYWORDS)})[ \t]", re.MULTILINE)
+_NOT_JINJA = (
+    " TEMPLATE is in Go's language, not Jinja. Leave it out to use the GGUF's own, or give "
+    "`FLAGS --chat-template-file ./FILE`."
+)
+_ROLES = ("system", "user", "assistant")
+_GO_BOOLEANS = {"1": True, "t": True, "true": True, "0": False, "f": False, "false": False}
+_NUMBER = re.compile(r"[+-]?([0-9]{1,30}(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,4})?", re.IGNORECASE)
+_VERSION = re.compile(r"v?(\d+(\.\d+(\.\d+(-[\w.-]+)?(\+[\w.-]+)?)?)?)", re.ASCII)
+_INCOMPLETE = "# Warning: MESSAGE cannot hold this model's tool calls, results, thinking or images."
+_CLOSING_TRIPLE = re.compile(r'"""(?=[ \t]*\n)')
 
 
 @dataclass(frozen=True)
 class Statement:
+    """One instruction, with the place where it stands for error messages."""
+
     source: str
     line: int
     keyword: str
@@ -97,152 +78,19 @@ class Statement:
         return Note(code, f"{self.source}, line {self.line}: {text}", "warning")
 
 
-def read_statements(text: str, source: str) -> tuple[list[Statement], list[Note]]:
-    statements: list[Statement] = []
-    notes: list[Note] = []
-    text = with_plain_newlines(text)
-    if text.count("\n") > MAX_LINES:
-        raise InputError(f"{source} is over the limit of {MAX_LINES:,} lines. Check the path.")
-    lines = enumerate(text.split("\n"), 1)
-    is_escaped = False
-    for number, line in lines:
-        visible = without_invisibles(line).strip()
-        if own := _OWN_INSTRUCTION.match(visible):
-            line = line[line.index("#") + own.end() :]
-        elif not visible or visible.startswith("#"):
-            is_escaped = is_escaped or bool(_ESCAPED_LINE.fullmatch(visible))
-            continue
-        statement = _begin(line, source, number)
-        if statement.keyword not in ("FLAGS", "PRESET"):  # Their quotes are a shell's.
-            written = _through_closing_quote(statement, lines)
-            value = _value(statement.keyword, written)
-            notes += _surprises(statement, written, value)
-            statement = replace(statement, value=_unescaped(value) if is_escaped else value)
-        statements.append(statement)
-        is_escaped = False
-    return statements, notes
-
-
-def with_plain_newlines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def without_invisibles(text: str) -> str:
-    hidden = invisibles(text)
-    return text.translate(dict.fromkeys(map(ord, hidden))) if hidden else text
-
-
-def invisibles(text: str) -> list[str]:
-    unusual = [] if text.isprintable() else sorted(set(text) - _KEPT)
-    return [char for char in unusual if unicodedata.category(char) in _DROPPED_CATEGORIES]
-
-
-def _begin(line: str, source: str, number: int) -> Statement:
-    word, rest = _first_word(line)
-    statement = Statement(source, number, word.upper())
-    if statement.keyword not in KEYWORDS:
-        meant = difflib.get_close_matches(statement.keyword[:80], KEYWORDS, 1, 0.7)
-        advice = (
-            f"Did you mean {meant[0]}?"
-            if meant
-            else f'Begin with one of {", ".join(KEYWORDS)}, and put text of several lines in """.'
-        )
-        raise statement.error(f"{word[:80]!r} is not an instruction. {advice}")
-    if statement.keyword in ("PARAMETER", "MESSAGE"):
-        name, rest = _first_word(rest)
-        statement = replace(statement, name=name)
-    return replace(statement, value=rest)
-
-
-def _first_word(text: str) -> tuple[str, str]:
-    for match in _WORD.finditer(text):
-        if word := without_invisibles(match[1]):
-            return word, text[match.end() :]
-    return "", ""
-
-
-def _opening_quote(visible: str) -> str:
-    return next(quote for quote in ('"""', '"', "") if visible.startswith(quote))
-
-
-def _through_closing_quote(statement: Statement, lines: Iterator[tuple[int, str]]) -> str:
-    """A quote closes a value only at the end of a line."""
-    first = without_invisibles(statement.value).strip()
-    quote = _opening_quote(first)
-    if first.removeprefix(quote).endswith(quote):
-        return statement.value
-    parts = [statement.value]
-    for _, line in lines:
-        parts.append(line)
-        if without_invisibles(line).rstrip().endswith(quote):
-            return "\n".join(parts)
-    raise statement.error(
-        f"the {quote} after {statement.keyword} is never closed. End the last line of the text "
-        f"with {quote}, with nothing after it."
-    )
-
-
-def _value(keyword: str, written: str) -> str:
-    """Prose keeps its invisible characters: Persian, French and emoji are spelled with them."""
-    visible = _unquoted(without_invisibles(written).strip())
-    if keyword not in _PROSE:
-        return visible
-    whole = _unquoted(_CONTROL.sub("", written).strip())
-    return whole if without_invisibles(whole) == visible else visible
-
-
-def _unquoted(visible: str) -> str:
-    quote = _opening_quote(visible)
-    return visible.removeprefix(quote).removesuffix(quote)
-
-
-def _unescaped(value: str) -> str:
-    def character(match: re.Match[str]) -> str:
-        return chr(int(match[1], 16)).encode(errors="replace").decode()
-
-    return _ESCAPE.sub(character, value)
-
-
-def _surprises(statement: Statement, written: str, value: str) -> Iterator[Note]:
-    if dropped := [char for char in invisibles(written.strip()) if char not in value]:
-        codes = ", ".join(f"U+{ord(char):04X}" for char in dropped[:5])
-        yield statement.warning(
-            "modelfile-invisible",
-            f"invisible characters ({codes}) are left out, as in Ollama. To keep one, write it as "
-            f"\\u{{{ord(dropped[0]):x}}} and put the line `{ESCAPED}` above the instruction.",
-        )
-    if swallowed := _INSTRUCTION_LINE.search(written.partition("\n")[2]):
-        yield statement.warning(
-            "modelfile-open-quote",
-            f"the quoted text takes in a later {swallowed[1]} line. If that is an instruction, "
-            "close the quote at the end of an earlier line.",
-        )
-
-
-MAX_ENGINE_SETTINGS = 256
-_NOT_JINJA = (
-    " TEMPLATE is in Go's language, not Jinja. Leave it out to use the GGUF's own, or give "
-    "`FLAGS --chat-template-file ./FILE`."
-)
-_ROLES = ("system", "user", "assistant")
-_TRUTH = {"1": True, "t": True, "true": True, "0": False, "f": False, "false": False}
-_NUMBER = re.compile(r"[+-]?([0-9]{1,30}(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,4})?", re.IGNORECASE)
-_VERSION = re.compile(r"v?(\d+(\.\d+(\.\d+(-[\w.-]+)?(\+[\w.-]+)?)?)?)", re.ASCII)
-
-
 @dataclass(frozen=True)
 class Modelfile:
     instructions: ModelfileInstructions
     files: tuple[Statement, ...]
-    """FROM, ADAPTER and DRAFT."""
+    """The FROM, ADAPTER and DRAFT statements."""
     engine_settings: tuple[Statement, ...]
     """FLAGS, PRESET, and each PARAMETER that is none of Ollama's. They are not checked yet."""
     notes: tuple[Note, ...]
 
 
 def parse_modelfile(text: str, source: str = "Modelfile") -> Modelfile:
-    """Raises InputError, naming the line."""
-    statements, notes = read_statements(text, source)
+    """Raises InputError with the line of the first mistake."""
+    statements, notes = _read_statements(text, source)
     files = _of_kind(statements, "FROM", "ADAPTER", "DRAFT")
     if not _of_kind(files, "FROM"):
         raise InputError(f"{source} has no FROM line. Add one that names a model or a GGUF file.")
@@ -279,22 +127,201 @@ def parse_modelfile(text: str, source: str = "Modelfile") -> Modelfile:
     return Modelfile(instructions, tuple(files), tuple(engine_settings), tuple(notes))
 
 
+def render_modelfile(model: Model) -> str:
+    """Returns a Modelfile that creates a model with the same instructions and settings."""
+    heading = (
+        '# Modelfile generated by "stoker show"',
+        "# To build a new Modelfile based on this, replace FROM with:",
+        f"# FROM {' '.join(model.name.splitlines())}",
+        *([_INCOMPLETE] if any(map(_is_partly_written, model.instructions.messages)) else []),
+        "",
+    )
+    statements = (_statement(head, value) for head, value in _contents(model))
+    settings = (
+        f"{OWN_LINE} FLAGS {value}" if key == "EXTRA_ARGS" else f"{OWN_LINE} PRESET {key}={value}"
+        for key, value in model.settings.items()
+    )
+    return "".join(f"{line}\n" for line in (*heading, *statements, *settings))
+
+
+def cautions(instructions: ModelfileInstructions) -> Iterator[tuple[str, Note]]:
+    """Yields warnings of what is allowed but probably not meant, each after its subject."""
+    for name, value in instructions.parameters.items():
+        if fault := range_fault(name, value):
+            yield name, Note("parameter-out-of-range", fault, "warning")
+    if (
+        instructions.template
+        and not instructions.renderer
+        and not Template(instructions.template).keeps_system
+    ):
+        text = (
+            "the template drops the system prompt, so SYSTEM and system messages will have no "
+            "effect. Put {{ .System }} in it."
+        )
+        yield "TEMPLATE", Note("template-drops-system", text, "warning")
+    if instructions.renderer and not is_known(instructions.renderer):
+        text = (
+            f"RENDERER {instructions.renderer[:80]} names code inside Ollama, for which stoker has "
+            "no template. The GGUF's own is used, and without one chats are refused."
+        )
+        yield "RENDERER", Note("built-in-missing", text, "warning")
+
+
+def retirement(name: str) -> str:
+    """Returns the warning for a parameter that Ollama no longer takes."""
+    return f"the parameter {name} is retired, and is left out as in Ollama."
+
+
+def with_plain_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def single_values(parameters: Options) -> Iterator[tuple[str, bool | int | float | str]]:
+    """Yields each parameter by name, and a list once for each of its items."""
+    for name, value in sorted(parameters.items()):
+        for item in value if isinstance(value, tuple) else (value,):
+            yield name, item
+
+
+def spelled(value: OptionValue | str) -> str:
+    """Returns a value as a PARAMETER line writes it."""
+    return value if isinstance(value, str) else str(value).lower().removesuffix(".0")
+
+
+def _read_statements(text: str, source: str) -> tuple[list[Statement], list[Note]]:
+    statements: list[Statement] = []
+    notes: list[Note] = []
+    text = with_plain_newlines(text)
+    if text.count("\n") > MAX_LINES:
+        raise InputError(f"{source} is over the limit of {MAX_LINES:,} lines. Check the path.")
+    lines = enumerate(text.split("\n"), 1)
+    is_escaped = False
+    for number, line in lines:
+        visible = _without_invisibles(line).strip()
+        if own := _OWN_INSTRUCTION.match(visible):
+            line = line[line.index("#") + own.end() :]
+        elif not visible or visible.startswith("#"):
+            is_escaped = is_escaped or bool(_ESCAPED_LINE.fullmatch(visible))
+            continue
+        statement = _first_line(line, source, number)
+        if statement.keyword not in ("FLAGS", "PRESET"):  # Their quotes are a shell's.
+            written = _through_closing_quote(statement, lines)
+            value = _value(statement.keyword, written)
+            notes += _quoting_warnings(statement, written, value)
+            statement = replace(statement, value=_unescaped(value) if is_escaped else value)
+        statements.append(statement)
+        is_escaped = False
+    return statements, notes
+
+
+def _without_invisibles(text: str) -> str:
+    hidden = _invisibles(text)
+    return text.translate(dict.fromkeys(map(ord, hidden))) if hidden else text
+
+
+def _invisibles(text: str) -> list[str]:
+    unusual = [] if text.isprintable() else sorted(set(text) - _KEPT)
+    return [char for char in unusual if unicodedata.category(char) in _DROPPED_CATEGORIES]
+
+
+def _first_line(line: str, source: str, number: int) -> Statement:
+    word, rest = _first_word(line)
+    statement = Statement(source, number, word.upper())
+    if statement.keyword not in KEYWORDS:
+        meant = difflib.get_close_matches(statement.keyword[:80], KEYWORDS, 1, 0.7)
+        advice = (
+            f"Did you mean {meant[0]}?"
+            if meant
+            else f'Begin with one of {", ".join(KEYWORDS)}, and put text of several lines in """.'
+        )
+        raise statement.error(f"{word[:80]!r} is not an instruction. {advice}")
+    if statement.keyword in ("PARAMETER", "MESSAGE"):
+        name, rest = _first_word(rest)
+        statement = replace(statement, name=name)
+    return replace(statement, value=rest)
+
+
+def _first_word(text: str) -> tuple[str, str]:
+    for match in _WORD.finditer(text):
+        if word := _without_invisibles(match[1]):
+            return word, text[match.end() :]
+    return "", ""
+
+
+def _opening_quote(visible: str) -> str:
+    return next(quote for quote in ('"""', '"', "") if visible.startswith(quote))
+
+
+def _through_closing_quote(statement: Statement, lines: Iterator[tuple[int, str]]) -> str:
+    """Returns the value with its later lines. A quote closes it only at the end of a line."""
+    first = _without_invisibles(statement.value).strip()
+    quote = _opening_quote(first)
+    if first.removeprefix(quote).endswith(quote):
+        return statement.value
+    parts = [statement.value]
+    for _, line in lines:
+        parts.append(line)
+        if _without_invisibles(line).rstrip().endswith(quote):
+            return "\n".join(parts)
+    raise statement.error(
+        f"the {quote} after {statement.keyword} is never closed. End the last line of the text "
+        f"with {quote}, with nothing after it."
+    )
+
+
+def _value(keyword: str, written: str) -> str:
+    """Unquotes a value. Prose keeps invisible characters, which Persian and emoji need."""
+    visible = _unquoted(_without_invisibles(written).strip())
+    if keyword not in _PROSE:
+        return visible
+    whole = _unquoted(_CONTROL.sub("", written).strip())
+    return whole if _without_invisibles(whole) == visible else visible
+
+
+def _unquoted(visible: str) -> str:
+    quote = _opening_quote(visible)
+    return visible.removeprefix(quote).removesuffix(quote)
+
+
+def _unescaped(value: str) -> str:
+    def character(match: re.Match[str]) -> str:
+        return chr(int(match[1], 16)).encode(errors="replace").decode()
+
+    return _ESCAPE.sub(character, value)
+
+
+def _quoting_warnings(statement: Statement, written: str, value: str) -> Iterator[Note]:
+    if dropped := [char for char in _invisibles(written.strip()) if char not in value]:
+        codes = ", ".join(f"U+{ord(char):04X}" for char in dropped[:5])
+        yield statement.warning(
+            "modelfile-invisible",
+            f"invisible characters ({codes}) are left out, as in Ollama. To keep one, write it as "
+            f"\\u{{{ord(dropped[0]):x}}} and put the line `{ESCAPED}` above the instruction.",
+        )
+    if swallowed := _INSTRUCTION_LINE.search(written.partition("\n")[2]):
+        yield statement.warning(
+            "modelfile-open-quote",
+            f"the quoted text takes in a later {swallowed[1]} line. If that is an instruction, "
+            "close the quote at the end of an earlier line.",
+        )
+
+
 def _of_kind(statements: Sequence[Statement], *keywords: str) -> list[Statement]:
     return [statement for statement in statements if statement.keyword in keywords]
 
 
 def _parameter(kind: type, statements: Sequence[Statement]) -> OptionValue:
-    """A list gathers its lines. Of any other kind, the last line counts."""
+    """Returns all the values for a list, and the last one for any other kind."""
     if kind is tuple:
         return tuple(statement.value for statement in statements)
-    *_, value = (_single(kind, statement) for statement in statements)
+    *_, value = (_scalar(kind, statement) for statement in statements)
     return value
 
 
-def _single(kind: type, statement: Statement) -> OptionValue:
+def _scalar(kind: type, statement: Statement) -> OptionValue:
     text = statement.value
-    if kind is bool and text.lower() in _TRUTH:
-        return _TRUTH[text.lower()]
+    if kind is bool and text.lower() in _GO_BOOLEANS:
+        return _GO_BOOLEANS[text.lower()]
     number = float(text) if kind is not bool and _NUMBER.fullmatch(text) else math.nan
     # `ollama show --modelfile` writes a million as 1e+06.
     if number.is_integer() and abs(number) < 2**63:
@@ -331,37 +358,6 @@ def _version(statement: Statement) -> str:
     raise statement.error(f"REQUIRES is {statement.value[:80]!r}. Give a version, such as 0.14.0.")
 
 
-_INCOMPLETE = "# Warning: MESSAGE cannot hold this model's tool calls, results, thinking or images."
-_CLOSING_TRIPLE = re.compile(r'"""(?=[ \t]*\n)')
-
-
-def render_modelfile(model: Model) -> str:
-    """Creating a model from the result gives the same instructions and settings."""
-    heading = (
-        '# Modelfile generated by "stoker show"',
-        "# To build a new Modelfile based on this, replace FROM with:",
-        f"# FROM {' '.join(model.name.splitlines())}",
-        *([_INCOMPLETE] if any(map(_is_partly_written, model.instructions.messages)) else []),
-        "",
-    )
-    statements = (_statement(head, value) for head, value in _contents(model))
-    settings = (
-        f"{OWN_LINE} FLAGS {value}" if key == "EXTRA_ARGS" else f"{OWN_LINE} PRESET {key}={value}"
-        for key, value in model.settings.items()
-    )
-    return "".join(f"{line}\n" for line in (*heading, *statements, *settings))
-
-
-def single_values(parameters: Options) -> Iterator[tuple[str, bool | int | float | str]]:
-    for name, value in sorted(parameters.items()):
-        for item in value if isinstance(value, tuple) else (value,):
-            yield name, item
-
-
-def spelled(value: OptionValue | str) -> str:
-    return value if isinstance(value, str) else str(value).lower().removesuffix(".0")
-
-
 def _contents(model: Model) -> Iterator[tuple[str, str]]:
     given = model.instructions
     paths = (
@@ -392,7 +388,7 @@ def _is_partly_written(message: Mapping[str, Any]) -> bool:
 
 
 def _statement(head: str, value: str) -> str:
-    hidden = invisibles(value)
+    hidden = _invisibles(value)
     if not hidden and not _CLOSING_TRIPLE.search(value):
         return f"{head} {_quoted(value)}"
     value = value.replace("\\u{", "\\u{5c}u{").replace("\\U{", "\\u{5c}U{")

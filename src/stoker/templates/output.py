@@ -1,8 +1,6 @@
-"""Reads thinking and tool calls out of what a model writes after a Go template's prompt.
+"""Splits the streamed reply to a Go template's prompt into thinking, content and tool calls.
 
-Separates the thinking at the start of a streamed reply from the rest.
-
-Finds tool calls in a streamed reply. Whatever is not a call or its markup stays content.
+Whatever is not a call, or the markup around one, stays content.
 """
 
 import io
@@ -16,6 +14,55 @@ import msgspec
 
 from stoker.templates.template import Template
 
+_BARE_PREFIXES = ("{", "[")
+_NAME_KEYS = ("name", "tool_name")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_STRUCTURE = re.compile(r'\\.?|[{}"]', re.S)
+_JSON_IN_MARKUP = re.compile(r'"\w+"\s*:|[{}"]')
+_MARKUP_PIECE = re.compile(r"<[^<>\s]*>?|\[/?\w+\]|`+\w*|\w+|\S")
+_LONGEST_MARKUP = 1024
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Parsed:
+    thinking: str = ""
+    content: str = ""
+    calls: tuple[ToolCall, ...] = ()
+
+
+class OutputParser:
+    """Parses one reply. The results add up to the same however the text is split."""
+
+    def __init__(
+        self, template: Template, *, prompt: str, tools: Sequence[Mapping[str, Any]], thinks: bool
+    ) -> None:
+        self._splitter = self._finder = None
+        if thinks and template.thinking_tags:
+            opened = prompt.rstrip().endswith(template.thinking_tags[0])
+            self._splitter = _ThinkingSplitter(*template.thinking_tags, opened=opened)
+        offered = ((tool.get("function") or {}).get("name") for tool in tools)
+        if names := [name for name in offered if name and isinstance(name, str)]:
+            self._finder = _CallFinder(template.tool_prefix, template.tool_markup, names)
+
+    def feed(self, text: str) -> Parsed:
+        thinking, content = self._splitter.feed(text) if self._splitter else ("", text)
+        content, calls = self._finder.feed(content) if self._finder else (content, [])
+        return Parsed(thinking, content, tuple(calls))
+
+    def finish(self) -> Parsed:
+        """Returns what was held back because it might have become a tag or a call."""
+        thinking, content = self._splitter.finish() if self._splitter else ("", "")
+        if not self._finder:
+            return Parsed(thinking, content)
+        content, calls = self._finder.feed(content)
+        return Parsed(thinking, content + self._finder.finish(), tuple(calls))
+
 
 class _Stage(Enum):
     UNDECIDED = auto()
@@ -25,14 +72,11 @@ class _Stage(Enum):
     ANSWERING = auto()
 
 
-def before_partial(text: str, tag: str) -> int:
-    """Where the end of `text` may be the start of `tag`; its length if nowhere."""
-    starts = range(max(len(text) - len(tag) + 1, 0), len(text))
-    return next((start for start in starts if tag.startswith(text[start:])), len(text))
+class _ThinkingSplitter:
+    """Separates the thinking at the start of a reply, and drops white space after its tags.
 
-
-class ThinkingSplitter:
-    """White space after either tag is dropped. Each method returns thinking, then content."""
+    Each method returns the new thinking and the new content.
+    """
 
     def __init__(self, opening: str, closing: str, *, opened: bool) -> None:
         self._opening, self._closing = opening, closing
@@ -61,7 +105,7 @@ class ThinkingSplitter:
         if self._stage is _Stage.THINKING:
             thinking, closed, text = text.partition(self._closing)
             if not closed:
-                sure = before_partial(thinking, self._closing)
+                sure = _partial_tag_start(thinking, self._closing)
                 self._held = [thinking[sure:]]
                 return thinking[:sure], ""
             self._stage = _Stage.CLOSED
@@ -74,101 +118,14 @@ class ThinkingSplitter:
         return (held, "") if self._stage is _Stage.THINKING else ("", held)
 
 
-_BARE_PREFIXES = ("{", "[")
-_NAME_KEYS = ("name", "tool_name")
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_STRUCTURE = re.compile(r'\\.?|[{}"]', re.S)
-_JSON_IN_MARKUP = re.compile(r'"\w+"\s*:|[{}"]')
-_MARKUP_PIECE = re.compile(r"<[^<>\s]*>?|\[/?\w+\]|`+\w*|\w+|\S")
-_LONGEST_MARKUP = 1024
+def _partial_tag_start(text: str, tag: str) -> int:
+    """Returns where the end of `text` may begin `tag`, or its length if nowhere."""
+    starts = range(max(len(text) - len(tag) + 1, 0), len(text))
+    return next((start for start in starts if tag.startswith(text[start:])), len(text))
 
 
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
-
-
-class _Markup:
-    """Recognises what a template writes around calls, such as `</tool_call>` and code fences."""
-
-    def __init__(self, texts: Iterable[str]) -> None:
-        found = _MARKUP_PIECE.findall(_JSON_IN_MARKUP.sub(" ", " ".join(texts)[:_LONGEST_MARKUP]))
-        closers = [f"</{piece[1:]}" for piece in found if re.fullmatch(r"<\w+>", piece)]
-        pieces = sorted({*found, *closers, *"[]},;"}, key=len, reverse=True)
-        # A word or a [ after a call is more likely the start of prose.
-        self._leading = _run_of(piece for piece in pieces if not piece.isalnum() and piece != "[")
-        self._trailing = _run_of(piece[::-1] for piece in pieces)
-
-    def after(self, text: str) -> str:
-        """Without the markup at its start."""
-        return self._leading.sub("", text)
-
-    def before(self, text: str) -> str:
-        """Without the markup at its end."""
-        return self._trailing.sub("", text[::-1])[::-1]
-
-
-def _run_of(pieces: Iterable[str]) -> re.Pattern[str]:
-    choices = (re.escape(piece) + r"(?!\w)" * bool(re.search(r"[\w`]$", piece)) for piece in pieces)
-    return re.compile(rf"\A(?:\s|{'|'.join(choices)})++")
-
-
-class _Held:
-    """A text that grows at its end and is taken from its start, without a copy of the rest."""
-
-    def __init__(self) -> None:
-        self._buffer = io.StringIO(newline="")
-        self.start = self.end = 0
-
-    def add(self, text: str) -> None:
-        self._buffer.seek(self.end)
-        self.end += self._buffer.write(text)
-
-    def between(self, start: int, end: int) -> str:
-        start = self._buffer.seek(max(start, self.start))
-        return self._buffer.read(max(end - start, 0))
-
-    def take(self, end: int) -> str:
-        text, self.start = self.between(0, end), end
-        return text
-
-
-class _Objects:
-    """Finds where balanced braces end in a text that grows, reading each character once."""
-
-    def __init__(self, prefix: str, text: _Held) -> None:
-        self._prefix, self._text = prefix, text
-        self._position = self._start = self._depth = 0
-        self._quoted = False
-
-    def new_spans(self) -> Iterator[tuple[int, int]]:
-        offset, self._position = max(self._position, self._text.start), self._text.end
-        for match in _STRUCTURE.finditer(self._text.between(offset, self._text.end)):
-            mark, start, end = match[0], offset + match.start(), offset + match.end()
-            if mark == "\\":
-                self._position = start
-            elif mark == '"':
-                self._quoted = self._depth > 0 and not self._quoted
-            elif self._quoted:
-                continue
-            elif mark[-1] == "{":
-                if not self._depth or self._follows_prefix(start):
-                    self._start, self._depth = end - 1, 0
-                self._depth += 1
-            elif mark == "}" and self._depth:
-                self._depth -= 1
-                if not self._depth:
-                    yield self._start, end
-
-    def _follows_prefix(self, position: int) -> bool:
-        """A new call begins here, so the one before was never closed."""
-        before = self._text.between(position - len(self._prefix) - 8, position).rstrip()
-        return self._prefix not in _BARE_PREFIXES and before.endswith(self._prefix)
-
-
-class CallFinder:
-    """From the prefix on, text is held until a call is complete or the reply ends.
+class _CallFinder:
+    """Finds tool calls. From the prefix on, it holds text until a call or the reply ends.
 
     A bare `{` or `[` counts only at the start of the reply, and only if a call follows at once.
     """
@@ -176,8 +133,8 @@ class CallFinder:
     def __init__(self, prefix: str, markup: Iterable[str], names: Sequence[str]) -> None:
         self._prefix, self._names = prefix, sorted(names, key=len, reverse=True)
         self._markup = _Markup([prefix, *markup])
-        self._held = _Held()
-        self._objects = _Objects(prefix, self._held)
+        self._held = _Buffer()
+        self._objects = _ObjectScanner(prefix, self._held)
         self._calling = self._called = self._given_up = False
 
     def feed(self, text: str) -> tuple[str, list[ToolCall]]:
@@ -220,11 +177,13 @@ class CallFinder:
             self._calling = opening == expected
         else:
             self._calling = self._prefix in text
-            start = text.find(self._prefix) if self._calling else before_partial(text, self._prefix)
+            start = (
+                text.find(self._prefix) if self._calling else _partial_tag_start(text, self._prefix)
+            )
         return self._held.take(self._held.start + start)
 
     def _read(self, start: int, end: int) -> tuple[int, list[ToolCall]]:
-        """Where the calls in an object begin, with a name before it that belongs to them."""
+        """Returns where an object's calls begin, with any name written before it, and the calls."""
         value = _decoded(self._held.between(start, end))
         if value is None:
             return start, []
@@ -236,7 +195,7 @@ class CallFinder:
         return start - len(before) + position, [ToolCall(name, value)]
 
     def _name_ending(self, text: str) -> tuple[str, int]:
-        """Some families write the name outside the JSON: `get_weather[ARGS]{…}`."""
+        """Finds a name that stands outside the JSON, as in `get_weather[ARGS]{…}`."""
         offset = max(len(text) - _LONGEST_MARKUP, 0)
         for name in self._names:
             position = text.rfind(name, offset)
@@ -275,46 +234,86 @@ class CallFinder:
         return None
 
 
+class _Markup:
+    """Recognises what a template writes around calls, such as `</tool_call>` and code fences."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        found = _MARKUP_PIECE.findall(_JSON_IN_MARKUP.sub(" ", " ".join(texts)[:_LONGEST_MARKUP]))
+        closers = [f"</{piece[1:]}" for piece in found if re.fullmatch(r"<\w+>", piece)]
+        pieces = sorted({*found, *closers, *"[]},;"}, key=len, reverse=True)
+        # A word or a [ after a call is more likely the start of prose.
+        self._leading = _run_of(piece for piece in pieces if not piece.isalnum() and piece != "[")
+        self._trailing = _run_of(piece[::-1] for piece in pieces)
+
+    def after(self, text: str) -> str:
+        """Returns the text without the markup at its start."""
+        return self._leading.sub("", text)
+
+    def before(self, text: str) -> str:
+        """Returns the text without the markup at its end."""
+        return self._trailing.sub("", text[::-1])[::-1]
+
+
+def _run_of(pieces: Iterable[str]) -> re.Pattern[str]:
+    choices = (re.escape(piece) + r"(?!\w)" * bool(re.search(r"[\w`]$", piece)) for piece in pieces)
+    return re.compile(rf"\A(?:\s|{'|'.join(choices)})++")
+
+
+class _Buffer:
+    """A text that grows at its end and is taken from its start, without a copy of the rest."""
+
+    def __init__(self) -> None:
+        self._buffer = io.StringIO(newline="")
+        self.start = self.end = 0
+
+    def add(self, text: str) -> None:
+        self._buffer.seek(self.end)
+        self.end += self._buffer.write(text)
+
+    def between(self, start: int, end: int) -> str:
+        start = self._buffer.seek(max(start, self.start))
+        return self._buffer.read(max(end - start, 0))
+
+    def take(self, end: int) -> str:
+        text, self.start = self.between(0, end), end
+        return text
+
+
+class _ObjectScanner:
+    """Finds where balanced braces end in a text that grows, reading each character once."""
+
+    def __init__(self, prefix: str, text: _Buffer) -> None:
+        self._prefix, self._text = prefix, text
+        self._position = self._start = self._depth = 0
+        self._quoted = False
+
+    def new_spans(self) -> Iterator[tuple[int, int]]:
+        offset, self._position = max(self._position, self._text.start), self._text.end
+        for match in _STRUCTURE.finditer(self._text.between(offset, self._text.end)):
+            mark, start, end = match[0], offset + match.start(), offset + match.end()
+            if mark == "\\":
+                self._position = start
+            elif mark == '"':
+                self._quoted = self._depth > 0 and not self._quoted
+            elif self._quoted:
+                continue
+            elif mark[-1] == "{":
+                if not self._depth or self._follows_prefix(start):
+                    self._start, self._depth = end - 1, 0
+                self._depth += 1
+            elif mark == "}" and self._depth:
+                self._depth -= 1
+                if not self._depth:
+                    yield self._start, end
+
+    def _follows_prefix(self, position: int) -> bool:
+        """Returns whether a new call begins here, in which case the last was never closed."""
+        before = self._text.between(position - len(self._prefix) - 8, position).rstrip()
+        return self._prefix not in _BARE_PREFIXES and before.endswith(self._prefix)
+
+
 def _decoded(text: str) -> dict[str, Any] | None:
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (ValueError, msgspec.DecodeError, RecursionError):
         return None
-
-
-__all__ = ["OutputParser", "Parsed", "ToolCall"]
-
-
-@dataclass(frozen=True)
-class Parsed:
-    thinking: str = ""
-    content: str = ""
-    calls: tuple[ToolCall, ...] = ()
-
-
-class OutputParser:
-    """For one reply. The pieces add up to the same whole however the text is split."""
-
-    def __init__(
-        self, template: Template, *, prompt: str, tools: Sequence[Mapping[str, Any]], thinks: bool
-    ) -> None:
-        self._splitter = self._finder = None
-        if thinks and template.thinking_tags:
-            opened = prompt.rstrip().endswith(template.thinking_tags[0])
-            self._splitter = ThinkingSplitter(*template.thinking_tags, opened=opened)
-        offered = ((tool.get("function") or {}).get("name") for tool in tools)
-        if names := [name for name in offered if name and isinstance(name, str)]:
-            self._finder = CallFinder(template.tool_prefix, template.tool_markup, names)
-
-    def feed(self, text: str) -> Parsed:
-        thinking, content = self._splitter.feed(text) if self._splitter else ("", text)
-        content, calls = self._finder.feed(content) if self._finder else (content, [])
-        return Parsed(thinking, content, tuple(calls))
-
-    def finish(self) -> Parsed:
-        """What was held back because it might have become a tag or a call."""
-        thinking, content = self._splitter.finish() if self._splitter else ("", "")
-        if not self._finder:
-            return Parsed(thinking, content)
-        content, calls = self._finder.feed(content)
-        return Parsed(thinking, content + self._finder.finish(), tuple(calls))

@@ -1,1 +1,4 @@
-"""Go's text/template, with bounds. It knows nothing of Ollama or of chats."""
+"""Go's text/template, with limits on work. It knows nothing of Ollama or of chats.
+
+`parser` reads a source into `nodes`, and `program` compiles those and runs them on `values`.
+"""

@@ -1,8 +1,6 @@
-"""Go's built-in functions. `and` and `or` short-circuit, so the compiler has them.
+"""Go's built-in functions: printing, encodings, comparisons and indexing.
 
-Go's print, println and printf, and what an action writes.
-
-Go's JSON, HTML, JavaScript and URL encodings.
+`and` and `or` short-circuit, so they are in `program`.
 """
 
 import base64
@@ -13,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stoker.templates.go import nodes
-from stoker.templates.go.nodes import PRINTF_VERBS, ActionError, joined
+from stoker.templates.go import limits
+from stoker.templates.go.limits import PRINTF_VERBS, ActionError, bounded_join
 from stoker.templates.go.values import (
     Byte,
     Bytes,
@@ -25,7 +23,7 @@ from stoker.templates.go.values import (
     Verb,
     from_bytes,
     is_integer,
-    mended,
+    rejoin_bytes,
     scalar,
     shortest,
     to_bytes,
@@ -39,9 +37,18 @@ _DIRECTIVE = re.compile(
     rf"%([-+# 0]*){_INDEX}(\*|[0-9]{{0,7}})(?:(\.){_INDEX}(\*|[0-9]{{0,7}}))?{_INDEX}(.?)", re.S
 )
 
+_JSON_STRING = json.JSONEncoder(ensure_ascii=False).encode
+_JSON_UNSAFE = {ord(found): f"\\u{ord(found):04x}" for found in "<>&\u2028\u2029"}
+_JSON_UNSAFE |= dict.fromkeys(range(0xDC80, 0xDD00), "\\ufffd")
+_HTML = str.maketrans(
+    {"\0": "\ufffd", '"': "&#34;", "'": "&#39;", "&": "&amp;", "<": "&lt;", ">": "&gt;"}
+)
 
-def shown(value: Any) -> str:
-    """What `{{ value }}` writes."""
+Functions = Mapping[str, Callable[..., Any]]
+
+
+def action_text(value: Any) -> str:
+    """Returns what `{{ value }}` writes."""
     if value is None:
         return "<no value>"
     text = _formatted(value, _PLAIN)
@@ -55,21 +62,35 @@ def sprint(*values: Any) -> str:
                 yield " "
             yield _formatted(value, _PLAIN)
 
-    return mended(joined(parts()))
+    return rejoin_bytes(bounded_join(parts()))
 
 
-def sprintln(*values: Any) -> str:
-    return joined((_formatted(value, _PLAIN) for value in values), " ") + "\n"
+def to_json(value: Any) -> str:
+    if isinstance(value, str):
+        return _JSON_STRING(value).translate(_JSON_UNSAFE)
+    if isinstance(value, float):
+        return shortest(value, range(-6, 21)).replace("e-0", "e-")
+    if isinstance(value, Composite):
+        return _composite_json(value)
+    return "" if isinstance(value, complex) else json.dumps(value)
 
 
-def sprintf(pattern: Any, *values: Any) -> str:
+def json_object(pairs: Iterable[tuple[str, Any]]) -> str:
+    return "{" + ",".join(f"{to_json(key)}:{to_json(value)}" for key, value in pairs) + "}"
+
+
+def _sprintln(*values: Any) -> str:
+    return bounded_join((_formatted(value, _PLAIN) for value in values), " ") + "\n"
+
+
+def _sprintf(pattern: Any, *values: Any) -> str:
     if not isinstance(pattern, str):
         raise ActionError(f"the format must be a string, not {type_name(pattern)}")
-    return mended(joined(_Printf(values).parts(pattern)))
+    return rejoin_bytes(bounded_join(_Printf(values).parts(pattern)))
 
 
 class _Printf:
-    """A mistake in the pattern is not an error: Go writes it into the text, as `%!d(MISSING)`."""
+    """One call of printf. Go writes a mistake in the format into the text, as `%!d(MISSING)`."""
 
     def __init__(self, values: Sequence[Any]) -> None:
         self._values = values
@@ -86,7 +107,7 @@ class _Printf:
             position = match.end()
         yield pattern[position:]
         if not self._reordered and (extra := self._values[self._next :]):
-            yield f"%!(EXTRA {joined((_typed(value, _PLAIN) for value in extra), ', ')})"
+            yield f"%!(EXTRA {bounded_join((_typed(value, _PLAIN) for value in extra), ', ')})"
 
     def _directive(self, match: re.Match[str]) -> Iterator[str]:
         flags, width_at, width_text, dot, precision_at, precision_text, at, letter = match.groups()
@@ -161,34 +182,16 @@ def _composite(value: Composite, verb: Verb) -> str:
     if isinstance(value, Bytes) and verb.letter in "sqxX":
         return _formatted(from_bytes(bytes(value)), verb)
     if isinstance(value, Slice):
-        return f"[{joined((_formatted(item, verb) for item in value), ' ')}]"
+        return f"[{bounded_join((_formatted(item, verb) for item in value), ' ')}]"
     if isinstance(value, Map):
         pairs = (f"{_formatted(key, verb)}:{_formatted(item, verb)}" for key, item in value.pairs())
-        return f"map[{joined(pairs, ' ')}]"
+        return f"map[{bounded_join(pairs, ' ')}]"
     if isinstance(value, Struct):
         named = verb.names_fields
         fields = (f"{name}:" * named + _formatted(v, verb) for name, v in value.fields.items())
-        return "&" * value.by_pointer + "{" + joined(fields, " ") + "}"
-    # Where Go writes an address, which differs from run to run.
+        return "&" * value.by_pointer + "{" + bounded_join(fields, " ") + "}"
+    # Go writes an address here, which differs from run to run.
     return f"<{value.type_name}>" if value else "<nil>"
-
-
-_JSON_STRING = json.JSONEncoder(ensure_ascii=False).encode
-_JSON_UNSAFE = {ord(found): f"\\u{ord(found):04x}" for found in "<>&\u2028\u2029"}
-_JSON_UNSAFE |= dict.fromkeys(range(0xDC80, 0xDD00), "\\ufffd")
-_HTML = str.maketrans(
-    {"\0": "\ufffd", '"': "&#34;", "'": "&#39;", "&": "&amp;", "<": "&lt;", ">": "&gt;"}
-)
-
-
-def to_json(value: Any) -> str:
-    if isinstance(value, str):
-        return _JSON_STRING(value).translate(_JSON_UNSAFE)
-    if isinstance(value, float):
-        return shortest(value, range(-6, 21)).replace("e-0", "e-")
-    if isinstance(value, Composite):
-        return _composite_json(value)
-    return "" if isinstance(value, complex) else json.dumps(value)
 
 
 def _composite_json(value: Composite) -> str:
@@ -205,10 +208,6 @@ def _composite_json(value: Composite) -> str:
     return f"[{','.join(map(to_json, value))}]"
 
 
-def json_object(pairs: Iterable[tuple[str, Any]]) -> str:
-    return "{" + ",".join(f"{to_json(key)}:{to_json(value)}" for key, value in pairs) + "}"
-
-
 def _json_fields(struct: Struct) -> Iterator[tuple[str, Any]]:
     for field, value in struct.fields.items():
         name = struct.json_names.get(field, field)
@@ -218,14 +217,14 @@ def _json_fields(struct: Struct) -> Iterator[tuple[str, Any]]:
 
 
 def _text(values: Iterable[Any]) -> str:
-    return sprint(*(shown(value) if value is None else value for value in values))
+    return sprint(*(action_text(value) if value is None else value for value in values))
 
 
-def html(*values: Any) -> str:
+def _html(*values: Any) -> str:
     return _text(values).translate(_HTML)
 
 
-def js(*values: Any) -> str:
+def _js(*values: Any) -> str:
     text = _text(values)
     return text.translate({ord(found): _js_escape(found) for found in set(text)})
 
@@ -237,13 +236,10 @@ def _js_escape(found: str) -> str:
     return found if plain and found not in "<>&=" else f"\\u{ord(found):04X}"
 
 
-def urlquery(*values: Any) -> str:
+def _urlquery(*values: Any) -> str:
     data = to_bytes(_text(values))
-    nodes.budget.get().check_length(len(data))
+    limits.budget.get().check_length(len(data))
     return urllib.parse.quote_plus(data)
-
-
-Functions = Mapping[str, Callable[..., Any]]
 
 
 def _equal(first: Any, second: Any, *others: Any) -> bool:
@@ -345,9 +341,9 @@ BUILT_IN: Functions = {
     "slice": _slice,
     "call": _call,
     "print": sprint,
-    "println": sprintln,
-    "printf": sprintf,
-    "html": html,
-    "js": js,
-    "urlquery": urlquery,
+    "println": _sprintln,
+    "printf": _sprintf,
+    "html": _html,
+    "js": _js,
+    "urlquery": _urlquery,
 }

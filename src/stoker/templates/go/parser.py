@@ -1,9 +1,4 @@
-"""Reads a source into a tree, refusing what Go's parser refuses.
-
-Splits a source into text and the tokens of its actions. Trims, and drops comments.
-
-The values of Go's literals.
-"""
+"""Parses a Go template into a tree, and refuses what Go's parser refuses."""
 
 import math
 import re
@@ -14,18 +9,10 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from stoker.templates.go import nodes
-from stoker.templates.go import nodes as limits
-from stoker.templates.go.nodes import (
-    ActionError,
-    Body,
-    Node,
-    Operand,
-    Pipeline,
-    TemplateError,
-    Tree,
-)
-from stoker.templates.go.values import ESCAPES, from_bytes, valid
+from stoker.templates.go import limits, nodes
+from stoker.templates.go.limits import ActionError, TemplateError
+from stoker.templates.go.nodes import Body, Node, Operand, Pipeline, Tree
+from stoker.templates.go.values import ESCAPES, from_bytes, valid_utf8
 
 _SPACE = " \t\r\n"
 _OPEN = re.compile(r"\{\{(-[ \t\r\n])?")
@@ -46,115 +33,8 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 
-
-class Token(NamedTuple):
-    kind: str
-    """`text`, `open`, `end`, a group of `_TOKEN`, or the mark itself."""
-    text: str
-    line: int
-    spaced: bool = False
-    """Whether white space comes before it."""
-
-
-def tokens(source: str) -> Iterator[Token]:
-    position, line = 0, 1
-    while opening := _OPEN.search(source, position):
-        text = source[position : opening.start()]
-        if trimmed := text.rstrip(_SPACE) if opening[1] else text:
-            yield Token("text", trimmed, line)
-        line += source.count("\n", position, opening.end())
-        if source.startswith("/*", opening.end()):
-            position = _after_comment(source, opening.end(), line)
-        else:
-            action, position = _action(source, opening.end(), line)
-            yield from action
-        line += source.count("\n", opening.end(), position)
-    if position < len(source):
-        yield Token("text", source[position:], line)
-    yield Token("end", "", line + source.count("\n", position))
-
-
-def _after_comment(source: str, start: int, line: int) -> int:
-    end = source.find("*/", start + 2)
-    if end < 0:
-        raise TemplateError(line, "unclosed comment; end it with */}}")
-    if closing := _COMMENT_END.match(source, end + 2):
-        return closing.end()
-    raise TemplateError(line, "a comment must end at its closing braces: */}} or */ -}}")
-
-
-def _action(source: str, position: int, line: int) -> tuple[list[Token], int]:
-    found, spaced = [Token("open", "{{", line)], False
-    while match := _TOKEN.match(source, position):
-        kind, text, position = str(match.lastgroup), match[0], match.end()
-        if kind == "close":
-            return [*found, Token(kind, "}}", line, spaced)], position
-        if kind != "space":
-            found.append(Token(text if kind == "mark" else kind, text, line, spaced))
-        spaced = kind == "space"
-        line += text.count("\n")
-    rest = source[position:]
-    if rest[:1] in ('"', "'", "`"):
-        raise TemplateError(line, f"unterminated quoted string; close it with {rest[0]}")
-    if "}}" not in rest.partition("{{")[0]:
-        raise TemplateError(found[0].line, "unclosed action; end it with }}")
-    raise TemplateError(line, f"unexpected {rest.split(' ')[0][:20]!r} in an action")
-
-
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[0-3][0-7]{2}|.)")
 _COMPLEX = re.compile(r"(.*[^eEpP](?=[+-]))?(.+)i")
-
-
-def string(literal: str) -> str:
-    if literal[0] == "`":
-        return literal[1:-1].replace("\r", "")
-    data = bytearray()
-    for index, part in enumerate(_ESCAPE.split(literal[1:-1])):
-        data += _unescaped(part, literal[0]) if index % 2 else part.encode()
-    return from_bytes(bytes(data))
-
-
-def _unescaped(escape: str, quote: str) -> bytes:
-    if escape == quote or escape in ESCAPES:
-        return ESCAPES.get(escape, quote).encode()
-    if len(escape) == 3:
-        return bytes([int(escape[1:], 16) if escape[0] == "x" else int(escape, 8)])
-    try:
-        return chr(int(escape[1:], 16)).encode()
-    except (ValueError, OverflowError):
-        raise ActionError(f"\\{escape} is not an escape; write \\\\ for a backslash") from None
-
-
-def rune(literal: str) -> int:
-    text = string(literal)
-    if len(text) != 1:
-        raise ActionError("single quotes hold one character; put a string in double quotes")
-    return ord(text) & 0xFF if "\udc80" <= text <= "\udcff" else ord(text)
-
-
-def number(literal: str) -> int | float | complex:
-    try:
-        if literal.endswith("i") and (parts := _COMPLEX.fullmatch(literal)):
-            return complex(_float(parts[1] or "0"), _float(parts[2]))
-        digits = literal.lstrip("+-").lower()
-        if re.search("[.p]" if digits.startswith("0x") else "[.e]", digits):
-            return _float(literal)
-        value = int(literal, 8 if re.match("0[0-9_]", digits) else 0)
-    except (ValueError, OverflowError):
-        raise ActionError(f"{literal[:40]} is not a number") from None
-    if not -(2**63) <= value < 2**63:
-        raise ActionError(f"{literal[:40]} overflows int")
-    return value
-
-
-def _float(literal: str) -> float:
-    hexadecimal = re.match("[+-]?0x.*p", literal.lower())
-    value = float.fromhex(literal.replace("_", "")) if hexadecimal else float(literal)
-    if not math.isfinite(value):
-        raise OverflowError
-    return value
-
-
 _DOT = nodes.Field(())
 _KEYWORDS = {
     "block",
@@ -169,27 +49,34 @@ _KEYWORDS = {
     "with",
 }
 _CONSTANTS = {"true": True, "false": False, "nil": None}
-_LITERALS: dict[str, Callable[[str], str | int | float | complex]] = {
-    "string": string,
-    "rune": rune,
-    "number": number,
-}
 
 
 def parse(source: str, functions: Container[str]) -> Tree:
+    """Raises TemplateError with the line. `functions` are the names that may be called."""
     if len(source) > limits.SOURCE_CHARACTERS:
         raise TemplateError(1, f"it is longer than {limits.SOURCE_CHARACTERS:,} characters")
-    parser = _Parser(valid(source), functions)
+    parser = _Parser(valid_utf8(source), functions)
     try:
         return parser.tree()
     except ActionError as error:
         raise TemplateError(parser.line, str(error)) from None
 
 
+class _Token(NamedTuple):
+    kind: str
+    """It is `text`, `open`, `end`, a group of `_TOKEN`, or the mark itself."""
+    text: str
+    line: int
+    spaced: bool = False
+    """Whether white space comes before it."""
+
+
 class _Parser:
+    """A recursive descent parser. It also checks that variables and functions are defined."""
+
     def __init__(self, source: str, functions: Container[str]) -> None:
         self.line = 1
-        self._tokens = list(islice(tokens(source), limits.SOURCE_TOKENS))[::-1]
+        self._tokens = list(islice(_tokenize(source), limits.SOURCE_TOKENS))[::-1]
         if (last := self._tokens[0]).kind != "end":
             raise TemplateError(last.line, f"it is longer than {limits.SOURCE_TOKENS:,} tokens")
         self._functions = functions
@@ -205,10 +92,10 @@ class _Parser:
             raise ActionError(f"unexpected {{{{ {stray.text} }}}}: no if, range or with is open")
         return Tree(body, self._definitions)
 
-    def _peek(self, ahead: int = 0) -> Token:
+    def _peek(self, ahead: int = 0) -> _Token:
         return self._tokens[max(len(self._tokens) - 1 - ahead, 0)]
 
-    def _take(self, kind: str | None = None) -> Token:
+    def _take(self, kind: str | None = None) -> _Token:
         token = self._tokens.pop()
         self.line = token.line
         if kind not in (None, token.kind):
@@ -227,7 +114,7 @@ class _Parser:
         self._depth -= 1
 
     def _body(self) -> Body:
-        """Stops at the word `else` or `end`, or at the end of the source."""
+        """Parses nodes up to the word `else` or `end`, or to the end of the source."""
         body: list[Node] = []
         while self._peek().kind != "end":
             token = self._take()
@@ -236,7 +123,7 @@ class _Parser:
             elif self._peek().text in ("else", "end"):
                 break
             elif not self._depth and self._skip("define"):
-                name = string(self._take("string").text)
+                name = _string(self._take("string").text)
                 self._take("close")
                 self._define(name, "define", token.line)
             else:
@@ -256,7 +143,7 @@ class _Parser:
         if word not in ("template", "block"):
             return nodes.Action(line, self._pipeline("the action"))
         self._take()
-        name = string(self._take("string").text)
+        name = _string(self._take("string").text)
         if self._peek().kind == "close":
             # Go allows this, but Ollama does not.
             raise ActionError(f'{word} needs a value to pass on: {{{{ {word} "name" . }}}}')
@@ -355,7 +242,7 @@ class _Parser:
             return replace(term, names=(*term.names, *names))
         return nodes.Chain(term, tuple(names))
 
-    def _term(self, token: Token) -> Operand:
+    def _term(self, token: _Token) -> Operand:
         kind, text = token.kind, token.text
         if kind in _LITERALS:
             return nodes.Constant(_LITERALS[kind](text))
@@ -381,5 +268,108 @@ def _is_blank(body: Body) -> bool:
     return all(isinstance(node, nodes.Text) and node.text.isspace() for node in body)
 
 
-def _unexpected(token: Token) -> ActionError:
+def _unexpected(token: _Token) -> ActionError:
     return ActionError(f"unexpected {token.text[:20]!r} in an action")
+
+
+def _tokenize(source: str) -> Iterator[_Token]:
+    """Yields the texts and the tokens of the actions, trimmed and without comments."""
+    position, line = 0, 1
+    while opening := _OPEN.search(source, position):
+        text = source[position : opening.start()]
+        if trimmed := text.rstrip(_SPACE) if opening[1] else text:
+            yield _Token("text", trimmed, line)
+        line += source.count("\n", position, opening.end())
+        if source.startswith("/*", opening.end()):
+            position = _after_comment(source, opening.end(), line)
+        else:
+            action, position = _action_tokens(source, opening.end(), line)
+            yield from action
+        line += source.count("\n", opening.end(), position)
+    if position < len(source):
+        yield _Token("text", source[position:], line)
+    yield _Token("end", "", line + source.count("\n", position))
+
+
+def _after_comment(source: str, start: int, line: int) -> int:
+    end = source.find("*/", start + 2)
+    if end < 0:
+        raise TemplateError(line, "unclosed comment; end it with */}}")
+    if closing := _COMMENT_END.match(source, end + 2):
+        return closing.end()
+    raise TemplateError(line, "a comment must end at its closing braces: */}} or */ -}}")
+
+
+def _action_tokens(source: str, position: int, line: int) -> tuple[list[_Token], int]:
+    found, spaced = [_Token("open", "{{", line)], False
+    while match := _TOKEN.match(source, position):
+        kind, text, position = str(match.lastgroup), match[0], match.end()
+        if kind == "close":
+            return [*found, _Token(kind, "}}", line, spaced)], position
+        if kind != "space":
+            found.append(_Token(text if kind == "mark" else kind, text, line, spaced))
+        spaced = kind == "space"
+        line += text.count("\n")
+    rest = source[position:]
+    if rest[:1] in ('"', "'", "`"):
+        raise TemplateError(line, f"unterminated quoted string; close it with {rest[0]}")
+    if "}}" not in rest.partition("{{")[0]:
+        raise TemplateError(found[0].line, "unclosed action; end it with }}")
+    raise TemplateError(line, f"unexpected {rest.split(' ')[0][:20]!r} in an action")
+
+
+def _string(literal: str) -> str:
+    if literal[0] == "`":
+        return literal[1:-1].replace("\r", "")
+    data = bytearray()
+    for index, part in enumerate(_ESCAPE.split(literal[1:-1])):
+        data += _unescaped(part, literal[0]) if index % 2 else part.encode()
+    return from_bytes(bytes(data))
+
+
+def _unescaped(escape: str, quote: str) -> bytes:
+    if escape == quote or escape in ESCAPES:
+        return ESCAPES.get(escape, quote).encode()
+    if len(escape) == 3:
+        return bytes([int(escape[1:], 16) if escape[0] == "x" else int(escape, 8)])
+    try:
+        return chr(int(escape[1:], 16)).encode()
+    except (ValueError, OverflowError):
+        raise ActionError(f"\\{escape} is not an escape; write \\\\ for a backslash") from None
+
+
+def _rune(literal: str) -> int:
+    text = _string(literal)
+    if len(text) != 1:
+        raise ActionError("single quotes hold one character; put a string in double quotes")
+    return ord(text) & 0xFF if "\udc80" <= text <= "\udcff" else ord(text)
+
+
+def _number(literal: str) -> int | float | complex:
+    try:
+        if literal.endswith("i") and (parts := _COMPLEX.fullmatch(literal)):
+            return complex(_float(parts[1] or "0"), _float(parts[2]))
+        digits = literal.lstrip("+-").lower()
+        if re.search("[.p]" if digits.startswith("0x") else "[.e]", digits):
+            return _float(literal)
+        value = int(literal, 8 if re.match("0[0-9_]", digits) else 0)
+    except (ValueError, OverflowError):
+        raise ActionError(f"{literal[:40]} is not a number") from None
+    if not -(2**63) <= value < 2**63:
+        raise ActionError(f"{literal[:40]} overflows int")
+    return value
+
+
+def _float(literal: str) -> float:
+    hexadecimal = re.match("[+-]?0x.*p", literal.lower())
+    value = float.fromhex(literal.replace("_", "")) if hexadecimal else float(literal)
+    if not math.isfinite(value):
+        raise OverflowError
+    return value
+
+
+_LITERALS: dict[str, Callable[[str], str | int | float | complex]] = {
+    "string": _string,
+    "rune": _rune,
+    "number": _number,
+}

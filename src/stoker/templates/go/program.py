@@ -1,8 +1,7 @@
-"""Compiles a tree to closures, since a template runs on every request.
+"""Compiles a template's tree to closures, and runs them.
 
-The state of one rendering.
-
-Compiles pipelines to closures. Variables are resolved to slots here, not while running.
+A template runs on every request, so what the tree alone decides is settled once: which code a node
+needs, which slot holds a variable, and whether a call has the right number of arguments.
 """
 
 import functools
@@ -13,10 +12,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from stoker.templates.go import nodes
-from stoker.templates.go import nodes as limits
-from stoker.templates.go.functions import Functions, shown
-from stoker.templates.go.nodes import ActionError, TemplateError
+from stoker.templates.go import limits, nodes
+from stoker.templates.go.functions import Functions, action_text
+from stoker.templates.go.limits import ActionError, TemplateError
 from stoker.templates.go.values import (
     Composite,
     Map,
@@ -24,21 +22,24 @@ from stoker.templates.go.values import (
     Slice,
     Struct,
     is_integer,
-    mended,
+    rejoin_bytes,
     type_name,
-    valid,
+    valid_utf8,
 )
 
+SHORT_CIRCUITS = {"and": False, "or": True}
+"""The truth value at which each of these functions stops."""
 
-class Run:
-    """Several executions may share one, and then share its output and its budget."""
+
+class RenderState:
+    """The state of one rendering. Programs that run with it share its output and its budget."""
 
     def __init__(self, functions: Functions, chat_characters: int) -> None:
         self.functions = functions
         self.variables: list[Any] = []
         self.depth = 0
-        self.budget = nodes.Budget(chat_characters)
-        nodes.budget.set(self.budget)
+        self.budget = limits.RenderBudget(chat_characters)
+        limits.budget.set(self.budget)
         self._output: list[str] = []
         self._written = 0
 
@@ -48,17 +49,17 @@ class Run:
         self._output.append(text)
 
     def output(self) -> str:
-        return valid(mended("".join(self._output)))
+        return valid_utf8(rejoin_bytes("".join(self._output)))
 
 
-Expression = Callable[[Any, Run], Any]
-"""Takes the dot."""
-SHORT_CIRCUITS = {"and": False, "or": True}
-"""The truth at which each stops."""
+_Expression = Callable[[Any, RenderState], Any]
+"""It takes the dot, and returns a value."""
+_Statement = Callable[[Any, RenderState], str | None]
+"""It takes the dot, and returns `break` or `continue` to leave an iteration."""
 
 
-class Scope:
-    """Of one template. Slot 0 is `$`."""
+class _Scope:
+    """Maps one template's variables to slots while it is compiled. Slot 0 is `$`."""
 
     def __init__(self, functions: Functions) -> None:
         self.functions = functions
@@ -79,8 +80,133 @@ class Scope:
         self.size += 1
 
 
-def compile_pipeline(pipeline: nodes.Pipeline, scope: Scope) -> Expression:
-    piped: list[Expression] = []
+class Program:
+    """A compiled template. `functions` gives only the signatures; a rendering has its own."""
+
+    def __init__(self, tree: nodes.Tree, functions: Functions) -> None:
+        self._functions = functions
+        self._definitions = {name: self._template(body) for name, body in tree.definitions.items()}
+        self.execute = self._template(tree.body)
+
+    def _template(self, body: nodes.Body) -> Callable[[Any, RenderState], None]:
+        scope = _Scope(self._functions)
+        statement = self._body(body, scope)
+
+        def execute(dot: Any, run: RenderState) -> None:
+            outer, run.variables = run.variables, [dot] + [None] * scope.size
+            statement(dot, run)
+            run.variables = outer
+
+        return execute
+
+    def _body(self, body: nodes.Body, scope: _Scope) -> _Statement:
+        with scope.inner():
+            statements = [(node.line, self._node(node, scope)) for node in body]
+
+        def execute(dot: Any, run: RenderState) -> str | None:
+            for line, statement in statements:
+                try:
+                    run.budget.spend(1)
+                    if jump := statement(dot, run):
+                        return jump
+                except ActionError as error:
+                    raise TemplateError(line, str(error)) from None
+                except RecursionError:
+                    raise TemplateError(line, limits.TOO_DEEP) from None
+            return None
+
+        return execute
+
+    def _node(self, node: nodes.Node, scope: _Scope) -> _Statement:
+        match node:
+            case nodes.Text(_, text):
+                return lambda dot, run: run.write(text)
+            case nodes.Action():
+                return _action(node, scope)
+            case nodes.Jump(_, keyword):
+                return lambda dot, run: keyword
+            case nodes.Include():
+                return self._include(node, scope)
+            case nodes.Branch():
+                with scope.inner():
+                    return (self._loop if node.keyword == "range" else self._conditional)(
+                        node, scope
+                    )
+
+    def _conditional(self, node: nodes.Branch, scope: _Scope) -> _Statement:
+        test = _pipeline(node.pipeline, scope)
+        body, otherwise = self._body(node.body, scope), self._body(node.otherwise, scope)
+        if node.keyword == "if":
+            return lambda dot, run: body(dot, run) if test(dot, run) else otherwise(dot, run)
+        return lambda dot, run: body(it, run) if (it := test(dot, run)) else otherwise(dot, run)
+
+    def _loop(self, node: nodes.Branch, scope: _Scope) -> _Statement:
+        subject = _pipeline(node.pipeline, scope)
+        # The element's slot comes first, and then the key's.
+        slots = [scope.slot(name) or 0 for name in reversed(node.pipeline.variables)]
+        body, otherwise = self._body(node.body, scope), self._body(node.otherwise, scope)
+
+        def loop(dot: Any, run: RenderState) -> str | None:
+            ran, variables = False, run.variables
+            for key, element in _iterations(subject(dot, run), len(slots)):
+                ran = True
+                run.budget.spend(1)
+                if slots:
+                    variables[slots[-1]] = key
+                    variables[slots[0]] = element
+                if body(element, run) == "break":
+                    break
+            # In Go a `break` in the `else` ends this range, and a `continue` reaches the outer one.
+            return "continue" if not ran and otherwise(dot, run) == "continue" else None
+
+        return loop
+
+    def _include(self, node: nodes.Include, scope: _Scope) -> _Statement:
+        argument = _pipeline(node.pipeline, scope)
+
+        def include(dot: Any, run: RenderState) -> None:
+            if node.name not in self._definitions:
+                raise ActionError(f"no template named {node.name!r} is defined")
+            if run.depth >= limits.DEPTH:
+                raise ActionError(limits.TOO_DEEP)
+            run.depth += 1
+            self._definitions[node.name](argument(dot, run), run)
+            run.depth -= 1
+
+        return include
+
+
+def _action(node: nodes.Action, scope: _Scope) -> _Statement:
+    evaluate = _pipeline(node.pipeline, scope)
+
+    def assign(dot: Any, run: RenderState) -> None:
+        evaluate(dot, run)
+
+    def write(dot: Any, run: RenderState) -> None:
+        value = evaluate(dot, run)
+        run.write(value if type(value) is str else action_text(value))
+
+    return assign if node.pipeline.variables else write
+
+
+def _iterations(value: Any, variables: int) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Slice):
+        return enumerate(value)
+    if isinstance(value, Map):
+        return value.pairs()
+    if isinstance(value, Pairs):
+        return value.entries.items() if variables == 2 else enumerate(value.entries)
+    if is_integer(value):
+        if variables == 2:
+            raise ActionError("a range over an integer has only one variable")
+        return enumerate(range(value))
+    if value is None:
+        return ()
+    raise ActionError(f"range can't iterate over {type_name(value)}")
+
+
+def _pipeline(pipeline: nodes.Pipeline, scope: _Scope) -> _Expression:
+    piped: list[_Expression] = []
     for command in pipeline.commands:
         piped = [_command(command[0], [*(_operand(o, scope) for o in command[1:]), *piped], scope)]
     evaluate = piped[0]
@@ -91,31 +217,31 @@ def compile_pipeline(pipeline: nodes.Pipeline, scope: Scope) -> Expression:
     return evaluate
 
 
-def _failing(reason: str) -> Expression:
-    """Go finds these mistakes only when it reaches them, so a branch never taken may hold one."""
+def _failing(reason: str) -> _Expression:
+    """Defers an error until it is reached, as Go does: a branch never taken may hold one."""
 
-    def fail(dot: Any, run: Run) -> Any:
+    def fail(dot: Any, run: RenderState) -> Any:
         raise ActionError(reason)
 
     return fail
 
 
-def _undefined(name: str) -> Expression:
+def _undefined(name: str) -> _Expression:
     return _failing(f'undefined variable "{name}"; declare it with :=')
 
 
-def _stored(evaluate: Expression, name: str, slot: int | None) -> Expression:
+def _stored(evaluate: _Expression, name: str, slot: int | None) -> _Expression:
     if slot is None:
         return _undefined(name)
 
-    def store(dot: Any, run: Run) -> Any:
+    def store(dot: Any, run: RenderState) -> Any:
         value = run.variables[slot] = evaluate(dot, run)
         return value
 
     return store
 
 
-def _command(first: nodes.Operand, arguments: Sequence[Expression], scope: Scope) -> Expression:
+def _command(first: nodes.Operand, arguments: Sequence[_Expression], scope: _Scope) -> _Expression:
     if isinstance(first, nodes.Function):
         return _call(first.name, arguments, scope)
     if arguments:
@@ -127,7 +253,7 @@ def _command(first: nodes.Operand, arguments: Sequence[Expression], scope: Scope
     )
 
 
-def _operand(operand: nodes.Operand, scope: Scope) -> Expression:
+def _operand(operand: nodes.Operand, scope: _Scope) -> _Expression:
     match operand:
         case nodes.Constant(value):
             return lambda dot, run: value
@@ -144,11 +270,11 @@ def _operand(operand: nodes.Operand, scope: Scope) -> Expression:
         case nodes.Function(name):
             return _call(name, (), scope)
         case nodes.Pipeline():
-            return compile_pipeline(operand, scope)
+            return _pipeline(operand, scope)
 
 
-def _members(base: Expression, names: Sequence[str]) -> Expression:
-    def follow(dot: Any, run: Run) -> Any:
+def _members(base: _Expression, names: Sequence[str]) -> _Expression:
+    def follow(dot: Any, run: RenderState) -> Any:
         value = base(dot, run)
         if value is None:
             return None
@@ -180,13 +306,13 @@ def _argument_counts(function: Callable[..., Any]) -> range:
     return range(len(spec.args), sys.maxsize if spec.varargs else len(spec.args) + 1)
 
 
-def _call(name: str, arguments: Sequence[Expression], scope: Scope) -> Expression:
+def _call(name: str, arguments: Sequence[_Expression], scope: _Scope) -> _Expression:
     if name in SHORT_CIRCUITS and arguments:
         return _short_circuit(arguments, SHORT_CIRCUITS[name])
     if name in SHORT_CIRCUITS or len(arguments) not in _argument_counts(scope.functions[name]):
         return _failing(f"wrong number of args for {name}: got {len(arguments)}")
 
-    def call(dot: Any, run: Run) -> Any:
+    def call(dot: Any, run: RenderState) -> Any:
         values, size = [], 0
         for argument in arguments:
             values.append(value := argument(dot, run))
@@ -205,8 +331,8 @@ def _call(name: str, arguments: Sequence[Expression], scope: Scope) -> Expressio
     return call
 
 
-def _short_circuit(arguments: Sequence[Expression], stops_at: bool) -> Expression:
-    def decide(dot: Any, run: Run) -> Any:
+def _short_circuit(arguments: Sequence[_Expression], stops_at: bool) -> _Expression:
+    def decide(dot: Any, run: RenderState) -> Any:
         for argument in arguments:
             value = argument(dot, run)
             if bool(value) is stops_at:
@@ -214,130 +340,3 @@ def _short_circuit(arguments: Sequence[Expression], stops_at: bool) -> Expressio
         return value
 
     return decide
-
-
-Statement = Callable[[Any, Run], str | None]
-"""Takes the dot, and returns `break` or `continue` to leave the turn of a loop."""
-
-
-class Program:
-    """`functions` gives the signatures; those that are called are the run's."""
-
-    def __init__(self, tree: nodes.Tree, functions: Functions) -> None:
-        self._functions = functions
-        self._definitions = {name: self._template(body) for name, body in tree.definitions.items()}
-        self.execute = self._template(tree.body)
-
-    def _template(self, body: nodes.Body) -> Callable[[Any, Run], None]:
-        scope = Scope(self._functions)
-        statement = self._body(body, scope)
-
-        def execute(dot: Any, run: Run) -> None:
-            outer, run.variables = run.variables, [dot] + [None] * scope.size
-            statement(dot, run)
-            run.variables = outer
-
-        return execute
-
-    def _body(self, body: nodes.Body, scope: Scope) -> Statement:
-        with scope.inner():
-            statements = [(node.line, self._node(node, scope)) for node in body]
-
-        def execute(dot: Any, run: Run) -> str | None:
-            for line, statement in statements:
-                try:
-                    run.budget.spend(1)
-                    if jump := statement(dot, run):
-                        return jump
-                except ActionError as error:
-                    raise TemplateError(line, str(error)) from None
-                except RecursionError:
-                    raise TemplateError(line, limits.TOO_DEEP) from None
-            return None
-
-        return execute
-
-    def _node(self, node: nodes.Node, scope: Scope) -> Statement:
-        match node:
-            case nodes.Text(_, text):
-                return lambda dot, run: run.write(text)
-            case nodes.Action():
-                return _action(node, scope)
-            case nodes.Jump(_, keyword):
-                return lambda dot, run: keyword
-            case nodes.Include():
-                return self._include(node, scope)
-            case nodes.Branch():
-                with scope.inner():
-                    return (self._loop if node.keyword == "range" else self._choice)(node, scope)
-
-    def _choice(self, node: nodes.Branch, scope: Scope) -> Statement:
-        test = compile_pipeline(node.pipeline, scope)
-        body, otherwise = self._body(node.body, scope), self._body(node.otherwise, scope)
-        if node.keyword == "if":
-            return lambda dot, run: body(dot, run) if test(dot, run) else otherwise(dot, run)
-        return lambda dot, run: body(it, run) if (it := test(dot, run)) else otherwise(dot, run)
-
-    def _loop(self, node: nodes.Branch, scope: Scope) -> Statement:
-        subject = compile_pipeline(node.pipeline, scope)
-        # From the last variable back: the element, then the key.
-        slots = [scope.slot(name) or 0 for name in reversed(node.pipeline.variables)]
-        body, otherwise = self._body(node.body, scope), self._body(node.otherwise, scope)
-
-        def loop(dot: Any, run: Run) -> str | None:
-            ran, variables = False, run.variables
-            for key, element in _turns(subject(dot, run), len(slots)):
-                ran = True
-                run.budget.spend(1)
-                if slots:
-                    variables[slots[-1]] = key
-                    variables[slots[0]] = element
-                if body(element, run) == "break":
-                    break
-            # In Go a `break` in the `else` ends this range, and a `continue` reaches the outer one.
-            return "continue" if not ran and otherwise(dot, run) == "continue" else None
-
-        return loop
-
-    def _include(self, node: nodes.Include, scope: Scope) -> Statement:
-        argument = compile_pipeline(node.pipeline, scope)
-
-        def include(dot: Any, run: Run) -> None:
-            if node.name not in self._definitions:
-                raise ActionError(f"no template named {node.name!r} is defined")
-            if run.depth >= limits.DEPTH:
-                raise ActionError(limits.TOO_DEEP)
-            run.depth += 1
-            self._definitions[node.name](argument(dot, run), run)
-            run.depth -= 1
-
-        return include
-
-
-def _action(node: nodes.Action, scope: Scope) -> Statement:
-    evaluate = compile_pipeline(node.pipeline, scope)
-
-    def assign(dot: Any, run: Run) -> None:
-        evaluate(dot, run)
-
-    def write(dot: Any, run: Run) -> None:
-        value = evaluate(dot, run)
-        run.write(value if type(value) is str else shown(value))
-
-    return assign if node.pipeline.variables else write
-
-
-def _turns(value: Any, variables: int) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, Slice):
-        return enumerate(value)
-    if isinstance(value, Map):
-        return value.pairs()
-    if isinstance(value, Pairs):
-        return value.entries.items() if variables == 2 else enumerate(value.entries)
-    if is_integer(value):
-        if variables == 2:
-            raise ActionError("a range over an integer has only one variable")
-        return enumerate(range(value))
-    if value is None:
-        return ()
-    raise ActionError(f"range can't iterate over {type_name(value)}")

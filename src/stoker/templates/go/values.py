@@ -1,10 +1,7 @@
-"""Go's values. `str`, `int`, `float`, `complex`, `bool` and `None` stand for themselves.
+"""Go's values, and how its fmt package writes a string, a number or a boolean.
 
-Python's truth is Go's for all of them.
-
-Go's strings are bytes. Here they are `str`, with a surrogate for each byte that is not UTF-8.
-
-How Go's fmt writes a string, a number or a boolean under one verb.
+`str`, `int`, `float`, `complex`, `bool` and `None` stand for themselves, and Python's truth is Go's
+for every value. A Go string is bytes: here it has a surrogate for each byte that is not UTF-8.
 """
 
 import math
@@ -20,6 +17,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 ESCAPES = dict(zip("abfnrtv\\", "\a\b\f\n\r\t\v\\", strict=True))
 _ESCAPED = {character: "\\" + letter for letter, character in ESCAPES.items()}
 
+_BASES = {"v": "d", "d": "d", "b": "b", "o": "o", "O": "o", "x": "x", "X": "X"}
+_BASE_PREFIXES = {"b": "0b", "o": "0", "x": "0x", "X": "0X"}
+
 
 def to_bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
@@ -29,13 +29,13 @@ def from_bytes(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
-def mended(text: str) -> str:
-    """Joins bytes that were cut apart and now stand together again."""
+def rejoin_bytes(text: str) -> str:
+    """Turns bytes that were sliced apart, and now stand together, back into characters."""
     return text if text.isascii() else from_bytes(to_bytes(text))
 
 
-def valid(text: str) -> str:
-    """With U+FFFD for whatever is not Unicode, as Go's JSON reads and writes it."""
+def valid_utf8(text: str) -> str:
+    """Replaces whatever is not Unicode by U+FFFD, as Go's JSON does."""
     if text.isascii():
         return text
     try:
@@ -46,11 +46,11 @@ def valid(text: str) -> str:
 
 
 def character(code: int) -> str:
-    return valid(chr(code)) if 0 <= code <= 0x10FFFF else "\ufffd"
+    return valid_utf8(chr(code)) if 0 <= code <= 0x10FFFF else "\ufffd"
 
 
 def quoted(text: str, quote: str = '"', *, ascii_only: bool = False) -> str:
-    """As a literal in Go's source."""
+    """Returns the text as a literal in Go's source."""
 
     def escape(found: str) -> str:
         code = ord(found)
@@ -68,14 +68,16 @@ def quoted(text: str, quote: str = '"', *, ascii_only: bool = False) -> str:
 
 
 class Byte(int):
-    """What indexing a string gives."""
+    """The result of indexing a string."""
 
 
 class Composite:
+    """The base of every value that is not a scalar."""
+
     __slots__ = ()
     type_name: ClassVar[str]
     methods: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}
-    """None takes arguments. `String` decides how a value prints, `MarshalJSON` its JSON."""
+    """No method takes arguments. `String` decides how a value prints, `MarshalJSON` its JSON."""
 
 
 class Slice(Composite):
@@ -108,7 +110,7 @@ class Bytes(Slice):
 
 
 class Map(Composite):
-    """Its keys are strings. `None` makes a nil one."""
+    """A map with string keys. `None` makes a nil one."""
 
     __slots__ = ("entries", "nil")
     type_name = "map[string]interface {}"
@@ -131,7 +133,7 @@ class Map(Composite):
 class Struct(Composite):
     __slots__ = ("fields",)
     json_names: ClassVar[Mapping[str, str]] = {}
-    """By field, where they differ. With `?` it is left out when empty, with `??` when nil."""
+    """The fields' JSON keys. One that ends in `?` is omitted when empty, and in `??` when nil."""
     by_pointer: ClassVar[bool] = False
 
     def __init__(self, **fields: Any) -> None:
@@ -170,28 +172,26 @@ def is_integer(value: Any) -> bool:
 
 
 def from_json(value: Any) -> Any:
-    """As Go decodes JSON into `any`, where every number is a float."""
+    """Converts JSON as Go decodes it into `any`, where every number is a float."""
     if isinstance(value, str):
-        return valid(value)
+        return valid_utf8(value)
     if isinstance(value, Mapping):
-        return Map({valid(key): from_json(item) for key, item in value.items()})
+        return Map({valid_utf8(key): from_json(item) for key, item in value.items()})
     if isinstance(value, list | tuple):
         return Slice([from_json(item) for item in value])
     return float(str(value)) if type(value) is int else value
 
 
-_BASES = {"v": "d", "d": "d", "b": "b", "o": "o", "O": "o", "x": "x", "X": "X"}
-_BASE_PREFIXES = {"b": "0b", "o": "0", "x": "0x", "X": "0X"}
-
-
 @dataclass(frozen=True)
 class Verb:
+    """One directive of a format, such as `%-8.2f`."""
+
     letter: str = "v"
     flags: str = ""
     width: int = 0
     precision: int | None = None
     names_fields: bool = False
-    """`%+v`, whose plus is not a flag."""
+    """Whether it is `%+v`, whose plus is not a flag."""
 
     @property
     def zeros(self) -> bool:
@@ -207,7 +207,7 @@ class Verb:
 
 
 def scalar(value: str | bool | int | float | complex, verb: Verb) -> str | None:
-    """None if the verb does not suit the value."""
+    """Formats the value, or returns None if the verb does not suit its type."""
     if isinstance(value, str):
         return _string(value, verb)
     if isinstance(value, bool):
@@ -292,7 +292,7 @@ def _hexadecimal(size: float, precision: int | None) -> str:
 
 
 def shortest(value: float, plain_exponents: range) -> str:
-    """The fewest digits that read back as `value`."""
+    """Returns the fewest digits that read back as `value`."""
     number = Decimal(repr(value)).normalize()
     if number.adjusted() in plain_exponents:
         return f"{number:f}"
