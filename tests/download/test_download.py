@@ -1,9 +1,11 @@
+import itertools
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stoker.download.http import NetworkError, StatusError, fetch, with_retries
+from stoker.download.http import NetworkError, StatusError, fetch, request, with_retries
 from stoker.download.transfer import download
 from stoker.errors import StokerError
 from stoker.notes import Progress
@@ -36,7 +38,7 @@ def get(host, tmp_path):
 
 
 def ranges(host):
-    return [request.headers.get("Range") for request in host.requests]
+    return [r.headers.get("Range") for r in host.requests]
 
 
 def test_reports_progress_and_does_not_download_twice(host, get):
@@ -122,8 +124,8 @@ def test_credentials_stay_with_their_host(host, get):
     with serving(FileHost({"file": DATA})) as other:
         host.files |= {"first": "/second", "second": f"{other.url}/file"}
         get("first", headers={"authorization": "Bearer secret"})
-    assert [r.headers.get("Authorization") for r in host.requests] == ["Bearer secret"] * 2
-    assert [r.headers.get("Authorization") for r in other.requests] == [None]
+    assert [r.headers.get("authorization") for r in host.requests] == ["Bearer secret"] * 2
+    assert ["secret" in str(r.headers) for r in other.requests] == [False]
 
 
 def test_a_bad_token_is_not_quoted(get):
@@ -167,3 +169,36 @@ def test_only_http_is_fetched(tmp_path):
     (tmp_path / "local").write_text("text")
     with pytest.raises(StokerError, match="not an http"):
         fetch((tmp_path / "local").as_uri(), limit=1000)
+
+
+@pytest.mark.parametrize("then", ["hangs up", "drains"])
+def test_an_upload_stops_at_an_early_answer(then):
+    class Redirecting(FileHost):
+        def answer(self, handler):
+            handler.reply(307, headers={"Location": "/elsewhere"})
+            while then == "drains" and handler.rfile.read(len(DATA)):
+                pass
+
+    def body():
+        for _ in range(100):
+            next(sent)
+            yield DATA
+            time.sleep(0.02)
+
+    sent, headers = itertools.count(), {"Content-Length": str(100 * len(DATA))}
+    with (
+        serving(Redirecting()) as host,
+        request(host.url, headers, method="PATCH", body=body(), proxy_loopback=False) as response,
+    ):
+        assert (response.status, response.headers["Location"]) == (307, "/elsewhere")
+    assert next(sent) < 100
+
+
+def test_a_socks_proxy_matters_only_if_it_is_named_for_http(get, monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("all_proxy", "socks5://127.0.0.1:0")
+    monkeypatch.setenv("http_proxy", "socks5://me:secret@127.0.0.1:0")
+    with pytest.raises(StokerError, match=r"^socks5://127\S+ is not an HTTP proxy. Set HTTP_PROXY"):
+        get()
+    monkeypatch.setenv("http_proxy", "")
+    get()

@@ -5,11 +5,11 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.download.transfer import Partial, Span, bytes_noted, split
+from stoker.download.transfer import ByteRange, PartialFile, journalled_bytes, split
 from tests.support.hub import sha256
 
 DATA = random.Random(0).randbytes(200)
-WHOLE = Span(0, len(DATA))
+WHOLE = ByteRange(0, len(DATA))
 positions = st.integers(0, len(DATA))
 spans = st.lists(st.tuples(positions, positions).map(sorted), max_size=8)
 
@@ -22,13 +22,13 @@ def missing(partial):
 def test_only_intact_pieces_outlive_a_crash(written, lost, journal_length):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "file")
-        with Partial(path) as partial:
+        with PartialFile(path) as partial:
             partial.recover(lambda: None)
             for start, end in written:
                 partial.write(start, DATA[start:end])
             absent = set(range(len(DATA))).difference(*(range(*span) for span in written))
             assert missing(partial) == absent
-            assert partial.held == bytes_noted(path) == len(DATA) - len(absent)
+            assert partial.held == journalled_bytes(path) == len(DATA) - len(absent)
         with Path(folder, "file.pieces").open("ab") as journal:
             journal.truncate(journal_length)
         data = Path(folder, "file.partial")
@@ -38,7 +38,7 @@ def test_only_intact_pieces_outlive_a_crash(written, lost, journal_length):
                 file.seek(start)
                 file.write(bytes(end - start))
 
-        with Partial(path) as partial:
+        with PartialFile(path) as partial:
             partial.recover(lambda: None)
             if journal_length >= 300 and not lost:
                 assert missing(partial) == absent

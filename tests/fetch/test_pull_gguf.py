@@ -183,17 +183,23 @@ def test_space_for_all_files_is_checked_before_any_download(hub, monkeypatch):
 @pytest.mark.parametrize(
     ("access", "named"), [("gated", "is gated. Ask for access"), ("private", "if it is private")]
 )
-@pytest.mark.parametrize("source", ["variable", "argument", "utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("source", ["variable", "argument", "file"])
 def test_a_token_opens_a_repository(hub, monkeypatch, tmp_path, access, named, source):
     hub.push("Org/Repo", FILES, access=access)
     with pytest.raises(StokerError, match=f"{named}.*HF_TOKEN"):
         pull()
     if source == "variable":
         monkeypatch.setenv("HF_TOKEN", hub.token)
-    if source.startswith("utf"):
-        (tmp_path / "token").write_bytes(f"{hub.token}\r\n".encode(source))
+    if source == "file":
+        (tmp_path / "token").write_bytes(f"{hub.token}\r\n".encode())
     assert get(token=hub.token if source == "argument" else None) == stored()[0]
     assert [request.headers.get("Authorization") for request in hub.cdn.requests] == [None, None]
+
+
+def test_a_saved_token_that_is_not_utf8_is_named(hub, tmp_path):
+    (tmp_path / "token").write_text(hub.token, encoding="utf-16")
+    with pytest.raises(StokerError, match=r"token is not UTF-8 text.*hf auth login"):
+        pull()
 
 
 def test_names_the_cause_when_the_hub_does_not_help(hub, monkeypatch):

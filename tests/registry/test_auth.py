@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from stoker.download.http import origin
 from stoker.errors import InputError, StokerError
-from stoker.fetch.registry.repository import Authority, Login, find_login, parse_challenge
+from stoker.fetch.registry.repository import Authenticator, Login, find_login, parse_challenge
 from stoker.settings import load_settings
 from tests.support.commands import stoker
 from tests.support.ggufs import model, write_files
@@ -65,7 +65,7 @@ def test_a_token_request_is_signed_only_between_ollamas_hosts(
     )
     monkeypatch.setattr("stoker.fetch.registry.repository.read_body", lambda *_: b'{"token": "t"}')
     monkeypatch.setenv("STOKER_REGISTRY_AUTH", f"{urlsplit(registry)[1]},{urlsplit(realm)[1]}")
-    assert Authority(registry, load_settings()).renew([f'Bearer realm="{realm}"'], None)
+    assert Authenticator(registry, load_settings()).renew([f'Bearer realm="{realm}"'], None)
     assert ["Authorization" in headers for headers in sent] == [is_signed]
 
 

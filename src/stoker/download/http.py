@@ -1,103 +1,28 @@
-"""One request: its redirects, its errors in words, and its body in bounded pieces.
+"""Makes HTTP requests with stoker's rules for redirects, credentials, errors and retries.
 
-urllib, cut down to one exchange: with proxies and the system's certificates, and no more.
-
-How a request can fail, and which failures earn another try.
+httpx is imported at the first request, so that commands which make none do not pay for it.
 """
 
 import errno
 import functools
-import http.client
-import io
 import ipaddress
 import re
 import socket
 import ssl
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from email.message import Message
 from http import HTTPStatus
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import quote, urljoin, urlsplit
 
 from stoker import __version__
 from stoker.errors import StokerError
 from stoker.units import MIB, format_bytes
 
-
-def exchange(
-    request: urllib.request.Request, timeout: float, *, proxied: bool
-) -> http.client.HTTPResponse:
-    """The answer, whatever its status. A body is an iterable, whose length a header gives."""
-    opener = urllib.request.OpenerDirector()
-    opener.add_handler(urllib.request.ProxyHandler(None if proxied else {}))
-    opener.add_handler(urllib.request.UnknownHandler())
-    opener.add_handler(_Handler())
-    response: http.client.HTTPResponse = opener.open(request, timeout=timeout)
-    return response
-
-
-class _Handler(urllib.request.AbstractHTTPHandler, urllib.request.BaseHandler):
-    def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-        return self.do_open(_Connection, request)
-
-    def https_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-        return self.do_open(_TlsConnection, request, context=tls_context())
-
-    http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
-
-
-class _Connection(http.client.HTTPConnection):
-    """Listens while it sends. A server that redirects or refuses an upload answers without
-    reading it and hangs up, and http.client would report only the broken pipe."""
-
-    def request(self, method: str, url: str, body: Any = None, *args: Any, **kwargs: Any) -> None:
-        super().request(method, url, None, *args, **kwargs)
-        self._answer = self.response_class(self.sock, method=method)
-        for chunk in body or ():
-            if self._is_answered():
-                return
-            try:
-                self.sock.sendall(chunk)
-            except OSError:
-                if not self._is_answered():
-                    self._answer.close()
-                    raise
-
-    def getresponse(self) -> http.client.HTTPResponse:
-        try:
-            self._answer.begin()
-        except BaseException:
-            self._answer.close()
-            raise
-        return self._answer
-
-    def _is_answered(self) -> bool:
-        reader: io.BufferedReader = self._answer.fp
-        self.sock.settimeout(0)
-        try:
-            with suppress(OSError):
-                return bool(reader.peek(1))
-            return False
-        finally:
-            self.sock.settimeout(self.timeout)
-
-
-class _TlsConnection(_Connection, http.client.HTTPSConnection):
-    pass
-
-
-@functools.cache
-def tls_context() -> ssl.SSLContext:
-    """The system's own certificates, which Python on macOS does not find by itself."""
-    import truststore
-
-    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-
+if TYPE_CHECKING:
+    import httpx2
 
 Result = TypeVar("Result")
 
@@ -107,11 +32,29 @@ _LONGEST_RETRY_AFTER = 60
 _TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 _EXPIRED_SIGNATURE_STATUSES = frozenset({400, 401, 403, 410})
 
+STALL_SECONDS = 30.0
+CHUNK_BYTES = MIB // 4
+NO_HEADERS: Mapping[str, str] = MappingProxyType({})
+_DEFAULT_HEADERS = {
+    "User-Agent": f"stoker/{__version__}",
+    "Accept-Encoding": "identity",
+    "Connection": "close",
+}
+_MAX_REDIRECTS = 10
+_MAX_ERROR_BYTES = 4096
+_REDIRECTS = frozenset({301, 302, 303, 307, 308})
+_CREDENTIALS = ("authorization", "cookie")
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_PORTS = {"http": 80, "https": 443}
+_NO_ROUTE = (errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL)
+
 
 class RequestError(StokerError):
-    may_pass = True
+    """A request failed. `with_retries` repeats it if it is `retryable`."""
+
+    retryable = True
     wait_seconds = 0
-    """What the server asked for."""
+    """The pause that the server asked for in Retry-After."""
 
 
 class NetworkError(RequestError):
@@ -127,78 +70,69 @@ class UnreachableError(NetworkError):
 
 
 class TlsError(NetworkError):
-    may_pass = False
+    """The certificate is not trusted, or the server does not speak TLS."""
+
+    retryable = False
 
 
 class StatusError(RequestError):
+    """The server answered with a status of 400 or above."""
+
     def __init__(
-        self, url: str, status: int, headers: Message, body: bytes, *, is_relayed: bool
+        self, url: str, status: int, headers: "httpx2.Headers", body: bytes, *, is_relayed: bool
     ) -> None:
         self.status = status
         self.headers = headers
         self.body = body
-        """Its start only."""
+        """The first few kilobytes of the body."""
         self.is_relayed = is_relayed
         """The answer is from another host, which a redirect led to."""
         # Asking the first host again brings a newly signed address.
-        self.may_pass = status in _TRANSIENT_STATUSES or (
+        self.retryable = status in _TRANSIENT_STATUSES or (
             is_relayed and status in _EXPIRED_SIGNATURE_STATUSES
         )
         if (seconds := headers.get("Retry-After", "").strip()).isdecimal():
             self.wait_seconds = min(int(seconds[:9]), _LONGEST_RETRY_AFTER)
-        reason = http.client.responses.get(status, "Error")
-        step = "Try again later." if self.may_pass else "Check the address."
+        reason = _PHRASES.get(status, "Error")
+        step = "Try again later." if self.retryable else "Check the address."
         super().__init__(f"{public(url)} answered {status} {reason}. {step}")
 
 
-def with_retries(
-    attempt: Callable[[], Result],
-    progress: Callable[[], int] | None = None,
-    pause: Callable[[float], object] = time.sleep,
-) -> Result:
-    """Only a transfer, which has `progress` to lose, waits for an absent server to come back."""
-    measure = progress or (lambda: 0)
-    failures, furthest = 0, measure()
-    while True:
-        try:
-            return attempt()
-        except RequestError as error:
-            if measure() > furthest:
-                failures, furthest = 0, measure()
-            is_absent = isinstance(error, UnreachableError) and progress is None
-            if is_absent or not error.may_pass or failures == len(RETRY_DELAYS):
-                raise
-            pause(max(RETRY_DELAYS[failures], error.wait_seconds))
-        failures += 1
+class Response:
+    """An answer whose body is yet to be read, with `chunks` or `read_body`."""
 
+    def __init__(self, url: str, raw: "httpx2.Response") -> None:
+        self.url = url
+        self.status = raw.status_code
+        self.headers = raw.headers
+        length = raw.headers.get("Content-Length", "")
+        is_known = length.isdecimal() and "Transfer-Encoding" not in raw.headers
+        self.length = int(length) if is_known else None
+        self._raw = raw
 
-def public(url: str) -> str:
-    """Without a login, and without the query, which can hold a signature."""
-    return re.sub(r"^((?:\w+://)?)[^/]*@", r"\1", url).partition("?")[0]
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-Response = http.client.HTTPResponse
+    def __iter__(self) -> Iterator[bytes]:
+        with _network_errors(self.url):
+            yield from self._raw.iter_raw()
 
-STALL_SECONDS = 30.0
-CHUNK_BYTES = MIB // 4
-NO_HEADERS: Mapping[str, str] = MappingProxyType({})
-_MAX_REDIRECTS = 10
-_MAX_ERROR_BYTES = 4096
-_REDIRECTS = frozenset({301, 302, 303, 307, 308})
-_CREDENTIALS = ("authorization", "cookie")
-_PORTS = {"http": 80, "https": 443}
-_NO_ROUTE = (errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL)
+    def close(self) -> None:
+        self._raw.close()
 
 
 def fetch(url: str, *, limit: int, headers: Mapping[str, str] = NO_HEADERS) -> bytes:
-    """The body of a small document."""
+    """Returns the body of a small document, with retries."""
     return fetch_with_headers(url, limit=limit, headers=headers)[0]
 
 
 def fetch_with_headers(
     url: str, *, limit: int, headers: Mapping[str, str]
-) -> tuple[bytes, Message]:
-    def attempt() -> tuple[bytes, Message]:
+) -> tuple[bytes, "httpx2.Headers"]:
+    def attempt() -> tuple[bytes, "httpx2.Headers"]:
         response = request(url, headers)
         return read_body(response, limit), response.headers
 
@@ -214,19 +148,19 @@ def request(
     timeout: float | None = None,
     proxy_loopback: bool = True,
 ) -> Response:
-    """Only GET and HEAD follow redirects, and credentials stay with the host that was asked."""
+    """Sends a request once, and raises StatusError for a status of 400 or above.
+
+    Only GET and HEAD follow redirects, and credentials stay with the host that was asked.
+    """
     if not url.lower().startswith(("http://", "https://")):
         raise StokerError(f"{public(url)} is not an http or https address. Check the address.")
     if "@" in re.split(r"[/?#]", url)[2]:
         raise StokerError(f"The address {public(url)} was given with a login. Leave that out.")
-    asked, headers = url, {"User-Agent": f"stoker/{__version__}", **headers}
+    asked, headers = url, {**_DEFAULT_HEADERS, **headers}
     with _network_errors(asked):
         for _ in range(_MAX_REDIRECTS + 1):
-            response = exchange(
-                urllib.request.Request(url, body, headers, method=method),
-                timeout or STALL_SECONDS,
-                proxied=proxy_loopback or not _is_loopback(url),
-            )
+            proxy = _proxy_for(url) if proxy_loopback or not _is_loopback(url) else None
+            response = _send(method, url, headers, body, timeout or STALL_SECONDS, proxy)
             if response.status >= HTTPStatus.BAD_REQUEST:
                 raise _refusal(asked, response, is_relayed=origin(url) != origin(asked))
             if response.status not in _REDIRECTS or method not in ("GET", "HEAD"):
@@ -238,22 +172,28 @@ def request(
     raise StokerError(f"{public(asked)} redirects over {_MAX_REDIRECTS} times. Check the address.")
 
 
-def location(response: Response, header: str = "Location") -> str:
-    """The address that an answer leads to, unless that is less secure than its own."""
-    named = response.headers.get(header, "")
-    with suppress(ValueError):
-        url = urljoin(response.url, quote(named, "%/:?#[]@!$&'()*+,;=~", "latin-1"))
-        if named and origin(url)[0] in ("https", origin(response.url)[0]):
-            return url
-    raise StokerError(
-        f"{public(response.url)} leads to {public(named)!r}, which is not an https address, so "
-        "it was not followed. Check the server's settings."
-    )
+def with_retries(
+    attempt: Callable[[], Result],
+    progress: Callable[[], int] | None = None,
+    pause: Callable[[float], object] = time.sleep,
+) -> Result:
+    """Calls `attempt` until it succeeds, fails for good, or has used up `RETRY_DELAYS`.
 
-
-def origin(url: str) -> tuple[str, str | None, int | None]:
-    parts = urlsplit(url)
-    return parts.scheme, parts.hostname, parts.port or _PORTS.get(parts.scheme)
+    Only a transfer, which has `progress` to lose, waits for an unreachable server to come back.
+    """
+    measure = progress or (lambda: 0)
+    failures, furthest = 0, measure()
+    while True:
+        try:
+            return attempt()
+        except RequestError as error:
+            if measure() > furthest:
+                failures, furthest = 0, measure()
+            is_absent = isinstance(error, UnreachableError) and progress is None
+            if is_absent or not error.retryable or failures == len(RETRY_DELAYS):
+                raise
+            pause(max(RETRY_DELAYS[failures], error.wait_seconds))
+        failures += 1
 
 
 def read_body(response: Response, limit: int) -> bytes:
@@ -269,28 +209,137 @@ def read_body(response: Response, limit: int) -> bytes:
 
 
 def chunks(response: Response) -> Iterator[bytes]:
-    """Large enough to be cheap, yet never holding back over a sixteenth of what has arrived."""
+    """Yields the body in large pieces, but holds back at most a sixteenth of what has arrived."""
     pending, received = bytearray(), 0
     try:
-        with _network_errors(response.url):
-            while data := response.read1(CHUNK_BYTES):
-                pending += data
-                received += len(data)
-                if len(pending) >= min(CHUNK_BYTES, received // 16):
-                    yield bytes(pending)
-                    pending.clear()
-            if response.length:
-                raise ConnectionError("the connection closed early")
+        for data in response:
+            pending += data
+            received += len(data)
+            if len(pending) >= min(CHUNK_BYTES, received // 16):
+                yield bytes(pending)
+                pending.clear()
     except NetworkError:
         yield bytes(pending)
         raise
     yield bytes(pending)
 
 
+def location(response: Response, header: str = "Location") -> str:
+    """Returns the address that an answer leads to. Refuses a step from https to http."""
+    named = response.headers.get(header, "")
+    with suppress(ValueError):
+        url = urljoin(response.url, quote(named, "%/:?#[]@!$&'()*+,;=~", response.headers.encoding))
+        if named and origin(url)[0] in ("https", origin(response.url)[0]):
+            return url
+    raise StokerError(
+        f"{public(response.url)} leads to {public(named)!r}, which is not an https address, so "
+        "it was not followed. Check the server's settings."
+    )
+
+
+def origin(url: str) -> tuple[str, str | None, int | None]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or _PORTS.get(parts.scheme)
+
+
+def public(url: str) -> str:
+    """Removes an address's login, and its query, which can hold a signature."""
+    return re.sub(r"^((?:\w+://)?)[^/]*@", r"\1", url).partition("?")[0]
+
+
+@functools.cache
+def tls_context() -> ssl.SSLContext:
+    """Trusts the system's own certificates, which Python on macOS does not find by itself."""
+    import truststore
+
+    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+class _InterruptibleBody:
+    """A request's body that stops as soon as the server answers.
+
+    Ollama's registry redirects each part of a push without reading it. httpx looks for an answer
+    only once a write fails, so each part would be sent twice if a proxy drained the first copy.
+    """
+
+    def __init__(self, body: Iterable[bytes]) -> None:
+        self._body = body
+        self._stream: Any = None
+
+    def trace(self, event: str, info: Mapping[str, Any]) -> None:
+        if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
+            self._stream = info["return_value"]
+
+    def __iter__(self) -> Iterator[bytes]:
+        import httpcore2
+
+        for chunk in self._body:
+            # A readable socket is not enough, since TLS 1.3 sends session tickets unasked.
+            try:
+                first = self._stream.read(1, timeout=0)
+            except httpcore2.ReadError:
+                yield chunk
+            else:
+                self._unread(first)
+                raise httpcore2.WriteError
+
+    def _unread(self, data: bytes) -> None:
+        def read_once(*_: object, **__: object) -> bytes:
+            del self._stream.read
+            return data
+
+        self._stream.read = read_once
+
+
+def _send(
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    body: Iterable[bytes] | None,
+    timeout: float,
+    proxy: str | None,
+) -> Response:
+    """Makes one exchange on a connection of its own. A header must give the body's length.
+
+    It uses httpx's transport directly: a client would log each signed address, and would fail
+    on a SOCKS proxy in ALL_PROXY.
+    """
+    import httpx2
+
+    upload = _InterruptibleBody(body or ())
+    sent = httpx2.Request(
+        method,
+        url,
+        headers=headers,
+        content=None if body is None else upload,
+        extensions={"timeout": httpx2.Timeout(timeout).as_dict(), "trace": upload.trace},
+    )
+    transport = httpx2.HTTPTransport(verify=tls_context(), proxy=proxy)
+    return Response(url, transport.handle_request(sent))
+
+
+def _proxy_for(url: str) -> str | None:
+    """Returns the proxy that the environment or the system names for the address."""
+    from urllib.request import getproxies, proxy_bypass
+
+    parts = urlsplit(url)
+    proxy = getproxies().get(parts.scheme)
+    if not proxy or proxy_bypass(parts.netloc):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if not proxy.lower().startswith(("http://", "https://")):
+        variable = f"{parts.scheme.upper()}_PROXY"
+        raise StokerError(f"{public(proxy)} is not an HTTP proxy. Set {variable} to one.")
+    return proxy
+
+
 def _refusal(url: str, response: Response, *, is_relayed: bool) -> StatusError:
     body = b""
-    with response, suppress(OSError, http.client.HTTPException):
-        body = response.read(_MAX_ERROR_BYTES)
+    with response, suppress(NetworkError):
+        for data in response:
+            body += data[: _MAX_ERROR_BYTES - len(body)]
+            if len(body) == _MAX_ERROR_BYTES:
+                break
     return StatusError(url, response.status, response.headers, body, is_relayed=is_relayed)
 
 
@@ -303,17 +352,27 @@ def _is_loopback(url: str) -> bool:
 
 @contextmanager
 def _network_errors(url: str) -> Iterator[None]:
+    import httpx2
+
     try:
         yield
-    except (OSError, http.client.HTTPException) as error:
-        cause = error.reason if isinstance(error, urllib.error.URLError) else error
+    except httpx2.LocalProtocolError:
+        raise _not_http(url) from None
+    except (httpx2.TransportError, OSError) as error:
+        # httpx wraps httpcore's error, whose argument is the socket's own.
+        cause = next(iter((error.__cause__ or error).args), None)
+        cause = cause if isinstance(cause, OSError) else error
         raise _kind_of(cause)(url, cause) from error
-    except ValueError as error:
-        # The error's own text may quote a header, and so a token.
-        raise StokerError(
-            f"Cannot ask for {public(url)}: the address or a token has a character that HTTP "
-            "does not allow. Check both."
-        ) from error
+    except (httpx2.InvalidURL, ValueError):
+        raise _not_http(url) from None
+
+
+def _not_http(url: str) -> StokerError:
+    """Replaces the library's message, which may quote a header and so a token."""
+    return StokerError(
+        f"Cannot ask for {public(url)}: the address or a token has a character that HTTP does not "
+        "allow. Check both."
+    )
 
 
 def _kind_of(cause: object) -> type[NetworkError]:
@@ -324,5 +383,5 @@ def _kind_of(cause: object) -> type[NetworkError]:
 
 
 def _is_plain_http(cause: object) -> bool:
-    """OpenSSL's words for an answer that is not TLS at all."""
+    """Recognises OpenSSL's errors for an answer that is not TLS at all."""
     return getattr(cause, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")

@@ -1,12 +1,4 @@
-"""One file, in parallel ranges where its size and checksum are known.
-
-A file that arrives in pieces, in any order, and the journal that lets a later run go on.
-
-Each piece is written once, and then noted in the journal with its CRC. Nothing is synced until
-the end: after a power cut the CRCs show which of the noted pieces never reached the disk.
-
-Threads that wait on the network, so that their caller can report progress and leave at once.
-"""
+"""Downloads one file: in parallel ranges, resumably, and verified by its checksum."""
 
 import functools
 import hashlib
@@ -48,24 +40,93 @@ _READ_BYTES = MIB
 _BYTES_BETWEEN_TICKS = 64 * MIB
 _PIECES_BETWEEN_TICKS = 256
 
+_TICK_SECONDS = 0.1
 
-class Span(NamedTuple):
+Get = Callable[[str, Mapping[str, str]], Response]
+
+_SMALLEST_PART = 4 * MIB
+_LARGEST_PART = 128 * MIB
+
+
+class ChecksumError(StokerError):
+    def __init__(self, url: str, expected: str, found: str) -> None:
+        super().__init__(
+            f"{public(url)} fails its checksum (SHA-256 {found}, not {expected}). It was "
+            "discarded; try again."
+        )
+        self.found = found
+
+
+def download(
+    url: str,
+    destination: Path,
+    *,
+    sha256: str | None,
+    size: int | None,
+    headers: Mapping[str, str] = NO_HEADERS,
+    task: str,
+    on_progress: OnProgress,
+    streams: int = 1,
+    get: Get = request,
+) -> None:
+    """Downloads `url` to `destination`, or keeps what has arrived for the next call.
+
+    Only a checksum can show that two parts belong together, so without one nothing resumes.
+    `on_progress` is called in this thread, also while nothing arrives, and never goes backwards. It
+    may raise to cancel the download.
+    """
+    sha256 = sha256.lower() if sha256 else None
+    digest, shown = f"sha256:{sha256}" if sha256 else "", 0
+
+    def report(done: int, total: int | None) -> None:
+        nonlocal shown
+        shown = max(shown, min(done, total or done))
+        if shown or total is not None:
+            on_progress(Progress(task, shown, total, digest=digest))
+
+    with locked(destination.with_name(f"{destination.name}.lock")):
+        if sha256 and _is_whole(destination, sha256, size):
+            report(destination.stat().st_size, size)
+            return
+        with PartialFile(destination) as partial:
+            journalled = journalled_bytes(destination) if sha256 else 0
+            partial.recover(lambda: report(journalled, size))
+            # What an earlier run left may be the damaged part, so it earns one try from the start.
+            for _ in range(2 if partial.held else 1):
+                _Transfer(url, headers, get, partial, size, bool(sha256), streams).run(report)
+                if (found := partial.sha256) == sha256 or sha256 is None:
+                    partial.finish()
+                    return
+                partial.clear()
+            raise ChecksumError(url, str(sha256), found)
+
+
+def bytes_kept(destination: Path) -> int:
+    """Returns how much of a download an earlier run left on disk."""
+    with suppress(FileNotFoundError):
+        return destination.stat().st_size
+    return journalled_bytes(destination)
+
+
+class ByteRange(NamedTuple):
     start: int
     end: int
 
 
-def bytes_noted(destination: Path) -> int:
-    return sum(length for _, length, _ in _entries(destination))
+class PartialFile:
+    """A file that arrives in pieces in any order, with a journal that lets a later run resume.
 
+    Each piece is written once, then entered in the journal with its CRC. Nothing is synced until
+    the end: after a power cut, the CRCs show which pieces never reached the disk.
 
-class Partial:
-    """Any thread may call `write` and `gaps`; one thread calls the rest, `recover` first."""
+    Any thread may call `write` and `gaps`; one thread calls the rest, `recover` first.
+    """
 
     def __init__(self, destination: Path) -> None:
         self._destination = destination
         self._lock = threading.Lock()
-        self._held: list[Span] = []
-        """In order, and none touches another."""
+        self._held: list[ByteRange] = []
+        """The ranges on disk, sorted, with adjacent ones merged."""
         self._hash, self._hashed = hashlib.sha256(), 0
         self._data_path, self._journal_path = _paths(destination)
         self._data_path.touch()
@@ -77,7 +138,7 @@ class Partial:
 
     def __exit__(self, *_: object) -> None:
         self._close()
-        if not bytes_noted(self._destination):
+        if not journalled_bytes(self._destination):
             self._data_path.unlink(missing_ok=True)
             self._journal_path.unlink(missing_ok=True)
 
@@ -93,7 +154,7 @@ class Partial:
             if index % _PIECES_BETWEEN_TICKS == 0:
                 tick()
             if zlib.crc32(self._read(offset, length)) == crc:
-                self._hold(Span(offset, offset + length))
+                self._hold(ByteRange(offset, offset + length))
                 journal += _ENTRY.pack(offset, length, crc)
         self._journal.truncate(0)
         self._journal.write(journal)
@@ -105,14 +166,14 @@ class Partial:
             self._held = []
             self._hash, self._hashed = hashlib.sha256(), 0
 
-    def gaps(self, within: Span) -> list[Span]:
+    def gaps(self, within: ByteRange) -> list[ByteRange]:
         with self._lock:
             return list(self._gaps(within))
 
     def write(self, offset: int, data: bytes) -> None:
         """Leaves out what is held, so that bytes which have been hashed never change."""
         with self._lock:
-            for gap in list(self._gaps(Span(offset, offset + len(data)))):
+            for gap in list(self._gaps(ByteRange(offset, offset + len(data)))):
                 piece = rest = memoryview(data)[gap.start - offset : gap.end - offset]
                 self._data.seek(gap.start)
                 while rest:
@@ -121,7 +182,7 @@ class Partial:
                 self._hold(gap)
 
     def hash_more(self) -> bool:
-        """Hashes some of the unbroken start, while it is still cached. True if more is left."""
+        """Hashes more of the file's gapless start while it is cached. True if more is left."""
         with self._lock:
             unbroken = self._held[0].end if self._held and self._held[0].start == 0 else 0
         offsets = range(
@@ -153,52 +214,36 @@ class Partial:
             self._data.seek(offset)
             return self._data.read(length)
 
-    def _gaps(self, within: Span) -> Iterator[Span]:
+    def _gaps(self, within: ByteRange) -> Iterator[ByteRange]:
         position = within.start
-        for start, end in (*self._held, Span(within.end, within.end)):
+        for start, end in (*self._held, ByteRange(within.end, within.end)):
             if position < min(start, within.end):
-                yield Span(position, min(start, within.end))
+                yield ByteRange(position, min(start, within.end))
             position = max(position, end)
 
-    def _hold(self, span: Span) -> None:
-        merged: list[Span] = []
+    def _hold(self, span: ByteRange) -> None:
+        merged: list[ByteRange] = []
         for start, end in sorted([*self._held, span]):
             if merged and start <= merged[-1].end:
-                merged[-1] = Span(merged[-1].start, max(merged[-1].end, end))
+                merged[-1] = ByteRange(merged[-1].start, max(merged[-1].end, end))
             else:
-                merged.append(Span(start, end))
+                merged.append(ByteRange(start, end))
         self._held = merged
 
 
-def _paths(destination: Path) -> tuple[Path, Path]:
-    name = destination.name
-    return destination.with_name(f"{name}.partial"), destination.with_name(f"{name}.pieces")
+def journalled_bytes(destination: Path) -> int:
+    return sum(length for _, length, _ in _entries(destination))
 
 
-def _entries(destination: Path) -> list[tuple[int, int, int]]:
-    """None from a journal of another format, and none that the data file is too short for."""
-    data_path, journal_path = _paths(destination)
-    try:
-        size, journal = data_path.stat().st_size, journal_path.read_bytes()
-    except FileNotFoundError:
-        return []
-    body = journal[len(_HEADER) :] if journal.startswith(_HEADER) else b""
-    entries = _ENTRY.iter_unpack(body[: len(body) - len(body) % _ENTRY.size])
-    return [e for e in entries if 0 < e[1] <= _LONGEST_PIECE and e[0] + e[1] <= size]
+class ThreadGroup:
+    """Runs network jobs in threads, so that the caller can report progress and leave at once.
 
-
-_TICK_SECONDS = 0.1
-
-
-class DismissedError(Exception):
-    """Ends a job whose result nobody waits for any more."""
-
-
-class Crew:
-    """The threads are never joined: one that is blocked on a socket ends at its next `pause`."""
+    Leaving the `with` block cancels the jobs without joining them, since one may be blocked on a
+    socket. Each ends at its next `pause`.
+    """
 
     def __init__(self) -> None:
-        self._dismissed = threading.Event()
+        self._cancelled = threading.Event()
         self._started: list[threading.Thread] = []
         self._outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
@@ -206,10 +251,10 @@ class Crew:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._dismissed.set()
+        self._cancelled.set()
 
     def start(self, job: Callable[[], None]) -> None:
-        """A job may start others."""
+        """Starts a job, which may start others."""
         thread = threading.Thread(target=self._run, args=(job,), daemon=True)
         self._started.append(thread)
         thread.start()
@@ -228,8 +273,9 @@ class Crew:
             ended += 1
 
     def pause(self, seconds: float = 0) -> None:
-        if self._dismissed.wait(seconds):
-            raise DismissedError
+        """Sleeps in a job, and ends the job if the group is cancelled."""
+        if self._cancelled.wait(seconds):
+            raise _CancelledError
 
     def _run(self, job: Callable[[], None]) -> None:
         try:
@@ -240,84 +286,25 @@ class Crew:
             self._outcomes.put(None)
 
 
-Get = Callable[[str, Mapping[str, str]], Response]
-
-_SMALLEST_PART = 4 * MIB
-_LARGEST_PART = 128 * MIB
+class _CancelledError(Exception):
+    """Ends a job whose group has been left."""
 
 
-class ChecksumError(StokerError):
-    def __init__(self, url: str, expected: str, found: str) -> None:
-        super().__init__(
-            f"{public(url)} fails its checksum (SHA-256 {found}, not {expected}). It was "
-            "discarded; try again."
-        )
-        self.found = found
-
-
-def download(
-    url: str,
-    destination: Path,
-    *,
-    sha256: str | None,
-    size: int | None,
-    headers: Mapping[str, str] = NO_HEADERS,
-    task: str,
-    on_progress: OnProgress,
-    streams: int = 1,
-    get: Get = request,
-) -> None:
-    """Only a checksum can show that two parts belong together, so without one nothing resumes.
-
-    `on_progress` is called in this thread, also while nothing arrives, and never with less than
-    before. If it raises, what has arrived is kept.
-    """
-    sha256 = sha256.lower() if sha256 else None
-    digest, shown = f"sha256:{sha256}" if sha256 else "", 0
-
-    def report(done: int, total: int | None) -> None:
-        nonlocal shown
-        shown = max(shown, min(done, total or done))
-        if shown or total is not None:
-            on_progress(Progress(task, shown, total, digest=digest))
-
-    with locked(destination.with_name(f"{destination.name}.lock")):
-        if sha256 and _is_whole(destination, sha256, size):
-            report(destination.stat().st_size, size)
-            return
-        with Partial(destination) as partial:
-            noted = bytes_noted(destination) if sha256 else 0
-            partial.recover(lambda: report(noted, size))
-            # What an earlier run left may be the damaged part, so it earns one try from the start.
-            for _ in range(2 if partial.held else 1):
-                _Transfer(url, headers, get, partial, size, bool(sha256), streams).run(report)
-                if (found := partial.sha256) == sha256 or sha256 is None:
-                    partial.finish()
-                    return
-                partial.clear()
-            raise ChecksumError(url, str(sha256), found)
-
-
-def bytes_kept(destination: Path) -> int:
-    """How much of a download an earlier run left on disk."""
-    with suppress(FileNotFoundError):
-        return destination.stat().st_size
-    return bytes_noted(destination)
-
-
-def split(size: int, streams: int) -> list[Span]:
-    """Equal parts: one for each stream if they are large enough, more if they are too large."""
+def split(size: int, streams: int) -> list[ByteRange]:
+    """Splits a file into equal parts: one for each stream, within the limits on their size."""
     count = max(min(streams, size // _SMALLEST_PART), math.ceil(size / _LARGEST_PART))
-    return [Span(size * n // count, size * (n + 1) // count) for n in range(count)]
+    return [ByteRange(size * n // count, size * (n + 1) // count) for n in range(count)]
 
 
 class _Transfer:
+    """Fills a PartialFile's gaps. It starts with one stream, and adds more if ranges work."""
+
     def __init__(
         self,
         url: str,
         headers: Mapping[str, str],
         get: Get,
-        partial: Partial,
+        partial: PartialFile,
         size: int | None,
         has_checksum: bool,
         streams: int,
@@ -326,11 +313,11 @@ class _Transfer:
         self._partial = partial
         self._size = self._total = size
         self._has_checksum = has_checksum
-        self._whole = Span(0, sys.maxsize if size is None else size)
+        self._whole = ByteRange(0, sys.maxsize if size is None else size)
         parts = split(size, streams) if size and has_checksum else [self._whole]
         self._parts = deque(parts)
         self._idle_streams = min(streams, len(parts)) - 1
-        self._crew = Crew()
+        self._threads = ThreadGroup()
 
     def run(self, report: Callable[[int, int | None], None]) -> None:
         def tick() -> None:
@@ -338,9 +325,9 @@ class _Transfer:
             while self._has_checksum and self._partial.hash_more():
                 report(self._partial.held, self._total)
 
-        with self._crew:
-            self._crew.start(self._take_parts)
-            self._crew.wait(tick)
+        with self._threads:
+            self._threads.start(self._take_parts)
+            self._threads.wait(tick)
         tick()
 
     def _take_parts(self) -> None:
@@ -352,13 +339,13 @@ class _Transfer:
                 part = self._parts.popleft()
             except IndexError:
                 return
-            with_retries(functools.partial(self._fill, part), progress, self._crew.pause)
+            with_retries(functools.partial(self._fill, part), progress, self._threads.pause)
 
-    def _fill(self, part: Span) -> None:
+    def _fill(self, part: ByteRange) -> None:
         if not self._has_checksum:
             self._partial.clear()
         while gaps := self._partial.gaps(part):
-            self._crew.pause()
+            self._threads.pause()
             try:
                 response = self._get(self._url, {**self._headers, **self._range(gaps[0])})
             except StatusError as error:
@@ -376,7 +363,7 @@ class _Transfer:
             if self._partial.gaps(part) == gaps or not (is_range or end == self._total):
                 raise NetworkError(self._url, "its answer ended early")
 
-    def _range(self, gap: Span) -> dict[str, str]:
+    def _range(self, gap: ByteRange) -> dict[str, str]:
         last = "" if gap.end == self._whole.end else gap.end - 1
         return {} if gap == self._whole else {"Range": f"bytes={gap.start}-{last}"}
 
@@ -388,7 +375,7 @@ class _Transfer:
             # Other streams start only now, since a server without ranges would send each it all.
             idle, self._idle_streams = self._idle_streams, 0
             for _ in range(idle):
-                self._crew.start(self._take_parts)
+                self._threads.start(self._take_parts)
         if self._size is None:
             self._total = total
         elif total not in (None, self._size):
@@ -401,7 +388,7 @@ class _Transfer:
         return offset
 
     def _placement(self, response: Response) -> tuple[int, int | None]:
-        """Where a range starts, and the size of the file that it is from."""
+        """Returns where a range starts, and the size of the file that it is from."""
         header = response.headers.get("Content-Range", "")
         if found := re.fullmatch(r"bytes (\d{1,18})-\d+/(?:(\d{1,18})|\*)", header.strip()):
             return int(found[1]), int(found[2]) if found[2] else None
@@ -412,6 +399,23 @@ class _Transfer:
             f"{public(self._url)} does not have the {self._size:,} bytes that were announced. "
             "Try again later."
         )
+
+
+def _paths(destination: Path) -> tuple[Path, Path]:
+    name = destination.name
+    return destination.with_name(f"{name}.partial"), destination.with_name(f"{name}.pieces")
+
+
+def _entries(destination: Path) -> list[tuple[int, int, int]]:
+    """Reads the journal's entries, except those that the data file is too short for."""
+    data_path, journal_path = _paths(destination)
+    try:
+        size, journal = data_path.stat().st_size, journal_path.read_bytes()
+    except FileNotFoundError:
+        return []
+    body = journal[len(_HEADER) :] if journal.startswith(_HEADER) else b""
+    entries = _ENTRY.iter_unpack(body[: len(body) - len(body) % _ENTRY.size])
+    return [e for e in entries if 0 < e[1] <= _LONGEST_PIECE and e[0] + e[1] <= size]
 
 
 def _is_whole(path: Path, sha256: str, size: int | None) -> bool:

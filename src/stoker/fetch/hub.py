@@ -1,7 +1,4 @@
-"""The two things that stoker asks of Hugging Face: a repository's listing, and its files.
-
-One pull, from a repository's listing to a stored name.
-"""
+"""Pulls a model from Hugging Face: lists the repository, then downloads or converts its files."""
 
 import json
 import re
@@ -9,12 +6,12 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from email.message import Message
 from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated, TypeVar
 from urllib.parse import quote
 
+import httpx2
 import msgspec
 
 from stoker.download.http import StatusError, fetch_with_headers
@@ -44,6 +41,11 @@ Reply = TypeVar("Reply")
 _MAX_LISTING_BYTES = 64 * MIB
 _MAX_TREE_PAGES = 100
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+_CONFIG = "config.json"
+_SMALLEST_WITH_PROGRESS = MIB
+# A little over each type's own width: embeddings and odd-sized rows are stored wider.
+_BITS_PER_WEIGHT = {"F16": 16.1, "Q8_0": 8.6, "Q4_K_M": 5.5, "Q4_K_S": 5.3, "Q4_0": 5.0}
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,13 @@ class _ModelInfo(msgspec.Struct):
     safetensors: _Safetensors | None = None
 
 
-class Repository:
+class HubRepository:
+    """Lists and downloads a repository's files.
+
+    It does not use `HfApi`, which sends the token to whichever host a mirror's next-page link
+    names, and waits for a page without a timeout.
+    """
+
     def __init__(self, hub_url: str, name: str, token: str | None, streams: int) -> None:
         self.name = name
         self._streams = streams
@@ -119,7 +127,7 @@ class Repository:
         return Listing(info.sha, files, info.safetensors.total if info.safetensors else None)
 
     def download(self, commit: str, file: RemoteFile, to: Path, on_progress: OnProgress) -> None:
-        """By commit, so that a push during the pull cannot mix two revisions."""
+        """Downloads by commit, so that a push during the pull cannot mix two revisions."""
         with self._explained(commit):
             download(
                 f"{self._hub_url}/{self.name}/resolve/{commit}/{quote(file.path)}",
@@ -138,13 +146,13 @@ class Repository:
             page, headers = self._ask(f"/tree/{commit}?{query}", list[_TreeEntry])
             entries += [entry.as_sibling() for entry in page if entry.type == "file"]
             # Only the query is followed: a mirror's link may name the Hub that it copies.
-            following = re.search(r'\?([^>]*)>; *rel="next"', headers["Link"] or "")
+            following = re.search(r'\?([^>]*)>; *rel="next"', headers.get("Link", ""))
             if following is None:
                 return entries
             query = following[1]
         raise StokerError(f"{self.name} has too many files to list. Use `stoker import` instead.")
 
-    def _ask(self, route: str, kind: type[Reply]) -> tuple[Reply, Message]:
+    def _ask(self, route: str, kind: type[Reply]) -> tuple[Reply, httpx2.Headers]:
         url = f"{self._hub_url}/api/models/{self.name}{route}"
         body, headers = fetch_with_headers(url, limit=_MAX_LISTING_BYTES, headers=self._headers)
         try:
@@ -163,14 +171,14 @@ class Repository:
             raise self._explain(error, revision) or error from None
 
     def _explain(self, error: StatusError, revision: str | None) -> StokerError | None:
-        code, said = error.headers["X-Error-Code"], error.headers["X-Error-Message"] or ""
+        code, reason = error.headers.get("X-Error-Code"), error.headers.get("X-Error-Message", "")
         page = f"{self._hub_url}/{self.name}"
         if code == "GatedRepo":
             then = "and check that your token may read it" if self._headers else f"then {_LOG_IN}"
             return StokerError(f"{self.name} is gated. Ask for access at {page}, {then}.")
         if code == "RevisionNotFound":
             return NotFoundError(f"{self.name} has no revision {revision}. See {page} for them.")
-        if said.startswith("Invalid credentials"):
+        if reason.startswith("Invalid credentials"):
             return StokerError(f"Hugging Face does not accept your token. Renew it: {_LOG_IN}.")
         # Without a token, a missing repository and a private one both answer 401.
         if code == "RepoNotFound" or error.status == HTTPStatus.UNAUTHORIZED:
@@ -184,47 +192,19 @@ class Repository:
             return StokerError(f"Hugging Face is limiting your requests. Try again later{step}.")
         if error.status == HTTPStatus.FORBIDDEN:
             return StokerError(
-                f"Access to {self.name} was refused ({said or 'status 403'}). Check {page}, and "
+                f"Access to {self.name} was refused ({reason or 'status 403'}). Check {page}, and "
                 "what your token and any proxy allow."
             )
         return None
 
 
-def _saved_token() -> str | None:
-    """HF_TOKEN, else the login that `hf auth login` saved."""
-    from huggingface_hub import constants, get_token
-
-    # huggingface_hub cannot read a token that was saved as UTF-16 or with a byte order mark.
-    try:
-        token = get_token()
-    except UnicodeDecodeError:
-        token = read_text(Path(constants.HF_TOKEN_PATH))
-    return token and token.lstrip("\ufeff").strip()
-
-
-def _is_contained(path: str) -> bool:
-    """A listed name becomes a path on disk, so it must not lead out of its folder."""
-    return not re.search(r"[\\:\0]", path) and {"", ".", ".."}.isdisjoint(path.split("/"))
-
-
-def _remote_file(sibling: _Sibling) -> RemoteFile:
-    # A gated repository shows asterisks in place of its hashes until access is granted.
-    blob = sibling.lfs.sha256 if sibling.lfs else sibling.blob_id or ""
-    blob = blob if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", blob) else ""
-    return RemoteFile(sibling.rfilename, sibling.size, blob if sibling.lfs and blob else None, blob)
-
-
-_CONFIG = "config.json"
-_SMALLEST_WITH_PROGRESS = MIB
-# A little over each type's own width: embeddings and odd-sized rows are stored wider.
-_BITS_PER_WEIGHT = {"F16": 16.1, "Q8_0": 8.6, "Q4_K_M": 5.5, "Q4_K_S": 5.3, "Q4_0": 5.0}
-
-
 @dataclass(frozen=True)
 class HubPull:
+    """Stores a repository's GGUF for the name's tag, or else converts its safetensors."""
+
     store: Store
     name: Name
-    repository: Repository
+    repository: HubRepository
     listing: Listing
     on_progress: OnProgress
 
@@ -272,7 +252,7 @@ class HubPull:
             return self.store.commit(self.name, files, Source(self._location, self.listing.commit))
 
     def _reuse(self, workspace: Path, kind: str, file: RemoteFile) -> Staged | None:
-        """The store's blob, or a copy of Ollama's or of the cache's, unless that is damaged."""
+        """Stages the store's blob, or a copy of Ollama's or the cache's, unless it is damaged."""
         cached = self._cached(file)
         if file.sha256 is None or file.size is None:
             if cached is None:
@@ -317,12 +297,12 @@ class HubPull:
         return int(parameters * bits / 8)
 
     def _fingerprint(self, files: Sequence[RemoteFile]) -> str:
-        """Survives a commit that changes other files only."""
+        """Hashes the files' identities, which a commit to other files does not change."""
         return identity_of(f"{file.path} {file.blob or self.listing.commit}" for file in files)
 
     @contextmanager
     def _workspace(self, files: Sequence[RemoteFile]) -> Iterator[tuple[Path, Path]]:
-        """The workspace, and the folder in it that mirrors the repository."""
+        """Opens the workspace, and yields it with its folder that mirrors the repository."""
         key = f"pull {self._fingerprint(files)}"
         with self.store.workspace(key, self.on_progress, resumable=True) as workspace:
             folder = workspace / "source" / self.name.model.lower()
@@ -362,6 +342,29 @@ class HubPull:
         on_progress = self.on_progress if is_shown else ignore_progress
         self.repository.download(self.listing.commit, file, path, on_progress)
         return path
+
+
+def _saved_token() -> str | None:
+    """Returns HF_TOKEN, or else the token that `hf auth login` saved."""
+    from huggingface_hub import constants, get_token
+
+    try:
+        return get_token()
+    except UnicodeDecodeError:
+        path = constants.HF_TOKEN_PATH
+        raise InputError(f"{path} is not UTF-8 text. Delete it, then {_LOG_IN}.") from None
+
+
+def _is_contained(path: str) -> bool:
+    """A listed name becomes a path on disk, so it must not lead out of its folder."""
+    return not re.search(r"[\\:\0]", path) and {"", ".", ".."}.isdisjoint(path.split("/"))
+
+
+def _remote_file(sibling: _Sibling) -> RemoteFile:
+    # A gated repository shows asterisks in place of its hashes until access is granted.
+    blob = sibling.lfs.sha256 if sibling.lfs else sibling.blob_id or ""
+    blob = blob if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", blob) else ""
+    return RemoteFile(sibling.rfilename, sibling.size, blob if sibling.lfs and blob else None, blob)
 
 
 def _inspect(config_path: Path) -> None:

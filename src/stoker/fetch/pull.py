@@ -85,12 +85,14 @@ def _check_scheme(reference: str, insecure: bool) -> None:
 def _pull_from_hub(
     name: Name, settings: Settings, on_progress: OnProgress, token: str | None, revision: str | None
 ) -> Model:
-    from stoker.fetch.hub import HubPull, Repository
+    from stoker.fetch.hub import HubPull, HubRepository
 
     if settings.hub_offline:
         raise StokerError(f"HF_HUB_OFFLINE is set, so {name} cannot be pulled. Unset it to pull.")
     on_progress(Progress(f"Looking up {name}"))
-    repository = Repository(settings.hub_url, name.repository, token, settings.max_transfer_streams)
+    repository = HubRepository(
+        settings.hub_url, name.repository, token, settings.max_transfer_streams
+    )
     listing = repository.listing(revision)
     return HubPull(Store(settings.paths), name, repository, listing, on_progress).run()
 

@@ -1,4 +1,4 @@
-"""One pull, from a registry's manifest to a stored name."""
+"""Pulls a model from a registry: its manifest, then the blobs that are not on disk."""
 
 import functools
 import hashlib
@@ -37,6 +37,102 @@ _SMALLEST_SHARED = MIB
 def pull(store: Store, repository: Repository, streams: int, on_progress: OnProgress) -> Model:
     on_progress(Progress("pulling manifest"))
     return _Pull(store, repository, _manifest(repository), streams, on_progress).run()
+
+
+@dataclass(frozen=True)
+class _Pull:
+    store: Store
+    repository: Repository
+    manifest: oci.RegistryManifest
+    streams: int
+    on_progress: OnProgress
+    _shown: dict[Layer, int] = field(default_factory=dict)
+
+    def run(self) -> Model:
+        earlier, its_blobs = self._earlier()
+        model = self._fetch_and_commit()
+        if earlier and earlier.origin == "store" and its_blobs - {x.digest for x in self._blobs}:
+            self.on_progress(Progress("removing unused layers"))
+        return model
+
+    @property
+    def _blobs(self) -> list[Layer]:
+        return list({layer.sha256: layer for layer in self.manifest.layers}.values())
+
+    def _earlier(self) -> tuple[Model | None, set[str]]:
+        """Returns the model that the name has now, if it is whole, and its blobs' digests."""
+        name = str(self.repository.name)
+        with suppress(StokerError):
+            return self.store.find(name), {blob.digest for blob in self.store.export(name).blobs}
+        return None, set()
+
+    def _fetch_and_commit(self) -> Model:
+        name = self.repository.name
+        with self._workspaces() as (workspace, shared):
+            held = {x: self.store.reuse(workspace, x, self.on_progress) for x in self._blobs}
+            paths = {x: shared.get(x, workspace) / x.sha256 for x in held if held[x] is None}
+            to_come = sum(max(layer.size - bytes_kept(path), 0) for layer, path in paths.items())
+            require_space(self.store.root, to_come, f"Pulling {name}")
+            files = []
+            for layer, staged in held.items():
+                files.append(staged or self._download(layer, paths[layer]))
+                self._report(layer, layer.size)
+            self._report_ending()
+            source = Source(str(name), f"sha256:{self.manifest.form.sha256}")
+            return self.store.commit(name, files, source, pulled=self.manifest)
+
+    @contextmanager
+    def _workspaces(self) -> Iterator[tuple[Path, Mapping[Layer, Path]]]:
+        """Opens the pull's workspace, and one for each large blob, which other pulls share."""
+        workspace = functools.partial(self.store.workspace, resumable=True)
+        large = (layer for layer in self._blobs if layer.size >= _SMALLEST_SHARED)
+        absent = (layer for layer in large if not self.store.blob_paths(layer.sha256))
+        with ExitStack() as stack:
+            shared = {}
+            # In one order everywhere, so that no two pulls wait for each other.
+            for layer in sorted(absent, key=lambda layer: layer.sha256):
+                watch = functools.partial(self._watch, layer)
+                opened = workspace(f"blob {layer.digest}", self.on_progress, while_waiting=watch)
+                shared[layer] = stack.enter_context(opened)
+            key = f"manifest {self.manifest.form.sha256}"
+            own = workspace(key, self.on_progress, while_waiting=self._still_starting)
+            yield stack.enter_context(own), shared
+
+    def _watch(self, layer: Layer, folder: Path) -> None:
+        """Shows how far another pull has got with the blob."""
+        self._report(layer, bytes_kept(folder / layer.sha256))
+
+    def _still_starting(self, _: Path) -> None:
+        self.on_progress(Progress("pulling manifest"))
+
+    def _download(self, layer: Layer, path: Path) -> Staged:
+        with self.repository.explained():
+            try:
+                download(
+                    self.repository.address(f"blobs/{layer.digest}"),
+                    path,
+                    sha256=layer.sha256,
+                    size=layer.size,
+                    task=layer.digest,
+                    on_progress=lambda progress: self._report(layer, progress.completed),
+                    streams=self.streams,
+                    get=self.repository.request,
+                )
+            except ChecksumError as error:
+                raise StokerError(
+                    f"digest mismatch, file must be downloaded again: want {layer.digest}, got "
+                    f"sha256:{error.found}"
+                ) from error
+        return Staged(layer, path)
+
+    def _report(self, layer: Layer, done: int) -> None:
+        self._shown[layer] = done = max(self._shown.get(layer, 0), done)
+        self.on_progress(blob_progress("pulling", layer.digest, done, layer.size))
+
+    def _report_ending(self) -> None:
+        """Reports the steps that Ollama's clients expect. Blobs were hashed as they arrived."""
+        self.on_progress(Progress("verifying sha256 digest"))
+        self.on_progress(Progress("writing manifest"))
 
 
 def _manifest(repository: Repository) -> oci.RegistryManifest:
@@ -92,99 +188,3 @@ def _excess(layers: Sequence[Layer]) -> str | None:
     if len({(layer.sha256, layer.size) for layer in layers}) > len({x.sha256 for x in layers}):
         return "its manifest is damaged (it gives one blob two sizes)"
     return excess_text(layers)
-
-
-@dataclass(frozen=True)
-class _Pull:
-    store: Store
-    repository: Repository
-    manifest: oci.RegistryManifest
-    streams: int
-    on_progress: OnProgress
-    _shown: dict[Layer, int] = field(default_factory=dict)
-
-    def run(self) -> Model:
-        earlier, its_blobs = self._earlier()
-        model = self._fetch_and_commit()
-        if earlier and earlier.origin == "store" and its_blobs - {x.digest for x in self._blobs}:
-            self.on_progress(Progress("removing unused layers"))
-        return model
-
-    @property
-    def _blobs(self) -> list[Layer]:
-        return list({layer.sha256: layer for layer in self.manifest.layers}.values())
-
-    def _earlier(self) -> tuple[Model | None, set[str]]:
-        """What the name stands for now, if that is whole, and its blobs' digests."""
-        name = str(self.repository.name)
-        with suppress(StokerError):
-            return self.store.find(name), {blob.digest for blob in self.store.export(name).blobs}
-        return None, set()
-
-    def _fetch_and_commit(self) -> Model:
-        name = self.repository.name
-        with self._workspaces() as (workspace, shared):
-            held = {x: self.store.reuse(workspace, x, self.on_progress) for x in self._blobs}
-            paths = {x: shared.get(x, workspace) / x.sha256 for x in held if held[x] is None}
-            to_come = sum(max(layer.size - bytes_kept(path), 0) for layer, path in paths.items())
-            require_space(self.store.root, to_come, f"Pulling {name}")
-            files = []
-            for layer, staged in held.items():
-                files.append(staged or self._download(layer, paths[layer]))
-                self._report(layer, layer.size)
-            self._report_ending()
-            source = Source(str(name), f"sha256:{self.manifest.form.sha256}")
-            return self.store.commit(name, files, source, pulled=self.manifest)
-
-    @contextmanager
-    def _workspaces(self) -> Iterator[tuple[Path, Mapping[Layer, Path]]]:
-        """The pull's own, and one for each large blob, which serves any name that has the blob."""
-        workspace = functools.partial(self.store.workspace, resumable=True)
-        large = (layer for layer in self._blobs if layer.size >= _SMALLEST_SHARED)
-        absent = (layer for layer in large if not self.store.blob_paths(layer.sha256))
-        with ExitStack() as stack:
-            shared = {}
-            # In one order everywhere, so that no two pulls wait for each other.
-            for layer in sorted(absent, key=lambda layer: layer.sha256):
-                watch = functools.partial(self._watch, layer)
-                opened = workspace(f"blob {layer.digest}", self.on_progress, while_waiting=watch)
-                shared[layer] = stack.enter_context(opened)
-            key = f"manifest {self.manifest.form.sha256}"
-            own = workspace(key, self.on_progress, while_waiting=self._still_starting)
-            yield stack.enter_context(own), shared
-
-    def _watch(self, layer: Layer, folder: Path) -> None:
-        """Shows how far another pull has got with the blob."""
-        self._report(layer, bytes_kept(folder / layer.sha256))
-
-    def _still_starting(self, _: Path) -> None:
-        self.on_progress(Progress("pulling manifest"))
-
-    def _download(self, layer: Layer, path: Path) -> Staged:
-        with self.repository.explained():
-            try:
-                download(
-                    self.repository.address(f"blobs/{layer.digest}"),
-                    path,
-                    sha256=layer.sha256,
-                    size=layer.size,
-                    task=layer.digest,
-                    on_progress=lambda progress: self._report(layer, progress.completed),
-                    streams=self.streams,
-                    get=self.repository.request,
-                )
-            except ChecksumError as error:
-                raise StokerError(
-                    f"digest mismatch, file must be downloaded again: want {layer.digest}, got "
-                    f"sha256:{error.found}"
-                ) from error
-        return Staged(layer, path)
-
-    def _report(self, layer: Layer, done: int) -> None:
-        self._shown[layer] = done = max(self._shown.get(layer, 0), done)
-        self.on_progress(blob_progress("pulling", layer.digest, done, layer.size))
-
-    def _report_ending(self) -> None:
-        """Each blob was hashed as it arrived, but Ollama's clients know this step."""
-        self.on_progress(Progress("verifying sha256 digest"))
-        self.on_progress(Progress("writing manifest"))

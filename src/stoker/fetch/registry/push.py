@@ -1,6 +1,4 @@
-"""One push: the blobs that the registry lacks, then the manifest.
-
-Sending one blob, in parts that survive a fault.
+"""Pushes a model: the blobs that the registry lacks, in parts, and then the manifest.
 
 A plain registry takes the parts itself, in order. Ollama's answers each with a redirect to its
 object store, where they go in parallel, and wants that store's multipart ETag at the end.
@@ -26,7 +24,7 @@ from stoker.download.http import (
     request,
     with_retries,
 )
-from stoker.download.transfer import Crew, Span
+from stoker.download.transfer import ByteRange, ThreadGroup
 from stoker.errors import StokerError
 from stoker.fetch.registry.repository import (
     OCI_MANIFEST_TYPE,
@@ -53,7 +51,27 @@ _NEXT_ADDRESS = "Docker-Upload-Location"
 _FORGOTTEN = (HTTPStatus.NOT_FOUND, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
 
 
-class Upload:
+def push(
+    store: Store, model: Model, repository: Repository, streams: int, on_progress: OnProgress
+) -> None:
+    check_shareable(model)
+    export = store.export(model.name)
+    holders = _holders(store, model, repository.name)
+
+    def report(blob: oci.ExportedBlob, done: int) -> None:
+        on_progress(blob_progress("pushing", blob.digest, done, blob.size))
+
+    with repository.explained():
+        for blob in export.blobs:
+            upload = _BlobPush(repository, blob, streams)
+            upload.run(holders.get(blob.digest), functools.partial(report, blob))
+        on_progress(Progress("pushing manifest"))
+        with_retries(lambda: _put_manifest(repository, export.manifest))
+
+
+class _BlobPush:
+    """Pushes one blob, with a new upload session whenever the registry has lost the last."""
+
     def __init__(self, repository: Repository, blob: ExportedBlob, streams: int) -> None:
         self._repository, self._blob = repository, blob
         self._streams = streams
@@ -63,17 +81,17 @@ class Upload:
         """`report` is called in this thread, and never with less than before."""
 
         def send() -> None:
-            with_retries(lambda: self._attempt(crew, mount_from), self._progress, crew.pause)
+            with_retries(lambda: self._attempt(threads, mount_from), self._progress, threads.pause)
 
-        with Crew() as crew:
-            crew.start(send)
-            crew.wait(lambda: report(self._furthest))
+        with ThreadGroup() as threads:
+            threads.start(send)
+            threads.wait(lambda: report(self._furthest))
         report(self._blob.size)
 
     def _progress(self) -> int:
         return self._furthest
 
-    def _attempt(self, outer: Crew, mount_from: str | None) -> None:
+    def _attempt(self, outer: ThreadGroup, mount_from: str | None) -> None:
         if not self._is_there() and (url := self._begin(mount_from)):
             session = _Session(self._repository, url, self._blob.path, self._blob.size)
 
@@ -98,13 +116,13 @@ class Upload:
         return True
 
     def _begin(self, mount_from: str | None) -> str | None:
-        """A session's address, or None if the registry took the blob from `mount_from`."""
+        """Returns a new session's address, or None if the blob was mounted from `mount_from`."""
         query = {"mount": self._blob.digest, "from": mount_from} if mount_from else {}
         url = _with_query(self._repository.address("blobs/uploads/"), query)
         try:
             response = self._repository.request(url, {"Content-Length": "0"}, method="POST")
         except StatusError as error:
-            if mount_from and not error.may_pass:
+            if mount_from and not error.retryable:
                 return self._begin(None)
             raise
         require_accepted(response)
@@ -113,10 +131,12 @@ class Upload:
 
 
 class _Session:
+    """One upload session, which retries each part on its own."""
+
     def __init__(self, repository: Repository, url: str, path: Path, size: int) -> None:
         self._repository, self._path, self._size = repository, path, size
         self._part_size = min(max(size // _PARTS, _SMALLEST_PART), _LARGEST_PART)
-        self._crew = Crew()
+        self._threads = ThreadGroup()
         self._url, self._offset = url, 0
         self._is_direct = self._is_in_doubt = False
         self._reached: dict[int, int] = {}
@@ -128,15 +148,15 @@ class _Session:
         return sum(self._reached.copy().values())
 
     def send(self, streams: int, tick: Callable[[], None]) -> None:
-        with self._crew:
-            self._crew.start(lambda: self._send_parts(threading.Semaphore(streams)))
+        with self._threads:
+            self._threads.start(lambda: self._send_parts(threading.Semaphore(streams)))
             try:
-                self._crew.wait(tick)
+                self._threads.wait(tick)
             except RequestError as error:
                 # Its tries are spent, unless a new session is what it needs.
                 status = error.status if isinstance(error, StatusError) else None
                 is_expired = self._is_direct and status == HTTPStatus.FORBIDDEN
-                error.may_pass = is_expired or status in _FORGOTTEN
+                error.retryable = is_expired or status in _FORGOTTEN
                 raise
 
     def commit(self, digest: str) -> None:
@@ -145,10 +165,10 @@ class _Session:
         url = _with_query(self._url, {"digest": digest, "etag": etag})
         send = functools.partial(self._repository.request, method="PUT", timeout=_COMMIT_SECONDS)
         try:
-            with_retries(lambda: require_accepted(send(url, _headers(Span(0, 0)))))
+            with_retries(lambda: require_accepted(send(url, _headers(ByteRange(0, 0)))))
         except RequestError as error:
             # If only the answer was lost, the next session finds the blob there.
-            error.may_pass = isinstance(error, StatusError) and error.status in _FORGOTTEN
+            error.retryable = isinstance(error, StatusError) and error.status in _FORGOTTEN
             raise
 
     def _send_parts(self, streams: threading.Semaphore) -> None:
@@ -156,18 +176,18 @@ class _Session:
         while self._offset < self._size:
             # First, so that a signed address does not run out while it waits for a stream.
             streams.acquire()
-            if redirect := with_retries(self._offer, lambda: self._offset, self._crew.pause):
-                self._crew.start(functools.partial(self._put, *redirect, streams))
+            if redirect := with_retries(self._offer, lambda: self._offset, self._threads.pause):
+                self._threads.start(functools.partial(self._put, *redirect, streams))
             else:
                 streams.release()
 
-    def _offer(self) -> tuple[str, Span] | None:
+    def _offer(self) -> tuple[str, ByteRange] | None:
         """Sends the next part to the registry, or returns where else it is to go."""
-        self._crew.pause()
+        self._threads.pause()
         if self._is_in_doubt and not self._is_direct:
             self._ask_offset()
         end = min((self._offset // self._part_size + 1) * self._part_size, self._size)
-        part = Span(self._offset, end)
+        part = ByteRange(self._offset, end)
         if part.start == part.end:
             return None
         headers = {"Content-Range": f"{part.start}-{end - 1}", "X-Redirect-Uploads": "1"}
@@ -184,11 +204,11 @@ class _Session:
         return location(response), part
 
     def _ask_offset(self) -> None:
-        """After a fault, the registry may hold some of the part or all of it."""
+        """Asks where to resume, since after a fault the registry may hold some of the part."""
         try:
             response = self._repository.request(self._url)
         except StatusError as error:
-            if error.may_pass:
+            if error.retryable:
                 raise
             return
         response.close()
@@ -199,21 +219,21 @@ class _Session:
             if "Location" in response.headers:
                 self._url = _next_address(response)
 
-    def _put(self, url: str, part: Span, streams: threading.Semaphore) -> None:
-        """The address is signed, and takes no credentials."""
+    def _put(self, url: str, part: ByteRange, streams: threading.Semaphore) -> None:
+        """Sends a part to the object store. The address is signed, and takes no credentials."""
         send = functools.partial(request, url, _headers(part), method="PUT", proxy_loopback=False)
         try:
             response = with_retries(
-                lambda: send(body=self._read(part)), lambda: self.sent, self._crew.pause
+                lambda: send(body=self._read(part)), lambda: self.sent, self._threads.pause
             )
             require_accepted(response)
         finally:
             streams.release()
 
-    def _read(self, part: Span) -> Iterator[bytes]:
+    def _read(self, part: ByteRange) -> Iterator[bytes]:
         number, md5 = part.start // self._part_size, hashlib.md5(usedforsecurity=False)
         for offset, chunk in _read_chunks(self._path, part):
-            self._crew.pause()
+            self._threads.pause()
             md5.update(chunk)
             yield chunk
             reached = offset + len(chunk) - number * self._part_size
@@ -221,7 +241,7 @@ class _Session:
         self._md5s[number] = md5.digest()
 
 
-def _read_chunks(path: Path, part: Span) -> Iterator[tuple[int, bytes]]:
+def _read_chunks(path: Path, part: ByteRange) -> Iterator[tuple[int, bytes]]:
     with suppress(OSError), path.open("rb") as file:
         file.seek(offset := part.start)
         while chunk := file.read(min(CHUNK_BYTES, part.end - offset)):
@@ -232,7 +252,7 @@ def _read_chunks(path: Path, part: Span) -> Iterator[tuple[int, bytes]]:
     raise StokerError(f"{path} was removed or cannot be read. Check the model, and push again.")
 
 
-def _headers(part: Span) -> dict[str, str]:
+def _headers(part: ByteRange) -> dict[str, str]:
     length = part.end - part.start
     return {"Content-Type": "application/octet-stream", "Content-Length": str(length)}
 
@@ -245,24 +265,6 @@ def _with_query(url: str, query: dict[str, str]) -> str:
     return f"{url}{'&' if '?' in url else '?'}{urlencode(query)}" if query else url
 
 
-def push(
-    store: Store, model: Model, repository: Repository, streams: int, on_progress: OnProgress
-) -> None:
-    check_shareable(model)
-    export = store.export(model.name)
-    holders = _holders(store, model, repository.name)
-
-    def report(blob: oci.ExportedBlob, done: int) -> None:
-        on_progress(blob_progress("pushing", blob.digest, done, blob.size))
-
-    with repository.explained():
-        for blob in export.blobs:
-            upload = Upload(repository, blob, streams)
-            upload.run(holders.get(blob.digest), functools.partial(report, blob))
-        on_progress(Progress("pushing manifest"))
-        with_retries(lambda: _put_manifest(repository, export.manifest))
-
-
 def _put_manifest(repository: Repository, manifest: bytes) -> None:
     # A model pulled with an OCI manifest keeps it, and a registry checks the type against it.
     media_type = json.loads(manifest).get("mediaType") or OCI_MANIFEST_TYPE
@@ -272,7 +274,7 @@ def _put_manifest(repository: Repository, manifest: bytes) -> None:
 
 
 def _holders(store: Store, model: Model, target: Name) -> dict[str, str]:
-    """By a blob's digest, another repository of this registry that is likely to have it."""
+    """Maps digests to other repositories of this registry from which they may be mounted."""
     source = store.source(model)
     # The later outranks the earlier: a stored name may never have been pushed.
     clues = [(other.name, other.name) for other in store.models()]

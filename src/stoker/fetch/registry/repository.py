@@ -1,9 +1,4 @@
-"""One repository of a registry: its addresses, and requests to it that sign in when asked.
-
-Answering a registry's 401: with a token from its realm, or with the user's login.
-
-The ed25519 key by which ollama.com knows a user.
-"""
+"""Sends requests to one repository of a registry, and authenticates when it answers 401."""
 
 import base64
 import functools
@@ -48,17 +43,102 @@ _OLLAMA_ORIGINS = {origin("https://registry.ollama.ai"), origin("https://ollama.
 _PARAMETER = re.compile(r'([\w-]+) *= *(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))', re.DOTALL)
 _LOGIN = re.compile(r"(?:([^:]+:.*)@)?([\w.:\[\]-]+)(?:,([\w.:\[\]-]+))?")
 
+OCI_MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
+# One token may have expired, and the next lack the scope.
+_MAX_RENEWALS = 2
+_MAX_QUOTED = 300
+_DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+
+_KEY_FILE = "id_ed25519"
+_MAX_KEY_BYTES = 64 * 1024
+_EMPTY_BODY = base64.b64encode(hashlib.sha256().hexdigest().encode()).decode()
+
+
+class Repository:
+    def __init__(self, name: Name, settings: Settings, *, insecure: bool) -> None:
+        self.name = name
+        self.url = _registry_url(name, settings, insecure)
+        self._authenticator = Authenticator(self.url, settings)
+
+    def address(self, route: str) -> str:
+        return f"{self.url}/v2/{self.name.repository}/{route}"
+
+    def request(
+        self,
+        url: str,
+        headers: Mapping[str, str] = NO_HEADERS,
+        *,
+        method: str = "GET",
+        body: Callable[[], Iterable[bytes]] | None = None,
+        timeout: float | None = None,
+    ) -> Response:
+        """Sends a request without retries. `body` is called again to repeat it with a token."""
+        send = functools.partial(request, url, method=method, timeout=timeout, proxy_loopback=False)
+        is_own = origin(url) == origin(self.url)
+        renewals = _MAX_RENEWALS if is_own else 0
+        while True:
+            proof = self._authenticator.header if is_own else None
+            signed = {**headers, "Authorization": proof} if proof else headers
+            try:
+                return send(signed, body=body() if body else None)
+            except StatusError as error:
+                is_challenge = error.status == HTTPStatus.UNAUTHORIZED and not error.is_relayed
+                challenges = error.headers.get_list("WWW-Authenticate")
+                if not (is_challenge and renewals and self._authenticator.renew(challenges, proof)):
+                    raise
+            renewals -= 1
+
+    @contextmanager
+    def explained(self, prefix: str = "") -> Iterator[None]:
+        """Gives a failure Ollama's words, which scripts and its command look for."""
+        try:
+            yield
+        except TlsError as error:
+            step = "For a registry without TLS, add --insecure; else check its certificate."
+            raise StokerError(f"{prefix}{error.fault}. {step}") from error
+        except StatusError as error:
+            reason = _quote_reason(error.body)
+            if error.status in _DENIED and not error.is_relayed:
+                raise self._denied(prefix, reason) from error
+            raise StokerError(f"{prefix}{error.status}: {reason}{error}") from error
+        except NetworkError as error:
+            raise StokerError(f"{prefix}{error}") from error
+
+    def _denied(self, prefix: str, reason: str) -> StokerError:
+        host = self.url.partition("://")[2]
+        step = f"Check the name, and your login: STOKER_REGISTRY_AUTH=USER:PASSWORD@{host}."
+        if host == DEFAULT_HOST:
+            step = (
+                "Use a name in your own namespace, and add this key at "
+                f"https://ollama.com/settings/keys: {self._authority.key.public}"
+            )
+        return StokerError(f"{prefix}unauthorized: access denied. {reason}{step}")
+
+
+def require_accepted(response: Response) -> None:
+    """Closes the answer to a write, which is not followed if it is a redirect."""
+    response.close()
+    if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+        raise StokerError(
+            f"{public(response.url)} redirects to {public(location(response))}. Push to that "
+            "registry's own name."
+        )
+
+
+def blob_progress(verb: str, digest: str, done: int, size: int) -> Progress:
+    return Progress(f"{verb} {digest.removeprefix('sha256:')[:12]}", done, size, digest=digest)
+
 
 @dataclass(frozen=True)
 class Login:
     secret: str | None = field(default=None, repr=False)
-    """`USER:PASSWORD`"""
+    """In the form `USER:PASSWORD`."""
     token_host: str | None = None
     """Another host that the user trusts to give this registry's tokens."""
 
 
 def find_login(entries: str, url: str) -> Login:
-    """From `[USER:PASSWORD@]HOST[,TOKEN_HOST]`, of which there may be several."""
+    """Finds the registry's entry among several of the form `[USER:PASSWORD@]HOST[,TOKEN_HOST]`."""
     for number, entry in enumerate(entries.split(), 1):
         if (match := _LOGIN.fullmatch(entry)) is None:
             raise InputError(
@@ -71,20 +151,15 @@ def find_login(entries: str, url: str) -> Login:
 
 
 def parse_challenge(header: str) -> tuple[str, dict[str, str]]:
-    """The scheme in lower case, and its parameters."""
+    """Parses WWW-Authenticate into its scheme, in lower case, and its parameters."""
     scheme, _, rest = header.strip().partition(" ")
     found = reversed(_PARAMETER.findall(rest))
     values = {key.lower(): re.sub(r"\\(.)", r"\1", quoted) or bare for key, quoted, bare in found}
     return scheme.lower(), values
 
 
-class _Grant(msgspec.Struct):
-    token: str | None = None
-    access_token: str | None = None
-
-
-class Authority:
-    """The `Authorization` for one registry, shared by the threads of a transfer."""
+class Authenticator:
+    """Keeps the Authorization header for one registry. The threads of a transfer share it."""
 
     def __init__(self, url: str, settings: Settings) -> None:
         self.header: str | None = None
@@ -94,12 +169,11 @@ class Authority:
         self._lock = threading.Lock()
 
     @functools.cached_property
-    def key(self) -> "Key":
-
-        return Key(self._paths)
+    def key(self) -> "SigningKey":
+        return SigningKey(self._paths)
 
     def renew(self, challenges: list[str], refused: str | None) -> bool:
-        """Whether there is now something else to try than `refused`."""
+        """Answers a challenge. Returns whether there is now a header other than `refused`."""
         offered = dict(map(parse_challenge, challenges))
         with self._lock:
             if self.header != refused:
@@ -123,14 +197,14 @@ class Authority:
         proof = self._basic or (self.key.authorization(url) if is_ollamas else None)
         response = request(url, {"Authorization": proof} if proof else {}, proxy_loopback=False)
         with suppress(ValueError, RecursionError, msgspec.DecodeError):
-            grant = msgspec.json.decode(read_body(response, MIB), type=_Grant)
-            if token := grant.token or grant.access_token:
+            reply = msgspec.json.decode(read_body(response, MIB), type=_TokenReply)
+            if token := reply.token or reply.access_token:
                 return token
         raise StokerError(f"{self._url} gave no token. Check that the address is a registry's.")
 
     def _token_url(self, challenge: dict[str, str]) -> str:
         realm = challenge.get("realm", "")
-        self._check(realm)
+        self._check_realm(realm)
         parts = urlsplit(realm)
         query = [
             *parse_qsl(parts.query),
@@ -143,8 +217,8 @@ class Authority:
         query.sort(key=lambda pair: pair[0])
         return parts._replace(query=urlencode(query), fragment="").geturl()
 
-    def _check(self, realm: str) -> None:
-        """Else a registry could have the user sign in to another on its behalf."""
+    def _check_realm(self, realm: str) -> None:
+        """Refuses a foreign realm, by which a registry could get the user's token for another."""
         own = urlsplit(self._url)
         scheme, host = "", realm
         with suppress(ValueError):
@@ -161,102 +235,44 @@ class Authority:
             )
 
 
-def _is_at(url: str, host: str | None) -> bool:
-    """The port counts too."""
-    with suppress(ValueError):
-        return bool(host) and origin(url) == origin(f"{urlsplit(url).scheme}://{host}")
-    return False
+class SigningKey:
+    """The ed25519 key by which ollama.com knows a user: Ollama's own if there is one."""
+
+    def __init__(self, paths: Paths) -> None:
+        path = Path.home() / ".ollama" / _KEY_FILE
+        self._private = _read_key(path if path.exists() else _own_key_file(paths))
+
+    @property
+    def public(self) -> str:
+        return (
+            self._private.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
+        )
+
+    def authorization(self, url: str) -> str:
+        """Returns the Authorization header that signs a GET."""
+        signature = self._private.sign(f"GET,{url},{_EMPTY_BODY}".encode())
+        return f"{self.public.split()[1]}:{base64.b64encode(signature).decode()}"
 
 
-OCI_MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
-# One token may have expired, and the next lack the scope.
-_MAX_RENEWALS = 2
-_MAX_QUOTED = 300
-_DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+class _TokenReply(msgspec.Struct):
+    token: str | None = None
+    access_token: str | None = None
 
 
-class _Complaint(msgspec.Struct):
+class _RegistryError(msgspec.Struct):
     code: str = ""
     message: str = ""
 
 
-class _Complaints(msgspec.Struct):
-    errors: list[_Complaint]
+class _RegistryErrors(msgspec.Struct):
+    errors: list[_RegistryError]
 
 
-def blob_progress(verb: str, digest: str, done: int, size: int) -> Progress:
-    return Progress(f"{verb} {digest.removeprefix('sha256:')[:12]}", done, size, digest=digest)
-
-
-def require_accepted(response: Response) -> None:
-    """Closes the answer to a write, which is not followed if it is a redirect."""
-    response.close()
-    if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-        raise StokerError(
-            f"{public(response.url)} redirects to {public(location(response))}. Push to that "
-            "registry's own name."
-        )
-
-
-class Repository:
-    def __init__(self, name: Name, settings: Settings, *, insecure: bool) -> None:
-        self.name = name
-        self.url = _registry_url(name, settings, insecure)
-        self._authority = Authority(self.url, settings)
-
-    def address(self, route: str) -> str:
-        return f"{self.url}/v2/{self.name.repository}/{route}"
-
-    def request(
-        self,
-        url: str,
-        headers: Mapping[str, str] = NO_HEADERS,
-        *,
-        method: str = "GET",
-        body: Callable[[], Iterable[bytes]] | None = None,
-        timeout: float | None = None,
-    ) -> Response:
-        """One try. `body` is called anew if the request has to be repeated with a token."""
-        send = functools.partial(request, url, method=method, timeout=timeout, proxy_loopback=False)
-        is_own = origin(url) == origin(self.url)
-        renewals = _MAX_RENEWALS if is_own else 0
-        while True:
-            proof = self._authority.header if is_own else None
-            signed = {**headers, "Authorization": proof} if proof else headers
-            try:
-                return send(signed, body=body() if body else None)
-            except StatusError as error:
-                is_challenge = error.status == HTTPStatus.UNAUTHORIZED and not error.is_relayed
-                challenges = error.headers.get_all("WWW-Authenticate", [])
-                if not (is_challenge and renewals and self._authority.renew(challenges, proof)):
-                    raise
-            renewals -= 1
-
-    @contextmanager
-    def explained(self, prefix: str = "") -> Iterator[None]:
-        """Gives a failure Ollama's words, which scripts and its command look for."""
-        try:
-            yield
-        except TlsError as error:
-            step = "For a registry without TLS, add --insecure; else check its certificate."
-            raise StokerError(f"{prefix}{error.fault}. {step}") from error
-        except StatusError as error:
-            said = _said(error.body)
-            if error.status in _DENIED and not error.is_relayed:
-                raise self._denied(prefix, said) from error
-            raise StokerError(f"{prefix}{error.status}: {said}{error}") from error
-        except NetworkError as error:
-            raise StokerError(f"{prefix}{error}") from error
-
-    def _denied(self, prefix: str, said: str) -> StokerError:
-        host = self.url.partition("://")[2]
-        step = f"Check the name, and your login: STOKER_REGISTRY_AUTH=USER:PASSWORD@{host}."
-        if host == DEFAULT_HOST:
-            step = (
-                "Use a name in your own namespace, and add this key at "
-                f"https://ollama.com/settings/keys: {self._authority.key.public}"
-            )
-        return StokerError(f"{prefix}unauthorized: access denied. {said}{step}")
+def _is_at(url: str, host: str | None) -> bool:
+    """Returns whether the address has this host and port."""
+    with suppress(ValueError):
+        return bool(host) and origin(url) == origin(f"{urlsplit(url).scheme}://{host}")
+    return False
 
 
 def _registry_url(name: Name, settings: Settings, insecure: bool) -> str:
@@ -271,42 +287,18 @@ def _registry_url(name: Name, settings: Settings, insecure: bool) -> str:
     raise InputError(f"{name.host} is not a host's name. Use HOST[:PORT]/NAMESPACE/MODEL.")
 
 
-def _said(body: bytes) -> str:
-    """The registry's own reason, as a sentence that is safe to print, or nothing."""
+def _quote_reason(body: bytes) -> str:
+    """Returns the registry's own reason as a sentence that is safe to print, if it gave one."""
     text = body.decode(errors="replace")
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
-        complaints = msgspec.json.decode(text, type=_Complaints).errors
-        text = "; ".join(complaint.message or complaint.code for complaint in complaints)
+        errors = msgspec.json.decode(text, type=_RegistryErrors).errors
+        text = "; ".join(error.message or error.code for error in errors)
     text = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip(" .")[:_MAX_QUOTED]
     return f"The registry says: {text}. " if text and not text.startswith("<") else ""
 
 
-_FILE = "id_ed25519"
-_MAX_KEY_BYTES = 64 * 1024
-_EMPTY_BODY = base64.b64encode(hashlib.sha256().hexdigest().encode()).decode()
-
-
-class Key:
-    """Ollama's own if the user has one, so that their account still knows them."""
-
-    def __init__(self, paths: Paths) -> None:
-        path = Path.home() / ".ollama" / _FILE
-        self._private = _read(path if path.exists() else _own(paths))
-
-    @property
-    def public(self) -> str:
-        return (
-            self._private.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
-        )
-
-    def authorization(self, url: str) -> str:
-        """The header that signs a GET."""
-        signature = self._private.sign(f"GET,{url},{_EMPTY_BODY}".encode())
-        return f"{self.public.split()[1]}:{base64.b64encode(signature).decode()}"
-
-
-def _own(paths: Paths) -> Path:
-    path = paths.data / _FILE
+def _own_key_file(paths: Paths) -> Path:
+    path = paths.data / _KEY_FILE
     with locked(path.with_suffix(".lock")):
         if not path.exists():
             key, plain = Ed25519PrivateKey.generate(), serialization.NoEncryption()
@@ -314,7 +306,7 @@ def _own(paths: Paths) -> Path:
     return path
 
 
-def _read(path: Path) -> Ed25519PrivateKey:
+def _read_key(path: Path) -> Ed25519PrivateKey:
     text = read_text(path, _MAX_KEY_BYTES).encode()
     is_openssh = b"BEGIN OPENSSH" in text
     load = serialization.load_ssh_private_key if is_openssh else serialization.load_pem_private_key
