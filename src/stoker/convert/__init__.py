@@ -1,4 +1,9 @@
-"""Safetensors checkpoints to GGUF, without torch and in bounded memory."""
+"""Converts safetensors checkpoints to GGUF, without torch and in bounded memory.
+
+`conversion.convert` is the entry point. It reads the checkpoint (`config`, `files`, `tokenizer`,
+`behaviour`), describes each output file as a `GgufSpec` (`architectures`), and writes it in chunks
+(`quantize`).
+"""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -41,7 +46,7 @@ def inspect_config(config: Mapping[str, Any]) -> None:
 
 
 def wanted_files(names: Iterable[str]) -> list[str]:
-    """Those of a repository's files that a conversion reads, the small ones first."""
+    """Returns those of a repository's files that a conversion reads, the small ones first."""
     listed = sorted(names)
     small = [name for name in listed if any(fnmatchcase(name, known) for known in _SMALL_FILES)]
     return small + weight_files(listed)

@@ -1,11 +1,4 @@
-"""Llama, Mistral, Qwen2 and Qwen3.
-
-BERT embedders and cross-encoders.
-
-SmolVLM's image encoder and connector, which llama.cpp loads from a file of their own.
-
-Gives a cross-encoder the two token types that llama.cpp lacks: see `stoker.models.compatibility`.
-"""
+"""Maps each supported architecture's config and tensors to llama.cpp's names."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,34 +14,41 @@ from stoker.convert.config import (
     BertConfig,
     Count,
     DecoderConfig,
-    Family,
+    ModelFamily,
     VisionConfig,
     rope_metadata,
     rope_tensors,
 )
 from stoker.convert.files import Floats, read_json, read_optional_json, unsupported
 from stoker.convert.tensors import (
-    Blueprint,
     Checkpoint,
+    GgufSpec,
     Metadata,
     Module,
-    Tensor,
+    TensorSpec,
     Value,
     layers,
     prefixed,
 )
 from stoker.models.compatibility import query_word
 
+PREPROCESSOR = "preprocessor_config.json"
+PROCESSOR = "processor_config.json"
 
-def decoder_blueprint(
-    folder: Path, family: Family, config: DecoderConfig, checkpoint: Checkpoint
-) -> Blueprint:
+_ALWAYS_TILED = "The engine resizes images and splits them into tiles, which this model turns off."
+_Channel = Annotated[float, msgspec.Meta(ge=0, le=255)]
+
+
+def decoder_spec(
+    folder: Path, family: ModelFamily, config: DecoderConfig, checkpoint: Checkpoint
+) -> GgufSpec:
+    """Describes a Llama, Mistral, Qwen2 or Qwen3 model."""
     pooling = declared_pooling(folder) or (Pooling.LAST if family.task == "embed" else None)
     if pooling:
         checkpoint.discard("lm_head")
     # Without an output matrix the engine uses the token embeddings.
     has_head = checkpoint.has("lm_head") or (config.tie_word_embeddings is False and not pooling)
-    tensors = checkpoint.take(_modules(family.architecture, config, has_head))
+    tensors = checkpoint.take(_decoder_modules(family.architecture, config, has_head))
     if family.architecture == "llama":
         tensors = [_interleave_rotary_pairs(tensor, config.head_size) for tensor in tensors]
     metadata = {
@@ -69,7 +69,7 @@ def decoder_blueprint(
         f"The context is limited to the model's sliding window, {config.context_length} tokens: "
         "beyond it, the engine's attention would differ from the model's."
     )
-    return Blueprint(
+    return GgufSpec(
         family.architecture,
         prefixed(family.architecture, metadata) | rope_metadata(family.architecture, config),
         rope_tensors(family.architecture, config) + tensors,
@@ -77,7 +77,104 @@ def decoder_blueprint(
     )
 
 
-def _modules(architecture: str, config: DecoderConfig, has_head: bool) -> Iterator[Module]:
+def bert_spec(
+    folder: Path, family: ModelFamily, config: BertConfig, checkpoint: Checkpoint
+) -> GgufSpec:
+    """Describes a BERT embedder or cross-encoder."""
+    tensors = checkpoint.take(_encoder_modules(config))
+    if family.task == "rerank":
+        pooling = Pooling.RANK
+        tensors += checkpoint.take(_scoring_head(config.hidden_size))
+    else:
+        # sentence-transformers also takes the mean for a model that declares nothing.
+        pooling = declared_pooling(folder) or Pooling.MEAN
+        checkpoint.discard("pooler.dense")
+    labels = list((config.id2label or {}).values()) if family.task == "rerank" else None
+    metadata = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.layer_norm_epsilon": config.layer_norm_eps,
+        "attention.causal": False,
+        "pooling_type": pooling,
+        "classifier.output_labels": labels,
+    }
+    token_types = {"tokenizer.ggml.token_type_count": config.type_vocab_size}
+    return GgufSpec("bert", prefixed("bert", metadata) | token_types, tensors)
+
+
+class _Size(msgspec.Struct):
+    longest_edge: Count | None = None
+
+
+class _ImageProcessor(msgspec.Struct):
+    image_mean: tuple[_Channel, _Channel, _Channel]
+    image_std: tuple[_Channel, _Channel, _Channel]
+    size: _Size = msgspec.field(default_factory=_Size)
+    do_rescale: bool = True
+    do_normalize: bool = True
+    do_resize: bool = True
+    do_image_splitting: bool = True
+
+
+class _Processor(msgspec.Struct):
+    image_processor: _ImageProcessor | None = None
+
+
+def projector_spec(
+    folder: Path, config: VisionConfig, scale_factor: int, text_width: int, checkpoint: Checkpoint
+) -> GgufSpec:
+    """Describes SmolVLM's image encoder and connector, which get a GGUF file of their own."""
+    # transformers 5 nests these settings in the processor's file.
+    nested = read_optional_json(folder / PROCESSOR, _Processor).image_processor
+    images = nested or read_json(folder / PREPROCESSOR, _ImageProcessor)
+    if not (images.do_rescale and images.do_normalize):
+        raise unsupported("a vision model whose pixels are not rescaled and normalised")
+    metadata: dict[str, Value] = {
+        "has_vision_encoder": True,
+        "projector_type": "idefics3",
+        "use_gelu": True,
+        "vision.projection_dim": text_width,
+        "vision.image_size": config.image_size,
+        "vision.preproc_image_size": images.size.longest_edge or config.image_size,
+        "vision.patch_size": config.patch_size,
+        "vision.embedding_length": config.hidden_size,
+        "vision.feed_forward_length": config.intermediate_size,
+        "vision.block_count": config.num_hidden_layers,
+        "vision.attention.head_count": config.num_attention_heads,
+        "vision.attention.layer_norm_epsilon": config.layer_norm_eps,
+        "vision.image_mean": list(images.image_mean),
+        "vision.image_std": list(images.image_std),
+        "vision.projector.scale_factor": scale_factor,
+    }
+    tensors = checkpoint.take(_projector_modules(config, scale_factor, text_width))
+    notes = () if images.do_resize and images.do_image_splitting else (_ALWAYS_TILED,)
+    return GgufSpec("clip", prefixed("clip", metadata), tensors, notes)
+
+
+def with_query_tokens(model: GgufSpec) -> GgufSpec:
+    """Gives a cross-encoder the two token types that llama.cpp lacks.
+
+    The engine adds the first type's embedding to every token, so the document's type is moved
+    there, and the query gets a shifted copy of the vocabulary. `stoker.models.compatibility` marks
+    queries to match.
+    """
+    tensors = {tensor.name: tensor for tensor in model.tensors}
+    words, types = tensors["token_embd.weight"], tensors["token_types.weight"]
+    if types.shape[0] < 2:
+        return model
+    query, document = types.read(0, 2 * types.stride).reshape(2, -1)
+    tensors[words.name] = _with_shifted_copy(words, query - document)
+    tensors[types.name] = replace(
+        types, read=lambda _, count: np.tile(document, count // types.stride)
+    )
+    metadata = model.metadata | _doubled_vocabulary(model.metadata)
+    return replace(model, metadata=metadata, tensors=list(tensors.values()))
+
+
+def _decoder_modules(architecture: str, config: DecoderConfig, has_head: bool) -> Iterator[Module]:
     width, inner = config.hidden_size, config.intermediate_size
     queries = config.num_attention_heads * config.head_size
     keys = config.kv_heads * config.head_size
@@ -108,7 +205,7 @@ def _modules(architecture: str, config: DecoderConfig, has_head: bool) -> Iterat
         yield Module("lm_head", "output", (config.vocab_size, width))
 
 
-def _interleave_rotary_pairs(tensor: Tensor, head_size: int) -> Tensor:
+def _interleave_rotary_pairs(tensor: TensorSpec, head_size: int) -> TensorSpec:
     """transformers rotates row i of a head with row i + half; llama.cpp's Llama, with row i + 1."""
     if tensor.name.split(".")[-2] not in ("attn_q", "attn_k"):
         return tensor
@@ -121,34 +218,7 @@ def _interleave_rotary_pairs(tensor: Tensor, head_size: int) -> Tensor:
     return replace(tensor, read=read, stride=head_size * row)
 
 
-def bert_blueprint(
-    folder: Path, family: Family, config: BertConfig, checkpoint: Checkpoint
-) -> Blueprint:
-    tensors = checkpoint.take(_encoder(config))
-    if family.task == "rerank":
-        pooling = Pooling.RANK
-        tensors += checkpoint.take(_scoring_head(config.hidden_size))
-    else:
-        # sentence-transformers also takes the mean for a model that declares nothing.
-        pooling = declared_pooling(folder) or Pooling.MEAN
-        checkpoint.discard("pooler.dense")
-    labels = list((config.id2label or {}).values()) if family.task == "rerank" else None
-    metadata = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.layer_norm_epsilon": config.layer_norm_eps,
-        "attention.causal": False,
-        "pooling_type": pooling,
-        "classifier.output_labels": labels,
-    }
-    token_types = {"tokenizer.ggml.token_type_count": config.type_vocab_size}
-    return Blueprint("bert", prefixed("bert", metadata) | token_types, tensors)
-
-
-def _encoder(config: BertConfig) -> Iterator[Module]:
+def _encoder_modules(config: BertConfig) -> Iterator[Module]:
     width, inner = config.hidden_size, config.intermediate_size
     positions, types = config.max_position_embeddings, config.type_vocab_size
     yield Module("embeddings.word_embeddings", "token_embd", (config.vocab_size, width))
@@ -176,62 +246,7 @@ def _scoring_head(width: int) -> list[Module]:
     ]
 
 
-PREPROCESSOR = "preprocessor_config.json"
-PROCESSOR = "processor_config.json"
-
-_ALWAYS_TILED = "The engine resizes images and splits them into tiles, which this model turns off."
-_Channel = Annotated[float, msgspec.Meta(ge=0, le=255)]
-
-
-class _Size(msgspec.Struct):
-    longest_edge: Count | None = None
-
-
-class _ImageProcessor(msgspec.Struct):
-    image_mean: tuple[_Channel, _Channel, _Channel]
-    image_std: tuple[_Channel, _Channel, _Channel]
-    size: _Size = msgspec.field(default_factory=_Size)
-    do_rescale: bool = True
-    do_normalize: bool = True
-    do_resize: bool = True
-    do_image_splitting: bool = True
-
-
-class _Processor(msgspec.Struct):
-    image_processor: _ImageProcessor | None = None
-
-
-def projector_blueprint(
-    folder: Path, config: VisionConfig, scale_factor: int, text_width: int, checkpoint: Checkpoint
-) -> Blueprint:
-    # transformers 5 nests these settings in the processor's file.
-    nested = read_optional_json(folder / PROCESSOR, _Processor).image_processor
-    images = nested or read_json(folder / PREPROCESSOR, _ImageProcessor)
-    if not (images.do_rescale and images.do_normalize):
-        raise unsupported("a vision model whose pixels are not rescaled and normalised")
-    metadata: dict[str, Value] = {
-        "has_vision_encoder": True,
-        "projector_type": "idefics3",
-        "use_gelu": True,
-        "vision.projection_dim": text_width,
-        "vision.image_size": config.image_size,
-        "vision.preproc_image_size": images.size.longest_edge or config.image_size,
-        "vision.patch_size": config.patch_size,
-        "vision.embedding_length": config.hidden_size,
-        "vision.feed_forward_length": config.intermediate_size,
-        "vision.block_count": config.num_hidden_layers,
-        "vision.attention.head_count": config.num_attention_heads,
-        "vision.attention.layer_norm_epsilon": config.layer_norm_eps,
-        "vision.image_mean": list(images.image_mean),
-        "vision.image_std": list(images.image_std),
-        "vision.projector.scale_factor": scale_factor,
-    }
-    tensors = checkpoint.take(_modules_projector(config, scale_factor, text_width))
-    notes = () if images.do_resize and images.do_image_splitting else (_ALWAYS_TILED,)
-    return Blueprint("clip", prefixed("clip", metadata), tensors, notes)
-
-
-def _modules_projector(
+def _projector_modules(
     config: VisionConfig, scale_factor: int, text_width: int
 ) -> Iterator[Module]:
     width, inner, patch = config.hidden_size, config.intermediate_size, config.patch_size
@@ -266,22 +281,7 @@ def _modules_projector(
     )
 
 
-def with_query_tokens(model: Blueprint) -> Blueprint:
-    """The engine adds the first type to every token, so the document's type is moved there."""
-    tensors = {tensor.name: tensor for tensor in model.tensors}
-    words, types = tensors["token_embd.weight"], tensors["token_types.weight"]
-    if types.shape[0] < 2:
-        return model
-    query, document = types.read(0, 2 * types.stride).reshape(2, -1)
-    tensors[words.name] = _with_shifted_copy(words, query - document)
-    tensors[types.name] = replace(
-        types, read=lambda _, count: np.tile(document, count // types.stride)
-    )
-    metadata = model.metadata | _doubled_vocabulary(model.metadata)
-    return replace(model, metadata=metadata, tensors=list(tensors.values()))
-
-
-def _with_shifted_copy(words: Tensor, shift: Floats) -> Tensor:
+def _with_shifted_copy(words: TensorSpec, shift: Floats) -> TensorSpec:
     def read(first: int, count: int) -> Floats:
         plain = min(count, max(0, words.size - first))
         copies = words.read(max(0, first - words.size), count - plain).reshape(-1, words.stride)

@@ -1,10 +1,7 @@
-"""generation_config.json: where a reply ends, and the author's sampling defaults.
+"""Reads the files that say how a checkpoint is meant to be used.
 
-How sentence-transformers turns a model's token vectors into one vector.
-
-What sentence-transformers does to a text before the model reads it, and to its vector after.
-
-Decoders that were trained to rerank, such as Qwen3-Reranker. Their config is a chat model's.
+These are generation_config.json, sentence-transformers' settings, and the model card. What GGUF
+cannot hold becomes a note to the user, or an error if it would change the model's results.
 """
 
 import json
@@ -18,7 +15,7 @@ import msgspec
 
 from stoker.convert.config import TokenIds, Weight
 from stoker.convert.files import inside, read_json, read_optional_json, unsupported
-from stoker.convert.tensors import Blueprint, Metadata, prefixed
+from stoker.convert.tensors import GgufSpec, Metadata, prefixed
 from stoker.errors import InputError
 
 GENERATION = "generation_config.json"
@@ -38,8 +35,22 @@ _OTHER_DEFAULTS = {
     "do_sample": True,
 }
 
+MODULES = "modules.json"
 
-class Generation(TokenIds):
+MODEL_SETTINGS = "config_sentence_transformers.json"
+INPUT_SETTINGS = "sentence_bert_config.json"
+_MOST_PROMPTS_SHOWN = 4
+
+_CARD = "README.md"
+_CARD_BYTES = 2**16
+_NAME = re.compile(r"rerank", re.IGNORECASE)
+_TASK = re.compile(r"^pipeline_tag:\W*text-ranking\b", re.MULTILINE)
+_TITLE = re.compile(r"^# .*", re.MULTILINE)
+
+
+class GenerationConfig(TokenIds):
+    """The stop tokens and sampling defaults in generation_config.json."""
+
     temperature: Weight | None = None
     top_k: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] | None = None
     top_p: Weight | None = None
@@ -81,9 +92,6 @@ def generation_notes(settings: dict[str, Any]) -> list[str]:
     return [note.format(", ".join(left_out))] if left_out else []
 
 
-MODULES = "modules.json"
-
-
 class Pooling(IntEnum):
     """llama.cpp's numbering."""
 
@@ -108,46 +116,15 @@ class _Module(msgspec.Struct):
 
 
 def declared_pooling(folder: Path) -> Pooling | None:
+    """Returns the pooling that a sentence-transformers model declares, if it is one."""
     settings = _pooling_settings(folder)
     return None if settings is None else _mode(settings)
 
 
 def leaves_prompt_out(folder: Path) -> bool:
-    """Whether a prompt's tokens are read but not pooled, which the engine cannot do."""
+    """Returns whether a prompt's tokens are left out of the pooling, as the engine's never are."""
     settings = _pooling_settings(folder) or {}
     return settings.get("include_prompt") is False and _mode(settings) != Pooling.LAST
-
-
-def _pooling_settings(folder: Path) -> dict[str, Any] | None:
-    listing = folder / MODULES
-    if not listing.exists():
-        return None
-    settings = None
-    for module in read_json(listing, list[_Module]):
-        kind = module.type.rpartition(".")[2]
-        if kind == "Pooling":
-            settings = read_json(inside(listing, module.path) / "config.json", dict[str, Any])
-        elif kind not in ("Transformer", "Normalize"):
-            raise unsupported(f"a sentence-transformers model with a {kind[:40]!r} module")
-    return settings
-
-
-def _mode(settings: dict[str, Any]) -> Pooling:
-    """Newer versions name the mode; older ones have a switch for each."""
-    switches = [
-        key.removeprefix("pooling_mode_")
-        for key, on in settings.items()
-        if key.startswith("pooling_mode_") and on
-    ]
-    mode = str(settings.get("pooling_mode") or " + ".join(switches))
-    if mode not in _MODES:
-        raise unsupported(f"the pooling {mode[:80]!r}")
-    return _MODES[mode]
-
-
-MODEL_SETTINGS = "config_sentence_transformers.json"
-INPUT_SETTINGS = "sentence_bert_config.json"
-_MOST_PROMPTS_SHOWN = 4
 
 
 class _ModelSettings(msgspec.Struct):
@@ -161,7 +138,7 @@ class _InputSettings(msgspec.Struct):
     do_lower_case: bool | None = None
 
 
-def embedder_notes(folder: Path, model: Blueprint) -> list[str]:
+def embedder_notes(folder: Path, model: GgufSpec) -> list[str]:
     """Names what a caller must ask for, and raises if the same text would get another vector."""
     settings = read_optional_json(folder / MODEL_SETTINGS, _ModelSettings)
     inputs = read_optional_json(folder / INPUT_SETTINGS, _InputSettings)
@@ -196,20 +173,9 @@ def embedder_notes(folder: Path, model: Blueprint) -> list[str]:
     return notes
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text[:400], ensure_ascii=False)
-
-
-_CARD = "README.md"
-_CARD_BYTES = 2**16
-_NAME = re.compile(r"rerank", re.IGNORECASE)
-_TASK = re.compile(r"^pipeline_tag:\W*text-ranking\b", re.MULTILINE)
-_TITLE = re.compile(r"^# .*", re.MULTILINE)
-
-
 def refuse_reranker(folder: Path, config: Mapping[str, Any]) -> None:
-    """Raises if a checkpoint that would become a chat model is named as a reranker."""
-    if sign := next(_signs(folder, config), None):
+    """Raises for a decoder that is named as a reranker, since its config is a chat model's."""
+    if sign := next(_reranker_signs(folder, config), None):
         raise InputError(
             f"stoker cannot convert a decoder that reranks, which {sign} says this is: it would "
             "become a chat model without its scores. Use a GGUF of it instead, such as `stoker "
@@ -218,7 +184,38 @@ def refuse_reranker(folder: Path, config: Mapping[str, Any]) -> None:
         )
 
 
-def _signs(folder: Path, config: Mapping[str, Any]) -> Iterator[str]:
+def _pooling_settings(folder: Path) -> dict[str, Any] | None:
+    listing = folder / MODULES
+    if not listing.exists():
+        return None
+    settings = None
+    for module in read_json(listing, list[_Module]):
+        kind = module.type.rpartition(".")[2]
+        if kind == "Pooling":
+            settings = read_json(inside(listing, module.path) / "config.json", dict[str, Any])
+        elif kind not in ("Transformer", "Normalize"):
+            raise unsupported(f"a sentence-transformers model with a {kind[:40]!r} module")
+    return settings
+
+
+def _mode(settings: dict[str, Any]) -> Pooling:
+    """Newer versions name the mode; older ones have a switch for each."""
+    switches = [
+        key.removeprefix("pooling_mode_")
+        for key, on in settings.items()
+        if key.startswith("pooling_mode_") and on
+    ]
+    mode = str(settings.get("pooling_mode") or " + ".join(switches))
+    if mode not in _MODES:
+        raise unsupported(f"the pooling {mode[:80]!r}")
+    return _MODES[mode]
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text[:400], ensure_ascii=False)
+
+
+def _reranker_signs(folder: Path, config: Mapping[str, Any]) -> Iterator[str]:
     # Hugging Face's cache has a model in models--ORG--NAME/snapshots/COMMIT.
     named = folder.parent.parent if folder.parent.name == "snapshots" else folder
     if _NAME.search(named.name):

@@ -1,7 +1,4 @@
-"""config.json: which models can be converted, and their dimensions.
-
-Rotary position embeddings and the ways of stretching them.
-"""
+"""Parses and checks config.json, and translates its RoPE settings for llama.cpp."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +9,7 @@ import msgspec
 import numpy as np
 
 from stoker.convert.files import unsupported
-from stoker.convert.tensors import Metadata, Tensor, Value, prefixed
+from stoker.convert.tensors import Metadata, TensorSpec, Value, prefixed
 from stoker.errors import InputError
 
 Section = TypeVar("Section")
@@ -21,12 +18,16 @@ Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
 Weight = Annotated[float, msgspec.Meta(ge=0, lt=1e38)]
 VocabularySize = Annotated[int, msgspec.Meta(ge=1, le=2**21)]
+_GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+# "dynamic" changes nothing within the trained context.
+_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+_DEFAULT_WINDOW = 4096
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     architecture: str
-    """llama.cpp's name for it."""
+    """llama.cpp's name for the architecture."""
     task: Literal["generate", "embed", "rerank"] = "generate"
     vision: bool = False
     has_window: bool = False
@@ -34,25 +35,21 @@ class Family:
 
 
 _FAMILIES = {
-    "LlamaForCausalLM": Family("llama"),
-    "LLaMAForCausalLM": Family("llama"),
-    "LlamaModel": Family("llama", "embed"),
-    "MistralForCausalLM": Family("llama", has_window=True),
-    "MistralModel": Family("llama", "embed", has_window=True),
-    "Qwen2ForCausalLM": Family("qwen2"),
-    "Qwen2Model": Family("qwen2", "embed"),
-    "Qwen3ForCausalLM": Family("qwen3"),
-    "Qwen3Model": Family("qwen3", "embed"),
-    "BertModel": Family("bert", "embed"),
-    "BertForMaskedLM": Family("bert", "embed"),
-    "BertForSequenceClassification": Family("bert", "rerank"),
-    "Idefics3ForConditionalGeneration": Family("llama", vision=True),
-    "SmolVLMForConditionalGeneration": Family("llama", vision=True),
+    "LlamaForCausalLM": ModelFamily("llama"),
+    "LLaMAForCausalLM": ModelFamily("llama"),
+    "LlamaModel": ModelFamily("llama", "embed"),
+    "MistralForCausalLM": ModelFamily("llama", has_window=True),
+    "MistralModel": ModelFamily("llama", "embed", has_window=True),
+    "Qwen2ForCausalLM": ModelFamily("qwen2"),
+    "Qwen2Model": ModelFamily("qwen2", "embed"),
+    "Qwen3ForCausalLM": ModelFamily("qwen3"),
+    "Qwen3Model": ModelFamily("qwen3", "embed"),
+    "BertModel": ModelFamily("bert", "embed"),
+    "BertForMaskedLM": ModelFamily("bert", "embed"),
+    "BertForSequenceClassification": ModelFamily("bert", "rerank"),
+    "Idefics3ForConditionalGeneration": ModelFamily("llama", vision=True),
+    "SmolVLMForConditionalGeneration": ModelFamily("llama", vision=True),
 }
-_GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-# "dynamic" changes nothing within the trained context.
-_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
-_DEFAULT_WINDOW = 4096
 
 
 class Rope(msgspec.Struct):
@@ -80,7 +77,7 @@ class Rope(msgspec.Struct):
 
 
 class DecoderConfig(msgspec.Struct):
-    """transformers leaves its own defaults out of a nested config, so these are the same."""
+    """The defaults match transformers', which leaves them out of a nested config."""
 
     vocab_size: VocabularySize = 32000
     hidden_size: Count = 4096
@@ -106,7 +103,7 @@ class DecoderConfig(msgspec.Struct):
 
     @property
     def context_length(self) -> int:
-        """The engine attends to every token here, which is right only within a sliding window."""
+        """The usable context. It ends at a sliding window, which the engine does not apply."""
         if self.layer_types is None:
             slides = self.max_window_layers < self.num_hidden_layers
         else:
@@ -121,7 +118,7 @@ class DecoderConfig(msgspec.Struct):
 
     @property
     def original_context_length(self) -> int | None:
-        """Before rope scaling. transformers prefers the outer of the two keys."""
+        """The context before RoPE scaling. transformers prefers the outer of the two keys."""
         return self.original_max_position_embeddings or self.rope.original_max_position_embeddings
 
     @property
@@ -169,7 +166,7 @@ class TokenIds(msgspec.Struct):
     pad_token_id: int | None = None
 
 
-class _Outline(msgspec.Struct):
+class _TopLevel(msgspec.Struct):
     architectures: list[str] | None = None
     model_type: str | None = None
     quantization_config: dict[str, Any] | None = None
@@ -182,8 +179,8 @@ class _Outline(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Config:
-    family: Family
+class CheckpointConfig:
+    family: ModelFamily
     text: DecoderConfig | BertConfig
     token_ids: TokenIds
     vision: VisionConfig | None
@@ -191,103 +188,17 @@ class Config:
     """How many image patches, along each side, are merged into one token."""
 
 
-def parse_config(document: Mapping[str, Any]) -> Config:
-    outline = _section(document, _Outline)
-    family = _family(outline)
-    text = {**document, **(outline.text_config or {})}
-    return Config(
+def parse_config(document: Mapping[str, Any]) -> CheckpointConfig:
+    top_level = _section(document, _TopLevel)
+    family = _family(top_level)
+    text = {**document, **(top_level.text_config or {})}
+    return CheckpointConfig(
         family,
         _bert(text, family) if family.architecture == "bert" else _decoder(text, family),
         _section(text, TokenIds),
-        _vision(outline) if family.vision else None,
-        outline.scale_factor,
+        _vision(top_level) if family.vision else None,
+        top_level.scale_factor,
     )
-
-
-def _section(document: Mapping[str, Any], kind: type[Section]) -> Section:
-    try:
-        return msgspec.convert(document, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise InputError(f"config.json is not valid: {error}. Download it again.") from error
-
-
-def _family(outline: _Outline) -> Family:
-    if not outline.architectures:
-        raise unsupported("a model whose config.json names no architecture")
-    name = outline.architectures[0]
-    if name not in _FAMILIES:
-        raise unsupported(
-            f"the architecture {name[:80]!r} (it converts Llama, Mistral, Qwen2, Qwen3, BERT "
-            "and SmolVLM)"
-        )
-    if outline.quantization_config or outline.quantization:
-        method = str((outline.quantization_config or {}).get("quant_method", "unnamed method"))
-        raise unsupported(f"a checkpoint that is already quantised ({method[:40]!r})")
-    if outline.per_layer_config:
-        raise unsupported("a model whose layers have settings of their own")
-    inner = (outline.text_config or {}).get("model_type", "llama")
-    if inner not in ("llama", "vllama3"):
-        raise unsupported(f"a vision model built on {str(inner)[:40]!r}")
-    return _FAMILIES[name]
-
-
-def _decoder(document: Mapping[str, Any], family: Family) -> DecoderConfig:
-    defaults: dict[str, Any] = {"head_dim": 128} if family.architecture == "qwen3" else {}
-    config = _section({**defaults, **document, **_window(document, family)}, DecoderConfig)
-    if others := set(config.layer_types or ()) - {"full_attention", "sliding_attention"}:
-        raise unsupported(f"a model with layers of the type {min(others)[:40]!r}")
-    if config.rope.full_attention or config.rope.sliding_attention:
-        raise unsupported("a model with rope settings for each type of layer")
-    if config.rope.kind == "yarn" and not config.rope.truncate:
-        raise unsupported("YaRN scaling without `truncate`")
-    _check_activation(config.hidden_act, ("silu", "swish"))
-    if config.rope.kind not in _ROPE_TYPES:
-        raise unsupported(f"the rope scaling {config.rope.kind[:40]!r}")
-    if (config.rope.partial_rotary_factor or config.partial_rotary_factor or 1) != 1:
-        raise unsupported("a model with partial rotary embeddings")
-    if config.head_size % 2 or not config.head_size or config.num_attention_heads % config.kv_heads:
-        raise unsupported("attention heads of these sizes")
-    heads_fill_width = config.head_size * config.num_attention_heads == config.hidden_size
-    if family.architecture == "qwen2" and not heads_fill_width:
-        raise unsupported("a Qwen2 model whose head_dim is not hidden_size / num_attention_heads")
-    return config
-
-
-def _window(document: Mapping[str, Any], family: Family) -> dict[str, Any]:
-    """In Qwen's keys. In transformers, Mistral's window needs no switch and Llama has none."""
-    window = {"sliding_window": document.get("sliding_window", _DEFAULT_WINDOW)}
-    if family.architecture != "llama":
-        return window
-    if family.has_window:
-        return window | {"use_sliding_window": True, "max_window_layers": 0}
-    return {"sliding_window": None}
-
-
-def _bert(document: Mapping[str, Any], family: Family) -> BertConfig:
-    config = _section(document, BertConfig)
-    _check_activation(config.hidden_act, _GELU)
-    if config.position_embedding_type not in (None, "absolute"):
-        raise unsupported("a BERT model without absolute positions")
-    if config.is_decoder:
-        raise unsupported("a BERT model that is a decoder")
-    if config.hidden_size % config.num_attention_heads:
-        raise unsupported("attention heads of these sizes")
-    # transformers leaves id2label out when it is the default pair.
-    labels = len(config.id2label) if config.id2label else 2
-    if family.task == "rerank" and labels != 1:
-        raise unsupported(f"a classifier with {labels} labels (a reranker has one)")
-    return config
-
-
-def _vision(outline: _Outline) -> VisionConfig:
-    config = _section(outline.vision_config or {}, VisionConfig)
-    _check_activation(config.hidden_act, _GELU)
-    return config
-
-
-def _check_activation(name: str, computed_by_engine: tuple[str, ...]) -> None:
-    if name not in computed_by_engine:
-        raise unsupported(f"this architecture with the activation {name[:40]!r}")
 
 
 def rope_metadata(architecture: str, config: DecoderConfig) -> Metadata:
@@ -317,11 +228,7 @@ def rope_metadata(architecture: str, config: DecoderConfig) -> Metadata:
     return prefixed(f"{architecture}.rope", values)
 
 
-def _mscale(factor: float, weight: float = 1) -> float:
-    return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-
-def rope_tensors(architecture: str, config: DecoderConfig) -> list[Tensor]:
+def rope_tensors(architecture: str, config: DecoderConfig) -> list[TensorSpec]:
     """Llama 3's scaling reaches the engine as a divisor for each frequency."""
     rope = config.rope
     if rope.kind != "llama3":
@@ -334,4 +241,94 @@ def rope_tensors(architecture: str, config: DecoderConfig) -> list[Tensor]:
     unscaled_share = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
     stretched_share = (1 - unscaled_share) / (rope.factor or 8.0)
     divisors = (1 / (unscaled_share + stretched_share)).astype(np.float32)
-    return [Tensor("rope_freqs.weight", divisors.shape, lambda *_: divisors, divisors.size)]
+    return [TensorSpec("rope_freqs.weight", divisors.shape, lambda *_: divisors, divisors.size)]
+
+
+def _section(document: Mapping[str, Any], kind: type[Section]) -> Section:
+    try:
+        return msgspec.convert(document, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"config.json is not valid: {error}. Download it again.") from error
+
+
+def _family(top_level: _TopLevel) -> ModelFamily:
+    if not top_level.architectures:
+        raise unsupported("a model whose config.json names no architecture")
+    name = top_level.architectures[0]
+    if name not in _FAMILIES:
+        raise unsupported(
+            f"the architecture {name[:80]!r} (it converts Llama, Mistral, Qwen2, Qwen3, BERT "
+            "and SmolVLM)"
+        )
+    if top_level.quantization_config or top_level.quantization:
+        method = str((top_level.quantization_config or {}).get("quant_method", "unnamed method"))
+        raise unsupported(f"a checkpoint that is already quantised ({method[:40]!r})")
+    if top_level.per_layer_config:
+        raise unsupported("a model whose layers have settings of their own")
+    inner = (top_level.text_config or {}).get("model_type", "llama")
+    if inner not in ("llama", "vllama3"):
+        raise unsupported(f"a vision model built on {str(inner)[:40]!r}")
+    return _FAMILIES[name]
+
+
+def _decoder(document: Mapping[str, Any], family: ModelFamily) -> DecoderConfig:
+    defaults: dict[str, Any] = {"head_dim": 128} if family.architecture == "qwen3" else {}
+    config = _section({**defaults, **document, **_window(document, family)}, DecoderConfig)
+    if others := set(config.layer_types or ()) - {"full_attention", "sliding_attention"}:
+        raise unsupported(f"a model with layers of the type {min(others)[:40]!r}")
+    if config.rope.full_attention or config.rope.sliding_attention:
+        raise unsupported("a model with rope settings for each type of layer")
+    if config.rope.kind == "yarn" and not config.rope.truncate:
+        raise unsupported("YaRN scaling without `truncate`")
+    _check_activation(config.hidden_act, ("silu", "swish"))
+    if config.rope.kind not in _ROPE_TYPES:
+        raise unsupported(f"the rope scaling {config.rope.kind[:40]!r}")
+    if (config.rope.partial_rotary_factor or config.partial_rotary_factor or 1) != 1:
+        raise unsupported("a model with partial rotary embeddings")
+    if config.head_size % 2 or not config.head_size or config.num_attention_heads % config.kv_heads:
+        raise unsupported("attention heads of these sizes")
+    heads_fill_width = config.head_size * config.num_attention_heads == config.hidden_size
+    if family.architecture == "qwen2" and not heads_fill_width:
+        raise unsupported("a Qwen2 model whose head_dim is not hidden_size / num_attention_heads")
+    return config
+
+
+def _window(document: Mapping[str, Any], family: ModelFamily) -> dict[str, Any]:
+    """Returns the sliding window in Qwen's keys. Mistral's is always on, and Llama has none."""
+    window = {"sliding_window": document.get("sliding_window", _DEFAULT_WINDOW)}
+    if family.architecture != "llama":
+        return window
+    if family.has_window:
+        return window | {"use_sliding_window": True, "max_window_layers": 0}
+    return {"sliding_window": None}
+
+
+def _bert(document: Mapping[str, Any], family: ModelFamily) -> BertConfig:
+    config = _section(document, BertConfig)
+    _check_activation(config.hidden_act, _GELU)
+    if config.position_embedding_type not in (None, "absolute"):
+        raise unsupported("a BERT model without absolute positions")
+    if config.is_decoder:
+        raise unsupported("a BERT model that is a decoder")
+    if config.hidden_size % config.num_attention_heads:
+        raise unsupported("attention heads of these sizes")
+    # transformers leaves id2label out when it is the default pair.
+    labels = len(config.id2label) if config.id2label else 2
+    if family.task == "rerank" and labels != 1:
+        raise unsupported(f"a classifier with {labels} labels (a reranker has one)")
+    return config
+
+
+def _vision(top_level: _TopLevel) -> VisionConfig:
+    config = _section(top_level.vision_config or {}, VisionConfig)
+    _check_activation(config.hidden_act, _GELU)
+    return config
+
+
+def _check_activation(name: str, computed_by_engine: tuple[str, ...]) -> None:
+    if name not in computed_by_engine:
+        raise unsupported(f"this architecture with the activation {name[:40]!r}")
+
+
+def _mscale(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))

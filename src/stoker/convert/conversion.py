@@ -1,7 +1,4 @@
-"""From a folder of safetensors to GGUF files: check everything, then write all or nothing.
-
-Writes a blueprint as a GGUF file. Memory use does not depend on the size of the weights.
-"""
+"""Converts a folder of safetensors: checks everything, then writes all its GGUF files or none."""
 
 import os
 import tempfile
@@ -18,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.convert.architectures import (
-    bert_blueprint,
-    decoder_blueprint,
-    projector_blueprint,
+    bert_spec,
+    decoder_spec,
+    projector_spec,
     with_query_tokens,
 )
 from stoker.convert.behaviour import (
     GENERATION,
-    Generation,
+    GenerationConfig,
     embedder_notes,
     generation_notes,
     refuse_reranker,
@@ -40,7 +37,7 @@ from stoker.convert.quantize import (
     parse_quantization,
     tensor_types,
 )
-from stoker.convert.tensors import Blueprint, Checkpoint, Metadata, Tensor
+from stoker.convert.tensors import Checkpoint, GgufSpec, Metadata, TensorSpec
 from stoker.convert.tokenizer import spacing_notes, tokenizer_metadata
 from stoker.convert.tokenizer.files import read_tokenizer_files
 from stoker.errors import InputError, StokerError
@@ -54,10 +51,45 @@ _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 # Other integers are unsigned.
 _SIGNED_KEYS = ("general.sampling.top_k",)
 
+CONFIG = "config.json"
+# Room for the vocabulary, its merges and the rest of the header.
+_HEADER_ALLOWANCE = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Converted:
+    weights: Path
+    projector: Path | None
+    quantization: str
+
+
+def convert(
+    folder: Path, output_folder: Path, quantization: str | None, on_progress: OnProgress
+) -> Converted:
+    """Writes the model, and a vision model's projector. None picks the quantisation."""
+    chosen = parse_quantization(quantization) if quantization is not None else None
+    try:
+        model, projector = _specs(folder)
+        chosen = chosen or default_quantization(model)
+        weights_path = output_folder / f"model-{chosen}.gguf"
+        projector_path = output_folder / "mmproj-F16.gguf"
+        files = {weights_path: GgufFile(model, chosen)}
+        if projector:
+            files[projector_path] = GgufFile(projector, "F16")
+        for note in (*model.notes, *(projector.notes if projector else ())):
+            on_progress(Progress(note))
+        _write_all(files, output_folder, f"Converting to {chosen}", on_progress)
+    except OSError as error:
+        raise StokerError(
+            f"Converting {folder} failed at {error.filename or output_folder}: {error.strerror}. "
+            "Check the disk and the permissions, then try again."
+        ) from error
+    return Converted(weights_path, projector_path if projector else None, chosen)
+
 
 @dataclass(frozen=True)
 class _Chunk:
-    tensor: Tensor
+    tensor: TensorSpec
     kind: gguf.GGMLQuantizationType
     first: int
     count: int
@@ -67,7 +99,9 @@ class _Chunk:
 
 
 class GgufFile:
-    def __init__(self, model: Blueprint, quantization: str) -> None:
+    """Writes a `GgufSpec`. Memory use does not depend on the size of the weights."""
+
+    def __init__(self, model: GgufSpec, quantization: str) -> None:
         self._architecture = model.architecture
         self._tensors = list(zip(model.tensors, tensor_types(model, quantization), strict=True))
         self._metadata: Metadata = {
@@ -118,7 +152,7 @@ class GgufFile:
     def _encoded_in_order(
         self, pool: ThreadPoolExecutor, ahead: int
     ) -> Iterator[tuple[_Chunk, NDArray[np.generic]]]:
-        """Executor.map would queue every chunk, and a slow disk would then fill the memory."""
+        """Encodes at most `ahead` chunks early. Executor.map would fill the memory."""
         pending: deque[tuple[_Chunk, Future[NDArray[np.generic]]]] = deque()
         for chunk in self._chunks():
             pending.append((chunk, pool.submit(chunk.encode)))
@@ -133,57 +167,21 @@ def _align(file: BinaryIO) -> None:
     file.write(bytes(-file.tell() % _ALIGNMENT))
 
 
-CONFIG = "config.json"
-# Room for the vocabulary, its merges and the rest of the header.
-_HEADER_ALLOWANCE = 32 * 2**20
-
-
-@dataclass(frozen=True)
-class Converted:
-    weights: Path
-    projector: Path | None
-    quantization: str
-
-
-def convert(
-    folder: Path, output_folder: Path, quantization: str | None, on_progress: OnProgress
-) -> Converted:
-    """Writes the model, and a vision model's projector. None picks the quantisation."""
-    chosen = parse_quantization(quantization) if quantization is not None else None
-    try:
-        model, projector = _blueprints(folder)
-        chosen = chosen or default_quantization(model)
-        weights_path = output_folder / f"model-{chosen}.gguf"
-        projector_path = output_folder / "mmproj-F16.gguf"
-        files = {weights_path: GgufFile(model, chosen)}
-        if projector:
-            files[projector_path] = GgufFile(projector, "F16")
-        for note in (*model.notes, *(projector.notes if projector else ())):
-            on_progress(Progress(note))
-        _write_all(files, output_folder, f"Converting to {chosen}", on_progress)
-    except OSError as error:
-        raise StokerError(
-            f"Converting {folder} failed at {error.filename or output_folder}: {error.strerror}. "
-            "Check the disk and the permissions, then try again."
-        ) from error
-    return Converted(weights_path, projector_path if projector else None, chosen)
-
-
-def _blueprints(folder: Path) -> tuple[Blueprint, Blueprint | None]:
+def _specs(folder: Path) -> tuple[GgufSpec, GgufSpec | None]:
     document = _read_config(folder)
     config = parse_config(document)
     checkpoint = Checkpoint(read_checkpoint(folder))
     if isinstance(config.text, BertConfig):
-        model = bert_blueprint(folder, config.family, config.text, checkpoint)
+        model = bert_spec(folder, config.family, config.text, checkpoint)
     else:
-        model = decoder_blueprint(folder, config.family, config.text, checkpoint)
+        model = decoder_spec(folder, config.family, config.text, checkpoint)
     projector = None
     if config.vision:
-        projector = projector_blueprint(
+        projector = projector_spec(
             folder, config.vision, config.scale_factor, config.text.hidden_size, checkpoint
         )
     checkpoint.check_all_taken()
-    generation = read_optional_json(folder / GENERATION, Generation)
+    generation = read_optional_json(folder / GENERATION, GenerationConfig)
     files = read_tokenizer_files(folder)
     tokenizer = tokenizer_metadata(files, config, generation)
     model = replace(model, metadata=generation.metadata() | model.metadata | tokenizer)

@@ -1,7 +1,4 @@
-"""A checkpoint's small files, read into typed values.
-
-Finds and checks a checkpoint's tensors, and reads them a few rows at a time.
-"""
+"""Reads and checks a checkpoint's JSON and safetensors files."""
 
 import json
 import math
@@ -22,6 +19,23 @@ from stoker.units import format_bytes
 Document = TypeVar("Document")
 
 _LFS_POINTER = b"version https://git-lfs"
+
+Floats = NDArray[np.float32]
+
+INDEX = "model.safetensors.index.json"
+MAX_HEADER_BYTES = 16 * 2**20
+_SINGLE = "model.safetensors"
+_SHARD = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
+# Mistral's repositories hold the weights a second time in its own layout; adapters are LoRAs.
+_OTHER_WEIGHTS = ("consolidated", "adapter_", ".")
+# numpy has no bfloat16; it is the upper half of a float32.
+_STORAGE: dict[str, np.dtype[np.generic]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
+
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 def unsupported(what: str) -> InputError:
@@ -67,45 +81,18 @@ def read_json(path: Path, kind: type[Document]) -> Document:
         raise damaged(path, error) from error
 
 
-def _standard_json(text: str) -> str | bytes:
-    """transformers can write NaN and Infinity, which JSON lacks. They become null."""
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except msgspec.DecodeError:
-        return msgspec.json.encode(json.loads(text))
-    return text
-
-
 def read_optional_json(path: Path, kind: type[Document]) -> Document:
-    """The document, or one with every default when the file does not exist."""
+    """Returns the document, or one with every default if the file does not exist."""
     return read_json(path, kind) if path.exists() else kind()
 
 
 def inside(listing: Path, name: str) -> Path:
-    """A path that `listing` names. It may not lead out of the listing's folder."""
+    """Resolves a path that `listing` names, which may not lead out of the listing's folder."""
     relative = PurePosixPath(name)
     unsafe = relative.is_absolute() or ".." in relative.parts or len(name.encode()) > 255
     if unsafe or not name.isprintable() or set(name) & {"\\", ":"}:
         raise damaged(listing, f"it names {name[:80]!r}, which is not a file of this model")
     return listing.parent / relative
-
-
-Floats = NDArray[np.float32]
-
-INDEX = "model.safetensors.index.json"
-MAX_HEADER_BYTES = 16 * 2**20
-_SINGLE = "model.safetensors"
-_SHARD = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
-# Mistral's repositories hold the weights a second time in its own layout; adapters are LoRAs.
-_OTHER_WEIGHTS = ("consolidated", "adapter_", ".")
-# numpy has no bfloat16; it is the upper half of a float32.
-_STORAGE: dict[str, np.dtype[np.generic]] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype("<u2"),
-}
-
-_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 class _Entry(msgspec.Struct):
@@ -134,7 +121,7 @@ class StoredTensor:
             )
 
     def read(self, first: int, count: int) -> Floats:
-        """`count` values from value `first` on. A mapping would keep all pages read resident."""
+        """Reads `count` values from `first` on. Unlike mmap, this keeps no pages resident."""
         stored = np.empty(count, _STORAGE[self.dtype])
         with self.path.open("rb") as file:
             file.seek(self.offset + first * stored.itemsize)
@@ -146,7 +133,7 @@ class StoredTensor:
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
-    """Those of a folder's files that hold the model's weights, in transformers' preference."""
+    """Returns the files that hold the model's weights, chosen as transformers does."""
     candidates = sorted(
         name
         for name in names
@@ -168,21 +155,6 @@ def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
                 )
             tensors[tensor.name] = tensor
     return tensors
-
-
-def _shards(folder: Path) -> list[Path]:
-    names = weight_files(path.name for path in folder.iterdir())
-    if names != [_SINGLE] and (folder / INDEX).exists():
-        listed = set(read_json(folder / INDEX, _Index).weight_map.values())
-        return [inside(folder / INDEX, name) for name in sorted(listed)]
-    if not names:
-        raise unsupported(f"{folder}, which has no model.safetensors or shards of it")
-    if shard := _SHARD.fullmatch(names[0]):
-        stem, first, total = shard.groups()
-        start = min(int(first), 1)
-        numbers = (f"{number:0{len(first)}}" for number in range(start, int(total) + start))
-        return [folder / f"{stem}-{number}-of-{total}.safetensors" for number in numbers]
-    return [folder / name for name in names]
 
 
 def read_tensors(path: Path) -> list[StoredTensor]:
@@ -208,6 +180,30 @@ def read_tensors(path: Path) -> list[StoredTensor]:
             raise damaged(path, f"it is truncated at {format_bytes(file_size)}")
         tensors.append(StoredTensor(name, path, entry.dtype, entry.shape, start + begin))
     return tensors
+
+
+def _standard_json(text: str) -> str | bytes:
+    """transformers can write NaN and Infinity, which JSON lacks. They become null."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except msgspec.DecodeError:
+        return msgspec.json.encode(json.loads(text))
+    return text
+
+
+def _shards(folder: Path) -> list[Path]:
+    names = weight_files(path.name for path in folder.iterdir())
+    if names != [_SINGLE] and (folder / INDEX).exists():
+        listed = set(read_json(folder / INDEX, _Index).weight_map.values())
+        return [inside(folder / INDEX, name) for name in sorted(listed)]
+    if not names:
+        raise unsupported(f"{folder}, which has no model.safetensors or shards of it")
+    if shard := _SHARD.fullmatch(names[0]):
+        stem, first, total = shard.groups()
+        start = min(int(first), 1)
+        numbers = (f"{number:0{len(first)}}" for number in range(start, int(total) + start))
+        return [folder / f"{stem}-{number}-of-{total}.safetensors" for number in numbers]
+    return [folder / name for name in names]
 
 
 def _entries(path: Path, header: bytes) -> dict[str, _Entry]:

@@ -1,4 +1,4 @@
-"""Which type each tensor gets, as in llama-quantize, and the encoding into that type."""
+"""Chooses each tensor's type as llama-quantize does, and encodes values in that type."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from stoker.convert.files import Floats
-from stoker.convert.tensors import Blueprint, Tensor
+from stoker.convert.tensors import GgufSpec, TensorSpec
 from stoker.errors import InputError, StokerError
 
 _MAIN_TYPES = {
@@ -41,8 +41,11 @@ def parse_quantization(name: str) -> str:
     return meant
 
 
-def default_quantization(model: Blueprint) -> str:
-    """Small models lose most to four bits and gain least; embedders feed stored indexes."""
+def default_quantization(model: GgufSpec) -> str:
+    """Keeps small models and embedders above four bits.
+
+    Small models lose the most quality and save the least memory, and embedders feed stored indexes.
+    """
     if model.architecture == "bert":
         return "F16"
     embeds = f"{model.architecture}.pooling_type" in model.metadata
@@ -55,7 +58,7 @@ def file_type(quantization: str) -> int:
     return int(LlamaFileType[f"MOSTLY_{quantization}"])
 
 
-def tensor_types(model: Blueprint, quantization: str) -> list[Type]:
+def tensor_types(model: GgufSpec, quantization: str) -> list[Type]:
     names = {tensor.name for tensor in model.tensors}
     head = "output.weight" if "output.weight" in names else "token_embd.weight"
     types = []
@@ -63,50 +66,14 @@ def tensor_types(model: Blueprint, quantization: str) -> list[Type]:
         if tensor.exact or len(tensor.shape) == 1:
             types.append(Type.F32)
         elif tensor.name == head and quantization.startswith("Q4"):
-            types.append(_fitting(Type.Q6_K, tensor))
+            types.append(_fitting_type(Type.Q6_K, tensor))
         elif quantization.startswith("Q4_K"):
-            types.append(_fitting(_mix(model, tensor, quantization), tensor))
+            types.append(_fitting_type(_mix(model, tensor, quantization), tensor))
         else:
-            types.append(_fitting(_MAIN_TYPES[quantization], tensor))
+            types.append(_fitting_type(_MAIN_TYPES[quantization], tensor))
     if _ggml_quantizer() is None:
         return _without_k_types(types, quantization)
     return types
-
-
-def _mix(model: Blueprint, tensor: Tensor, quantization: str) -> Type:
-    """More bits for the values and down projections of some layers."""
-    parts = tensor.name.split(".")
-    if parts[-2] not in ("attn_v", "ffn_down"):
-        return Type.Q4_K
-    layer, count = int(parts[1]), model.metadata[f"{model.architecture}.block_count"]
-    assert isinstance(count, int)
-    if quantization == "Q4_K_S":
-        if layer < (4 if parts[-2] == "attn_v" else count // 8):
-            return Type.Q5_K
-    elif layer < count // 8 or layer >= 7 * count // 8 or (layer - count // 8) % 3 == 2:
-        return Type.Q6_K
-    # In the 80-layer (70B) models many heads share each value matrix, so a bit more costs little.
-    shared = tensor.shape[0] < tensor.shape[1] or model.architecture == "qwen2"
-    if parts[-2] == "attn_v" and count == 80 and shared and model.architecture != "qwen3":
-        return Type.Q5_K
-    return Type.Q4_K
-
-
-def _fitting(wanted: Type, tensor: Tensor) -> Type:
-    for candidate in (wanted, _SMALL_BLOCK_TYPES.get(wanted, wanted)):
-        if tensor.shape[-1] % GGML_QUANT_SIZES[candidate][0] == 0:
-            return candidate
-    return Type.F16
-
-
-def _without_k_types(types: list[Type], quantization: str) -> list[Type]:
-    """numpy encodes the other types. Q4_0 needs a K type only for its output matrix."""
-    if quantization.startswith("Q4_K") and any(kind in _SMALL_BLOCK_TYPES for kind in types):
-        raise StokerError(
-            f"{quantization} needs ggml's quantiser, which the xllamacpp wheel for this platform "
-            "does not export. Choose Q4_0, Q8_0 or F16, or pull a GGUF."
-        )
-    return [_SMALL_BLOCK_TYPES.get(kind, kind) for kind in types]
 
 
 def encoded_size(values: int, kind: Type) -> int:
@@ -115,7 +82,7 @@ def encoded_size(values: int, kind: Type) -> int:
 
 
 def encode(values: Floats, kind: Type, name: str) -> NDArray[np.generic]:
-    """Whole rows of the tensor `name`, flat and contiguous, in the type's own layout."""
+    """Encodes whole rows of the tensor `name`, which are flat and contiguous."""
     largest = max(float(values.max()), -float(values.min()))
     if not np.isfinite(largest):
         raise InputError(f"{name} holds NaN or infinite weights. Download the model again.")
@@ -134,9 +101,45 @@ def encode(values: Floats, kind: Type, name: str) -> NDArray[np.generic]:
     return encoded
 
 
+def _mix(model: GgufSpec, tensor: TensorSpec, quantization: str) -> Type:
+    """Gives more bits to the value and down projections of some layers."""
+    parts = tensor.name.split(".")
+    if parts[-2] not in ("attn_v", "ffn_down"):
+        return Type.Q4_K
+    layer, count = int(parts[1]), model.metadata[f"{model.architecture}.block_count"]
+    assert isinstance(count, int)
+    if quantization == "Q4_K_S":
+        if layer < (4 if parts[-2] == "attn_v" else count // 8):
+            return Type.Q5_K
+    elif layer < count // 8 or layer >= 7 * count // 8 or (layer - count // 8) % 3 == 2:
+        return Type.Q6_K
+    # In the 80-layer (70B) models many heads share each value matrix, so a bit more costs little.
+    shared = tensor.shape[0] < tensor.shape[1] or model.architecture == "qwen2"
+    if parts[-2] == "attn_v" and count == 80 and shared and model.architecture != "qwen3":
+        return Type.Q5_K
+    return Type.Q4_K
+
+
+def _fitting_type(wanted: Type, tensor: TensorSpec) -> Type:
+    for candidate in (wanted, _SMALL_BLOCK_TYPES.get(wanted, wanted)):
+        if tensor.shape[-1] % GGML_QUANT_SIZES[candidate][0] == 0:
+            return candidate
+    return Type.F16
+
+
+def _without_k_types(types: list[Type], quantization: str) -> list[Type]:
+    """numpy encodes the other types. Q4_0 needs a K type only for its output matrix."""
+    if quantization.startswith("Q4_K") and any(kind in _SMALL_BLOCK_TYPES for kind in types):
+        raise StokerError(
+            f"{quantization} needs ggml's quantiser, which the xllamacpp wheel for this platform "
+            "does not export. Choose Q4_0, Q8_0 or F16, or pull a GGUF."
+        )
+    return [_SMALL_BLOCK_TYPES.get(kind, kind) for kind in types]
+
+
 @functools.cache
 def _ggml_quantizer() -> Callable[..., int] | None:
-    """ggml_quantize_chunk from the embedded engine's library. ctypes releases the GIL for it."""
+    """Loads ggml_quantize_chunk from the embedded engine. ctypes releases the GIL for it."""
     package = importlib.util.find_spec("xllamacpp")
     folders = package.submodule_search_locations if package else None
     library = importlib.machinery.PathFinder.find_spec("xllamacpp", list(folders or ()))

@@ -1,4 +1,4 @@
-"""Quantising a GGUF of full-precision weights. Its metadata is carried over byte for byte."""
+"""Quantises a GGUF of full-precision weights, and carries its metadata over byte for byte."""
 
 import re
 import struct
@@ -12,7 +12,7 @@ import numpy as np
 from stoker.convert.conversion import GgufFile
 from stoker.convert.files import Floats
 from stoker.convert.quantize import encoded_size, file_type, parse_quantization
-from stoker.convert.tensors import Blueprint, Tensor
+from stoker.convert.tensors import GgufSpec, TensorSpec
 from stoker.errors import InputError, StokerError
 from stoker.files import require_space
 from stoker.gguf.header import encoded_metadata, read_header
@@ -31,7 +31,7 @@ _KEPT_EXACT = re.compile(
 def quantize_gguf(
     shards: Sequence[Path], output: Path, quantization: str, on_progress: OnProgress
 ) -> None:
-    """Shards become one file."""
+    """Writes all the shards into one quantised file."""
     quantization, facts = parse_quantization(quantization), model_facts(shards)
     if not {kind.name for kind in _FULL_PRECISION}.issuperset(facts.tensor_types.values()):
         raise InputError(
@@ -42,7 +42,7 @@ def quantize_gguf(
     metadata = {f"{facts.architecture}.block_count": blocks if isinstance(blocks, int) else 0}
     tensors = [tensor for shard in shards for tensor in _tensors(shard)]
     file = _Requantized(
-        Blueprint(facts.architecture, {**metadata}, tensors), quantization, shards[0]
+        GgufSpec(facts.architecture, {**metadata}, tensors), quantization, shards[0]
     )
     task, written = f"quantizing {facts.quantization} model to {quantization}", 0
     total = file.tensor_bytes
@@ -63,7 +63,7 @@ def quantize_gguf(
 
 
 class _Requantized(GgufFile):
-    def __init__(self, model: Blueprint, quantization: str, source: Path) -> None:
+    def __init__(self, model: GgufSpec, quantization: str, source: Path) -> None:
         super().__init__(model, quantization)
         numbers = {
             "general.file_type": file_type(quantization),
@@ -91,12 +91,12 @@ class _Requantized(GgufFile):
         path.write_bytes(b"".join(parts))
 
 
-def _tensors(shard: Path) -> list[Tensor]:
+def _tensors(shard: Path) -> list[TensorSpec]:
     header = read_header(shard)
     if odd := [t.name for t in header.tensors if t.type not in _FULL_PRECISION or not t.elements]:
         raise InputError(f"The tensor {odd[0][:80]!r} cannot be quantised. Use the model as it is.")
     return [
-        Tensor(
+        TensorSpec(
             tensor.name,
             tuple(reversed(tensor.shape)) or (1,),
             partial(_read, shard, header.data_offset + tensor.offset, _Type(tensor.type)),

@@ -1,4 +1,4 @@
-"""What a GGUF file will hold, and how a checkpoint's tensors are claimed for it."""
+"""Describes a GGUF file before it is written, and takes its tensors from a checkpoint."""
 
 import math
 import re
@@ -14,7 +14,9 @@ Metadata = dict[str, Value]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
+    """A tensor of the output, whose values are read only when it is written."""
+
     name: str
     shape: tuple[int, ...]
     """Outermost dimension first, as in numpy."""
@@ -30,10 +32,12 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class GgufSpec:
+    """The metadata and tensors of one output file."""
+
     architecture: str
     metadata: Metadata
-    tensors: list[Tensor]
+    tensors: list[TensorSpec]
     notes: tuple[str, ...] = ()
     """What the user must know, since the model will differ from what its files say."""
 
@@ -43,7 +47,7 @@ class Blueprint:
 
 
 class Module(NamedTuple):
-    """A weight and perhaps a bias: their name in transformers, and in llama.cpp."""
+    """A weight and its optional bias, with their names in transformers and in llama.cpp."""
 
     source: str
     target: str
@@ -87,7 +91,7 @@ class Checkpoint:
         self._left.pop(f"{module}.weight", None)
         self._left.pop(f"{module}.bias", None)
 
-    def take(self, modules: Iterable[Module]) -> list[Tensor]:
+    def take(self, modules: Iterable[Module]) -> list[TensorSpec]:
         tensors = []
         for module in modules:
             tensors.append(self._take(module, "weight", module.shape))
@@ -96,7 +100,7 @@ class Checkpoint:
                 tensors.append(self._take(module, "bias", module.shape[:1]))
         return tensors
 
-    def _take(self, module: Module, part: str, shape: tuple[int, ...]) -> Tensor:
+    def _take(self, module: Module, part: str, shape: tuple[int, ...]) -> TensorSpec:
         name = f"{module.source}.{part}"
         stored = self._left.pop(name, None)
         if stored is None:
@@ -112,7 +116,7 @@ class Checkpoint:
                 f"{name} has the shape {list(stored.shape)}, and config.json calls for "
                 f"{list(shape)}. Check that both come from the same model."
             )
-        return Tensor(f"{module.target}.{part}", shape, stored.read, shape[-1], module.exact)
+        return TensorSpec(f"{module.target}.{part}", shape, stored.read, shape[-1], module.exact)
 
     def check_all_taken(self) -> None:
         if self._left:

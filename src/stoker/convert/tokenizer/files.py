@@ -1,9 +1,4 @@
-"""The parts of Hugging Face's tokenizer files that a conversion reads.
-
-Reads the few fields of a SentencePiece model that llama.cpp needs, without protobuf.
-
-Chat templates, from whichever of transformers' places holds them.
-"""
+"""Reads Hugging Face's tokenizer files, SentencePiece models and chat templates."""
 
 import re
 import struct
@@ -35,6 +30,21 @@ WORD_LIST = "vocab.txt"
 
 TokenId = Annotated[int, msgspec.Meta(ge=0)]
 
+MAX_MODEL_BYTES = 32 * MIB
+
+# Field numbers of sentencepiece_model.proto.
+_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
+_TEXT, _SCORE, _TYPE = 1, 2, 3
+_MODEL_TYPE, _BPE = 3, 2
+_ADD_DUMMY_PREFIX = 3
+
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+TEMPLATE = "chat_template.jinja"
+TEMPLATE_JSON = "chat_template.json"
+MORE_TEMPLATES = "additional_chat_templates"
+
 
 class AddedToken(msgspec.Struct):
     content: str
@@ -57,13 +67,13 @@ class TemplatePiece(msgspec.Struct):
     special: _Reference | None = msgspec.field(name="SpecialToken", default=None)
 
 
-class Step(msgspec.Struct):
+class TokenizerStep(msgspec.Struct):
     """A normaliser, pre-tokenizer or post-processor, or a sequence of them."""
 
     type: str
-    normalizers: list["Step"] = []
-    pretokenizers: list["Step"] = []
-    processors: list["Step"] = []
+    normalizers: list["TokenizerStep"] = []
+    pretokenizers: list["TokenizerStep"] = []
+    processors: list["TokenizerStep"] = []
     pattern: dict[str, str] = {}
     behavior: str | None = None
     invert: bool = False
@@ -77,7 +87,7 @@ class Step(msgspec.Struct):
     single: list[TemplatePiece] = []
 
 
-def flatten(step: Step | None) -> Iterator[Step]:
+def flatten(step: TokenizerStep | None) -> Iterator[TokenizerStep]:
     if step and step.type == "Sequence":
         for inner in (*step.normalizers, *step.pretokenizers, *step.processors):
             yield from flatten(inner)
@@ -85,7 +95,7 @@ def flatten(step: Step | None) -> Iterator[Step]:
         yield step
 
 
-class Model(msgspec.Struct):
+class TokenizerModel(msgspec.Struct):
     # A Unigram model's vocabulary is a list.
     vocab: dict[str, TokenId] | list[Any]
     type: str | None = None
@@ -96,14 +106,14 @@ class Model(msgspec.Struct):
 
 
 class Pipeline(msgspec.Struct):
-    model: Model
+    model: TokenizerModel
     added_tokens: list[AddedToken] = []
-    normalizer: Step | None = None
-    pre_tokenizer: Step | None = None
-    post_processor: Step | None = None
+    normalizer: TokenizerStep | None = None
+    pre_tokenizer: TokenizerStep | None = None
+    post_processor: TokenizerStep | None = None
 
 
-class Settings(msgspec.Struct):
+class TokenizerConfig(msgspec.Struct):
     bos_token: str | AddedToken | None = None
     eos_token: str | AddedToken | None = None
     unk_token: str | AddedToken | None = None
@@ -128,8 +138,8 @@ class Settings(msgspec.Struct):
 class TokenizerFiles:
     folder: Path
     pipeline: Pipeline | None
-    settings: Settings
-    special_tokens: Settings
+    settings: TokenizerConfig
+    special_tokens: TokenizerConfig
     added: dict[int, AddedToken]
 
     def named_token(self, role: str) -> str | None:
@@ -141,29 +151,17 @@ class TokenizerFiles:
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     pipeline = read_json(folder / TOKENIZER, Pipeline) if (folder / TOKENIZER).exists() else None
-    settings = read_optional_json(folder / SETTINGS, Settings)
+    settings = read_optional_json(folder / SETTINGS, TokenizerConfig)
     plain = read_optional_json(folder / ADDED_TOKENS, dict[str, TokenId])
     added = {number: AddedToken(text) for text, number in plain.items()}
     added |= {token.id: token for token in (pipeline.added_tokens if pipeline else ())}
     added |= settings.added_tokens_decoder
-    special_tokens = read_optional_json(folder / SPECIAL_TOKENS, Settings)
+    special_tokens = read_optional_json(folder / SPECIAL_TOKENS, TokenizerConfig)
     return TokenizerFiles(folder, pipeline, settings, special_tokens, added)
 
 
-MAX_MODEL_BYTES = 32 * MIB
-
-# Field numbers of sentencepiece_model.proto.
-_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _TYPE = 1, 2, 3
-_MODEL_TYPE, _BPE = 3, 2
-_ADD_DUMMY_PREFIX = 3
-
-_VARINT, _LENGTH_DELIMITED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
-
-
 @dataclass(frozen=True)
-class Piece:
+class VocabPiece:
     text: str
     score: float
     type: TokenType
@@ -172,11 +170,12 @@ class Piece:
 
 @dataclass(frozen=True)
 class SentencePieceModel:
-    pieces: list[Piece]
+    pieces: list[VocabPiece]
     adds_space: bool
 
 
 def read_sentencepiece(path: Path) -> SentencePieceModel:
+    """Reads the few fields that llama.cpp needs, without the protobuf library."""
     check_downloaded(path)
     if path.stat().st_size > MAX_MODEL_BYTES:
         raise damaged(path, f"it is over the limit of {format_bytes(MAX_MODEL_BYTES)}")
@@ -198,14 +197,28 @@ def read_sentencepiece(path: Path) -> SentencePieceModel:
     return SentencePieceModel(pieces, normalizer.get(_ADD_DUMMY_PREFIX) != b"\0")
 
 
-def _piece(fields: dict[int, bytes]) -> Piece:
+class _TemplateFile(msgspec.Struct):
+    chat_template: str | list[NamedTemplate] | None = None
+
+
+def template_metadata(files: TokenizerFiles) -> Metadata:
+    templates = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in _named(files).items()}
+    metadata: Metadata = {}
+    if default := templates.pop("default", None):
+        metadata["tokenizer.chat_template"] = default
+    if templates:
+        metadata["tokenizer.chat_templates"] = sorted(templates)
+    return metadata | {f"tokenizer.chat_template.{name}": text for name, text in templates.items()}
+
+
+def _piece(fields: dict[int, bytes]) -> VocabPiece:
     (score,) = struct.unpack("<f", fields.get(_SCORE, bytes(4)))
     kind = TokenType(fields[_TYPE][0]) if _TYPE in fields else TokenType.NORMAL
-    return Piece(fields[_TEXT].decode(), score, kind)
+    return VocabPiece(fields[_TEXT].decode(), score, kind)
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each field's number and bytes. An integer below 128 is its own single byte."""
+    """Yields each protobuf field's number and bytes. An integer below 128 is its own byte."""
     position = 0
     while position < len(message):
         key, start = _varint(message, position)
@@ -228,25 +241,6 @@ def _varint(message: bytes, start: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, start + index + 1
     raise ValueError("unfinished integer")
-
-
-TEMPLATE = "chat_template.jinja"
-TEMPLATE_JSON = "chat_template.json"
-MORE_TEMPLATES = "additional_chat_templates"
-
-
-class _TemplateFile(msgspec.Struct):
-    chat_template: str | list[NamedTemplate] | None = None
-
-
-def template_metadata(files: TokenizerFiles) -> Metadata:
-    templates = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in _named(files).items()}
-    metadata: Metadata = {}
-    if default := templates.pop("default", None):
-        metadata["tokenizer.chat_template"] = default
-    if templates:
-        metadata["tokenizer.chat_templates"] = sorted(templates)
-    return metadata | {f"tokenizer.chat_template.{name}": text for name, text in templates.items()}
 
 
 def _named(files: TokenizerFiles) -> dict[str, str]:

@@ -1,7 +1,4 @@
-"""The three kinds of vocabulary: byte-level BPE, SentencePiece BPE and WordPiece.
-
-Which of llama.cpp's pre-tokenizers splits text as a byte-level BPE's tokenizer.json does.
-"""
+"""Builds llama.cpp's vocabulary for byte-level BPE, SentencePiece BPE and WordPiece."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,10 +12,10 @@ from stoker.convert.tokenizer.files import (
     SENTENCEPIECE,
     TOKENIZER,
     WORD_LIST,
-    Piece,
     Pipeline,
-    Step,
     TokenizerFiles,
+    TokenizerStep,
+    VocabPiece,
     flatten,
     read_sentencepiece,
 )
@@ -47,37 +44,6 @@ _NAMES: dict[tuple[tuple[str | None, ...], bool], str] = {
     ((_TEKKEN,), True): "tekken",
 }
 
-
-def is_byte_level(pipeline: Pipeline) -> bool:
-    return any(step.type == "ByteLevel" for step in flatten(pipeline.pre_tokenizer))
-
-
-def pre_tokenizer_name(pipeline: Pipeline) -> str:
-    """A wrong name would load and quietly degrade every answer, so there is no default."""
-    for step in flatten(pipeline.normalizer):
-        if step.type != "NFC":
-            raise unsupported(f"a byte-level tokenizer with the normaliser {step.type[:40]!r}")
-    steps = [step for step in flatten(pipeline.pre_tokenizer) if not _only_maps_bytes(step)]
-    name = _NAMES.get((tuple(map(_pattern, steps)), bool(pipeline.model.ignore_merges)))
-    if name is None:
-        raise unsupported("this tokenizer, which splits text in a way that it does not know")
-    return name
-
-
-def _only_maps_bytes(step: Step) -> bool:
-    return step.type == "ByteLevel" and not step.use_regex and not step.add_prefix_space
-
-
-def _pattern(step: Step) -> str | None:
-    if step.type == "ByteLevel" and not step.add_prefix_space:
-        return _GPT2
-    if step.type == "Digits" and step.individual_digits:
-        return _DIGIT
-    if step.type == "Split" and (step.behavior, step.invert) == ("Isolated", False):
-        return step.pattern.get("Regex")
-    return None
-
-
 SPACE = "\u2581"
 # BERT's tokenizer takes these when its settings name no others.
 BERT_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]", "mask": "[MASK]"}
@@ -90,11 +56,30 @@ _ADDED_SCORE = -1000.0
 _UNUSED_SCORE = -10000.0
 
 
+def is_byte_level(pipeline: Pipeline) -> bool:
+    return any(step.type == "ByteLevel" for step in flatten(pipeline.pre_tokenizer))
+
+
+def pre_tokenizer_name(pipeline: Pipeline) -> str:
+    """Names the llama.cpp pre-tokenizer that splits text as tokenizer.json does.
+
+    There is no default, since a wrong name would load and quietly degrade every answer.
+    """
+    for step in flatten(pipeline.normalizer):
+        if step.type != "NFC":
+            raise unsupported(f"a byte-level tokenizer with the normaliser {step.type[:40]!r}")
+    steps = [step for step in flatten(pipeline.pre_tokenizer) if not _only_maps_bytes(step)]
+    name = _NAMES.get((tuple(map(_pattern, steps)), bool(pipeline.model.ignore_merges)))
+    if name is None:
+        raise unsupported("this tokenizer, which splits text in a way that it does not know")
+    return name
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     model: str
     """llama.cpp's name for the algorithm."""
-    pieces: list[Piece]
+    pieces: list[VocabPiece]
     options: Mapping[str, Value | None] = field(default_factory=dict)
 
 
@@ -131,11 +116,25 @@ def wordpiece_vocabulary(files: TokenizerFiles, size: int) -> Vocabulary:
         raise unsupported("a WordPiece tokenizer that prepares text in another way than BERT's")
     special = {files.named_token(role) or usual for role, usual in BERT_TOKENS.items()}
     pieces = (
-        (number, Piece(word, 0, TokenType.CONTROL) if word in special else _word_piece(word))
+        (number, VocabPiece(word, 0, TokenType.CONTROL) if word in special else _word_piece(word))
         for number, word in words
     )
     options = {"normalizer.lowercase": lowercase, "normalizer.strip_accents": strip_accents}
     return Vocabulary("bert", _complete(files, pieces, size), options)
+
+
+def _only_maps_bytes(step: TokenizerStep) -> bool:
+    return step.type == "ByteLevel" and not step.use_regex and not step.add_prefix_space
+
+
+def _pattern(step: TokenizerStep) -> str | None:
+    if step.type == "ByteLevel" and not step.add_prefix_space:
+        return _GPT2
+    if step.type == "Digits" and step.individual_digits:
+        return _DIGIT
+    if step.type == "Split" and (step.behavior, step.invert) == ("Isolated", False):
+        return step.pattern.get("Regex")
+    return None
 
 
 def _splits_as_bert(files: TokenizerFiles) -> bool:
@@ -149,14 +148,16 @@ def _splits_as_bert(files: TokenizerFiles) -> bool:
     return all(s.type in _BERT_STEPS and s.handle_chinese_chars is not False for s in steps)
 
 
-def _word_piece(word: str) -> Piece:
+def _word_piece(word: str) -> VocabPiece:
     """llama.cpp marks the start of a word, where WordPiece marks its continuation."""
-    return Piece(word[2:] if word.startswith("##") else SPACE + word, 0, TokenType.NORMAL)
+    return VocabPiece(word[2:] if word.startswith("##") else SPACE + word, 0, TokenType.NORMAL)
 
 
 def _byte_level(files: TokenizerFiles, pipeline: Pipeline, size: int) -> Vocabulary:
     name = pre_tokenizer_name(pipeline)
-    pieces = ((number, Piece(text, 0, TokenType.NORMAL)) for number, text in _numbered(pipeline))
+    pieces = (
+        (number, VocabPiece(text, 0, TokenType.NORMAL)) for number, text in _numbered(pipeline)
+    )
     merges = [
         merge if isinstance(merge, str) else " ".join(merge) for merge in pipeline.model.merges
     ]
@@ -168,7 +169,7 @@ def _byte_level(files: TokenizerFiles, pipeline: Pipeline, size: int) -> Vocabul
 
 
 def _sentencepiece(
-    files: TokenizerFiles, numbered: Iterable[tuple[int, Piece]], adds_space: bool, size: int
+    files: TokenizerFiles, numbered: Iterable[tuple[int, VocabPiece]], adds_space: bool, size: int
 ) -> Vocabulary:
     pieces = _complete(files, numbered, size)
     # The engine looks a byte's token up without a check, and would stop at the first rare letter.
@@ -183,7 +184,7 @@ def _sentencepiece(
     return Vocabulary("llama", pieces, options)
 
 
-def _scored_by_merges(pipeline: Pipeline) -> Iterable[tuple[int, Piece]]:
+def _scored_by_merges(pipeline: Pipeline) -> Iterable[tuple[int, VocabPiece]]:
     """The engine joins the pair whose result scores highest, so an earlier merge scores more."""
     ranks: dict[str, int] = {}
     for merge in pipeline.model.merges:
@@ -191,7 +192,7 @@ def _scored_by_merges(pipeline: Pipeline) -> Iterable[tuple[int, Piece]]:
         ranks.setdefault(joined, len(ranks))
     for number, text in _numbered(pipeline):
         kind = TokenType.BYTE if _BYTE.fullmatch(text) else TokenType.NORMAL
-        yield number, Piece(text, -float(ranks.get(text, len(ranks))), kind)
+        yield number, VocabPiece(text, -float(ranks.get(text, len(ranks))), kind)
 
 
 def _adds_space(pipeline: Pipeline) -> bool:
@@ -210,9 +211,9 @@ def _numbered(pipeline: Pipeline) -> list[tuple[int, str]]:
 
 
 def _complete(
-    files: TokenizerFiles, numbered: Iterable[tuple[int, Piece]], size: int
-) -> list[Piece]:
-    """One piece for each row of the embedding matrix, which is often padded."""
+    files: TokenizerFiles, numbered: Iterable[tuple[int, VocabPiece]], size: int
+) -> list[VocabPiece]:
+    """Returns one piece for each row of the embedding matrix, which is often padded."""
     pieces = dict(numbered)
     if not pieces or max(pieces) >= size:
         raise InputError(
@@ -221,17 +222,17 @@ def _complete(
         )
     for number, token in files.added.items():
         if token.special or _LOOKS_SPECIAL.fullmatch(token.content):
-            pieces[number] = Piece(token.content, _ADDED_SCORE, TokenType.CONTROL)
+            pieces[number] = VocabPiece(token.content, _ADDED_SCORE, TokenType.CONTROL)
         elif number not in pieces or pieces[number].type != TokenType.CONTROL:
             text = token.content.replace(SPACE, " ")
-            pieces[number] = Piece(text, _ADDED_SCORE, TokenType.USER_DEFINED)
+            pieces[number] = VocabPiece(text, _ADDED_SCORE, TokenType.USER_DEFINED)
     # The engine aborts on a text that occurs twice.
     seen: set[str] = set()
     complete = []
     for number in range(size):
         piece = pieces.get(number)
         if piece is None or piece.text in seen:
-            piece = Piece(f"[PAD{number}]", _UNUSED_SCORE, TokenType.UNUSED)
+            piece = VocabPiece(f"[PAD{number}]", _UNUSED_SCORE, TokenType.UNUSED)
         seen.add(piece.text)
         complete.append(piece)
     return complete
