@@ -1,7 +1,4 @@
-"""`create`: a model from a base or from files, with what its Modelfile adds.
-
-The files of a `create`, local or uploaded, made into layers. Their headers say what they are.
-"""
+"""Creates a model from a base model or from files, with what its Modelfile adds."""
 
 import os
 import re
@@ -44,6 +41,58 @@ _RELATIVE_NAME = re.compile(
     r"(?!.*(?:^|/)\.{1,2}(?:/|$))(?:[^/\\:\0]{1,250}(?:/(?!$)|$)){1,8}", re.S
 )
 
+_ACCUMULATING_KINDS = (ADAPTER, LICENSE)
+
+
+@dataclass(frozen=True)
+class Creation:
+    """What `create` is asked to make, from a Modelfile or from /api/create."""
+
+    base: str | None = None
+    """A model's name."""
+    files: Files = field(default_factory=dict)
+    """GGUF or safetensors. Beside a base, they take the place of its files of the same kind."""
+    adapters: Files = field(default_factory=dict)
+    draft_files: Files = field(default_factory=dict)
+    instructions: ModelfileInstructions = field(default_factory=ModelfileInstructions)
+    quantization: str | None = None
+    draft_quantization: str | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """Preset keys, which only the local user may give."""
+
+
+def create_model(
+    name: str, creation: Creation, settings: Settings, on_progress: OnProgress
+) -> Model:
+    """Lays the creation's files and instructions over the base's layers, and stores the result.
+
+    It reports Ollama's statuses up to `writing manifest`. A failure leaves the name as it was.
+    """
+    parsed, store = parse_name(name), Store(settings.paths)
+    _check(creation)
+    base = _base(store, creation.base, settings, on_progress) if creation.base else None
+    with store.workspace(f"create {str(parsed).lower()}", on_progress) as workspace:
+        builder = _LayerBuilder(store, workspace, on_progress)
+        files = store.take(workspace, base.name)[1] if base else []
+        files = _overlay(files, builder.model(creation.files, creation.quantization))
+        files = _overlay(files, builder.quantized(files, creation.quantization))
+        facts = builder.facts(files)
+        files = _overlay(files, builder.adapters(creation.adapters, facts))
+        files = _overlay(files, builder.draft(creation.draft_files, creation.draft_quantization))
+        inherited = base.instructions if base else ModelfileInstructions()
+        files = _overlay(files, _texts(workspace, facts, inherited, creation.instructions))
+        files.sort(key=lambda file: (file.layer.kind not in GGUF_KINDS, file.layer.kind == CONFIG))
+        _report_layers(store, files, on_progress)
+        files = store.copied(workspace, files, on_progress)
+        on_progress(Progress("writing manifest"))
+        return store.commit(
+            parsed,
+            files,
+            Source(base.name if base else "a Modelfile"),
+            parent=base.name if base else "",
+            settings={**(base.settings if base else {}), **creation.settings},
+        )
+
 
 def check_files(files: Files) -> None:
     if len(files) > _MAX_FILES:
@@ -71,7 +120,9 @@ class _Gguf:
 
 
 @dataclass(frozen=True)
-class Ingredients:
+class _LayerBuilder:
+    """Stages local or uploaded files as layers. Their headers say what kind each is."""
+
     store: Store
     workspace: Path
     on_progress: OnProgress
@@ -79,7 +130,7 @@ class Ingredients:
     """What the caller calls each path that it never saw."""
 
     def model(self, files: Files, quantization: str | None) -> list[Staged]:
-        with self._in_callers_words():
+        with self._with_callers_names():
             paths = self._paths(files)
             if has_safetensors(name.rpartition("/")[2] for name in paths):
                 return self._convert(paths, quantization)
@@ -95,7 +146,7 @@ class Ingredients:
                 "stoker takes adapters as GGUF only. Convert this one with llama.cpp's "
                 "convert_lora_to_gguf.py."
             )
-        with self._in_callers_words():
+        with self._with_callers_names():
             ggufs = self._read(self._paths(files))
         for gguf in ggufs:
             if gguf.kind != ADAPTER:
@@ -110,7 +161,7 @@ class Ingredients:
     def draft(self, files: Files, quantization: str | None) -> list[Staged]:
         if len(files) > 1 or any(name.endswith(".safetensors") for name in files):
             raise InputError("A draft model is one GGUF file. Give DRAFT the path of that file.")
-        with self._in_callers_words():
+        with self._with_callers_names():
             for path in self._paths(files).values():
                 model_facts([path])
                 return self._quantized(DRAFT, [path], quantization) or [self._stage(DRAFT, path)]
@@ -123,7 +174,7 @@ class Ingredients:
         return self._quantized(WEIGHTS, self._weights(files), quantization)
 
     def _quantized(self, kind: str, shards: list[Path], quantization: str | None) -> list[Staged]:
-        """Nothing, if none is asked for or the file has it already."""
+        """Returns the quantised layer, or nothing if the file needs no quantising."""
         if not quantization:
             return []
         from stoker.convert.quantize import parse_quantization
@@ -166,7 +217,7 @@ class Ingredients:
         return ggufs
 
     def _one_model(self, ggufs: list[_Gguf]) -> list[_Gguf]:
-        """Its shards in order. One local shard brings the others that lie beside it."""
+        """Returns one model's shards in order. A local shard brings those that lie beside it."""
         if len(ggufs) == 1 and ggufs[0].path not in self._names:
             ggufs = [replace(ggufs[0], path=path) for path in find_shards(ggufs[0].path)]
         elif len({gguf.header.integer("split.no") for gguf in ggufs}) < len(ggufs):
@@ -181,7 +232,7 @@ class Ingredients:
         return stage_foreign(self.store, self.workspace, kind, path, self.on_progress)
 
     def _convert(self, paths: Mapping[str, Path], quantization: str | None) -> list[Staged]:
-        """The converter reads a folder, which here holds links to the given files and no more."""
+        """Converts safetensors, through a folder that holds links to just the given files."""
         from stoker.convert import convert, wanted_files
         from stoker.convert.behaviour import MODULES
 
@@ -203,7 +254,7 @@ class Ingredients:
         return [stage_own(kind, file, self.on_progress) for kind, file in made]
 
     @contextmanager
-    def _in_callers_words(self) -> Iterator[None]:
+    def _with_callers_names(self) -> Iterator[None]:
         try:
             yield
         except InputError as error:
@@ -213,58 +264,8 @@ class Ingredients:
             raise InputError(text) from error
 
 
-_ACCUMULATING_KINDS = (ADAPTER, LICENSE)
-
-
-@dataclass(frozen=True)
-class Creation:
-    base: str | None = None
-    """A model's name."""
-    files: Files = field(default_factory=dict)
-    """GGUF or safetensors. Beside a base, they take the place of its files of the same kind."""
-    adapters: Files = field(default_factory=dict)
-    draft_files: Files = field(default_factory=dict)
-    instructions: ModelfileInstructions = field(default_factory=ModelfileInstructions)
-    quantization: str | None = None
-    draft_quantization: str | None = None
-    settings: Mapping[str, str] = field(default_factory=dict)
-    """Preset keys, which only the local user may give."""
-
-
-def create_model(
-    name: str, creation: Creation, settings: Settings, on_progress: OnProgress
-) -> Model:
-    """Reports Ollama's statuses up to `writing manifest`. A failure leaves the name as it was."""
-    parsed, store = parse_name(name), Store(settings.paths)
-    _check(creation)
-    base = _base(store, creation.base, settings, on_progress) if creation.base else None
-    with store.workspace(f"create {str(parsed).lower()}", on_progress) as workspace:
-        ingredients = Ingredients(store, workspace, on_progress)
-        files = store.take(workspace, base.name)[1] if base else []
-        files = _overlay(files, ingredients.model(creation.files, creation.quantization))
-        files = _overlay(files, ingredients.quantized(files, creation.quantization))
-        facts = ingredients.facts(files)
-        files = _overlay(files, ingredients.adapters(creation.adapters, facts))
-        files = _overlay(
-            files, ingredients.draft(creation.draft_files, creation.draft_quantization)
-        )
-        inherited = base.instructions if base else ModelfileInstructions()
-        files = _overlay(files, _texts(workspace, facts, inherited, creation.instructions))
-        files.sort(key=lambda file: (file.layer.kind not in GGUF_KINDS, file.layer.kind == CONFIG))
-        _report_layers(store, files, on_progress)
-        files = store.copied(workspace, files, on_progress)
-        on_progress(Progress("writing manifest"))
-        return store.commit(
-            parsed,
-            files,
-            Source(base.name if base else "a Modelfile"),
-            parent=base.name if base else "",
-            settings={**(base.settings if base else {}), **creation.settings},
-        )
-
-
 def _check(creation: Creation) -> None:
-    """What can be refused before any download or conversion."""
+    """Refuses what can be refused before any download or conversion."""
     from stoker.templates.template import Template
 
     if not creation.base and not creation.files:
@@ -302,7 +303,7 @@ def _texts(
     inherited: ModelfileInstructions,
     given: ModelfileInstructions,
 ) -> list[Staged]:
-    """Parameters merge name by name, so that a new `stop` list replaces the base's."""
+    """Stages the text layers. Parameters merge by name, so a `stop` list replaces the base's."""
     merged = replace(
         given,
         parameters={**inherited.parameters, **given.parameters} if given.parameters else {},

@@ -1,4 +1,4 @@
-"""Models from the user's own files."""
+"""Imports models from the user's own files."""
 
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def import_model(
     quantization: str | None = None,
     projector: Path | None = None,
 ) -> Model:
-    """`path` is a GGUF file, any shard, or a folder of GGUFs or safetensors."""
+    """Stores a GGUF file, the model of any shard, or a folder of GGUFs or safetensors."""
     store, parsed, path = Store(settings.paths), parse_name(name), path.absolute()
     if path.suffix == ".safetensors" and path.is_file():
         path = path.parent
@@ -54,7 +54,7 @@ def import_model(
 
 
 def open_folder(folder: Path, quantization: str | None, projector: Path | None = None) -> Model:
-    """The one GGUF model in a folder, or the one of that quantisation, with its projector."""
+    """Opens a folder's only GGUF model, or the one of that quantisation, with its projector."""
     variants = find_variants(list_files(folder))
     if not variants:
         raise InputError(

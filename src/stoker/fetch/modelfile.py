@@ -1,7 +1,4 @@
-"""From a Modelfile on disk to what `create` needs.
-
-A Modelfile's engine flags and preset keys, as the settings of its model.
-"""
+"""Reads a Modelfile from disk, finds the files that it names, and checks its engine settings."""
 
 import difflib
 import functools
@@ -12,7 +9,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from stoker.client.names import is_stored
 from stoker.engine.registry import Engines
 from stoker.errors import InputError
 from stoker.fetch.create import Creation
@@ -39,11 +35,43 @@ from stoker.units import MIB, format_bytes
 _FLAGS_KEY = "EXTRA_ARGS"
 _ASSIGNMENT = re.compile(r"([^\s=]*)\s*=?\s*(.*)")
 
+_MAX_BYTES = 4 * MIB
+_DEFAULT_NAMES = ("Modelfile", "modelfile", "Modelfile.txt")
+
+
+def read_creation(path: Path | None, settings: Settings) -> tuple[Creation, list[Note]]:
+    text, source, folder = _read(path)
+    modelfile = parse_modelfile(text, source)
+    base = None
+    files: dict[str, dict[str, Path]] = {"FROM": {}, "ADAPTER": {}, "DRAFT": {}}
+    for statement in modelfile.files:
+        try:
+            if found := _files(statement, folder, Store(settings.paths)):
+                _add(files[statement.keyword], found)
+            else:
+                parse_name(statement.value)
+                base = statement.value
+        except InputError as error:
+            raise statement.error(str(error)) from error
+    keys, notes = read_settings(modelfile.engine_settings, folder, settings)
+    creation = Creation(
+        base=base,
+        files=files["FROM"],
+        adapters=files["ADAPTER"],
+        draft_files=files["DRAFT"],
+        instructions=modelfile.instructions,
+        settings=keys,
+    )
+    return creation, [*modelfile.notes, *notes]
+
 
 def read_settings(
     statements: Sequence[Statement], folder: Path, settings: Settings
 ) -> tuple[dict[str, str], list[Note]]:
-    """Flags add up; of two values for a key the later counts. Files are sought from `folder`."""
+    """Turns flags and preset keys into a model's settings, with paths relative to `folder`.
+
+    Flags add up; of two values for a key the later counts.
+    """
     engine_flags = functools.cache(lambda: grammar(read_flags(Engines(settings).current().help)))
     keys: dict[str, str] = {}
     notes: list[Note] = []
@@ -99,38 +127,8 @@ def _unknown(name: str, spelling: str, flags: Flags) -> str:
     return f"unknown parameter {name[:80]!r}. {advice}"
 
 
-_MAX_BYTES = 4 * MIB
-_DEFAULT_NAMES = ("Modelfile", "modelfile", "Modelfile.txt")
-
-
-def read_creation(path: Path | None, settings: Settings) -> tuple[Creation, list[Note]]:
-    text, source, folder = _read(path)
-    modelfile = parse_modelfile(text, source)
-    base = None
-    files: dict[str, dict[str, Path]] = {"FROM": {}, "ADAPTER": {}, "DRAFT": {}}
-    for statement in modelfile.files:
-        try:
-            if found := _files(statement, folder, Store(settings.paths)):
-                _add(files[statement.keyword], found)
-            else:
-                parse_name(statement.value)
-                base = statement.value
-        except InputError as error:
-            raise statement.error(str(error)) from error
-    keys, notes = read_settings(modelfile.engine_settings, folder, settings)
-    creation = Creation(
-        base=base,
-        files=files["FROM"],
-        adapters=files["ADAPTER"],
-        draft_files=files["DRAFT"],
-        instructions=modelfile.instructions,
-        settings=keys,
-    )
-    return creation, [*modelfile.notes, *notes]
-
-
 def _read(path: Path | None) -> tuple[str, str, Path]:
-    """The text, what to call it, and the folder that its paths start from."""
+    """Returns the text, its name for messages, and the folder that its paths start from."""
     if path == Path("-"):
         data = sys.stdin.buffer.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
@@ -147,12 +145,12 @@ def _read(path: Path | None) -> tuple[str, str, Path]:
 
 
 def _files(statement: Statement, folder: Path, store: Store) -> dict[str, Path]:
-    """By their names within the model. Empty where FROM names a model."""
+    """Returns the statement's files by their names in the model, or none if FROM names a model."""
     written = os.path.expanduser(statement.value)  # noqa: PTH111 - it leaves an unknown ~user be
     spellings = (folder / written, folder / written.replace("\\", "/"))
     path = next(filter(os.path.exists, spellings), None)
     may_be_name = statement.keyword == "FROM" and (
-        not looks_like_path(written) or is_stored(written, store)
+        not looks_like_path(written) or store.has(written)
     )
     if may_be_name and (path is None or (path.is_dir() and not _holds_model(path))):
         return {}
@@ -180,7 +178,7 @@ def _holds_model(folder: Path) -> bool:
 
 
 def _add(files: dict[str, Path], found: Mapping[str, Path]) -> None:
-    """Files from different folders may have one name."""
+    """Adds the files, under a prefix if one from another folder has the same name."""
     is_taken = any(files.get(name, path) != path for name, path in found.items())
     prefix = f"{len(files)}/" if is_taken else ""
     files.update({prefix + name: path for name, path in found.items()})

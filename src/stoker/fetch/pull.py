@@ -1,8 +1,7 @@
-"""Pulling and pushing by name: hf.co names go to Hugging Face, all others to a registry.
+"""Turns what a user typed (a name, a repository or a path) into a model, pulling it if need be.
 
-The network code is imported only when it is needed, so that finding a model does not pay for it.
-
-What the local user means by a model: a name, a repository or a path.
+hf.co names go to Hugging Face, and all others to a registry. The network code is imported only when
+it is needed, so that finding a model does not pay for it.
 """
 
 import os
@@ -19,6 +18,9 @@ from stoker.models.names import DEFAULT_HOST, Name, file_tag, is_hub_address, pa
 from stoker.models.store import DamagedModelError, Store
 from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
+
+_CONVERTED_NAMESPACE = "converted"
+_PATH_SIGNS = re.compile(r"^([./~\\]|\w:[/\\])|\.(gguf|safetensors|bin)$", re.IGNORECASE)
 
 
 def pull_model(
@@ -75,32 +77,6 @@ def push_model(
     push(store, model, repository, settings.max_transfer_streams, on_progress)
 
 
-def _check_scheme(reference: str, insecure: bool) -> None:
-    if reference.strip().lower().startswith("http://") and not insecure:
-        refusal = InputError("insecure protocol http")
-        refusal.add_note("Add --insecure to allow it.")
-        raise refusal
-
-
-def _pull_from_hub(
-    name: Name, settings: Settings, on_progress: OnProgress, token: str | None, revision: str | None
-) -> Model:
-    from stoker.fetch.hub import HubPull, HubRepository
-
-    if settings.hub_offline:
-        raise StokerError(f"HF_HUB_OFFLINE is set, so {name} cannot be pulled. Unset it to pull.")
-    on_progress(Progress(f"Looking up {name}"))
-    repository = HubRepository(
-        settings.hub_url, name.repository, token, settings.max_transfer_streams
-    )
-    listing = repository.listing(revision)
-    return HubPull(Store(settings.paths), name, repository, listing, on_progress).run()
-
-
-_CONVERTED_NAMESPACE = "converted"
-_PATH_SIGNS = re.compile(r"^([./~\\]|\w:[/\\])|\.(gguf|safetensors|bin)$", re.IGNORECASE)
-
-
 def obtain(
     reference: str,
     settings: Settings,
@@ -110,7 +86,7 @@ def obtain(
     token: str | None = None,
     offline: bool = False,
 ) -> Model:
-    """Pulls, or converts, only what is not there yet.
+    """Finds the model, and pulls or converts it if it is not there.
 
     `file` names one file of a repository.
     """
@@ -143,7 +119,7 @@ def obtain(
 
 
 def find_local(reference: str, settings: Settings) -> Model:
-    """As `obtain`, but nothing is downloaded or converted."""
+    """Finds the model as `obtain` does, but downloads and converts nothing."""
     store = Store(settings.paths)
     found = _name_or_path(store, reference)
     if isinstance(found, Model):
@@ -159,9 +135,9 @@ def find_local(reference: str, settings: Settings) -> Model:
 
 
 def is_pullable(reference: str) -> bool:
-    """Whether a model that is missing is a name to download, rather than a mistyped path.
+    """Returns whether a missing model is a name to download, rather than a mistyped path.
 
-    Not `models/typo` beside a folder `models`, nor `a/b/c` unless `a` could be a host.
+    `models/typo` beside a folder `models` is a path, and so is `a/b/c` unless `a` could be a host.
     """
     if is_hub_address(reference):
         return True
@@ -176,6 +152,28 @@ def is_pullable(reference: str) -> bool:
 
 def looks_like_path(reference: str) -> bool:
     return bool(_PATH_SIGNS.search(reference)) and not is_hub_address(reference)
+
+
+def _check_scheme(reference: str, insecure: bool) -> None:
+    if reference.strip().lower().startswith("http://") and not insecure:
+        refusal = InputError("insecure protocol http")
+        refusal.add_note("Add --insecure to allow it.")
+        raise refusal
+
+
+def _pull_from_hub(
+    name: Name, settings: Settings, on_progress: OnProgress, token: str | None, revision: str | None
+) -> Model:
+    from stoker.fetch.hub import HubPull, HubRepository
+
+    if settings.hub_offline:
+        raise StokerError(f"HF_HUB_OFFLINE is set, so {name} cannot be pulled. Unset it to pull.")
+    on_progress(Progress(f"Looking up {name}"))
+    repository = HubRepository(
+        settings.hub_url, name.repository, token, settings.max_transfer_streams
+    )
+    listing = repository.listing(revision)
+    return HubPull(Store(settings.paths), name, repository, listing, on_progress).run()
 
 
 def _name_or_path(store: Store, reference: str) -> Model | Path:
@@ -195,7 +193,7 @@ def _open_path(path: Path) -> Model:
 
 
 def _name_for(folder: Path) -> Name:
-    """One name for each folder, so that a new conversion replaces the last."""
+    """Gives each folder one name, so that a new conversion replaces the last."""
     folder = folder.resolve()
     model = file_tag(folder.name[:80]) or "model"
     return Name(DEFAULT_HOST, _CONVERTED_NAMESPACE, model, identity_of([str(folder)])[:8])

@@ -1,4 +1,4 @@
-"""Changing a stored model's own preset keys. Nothing is stored unless all of it is valid."""
+"""Changes a stored model's own preset keys. Nothing is stored unless all of it is valid."""
 
 import re
 import shlex
@@ -50,7 +50,7 @@ def change_settings(
 
 
 def checked_settings(keys: Preset, settings: Settings) -> tuple[dict[str, str], list[Note]]:
-    """What a model can store of `keys`, and a note on the rest."""
+    """Returns those of `keys` that a model can store, and a note on the rest."""
     changes = dict(keys)
     for_server = [name for name in SERVER_KEYS if changes.pop(name, "")]
     if changes.get("EXTRA_ARGS"):

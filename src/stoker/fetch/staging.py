@@ -1,6 +1,4 @@
-"""Bringing a file next to the store, as a layer.
-
-Converting safetensors into the store, once for the same inputs.
+"""Stages files as layers, and converts safetensors once for the same inputs.
 
 The converter is imported where it is used: it brings numpy, which a server should not carry.
 """
@@ -28,12 +26,12 @@ Item = TypeVar("Item")
 
 
 def with_kinds(weights: tuple[Item, ...], projector: Item | None) -> list[tuple[str, Item]]:
-    """A model's files in the order of its layers, each with its layer's kind."""
+    """Returns a model's files in the order of its layers, each with its layer's kind."""
     return [(WEIGHTS, shard) for shard in weights] + ([(PROJECTOR, projector)] if projector else [])
 
 
 def stage_own(kind: str, file: Path, on_progress: OnProgress) -> Staged:
-    """A file that stoker made in its workspace."""
+    """Stages a file that stoker made in its workspace."""
     with file.open("r+b") as opened:
         os.fsync(opened.fileno())
     return Staged(_hashed(kind, file, on_progress), file)
@@ -42,7 +40,7 @@ def stage_own(kind: str, file: Path, on_progress: OnProgress) -> Staged:
 def stage_foreign(
     store: Store, workspace: Path, kind: str, original: Path, on_progress: OnProgress
 ) -> Staged:
-    """Someone else's file, which stays as it is. It is copied unless the store has it whole."""
+    """Stages a copy of someone else's file, unless the store has it intact."""
     before, size = file_signature(original), original.stat().st_size
     if sha256 := _as_blob(store, original):
         layer = Layer(kind, sha256, size)
@@ -57,36 +55,12 @@ def stage_foreign(
     return staged
 
 
-def _stored(
-    store: Store, workspace: Path, kind: str, original: Path, on_progress: OnProgress
-) -> Staged | None:
-    """Reads the store's blob too, since a user who imports a file again may mean to repair it."""
-    layer = _hashed(kind, original, on_progress)
-    if not (store.own.pin(workspace, layer) and store.blobs.owns(layer)):
-        return None
-    found = read_digest(store.blobs.path(layer), f"Verifying {layer.sha256[:12]}", on_progress)
-    return Staged(layer, None) if found == layer.sha256 else None
-
-
-def _as_blob(store: Store, file: Path) -> str | None:
-    """Its digest, if it is a blob of stoker's or Ollama's, as `show --modelfile` names them."""
-    with suppress(InputError):
-        sha256 = parse_digest(file.resolve().name)
-        if any(path.resolve() == file.resolve() for path in store.blob_paths(sha256)):
-            return sha256
-    return None
-
-
-def _hashed(kind: str, file: Path, on_progress: OnProgress) -> Layer:
-    return Layer(kind, read_digest(file, f"Hashing {file.name}", on_progress), file.stat().st_size)
-
-
 def has_safetensors(files: Iterable[str]) -> bool:
     return any("/" not in file and file.endswith(".safetensors") for file in files)
 
 
 def check_quantization(quantization: str | None, origin: object) -> str | None:
-    """In the converter's spelling. None stands for its default."""
+    """Returns the converter's spelling of the quantisation. None stands for its default."""
     if quantization is None:
         return None
     from stoker.convert import QUANTIZATIONS
@@ -137,5 +111,29 @@ class Conversion:
             shutil.rmtree(output, ignore_errors=True)
 
     def _recipe(self, quantization: str | None) -> str:
-        """With stoker's version, since a later converter may do better."""
+        """Hashes the inputs with stoker's version, since a later converter may do better."""
         return identity_of([self.inputs, quantization or "default", __version__])[:32]
+
+
+def _stored(
+    store: Store, workspace: Path, kind: str, original: Path, on_progress: OnProgress
+) -> Staged | None:
+    """Reads the store's blob too, since a user who imports a file again may mean to repair it."""
+    layer = _hashed(kind, original, on_progress)
+    if not (store.own.pin(workspace, layer) and store.blobs.owns(layer)):
+        return None
+    found = read_digest(store.blobs.path(layer), f"Verifying {layer.sha256[:12]}", on_progress)
+    return Staged(layer, None) if found == layer.sha256 else None
+
+
+def _as_blob(store: Store, file: Path) -> str | None:
+    """Returns the digest of a file that is a blob, as `show --modelfile` names them."""
+    with suppress(InputError):
+        sha256 = parse_digest(file.resolve().name)
+        if any(path.resolve() == file.resolve() for path in store.blob_paths(sha256)):
+            return sha256
+    return None
+
+
+def _hashed(kind: str, file: Path, on_progress: OnProgress) -> Layer:
+    return Layer(kind, read_digest(file, f"Hashing {file.name}", on_progress), file.stat().st_size)

@@ -1,9 +1,4 @@
-"""Reading forwards through a header that may lie about any length.
-
-ggml's numbering of tensor types, and llama.cpp's of whole files.
-
-What a file really is, when it is not the GGUF that its name promises.
-"""
+"""Parses a GGUF header that may lie about any length, and says what is wrong with a bad file."""
 
 import math
 import re
@@ -24,13 +19,258 @@ MAX_SKIPPED_STRINGS = 2**22
 _WINDOW_BYTES = MIB
 _LENGTH = struct.Struct("<Q")
 
+FILE_TYPES = {
+    0: "F32",
+    1: "F16",
+    2: "Q4_0",
+    3: "Q4_1",
+    7: "Q8_0",
+    8: "Q5_0",
+    9: "Q5_1",
+    10: "Q2_K",
+    11: "Q3_K_S",
+    12: "Q3_K_M",
+    13: "Q3_K_L",
+    14: "Q4_K_S",
+    15: "Q4_K_M",
+    16: "Q5_K_S",
+    17: "Q5_K_M",
+    18: "Q6_K",
+    19: "IQ2_XXS",
+    20: "IQ2_XS",
+    21: "Q2_K_S",
+    22: "IQ3_XS",
+    23: "IQ3_XXS",
+    24: "IQ1_S",
+    25: "IQ4_NL",
+    26: "IQ3_S",
+    27: "IQ3_M",
+    28: "IQ2_S",
+    29: "IQ2_M",
+    30: "IQ4_XS",
+    31: "IQ1_M",
+    32: "BF16",
+    36: "TQ1_0",
+    37: "TQ2_0",
+    38: "MXFP4_MOE",
+    39: "NVFP4",
+    40: "Q1_0",
+    41: "Q2_0",
+    42: "F8_E4M3",
+}
+
+HEAD_BYTES = 512
+_AGAIN = "Download it again."
+_NEWER = "Get a current GGUF of the model, or import its safetensors."
+
+# Matched against the first bytes; each text completes "FILE ...".
+_LOOKALIKES = (
+    (rb"\Z", f"is empty. {_AGAIN}"),
+    (rb"(G|GG|GGU|GGUF.{0,3})\Z", f"is truncated: it ends inside its header. {_AGAIN}"),
+    (rb"GGUF\x01\0\0\0", f"is GGUF version 1, which llama.cpp no longer reads. {_NEWER}"),
+    (
+        rb"GGUF\0\0\0[^\0]",
+        "is a big-endian GGUF, made for IBM Z. Get the little-endian file of the model.",
+    ),
+    (rb"GGUF[^\0]\0\0\0", "has a GGUF version newer than 3. Upgrade stoker."),
+    (rb"GGUF", f"is damaged: its GGUF version is not a known one. {_AGAIN}"),
+    (rb"lmgg|fmgg|tjgg|algg", f"is in the old GGML format, which GGUF replaced. {_NEWER}"),
+    (
+        rb".{4}\0{4}\{",
+        "holds safetensors, not GGUF. Run `stoker import FOLDER NAME` on the folder that has "
+        "the .safetensors files and config.json.",
+    ),
+    (
+        rb"PK\x03\x04|\x80[\x02-\x05]",
+        "is a zip archive or a PyTorch checkpoint, not GGUF. Unpack it, or get a GGUF or "
+        "safetensors of the model.",
+    ),
+    (rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ", "is a compressed archive, not GGUF. Unpack it first."),
+    (rb"\0{16}", f"starts with zeros, as an unfinished download does. {_AGAIN}"),
+)
+_TEXT_LOOKALIKES = (
+    (
+        rb"version https://(git-lfs|hawser)",
+        "is a Git LFS pointer, not the model itself. Run `git lfs pull` in its repository, or "
+        "use `stoker pull`.",
+    ),
+    (
+        rb"<[!?a-z]",
+        "is an HTML page, not a model. Download the file itself (on Hugging Face, the link with "
+        "/resolve/ in place of /blob/), or use `stoker pull`.",
+    ),
+    (rb"\{\s*\"", f"is JSON, not a model; it may be a server's error message. {_AGAIN}"),
+)
+
+ModelKind = Literal["generation", "embedding", "rerank"]
+Scalar = str | int | float | bool
+
+MAX_KEYS = 2**16
+MAX_TENSORS = 2**16
+LONGEST_KEPT_ARRAY = 4096
+LONGEST_KEPT_STRING = MIB
+_MAX_NAME_BYTES = 2**16
+_MAX_DIMENSIONS = 4
+_DEFAULT_ALIGNMENT = 32
+_SIGNATURES = (b"GGUF\x02\0\0\0", b"GGUF\x03\0\0\0")
+_STRING, _ARRAY = 8, 9
+_NUMBER_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+
+
+class TensorType(NamedTuple):
+    name: str
+    block_elements: int
+    block_bytes: int
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What the GGUF headers say. A number that they lack is 0."""
+
+    architecture: str
+    kind: ModelKind
+    context_length: int
+    parameters: int
+    quantization: str
+    chat_template: str | None
+    hparams: Mapping[str, Scalar | tuple[Scalar, ...]]
+    """The keys under the architecture's prefix, without it: `attention.head_count_kv`."""
+    tensors: Mapping[str, int] = field(default_factory=dict)
+    """Each tensor's bytes, by name."""
+    tensor_types: Mapping[str, str] = field(default_factory=dict)
+    """Each tensor's type, such as `Q4_K`, by name."""
+    vocabulary: int = 0
+    merges: int = 0
+    """The pairs of a BPE tokenizer."""
+    has_tool_template: bool = False
+    """The engine renders a chat that has tools with a second template."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Stands in for a long array (`length` items) or a long string (`length` bytes)."""
+
+    length: int
+    position: int = field(default=0, compare=False)
+    """Where in the file the value's type is."""
+    holds_strings: bool = field(default=False, compare=False)
+
+
+Value = Scalar | tuple[Scalar, ...] | Skipped
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    """In ggml's order: the length of a row comes first."""
+    type: int
+    offset: int
+    """From the start of the tensor data."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int | None:
+        """The size in bytes, or None for a type newer than stoker's table."""
+        layout = TENSOR_TYPES.get(self.type)
+        return self.elements // layout.block_elements * layout.block_bytes if layout else None
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Mapping[str, Value]
+    tensors: tuple[Tensor, ...]
+    data_offset: int
+
+    def text(self, key: str) -> str:
+        value = self.metadata.get(key)
+        return value if isinstance(value, str) else ""
+
+    def integer(self, key: str, default: int = 0) -> int:
+        value = self.metadata.get(key)
+        return value if isinstance(value, int) else default
+
+
+def read_header(path: Path) -> Header:
+    """Raises InputError, naming the fault, unless `path` is a whole GGUF file."""
+    try:
+        size = _regular_size(path)
+        with path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+            if not head.startswith(_SIGNATURES):
+                raise InputError(f"{path} {describe_lookalike(head)}")
+            header = _parse(Cursor(file, size))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except TruncatedError:
+        raise InputError(
+            f"{path} is truncated: it ends inside its header. Download it again."
+        ) from None
+    except MalformedError as error:
+        raise InputError(f"{path} is damaged: its header {error}. Download it again.") from None
+    ends = (header.data_offset + t.offset + (t.size or 0) for t in header.tensors)
+    if size < (needed := max(ends, default=0)):
+        raise InputError(
+            f"{path} is truncated: it has {size:,} bytes, and its tensors need {needed:,}. "
+            "Download it again."
+        )
+    return header
+
+
+def read_skipped(path: Path, skipped: Skipped) -> str | tuple[Scalar, ...]:
+    """Reads a value that `read_header` skipped. The limits apply to each such value afresh."""
+    try:
+        with path.open("rb") as file:
+            cursor = Cursor(file, _regular_size(path))
+            cursor.skip(skipped.position)
+            if cursor.uint32() == _STRING:
+                return cursor.read(cursor.uint64()).decode(errors="replace")
+            kind, length = cursor.uint32(), cursor.uint64()
+            if kind != _STRING:
+                return cursor.numbers(_number_code(kind), length)
+            strings = (cursor.read(cursor.uint64(), values=0) for _ in range(length))
+            return tuple(string.decode(errors="replace") for string in strings)
+    except (OSError, TruncatedError, MalformedError) as error:
+        raise InputError(f"Cannot read all of {path}'s header. Ask for less of it.") from error
+
+
+def encoded_metadata(path: Path) -> dict[str, bytes]:
+    """Returns the raw bytes of each key and value, for a file that `read_header` accepts."""
+    with path.open("rb") as file:
+        cursor = Cursor(file, path.stat().st_size)
+        cursor.skip(len(_SIGNATURES[0]) + 8)
+        spans = {}
+        for _ in range(cursor.uint64()):
+            start, key = cursor.position, _name(cursor)
+            _value(cursor)
+            spans[key] = slice(start, cursor.position)
+        file.seek(0)
+        data = file.read(cursor.position)
+    return {key: data[span] for key, span in spans.items()}
+
+
+def describe_lookalike(head: bytes) -> str:
+    """Says what a file that is not a readable GGUF really is, from its first bytes."""
+    for pattern, description in _LOOKALIKES:
+        if re.match(pattern, head, re.DOTALL):
+            return description
+    # Text shows through any byte order mark, and through UTF-16 once the zeros are gone.
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").lstrip().lower()
+    for pattern, description in _TEXT_LOOKALIKES:
+        if re.match(pattern, text):
+            return description
+    return "is not a GGUF file: it does not start with GGUF. Check the path, or download it again."
+
 
 class TruncatedError(Exception):
     pass
 
 
 class MalformedError(Exception):
-    """The text completes "its header ..."."""
+    """The header is invalid. The message completes the words "its header"."""
 
 
 class Cursor:
@@ -77,7 +317,7 @@ class Cursor:
         return int.from_bytes(self.read(8), "little")
 
     def skip_strings(self, count: int) -> None:
-        """Nearly all of a header's time is this loop, so it has no bounds check of its own."""
+        """Skips a vocabulary. This loop is most of a header's time, so it checks no bounds."""
         self._skipped_strings += count
         if self._skipped_strings > MAX_SKIPPED_STRINGS:
             raise MalformedError(f"is over the limit of {MAX_SKIPPED_STRINGS:,} strings")
@@ -95,12 +335,6 @@ class Cursor:
                 pass  # The next length lies beyond the window.
             count -= done
             self.skip(offset)
-
-
-class TensorType(NamedTuple):
-    name: str
-    block_elements: int
-    block_bytes: int
 
 
 TENSOR_TYPES = {
@@ -142,233 +376,11 @@ TENSOR_TYPES = {
     43: TensorType("F8_E4M3", 1, 1),
 }
 
-FILE_TYPES = {
-    0: "F32",
-    1: "F16",
-    2: "Q4_0",
-    3: "Q4_1",
-    7: "Q8_0",
-    8: "Q5_0",
-    9: "Q5_1",
-    10: "Q2_K",
-    11: "Q3_K_S",
-    12: "Q3_K_M",
-    13: "Q3_K_L",
-    14: "Q4_K_S",
-    15: "Q4_K_M",
-    16: "Q5_K_S",
-    17: "Q5_K_M",
-    18: "Q6_K",
-    19: "IQ2_XXS",
-    20: "IQ2_XS",
-    21: "Q2_K_S",
-    22: "IQ3_XS",
-    23: "IQ3_XXS",
-    24: "IQ1_S",
-    25: "IQ4_NL",
-    26: "IQ3_S",
-    27: "IQ3_M",
-    28: "IQ2_S",
-    29: "IQ2_M",
-    30: "IQ4_XS",
-    31: "IQ1_M",
-    32: "BF16",
-    36: "TQ1_0",
-    37: "TQ2_0",
-    38: "MXFP4_MOE",
-    39: "NVFP4",
-    40: "Q1_0",
-    41: "Q2_0",
-    42: "F8_E4M3",
-}
 
-
-HEAD_BYTES = 512
-_AGAIN = "Download it again."
-_NEWER = "Get a current GGUF of the model, or import its safetensors."
-
-# Matched against the first bytes; each text completes "FILE ...".
-_LOOKALIKES = (
-    (rb"\Z", f"is empty. {_AGAIN}"),
-    (rb"(G|GG|GGU|GGUF.{0,3})\Z", f"is truncated: it ends inside its header. {_AGAIN}"),
-    (rb"GGUF\x01\0\0\0", f"is GGUF version 1, which llama.cpp no longer reads. {_NEWER}"),
-    (
-        rb"GGUF\0\0\0[^\0]",
-        "is a big-endian GGUF, made for IBM Z. Get the little-endian file of the model.",
-    ),
-    (rb"GGUF[^\0]\0\0\0", "has a GGUF version newer than 3. Upgrade stoker."),
-    (rb"GGUF", f"is damaged: its GGUF version is not a known one. {_AGAIN}"),
-    (rb"lmgg|fmgg|tjgg|algg", f"is in the old GGML format, which GGUF replaced. {_NEWER}"),
-    (
-        rb".{4}\0{4}\{",
-        "holds safetensors, not GGUF. Run `stoker import FOLDER NAME` on the folder that has "
-        "the .safetensors files and config.json.",
-    ),
-    (
-        rb"PK\x03\x04|\x80[\x02-\x05]",
-        "is a zip archive or a PyTorch checkpoint, not GGUF. Unpack it, or get a GGUF or "
-        "safetensors of the model.",
-    ),
-    (rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ", "is a compressed archive, not GGUF. Unpack it first."),
-    (rb"\0{16}", f"starts with zeros, as an unfinished download does. {_AGAIN}"),
-)
-_TEXT_LOOKALIKES = (
-    (
-        rb"version https://(git-lfs|hawser)",
-        "is a Git LFS pointer, not the model itself. Run `git lfs pull` in its repository, or "
-        "use `stoker pull`.",
-    ),
-    (
-        rb"<[!?a-z]",
-        "is an HTML page, not a model. Download the file itself (on Hugging Face, the link with "
-        "/resolve/ in place of /blob/), or use `stoker pull`.",
-    ),
-    (rb"\{\s*\"", f"is JSON, not a model; it may be a server's error message. {_AGAIN}"),
-)
-
-
-def describe_lookalike(head: bytes) -> str:
-    for pattern, description in _LOOKALIKES:
-        if re.match(pattern, head, re.DOTALL):
-            return description
-    # Text shows through any byte order mark, and through UTF-16 once the zeros are gone.
-    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").lstrip().lower()
-    for pattern, description in _TEXT_LOOKALIKES:
-        if re.match(pattern, text):
-            return description
-    return "is not a GGUF file: it does not start with GGUF. Check the path, or download it again."
-
-
-ModelKind = Literal["generation", "embedding", "rerank"]
-Scalar = str | int | float | bool
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    """What the GGUF headers say. A number that they lack is 0."""
-
-    architecture: str
-    kind: ModelKind
-    context_length: int
-    parameters: int
-    quantization: str
-    chat_template: str | None
-    hparams: Mapping[str, Scalar | tuple[Scalar, ...]]
-    """The keys under the architecture's prefix, without it: `attention.head_count_kv`."""
-    tensors: Mapping[str, int] = field(default_factory=dict)
-    """Each tensor's bytes, by name."""
-    tensor_types: Mapping[str, str] = field(default_factory=dict)
-    """Each tensor's type, such as `Q4_K`, by name."""
-    vocabulary: int = 0
-    merges: int = 0
-    """The pairs of a BPE tokenizer."""
-    has_tool_template: bool = False
-    """The engine renders a chat that has tools with a second template."""
-
-
-MAX_KEYS = 2**16
-MAX_TENSORS = 2**16
-LONGEST_KEPT_ARRAY = 4096
-LONGEST_KEPT_STRING = MIB
-_MAX_NAME_BYTES = 2**16
-_MAX_DIMENSIONS = 4
-_DEFAULT_ALIGNMENT = 32
-_SIGNATURES = (b"GGUF\x02\0\0\0", b"GGUF\x03\0\0\0")
-_STRING, _ARRAY = 8, 9
-_NUMBER_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """In place of a long array (`length` items) or a long string (`length` bytes)."""
-
-    length: int
-    position: int = field(default=0, compare=False)
-    """Where in the file the value's type is."""
-    holds_strings: bool = field(default=False, compare=False)
-
-
-Value = Scalar | tuple[Scalar, ...] | Skipped
-
-
-@dataclass(frozen=True, slots=True)
-class Tensor:
-    name: str
-    shape: tuple[int, ...]
-    """In ggml's order: the length of a row comes first."""
-    type: int
-    offset: int
-    """From the start of the tensor data."""
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def size(self) -> int | None:
-        """In bytes; None for a type newer than stoker's table."""
-        layout = TENSOR_TYPES.get(self.type)
-        return self.elements // layout.block_elements * layout.block_bytes if layout else None
-
-
-@dataclass(frozen=True)
-class Header:
-    metadata: Mapping[str, Value]
-    tensors: tuple[Tensor, ...]
-    data_offset: int
-
-    def text(self, key: str) -> str:
-        value = self.metadata.get(key)
-        return value if isinstance(value, str) else ""
-
-    def integer(self, key: str, default: int = 0) -> int:
-        value = self.metadata.get(key)
-        return value if isinstance(value, int) else default
-
-
-def read_header(path: Path) -> Header:
-    """Raises InputError, naming the fault, unless `path` is a whole GGUF file."""
-    try:
-        size = _regular_size(path)
-        with path.open("rb") as file:
-            head = file.read(HEAD_BYTES)
-            if not head.startswith(_SIGNATURES):
-                raise InputError(f"{path} {describe_lookalike(head)}")
-            header = _parse(Cursor(file, size))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except TruncatedError:
-        raise InputError(
-            f"{path} is truncated: it ends inside its header. Download it again."
-        ) from None
-    except MalformedError as error:
-        raise InputError(f"{path} is damaged: its header {error}. Download it again.") from None
-    ends = (header.data_offset + t.offset + (t.size or 0) for t in header.tensors)
-    if size < (needed := max(ends, default=0)):
-        raise InputError(
-            f"{path} is truncated: it has {size:,} bytes, and its tensors need {needed:,}. "
-            "Download it again."
-        )
-    return header
-
-
-def encoded_metadata(path: Path) -> dict[str, bytes]:
-    """Each key with its value as the file has them, for a file that `read_header` accepts."""
-    with path.open("rb") as file:
-        cursor = Cursor(file, path.stat().st_size)
-        cursor.skip(len(_SIGNATURES[0]) + 8)
-        spans = {}
-        for _ in range(cursor.uint64()):
-            start, key = cursor.position, _name(cursor)
-            _value(cursor)
-            spans[key] = slice(start, cursor.position)
-        file.seek(0)
-        data = file.read(cursor.position)
-    return {key: data[span] for key, span in spans.items()}
 
 
 def _regular_size(path: Path) -> int:
-    """Asked before opening, since opening a pipe waits for a writer."""
+    """Returns a regular file's size without opening it, since opening a pipe would block."""
     status = path.stat()
     if stat.S_ISREG(status.st_mode):
         return status.st_size
@@ -398,23 +410,6 @@ def _count(count: int, limit: int, things: str) -> int:
 def _name(cursor: Cursor) -> str:
     length = _count(cursor.uint64(), _MAX_NAME_BYTES, "bytes for a name")
     return cursor.read(length).decode(errors="replace")
-
-
-def read_skipped(path: Path, skipped: Skipped) -> str | tuple[Scalar, ...]:
-    """What `read_header` passed over. The limits apply to each such value afresh."""
-    try:
-        with path.open("rb") as file:
-            cursor = Cursor(file, _regular_size(path))
-            cursor.skip(skipped.position)
-            if cursor.uint32() == _STRING:
-                return cursor.read(cursor.uint64()).decode(errors="replace")
-            kind, length = cursor.uint32(), cursor.uint64()
-            if kind != _STRING:
-                return cursor.numbers(_number_code(kind), length)
-            strings = (cursor.read(cursor.uint64(), values=0) for _ in range(length))
-            return tuple(string.decode(errors="replace") for string in strings)
-    except (OSError, TruncatedError, MalformedError) as error:
-        raise InputError(f"Cannot read all of {path}'s header. Ask for less of it.") from error
 
 
 def _value(cursor: Cursor) -> Value:

@@ -1,7 +1,4 @@
-"""What the headers of a model's files say about the model.
-
-A model split over several files. llama.cpp finds the others by the first one's name.
-"""
+"""Describes a model from the headers of its files, and finds the shards of a split one."""
 
 import re
 from collections import Counter
@@ -30,9 +27,11 @@ _DIFFUSION_ARCHITECTURES = frozenset({"dream", "llada", "llada-moe", "rnd1"})
 # These are encoders even when their files have no key that says so.
 _ENCODER_ARCHITECTURES = frozenset({"t5encoder", "gemma-embedding", "gemma-embedding2"})
 
+_SHARD_NAME = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
+
 
 def model_facts(weights: Sequence[Path]) -> ModelFacts:
-    """Raises InputError, naming the fault, unless `weights` are all of a model's whole shards."""
+    """Describes the model. Raises InputError unless `weights` are all its shards, intact."""
     first = read_header(weights[0])
     tensors: list[Tensor] = []
     sizes: dict[str, int] = {}
@@ -78,8 +77,48 @@ def is_projector(facts: ModelFacts) -> bool:
     return facts.architecture == _PROJECTOR_ARCHITECTURE
 
 
+class ShardName(NamedTuple):
+    prefix: str
+    number: int
+    """From 1."""
+    total: int
+
+
+def shard_name(prefix: str, number: int, total: int) -> str:
+    return f"{prefix}-{number:05}-of-{total:05}.gguf"
+
+
+def parse_shard_name(name: str) -> ShardName | None:
+    match = _SHARD_NAME.fullmatch(name)
+    if match and 1 <= int(match[2]) <= int(match[3]):
+        return ShardName(match[1], int(match[2]), int(match[3]))
+    return None
+
+
+def find_shards(path: Path) -> tuple[Path, ...]:
+    """Returns all the shards of the model that `path` is one of, named as llama.cpp needs."""
+    header = read_header(path)
+    number, total = header.integer("split.no") + 1, header.integer("split.count")
+    if total <= 1:
+        return (path,)
+    name = parse_shard_name(path.name)
+    if name is None or (name.number, name.total) != (number, total):
+        raise InputError(
+            f"{path} is shard {number} of {total}, but its name does not say so. Name it like "
+            f"{shard_name('model', number, total)}, with the other shards beside it."
+        )
+    shards = tuple(path.with_name(shard_name(name.prefix, n + 1, total)) for n in range(total))
+    if missing := [shard for shard in shards if not shard.exists()]:
+        others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+        raise InputError(
+            f"Missing shard: {missing[0]}{others}. The model has {total} shards; download all of "
+            "them into one folder."
+        )
+    return shards
+
+
 def _sizes(path: Path, header: Header) -> dict[str, int]:
-    """A tensor of a type newer than stoker's table reaches to the next one."""
+    """Returns each tensor's bytes. One of an unknown type is taken to reach to the next."""
     sizes = {}
     end = path.stat().st_size - header.data_offset
     for tensor in sorted(header.tensors, key=lambda tensor: -tensor.offset):
@@ -142,46 +181,3 @@ def _quantization(header: Header, tensors: list[Tensor]) -> str:
         elements[tensor.type] += tensor.elements
     commonest = TENSOR_TYPES.get(elements.most_common(1)[0][0])
     return commonest.name if commonest else "unknown"
-
-
-_SHARD_NAME = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
-
-
-class ShardName(NamedTuple):
-    prefix: str
-    number: int
-    """From 1."""
-    total: int
-
-
-def shard_name(prefix: str, number: int, total: int) -> str:
-    return f"{prefix}-{number:05}-of-{total:05}.gguf"
-
-
-def parse_shard_name(name: str) -> ShardName | None:
-    match = _SHARD_NAME.fullmatch(name)
-    if match and 1 <= int(match[2]) <= int(match[3]):
-        return ShardName(match[1], int(match[2]), int(match[3]))
-    return None
-
-
-def find_shards(path: Path) -> tuple[Path, ...]:
-    """All the files of the model that `path` is one of, in order."""
-    header = read_header(path)
-    number, total = header.integer("split.no") + 1, header.integer("split.count")
-    if total <= 1:
-        return (path,)
-    name = parse_shard_name(path.name)
-    if name is None or (name.number, name.total) != (number, total):
-        raise InputError(
-            f"{path} is shard {number} of {total}, but its name does not say so. Name it like "
-            f"{shard_name('model', number, total)}, with the other shards beside it."
-        )
-    shards = tuple(path.with_name(shard_name(name.prefix, n + 1, total)) for n in range(total))
-    if missing := [shard for shard in shards if not shard.exists()]:
-        others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-        raise InputError(
-            f"Missing shard: {missing[0]}{others}. The model has {total} shards; download all of "
-            "them into one folder."
-        )
-    return shards

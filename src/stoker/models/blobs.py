@@ -1,7 +1,4 @@
-"""Files named by their SHA-256, and the links that give shards the names an engine needs.
-
-Layers from bytes in memory, and from copies of other people's files.
-"""
+"""Stores files by their SHA-256, and stages new ones by cloning or copying."""
 
 import hashlib
 import os
@@ -23,10 +20,13 @@ from stoker.units import MIB
 _PREFIX = "sha256-"
 _STAMP_FORMAT = 1
 
+_CHUNK_BYTES = 4 * MIB
+_LINUX_FICLONE = 0x40049409
+
 
 @dataclass(frozen=True)
 class Staged:
-    """A layer on its way in."""
+    """A layer that is ready to be committed to the store."""
 
     layer: Layer
     file: Path | None
@@ -45,7 +45,7 @@ class _Stamp:
 
 
 class Blobs:
-    """Anyone may read at any time. Whoever writes holds the store's lock."""
+    """The store's folder of blobs. Readers need no lock; writers hold the store's."""
 
     def __init__(self, root: Path) -> None:
         self._blobs = root / "blobs"
@@ -64,14 +64,14 @@ class Blobs:
         return size is not None and self.fault(Layer("", sha256, size)) is None
 
     def location(self, staged: Staged) -> Path:
-        """Where its content can be read before the commit."""
+        """Returns where a staged layer can be read before its commit."""
         return staged.file or staged.foreign or self.path(staged.layer)
 
     def weights_of(self, files: Sequence[Staged]) -> list[Path]:
         return [self.location(file) for file in files if file.layer.kind == WEIGHTS]
 
     def owns(self, layer: Layer) -> bool:
-        """False also for the first release's links to files outside the store."""
+        """Returns whether the blob is intact, and not a link to a file outside the store."""
         path = self.path(layer)
         if self.fault(layer) or path.is_symlink():
             return False
@@ -79,12 +79,14 @@ class Blobs:
         return not (stamp and stamp.inode == status.st_ino and status.st_nlink > 1)
 
     def fault(self, layer: Layer) -> str | None:
-        """Why the blob cannot be trusted, as far as that shows without reading it."""
+        """Returns why the blob cannot be trusted, as far as that shows without reading it."""
         path = self.path(layer)
         try:
             status, stamp = path.stat(), self._stamp(path)
         except FileNotFoundError:
-            return _lost_loan(path.readlink()) if path.is_symlink() else f"{path} is missing"
+            return (
+                _missing_link_target(path.readlink()) if path.is_symlink() else f"{path} is missing"
+            )
         except StokerError:
             return f"{self._stamps / path.name} is unreadable"
         # Another inode means that the store was copied, which ends the sharing.
@@ -100,7 +102,7 @@ class Blobs:
         return (self._damaged / self.path(layer).name).exists()
 
     def mark(self, layer: Layer, *, is_damaged: bool) -> None:
-        """The blob itself stays, since it may be the only copy."""
+        """Records whether the blob is damaged. The blob stays, since it may be the only copy."""
         mark = self._damaged / self.path(layer).name
         if is_damaged:
             self._damaged.mkdir(exist_ok=True)
@@ -109,7 +111,7 @@ class Blobs:
             mark.unlink(missing_ok=True)
 
     def add(self, staged: Staged) -> None:
-        """A staged file was just hashed, so it replaces a blob that may be damaged or linked."""
+        """Moves a staged file in. It was just hashed, so it replaces any blob of that digest."""
         path = self.path(staged.layer)
         # Two layers can have one file, which the first of them has moved.
         if staged.file is None or not staged.file.exists():
@@ -150,9 +152,9 @@ class Blobs:
             # Windows keeps a file that an engine has open; a later sweep takes it.
             with suppress(PermissionError):
                 self.named(digest).unlink(missing_ok=True)
-        for remark in (*self._stamps.glob("*"), *self._damaged.glob("*")):
-            if not (self._blobs / remark.name).exists():
-                remark.unlink()
+        for record in (*self._stamps.glob("*"), *self._damaged.glob("*")):
+            if not (self._blobs / record.name).exists():
+                record.unlink()
 
     def _stamp(self, blob: Path) -> _Stamp | None:
         return load_record(self._stamps / blob.name, _Stamp, _STAMP_FORMAT)
@@ -163,12 +165,13 @@ def links_key(shards: Sequence[Layer]) -> str:
 
 
 def shard_paths(root: Path, shards: Sequence[Layer]) -> tuple[Path, ...]:
+    """Returns the paths of the links that give shards the names that the engine expects."""
     folder = root / links_key(shards)
     return tuple(folder / shard_name("model", n + 1, len(shards)) for n in range(len(shards)))
 
 
 def link(path: Path, target: Path) -> None:
-    """`target` is absolute, or relative to the folder of `path`."""
+    """Links `path` to `target`, which is absolute or relative to the folder of `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     try:
@@ -177,15 +180,6 @@ def link(path: Path, target: Path) -> None:
         pass  # Another reader of Ollama's shards has just made the same link.
     except OSError:
         path.hardlink_to(path.parent / target)  # Windows has symbolic links in developer mode only.
-
-
-def _lost_loan(target: Path) -> str:
-    owner = "Ollama's store" if target.name.startswith("sha256") else "Hugging Face's cache"
-    return f"it used {target} in place, and {owner} no longer has that file"
-
-
-_CHUNK_BYTES = 4 * MIB
-_LINUX_FICLONE = 0x40049409
 
 
 class MismatchError(StokerError):
@@ -217,7 +211,7 @@ def stage_copy(workspace: Path, kind: str, original: Path, on_progress: OnProgre
 
 
 def stage_layer(workspace: Path, layer: Layer, original: Path, on_progress: OnProgress) -> Staged:
-    """As `stage_copy`, for a file whose digest is known. Raises MismatchError if it has another."""
+    """Copies a file whose digest is known. Raises MismatchError if it has another."""
     if file_size(original) == layer.size:
         shown = on_progress if layer.kind in GGUF_KINDS else ignore_progress
         staged = stage_copy(workspace, layer.kind, original, shown)
@@ -235,7 +229,7 @@ def read_digest(file: Path, task: str, on_progress: OnProgress) -> str:
 
 
 def clone(original: Path, target: Path) -> bool:
-    """A copy that shares its blocks until one side is written: Btrfs, XFS, ZFS, APFS."""
+    """Tries a copy-on-write clone, which Btrfs, XFS, ZFS and APFS support."""
     if sys.platform == "linux":
         import fcntl
 
@@ -249,6 +243,11 @@ def clone(original: Path, target: Path) -> bool:
 
         return not ctypes.CDLL(None).clonefile(bytes(original.resolve()), bytes(target), 0)
     return False
+
+
+def _missing_link_target(target: Path) -> str:
+    owner = "Ollama's store" if target.name.startswith("sha256") else "Hugging Face's cache"
+    return f"it used {target} in place, and {owner} no longer has that file"
 
 
 def _copy(original: Path, target: Path, task: str, on_progress: OnProgress) -> str:

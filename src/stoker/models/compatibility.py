@@ -1,15 +1,12 @@
-"""Files that only Ollama's patched llama.cpp can read, told by their headers.
+"""Recognises, by their headers, the GGUF files that llama.cpp would fail on or serve wrongly.
 
-Ollama converted many models before llama.cpp had settled on a layout for them, and translates
-those files as it loads them (`llama/compat` in its source). Its own tests for that are broader
-than these, since a needless translation is harmless and a needless refusal is not.
+Ollama converted many models before llama.cpp had settled on a layout for them, and translates those
+files as it loads them (`llama/compat` in its source). Its own tests for that are broader than
+these, since a needless translation is harmless and a needless refusal is not.
 
-Marks a query for a BERT cross-encoder, which must tell query tokens from document tokens.
-
-llama.cpp gives every token the same token type, which ruins such a model's ranking. A converted
-reranker therefore has a second copy of each token for the query, spelled as `query_word` does.
-
-BERT cross-encoders that rank wrongly, here or on other servers, told by their headers.
+A BERT cross-encoder must tell query tokens from document tokens, but llama.cpp gives every token
+the same type. A reranker that stoker converted therefore has a second copy of each token for the
+query, spelled as `query_word` does.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,10 +19,13 @@ from stoker.gguf.header import Header, Skipped, read_header
 from stoker.models.model import Model
 
 _VISION_PREFIXES = ("v.", "mm.", "model.vision_tower.")
+_RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
+# A caseless letter that no normalisation changes, found in one manuscript.
+_MARK = "\ua66e"
 
 
 @dataclass(frozen=True)
-class _Sign:
+class _Marker:
     cause: str
     shows: Callable[[Header], bool]
 
@@ -43,16 +43,16 @@ def _rows(header: Header, name: str) -> int | None:
     return next((t.shape[-1] for t in header.tensors if t.name == name and t.shape), None)
 
 
-def _tensors(*prefixes: str) -> _Sign:
-    return _Sign("it has tensors under Ollama's names", lambda h: _has_tensor(h, *prefixes))
+def _tensors(*prefixes: str) -> _Marker:
+    return _Marker("it has tensors under Ollama's names", lambda h: _has_tensor(h, *prefixes))
 
 
-def _keys(*keys: str) -> _Sign:
-    return _Sign("it has settings under Ollama's names", lambda h: _has_key(h, *keys))
+def _keys(*keys: str) -> _Marker:
+    return _Marker("it has settings under Ollama's names", lambda h: _has_key(h, *keys))
 
 
-def _lacks(key: str) -> _Sign:
-    return _Sign(f"it lacks the setting {key}", lambda h: not _has_key(h, key))
+def _lacks(key: str) -> _Marker:
+    return _Marker(f"it lacks the setting {key}", lambda h: not _has_key(h, key))
 
 
 def _has_spare_tokens(header: Header) -> bool:
@@ -72,12 +72,12 @@ def _has_character_map_as_text(header: Header) -> bool:
     return isinstance(value, Skipped) and value.holds_strings
 
 
-_OWN_ARCHITECTURE = _Sign("its architecture has a name that only Ollama uses", lambda _: True)
-_ENCODERS_INSIDE = _Sign(
+_OWN_ARCHITECTURE = _Marker("its architecture has a name that only Ollama uses", lambda _: True)
+_ENCODERS_INSIDE = _Marker(
     "its vision or audio tensors are inside the model's file",
     lambda header: _has_tensor(header, *_VISION_PREFIXES, "a."),
 )
-_BARE_TIME_STEP = _Sign(
+_BARE_TIME_STEP = _Marker(
     "it has tensors under Ollama's names",
     lambda header: any(tensor.name.endswith(".ssm_dt") for tensor in header.tensors),
 )
@@ -89,14 +89,14 @@ _QWEN35 = (
 _GEMMA3 = (
     _keys("rope.global.freq_base", "rope.local.freq_base"),
     _lacks("attention.layer_norm_rms_epsilon"),
-    _Sign("it has more tokens than embeddings", _has_spare_tokens),
+    _Marker("it has more tokens than embeddings", _has_spare_tokens),
 )
-_GEMMA3N = (_Sign("its two tables of embeddings differ in length", _has_unequal_embeddings),)
+_GEMMA3N = (_Marker("its two tables of embeddings differ in length", _has_unequal_embeddings),)
 _GEMMA4 = (
-    _Sign("it names the wrong tokenizer", lambda h: h.text("tokenizer.ggml.model") == "llama"),
+    _Marker("it names the wrong tokenizer", lambda h: h.text("tokenizer.ggml.model") == "llama"),
 )
 _LFM2 = (
-    _Sign(
+    _Marker(
         "it has tensors under Ollama's names",
         lambda h: _has_tensor(h, "output_norm.") and not _has_tensor(h, "token_embd_norm."),
     ),
@@ -108,7 +108,7 @@ _MISTRAL3 = (_keys("rope.scaling.beta_fast", "rope.scaling.mscale_all_dim", "rop
 class _Family:
     architecture: str
     name: str
-    signs: tuple[_Sign, ...] = ()
+    markers: tuple[_Marker, ...] = ()
     """Any one is enough, as are vision or audio tensors inside."""
     example: str = ""
     """A repository on Hugging Face with one size of it."""
@@ -146,7 +146,7 @@ _FAMILIES = (
     _Family(
         "bert",
         "this embedding model",
-        (_Sign("its tokenizer's character map is stored as text", _has_character_map_as_text),),
+        (_Marker("its tokenizer's character map is stored as text", _has_character_map_as_text),),
     ),
 )
 # Ollama files this under the architecture of Gemma 3, so it has to be told apart first.
@@ -156,7 +156,7 @@ _EMBEDDING_GEMMA = _Family(
 
 
 def patch_needed(model: Model) -> str | None:
-    """Why llama.cpp itself cannot read the model, and what to pull instead."""
+    """Returns why only Ollama's engine can read the model and what to pull instead, or None."""
     try:
         first, *others = map(read_header, model.weights)
         projector = read_header(model.projector) if model.projector else None
@@ -165,7 +165,7 @@ def patch_needed(model: Model) -> str | None:
     header = replace(first, tensors=sum((shard.tensors for shard in others), first.tensors))
     family = _family(header)
     cause = next(
-        (sign.cause for sign in (_ENCODERS_INSIDE, *family.signs) if sign.shows(header)), ""
+        (marker.cause for marker in (_ENCODERS_INSIDE, *family.markers) if marker.shows(header)), ""
     )
     if not cause and projector and _lacks_projector_type(projector):
         cause = "its projector does not say what type it is"
@@ -187,13 +187,9 @@ def _family(header: Header) -> _Family:
 
 
 def _lacks_projector_type(projector: Header) -> bool:
-    """As in the first LLaVA files."""
+    """Recognises the projectors of the first LLaVA files."""
     has_type = _has_key(projector, "projector_type", "vision.projector_type")
     return projector.metadata.get("clip.has_vision_encoder") is True and not has_type
-
-
-# A caseless letter that no normalisation changes, found in one manuscript.
-_MARK = "\ua66e"
 
 
 def query_word(token: int) -> str:
@@ -201,29 +197,28 @@ def query_word(token: int) -> str:
 
 
 def tokenize_request(query: str) -> dict[str, object]:
-    """A body for the engine's /tokenize. The first word shows whether the model has the copies."""
+    """Returns a body for /tokenize, whose first word shows if the model has query tokens."""
     return {"content": f"{query_word(0)} {query}", "with_pieces": True}
 
 
 def marked_query(query: str, tokens: Sequence[Mapping[str, Any]]) -> str:
-    """What to send to /rerank, given the `tokens` of that reply. Other models get `query`."""
+    """Spells the query in query tokens, given /tokenize's reply. Other models get it as it is."""
     if not tokens or str(tokens[0]["piece"]).strip() != query_word(0):
         return query
     return " ".join(query_word(token["id"]) for token in tokens[1:])
 
 
 def marks_queries(template: str) -> bool:
-    """Whether a GGUF with this rerank template has the copies."""
+    """Returns whether a GGUF with this rerank template has query tokens."""
     return template.startswith(_MARK)
-
-
-_RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
 
 
 def check_reranker(model: Model) -> None:
     """Raises InputError for a file that lacks what its scores depend on."""
     header = read_header(model.weights[0])
-    if header.text("general.architecture") == "bert" and (lack := _lack(header, model.weights)):
+    if header.text("general.architecture") == "bert" and (
+        lack := _reranker_defect(header, model.weights)
+    ):
         raise InputError(
             f"{model.name} would rank wrongly: this GGUF of a BERT cross-encoder {lack}. Have "
             "stoker convert the original safetensors, with `stoker pull hf.co/ORG/REPO` (such as "
@@ -241,7 +236,7 @@ def check_shareable(model: Model) -> None:
         )
 
 
-def _lack(header: Header, shards: Sequence[Path]) -> str | None:
+def _reranker_defect(header: Header, shards: Sequence[Path]) -> str | None:
     names = {t.name for shard in (header, *map(read_header, shards[1:])) for t in shard.tensors}
     if names.isdisjoint(("cls.weight", "cls.output.weight")):
         return None

@@ -1,10 +1,4 @@
-"""Hugging Face's cache, which is only ever read.
-
-A repository is `models--ORG--REPO`. Its `snapshots/COMMIT/` hold links, under the files' own
-names, to `blobs/HASH`; where links cannot be made, they hold the files themselves.
-
-Which files of a repository or folder make up each quantisation of a model. Pure.
-"""
+"""Groups a repository's files into its quantisations, and reads them in Hugging Face's cache."""
 
 import hashlib
 import re
@@ -33,9 +27,13 @@ _DEFAULT_BITS = 4
 _PREFERRED_MIXES = ("_K_M", "_K_XL", "_K_L", "_K", "_K_S", "_XS", "_NL", "_0", "F16")
 _PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
 
+_PREFIX = "models--"
+
 
 @dataclass(frozen=True)
 class Variant:
+    """One quantisation of a model: its shards and its projector."""
+
     tag: str
     """Unique among its siblings: the quantisation where that is enough, else the file's name."""
     quantization: str
@@ -46,7 +44,7 @@ class Variant:
 
 
 def find_variants(files: Iterable[str]) -> list[Variant]:
-    """`files` are relative paths with forward slashes. The result starts with the default."""
+    """Returns the variants among relative POSIX paths, the default first."""
     ggufs = {file for file in files if file.lower().endswith(".gguf") and not _is_hidden(file)}
     projectors = sorted(file for file in ggufs if "mmproj" in PurePosixPath(file).name.lower())
     models = {_shards(file) for file in ggufs.difference(projectors) if not _is_accessory(file)}
@@ -71,7 +69,7 @@ def find_variants(files: Iterable[str]) -> list[Variant]:
 
 
 def choose_variant(variants: Sequence[Variant], tag: str | None) -> Variant | None:
-    """By quantisation, by file name, or by a whole word of the file's name; in any case."""
+    """Matches the tag to a quantisation, a file name or a word of one, in any case."""
     if tag is None:
         return next(iter(variants), None)
     wanted = _canonical(tag)
@@ -87,76 +85,13 @@ def choose_variant(variants: Sequence[Variant], tag: str | None) -> Variant | No
     return None
 
 
-def _is_hidden(file: str) -> bool:
-    """Such as the `._` twins that macOS leaves on other file systems."""
-    return any(part.startswith(".") for part in file.split("/"))
-
-
-def _is_accessory(file: str) -> bool:
-    name = PurePosixPath(file).name.lower()
-    return name.startswith(_DRAFT_HEADS) or ("imatrix" in name and not _quantization(name))
-
-
-def _shards(file: str) -> tuple[str, ...]:
-    name = parse_shard_name(file)
-    if name is None:
-        return (file,)
-    return tuple(shard_name(name.prefix, n + 1, name.total) for n in range(name.total))
-
-
-def _canonical(quantization: str) -> str:
-    return re.sub(r"^FP(16|32)$", r"F\1", quantization.upper())
-
-
-def _quantization(file: str) -> str:
-    """The last one named, so a file's own name outranks its folder's."""
-    found = _QUANTIZATION.findall(file.upper())
-    return _canonical(found[-1]) if found else ""
-
-
-def _rank(quantization: str, endings: tuple[str, ...]) -> int:
-    return next((i for i, end in enumerate(endings) if quantization.endswith(end)), len(endings))
-
-
-def _preference(variant: Variant) -> tuple[object, ...]:
-    """Four bits, else the fewest above, else the most below; then the best mix of that width."""
-    digits = re.search(r"\d+", variant.quantization)
-    bits = int(digits[0]) if digits else 0
-    return (
-        bool(variant.missing),
-        (bits < _DEFAULT_BITS, abs(bits - _DEFAULT_BITS)),
-        _rank(variant.quantization, _PREFERRED_MIXES),
-        len(variant.quantization),
-        len(variant.weights[0]),
-        variant.weights,
-    )
-
-
-def _projector(model: str, projectors: Sequence[str]) -> str | None:
-    """The nearest in the model's folder or above, with the likest name, then by precision."""
-    path = PurePosixPath(model)
-
-    def distance(projector: str) -> tuple[int, ...]:
-        precisions = (*_PREFERRED_PROJECTORS, _quantization(projector))
-        return (
-            -projector.count("/"),
-            -len(_words(projector) & _words(model)),
-            len(_words(projector) - _words(model)),
-            precisions.index(precisions[-1]),
-        )
-
-    above = (file for file in projectors if PurePosixPath(file).parent in path.parents)
-    return min(above, key=distance, default=None)
-
-
-def _words(file: str) -> set[str]:
-    return set(re.findall(r"[A-Z0-9]+", _QUANTIZATION.sub("", PurePosixPath(file).stem.upper())))
-
-
-_PREFIX = "models--"
-
-
 class HubCache:
+    """Reads Hugging Face's cache, and never writes to it.
+
+    A repository is `models--ORG--REPO`. Its `snapshots/COMMIT/` hold links, under the files' own
+    names, to `blobs/HASH`; where links cannot be made, they hold the files themselves.
+    """
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -178,7 +113,7 @@ class HubCache:
     def file(
         self, repository: str, commit: str, path: str, blob: str, size: int | None
     ) -> Path | None:
-        """A cached copy of the file with that hash, from whichever revision brought it."""
+        """Returns a cached copy of the file with that hash, from whichever revision brought it."""
         for folder in self._folders(repository):
             for copy in (folder / "blobs" / blob, folder / "snapshots" / commit / path):
                 if copy.is_file() and copy.stat().st_size == size:
@@ -194,7 +129,7 @@ class HubCache:
 
 
 def cached_layers(model: Model) -> list[tuple[Layer, Path]]:
-    """The files of a model from here. One that the cache does not name by its digest is read."""
+    """Returns a cached model's layers, and hashes any file not named by its digest."""
     layers = []
     for kind, path in _files(model):
         with path.open("rb") as file:
@@ -204,8 +139,74 @@ def cached_layers(model: Model) -> list[tuple[Layer, Path]]:
 
 
 def named_layers(model: Model) -> list[tuple[Layer, Path]]:
-    """As `cached_layers`, but empty unless the cache names every file by its digest."""
+    """Returns `cached_layers` if the cache names every file by its digest, else nothing."""
     return cached_layers(model) if _digests(tuple(path for _, path in _files(model))) else []
+
+
+def _is_hidden(file: str) -> bool:
+    """Recognises dot files, such as the `._` twins that macOS leaves on other file systems."""
+    return any(part.startswith(".") for part in file.split("/"))
+
+
+def _is_accessory(file: str) -> bool:
+    name = PurePosixPath(file).name.lower()
+    return name.startswith(_DRAFT_HEADS) or ("imatrix" in name and not _quantization(name))
+
+
+def _shards(file: str) -> tuple[str, ...]:
+    name = parse_shard_name(file)
+    if name is None:
+        return (file,)
+    return tuple(shard_name(name.prefix, n + 1, name.total) for n in range(name.total))
+
+
+def _canonical(quantization: str) -> str:
+    return re.sub(r"^FP(16|32)$", r"F\1", quantization.upper())
+
+
+def _quantization(file: str) -> str:
+    """Returns the last quantisation in the path, so a file's name outranks its folder's."""
+    found = _QUANTIZATION.findall(file.upper())
+    return _canonical(found[-1]) if found else ""
+
+
+def _rank(quantization: str, endings: tuple[str, ...]) -> int:
+    return next((i for i, end in enumerate(endings) if quantization.endswith(end)), len(endings))
+
+
+def _preference(variant: Variant) -> tuple[object, ...]:
+    """Prefers four bits, else the fewest above, else the most below; then the best mix."""
+    digits = re.search(r"\d+", variant.quantization)
+    bits = int(digits[0]) if digits else 0
+    return (
+        bool(variant.missing),
+        (bits < _DEFAULT_BITS, abs(bits - _DEFAULT_BITS)),
+        _rank(variant.quantization, _PREFERRED_MIXES),
+        len(variant.quantization),
+        len(variant.weights[0]),
+        variant.weights,
+    )
+
+
+def _projector(model: str, projectors: Sequence[str]) -> str | None:
+    """Picks from the model's folder or above: the nearest, then by name, then by precision."""
+    path = PurePosixPath(model)
+
+    def distance(projector: str) -> tuple[int, ...]:
+        precisions = (*_PREFERRED_PROJECTORS, _quantization(projector))
+        return (
+            -projector.count("/"),
+            -len(_words(projector) & _words(model)),
+            len(_words(projector) - _words(model)),
+            precisions.index(precisions[-1]),
+        )
+
+    above = (file for file in projectors if PurePosixPath(file).parent in path.parents)
+    return min(above, key=distance, default=None)
+
+
+def _words(file: str) -> set[str]:
+    return set(re.findall(r"[A-Z0-9]+", _QUANTIZATION.sub("", PurePosixPath(file).stem.upper())))
 
 
 def _files(model: Model) -> list[tuple[str, Path]]:
@@ -225,7 +226,7 @@ def _repository(folder: Path) -> str:
 
 
 def _snapshots(folder: Path) -> dict[Path, set[str]]:
-    """The files of each snapshot: the main branch's first, then the newest."""
+    """Returns the files of each snapshot: the main branch's first, then the newest."""
     main = ""
     with suppress(OSError):
         main = (folder / "refs/main").read_text(errors="replace").strip()
@@ -241,13 +242,13 @@ def _holder(snapshots: dict[Path, set[str]], files: tuple[str, ...]) -> Path | N
 
 
 def _whole_variants(snapshots: dict[Path, set[str]]) -> list[Variant]:
-    """Shards of different revisions are never mixed."""
+    """Returns the variants whose shards are all in one snapshot, so revisions never mix."""
     variants = find_variants(set().union(*snapshots.values()))
     return [variant for variant in variants if _holder(snapshots, variant.weights)]
 
 
 def _model(folder: Path, snapshots: dict[Path, set[str]], variant: Variant) -> Model | None:
-    """None when the folder's name is no model name, or its files have just been removed."""
+    """Returns None if the folder's name is no model name, or its files were just removed."""
     weights = _locate(snapshots, variant.weights)
     projectors = _locate(snapshots, (variant.projector,)) if variant.projector else ()
     try:
@@ -264,6 +265,6 @@ def _locate(snapshots: dict[Path, set[str]], files: tuple[str, ...]) -> tuple[Pa
 
 
 def _digests(files: tuple[Path, ...]) -> list[str]:
-    """A large file's blob is named by its SHA-256. Empty unless that holds for every file."""
+    """Returns the SHA-256 that names each file's blob, or nothing unless all have one."""
     names = [file.readlink().name if file.is_symlink() else "" for file in files]
     return names if all(re.fullmatch(r"[0-9a-f]{64}", name) for name in names) else []

@@ -1,7 +1,4 @@
-"""Models whose files stay where their owner put them.
-
-Where a model's tuned profiles and its traffic are kept. Names for the same files share them.
-"""
+"""Opens models whose files stay where their owner put them, and identifies files cheaply."""
 
 import hashlib
 import os
@@ -19,7 +16,7 @@ _MAX_FOLDER_ENTRIES = 20_000
 
 
 def open_file(path: Path | str, projector: Path | str | None = None) -> Model:
-    """The model that `path` is a GGUF file or any shard of, with every file checked."""
+    """Opens the model that `path` is the GGUF file or any shard of, and checks every file."""
     # Links are not followed: a shard's own name is what leads the engine to the next.
     weights = find_shards(Path(path).expanduser().absolute())
     projector = Path(projector).expanduser().absolute() if projector else None
@@ -65,18 +62,18 @@ def identity_of(parts: Iterable[str]) -> str:
 
 
 def storable(path: Path) -> str:
-    """For JSON, which cannot hold a file name that is not Unicode."""
+    """Returns the path as text for JSON, which cannot hold a file name that is not Unicode."""
     return str(path).encode(errors="replace").decode()
 
 
 def file_signature(path: Path) -> str:
-    """Changes when the file does, without reading it."""
+    """Returns a text that changes when the file does, without reading the file."""
     status = path.stat()
     return f"{path.resolve()} {status.st_size} {status.st_mtime_ns}"
 
 
 def list_files(folder: Path) -> list[str]:
-    """Relative paths with forward slashes, without hidden entries and broken links."""
+    """Lists relative POSIX paths, without hidden entries and broken links."""
     found: list[str] = []
     entries = 0
     for parent, folders, files in os.walk(folder):
@@ -92,7 +89,7 @@ def list_files(folder: Path) -> list[str]:
 
 
 def file_size(path: Path) -> int | None:
-    """None unless it is a regular file, so that nobody opens a pipe and waits for a writer."""
+    """Returns None unless it is a regular file, so that nobody blocks on opening a pipe."""
     try:
         status = path.stat()
     except OSError:
@@ -101,4 +98,5 @@ def file_size(path: Path) -> int | None:
 
 
 def tuning_folder(paths: Paths, model_identity: str) -> Path:
+    """Returns where tuned profiles and traffic are kept. Names for the same files share it."""
     return paths.data / "tuning" / model_identity[:32]

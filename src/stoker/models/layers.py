@@ -1,7 +1,4 @@
-"""The small layers of a model, which hold what its Modelfile said.
-
-From a manifest and its blobs to a `Model`, whichever store holds them.
-"""
+"""Assembles a `Model` from a manifest, and encodes the text layers that hold its Modelfile."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,6 +34,79 @@ Decoded = TypeVar("Decoded")
 
 TEXT_KINDS = (TEMPLATE, SYSTEM, LICENSE, PARAMS, MESSAGES, CONFIG)
 
+_MAX_REMEMBERED = 256
+
+
+class DamagedModelError(StokerError):
+    """The name is stored, but its manifest or one of its files cannot be used."""
+
+
+class BlobFolder(Protocol):
+    def path(self, layer: Layer) -> Path: ...
+
+    def fault(self, layer: Layer) -> str | None: ...
+
+    def weight_paths(self, shards: Sequence[Layer]) -> tuple[Path, ...]: ...
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model with the manifest and the blobs that it was assembled from."""
+
+    model: Model
+    manifest: Manifest
+    blobs: BlobFolder
+
+
+class ModelAssembler:
+    """Builds models from manifests. It runs for every request, so it caches the text layers."""
+
+    def __init__(self) -> None:
+        self._instructions: dict[tuple[Layer, ...], ModelfileInstructions] = {}
+
+    def instructions(self, layers: tuple[Layer, ...], blobs: BlobFolder) -> ModelfileInstructions:
+        if (known := self._instructions.get(layers)) is None:
+            reason = unusable(layers)
+            # A cloud model's config says more than the lack of weights does.
+            check_blobs([x for x in layers if not reason or "/" not in x.kind], blobs)
+            known = read_instructions(layers, blobs.path)
+            if reason:
+                raise StokerError(reason)
+            if len(self._instructions) >= _MAX_REMEMBERED:
+                self._instructions.clear()
+            self._instructions[layers] = known
+        return known
+
+    def assemble(
+        self,
+        manifest: Manifest,
+        blobs: BlobFolder,
+        origin: Literal["store", "ollama"],
+        modified_at: float,
+    ) -> StoredModel:
+        instructions = self.instructions(manifest.layers, blobs)
+        files = [layer for kind in GGUF_KINDS for layer in manifest.of_kind(kind)]
+        check_blobs(files, blobs)
+        weights = blobs.weight_paths(manifest.of_kind(WEIGHTS))
+        if len(weights) > 1 and not all(map(Path.exists, weights)):
+            raise StokerError("the links to its shards are missing. Pull or import it again")
+        model = Model(
+            name=manifest.name,
+            weights=weights,
+            projector=next(map(blobs.path, manifest.of_kind(PROJECTOR)), None),
+            origin=origin,
+            identity=identity_of(layer.sha256 for layer in files),
+            size=sum(layer.size for layer in manifest.layers),
+            modified_at=modified_at,
+            settings=manifest.settings,
+            instructions=instructions,
+            adapters=tuple(map(blobs.path, manifest.of_kind(ADAPTER))),
+            draft=next(map(blobs.path, manifest.of_kind(DRAFT)), None),
+            manifest_digest=manifest.registry_form.sha256 if manifest.registry_form else "",
+            parent=manifest.parent,
+        )
+        return StoredModel(model, manifest, blobs)
+
 
 class _Config(msgspec.Struct):
     renderer: str | None = None
@@ -66,7 +136,7 @@ class _Message(msgspec.Struct):
 
 
 def excess_text(layers: Sequence[Layer]) -> str | None:
-    """Why they are too much to hold in memory, as a text that begins "its ..."."""
+    """Returns why the text layers are too large for memory, as a text that begins "its"."""
     texts = [layer for layer in layers if layer.kind in TEXT_KINDS]
     if sum(layer.size for layer in texts) <= MAX_TEXT_BYTES:
         return None
@@ -78,7 +148,7 @@ def excess_text(layers: Sequence[Layer]) -> str | None:
 def read_instructions(
     layers: Sequence[Layer], path_of: Callable[[Layer], Path]
 ) -> ModelfileInstructions:
-    """Of two layers of one kind the later counts, as in Ollama, except that licences add up."""
+    """Reads the text layers. As in Ollama, the last of a kind counts, but licences add up."""
     if excess := excess_text(layers):
         raise StokerError(excess)
     read = [(x.kind, _text(x, path_of(x))) for x in layers if x.kind in TEXT_KINDS]
@@ -102,7 +172,7 @@ def read_instructions(
 
 
 def encode_instructions(instructions: ModelfileInstructions) -> list[tuple[str, bytes]]:
-    """Each layer's kind and content, in Ollama's order and without the config."""
+    """Returns each layer's kind and content, in Ollama's order and without the config."""
     texts = [(TEMPLATE, instructions.template), (SYSTEM, instructions.system)]
     texts += [(LICENSE, text) for text in instructions.licenses]
     layers = [(kind, _with_lf(text).encode(errors="replace")) for kind, text in texts if text]
@@ -114,7 +184,7 @@ def encode_instructions(instructions: ModelfileInstructions) -> list[tuple[str, 
 
 
 def encode_config(facts: ModelFacts, instructions: ModelfileInstructions) -> bytes:
-    """Ollama lists a model from this alone. Registries require a platform; Ollama's is fixed."""
+    """Encodes the layer that Ollama lists a model from, with the platform that Ollama gives."""
     named = {
         "renderer": instructions.renderer,
         "parser": instructions.parser,
@@ -135,11 +205,16 @@ def encode_config(facts: ModelFacts, instructions: ModelfileInstructions) -> byt
 
 
 def parameter_size(count: int) -> str:
-    """As Ollama writes it: 8.0B, 134.52M, 27K."""
+    """Formats a count as Ollama does: 8.0B, 134.52M, 27K."""
     for unit, scale, decimals in (("B", 10**9, 1), ("M", 10**6, 2), ("K", 10**3, 0)):
         if count >= scale:
             return f"{count / scale:.{decimals if count % scale else 0}f}{unit}"
     return str(count)
+
+
+def check_blobs(layers: Sequence[Layer], blobs: BlobFolder) -> None:
+    if fault := next(filter(None, map(blobs.fault, layers)), None):
+        raise StokerError(f"{fault}. Pull or import it again")
 
 
 def _text(layer: Layer, path: Path) -> str:
@@ -180,80 +255,3 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
 
 def _encode(value: object) -> bytes:
     return msgspec.json.encode(value) + b"\n"
-
-
-_MAX_REMEMBERED = 256
-
-
-class DamagedModelError(StokerError):
-    """The name is stored, but its manifest or one of its files cannot be used."""
-
-
-class BlobFolder(Protocol):
-    def path(self, layer: Layer) -> Path: ...
-
-    def fault(self, layer: Layer) -> str | None: ...
-
-    def weight_paths(self, shards: Sequence[Layer]) -> tuple[Path, ...]: ...
-
-
-@dataclass(frozen=True)
-class Stored:
-    model: Model
-    manifest: Manifest
-    blobs: BlobFolder
-
-
-class Assembler:
-    """Every request comes through here, so small layers are read once: a digest fixes them."""
-
-    def __init__(self) -> None:
-        self._instructions: dict[tuple[Layer, ...], ModelfileInstructions] = {}
-
-    def instructions(self, layers: tuple[Layer, ...], blobs: BlobFolder) -> ModelfileInstructions:
-        if (known := self._instructions.get(layers)) is None:
-            reason = unusable(layers)
-            # A cloud model's config says more than the lack of weights does.
-            check_blobs([x for x in layers if not reason or "/" not in x.kind], blobs)
-            known = read_instructions(layers, blobs.path)
-            if reason:
-                raise StokerError(reason)
-            if len(self._instructions) >= _MAX_REMEMBERED:
-                self._instructions.clear()
-            self._instructions[layers] = known
-        return known
-
-    def assemble(
-        self,
-        manifest: Manifest,
-        blobs: BlobFolder,
-        origin: Literal["store", "ollama"],
-        modified_at: float,
-    ) -> Stored:
-        instructions = self.instructions(manifest.layers, blobs)
-        files = [layer for kind in GGUF_KINDS for layer in manifest.of_kind(kind)]
-        check_blobs(files, blobs)
-        weights = blobs.weight_paths(manifest.of_kind(WEIGHTS))
-        if len(weights) > 1 and not all(map(Path.exists, weights)):
-            raise StokerError("the links to its shards are missing. Pull or import it again")
-        model = Model(
-            name=manifest.name,
-            weights=weights,
-            projector=next(map(blobs.path, manifest.of_kind(PROJECTOR)), None),
-            origin=origin,
-            identity=identity_of(layer.sha256 for layer in files),
-            size=sum(layer.size for layer in manifest.layers),
-            modified_at=modified_at,
-            settings=manifest.settings,
-            instructions=instructions,
-            adapters=tuple(map(blobs.path, manifest.of_kind(ADAPTER))),
-            draft=next(map(blobs.path, manifest.of_kind(DRAFT)), None),
-            manifest_digest=manifest.registry_form.sha256 if manifest.registry_form else "",
-            parent=manifest.parent,
-        )
-        return Stored(model, manifest, blobs)
-
-
-def check_blobs(layers: Sequence[Layer], blobs: BlobFolder) -> None:
-    if fault := next(filter(None, map(blobs.fault, layers)), None):
-        raise StokerError(f"{fault}. Pull or import it again")

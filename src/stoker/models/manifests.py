@@ -1,4 +1,4 @@
-"""One small file for each name, which lists the blobs that the model is made of."""
+"""Stores one manifest for each name, which lists the blobs that its model is made of."""
 
 import os
 import re
@@ -74,7 +74,7 @@ class Manifest:
 
     @property
     def is_pulled(self) -> bool:
-        """Under this very name. A repository of Hugging Face's is recorded without its tag."""
+        """Whether it was pulled under this name. Hugging Face sources are recorded untagged."""
         names = (self.name.lower(), self.name.lower().rpartition(":")[0])
         return self.source.revision is not None and self.source.location.lower() in names
 
@@ -86,7 +86,7 @@ class Manifest:
         return self._with({**({} if reset else self.settings), **changes}, created)
 
     def succeeding(self, old: "Manifest | None", created: Mapping[str, str] | None) -> Self:
-        """With the settings that its name had. `created` is None unless a `create` made it."""
+        """Takes over the old manifest's settings. `created` holds those of a `create`, if any."""
         settings, keys = (old.settings, old.created_keys) if old else ({}, ())
         if created is None:
             return self._with(settings, keys)
@@ -105,7 +105,7 @@ def record_path(root: Path, name: Name) -> Path:
 
 
 class Manifests:
-    """Anyone may read at any time. Whoever writes holds the store's lock."""
+    """The store's folder of manifests. Readers need no lock; writers hold the store's."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -130,7 +130,7 @@ class Manifests:
             return None
 
     def mentioned(self, name: Name) -> set[str]:
-        """The digests in a manifest's text, which a damaged or newer one may still show."""
+        """Returns the digests in a manifest's text, even if it is damaged or too new to parse."""
         try:
             text = self.path(name).read_text("latin-1").replace("\0", "")
         except OSError:

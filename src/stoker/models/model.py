@@ -1,4 +1,4 @@
-"""Ollama's options, which a Modelfile calls parameters."""
+"""Defines a model, what its Modelfile adds, and Ollama's options (a Modelfile's parameters)."""
 
 import difflib
 import math
@@ -13,10 +13,23 @@ OptionValue = bool | int | float | tuple[str, ...]
 Options = Mapping[str, OptionValue]
 """Checked values under Ollama's names, such as `num_ctx` and `stop`."""
 
+_INT32 = 2**31 - 1
+_MOST_CONTEXT = 2**24  # The longest that a model is trained for is ten million.
+_KIND_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    tuple: "a list of strings",
+}
+RETIRED = frozenset(
+    {"mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "penalize_newline", "numa", "low_vram"}
+    | {"f16_kv", "logits_all", "vocab_only", "use_mlock", "embedding_only"}
+)
+
 
 @dataclass(frozen=True)
 class ModelfileInstructions:
-    """What a Modelfile adds to the weights. Empty means that it does not say."""
+    """What a Modelfile adds to the weights. An empty field was not given."""
 
     template: str = ""
     """In Go's template language."""
@@ -33,7 +46,7 @@ class ModelfileInstructions:
 
 @dataclass(frozen=True)
 class Model:
-    """Where a model's files are."""
+    """A model's files, with its stored settings and its Modelfile's instructions."""
 
     name: str
     weights: tuple[Path, ...]
@@ -54,7 +67,7 @@ class Model:
     parent: str = ""
     """The model that it was created from."""
     stored_name: str = field(default="", compare=False)
-    """Set where `name` is a caller's spelling."""
+    """The name in the store, where `name` is a caller's spelling of it."""
 
     @property
     def listed_name(self) -> str:
@@ -62,25 +75,17 @@ class Model:
 
     @property
     def id(self) -> str:
-        """What listings show. Unlike `identity`, it covers the instructions."""
+        """The ID that listings show. Unlike `identity`, it covers the instructions."""
         return self.manifest_digest or self.identity
-
-
-_INT32 = 2**31 - 1
-_MOST_CONTEXT = 2**24  # The longest that a model is trained for is ten million.
-_KIND_NAMES = {
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    tuple: "a list of strings",
-}
 
 
 @dataclass(frozen=True)
 class OptionSpec:
+    """The type, default and range of one of Ollama's options."""
+
     kind: type
     default: OptionValue | None = None
-    """Ollama's. None leaves the choice to the plan."""
+    """Ollama's default. None leaves the choice to the planner."""
     lowest: float = -math.inf
     highest: float = math.inf
     """The range in which the value means something."""
@@ -109,14 +114,10 @@ OPTIONS = {
     "frequency_penalty": OptionSpec(float, 0.0, -2, 2),
     "stop": OptionSpec(tuple, ()),
 }
-RETIRED = frozenset(
-    {"mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "penalize_newline", "numa", "low_vram"}
-    | {"f16_kv", "logits_all", "vocab_only", "use_mlock", "embedding_only"}
-)
 
 
 def read_options(given: Mapping[str, object]) -> tuple[Options, list[str]]:
-    """The options of a JSON object, and the names in it that are none. Null means absent."""
+    """Returns a JSON object's checked options, and its unknown names. Null means absent."""
     present = {name: value for name, value in given.items() if value is not None}
     known = {name: _checked(name, value) for name, value in present.items() if name in OPTIONS}
     return known, [name for name in present if name not in OPTIONS]

@@ -1,4 +1,4 @@
-"""Model names, in Ollama's grammar: `[host/][namespace/]model[:tag]`, in any case."""
+"""Parses model names in Ollama's grammar, `[host/][namespace/]model[:tag]`, in any case."""
 
 import re
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Name:
     tag: str
 
     def __str__(self) -> str:
-        """As listings show it: without the default host and namespace, with the tag."""
+        """Returns the name as listings show it: with its tag, and without default parts."""
         parts = [self.host, self.namespace, self.model]
         if self.host.lower() == DEFAULT_HOST:
             parts = parts[2:] if self.namespace.lower() == DEFAULT_NAMESPACE else parts[1:]
@@ -90,12 +90,12 @@ def canonical_host(host: str) -> str:
 
 
 def file_tag(path: str) -> str:
-    """The tag that stands for one file of a repository."""
+    """Returns the tag that stands for one file of a repository."""
     return re.sub(r"^\W|[^\w.-]", "_", path[-_LONGEST_HUB_TAG:], flags=re.ASCII)
 
 
 def _parse_hub_name(text: str, rest: str) -> Name:
-    """Also takes the address of a repository's page, or of one of its files."""
+    """Parses `ORG/REPO[:TAG]`, or the address of a repository's page or of one of its files."""
     match = _HUB_NAME.fullmatch(re.split(r"[?#]", rest)[0].rstrip("/"))
     if match is None:
         raise InputError(f"{text!r} is not a valid model name. Use hf.co/ORG/REPO[:QUANT].")

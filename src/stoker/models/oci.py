@@ -1,4 +1,4 @@
-"""Manifests as registries and Ollama have them, to and from stoker's layers. Pure."""
+"""Translates between stoker's layers and the manifests of registries and Ollama, without I/O."""
 
 import hashlib
 import re
@@ -85,14 +85,14 @@ class Export:
 
 
 def parse_digest(digest: str) -> str:
-    """The hexadecimal part of `sha256:HEX`, which is then safe as a file's name."""
+    """Returns the hexadecimal part of `sha256:HEX`, which is then safe as a file's name."""
     if match := _DIGEST.fullmatch(digest):
         return match[1].lower()
     raise InputError("invalid digest format")
 
 
 def parse_manifest(data: bytes, fetch: Callable[[str], bytes]) -> RegistryManifest:
-    """`fetch` gives the manifest with a digest (`sha256:HEX`), for a list that refers to one.
+    """Parses a manifest, or the best entry of a list, which `fetch` gets by its digest.
 
     Raises StokerError with a text that begins "its ...", to follow the model's name.
     """
@@ -109,7 +109,7 @@ def parse_manifest(data: bytes, fetch: Callable[[str], bytes]) -> RegistryManife
 
 
 def unusable(layers: Sequence[Layer]) -> str | None:
-    """Why llama.cpp cannot run a model of these layers, as a text that begins "it ..."."""
+    """Returns why llama.cpp cannot run these layers, as a text that begins "it", or None."""
     if any(layer.kind == WEIGHTS for layer in layers):
         return None
     if any(layer.kind.startswith(_MLX_TENSOR) for layer in layers):
@@ -118,7 +118,7 @@ def unusable(layers: Sequence[Layer]) -> str | None:
 
 
 def registry_form(layers: Sequence[Layer], parent: str) -> RegistryForm:
-    """The same layers give the same bytes, on any machine."""
+    """Encodes a manifest. The same layers give the same bytes on any machine."""
     described = [
         _Descriptor(
             _MEDIA_TYPES.get(layer.kind, layer.kind),
@@ -145,7 +145,7 @@ def _decode(data: bytes) -> tuple[str, _Document]:
 
 
 def _choose(entries: list[_Document], fetch: Callable[[str], bytes]) -> tuple[str, _Document]:
-    """The best entry that can be had: a store holds only those that its Ollama pulled."""
+    """Picks the best entry that can be had: a store holds only those that its Ollama pulled."""
     runners = [entry.runner.strip().lower() for entry in entries]
     offered = ", ".join(repr(runner[:20]) for runner in sorted(set(runners))[:8]) or "nothing"
     failure = StokerError(

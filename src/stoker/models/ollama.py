@@ -1,9 +1,7 @@
-"""One of Ollama's model folders, which is only ever read.
+"""Reads Ollama's stores, and never writes to them.
 
 A name is a file `HOST/NAMESPACE/MODEL/TAG` under `manifests-v2/` (a link to a blob, or a copy of
 it) or else under `manifests/`, in its owner's letter case. Layers are `blobs/sha256-HEX`.
-
-The models of all of Ollama's stores, less those that the user has removed from stoker.
 """
 
 import hashlib
@@ -17,16 +15,18 @@ from stoker.errors import InputError, StokerError
 from stoker.files import load_record, save_record
 from stoker.models.blobs import link, shard_paths
 from stoker.models.in_place import file_size, storable
-from stoker.models.layers import Assembler, DamagedModelError, Stored
+from stoker.models.layers import DamagedModelError, ModelAssembler, StoredModel
 from stoker.models.manifests import Layer, Manifest, Source, record_path
 from stoker.models.names import Name, canonical_host, parse_name
 from stoker.models.oci import MAX_MANIFEST_BYTES, parse_digest, parse_manifest
 
 _LAYOUTS = ("manifests-v2", "manifests")
 
+_FORMAT = 1
+
 
 @dataclass(frozen=True)
-class Entry:
+class OllamaEntry:
     """A name in Ollama's store."""
 
     name: Name
@@ -41,7 +41,7 @@ class Entry:
         )
 
     def fingerprint(self) -> str:
-        """Changes when the manifest does, even one that is damaged."""
+        """Hashes the manifest's bytes, which works for a damaged one too."""
         try:
             return hashlib.sha256(_read_manifest(self.path)).hexdigest()
         except (StokerError, OSError):
@@ -55,8 +55,8 @@ class OllamaStore:
         self._blobs = self.root / "blobs"
         self._links = links
 
-    def entries(self, wanted: Sequence[str] = ()) -> Iterator[Entry]:
-        """Those that begin with these parts of a name, in any case. The newer layout is first."""
+    def entries(self, wanted: Sequence[str] = ()) -> Iterator[OllamaEntry]:
+        """Yields the names that begin with these parts, in any case, the newer layout first."""
         for layout in _LAYOUTS:
             for parts in _walk(f"{self.root}{os.sep}{layout}", wanted):
                 host, namespace, model, tag = parts
@@ -64,10 +64,10 @@ class OllamaStore:
                 with suppress(InputError):
                     name = parse_name(f"{host}/{namespace}/{model}:{tag}")
                     if not os.path.isdir(path):  # noqa: PTH112 - it never raises
-                        yield Entry(name, path, self)
+                        yield OllamaEntry(name, path, self)
 
     def refusal(self) -> str | None:
-        """Why none of its models can be listed, where it belongs to another user."""
+        """Returns a message if the store cannot be listed because another user owns it."""
         for layout in _LAYOUTS:
             try:
                 os.scandir(self.root / layout).close()
@@ -81,7 +81,7 @@ class OllamaStore:
         return None
 
     def blob(self, sha256: str) -> Path:
-        """Where it is, or should be. Stores from before 2024 have a colon in the name."""
+        """Returns the blob's path. Stores from before 2024 have a colon in its name."""
         path = self._blobs / f"sha256-{sha256}"
         if file_size(path) is None and file_size(old := self._blobs / f"sha256:{sha256}"):
             return old
@@ -114,8 +114,75 @@ class OllamaStore:
         return _read_manifest(self.blob(parse_digest(digest)))
 
 
+@dataclass(frozen=True)
+class _Hidden:
+    fingerprint: str
+
+
+class OllamaModels:
+    """The models of all of Ollama's stores, except those that `stoker rm` has hidden."""
+
+    def __init__(self, roots: Sequence[Path], own: Path, assembler: ModelAssembler) -> None:
+        """`own` is the folder for stoker's records about these models."""
+        self._stores = [OllamaStore(root, own / "links") for root in roots]
+        self._hidden = own / "hidden"
+        self._assembler = assembler
+
+    def entry(self, name: Name) -> OllamaEntry | None:
+        entry = self._entry(name)
+        return entry if entry and not self._is_hidden(entry) else None
+
+    def entries(self) -> list[OllamaEntry]:
+        first: dict[str, OllamaEntry] = {}
+        for entry in self._entries(()):
+            first.setdefault(str(entry.name).lower(), entry)
+        return [entry for entry in first.values() if not self._is_hidden(entry)]
+
+    def tags(self, name: Name) -> list[str]:
+        siblings = self._entries((name.host, name.namespace, name.model))
+        return [entry.name.tag for entry in siblings if not self._is_hidden(entry)]
+
+    def refusals(self) -> list[str]:
+        return list(filter(None, (store.refusal() for store in self._stores)))
+
+    def open(self, entry: OllamaEntry) -> StoredModel:
+        try:
+            manifest, modified_at = entry.manifest(), entry.path.lstat().st_mtime
+            return self._assembler.assemble(manifest, entry.store, "ollama", modified_at)
+        except (StokerError, OSError) as error:
+            raise DamagedModelError(
+                f"Ollama's model {entry.name} cannot be used: {str(error).rstrip('.')}. "
+                f"`stoker rm {entry.name}` hides it."
+            ) from error
+
+    def blob_paths(self, sha256: str) -> list[Path]:
+        """Ollama gives a blob its name only once it is complete."""
+        paths = (store.blob(sha256) for store in self._stores)
+        return [path for path in paths if file_size(path) is not None and os.access(path, os.R_OK)]
+
+    def hide(self, entry: OllamaEntry) -> None:
+        save_record(record_path(self._hidden, entry.name), _Hidden(entry.fingerprint()), _FORMAT)
+
+    def hiding_record(self, name: Name) -> Path | None:
+        entry = self._entry(name)
+        return record_path(self._hidden, entry.name) if entry and self._is_hidden(entry) else None
+
+    def _entry(self, name: Name) -> OllamaEntry | None:
+        return next(self._entries((name.host, name.namespace, name.model, name.tag)), None)
+
+    def _entries(self, wanted: Sequence[str]) -> Iterator[OllamaEntry]:
+        for store in self._stores:
+            yield from store.entries(wanted)
+
+    def _is_hidden(self, entry: OllamaEntry) -> bool:
+        with suppress(StokerError, OSError):
+            hidden = load_record(record_path(self._hidden, entry.name), _Hidden, _FORMAT)
+            return hidden is not None and hidden.fingerprint == entry.fingerprint()
+        return False
+
+
 def _walk(folder: str, wanted: Sequence[str], depth: int = 0) -> Iterator[tuple[str, ...]]:
-    """Strings rather than paths, which cost several times as much, on every request."""
+    """Yields the parts of names. It runs on every request, and strings cost less than paths."""
     try:
         children = sorted(os.listdir(folder))  # noqa: PTH208
     except OSError:
@@ -138,71 +205,3 @@ def _read_manifest(path: Path) -> bytes:
         raise StokerError(f"its manifest {path} leads to no file. Pull it again")
     with path.open("rb") as file:
         return file.read(min(size, MAX_MANIFEST_BYTES + 1))
-
-
-_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class _Hidden:
-    fingerprint: str
-
-
-class OllamaModels:
-    def __init__(self, roots: Sequence[Path], own: Path, assembler: Assembler) -> None:
-        """What stoker notes about them goes under `own`."""
-        self._stores = [OllamaStore(root, own / "links") for root in roots]
-        self._hidden = own / "hidden"
-        self._assembler = assembler
-
-    def entry(self, name: Name) -> Entry | None:
-        entry = self._entry(name)
-        return entry if entry and not self._is_hidden(entry) else None
-
-    def entries(self) -> list[Entry]:
-        first: dict[str, Entry] = {}
-        for entry in self._entries(()):
-            first.setdefault(str(entry.name).lower(), entry)
-        return [entry for entry in first.values() if not self._is_hidden(entry)]
-
-    def tags(self, name: Name) -> list[str]:
-        siblings = self._entries((name.host, name.namespace, name.model))
-        return [entry.name.tag for entry in siblings if not self._is_hidden(entry)]
-
-    def refusals(self) -> list[str]:
-        return list(filter(None, (store.refusal() for store in self._stores)))
-
-    def open(self, entry: Entry) -> Stored:
-        try:
-            manifest, modified_at = entry.manifest(), entry.path.lstat().st_mtime
-            return self._assembler.assemble(manifest, entry.store, "ollama", modified_at)
-        except (StokerError, OSError) as error:
-            raise DamagedModelError(
-                f"Ollama's model {entry.name} cannot be used: {str(error).rstrip('.')}. "
-                f"`stoker rm {entry.name}` hides it."
-            ) from error
-
-    def blob_paths(self, sha256: str) -> list[Path]:
-        """Ollama gives a blob its name only once it is complete."""
-        paths = (store.blob(sha256) for store in self._stores)
-        return [path for path in paths if file_size(path) is not None and os.access(path, os.R_OK)]
-
-    def hide(self, entry: Entry) -> None:
-        save_record(record_path(self._hidden, entry.name), _Hidden(entry.fingerprint()), _FORMAT)
-
-    def hiding_record(self, name: Name) -> Path | None:
-        entry = self._entry(name)
-        return record_path(self._hidden, entry.name) if entry and self._is_hidden(entry) else None
-
-    def _entry(self, name: Name) -> Entry | None:
-        return next(self._entries((name.host, name.namespace, name.model, name.tag)), None)
-
-    def _entries(self, wanted: Sequence[str]) -> Iterator[Entry]:
-        for store in self._stores:
-            yield from store.entries(wanted)
-
-    def _is_hidden(self, entry: Entry) -> bool:
-        with suppress(StokerError, OSError):
-            hidden = load_record(record_path(self._hidden, entry.name), _Hidden, _FORMAT)
-            return hidden is not None and hidden.fingerprint == entry.fingerprint()
-        return False

@@ -1,10 +1,4 @@
-"""Models by name: stoker's own, else Ollama's, else those in Hugging Face's cache.
-
-The settings of models that are read in place, in Ollama's store or Hugging Face's cache.
-
-They are kept apart from the model, so that its name goes on following the other program's pulls.
-Each record is a manifest without layers.
-"""
+"""Finds models by name: in stoker's own store, else Ollama's, else Hugging Face's cache."""
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +12,13 @@ from stoker.gguf.model import model_facts
 from stoker.models.blobs import MismatchError, Staged, stage_bytes, stage_layer
 from stoker.models.hub_cache import HubCache, cached_layers
 from stoker.models.in_place import tuning_folder
-from stoker.models.layers import Assembler, DamagedModelError, Stored, check_blobs, encode_config
+from stoker.models.layers import (
+    DamagedModelError,
+    ModelAssembler,
+    StoredModel,
+    check_blobs,
+    encode_config,
+)
 from stoker.models.manifests import CONFIG, Layer, Manifest, Manifests, Source
 from stoker.models.model import Model, ModelfileInstructions
 from stoker.models.names import Name, parse_name
@@ -29,34 +29,6 @@ from stoker.models.uploads import Upload
 from stoker.notes import Note, OnProgress, ignore_progress
 from stoker.settings import Paths
 
-
-class ForeignSettings:
-    def __init__(self, root: Path) -> None:
-        self._records = Manifests(root / "settings")
-        self._lock = root / "locks" / "settings"
-
-    def record(self, name: Name) -> Manifest | None:
-        return self._records.readable(name)
-
-    def applied(self, model: Model) -> Model:
-        try:
-            record = self._records.read(parse_name(model.name))
-        except (StokerError, OSError) as error:
-            raise DamagedModelError(f"The model {model.name} cannot be used: {error}") from error
-        return replace(model, settings=record.settings) if record else model
-
-    def change(self, name: Name, changes: Mapping[str, str], *, reset: bool) -> None:
-        with locked(self._lock):
-            record = self._records.read(name) or Manifest(str(name), (), Source(""))
-            self._records.write(name, record.configured(changes, reset=reset))
-
-    def remove(self, name: Name) -> None:
-        if (path := self._records.path(name)).exists():
-            with locked(self._lock):
-                path.unlink(missing_ok=True)
-                self._records.tidy()
-
-
 __all__ = ["DamagedModelError", "Store"]
 
 _SEE_LIST = "Run `stoker list` to see the models, or `stoker pull NAME` to add one."
@@ -64,7 +36,7 @@ _SEE_LIST = "Run `stoker list` to see the models, or `stoker pull NAME` to add o
 
 class Store:
     def __init__(self, paths: Paths) -> None:
-        assembler = Assembler()
+        assembler = ModelAssembler()
         self._paths = paths
         self.root = paths.data / "models"
         self.own = OwnModels(self.root, assembler)
@@ -74,12 +46,12 @@ class Store:
         self._foreign_settings = ForeignSettings(self.root)
 
     def find(self, name: str) -> Model:
-        """Never a path: `name` is untrusted."""
+        """Returns the model of that name. The name is untrusted, so it is never taken as a path."""
         found = self._find(name)
-        return found.model if isinstance(found, Stored) else found
+        return found.model if isinstance(found, StoredModel) else found
 
     def has(self, name: str) -> bool:
-        """Damaged models count."""
+        """Returns whether the name exists, even if its model is damaged."""
         try:
             self._find(name)
         except StokerError as error:
@@ -87,25 +59,25 @@ class Store:
         return True
 
     def is_pullable(self, name: str) -> bool:
-        """Whether a pull of the name loses nothing: it has no stored model, or a pulled one."""
+        """Returns whether a pull would lose nothing: the name is free, or was itself pulled."""
         manifest = self.own.manifests.readable(parse_name(name))
         return manifest is None or manifest.is_pulled
 
     def names(self) -> list[Name]:
-        """Those of damaged models too."""
+        """Returns every name, including those of damaged models."""
         names = [parse_name(model.name) for model in self.hub_cache.models()]
         names += [*(entry.name for entry in self.ollama.entries()), *self.own.manifests.names()]
         by_key = {str(name).lower(): name for name in names}
         return [by_key[key] for key in sorted(by_key)]
 
     def models(self) -> list[Model]:
-        """Every usable model, the newest first."""
-        usable = (found for found in self._survey() if isinstance(found, Model))
+        """Returns every usable model, the newest first."""
+        usable = (found for found in self._open_all() if isinstance(found, Model))
         return sorted(usable, key=lambda model: -model.modified_at)
 
     def damage(self) -> list[Note]:
-        """A note for each name that `models` leaves out."""
-        faults = [str(found) for found in self._survey() if not isinstance(found, Model)]
+        """Returns a note for each name that `models` leaves out."""
+        faults = [str(found) for found in self._open_all() if not isinstance(found, Model)]
         return [Note("damaged-model", text, "warning") for text in faults + self.ollama.refusals()]
 
     def source(self, model: Model) -> Source | None:
@@ -118,9 +90,9 @@ class Store:
         return [manifest for manifest in manifests if recipe in manifest.source.recipes]
 
     def export(self, name: str) -> Export:
-        """The model as a registry takes it, which leaves out its settings."""
+        """Returns the model as a registry takes it, which leaves out its settings."""
         found = self._find(name)
-        if not isinstance(found, Stored) or found.manifest.registry_form is None:
+        if not isinstance(found, StoredModel) or found.manifest.registry_form is None:
             raise InputError(f"{name} has no manifest yet. `stoker cp {name} NAME` gives it one.")
         layers = {layer.sha256: layer for layer in found.manifest.layers}.values()
         _require_blobs(found)
@@ -128,12 +100,12 @@ class Store:
         return Export(found.manifest.registry_form.text.encode(), tuple(blobs))
 
     def has_blob(self, digest: str) -> bool:
-        """Here or in Ollama's store; it then stays for a `create`."""
+        """Looks here and in Ollama's store, and keeps a found blob for a coming `create`."""
         sha256 = parse_digest(digest)
         return self.own.hold(sha256) or bool(self.ollama.blob_paths(sha256))
 
     def upload(self, digest: str, size: int | None = None) -> Upload:
-        """`size`, if the sender has told it, is checked against the disk's free space."""
+        """Begins an upload. `size`, if known, is checked against the disk's free space."""
         return self.own.upload(parse_digest(digest), size)
 
     def workspace(
@@ -144,7 +116,7 @@ class Store:
         resumable: bool = False,
         while_waiting: Watch | None = None,
     ) -> AbstractContextManager[Path]:
-        """A folder for files on their way to `commit`. Processes with one `key` take turns."""
+        """Opens a folder in which to stage files. Processes with one `key` take turns."""
         return self.own.workspace(
             key, on_progress, resumable=resumable, while_waiting=while_waiting
         )
@@ -152,7 +124,7 @@ class Store:
     def reuse(
         self, workspace: Path, layer: Layer, on_progress: OnProgress = ignore_progress
     ) -> Staged | None:
-        """The store's blob, safe from `remove` while the workspace lives, or a copy of Ollama's."""
+        """Stages the store's blob, pinned to the workspace, or else a copy of Ollama's."""
         is_here = self.own.pin(workspace, layer)
         if is_here and self.blobs.owns(layer):
             return Staged(layer, None)
@@ -163,14 +135,14 @@ class Store:
         return None
 
     def blob_paths(self, sha256: str) -> list[Path]:
-        """Its whole copies, here and in Ollama's stores. Only `reuse` keeps one from going."""
+        """Returns the blob's copies, here and in Ollama's stores, without pinning any."""
         own = [self.blobs.named(sha256)] if self.blobs.is_whole(sha256) else []
         return own + self.ollama.blob_paths(sha256)
 
     def take(self, workspace: Path, name: str) -> tuple[Manifest, list[Staged]]:
-        """The layers of any model that `find` gives, staged for a model made from them.
+        """Stages the layers of an existing model, for a new model that is made from them.
 
-        Nothing is copied yet, since the new model may not keep every layer.
+        Nothing is copied until `copied`, since the new model may not keep every layer.
         """
         found = self._find(name)
         if isinstance(found, Model):
@@ -223,7 +195,7 @@ class Store:
     def copy(
         self, source: str, destination: str, on_progress: OnProgress = ignore_progress
     ) -> Model:
-        """A stored model with the same ID and settings. It may have the source's own name."""
+        """Stores a copy with the same ID and settings. It may have the source's own name."""
         name = parse_name(destination)
         with self.workspace(f"copy {str(name).lower()}", on_progress) as workspace:
             taken, files = self.take(workspace, source)
@@ -231,7 +203,7 @@ class Store:
                 return self._write(name, owned, lambda _: replace(new, name=str(name)))
 
     def change_settings(self, name: str, changes: Mapping[str, str], *, reset: bool) -> Model:
-        """An empty value removes its key. With `reset`, only `changes` remain."""
+        """Applies `changes`, where an empty value removes its key. `reset` drops all others."""
         model = self.find(name)
         parsed = parse_name(model.name)
         if model.origin != "store":
@@ -246,7 +218,7 @@ class Store:
         return self.own.write(parsed, (), revise)
 
     def remove(self, name: str) -> list[Note]:
-        """Ollama's model of that name is hidden. A note says which other files remain."""
+        """Removes stoker's model and hides Ollama's. The notes say which files remain."""
         parsed = parse_name(name)
         notes, tuned = [], None
         with suppress(StokerError):  # A damaged model can be removed.
@@ -291,7 +263,7 @@ class Store:
         if all(tuning_folder(self._paths, model.identity) != tuned for model in self.models()):
             shutil.rmtree(tuned, ignore_errors=True)
 
-    def _find(self, name: str) -> Stored | Model:
+    def _find(self, name: str) -> StoredModel | Model:
         try:
             parsed = parse_name(name)
         except InputError as error:
@@ -307,8 +279,8 @@ class Store:
             return self._foreign_settings.applied(model)
         raise self._not_found(parsed, f"Run `stoker pull {parsed}` to download it.")
 
-    def _survey(self) -> Iterator[Model | DamagedModelError]:
-        """What `find` gives or raises for each name."""
+    def _open_all(self) -> Iterator[Model | DamagedModelError]:
+        """Yields what `find` returns or raises for each name."""
         cached = {model.name.lower(): model for model in self.hub_cache.models()}
         entries = {str(entry.name).lower(): entry for entry in self.ollama.entries()}
         own = {str(name).lower(): name for name in self.own.manifests.names()}
@@ -327,7 +299,7 @@ class Store:
     def _completed(
         self, manifest: Manifest, files: Sequence[Staged]
     ) -> Iterator[tuple[Manifest, Sequence[Staged]]]:
-        """With a registry's form, which gives a model its ID, and the config that this needs."""
+        """Adds the registry form, which gives a model its ID, and the config layer it needs."""
         if manifest.registry_form:
             yield manifest, files
             return
@@ -348,8 +320,41 @@ class Store:
         return NotFoundError(f"Model '{name}' not found. {step}")
 
 
-def _require_blobs(found: Stored) -> None:
-    """`find` passes over layers of unknown kinds, which a copy or a push needs too."""
+class ForeignSettings:
+    """Keeps the settings of models in Ollama's store or Hugging Face's cache.
+
+    They are kept apart from the model, so that its name goes on following the other program's
+    pulls. Each record is a manifest without layers.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._records = Manifests(root / "settings")
+        self._lock = root / "locks" / "settings"
+
+    def record(self, name: Name) -> Manifest | None:
+        return self._records.readable(name)
+
+    def applied(self, model: Model) -> Model:
+        try:
+            record = self._records.read(parse_name(model.name))
+        except (StokerError, OSError) as error:
+            raise DamagedModelError(f"The model {model.name} cannot be used: {error}") from error
+        return replace(model, settings=record.settings) if record else model
+
+    def change(self, name: Name, changes: Mapping[str, str], *, reset: bool) -> None:
+        with locked(self._lock):
+            record = self._records.read(name) or Manifest(str(name), (), Source(""))
+            self._records.write(name, record.configured(changes, reset=reset))
+
+    def remove(self, name: Name) -> None:
+        if (path := self._records.path(name)).exists():
+            with locked(self._lock):
+                path.unlink(missing_ok=True)
+                self._records.tidy()
+
+
+def _require_blobs(found: StoredModel) -> None:
+    """Checks every layer, since `find` skips unknown kinds that a copy or a push needs."""
     try:
         check_blobs(found.manifest.layers, found.blobs)
     except StokerError as error:

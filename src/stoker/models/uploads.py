@@ -1,4 +1,4 @@
-"""Blobs that a client sends ahead of the `create` that names them."""
+"""Receives the blobs that a client uploads ahead of the `create` that names them."""
 
 import errno
 import hashlib
@@ -18,7 +18,7 @@ KEEP_UPLOAD_SECONDS = 3600
 _PURPOSE = "The upload"
 
 
-class Holds:
+class UploadHolds:
     """A blob that no model names yet is kept while the empty file of its digest here is fresh.
 
     Uploads in progress lie beside these, and stay fresh by being written to.

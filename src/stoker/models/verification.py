@@ -1,4 +1,4 @@
-"""Reading models' files against their digests."""
+"""Verifies models' files against their digests."""
 
 import errno
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from stoker.models.layers import DamagedModelError
 from stoker.models.manifests import GGUF_KINDS, Layer, Manifest
 from stoker.models.names import Name, parse_name
 from stoker.models.oci import unusable
-from stoker.models.ollama import Entry
+from stoker.models.ollama import OllamaEntry
 from stoker.models.store import Store
 from stoker.notes import OnProgress, ignore_progress
 
@@ -59,7 +59,7 @@ class _Verifier:
         blobs, name = self._store.blobs, manifest.name
         faults = [self._own_fault(layer) or blobs.fault(layer) for layer in manifest.layers]
         if fault := next(filter(None, faults), None):
-            return _damaged(name, fault, _remedy(manifest))
+            return _damaged(name, fault, _repair_step(manifest))
         if all(map(blobs.owns, manifest.layers)):
             return None
         detail = (
@@ -77,7 +77,7 @@ class _Verifier:
         self._store.own.record_check(layer, signature, is_damaged=fault is not None)
         return fault
 
-    def _ollamas(self, entry: Entry) -> Verdict | None:
+    def _ollamas(self, entry: OllamaEntry) -> Verdict | None:
         name = str(entry.name)
         try:
             layers = entry.manifest().layers
@@ -122,7 +122,7 @@ def _damaged(name: str, fault: str, step: str) -> Verdict:
     return Verdict(name, "damaged", f"{name} is damaged: {fault}. {step}. {unload}")
 
 
-def _remedy(manifest: Manifest) -> str:
+def _repair_step(manifest: Manifest) -> str:
     if manifest.is_pulled:
         return f"`stoker pull {manifest.name}` repairs it"
     if manifest.source.revision:

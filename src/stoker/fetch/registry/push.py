@@ -277,10 +277,10 @@ def _holders(store: Store, model: Model, target: Name) -> dict[str, str]:
     """Maps digests to other repositories of this registry from which they may be mounted."""
     source = store.source(model)
     # The later outranks the earlier: a stored name may never have been pushed.
-    clues = [(other.name, other.name) for other in store.models()]
-    clues += [(model.parent, model.name), (source.location if source else "", model.name)]
+    candidates = [(other.name, other.name) for other in store.models()]
+    candidates += [(model.parent, model.name), (source.location if source else "", model.name)]
     holders: dict[str, str] = {}
-    for there, here in clues:
+    for there, here in candidates:
         with suppress(StokerError):
             name = parse_name(there)
             if name.host.lower() == target.host.lower() and name.repository != target.repository:

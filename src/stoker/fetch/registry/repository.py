@@ -110,7 +110,7 @@ class Repository:
         if host == DEFAULT_HOST:
             step = (
                 "Use a name in your own namespace, and add this key at "
-                f"https://ollama.com/settings/keys: {self._authority.key.public}"
+                f"https://ollama.com/settings/keys: {self._authenticator.key.public}"
             )
         return StokerError(f"{prefix}unauthorized: access denied. {reason}{step}")
 
