@@ -1,6 +1,5 @@
 """Reads users' text files, stores stoker's own records atomically, and locks files."""
 
-import codecs
 import json
 import os
 import shutil
@@ -17,14 +16,6 @@ from stoker.units import format_bytes
 Record = TypeVar("Record")
 
 MAX_TEXT_BYTES = 64 * 2**20
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def decode_text(data: bytes, source: str, *, errors: str = "strict") -> str:
@@ -43,19 +34,6 @@ def decode_text(data: bytes, source: str, *, errors: str = "strict") -> str:
     if "\0" in text:
         raise InputError(f"{source} is not text. Save it as UTF-8 and try again.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def likely_encodings(data: bytes) -> tuple[str, ...]:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return (encoding,)
-    # Without a mark, UTF-16 shows as a zero in most of the odd (or even) bytes, and not in the
-    # others: a log that was emptied under its writer begins with nothing but zeros.
-    head = data[:512]
-    for start, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-        if head[start::2].count(0) - head[1 - start :: 2].count(0) > len(head) // 4:
-            return (encoding,)
-    return ("utf-8", "cp1252")
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:

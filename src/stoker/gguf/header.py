@@ -377,8 +377,6 @@ TENSOR_TYPES = {
 }
 
 
-
-
 def _regular_size(path: Path) -> int:
     """Returns a regular file's size without opening it, since opening a pipe would block."""
     status = path.stat()
