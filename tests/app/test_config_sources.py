@@ -1,12 +1,20 @@
 """What a preset, a request or a stored model asks for reaches the running server, or is named."""
 
+import asyncio
+import itertools
 import json
 import shutil
+from dataclasses import replace
 
+import aiohttp
+import psutil
 import pytest
 
+from stoker.engine.registry import Engines
 from stoker.models.store import Store
+from stoker.server.serve import private_server
 from stoker.settings import load_settings
+from tests.support.access import bearer
 from tests.support.commands import stoker
 from tests.support.requests import user
 from tests.support.server import serving
@@ -21,7 +29,8 @@ def preset(models, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def env(tmp_path_factory):
-    return {"STOKER_HOME": tmp_path_factory.mktemp("home")}
+    # The limit keeps the size of the prompt cache from following the machine's free memory.
+    return {"STOKER_HOME": tmp_path_factory.mktemp("home"), "STOKER_MAX_MEMORY": "2GiB"}
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +76,33 @@ def test_a_model_whose_flags_no_longer_parse_is_still_listed(models_home, home):
         assert "EXTRA_ARGS" in refused.error
     assert "chat" in stoker("list").stdout
     assert "EXTRA_ARGS" in stoker("config", "chat").stdout
+
+
+def test_a_private_server_loads_with_its_first_options_and_reloads_for_others(models, home):
+    async def engine_after(client, **options):
+        chat = {"model": "any", "messages": user("Hi"), "options": {"num_predict": 1, **options}}
+        async with client.post("/api/chat", json=chat) as reply:
+            await reply.read()
+            assert (reply.status, reply.headers.get("X-Stoker-Ignored")) == (200, None)
+        return engine()
+
+    def engine():
+        (found,) = (p for p in psutil.Process().children() if str(weights) in p.cmdline())
+        words = found.cmdline()
+        return found.pid, next(b for a, b in itertools.pairwise(words) if a in ("-t", "--threads"))
+
+    async def scenario():
+        settings, first = load_settings(), {"num_ctx": 256, "num_thread": 1}
+        async with (
+            private_server(settings, Engines(settings).current(), model, first) as endpoint,
+            aiohttp.ClientSession(endpoint.url, headers=bearer(endpoint.api_key)) as client,
+        ):
+            loaded = engine()
+            assert await engine_after(client, **first) == loaded
+            assert (loaded[1], (await engine_after(client, num_thread=2))[1]) == ("1", "2")
+
+    weights = home / "own.gguf"
+    home.mkdir(exist_ok=True)
+    weights.symlink_to(models["chat"].weights[0])
+    model = replace(models["chat"], weights=(weights,))
+    asyncio.run(scenario())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 from dataclasses import replace
 
@@ -17,9 +18,9 @@ from stoker.cluster.node import Node
 from stoker.cluster.wire import ClusterOptions, Deployment, Roster
 from stoker.engine.registry import Engines
 from stoker.errors import UnavailableError
+from stoker.scheduler.runtime import Runtime
 from stoker.server.config import read_command_line
 from stoker.server.serve import running
-from stoker.server.services import Call
 from stoker.settings import load_settings
 from stoker.units import MIB
 from tests.support.clusters import NODE
@@ -108,18 +109,40 @@ def test_a_caller_from_afar_forgets_on_every_node_and_manages_none(monkeypatch):
     asyncio.run(scenario())
 
 
+def test_a_nodes_private_address_and_key_stay_out_of_the_clusters_log(monkeypatch, caplog):
+    settings = load_settings()
+    config = as_node(read_command_line((), {}, settings, Engines(settings).current()), "private")
+    node = Node(Deployment("test", ClusterOptions(), config, __version__), "only", "127.0.0.1")
+    log = logging.getLogger("stoker")
+
+    async def scenario():
+        life = asyncio.create_task(node.run())
+        await asyncio.to_thread(wait_until, lambda: node.contact.url)
+        log.info("News")
+        await cancel(life)
+
+    for name in ("handlers", "propagate"):  # The node takes over the process's logger.
+        monkeypatch.setattr(log, name, copy.copy(getattr(log, name)))
+    with caplog.at_level(logging.INFO, "stoker"):
+        asyncio.run(scenario())
+    told = " ".join(line.message for line in node._log.take())
+    assert "News" in told
+    assert "Listening" not in told
+    assert "need a key" not in told
+
+
 @pytest.mark.full
 def test_a_node_that_answers_503_is_passed_over(tmp_path, monkeypatch):
     monkeypatch.setattr("stoker.cluster.node.log", logging.getLogger("a node's own"))
     stoker("import", write_tiny_model(tmp_path / "tiny.gguf"), "tiny")
-    lease, refusals = Call.lease, ["The queue is full."]
+    acquire, refusals = Runtime.acquire, ["The queue is full."]
 
     def refuse_first(*args, **kwargs):
         if refusals:
             raise UnavailableError(refusals.pop())
-        return lease(*args, **kwargs)
+        return acquire(*args, **kwargs)
 
-    monkeypatch.setattr(Call, "lease", refuse_first)
+    monkeypatch.setattr(Runtime, "acquire", refuse_first)
     body = CHAT.body("tiny", "Hello", 3, stream=True)
 
     async def scenario():
