@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from stoker.cli.run.commands import next_words
 from stoker.cli.run.display import WordWrapper, show_speeds
 from stoker.cli.run.inputs import parse_parameter
-from stoker.client.http import Summary
+from stoker.client.wire import Summary
 from stoker.errors import InputError
 
 

@@ -3,17 +3,20 @@ import json
 import pytest
 
 from stoker.cli.run import history
-from stoker.cli.run.history import Chat, ChatRecords, Kind, Message
+from stoker.cli.run.history import ChatRecords, RecordedChat, RecordKind
+from stoker.client.model import ClientMessage
 from stoker.errors import StokerError
 from stoker.settings import load_settings
 
 
-def opened(recording=True, kind=Kind.CHAT):
+def opened(recording=True, kind=RecordKind.CHAT):
     return ChatRecords(load_settings().paths, recording=recording, kind=kind)
 
 
 def chat_about(text, model="chat"):
-    return Chat(model, messages=[Message("user", text, ("AAAA",)), Message("assistant", "Yes")])
+    return RecordedChat(
+        model, messages=[ClientMessage("user", text, ("AAAA",)), ClientMessage("assistant", "Yes")]
+    )
 
 
 def test_a_chat_comes_back_whole_and_is_private(home):
@@ -45,7 +48,7 @@ def test_two_processes_that_resume_one_chat_both_keep_their_turns(home):
     opened().save(chat_about("start"))
     resumed = [(each, each.resume(None)) for each in (opened(), opened())]
     for (each, chat), text in zip(resumed, "ab", strict=True):
-        chat.messages.append(Message("user", text))
+        chat.messages.append(ClientMessage("user", text))
         each.save(chat)
     saved = [json.loads(file.read_text()) for file in sorted((home / "chats").iterdir())]
     assert [chat["messages"][-1]["text"] for chat in saved] == ["a", "b"]
@@ -61,15 +64,15 @@ def test_only_the_newest_chats_are_kept(home, monkeypatch):
 def test_single_answers_push_out_no_chat_and_scripts_hide_none(monkeypatch):
     monkeypatch.setattr(history, "KEPT_CHATS", 2)
     opened().save(chat_about("real", "mine"))
-    continued = opened(kind=Kind.SCRIPT)
+    continued = opened(kind=RecordKind.SCRIPT)
     continued.save(continued.resume(None))
-    for kind in (Kind.ANSWER, Kind.SCRIPT):
+    for kind in (RecordKind.ANSWER, RecordKind.SCRIPT):
         runs = [opened(kind=kind) for _ in range(3)]
         pruned = [run.save(chat_about(kind.name)) for run in runs]
         assert pruned == [[], [], [runs[0].conversation]]
     assert opened().resume("mine").messages[0].text == "real"
     assert opened().resume(None).messages[0].text == "ANSWER"
-    assert opened(kind=Kind.SCRIPT).resume(None).messages[0].text == "SCRIPT"
+    assert opened(kind=RecordKind.SCRIPT).resume(None).messages[0].text == "SCRIPT"
 
 
 def test_nothing_is_written_when_not_recording(home):

@@ -1,12 +1,17 @@
 """`stoker run` for one answer, on real models."""
 
+import asyncio
 import json
 import math
 import re
+from contextlib import closing
 
 import pytest
 from PIL import Image
 
+from stoker.client.model import CallOptions, ClientMessage
+from stoker.connect import Connector
+from stoker.settings import load_settings
 from tests.support.chatting import scripted_server
 from tests.support.commands import stoker
 from tests.support.server import serving
@@ -125,3 +130,26 @@ def test_a_vision_model_sees_the_image_and_another_refuses_it(joined, tmp_path):
     question = f"'{tmp_path}/a b.png' What color is this image?"
     assert "red" in stoker("run", "vision", question, *GREEDY).stdout.lower()
     assert "cannot see images" in stoker("run", "chat", question, status=2).stderr
+
+
+def test_a_program_chats_streams_embeds_and_reranks_without_the_terminal(joined, capfd):
+    question = [ClientMessage("user", FRANCE)]
+    options = CallOptions(parameters={"temperature": 0, "num_predict": 12})
+
+    async def streamed(model):
+        return [event async for event in model.stream(question, options)]
+
+    with asyncio.Runner() as runner, closing(Connector(load_settings(), runner)) as connector:
+        chat, embedder, ranker = (
+            connector.connect(connector.find(name)) for name in ("chat", "embed", "rerank")
+        )
+        assert "Paris" in runner.run(chat.chat(question, options)).message.text
+        *deltas, summary = runner.run(streamed(chat))
+        assert "Paris" in "".join(delta.text for delta in deltas)
+        assert len(deltas) <= summary.eval_count <= 12
+        vectors = runner.run(embedder.embed(["a", "b"], dimensions=8)).embeddings
+        assert list(map(len, vectors)) == [8, 8]
+        documents = ["Bananas are yellow.", "Paris is the capital of France."]
+        wrong, right = runner.run(ranker.rerank(FRANCE, documents))
+        assert wrong < right
+    assert capfd.readouterr().out == ""

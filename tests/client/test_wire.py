@@ -13,6 +13,7 @@ from stoker.client.wire import (
     EventSplitter,
     LineSplitter,
     ServerError,
+    parse_refusal,
 )
 from tests.support.chatting import DONE, done, ending, event, line, piece, said, scripted_server
 
@@ -62,7 +63,6 @@ def test_thinking_is_told_from_the_answer_under_both_of_its_names():
     ("reply", "status", "message"),
     [
         ([piece("a")], 200, "broke off"),
-        ([piece("a"), DONE], 200, "broke off"),
         ([piece("a"), ending().removesuffix(DONE)], 200, "broke off"),
         ([piece("a"), event(error={"message": "out of memory"})], 200, "out of memory"),
         ([b"data: <html>\n\n"], 200, "not a chat chunk"),
@@ -74,6 +74,21 @@ def test_thinking_is_told_from_the_answer_under_both_of_its_names():
 def test_anything_but_a_whole_reply_is_an_error(reply, status, message):
     with pytest.raises(ServerError, match=message):
         chat(reply, status)
+
+
+def test_drafted_tokens_are_counted_and_a_finish_reason_is_not_needed():
+    end, _ = chat([piece("a"), event(timings={"draft_n": 9, "draft_n_accepted": 5}), DONE])
+    assert (end.reason, end.drafted_tokens) == (None, 5)
+
+
+def test_a_refusal_is_known_by_its_code_whatever_its_words():
+    body = b'{"error": "reworded"}'
+    assert parse_refusal(400, body, "no-thinking").code == "no-thinking"
+    error = parse_refusal(400, body, "context-exceeded; tokens=9; context=8")
+    assert isinstance(error, ContextFullError)
+    assert str(error) == "This takes 9 tokens, and the context holds 8."
+    from_ollama = b'{"error": "the input length exceeds the context length"}'
+    assert isinstance(parse_refusal(400, from_ollama), ContextFullError)
 
 
 def test_a_full_context_has_its_own_error():

@@ -1,6 +1,7 @@
-"""The command line. Commands import what they need when they run, so `--help` is instant.
+"""The `stoker` command, with one module for each subject of commands.
 
-`help`, and those of Ollama's verbs that stoker does not offer.
+`stoker --help` imports all of those modules. To keep it instant, they import only click and each
+other at the top, and each function imports what it needs when it runs.
 """
 
 import errno
@@ -15,6 +16,7 @@ from stoker.cli.terminal import show_error
 from stoker.engine.environment import KERNEL_LIBRARY
 from stoker.errors import StokerError
 
+# Each command's module and function, in the order of the help.
 _COMMANDS = {
     "run": "run:run",
     "serve": "serve:serve",
@@ -44,8 +46,12 @@ _COMMANDS = {
 _ALIASES = {"ls": "list", "start": "serve", "login": "signin", "logout": "signout"}
 _INTERRUPTED = 130
 
+_NO_ACCOUNT = "it has no cloud account. Models are pulled and run without one."
+
 
 class _Stoker(click.Group):
+    """Imports a command when it is asked for, and shows expected errors without a traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*_COMMANDS, *self.commands]
 
@@ -73,25 +79,10 @@ class _Stoker(click.Group):
             ctx.exit(_INTERRUPTED)
 
 
-def _describe(error: OSError) -> str:
-    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return (
-            f"{cause}. Free some space. If stoker's own disk is full, STOKER_HOME can name another."
-        )
-    return f"{cause}. Check the path and its permissions." if error.filename else f"{cause}."
-
-
 @click.group("stoker", cls=_Stoker, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, "-v", "--version", message="stoker version is %(version)s")
 def main() -> None:
     """Run language models on your own machine, on llama.cpp."""
-
-
-__all__ = ["main"]
-
-
-_NO_ACCOUNT = "it has no cloud account. Models are pulled and run without one."
 
 
 @main.command("help")
@@ -110,6 +101,8 @@ def help_(context: click.Context, words: tuple[str, ...]) -> None:
 
 
 def _not_offered(verb: str, reason: str) -> None:
+    """Adds a hidden command for one of Ollama's verbs, which explains why stoker lacks it."""
+
     @main.command(verb, hidden=True, context_settings={"ignore_unknown_options": True})
     @click.argument("words", nargs=-1)
     def refuse(words: tuple[str, ...]) -> None:
@@ -124,3 +117,12 @@ _not_offered(
     "it does not set up other programs. Run `stoker serve`, and give the program its address as "
     "that of an Ollama, OpenAI or Anthropic server.",
 )
+
+
+def _describe(error: OSError) -> str:
+    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return (
+            f"{cause}. Free some space. If stoker's own disk is full, STOKER_HOME can name another."
+        )
+    return f"{cause}. Check the path and its permissions." if error.filename else f"{cause}."

@@ -1,14 +1,23 @@
-"""The commands that make, fetch and send models. None of them needs a running server."""
+"""The commands that create, pull, push and import models. None needs a running server."""
+
+from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from stoker.cli import terminal
 from stoker.cli.arguments import address_options, complete_model, locate_models
-from stoker.cli.terminal import progress_display
+from stoker.cli.terminal import progress_display, show, show_note, show_status
 from stoker.errors import InputError
+from stoker.units import format_bytes
+
+if TYPE_CHECKING:
+    from stoker.client.management import RemoteModels
+    from stoker.fetch.create import Creation
+    from stoker.models.model import Model
+    from stoker.settings import Settings
 
 _PATH = click.Path(path_type=Path, readable=False)
 _insecure_option = click.option("--insecure", is_flag=True, help="Reach the registry by HTTP.")
@@ -34,7 +43,6 @@ def create(
 
     Without -f it is ./Modelfile, and without that the model is the files in this folder.
     """
-    from stoker.fetch.create import create_model
     from stoker.fetch.modelfile import read_creation
     from stoker.models.names import parse_name
 
@@ -43,15 +51,9 @@ def create(
     creation, notes = read_creation(file, settings)
     creation = replace(creation, quantization=quantize, draft_quantization=draft_quantize)
     for note in notes:
-        terminal.show_note(note)
-    with progress_display() as on_progress:
-        if remote:
-            from stoker.client.management import create_remotely
-
-            create_remotely(remote, model, creation, on_progress)
-        else:
-            create_model(model, creation, settings, on_progress)
-    terminal.show_status("success")
+        show_note(note)
+    create_with_progress(model, creation, settings, remote)
+    show_status("success")
 
 
 @click.command("pull")
@@ -68,7 +70,6 @@ def pull(
     file there. QUANT picks one of the repository's GGUF files (Q4_K_M by default), or the type to
     convert its safetensors to.
     """
-    from stoker.cli.models import show_added
     from stoker.fetch.pull import pull_model
 
     settings, remote = locate_models(host, port, [model], pulls=True)
@@ -76,13 +77,13 @@ def pull(
         raise InputError("A server cannot be asked for a revision. Run this on its machine.")
     with progress_display() as on_progress:
         if remote:
-            remote.follow("/api/pull", {"model": model, "insecure": insecure}, on_progress)
+            remote.pull(model, on_progress, insecure=insecure)
             pulled = None
         else:
             pulled = pull_model(model, settings, on_progress, revision=revision, insecure=insecure)
-    terminal.show_status("success")
+    show_status("success")
     if pulled:
-        show_added("Pulled", pulled)
+        _show_added("Pulled", pulled)
 
 
 @click.command("push")
@@ -96,11 +97,11 @@ def push(model: str, insecure: bool, host: str | None, port: int | None) -> None
     settings, remote = locate_models(host, port, [model])
     with progress_display() as on_progress:
         if remote:
-            remote.follow("/api/push", {"model": model, "insecure": insecure}, on_progress)
+            remote.push(model, on_progress, insecure=insecure)
         else:
             push_model(model, settings, on_progress, insecure=insecure)
-    terminal.show_status("success")
-    terminal.show(f"\nYou can find your model at:\n\n\t{model}")
+    show_status("success")
+    show(f"\nYou can find your model at:\n\n\t{model}")
 
 
 @click.command("import")
@@ -120,7 +121,6 @@ def import_(path: Path, name: str, quantize: str | None, mmproj: Path | None) ->
     PATH is a GGUF file, any shard of one, or a folder of GGUF files or safetensors. The store
     gets a copy of its own, so you may change or delete yours afterwards.
     """
-    from stoker.cli.models import show_added
     from stoker.fetch.importing import import_model
     from stoker.settings import load_settings
 
@@ -128,4 +128,21 @@ def import_(path: Path, name: str, quantize: str | None, mmproj: Path | None) ->
         imported = import_model(
             path, name, load_settings(), on_progress, quantization=quantize, projector=mmproj
         )
-    show_added("Imported", imported)
+    _show_added("Imported", imported)
+
+
+def create_with_progress(
+    name: str, creation: Creation, settings: Settings, remote: RemoteModels | None
+) -> None:
+    """Creates the model on `remote`, or else in this user's store."""
+    from stoker.fetch.create import create_model
+
+    with progress_display() as on_progress:
+        if remote:
+            remote.create(name, creation, on_progress)
+        else:
+            create_model(name, creation, settings, on_progress)
+
+
+def _show_added(verb: str, model: Model) -> None:
+    show(f"{verb} {model.name} ({format_bytes(model.size)})")

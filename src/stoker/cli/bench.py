@@ -1,4 +1,6 @@
-"""A benchmark's report in a terminal."""
+"""`stoker bench` and `stoker tune`: the commands that measure speed, and their reports."""
+
+from __future__ import annotations
 
 import math
 import time
@@ -8,9 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.bench import render
-from stoker.bench.render import llama_bench_table
-from stoker.bench.report import Report
 from stoker.cli.arguments import complete_model
 from stoker.cli.terminal import json_option, show, show_json, show_note, show_status, show_table
 
@@ -18,12 +17,12 @@ if TYPE_CHECKING:
     from stoker.bench.report import Report
     from stoker.bench.timing import Api
     from stoker.bench.tune.mix import TrafficMix
-    from stoker.bench.tune.tuner import Report as TuneReport
+    from stoker.bench.tune.tuner import TuneReport
 
 _LONGEST = 1_000_000
 
 
-def _size(name: str, default: int, least: int, most: int, text: str) -> Callable[[Any], Any]:
+def _size_option(name: str, default: int, least: int, most: int, text: str) -> Callable[[Any], Any]:
     kind = click.IntRange(least, most)
     return click.option(name, type=kind, default=default, show_default=True, help=text)
 
@@ -48,11 +47,19 @@ def _size(name: str, default: int, least: int, most: int, text: str) -> Callable
     metavar="N",
     help="Repetitions: by default 5, and fewer for warm and memory.",
 )
-@_size("--reply-tokens", 64, 8, 32768, "Length of a prose reply; the other replies grow with it.")
-@_size("--prompt-words", 384, 8, _LONGEST, "Length of the prefill prompt, at about a token a word.")
-@_size("--conversation-tokens", 3000, 300, _LONGEST, "Chat length in depth, restart, unload, swap.")
-@_size("--turn-tokens", 1500, 300, _LONGEST, "Length of each conversation in turns.")
-@_size("--system-tokens", 2000, 300, _LONGEST, "Length of the system prompt in shared-prompt.")
+@_size_option(
+    "--reply-tokens", 64, 8, 32768, "Length of a prose reply; the other replies grow with it."
+)
+@_size_option(
+    "--prompt-words", 384, 8, _LONGEST, "Length of the prefill prompt, at about a token a word."
+)
+@_size_option(
+    "--conversation-tokens", 3000, 300, _LONGEST, "Chat length in depth, restart, unload, swap."
+)
+@_size_option("--turn-tokens", 1500, 300, _LONGEST, "Length of each conversation in turns.")
+@_size_option(
+    "--system-tokens", 2000, 300, _LONGEST, "Length of the system prompt in shared-prompt."
+)
 @click.option("--second-model", metavar="MODEL", help="For swap and turns; by default a copy.")
 @click.option(
     "--output",
@@ -106,64 +113,9 @@ def bench(
             written = [] if saved else [save_json(report, output)]
             show_status(f"Wrote {', '.join(map(str, written + save_pages(report, output)))}")
     finally:
-        (show_json if as_json else show_report)(report)
+        (show_json if as_json else _show_benchmark)(report)
         for note in report.notes:
             show_note(note)
-
-
-def _measure(
-    reference: str,
-    flags: tuple[str, ...],
-    against: tuple[str, ...],
-    api: "Api",
-    workloads: tuple[str, ...],
-    rounds: int | None,
-    second_model: str | None,
-    **sizes: int,
-) -> "Report":
-    from stoker.bench.benchmark import Benchmark
-    from stoker.bench.report import choose_peers, run_benchmark
-    from stoker.bench.workloads import Sizes, choose_workloads
-    from stoker.cli.engine import choose_engine
-    from stoker.cli.terminal import progress_display
-    from stoker.fetch.pull import obtain
-    from stoker.settings import load_settings
-
-    if flags and not flags[0].startswith("-"):
-        raise click.UsageError(f"{flags[0]!r} is not a flag. Name a peer with --against.")
-    chosen = choose_workloads(workloads)
-    settings = load_settings()
-    engine = choose_engine(settings, offer=False)
-    with progress_display() as on_progress:
-        model = obtain(reference, settings, on_progress)
-        benchmark = Benchmark(
-            model=model,
-            second_model=obtain(second_model, settings, on_progress) if second_model else None,
-            peers=choose_peers(settings, engine, model, against, flags, api),
-            flags=flags,
-            workloads=chosen,
-            rounds=rounds,
-            sizes=Sizes(**sizes),
-            load_timeout=settings.load_timeout,
-        )
-        return run_benchmark(benchmark, settings, on_progress)
-
-
-def show_report(report: Report) -> None:
-    show(f"{render.subject(report)}\n{render.machine(report)}")
-    if results := render.compared(report):
-        show("")
-        show_table(
-            ("WORKLOAD", "SERVER", "MEDIAN", "STOKER AGAINST IT", "95% INTERVAL"),
-            [
-                (r.workload, s.server, render.amount(s.median, r.unit), *render.verdict(s))
-                for r in results
-                for s in r.series
-            ],
-        )
-    for lines in (llama_bench_table(report), list(render.remarks(report))):
-        if lines:
-            show("\n" + "\n".join(lines))
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
@@ -210,7 +162,7 @@ def tune(
     """
     began = time.monotonic()
     from stoker.bench.tune import tuner
-    from stoker.bench.tune.setups import Asked
+    from stoker.bench.tune.setups import TuneTarget
     from stoker.cli.serve import configure
     from stoker.cli.terminal import progress_display
     from stoker.server.config import find_model
@@ -218,27 +170,85 @@ def tune(
     if flags and not flags[0].startswith("-"):
         raise click.UsageError(f"{flags[0]!r} is not a flag. Tune one model at a time.")
     if reset:
-        _reset(reference, as_json)
+        _reset_tuning(reference, as_json)
         return
     config = configure([*flags, "-m", reference], is_serving=False)
     assert config.model is not None
     for note in config.notes:
         show_note(note)
     model = find_model(config.model, config.settings)
-    asked = Asked.of(model, config.models, config.settings)
+    target = TuneTarget.of(model, config.models, config.settings)
     with progress_display() as on_progress:
         report = tuner.tune(
-            asked, config.engine, tuner.Budget(began, budget), on_progress, overrules=overrule
+            target, config.engine, tuner.Budget(began, budget), on_progress, overrules=overrule
         )
     if as_json:
         show_json(report)
     else:
-        _show_report(report)
+        _show_tuning(report)
     for note in report.notes:
         show_note(note)
 
 
-def _reset(reference: str, as_json: bool) -> None:
+def _measure(
+    reference: str,
+    flags: tuple[str, ...],
+    against: tuple[str, ...],
+    api: Api,
+    workloads: tuple[str, ...],
+    rounds: int | None,
+    second_model: str | None,
+    **sizes: int,
+) -> Report:
+    from stoker.bench.benchmark import Benchmark
+    from stoker.bench.report import choose_peers, run_benchmark
+    from stoker.bench.workloads import Sizes, choose_workloads
+    from stoker.cli.engine import choose_engine
+    from stoker.cli.terminal import progress_display
+    from stoker.fetch.pull import obtain
+    from stoker.settings import load_settings
+
+    if flags and not flags[0].startswith("-"):
+        raise click.UsageError(f"{flags[0]!r} is not a flag. Name a peer with --against.")
+    chosen = choose_workloads(workloads)
+    settings = load_settings()
+    engine = choose_engine(settings, offer=False)
+    with progress_display() as on_progress:
+        model = obtain(reference, settings, on_progress)
+        benchmark = Benchmark(
+            model=model,
+            second_model=obtain(second_model, settings, on_progress) if second_model else None,
+            peers=choose_peers(settings, engine, model, against, flags, api),
+            flags=flags,
+            workloads=chosen,
+            rounds=rounds,
+            sizes=Sizes(**sizes),
+            load_timeout=settings.load_timeout,
+        )
+        return run_benchmark(benchmark, settings, on_progress)
+
+
+def _show_benchmark(report: Report) -> None:
+    from stoker.bench import render
+    from stoker.bench.render import llama_bench_table
+
+    show(f"{render.subject(report)}\n{render.machine(report)}")
+    if results := render.compared(report):
+        show("")
+        show_table(
+            ("WORKLOAD", "SERVER", "MEDIAN", "STOKER AGAINST IT", "95% INTERVAL"),
+            [
+                (r.workload, s.server, render.amount(s.median, r.unit), *render.verdict(s))
+                for r in results
+                for s in r.series
+            ],
+        )
+    for lines in (llama_bench_table(report), list(render.remarks(report))):
+        if lines:
+            show("\n" + "\n".join(lines))
+
+
+def _reset_tuning(reference: str, as_json: bool) -> None:
     from stoker.fetch.pull import find_local
     from stoker.launch.profiles import Profiles
     from stoker.settings import load_settings
@@ -252,10 +262,12 @@ def _reset(reference: str, as_json: bool) -> None:
         show(f"{model.name} is no longer tuned." if removed else f"{model.name} was not tuned.")
 
 
-def _show_report(report: "TuneReport") -> None:
+def _show_tuning(report: TuneReport) -> None:
     show(f"{report.model}, engine {report.engine}, {report.seconds:.0f} s")
     show(
-        _describe(report.mix) if "decode" in report.after else "It writes no text: prefill counts."
+        _describe_mix(report.mix)
+        if "decode" in report.after
+        else "It writes no text: prefill counts."
     )
     if report.confirmation:
         show(f"Confirmation in fresh rounds: {report.confirmation.summary}")
@@ -275,7 +287,7 @@ def _show_report(report: "TuneReport") -> None:
     show(f"A typical request is {times} as fast, from the model's next load.")
 
 
-def _describe(mix: "TrafficMix") -> str:
+def _describe_mix(mix: TrafficMix) -> str:
     source = f"your last {mix.replies} requests" if mix.replies else "the default mix"
     return (
         f"Weighed by {source}: {mix.read_tokens:.0f} tokens read, {mix.written_tokens:.0f} "

@@ -1,4 +1,6 @@
-"""The commands for saved conversations. They need no running server."""
+"""`stoker cache`: the KV cache snapshots of saved conversations. It needs no running server."""
+
+from __future__ import annotations
 
 import time
 from typing import TYPE_CHECKING
@@ -75,8 +77,8 @@ def clear(model: str | None) -> None:
     terminal.show(f"deleted {len(removed)} {noun} ({decimal_size(sum(s.size for s in removed))})")
 
 
-def _forget(name: str, settings: "Settings") -> list["Snapshot"]:
-    """A model that is gone is still known by its name. Any other unknown name is an error."""
+def _forget(name: str, settings: Settings) -> list[Snapshot]:
+    """Deletes a model's snapshots, even if the model is gone. An unknown name is an error."""
     from stoker.fetch.pull import find_local
     from stoker.kvcache.snapshots import forget_model
 

@@ -1,30 +1,40 @@
-"""`stoker doctor` without a log.
+"""`stoker doctor`, and how its findings look in a terminal."""
 
-How the doctor's findings look in a terminal.
-"""
+from __future__ import annotations
 
 import os
 import re
-import shutil
 import sys
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
 from stoker.cli.arguments import complete_file
-from stoker.cli.terminal import json_option, printable, show_json, show_status
-from stoker.doctor.findings import Change, Comparison, Diagnosis, Evidence, Finding
-from stoker.doctor.machine import TrialModel, diagnose_machine
-from stoker.doctor.report import report_path, write_report
-from stoker.engine.registry import Engines
+from stoker.cli.terminal import (
+    json_option,
+    one_line,
+    printable,
+    report_width,
+    show_json,
+    show_status,
+)
 from stoker.errors import InputError
-from stoker.server.config import find_model, read_command_line
-from stoker.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from stoker.doctor.findings import Change, Comparison, Diagnosis, Evidence, Finding
+    from stoker.doctor.machine import TrialModel
+    from stoker.settings import Settings
 
 _EXIT_STATUS = {"fault": 1, "not-a-log": 2}
+
+_NARROWEST = 50
+_LABEL_WIDTH = len("warning  ")
+_QUOTED_ROWS = 2
+# A journal's prefix and Ollama's would fill the first row of a quotation.
+_PREFIXES = re.compile(r"^(?:\w{3} +\d+ [\d:]{8} \S+ \S+: )?(?:time=\S+ level=\w+ source=\S+ )?")
+_COLOURS = {"fault": "red", "warning": "yellow", "info": "cyan", "healthy": "green"}
 
 
 @click.command()
@@ -68,8 +78,8 @@ def doctor(
                 click.echo(printable(f"{path} is not a log, and was left out."), err=True)
         diagnosis = diagnose([run for runs in logs.values() for run in runs])
     else:
-        diagnosis = check_up(model, report)
-    (show_json if as_json else show_diagnosis)(diagnosis)
+        diagnosis = _check_machine(model, report)
+    (show_json if as_json else _show_diagnosis)(diagnosis)
     sys.exit(_EXIT_STATUS.get(diagnosis.verdict, 0))
 
 
@@ -86,14 +96,18 @@ def _compare(files: tuple[str, ...], as_json: bool) -> NoReturn:
         path = files[1] if before else files[0]
         raise InputError(f"{path} is not a log of Ollama, llama.cpp or nvidia-smi. Name another.")
     comparison = compare(before, after)
-    (show_json if as_json else show_comparison)(comparison)
+    (show_json if as_json else _show_comparison)(comparison)
     sys.exit(_EXIT_STATUS.get(comparison.verdict, 0))
 
 
-def check_up(model: str | None, report: Path | None) -> Diagnosis:
+def _check_machine(model: str | None, report: Path | None) -> Diagnosis:
+    from stoker.doctor.machine import diagnose_machine
+    from stoker.doctor.report import report_path, write_report
+    from stoker.settings import load_settings
+
     settings = load_settings()
     report = report and report_path(report)
-    subject = None if model is None else _subject(model, settings)
+    subject = None if model is None else _trial_model(model, settings)
     if subject and sys.stderr.isatty():
         show_status(f"Running {subject.model.name}...")
     diagnosis = diagnose_machine(settings, subject=subject)
@@ -103,27 +117,22 @@ def check_up(model: str | None, report: Path | None) -> Diagnosis:
     return diagnosis
 
 
-def _subject(model: str, settings: Settings) -> TrialModel:
-    """As `stoker serve -m MODEL` would start it."""
+def _trial_model(model: str, settings: Settings) -> TrialModel:
+    """Returns the model with the config that `stoker serve -m MODEL` would give it."""
+    from stoker.doctor.machine import TrialModel
+    from stoker.engine.registry import Engines
+    from stoker.server.config import find_model, read_command_line
+
     config = read_command_line(["-m", model], os.environ, settings, Engines(settings).current())
     assert config.model is not None
     return TrialModel(find_model(config.model, settings), config.models)
 
 
-_WIDEST = 110
-_NARROWEST = 50
-_LABEL_WIDTH = len("warning  ")
-_QUOTED_ROWS = 2
-# A journal's prefix and Ollama's would fill the first row of a quotation.
-_PREFIXES = re.compile(r"^(?:\w{3} +\d+ [\d:]{8} \S+ \S+: )?(?:time=\S+ level=\w+ source=\S+ )?")
-_COLOURS = {"fault": "red", "warning": "yellow", "info": "cyan", "healthy": "green"}
-
-
-def show_diagnosis(diagnosis: Diagnosis) -> None:
-    show_blocks(
+def _show_diagnosis(diagnosis: Diagnosis) -> None:
+    _show_blocks(
         [
             _headline(diagnosis.summary, diagnosis.verdict),
-            *map(finding_lines, diagnosis.findings),
+            *map(_finding_lines, diagnosis.findings),
             _titled("What no known cause explains", _quotes(diagnosis.unexplained, 2)),
             _titled("What the evidence shows", _facts(diagnosis.facts)),
             _titled("What to collect", _bullets(diagnosis.collect)),
@@ -131,21 +140,21 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     )
 
 
-def show_comparison(comparison: Comparison) -> None:
-    show_blocks(
+def _show_comparison(comparison: Comparison) -> None:
+    _show_blocks(
         [
             _headline(comparison.summary, comparison.verdict),
             _titled("What changed", _changes(comparison.changes)),
-            *map(finding_lines, comparison.findings),
+            *map(_finding_lines, comparison.findings),
         ]
     )
 
 
-def show_blocks(blocks: Iterable[Iterable[str]]) -> None:
+def _show_blocks(blocks: Iterable[Iterable[str]]) -> None:
     click.echo("\n\n".join(filter(None, map("\n".join, blocks))))
 
 
-def finding_lines(finding: Finding) -> Iterator[str]:
+def _finding_lines(finding: Finding) -> Iterator[str]:
     label = click.style(
         finding.severity.upper().ljust(_LABEL_WIDTH), fg=_COLOURS[finding.severity], bold=True
     )
@@ -195,7 +204,7 @@ def _bullets(items: Iterable[str]) -> Iterator[str]:
 
 
 def _quotes(evidence: Sequence[Evidence], indent: int, file: str = "") -> Iterator[str]:
-    """`file` has been named already."""
+    """Yields the quoted lines under the names of their files, but for `file`, already named."""
     digits = max((len(str(quote.line)) for quote in evidence), default=0)
     for quote in evidence:
         if quote.file != file:
@@ -208,8 +217,10 @@ def _quotes(evidence: Sequence[Evidence], indent: int, file: str = "") -> Iterat
 
 
 def _wrap(text: str, indent: int, most_rows: int | None = None) -> list[str]:
-    width = max(min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST), _NARROWEST) - indent
-    plain = " ".join(printable(text).split())
+    import textwrap
+
+    width = report_width(_NARROWEST) - indent
+    plain = one_line(text)
     return textwrap.wrap(
         plain, width, break_on_hyphens=False, max_lines=most_rows, placeholder=" ..."
     )

@@ -1,16 +1,10 @@
-"""`stoker engine` and its commands.
+"""`stoker engine` and its commands, and the choice of an engine for the other commands."""
 
-The engine for a command that runs a model.
-
-How engines and a comparison of two are shown.
-
-Getting an engine, and making it the one in use if it stands comparison.
-"""
+from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import geometric_mean
 from typing import TYPE_CHECKING
 
 import click
@@ -26,18 +20,14 @@ from stoker.cli.terminal import (
     show_status,
     show_table,
 )
-from stoker.engine.advisor import advice
-from stoker.engine.info import Engine
-from stoker.engine.registry import EngineListing, Engines
 from stoker.errors import EngineError
-from stoker.hardware import detect
-from stoker.models.model import Model
 from stoker.notes import Note
-from stoker.settings import Settings
 
 if TYPE_CHECKING:
     from stoker.bench.upgrade import Comparison
     from stoker.engine.info import Engine
+    from stoker.engine.registry import EngineListing
+    from stoker.models.model import Model
     from stoker.settings import Settings
 
 _model_option = click.option(
@@ -67,7 +57,7 @@ def list_(as_json: bool) -> None:
     listings = Engines(load_settings()).listings()
     current = next((listing.engine for listing in listings if listing.in_use), None)
     others = [listing.engine for listing in listings if listing.engine and not listing.in_use]
-    show_listings(listings, assess(detect(), current, others) if current else [], as_json=as_json)
+    _show_listings(listings, assess(detect(), current, others) if current else [], as_json=as_json)
 
 
 @engine.command()
@@ -91,7 +81,7 @@ def use(name: str, model: str | None, force: bool) -> None:
     """Run models on the engine NAME from now on, unless it proves slower or broken."""
     from stoker.engine.registry import Engines
 
-    _switch(lambda settings: Engines(settings).register(name), model, force)
+    _obtain_and_use(lambda settings: Engines(settings).register(name), model, force)
 
 
 @engine.command()
@@ -104,7 +94,7 @@ def rollback() -> None:
     chosen, skipped = Engines(settings).rollback()
     for name in skipped:
         show_status(f"Skipped {name}, which is gone or does not work.")
-    announce(settings, chosen)
+    _announce(settings, chosen)
 
 
 @engine.command("rm")
@@ -131,7 +121,7 @@ def remove(name: str) -> None:
 def install(tag: str | None, backend: str, model: str | None, force: bool) -> None:
     """Download llama.cpp's latest release, or the one tagged TAG, and use it as `use` does."""
 
-    _switch(lambda settings: _install(settings, tag, backend), model, force)
+    _obtain_and_use(lambda settings: _install(settings, tag, backend), model, force)
 
 
 @engine.command()
@@ -144,7 +134,7 @@ def install(tag: str | None, backend: str, model: str | None, force: bool) -> No
     "--backend",
     type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
     default="auto",
-    help="By default CUDA for an NVIDIA card, Metal on Apple silicon, else the CPU.",
+    help="By default CUDA for an NVIDIA GPU, Metal on Apple silicon, else the CPU.",
 )
 @click.option(
     "-j", "--jobs", type=click.IntRange(1, 1024), help="By default, what cores and RAM allow."
@@ -156,7 +146,7 @@ def build(
 ) -> None:
     """Compile llama.cpp for this machine, and use it as `use` does."""
 
-    _switch(lambda settings: _build(settings, source, backend, jobs), model, force)
+    _obtain_and_use(lambda settings: _build(settings, source, backend, jobs), model, force)
 
 
 @engine.command()
@@ -181,18 +171,8 @@ def worker(host: str, port: int, threads: int | None, device: str | None, cache:
     run_worker(command)
 
 
-def _switch(obtain: Callable[["Settings"], "Engine"], reference: str | None, force: bool) -> None:
-    """The model is found first: a mistyped name must not wait for a build."""
-    from stoker.fetch.pull import find_local
-    from stoker.settings import load_settings
-
-    settings = load_settings()
-    model = None if reference is None else find_local(reference, settings)
-    announce(settings, switch(settings, obtain(settings), model, force=force))
-
-
-def choose_engine(settings: "Settings", *, offer: bool = True) -> "Engine":
-    """The engine in use. Shows advice on it, and in a terminal offers to get a faster one."""
+def choose_engine(settings: Settings, *, offer: bool = True) -> Engine:
+    """Returns the engine in use and shows advice on it. In a terminal, offers a faster one."""
     from stoker.engine.advisor import FASTER_ENGINE, advice
     from stoker.engine.registry import Engines
 
@@ -206,7 +186,19 @@ def choose_engine(settings: "Settings", *, offer: bool = True) -> "Engine":
     return current
 
 
-def _offer_faster_engine(settings: "Settings") -> "Engine | None":
+def _obtain_and_use(
+    obtain: Callable[[Settings], Engine], reference: str | None, force: bool
+) -> None:
+    """Gets an engine and uses it. The model is found first, so a typo does not wait for a build."""
+    from stoker.fetch.pull import find_local
+    from stoker.settings import load_settings
+
+    settings = load_settings()
+    model = None if reference is None else find_local(reference, settings)
+    _announce(settings, _use_if_better(settings, obtain(settings), model, force=force))
+
+
+def _offer_faster_engine(settings: Settings) -> Engine | None:
     from stoker.errors import StokerError
 
     # click.prompt writes to standard output even with err=True, and that belongs to the answer.
@@ -214,16 +206,16 @@ def _offer_faster_engine(settings: "Settings") -> "Engine | None":
     answer = sys.stdin.readline().strip().lower()
     try:
         if answer in ("i", "install", "y", "yes"):
-            return switch(settings, _install(settings))
+            return _use_if_better(settings, _install(settings))
         if answer in ("b", "build"):
-            return switch(settings, _build(settings))
+            return _use_if_better(settings, _build(settings))
     except StokerError as error:
         show_error(str(error))
         show_status("Going on with the engine in use.")
     return None
 
 
-def show_listings(
+def _show_listings(
     listings: Sequence[EngineListing], notes: Sequence[Note], *, as_json: bool
 ) -> None:
     if as_json:
@@ -264,7 +256,9 @@ def _row(listing: EngineListing) -> list[str]:
     ]
 
 
-def show_comparison(comparison: "Comparison") -> None:
+def _show_comparison(comparison: Comparison) -> None:
+    from statistics import geometric_mean
+
     rows, pairs = [], comparison.pairs
     for phase in ("decode", "prefill"):
         if pairs and phase in pairs[0].current:
@@ -275,7 +269,9 @@ def show_comparison(comparison: "Comparison") -> None:
         show_table(("PHASE", comparison.current.name, comparison.candidate.name, "RATIO"), rows)
 
 
-def announce(settings: Settings, chosen: Engine) -> None:
+def _announce(settings: Settings, chosen: Engine) -> None:
+    from stoker.engine.advisor import advice
+
     show(f"Now using {chosen.name} ({', '.join(chosen.backends)}).")
     show_status("A server that is running keeps its engine until it is restarted.")
     if settings.engine:
@@ -286,6 +282,7 @@ def announce(settings: Settings, chosen: Engine) -> None:
 
 def _install(settings: Settings, tag: str | None = None, backend: str = "auto") -> Engine:
     from stoker.engine.install import install_engine
+    from stoker.hardware import detect
 
     with progress_display() as on_progress:
         return install_engine(settings, detect(), on_progress, tag=tag, backend=backend)
@@ -295,6 +292,7 @@ def _build(
     settings: Settings, source: Path | None = None, backend: str = "auto", jobs: int | None = None
 ) -> Engine:
     from stoker.engine.build import build_engine
+    from stoker.hardware import detect
 
     with progress_display() as on_progress:
         return build_engine(
@@ -302,10 +300,12 @@ def _build(
         )
 
 
-def switch(
+def _use_if_better(
     settings: Settings, candidate: Engine, model: Model | None = None, *, force: bool = False
 ) -> Engine:
-    """Raises EngineError, and leaves the choice as it was, for a slower or broken engine."""
+    """Uses `candidate`, or raises EngineError if it proves slower than the current or broken."""
+    from stoker.engine.registry import Engines
+
     engines = Engines(settings)
     current = engines.chosen()
     if force:
@@ -328,7 +328,7 @@ def _compare(settings: Settings, current: Engine, candidate: Engine, model: Mode
         later = f"`stoker bench MODEL --against stoker:{current.name}` compares them later."
         _not_compared(candidate, f"{error}\n{later}")
         return
-    show_comparison(comparison)
+    _show_comparison(comparison)
     if comparison.fault:
         raise EngineError(
             f"On {comparison.model.name}, {candidate.name} {comparison.fault}\n"

@@ -1,4 +1,4 @@
-"""The server's log on standard error, as text or as JSON lines."""
+"""Formats the server's log on standard error, as text or as JSON lines."""
 
 import json
 import logging
@@ -51,7 +51,7 @@ def _quoted(value: object) -> str:
 
 
 def _message(record: logging.LogRecord) -> str:
-    """With where an exception arose and its type, but not its text, which may quote a request."""
+    """Adds an exception's traceback and type, but not its text, which may quote a request."""
     message, error = record.getMessage(), record.exc_info[1] if record.exc_info else None
     if record.name == "asyncio":  # Its further lines show a task's arguments and its exception.
         message = message.partition("\n")[0]

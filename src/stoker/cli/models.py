@@ -1,21 +1,20 @@
-"""The commands that look at, copy, verify and remove models. None needs a running server.
+"""The commands that list, show, copy, verify, configure and remove models.
 
-How models look in a terminal, in Ollama's layout, and in JSON.
+None needs a running server. Their output follows Ollama's layout.
 """
 
+from __future__ import annotations
+
 import sys
-import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-import msgspec
 
-from stoker.cli import terminal
 from stoker.cli.arguments import address_options, complete_model, locate_models
 from stoker.cli.terminal import (
     decimal_size,
+    json_option,
     printable,
     progress_display,
     relative_time,
@@ -26,36 +25,39 @@ from stoker.cli.terminal import (
     show_status,
     show_table,
 )
-from stoker.describe import Listed, Shown
 from stoker.errors import InputError, StokerError
-from stoker.gguf.header import ModelFacts
-from stoker.models.layers import parameter_size
-from stoker.models.manifests import Source
-from stoker.models.model import Model
-from stoker.models.verification import Verdict
 from stoker.notes import Note
-from stoker.units import format_bytes
+
+if TYPE_CHECKING:
+    from stoker.client.management import RemoteModels
+    from stoker.describe import Listed, Shown
+    from stoker.gguf.header import ModelFacts
+    from stoker.models.manifests import Source
+    from stoker.models.model import Model
+    from stoker.models.verification import Verdict
+    from stoker.settings import Settings
+
+ID_LENGTH = 12
+_LISTING_HEADER = ("NAME", "ID", "SIZE", "MODIFIED")
+_PLACES = {
+    "ollama": "Ollama's store, used in place",
+    "hf-cache": "Hugging Face's cache, used in place",
+    "file": "a file, used in place",
+}
+_EXCERPT_LINES = 2
+_EXCERPT_WIDTH = 100
+_SAMPLED_ITEMS = 3
+
+_Row = Sequence[object]
 
 
 @click.command("list")
 @click.argument("prefix", default="")
 @address_options
-@terminal.json_option
+@json_option
 def list_(prefix: str, host: str | None, port: int | None, as_json: bool) -> None:
     """List the models, or those whose names start with PREFIX."""
-    from stoker.models.store import Store
-
-    def is_wanted(name: str) -> bool:
-        return name.lower().startswith(prefix.lower())
-
-    settings, remote = locate_models(host, port)
-    if remote:
-        show_remote_models([m for m in remote.listed() if is_wanted(m.name)], as_json)
-        return
-    store = Store(settings.paths)
-    show_models([m for m in store.models() if is_wanted(m.name)], as_json)
-    for note in store.damage():
-        terminal.show_note(note)
+    show_models(*locate_models(host, port), prefix, as_json=as_json)
 
 
 @click.command("show")
@@ -67,7 +69,7 @@ def list_(prefix: str, host: str | None, port: int | None, as_json: bool) -> Non
 @click.option("--template", is_flag=True, help="Print only the template that is in use.")
 @click.option("-v", "--verbose", is_flag=True, help="Add the GGUF's keys and tensors.")
 @address_options
-@terminal.json_option
+@json_option
 def show_model(
     model: str, verbose: bool, host: str | None, port: int | None, as_json: bool, **parts: bool
 ) -> None:
@@ -88,15 +90,15 @@ def show_model(
         source = Store(settings.paths).source(found)
         description = shown(found, settings.go_template, verbose=verbose)
     if as_json and found:
-        show_as_json(found, model_facts(found.weights), source)
+        _show_as_json(found, model_facts(found.weights), source)
     elif as_json:
-        terminal.show_json(description)
+        show_json(description)
     elif chosen:
-        show_part(description, chosen[0])
+        _show_part(description, chosen[0])
     else:
         show_info(description, verbose)
         if found:
-            show_whereabouts(found, source)
+            _show_files(found, source)
 
 
 @click.command("cp")
@@ -117,7 +119,7 @@ def copy(source: str, destination: str, host: str | None, port: int | None) -> N
     else:
         with progress_display() as on_progress:
             Store(settings.paths).copy(source, destination, on_progress)
-    terminal.show(f"copied '{source}' to '{destination}'")
+    show(f"copied '{source}' to '{destination}'")
 
 
 @click.command()
@@ -135,7 +137,7 @@ def verify(context: click.Context, model: str | None) -> None:
 
     with progress_display() as on_progress:
         verdicts = list(verification.verify(Store(load_settings().paths), model, on_progress))
-    show_verdicts(verdicts)
+    _show_verdicts(verdicts)
     context.exit(int(any(verdict.state == "damaged" for verdict in verdicts)))
 
 
@@ -161,12 +163,12 @@ def remove(
                 stop_if_loaded(settings, name)
                 notes = remove_model(settings.paths, name)
         except StokerError as error:
-            terminal.show_error(str(error))
+            show_error(str(error))
             status = max(status, error.exit_status)
             continue
-        terminal.show(f"deleted '{name}'")
+        show(f"deleted '{name}'")
         for note in notes:
-            terminal.show_note(note)
+            show_note(note)
     context.exit(status)
 
 
@@ -184,7 +186,7 @@ class _ConfigCommand(click.Command):
 @click.option("--unset", metavar="KEY", multiple=True, help="Remove a key.")
 @click.option("--preset", metavar="FILE", help="Take the keys of a preset file.")
 @click.option("--reset", is_flag=True, help="Remove every key first.")
-@terminal.json_option
+@json_option
 def config(
     model: str,
     assignments: tuple[str, ...],
@@ -211,67 +213,35 @@ def config(
             found, settings, assignments=assignments, unset=unset, preset_path=preset, reset=reset
         )
     for note in notes:
-        terminal.show_note(note)
+        show_note(note)
     if as_json:
-        terminal.show_json({"model": found.name, "settings": found.settings, "notes": notes})
+        show_json({"model": found.name, "settings": found.settings, "notes": notes})
     elif found.settings:
-        terminal.show(format_preset(found.settings))
+        show(format_preset(found.settings))
     else:
-        terminal.show_status(f"{found.name} has no settings of its own: everything is automatic.")
+        show_status(f"{found.name} has no settings of its own: everything is automatic.")
 
 
-ID_LENGTH = 12
-_LISTING_HEADER = ("NAME", "ID", "SIZE", "MODIFIED")
-_PLACES = {
-    "ollama": "Ollama's store, used in place",
-    "hf-cache": "Hugging Face's cache, used in place",
-    "file": "a file, used in place",
-}
-_EXCERPT_LINES = 2
-_EXCERPT_WIDTH = 100
-_SAMPLED_ITEMS = 3
+def show_models(
+    settings: Settings, remote: RemoteModels | None, prefix: str, *, as_json: bool = False
+) -> None:
+    """Lists the models of `remote`, or else of this user's store, that start with `prefix`."""
+    from stoker.models.store import Store
 
-_Row = Sequence[object]
-
-
-def show_added(verb: str, model: Model) -> None:
-    show(f"{verb} {model.name} ({format_bytes(model.size)})")
-
-
-def show_models(models: Sequence[Model], as_json: bool) -> None:
-    if as_json:
-        show_json({"models": [_summary(model) for model in models]})
+    prefix = prefix.lower()
+    if remote:
+        _show_listed([m for m in remote.listed() if m.name.lower().startswith(prefix)], as_json)
         return
-    show_table(_LISTING_HEADER, (_entry(m.name, m.id, m.size, m.modified_at) for m in models))
-    if not models:
-        show_status("None found. Add one with `stoker pull MODEL` or `stoker import PATH NAME`.")
+    store = Store(settings.paths)
+    _show_stored([m for m in store.models() if m.name.lower().startswith(prefix)], as_json)
+    for note in store.damage():
+        show_note(note)
 
 
-def show_verdicts(verdicts: Sequence[Verdict]) -> None:
-    show_table(("NAME", "STATUS"), ((verdict.name, verdict.state) for verdict in verdicts))
-    for verdict in verdicts:
-        if verdict.state == "damaged":
-            show_error(verdict.detail)
-        elif verdict.detail:
-            show_note(Note("verify", verdict.detail))
-
-
-def show_remote_models(models: Sequence[Listed], as_json: bool) -> None:
-    if as_json:
-        show_json({"models": [msgspec.to_builtins(m) | {"id": m.digest} for m in models]})
-    else:
-        rows = (_entry(m.name, m.digest, m.size, m.modified_at.timestamp()) for m in models)
-        show_table(_LISTING_HEADER, rows)
-
-
-def show_part(shown: Shown, part: str) -> None:
-    """`license`, `modelfile`, `parameters`, `system` or `template`; exact, unless in a terminal."""
-    text: str = getattr(shown, part)
-    if sys.stdout.isatty():
-        show(text.removesuffix("\n"))
-    else:
-        ending = "" if part in ("system", "template") else "\n"
-        click.echo((text + ending).encode(errors="replace"), nl=False)
+def parameter_rows(shown: Shown) -> list[tuple[str, str]]:
+    """Returns the names and values of a model's parameters, which /api/show gives a line each."""
+    rows = (line.partition(" ") for line in shown.parameters.split("\n") if line)
+    return [(name, value.lstrip()) for name, _, value in rows]
 
 
 def show_info(shown: Shown, verbose: bool = False) -> None:
@@ -288,7 +258,7 @@ def show_info(shown: Shown, verbose: bool = False) -> None:
     _section("Model", _known(about))
     _section("Capabilities", ((name,) for name in shown.capabilities))
     _section("Projector", _known(_projector(shown.projector_info or {})))
-    _section("Parameters", (line.split(None, 1) for line in shown.parameters.split("\n") if line))
+    _section("Parameters", parameter_rows(shown))
     if verbose:
         _section("Metadata", ((key, _sample(value)) for key, value in sorted(info.items())))
         shapes = ((t.name, t.type, f"[{' '.join(map(str, t.shape))}]") for t in shown.tensors)
@@ -297,8 +267,46 @@ def show_info(shown: Shown, verbose: bool = False) -> None:
     _section("License", _excerpt(shown.license))
 
 
-def show_whereabouts(model: Model, source: Source | None) -> None:
-    """The sections that Ollama does not have."""
+def _show_stored(models: Sequence[Model], as_json: bool) -> None:
+    if as_json:
+        show_json({"models": [_summary(model) for model in models]})
+        return
+    show_table(_LISTING_HEADER, (_entry(m.name, m.id, m.size, m.modified_at) for m in models))
+    if not models:
+        show_status("None found. Add one with `stoker pull MODEL` or `stoker import PATH NAME`.")
+
+
+def _show_listed(models: Sequence[Listed], as_json: bool) -> None:
+    import msgspec
+
+    if as_json:
+        show_json({"models": [msgspec.to_builtins(m) | {"id": m.digest} for m in models]})
+    else:
+        rows = (_entry(m.name, m.digest, m.size, m.modified_at.timestamp()) for m in models)
+        show_table(_LISTING_HEADER, rows)
+
+
+def _show_verdicts(verdicts: Sequence[Verdict]) -> None:
+    show_table(("NAME", "STATUS"), ((verdict.name, verdict.state) for verdict in verdicts))
+    for verdict in verdicts:
+        if verdict.state == "damaged":
+            show_error(verdict.detail)
+        elif verdict.detail:
+            show_note(Note("verify", verdict.detail))
+
+
+def _show_part(shown: Shown, part: str) -> None:
+    """Prints one text field of `shown`, byte for byte unless to a terminal."""
+    text: str = getattr(shown, part)
+    if sys.stdout.isatty():
+        show(text.removesuffix("\n"))
+    else:
+        ending = "" if part in ("system", "template") else "\n"
+        click.echo((text + ending).encode(errors="replace"), nl=False)
+
+
+def _show_files(model: Model, source: Source | None) -> None:
+    """Prints the sections that Ollama lacks: the model's settings and files."""
     _section("Settings", model.settings.items())
     about = {
         "source": source.location if source else _PLACES.get(model.origin),
@@ -312,8 +320,10 @@ def show_whereabouts(model: Model, source: Source | None) -> None:
     _section("Files", (*_known(about), *files))
 
 
-def show_as_json(model: Model, facts: ModelFacts, source: Source | None) -> None:
+def _show_as_json(model: Model, facts: ModelFacts, source: Source | None) -> None:
     # msgspec writes null for a header's infinite or undefined number, which JSON lacks.
+    import msgspec
+
     described = msgspec.json.decode(msgspec.json.encode(facts))
     location, revision = (source.location, source.revision) if source else (None, None)
     own = {"instructions": model.instructions, "settings": model.settings}
@@ -321,6 +331,8 @@ def show_as_json(model: Model, facts: ModelFacts, source: Source | None) -> None
 
 
 def _summary(model: Model) -> dict[str, object]:
+    from datetime import UTC, datetime
+
     return {
         "name": model.name,
         "id": model.id,
@@ -349,6 +361,8 @@ def _known(values: Mapping[str, object]) -> list[_Row]:
 
 
 def _projector(info: Mapping[str, Any]) -> dict[str, object]:
+    from stoker.models.layers import parameter_size
+
     architecture, count = info.get("general.architecture"), info.get("general.parameter_count")
 
     def either_medium(key: str) -> object:
@@ -371,6 +385,8 @@ def _sample(value: object) -> str:
 
 
 def _excerpt(text: str) -> Iterator[_Row]:
+    import textwrap
+
     lines = [line for line in map(str.strip, text.split("\n")) if line]
     for line in lines[:_EXCERPT_LINES]:
         for piece in textwrap.wrap(line, _EXCERPT_WIDTH, subsequent_indent="  "):

@@ -1,29 +1,26 @@
-"""A bar for each device: what a model would hold there, against what stoker may use.
+"""`stoker plan`: how a model would be launched, with a memory bar for each device."""
 
-How a launch plan looks in a terminal and in JSON.
-"""
+from __future__ import annotations
 
-import shlex
-import shutil
 import sys
-import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
 from stoker.cli.arguments import complete_model
 from stoker.cli.serve import EngineWordsCommand, configure
-from stoker.cli.terminal import printable, show_json, show_note
+from stoker.cli.terminal import one_line, printable, report_width, show_json, show_note
 from stoker.errors import InputError, StokerError
-from stoker.launch.machine import DeviceUse
-from stoker.launch.plan import LaunchPlan, ReportedOption
-from stoker.launch.render import render
-from stoker.models.model import Model
 from stoker.notes import Note
-from stoker.server.config import ServeConfig
 from stoker.units import format_bytes
+
+if TYPE_CHECKING:
+    from stoker.launch.machine import DeviceUse
+    from stoker.launch.plan import LaunchPlan, ReportedOption
+    from stoker.models.model import Model
+    from stoker.server.config import ServeConfig
 
 _OPTIONS = (
     ("--preset FILE", "Settings from a file, which may also name the model."),
@@ -31,6 +28,44 @@ _OPTIONS = (
     ("--ram SIZE", "Plan for this much RAM, such as 64G."),
     ("--json", "Print JSON."),
 )
+
+
+class _Part(NamedTuple):
+    """One kind of memory in a bar."""
+
+    label: str
+    colour: str
+    marks: str
+    """The block character, then its ASCII stand-in. They tell the parts apart without colour."""
+
+
+_PARTS = {
+    "weights": _Part("weights", "blue", "█#"),
+    "kv": _Part("KV cache", "green", "▓="),
+    "recurrent": _Part("recurrent state", "cyan", "▚r"),
+    "compute": _Part("compute", "yellow", "▒+"),
+    "projector": _Part("projector", "magenta", "▞p"),
+    "draft": _Part("draft", "red", "▄d"),
+    "overhead": _Part("engine", "white", "░-"),
+}
+_FREE = "·."
+_LONGEST_BAR = 60
+_FIGURES_WIDTH = len("  1000.0 MiB of 1000.0 MiB (100%)")
+
+
+_NARROWEST = 40
+_WIDEST_FLAG = 30
+_SOURCES: dict[str, tuple[str, str | None]] = {
+    "user": ("you", "green"),
+    "preset": ("preset", "green"),
+    "environment": ("variable", "green"),
+    "planner": ("rule", "cyan"),
+    "tuned": ("tuned", "magenta"),
+    "auto": ("automatic", "cyan"),
+    "default": ("default", None),
+    "stoker": ("stoker", None),
+}
+_SOURCE_WIDTH = max(len(label) for label, _ in _SOURCES.values())
 
 
 class _PlanCommand(EngineWordsCommand):
@@ -53,7 +88,7 @@ def plan(words: tuple[str, ...]) -> None:
 
     rest, vram = take_option([word for word in words if word != "--json"], "--vram", "8G")
     rest, ram = take_option(rest, "--ram", "64G")
-    cards = None if vram is None else [_size("--vram", text) for text in vram.split(",")]
+    gpus = None if vram is None else [_size("--vram", text) for text in vram.split(",")]
     ram_bytes = None if ram is None else _size("--ram", ram)
     if ram_bytes == 0:
         raise InputError("--ram is 0. Give a size such as 64G.")
@@ -64,13 +99,15 @@ def plan(words: tuple[str, ...]) -> None:
                 "Name a model first, as in `stoker plan MODEL`. `stoker list` shows them."
             )
         model = find_model(config.model, config.settings)
-        launch = preview(config, model, vram=cards and [s for s in cards if s], ram=ram_bytes)
+        launch = preview(config, model, vram=gpus and [s for s in gpus if s], ram=ram_bytes)
     except StokerError:
         for note in config.notes:  # A mistyped key may be the cause.
             show_note(note)
         raise
-    show = show_plan_json if "--json" in words else show_plan
-    show(model, config, launch)
+    if "--json" in words:
+        show_json(launch.report(model, config.notes))
+    else:
+        _show_plan(model, config, launch)
 
 
 def _size(flag: str, text: str) -> int:
@@ -82,28 +119,95 @@ def _size(flag: str, text: str) -> int:
         raise InputError(f"{flag} is {text!r}. Give a size with its unit, such as 8G.") from None
 
 
-class _Part(NamedTuple):
-    label: str
-    colour: str
-    marks: str
-    """Its block, and what stands for that in ASCII. Neighbours differ without colour too."""
+def _show_plan(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
+    width = report_width(_NARROWEST) - 2
+    notes = (*config.notes, *launch.notes)
+    sections = {
+        "Memory": _memory_lines(launch.devices, width),
+        "Context": _context_lines(launch),
+        "CPU kernels": _wrapped(str(launch.engine.kernels), width),
+        "Choices": _choice_lines(launch.options, width),
+        "Command": _command_lines(launch, width),
+        "Notes": (line for note in notes for line in _note_lines(note, width)),
+    }
+    about = f"{launch.facts.architecture}, {launch.facts.quantization}, on {launch.engine.name}"
+    click.echo(f"{click.style(one_line(model.name), bold=True)}  {_dim(one_line(about))}")
+    for title, section in sections.items():
+        if lines := [f"  {line}" for line in section]:
+            click.echo("\n".join(["", click.style(title, bold=True), *lines]))
 
 
-_PARTS = {
-    "weights": _Part("weights", "blue", "█#"),
-    "kv": _Part("KV cache", "green", "▓="),
-    "recurrent": _Part("recurrent state", "cyan", "▚r"),
-    "compute": _Part("compute", "yellow", "▒+"),
-    "projector": _Part("projector", "magenta", "▞p"),
-    "draft": _Part("draft", "red", "▄d"),
-    "overhead": _Part("engine", "white", "░-"),
-}
-_FREE = "·."
-_LONGEST_BAR = 60
-_FIGURES_WIDTH = len("  1000.0 MiB of 1000.0 MiB (100%)")
+def _context_lines(launch: LaunchPlan) -> Iterator[str]:
+    if launch.slots == 1:
+        sharing = "in one slot"
+    elif launch.is_unified:
+        sharing = f"shared by {launch.slots} slots"
+    else:
+        sharing = f"in {launch.slots} slots of {launch.context // launch.slots:,}"
+    yield f"{launch.context:,} tokens {sharing}"
+    trained = launch.facts.context_length
+    where = " in RAM and GPU memory together" if len(launch.devices) > 1 else ""
+    training = f"; the model was trained on {trained:,}" if trained else ""
+    usable = " and that requests can use" if 0 < trained <= launch.largest_context else ""
+    yield f"{launch.largest_context:,} is the largest that fits{where}{usable}{training}"
 
 
-def memory_lines(devices: Sequence[DeviceUse], width: int) -> Iterator[str]:
+def _choice_lines(options: list[ReportedOption], width: int) -> Iterator[str]:
+    flags = [_shortened(one_line(" ".join((option.flag, *option.values)))) for option in options]
+    flag_width = max(map(len, flags))
+    indent = flag_width + _SOURCE_WIDTH + 4
+    for flag, option in zip(flags, options, strict=True):
+        label, colour = _SOURCES[option.source]
+        first, *others = _wrapped(option.reason, width - indent) or [""]
+        source = click.style(label.ljust(_SOURCE_WIDTH) if first else label, fg=colour)
+        yield f"{flag:<{flag_width}}  {source}" + (f"  {_dim(first)}" if first else "")
+        yield from (" " * indent + _dim(line) for line in others)
+
+
+def _shortened(text: str) -> str:
+    """Keeps the end of a long value, which says most of a path. The command shows it whole."""
+    flag, _, value = text.partition(" ")
+    room = max(_WIDEST_FLAG - len(flag) - 1, 12)
+    return text if len(value) <= room else f"{flag} ...{value[3 - room :]}"
+
+
+def _command_lines(launch: LaunchPlan, width: int) -> Iterator[str]:
+    """Yields the command for a POSIX shell, as one line unless in a terminal."""
+    import shlex
+
+    from stoker.launch.render import render
+
+    variables = (f"{name}={shlex.quote(value)}" for name, value in sorted(launch.env.items()))
+    flags = (shlex.join(option.words) for option, _ in render(launch.config.for_launch()))
+    line, *parts = map(printable, (*variables, shlex.join(launch.engine.command), *flags))
+    for part in parts:
+        if sys.stdout.isatty() and len(f"{line} {part} \\") > width:
+            yield f"{line} \\"
+            line = " "
+        line = f"{line} {part}"
+    yield line
+
+
+def _note_lines(note: Note, width: int) -> Iterator[str]:
+    mark = click.style("!", fg="yellow", bold=True) if note.severity == "warning" else "-"
+    for index, line in enumerate(_wrapped(note.text, width - 2)):
+        yield f"{' ' if index else mark} {line}"
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    import textwrap
+
+    return textwrap.wrap(
+        one_line(text), max(width, 20), break_on_hyphens=False, break_long_words=False
+    )
+
+
+def _dim(text: str) -> str:
+    return click.style(text, dim=True)
+
+
+def _memory_lines(devices: Sequence[DeviceUse], width: int) -> Iterator[str]:
+    """Yields a bar and a legend for each device: what the model takes of the usable memory."""
     indent = max(len(device.name) for device in devices) + 2
     cells = max(min(width - indent - _FIGURES_WIDTH, _LONGEST_BAR), 10)
     for device in devices:
@@ -142,108 +246,3 @@ def _legend(sizes: dict[_Part, int], width: int) -> Iterator[str]:
 
 def _mark(marks: str) -> str:
     return marks[0] if (sys.stdout.encoding or "").lower().startswith("utf") else marks[1]
-
-
-_WIDEST = 110
-_NARROWEST = 40
-_WIDEST_FLAG = 30
-_CHOOSERS: dict[str, tuple[str, str | None]] = {
-    "user": ("you", "green"),
-    "preset": ("preset", "green"),
-    "environment": ("variable", "green"),
-    "planner": ("rule", "cyan"),
-    "tuned": ("tuned", "magenta"),
-    "auto": ("automatic", "cyan"),
-    "default": ("default", None),
-    "stoker": ("stoker", None),
-}
-_CHOOSER_WIDTH = max(len(label) for label, _ in _CHOOSERS.values())
-
-
-def show_plan_json(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
-    show_json(launch.report(model, config.notes))
-
-
-def show_plan(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
-    width = max(min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST), _NARROWEST) - 2
-    notes = (*config.notes, *launch.notes)
-    sections = {
-        "Memory": memory_lines(launch.devices, width),
-        "Context": _context_lines(launch),
-        "CPU kernels": _wrapped(str(launch.engine.kernels), width),
-        "Choices": _choice_lines(launch.options, width),
-        "Command": _command_lines(launch, width),
-        "Notes": (line for note in notes for line in _note_lines(note, width)),
-    }
-    about = f"{launch.facts.architecture}, {launch.facts.quantization}, on {launch.engine.name}"
-    click.echo(f"{click.style(_one_line(model.name), bold=True)}  {_dim(_one_line(about))}")
-    for title, section in sections.items():
-        if lines := [f"  {line}" for line in section]:
-            click.echo("\n".join(["", click.style(title, bold=True), *lines]))
-
-
-def _context_lines(launch: LaunchPlan) -> Iterator[str]:
-    if launch.slots == 1:
-        sharing = "in one slot"
-    elif launch.is_unified:
-        sharing = f"shared by {launch.slots} slots"
-    else:
-        sharing = f"in {launch.slots} slots of {launch.context // launch.slots:,}"
-    yield f"{launch.context:,} tokens {sharing}"
-    trained = launch.facts.context_length
-    where = " in RAM and GPU memory together" if len(launch.devices) > 1 else ""
-    training = f"; the model was trained on {trained:,}" if trained else ""
-    usable = " and that requests can use" if 0 < trained <= launch.largest_context else ""
-    yield f"{launch.largest_context:,} is the largest that fits{where}{usable}{training}"
-
-
-def _choice_lines(options: list[ReportedOption], width: int) -> Iterator[str]:
-    flags = [_shortened(_one_line(" ".join((option.flag, *option.values)))) for option in options]
-    flag_width = max(map(len, flags))
-    indent = flag_width + _CHOOSER_WIDTH + 4
-    for flag, option in zip(flags, options, strict=True):
-        label, colour = _CHOOSERS[option.source]
-        first, *others = _wrapped(option.reason, width - indent) or [""]
-        chooser = click.style(label.ljust(_CHOOSER_WIDTH) if first else label, fg=colour)
-        yield f"{flag:<{flag_width}}  {chooser}" + (f"  {_dim(first)}" if first else "")
-        yield from (" " * indent + _dim(line) for line in others)
-
-
-def _shortened(text: str) -> str:
-    """A path says most at its end. The command shows it whole."""
-    flag, _, value = text.partition(" ")
-    room = max(_WIDEST_FLAG - len(flag) - 1, 12)
-    return text if len(value) <= room else f"{flag} ...{value[3 - room :]}"
-
-
-def _command_lines(launch: LaunchPlan, width: int) -> Iterator[str]:
-    """Fit to paste into a POSIX shell. Piped, it is one line."""
-    variables = (f"{name}={shlex.quote(value)}" for name, value in sorted(launch.env.items()))
-    flags = (shlex.join(option.words) for option, _ in render(launch.config.for_launch()))
-    line, *parts = map(printable, (*variables, shlex.join(launch.engine.command), *flags))
-    for part in parts:
-        if sys.stdout.isatty() and len(f"{line} {part} \\") > width:
-            yield f"{line} \\"
-            line = " "
-        line = f"{line} {part}"
-    yield line
-
-
-def _note_lines(note: Note, width: int) -> Iterator[str]:
-    mark = click.style("!", fg="yellow", bold=True) if note.severity == "warning" else "-"
-    for index, line in enumerate(_wrapped(note.text, width - 2)):
-        yield f"{' ' if index else mark} {line}"
-
-
-def _wrapped(text: str, width: int) -> list[str]:
-    return textwrap.wrap(
-        _one_line(text), max(width, 20), break_on_hyphens=False, break_long_words=False
-    )
-
-
-def _one_line(text: str) -> str:
-    return " ".join(printable(text).split())
-
-
-def _dim(text: str) -> str:
-    return click.style(text, dim=True)

@@ -1,45 +1,58 @@
-"""The commands that look at a running server."""
+"""`stoker ps` and `stoker stop`: the models that a running server has loaded."""
+
+from __future__ import annotations
 
 import contextlib
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
-from stoker.cli import terminal
 from stoker.cli.arguments import address_options, complete_model, locate
 from stoker.cli.models import ID_LENGTH
-from stoker.cli.terminal import decimal_size, from_now, show_note, show_table
-from stoker.describe import Loaded
-from stoker.engine.info import RAM
+from stoker.cli.terminal import (
+    decimal_size,
+    from_now,
+    json_option,
+    show_json,
+    show_note,
+    show_table,
+)
 from stoker.errors import StokerError
 from stoker.notes import Note
-from stoker.telemetry.reports import ModelStatus
 
 if TYPE_CHECKING:
     from stoker.client.http import Client
+    from stoker.describe import Loaded
     from stoker.settings import Settings
-
-Result = TypeVar("Result")
+    from stoker.telemetry.reports import ModelStatus
 
 _UNLOAD_SECONDS = 5
+
+_OLLAMA_HEADER = ("NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL")
+_UNKNOWN = "-"
+_STOPPING = "Stopping..."
 
 
 @click.command()
 @click.argument("prefix", default="")
 @address_options
-@terminal.json_option
+@json_option
 def ps(prefix: str, host: str | None, port: int | None, as_json: bool) -> None:
     """List the loaded models: where they are, how busy and how fast."""
+
+    from stoker.client.management import ask_stoker
 
     settings, remote = locate(host, port)
     if remote and remote.speaks_only_ollama():
         loaded = [model for model in remote.loaded() if model.name.startswith(prefix)]
-        return terminal.show_json({"models": loaded}) if as_json else show_loaded(loaded)
-    statuses = [s for s in _ask(settings, lambda c: c.statuses()) if s.name.startswith(prefix)]
-    return terminal.show_json({"models": statuses}) if as_json else show_statuses(statuses)
+        return show_json({"models": loaded}) if as_json else _show_loaded(loaded)
+    statuses = [
+        s for s in ask_stoker(settings, lambda c: c.statuses()) if s.name.startswith(prefix)
+    ]
+    return show_json({"models": statuses}) if as_json else _show_statuses(statuses)
 
 
 @click.command()
@@ -47,43 +60,34 @@ def ps(prefix: str, host: str | None, port: int | None, as_json: bool) -> None:
 @address_options
 def stop(model: str, host: str | None, port: int | None) -> None:
     """Unload a model, once its running requests have ended."""
+    from stoker.client.management import ask_stoker
+
     settings, remote = locate(host, port)
     if remote and remote.speaks_only_ollama():
         remote.unload(model)
     else:
-        _ask(settings, lambda client: client.unload(model))
+        ask_stoker(settings, lambda client: client.unload(model))
 
 
-def stop_if_loaded(settings: "Settings", model: str) -> None:
-    """Does not wait long for running requests: the model goes once they have ended."""
+def stop_if_loaded(settings: Settings, model: str) -> None:
+    """Unloads a model without waiting long for its requests. It goes once they have ended."""
     from stoker.client.endpoint import is_listening
     from stoker.client.names import canonical
 
-    async def unload(client: "Client") -> None:
+    async def unload(client: Client) -> None:
         import asyncio
 
         if canonical(model) in (canonical(status.name) for status in await client.statuses()):
             await asyncio.wait_for(client.unload(model), _UNLOAD_SECONDS)
 
     if is_listening(settings.address):
+        from stoker.client.management import ask_stoker
+
         with contextlib.suppress(StokerError, TimeoutError):
-            _ask(settings, unload)
+            ask_stoker(settings, unload)
 
 
-def _ask(settings: "Settings", question: Callable[["Client"], Awaitable[Result]]) -> Result:
-    import asyncio
-
-    from stoker.client.http import ask_running_server
-
-    return asyncio.run(ask_running_server(settings, question))
-
-
-_OLLAMA_HEADER = ("NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL")
-_UNKNOWN = "-"
-_STOPPING = "Stopping..."
-
-
-def show_statuses(statuses: Sequence[ModelStatus]) -> None:
+def _show_statuses(statuses: Sequence[ModelStatus]) -> None:
     show_table((*_OLLAMA_HEADER, "SLOTS", "OFFLOADED", "SPEED"), map(_row, statuses))
     for status in statuses:
         for note in status.notes:
@@ -91,8 +95,8 @@ def show_statuses(statuses: Sequence[ModelStatus]) -> None:
                 show_note(Note(note.code, f"{status.name}: {note.text}", note.severity))
 
 
-def show_loaded(models: Sequence[Loaded]) -> None:
-    """What a server with only Ollama's routes tells."""
+def _show_loaded(models: Sequence[Loaded]) -> None:
+    """Shows the columns that a server with only Ollama's routes can fill."""
     show_table(_OLLAMA_HEADER, map(_ollama_row, models))
 
 
@@ -124,11 +128,13 @@ def _ollama_row(model: Loaded) -> tuple[str, ...]:
 
 
 def _with_tag(name: str) -> str:
-    """A model is loaded under the name that a request gave, and listed under its whole name."""
+    """Adds the default tag, since a model is loaded under the name that a request gave."""
     return name if ":" in name.rpartition("/")[2] or name.endswith(".gguf") else f"{name}:latest"
 
 
 def _processor(status: ModelStatus) -> str:
+    from stoker.engine.info import RAM
+
     if not status.memory:
         return _UNKNOWN
     weights = sum(status.weights.values())

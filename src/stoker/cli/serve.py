@@ -1,4 +1,6 @@
-"""The commands for API keys. They change a file that running servers watch."""
+"""The commands that start a server (`serve`, `cluster`, `service`) and manage its API keys."""
+
+from __future__ import annotations
 
 import os
 import sys
@@ -9,18 +11,38 @@ from typing import TYPE_CHECKING
 import click
 from click.shell_completion import CompletionItem
 
-from stoker.cli import terminal
 from stoker.cli.arguments import complete_model
-from stoker.cli.terminal import relative_time, show_note
+from stoker.cli.terminal import (
+    json_option,
+    progress_display,
+    relative_time,
+    show,
+    show_json,
+    show_note,
+    show_status,
+    show_table,
+)
 from stoker.errors import InputError
 
 if TYPE_CHECKING:
     from stoker.server.config import ServeConfig
     from stoker.server.keys import KeyFile
 
+_CLUSTER_OPTIONS = (
+    ("--ray ADDRESS", "An existing Ray cluster: HOST:PORT, or auto. By default, a local one."),
+    ("--nodes N", "By default, one on each Ray node that can take one."),
+    ("--gpus N", "Use only Ray nodes that have so many GPUs, and reserve them."),
+)
+_MOST_LOCAL_NODES = 16
+_MOST_NODES_OR_GPUS = 10_000
+
+_OWN_MANAGER = {"linux": "systemd", "darwin": "launchd"}.get(sys.platform)
+
+_KEY_LIMIT = click.IntRange(1, 1_000_000)
+
 
 class EngineWordsCommand(click.Command):
-    """Leaves the words to llama-server's grammar, in which `-hf` is one flag and not `-h -f`."""
+    """Leaves its arguments to llama-server's grammar, where `-hf` is one flag and not `-h -f`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if {"-h", "--help", "--usage"} & set(args):
@@ -54,8 +76,11 @@ class EngineWordsCommand(click.Command):
         )
 
 
-def configure(words: Sequence[str], *, is_serving: bool) -> "ServeConfig":
-    """The preset comes first: it may name the engine, whose flags the other words are."""
+def configure(words: Sequence[str], *, is_serving: bool) -> ServeConfig:
+    """Reads a command line in llama-server's grammar.
+
+    The preset is read first: it may name the engine, which decides what flags there are.
+    """
     from stoker.cli.engine import choose_engine
     from stoker.launch.preset.file import read_preset, take_option, with_preset_engine
     from stoker.server.config import read_command_line, with_model_flag
@@ -68,14 +93,6 @@ def configure(words: Sequence[str], *, is_serving: bool) -> "ServeConfig":
     return read_command_line(words, os.environ, settings, engine, preset)
 
 
-def start_log(config: "ServeConfig") -> None:
-    from stoker.cli.logs import log_note, log_to_standard_error
-
-    log_to_standard_error(is_quiet=config.is_quiet, as_json=config.logs_json)
-    for note in config.notes:
-        (log_note if config.logs_json else show_note)(note)
-
-
 @click.command(cls=EngineWordsCommand, options_metavar="")
 @click.argument(
     "words",
@@ -86,32 +103,22 @@ def start_log(config: "ServeConfig") -> None:
 )
 def serve(words: tuple[str, ...]) -> None:
     """Serve one model, or every stored model on demand."""
-    from stoker.cli.terminal import progress_display
     from stoker.engine.advisor import advice
     from stoker.server.config import obtain_model
     from stoker.server.serve import serve as run_server
 
     config = configure(words, is_serving=True)
     settings, engine = config.settings, config.engine
-    start_log(config)
+    _start_log(config)
     with progress_display() as on_progress:
         model = obtain_model(config.model, settings, on_progress) if config.model else None
     warnings = [note for note in advice(settings, engine) if note.severity == "warning"]
     run_server(config, model, warnings)
 
 
-_OPTIONS = (
-    ("--ray ADDRESS", "An existing Ray cluster: HOST:PORT, or auto. By default, a local one."),
-    ("--nodes N", "By default, one on each Ray node that can take one."),
-    ("--gpus N", "Use only Ray nodes that have so many GPUs, and reserve them."),
-)
-_MOST_LOCAL_NODES = 16
-_MOST = 10_000
-
-
 class _ClusterCommand(EngineWordsCommand):
     def option_rows(self) -> list[tuple[str, str]]:
-        return [*_OPTIONS, *super().option_rows()]
+        return [*_CLUSTER_OPTIONS, *super().option_rows()]
 
 
 @click.command(cls=_ClusterCommand, options_metavar="")
@@ -127,26 +134,19 @@ def cluster(words: tuple[str, ...]) -> None:
     rest, gpus = take_option(rest, "--gpus", "1")
     if gpus and not address:
         raise InputError("--gpus chooses among the nodes of an existing cluster. Give --ray too.")
-    shape = ClusterOptions(
+    options = ClusterOptions(
         address,
-        _count("--nodes", nodes, 1, _MOST if address else _MOST_LOCAL_NODES) if nodes else None,
-        _count("--gpus", gpus or "0", 0, _MOST),
+        _count("--nodes", nodes, 1, _MOST_NODES_OR_GPUS if address else _MOST_LOCAL_NODES)
+        if nodes
+        else None,
+        _count("--gpus", gpus or "0", 0, _MOST_NODES_OR_GPUS),
     )
-    require_ray(shape)
+    require_ray(options)
     config = configure(rest, is_serving=True)
-    start_log(config)
+    _start_log(config)
     import uvloop
 
-    uvloop.run(serve_cluster(config, shape))
-
-
-def _count(flag: str, text: str, least: int, most: int) -> int:
-    if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
-        raise InputError(f"{flag} is {text!r}. Give a whole number from {least} to {most}.")
-    return int(text)
-
-
-_OWN_MANAGER = {"linux": "systemd", "darwin": "launchd"}.get(sys.platform)
+    uvloop.run(serve_cluster(config, options))
 
 
 @click.command(short_help="Write a systemd or launchd unit that keeps the server running.")
@@ -177,7 +177,7 @@ def service(
     chosen = MANAGERS[manager]
     unit = describe_unit(configure(flags, is_serving=True), flags, os.environ, is_system=is_system)
     for note in unit.notes:
-        terminal.show_note(note)
+        show_note(note)
     if output == Path("-"):
         click.echo(chosen.render(unit), nl=False)
         return
@@ -188,10 +188,7 @@ def service(
         raise InputError(
             f"You may not write {path}. Add `--output -`, and pipe it to `sudo tee {path}`."
         ) from error
-    terminal.show("\n  ".join([f"Wrote {path}. To start it:", *chosen.start(unit, path)]))
-
-
-_LIMIT = click.IntRange(1, 1_000_000)
+    show("\n  ".join([f"Wrote {path}. To start it:", *chosen.start(unit, path)]))
 
 
 @click.group()
@@ -202,24 +199,24 @@ def key() -> None:
 @key.command()
 @click.argument("name")
 @click.option("--manage", is_flag=True, help="Let it pull, create, delete and unload models too.")
-@click.option("--rate", type=_LIMIT, metavar="N", help="The most requests in a minute.")
-@click.option("--concurrency", type=_LIMIT, metavar="N", help="The most requests at once.")
+@click.option("--rate", type=_KEY_LIMIT, metavar="N", help="The most requests in a minute.")
+@click.option("--concurrency", type=_KEY_LIMIT, metavar="N", help="The most requests at once.")
 def create(name: str, manage: bool, rate: int | None, concurrency: int | None) -> None:
     """Create a key that may use models, and print it once."""
     file = _key_file()
     is_first = not file.keys()
-    terminal.show(file.create(name, manage, rate, concurrency))
-    terminal.show_status(f"Keep this key now: {file.path} holds only its hash.")
+    show(file.create(name, manage, rate, concurrency))
+    show_status(f"Keep this key now: {file.path} holds only its hash.")
     if is_first:
-        terminal.show_status(
+        show_status(
             "From now on servers that use this folder need a key from every caller, "
             "`stoker run` and `stoker ps` included, which send STOKER_API_KEY."
         )
 
 
 @key.command("list")
-@terminal.json_option
-def list_(as_json: bool) -> None:
+@json_option
+def list_keys(as_json: bool) -> None:
     """List the keys that are valid."""
     from datetime import UTC, datetime
 
@@ -231,9 +228,9 @@ def list_(as_json: bool) -> None:
             {**vars(KeyOwner.of(k)), "created_at": datetime.fromtimestamp(k.created_at, UTC)}
             for k in keys
         ]
-        terminal.show_json({"keys": entries})
+        show_json({"keys": entries})
         return
-    terminal.show_table(
+    show_table(
         ("NAME", "ID", "MAY", "RATE", "CONCURRENCY", "CREATED"),
         (
             (
@@ -257,17 +254,31 @@ def revoke(name: str) -> None:
     from stoker.settings import load_settings
 
     file, folder = _key_file(), Folder(load_settings().paths)
-    holder = KeyOwner.of(file.revoke(name))
-    folder.forget(of_owner(holder.owner))
-    terminal.show(f"revoked '{holder.name}'")
+    revoked = KeyOwner.of(file.revoke(name))
+    folder.forget(of_owner(revoked.owner))
+    show(f"revoked '{revoked.name}'")
     if not file.valid_keys():
-        terminal.show_status(
+        show_status(
             "That was the last key, and servers still need one. Create another, or to serve "
             f"without keys delete {file.path} and restart them."
         )
 
 
-def _key_file() -> "KeyFile":
+def _start_log(config: ServeConfig) -> None:
+    from stoker.cli.logs import log_note, log_to_standard_error
+
+    log_to_standard_error(is_quiet=config.is_quiet, as_json=config.logs_json)
+    for note in config.notes:
+        (log_note if config.logs_json else show_note)(note)
+
+
+def _count(flag: str, text: str, least: int, most: int) -> int:
+    if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
+        raise InputError(f"{flag} is {text!r}. Give a whole number from {least} to {most}.")
+    return int(text)
+
+
+def _key_file() -> KeyFile:
     from stoker.server.keys import KeyFile
     from stoker.settings import load_settings
 

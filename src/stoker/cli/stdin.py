@@ -1,4 +1,4 @@
-"""Standard input, when it is not a terminal."""
+"""Reads standard input when it is not a terminal."""
 
 import contextlib
 import io
@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 2
 
 
 def read_piped() -> str:
-    """Waits for its end, since a slow writer cannot be told from one that will never write."""
+    """Reads to the end, since a slow writer cannot be told from one that will never write."""
     if _is_silent():
         show_note(Note("input-awaited", "Waiting for standard input. --no-stdin leaves it out."))
     data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
@@ -38,7 +38,7 @@ def read_piped() -> str:
 
 
 def is_input_given() -> bool:
-    """A file, or a pipe with something in it. Scripts often leave an empty one, or /dev/null."""
+    """Tells whether input is a file or a pipe with data. Scripts often leave an empty one."""
     if sys.stdin is None or stat.S_ISCHR(mode := os.fstat(sys.stdin.fileno()).st_mode):
         return False
     if stat.S_ISREG(mode):
@@ -49,14 +49,15 @@ def is_input_given() -> bool:
 
 
 def _is_silent() -> bool:
-    """Windows cannot wait on a pipe with a time limit."""
+    """Tells whether nothing arrives for a while. Windows cannot wait on a pipe with a timeout."""
     return sys.platform != "win32" and not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]
 
 
 def _left_open_by_caller() -> bool:
-    """In `slow | stoker doctor` the writer is a sibling, and worth waiting for.
+    """Tells whether the writer is an ancestor of this process.
 
-    ssh, editors and CI runners hold the writing end themselves, and often never close it.
+    In `slow | stoker doctor` the writer is a sibling, and worth waiting for. ssh, editors and CI
+    runners hold the writing end themselves, and often never close it.
     """
     import psutil
 

@@ -1,9 +1,10 @@
-"""Output that is safe in a terminal. Results go to standard output, all else to standard error.
+"""Terminal output: messages, tables, progress, sizes and times.
 
-Sizes and times in Ollama's words, since scripts read these columns.
-
-Progress on standard error: bars in a terminal, a line for each tenth elsewhere.
+Results go to standard output, and all else to standard error. Sizes and times are worded as in
+Ollama, since scripts parse those columns.
 """
+
+from __future__ import annotations
 
 import re
 import sys
@@ -26,9 +27,18 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
+_HOUR = 3600
+_DAY = 24 * _HOUR
+_YEAR = 365 * _DAY
+_FOR_EVER = 20 * _YEAR
+# A unit is used from two of it upwards.
+_LONG_UNITS = (("years", _YEAR), ("months", 30 * _DAY), ("weeks", 7 * _DAY), ("days", _DAY))
+
+_WIDEST_REPORT = 110
+
 
 def printable(text: str) -> str:
-    """Text from a model, a file or a server, with nothing that a terminal would obey."""
+    """Replaces the control characters in text from a model, a file or a server."""
     return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
 
 
@@ -62,19 +72,11 @@ def show_json(value: object) -> None:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Plain columns that are never wrapped or cut, so that `awk` and `cut` work on them."""
-    lines = [[" ".join(printable(cell).split()) for cell in row] for row in (header, *rows)]
+    """Prints plain columns that are never wrapped or truncated, so that `awk` works on them."""
+    lines = [[one_line(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         click.echo("    ".join(map(str.ljust, line, widths)).rstrip())
-
-
-_HOUR = 3600
-_DAY = 24 * _HOUR
-_YEAR = 365 * _DAY
-_FOR_EVER = 20 * _YEAR
-# A unit is used from two of it upwards.
-_LONG_UNITS = (("years", _YEAR), ("months", 30 * _DAY), ("weeks", 7 * _DAY), ("days", _DAY))
 
 
 def decimal_size(size: int) -> str:
@@ -94,23 +96,9 @@ def from_now(seconds: float) -> str:
     return "Forever" if seconds > _FOR_EVER else f"{_span(seconds)} from now"
 
 
-def _span(seconds: float) -> str:
-    if seconds < 2:
-        return "1 second" if seconds >= 1 else "Less than a second"
-    if seconds < 60:
-        return f"{int(seconds)} seconds"
-    if seconds < _HOUR:
-        return f"{int(seconds // 60)} minutes" if seconds >= 120 else "About a minute"
-    hours = int(seconds / _HOUR + 0.5)
-    for unit, length in _LONG_UNITS:
-        if (count := hours * _HOUR // length) >= 2:
-            return f"{count} {unit}"
-    return f"{hours} hours" if hours > 1 else "About an hour"
-
-
 @contextmanager
 def progress_display() -> Iterator[OnProgress]:
-    """Yields a callback that any thread may call. Nothing is shown until it is called."""
+    """Yields a thread-safe progress callback. Nothing is shown until it is called."""
     display = _Bars() if sys.stderr.isatty() else _Lines()
     lock = threading.Lock()
 
@@ -124,15 +112,9 @@ def progress_display() -> Iterator[OnProgress]:
         display.close()
 
 
-def _amount(progress: Progress) -> str:
-    if not progress.total:
-        return ""
-    if progress.unit == "bytes":
-        return f"{format_bytes(progress.completed)} of {format_bytes(progress.total)}"
-    return f"{progress.completed} of {progress.total}"
-
-
 class _Lines:
+    """Shows progress outside a terminal, as a line for each tenth of a task."""
+
     def __init__(self) -> None:
         self._tenths: dict[str, int] = {}
 
@@ -147,6 +129,8 @@ class _Lines:
 
 
 class _Bars:
+    """Shows progress in a terminal, as bars."""
+
     def __init__(self) -> None:
         self._bars: rich.progress.Progress | None = None
         self._tasks: dict[str, rich.progress.TaskID | None] = {}
@@ -170,7 +154,7 @@ class _Bars:
             self._bars.stop()
 
     @staticmethod
-    def _start() -> "rich.progress.Progress":
+    def _start() -> rich.progress.Progress:
         from rich import console, progress
 
         bars = progress.Progress(
@@ -183,3 +167,38 @@ class _Bars:
         )
         bars.start()
         return bars
+
+
+def report_width(narrowest: int) -> int:
+    """Returns the terminal's width, within the bounds that keep a report readable."""
+    import shutil
+
+    return max(
+        min(shutil.get_terminal_size((_WIDEST_REPORT, 0)).columns, _WIDEST_REPORT), narrowest
+    )
+
+
+def one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def _span(seconds: float) -> str:
+    if seconds < 2:
+        return "1 second" if seconds >= 1 else "Less than a second"
+    if seconds < 60:
+        return f"{int(seconds)} seconds"
+    if seconds < _HOUR:
+        return f"{int(seconds // 60)} minutes" if seconds >= 120 else "About a minute"
+    hours = int(seconds / _HOUR + 0.5)
+    for unit, length in _LONG_UNITS:
+        if (count := hours * _HOUR // length) >= 2:
+            return f"{count} {unit}"
+    return f"{hours} hours" if hours > 1 else "About an hour"
+
+
+def _amount(progress: Progress) -> str:
+    if not progress.total:
+        return ""
+    if progress.unit == "bytes":
+        return f"{format_bytes(progress.completed)} of {format_bytes(progress.total)}"
+    return f"{progress.completed} of {progress.total}"

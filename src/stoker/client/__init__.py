@@ -1,1 +1,5 @@
-"""The command line's side of a conversation: HTTP requests, the chat and its record on disk."""
+"""A client of model servers. It knows nothing of click or the terminal.
+
+`model.ModelClient` runs one model, and `management.RemoteModels` manages a server's store. Both
+are built on `http.Client`. `stoker.connect` finds the server for a model, or starts one.
+"""

@@ -1,6 +1,7 @@
-"""Where an address leads. This does not import aiohttp, so that local commands stay quick.
+"""Where an address leads: to this machine, and to the server of this user's store, or not.
 
-Tells the server of this user's store from a tunnel or a container that holds a local port.
+A tunnel or a container may hold a local port too. This module does not import aiohttp, so that
+local commands stay quick.
 """
 
 import ipaddress
@@ -14,16 +15,15 @@ from pathlib import Path
 from stoker.files import write_atomically
 from stoker.settings import Address, Paths
 
+_CONNECT_SECONDS = 1
+
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where a server answers."""
+    """A server's URL, and the key that it needs."""
 
     url: str
     api_key: str | None = None
-
-
-_CONNECT_SECONDS = 1
 
 
 def is_this_machine(address: Address) -> bool:
@@ -51,10 +51,6 @@ def is_listening(address: Address) -> bool:
     return True
 
 
-def _bare(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    return ipaddress.ip_address(address.partition("%")[0])
-
-
 @contextmanager
 def present_at(paths: Paths, port: int) -> Iterator[None]:
     """Keeps a PID file while this process listens. Without one, commands use its API instead."""
@@ -69,7 +65,7 @@ def present_at(paths: Paths, port: int) -> Iterator[None]:
 
 
 def is_own_server(paths: Paths, port: int) -> bool:
-    """A killed server leaves its PID file, so the process must still hold the port."""
+    """Checks the port's PID file. A killed server leaves it, so the process must hold the port."""
     import psutil
 
     try:
@@ -78,6 +74,10 @@ def is_own_server(paths: Paths, port: int) -> bool:
     except (OSError, ValueError, psutil.Error):
         return False
     return any(s.status == psutil.CONN_LISTEN and s.laddr and s.laddr.port == port for s in sockets)
+
+
+def _bare(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    return ipaddress.ip_address(address.partition("%")[0])
 
 
 def _pid_file(paths: Paths, port: int) -> Path:

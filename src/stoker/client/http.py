@@ -1,11 +1,8 @@
-"""Requests to a model server: what all of them share, and llama-server's OpenAI dialect.
-
-Ollama's routes that run a model.
-"""
+"""HTTP requests to a model server: stoker, Ollama or llama-server."""
 
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Self, TypeVar
@@ -16,10 +13,13 @@ import msgspec
 
 from stoker.client.endpoint import Endpoint
 from stoker.client.wire import (
+    ChatLine,
+    DraftTimings,
     EventSplitter,
     LineSplitter,
     Report,
     ServerError,
+    Summary,
     Usage,
     parse_chunk,
     parse_refusal,
@@ -27,7 +27,6 @@ from stoker.client.wire import (
 )
 from stoker.errors import InputError, StokerError
 from stoker.notes import Note
-from stoker.settings import Settings
 from stoker.telemetry.reports import ModelStatus
 
 Body = TypeVar("Body")
@@ -37,11 +36,25 @@ OnText = Callable[[str, bool], None]
 _CONNECT_SECONDS = 10
 _MAX_REFUSAL_BYTES = 2**16
 
+OnHeaders = Callable[[Mapping[str, str]], None]
+"""Takes a response's headers, which ignore letter case, before any of its text."""
+
 
 @dataclass(frozen=True)
 class Ending:
-    reason: str
+    """How a reply in OpenAI's dialect ended."""
+
+    reason: str | None
+    """None from a server that ends its stream properly, but gives no `finish_reason`."""
     usage: Usage | None
+    drafted_tokens: int = 0
+    """The tokens of the reply that speculative decoding supplied, if the server says."""
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    text: str
+    is_thinking: bool
 
 
 @dataclass(frozen=True)
@@ -72,6 +85,12 @@ class _Statuses(msgspec.Struct):
 
 
 class Client:
+    """Sends requests to one server, within `async with`.
+
+    Every failure is raised as a ServerError. Cancelling a request closes its connection, which
+    stops the generation.
+    """
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.url = endpoint.url
         key = endpoint.api_key
@@ -82,11 +101,11 @@ class Client:
             self._headers["Authorization"] = f"Bearer {key}"
 
     def forbid_saving(self) -> None:
-        """The server then keeps nothing of its conversations on disk."""
+        """Asks the server to keep no snapshot of the next requests on disk."""
         self._headers["Cache-Control"] = "no-store"
 
     def join_conversation(self, name: str, *, allows_saving: bool) -> None:
-        """The server files snapshots of the next requests under this name, or writes none."""
+        """Has the server file snapshots of the next requests under `name`, or write none."""
         self._headers["X-Stoker-Conversation"] = name
         self._headers.pop("Cache-Control", None)
         if not allows_saving:
@@ -109,7 +128,7 @@ class Client:
         await self._session.close()
 
     async def health(self, seconds: float) -> Health | None:
-        """None when nothing answers in time. Sends no key, as anything may hold the address."""
+        """Returns None if nothing answers. It sends no key, as anything may hold the address."""
         try:
             async with self._session.get(
                 f"{self.url}/health", timeout=aiohttp.ClientTimeout(seconds), allow_redirects=False
@@ -125,7 +144,7 @@ class Client:
         return (await self.fetch(_Models, "/v1/models")).data or []
 
     async def model(self, name: str) -> ServedModel:
-        """A server that was started with one model gives that, whatever the name."""
+        """Looks up a name. A server that was started with one model gives that for any name."""
         return await self.fetch(ServedModel, f"/v1/models/{quote(name, safe='', errors='replace')}")
 
     async def keeps_a_store(self) -> bool:
@@ -141,29 +160,46 @@ class Client:
         await self.fetch(dict, "/stoker/stop", {"model": model})
 
     async def chat(self, request: Mapping[str, object], on_text: OnText) -> Ending:
-        """Streams one reply. Cancelling closes the connection, which stops the generation."""
+        """Streams one reply in OpenAI's dialect."""
         body = {**request, "stream": True, "stream_options": {"include_usage": True}}
-        reason, usage = None, None
+        reason, usage, timings = None, None, DraftTimings()
         async with self.request("/v1/chat/completions", body) as response:
-            events = EventSplitter()
-            async for received in response.content.iter_any():
-                for data in events.feed(received):
-                    if data == b"[DONE]":
-                        return self._ending(reason, usage)
-                    chunk = parse_chunk(data)
-                    usage = chunk.usage or usage
-                    for choice in chunk.choices or ():
-                        reason = choice.finish_reason or reason
-                        if thinking := choice.delta.reasoning_content or choice.delta.reasoning:
-                            on_text(thinking, True)
-                        if choice.delta.content:
-                            on_text(choice.delta.content, False)
+            async for data in self.events(response):
+                if data == b"[DONE]":
+                    return Ending(reason, usage, timings.draft_n_accepted)
+                chunk = parse_chunk(data)
+                usage, timings = chunk.usage or usage, chunk.timings or timings
+                for choice in chunk.choices or ():
+                    reason = choice.finish_reason or reason
+                    if thinking := choice.delta.reasoning_content or choice.delta.reasoning:
+                        on_text(thinking, True)
+                    if choice.delta.content:
+                        on_text(choice.delta.content, False)
         raise self.cut_short()
 
-    def _ending(self, reason: str | None, usage: Usage | None) -> Ending:
-        if reason is None:
-            raise self.cut_short()
-        return Ending(reason, usage)
+    async def stream(
+        self, request: Mapping[str, object], on_headers: OnHeaders | None = None
+    ) -> AsyncGenerator[TextDelta | Summary, None]:
+        """Yields one reply in Ollama's dialect: its text as it arrives, then its summary."""
+        async with self.request("/api/chat", {**request, "_count_cached": True}) as response:
+            if on_headers:
+                on_headers(response.headers)
+            async for line in self.lines(ChatLine, response):
+                if line.message.thinking:
+                    yield TextDelta(line.message.thinking, is_thinking=True)
+                if line.message.content:
+                    yield TextDelta(line.message.content, is_thinking=False)
+                if line.done:
+                    yield line
+                    return
+        raise self.cut_short()
+
+    async def events(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+        """Yields the data of each server-sent event as it arrives."""
+        splitter = EventSplitter()
+        async for received in response.content.iter_any():
+            for data in splitter.feed(received):
+                yield data
 
     def cut_short(self) -> ServerError:
         return ServerError(
@@ -177,14 +213,18 @@ class Client:
         path: str,
         body: object = None,
         query: Mapping[str, str] | None = None,
+        on_headers: OnHeaders | None = None,
     ) -> Body:
+        """Returns the JSON of a response as a `kind`."""
         async with self.request(path, body, query) as response:
+            if on_headers:
+                on_headers(response.headers)
             return self.decoded(kind, await response.read(), path)
 
     async def lines(
         self, kind: type[Body], response: aiohttp.ClientResponse
     ) -> AsyncIterator[Body]:
-        """The objects of an NDJSON stream as they arrive. A line with `error` is raised."""
+        """Yields the objects of an NDJSON stream as they arrive, and raises an `error` line."""
         splitter = LineSplitter()
         while True:
             received = await response.content.readany()
@@ -212,7 +252,7 @@ class Client:
         *,
         method: str | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A response of success. `body` is sent as JSON, unless it is a payload already."""
+        """Yields a successful response. `body` is sent as JSON, unless it is a payload."""
         if not (body is None or isinstance(body, aiohttp.Payload)):
             body = aiohttp.BytesPayload(msgspec.json.encode(body))
         try:
@@ -225,7 +265,8 @@ class Client:
                 allow_redirects=False,
             ) as response:
                 if response.status not in (HTTPStatus.OK, HTTPStatus.CREATED):
-                    raise parse_refusal(response.status, await _start_of(response))
+                    code = response.headers.get("X-Stoker-Error", "")
+                    raise parse_refusal(response.status, await _start_of(response), code)
                 yield response
         except aiohttp.ClientPayloadError as error:
             raise self.cut_short() from error
@@ -238,30 +279,33 @@ class Client:
             ) from error
 
 
-async def ask_running_server(
-    settings: Settings, question: Callable[[Client], Awaitable[Body]]
-) -> Body:
-    async with Client(Endpoint(settings.address.url, settings.api_key)) as client:
-        health = await client.health(_CONNECT_SECONDS)
-        if not (health and health.is_stoker):
-            raise StokerError(
-                f"No stoker server answers at {client.url}. "
-                "Start one with `stoker serve`, or give its address with --host and --port. "
-                "That of a server with TLS begins with https://."
-            )
-        try:
-            return await question(client)
-        except ServerError as error:
-            if error.status == HTTPStatus.UNAUTHORIZED:
-                raise key_refused(client.url) from error
+async def stream_chat(
+    client: Client,
+    request: Mapping[str, object],
+    on_text: OnText,
+    on_headers: OnHeaders | None = None,
+) -> Summary:
+    """Passes the text of `Client.stream` to a callback, as `Client.chat` does."""
+    async with aclosing(client.stream(request, on_headers)) as events:
+        async for event in events:
+            if isinstance(event, Summary):
+                return event
+            on_text(event.text, event.is_thinking)
+    raise client.cut_short()
+
+
+@contextmanager
+def explaining_refused_key(url: str) -> Iterator[None]:
+    """Turns a 401 into an error that says how to set the key."""
+    try:
+        yield
+    except ServerError as error:
+        if error.status != HTTPStatus.UNAUTHORIZED:
             raise
-
-
-def key_refused(url: str) -> StokerError:
-    return StokerError(
-        f"The server at {url} needs an API key, and got none that it accepts. "
-        "Set STOKER_API_KEY to its key, or to one from `stoker key create` on its machine."
-    )
+        raise StokerError(
+            f"The server at {url} needs an API key, and got none that it accepts. "
+            "Set STOKER_API_KEY to its key, or to one from `stoker key create` on its machine."
+        ) from error
 
 
 def _trust(url: str) -> ssl.SSLContext | bool:
@@ -285,100 +329,3 @@ async def _start_of(response: aiohttp.ClientResponse) -> bytes:
     while more := await response.content.read(_MAX_REFUSAL_BYTES - len(data)):
         data += more
     return data
-
-
-OnHeaders = Callable[[Mapping[str, str]], None]
-"""Takes a response's headers, which ignore letter case, before any of its text."""
-
-
-class Summary(msgspec.Struct):
-    """The end of a reply. Durations are in nanoseconds."""
-
-    done_reason: str = ""
-    total_duration: int = 0
-    load_duration: int = 0
-    prompt_eval_count: int = 0
-    """Includes cached tokens, which `prompt_eval_duration` does not cover."""
-    prompt_eval_cached_count: int | None = None
-    """None from a server that does not say."""
-    prompt_eval_duration: int = 0
-    eval_count: int = 0
-    eval_duration: int = 0
-
-
-class _Piece(msgspec.Struct):
-    content: str = ""
-    thinking: str = ""
-
-
-class _Line(Summary):
-    message: _Piece = msgspec.field(default_factory=_Piece)
-    done: bool = False
-
-
-class _Debug(msgspec.Struct):
-    rendered_template: str = ""
-
-
-class _Rendered(msgspec.Struct):
-    debug: _Debug = msgspec.field(name="_debug_info")
-
-
-class _Vectors(Summary, kw_only=True):
-    embeddings: tuple[list[float]]
-
-
-def _ignore_headers(headers: Mapping[str, str]) -> None:
-    pass
-
-
-async def stream_chat(
-    client: Client,
-    request: Mapping[str, object],
-    on_text: OnText,
-    on_headers: OnHeaders = _ignore_headers,
-) -> Summary:
-    """Streams one reply. Cancelling closes the connection, which stops the generation."""
-    async with client.request("/api/chat", {**request, "_count_cached": True}) as response:
-        on_headers(response.headers)
-        async for line in client.lines(_Line, response):
-            if line.message.thinking:
-                on_text(line.message.thinking, True)
-            if line.message.content:
-                on_text(line.message.content, False)
-            if line.done:
-                return line
-    raise client.cut_short()
-
-
-async def load(client: Client, terms: Mapping[str, object]) -> None:
-    await client.fetch(Summary, "/api/chat", {**terms, "messages": [], "stream": False})
-
-
-async def load_embedder(client: Client, terms: Mapping[str, object]) -> None:
-    await client.fetch(Summary, "/api/embed", {**terms, "input": []})
-
-
-async def render_prompt(
-    client: Client, request: Mapping[str, object], on_headers: OnHeaders
-) -> str:
-    """What the model would be given for a chat request."""
-    body = {**request, "stream": False, "_debug_render_only": True}
-    rendered = await _post(client, _Rendered, "/api/chat", body, on_headers)
-    return rendered.debug.rendered_template
-
-
-async def embed(
-    client: Client, request: Mapping[str, object], on_headers: OnHeaders
-) -> tuple[list[float], Summary]:
-    """For a request with one input."""
-    vectors = await _post(client, _Vectors, "/api/embed", request, on_headers)
-    return vectors.embeddings[0], vectors
-
-
-async def _post(
-    client: Client, kind: type[Body], path: str, body: object, on_headers: OnHeaders
-) -> Body:
-    async with client.request(path, body) as response:
-        on_headers(response.headers)
-        return client.decoded(kind, await response.read(), path)

@@ -1,27 +1,27 @@
-"""Managing another server's models through Ollama's routes. Every call blocks.
-
-A `create` on another server, which is sent the files that it lacks.
-"""
+"""Manages a running server's models. Every call blocks."""
 
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from http import HTTPStatus
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 import aiohttp
 import msgspec
 
 from stoker.client.endpoint import Endpoint
-from stoker.client.http import Client, key_refused
+from stoker.client.http import Client, explaining_refused_key
 from stoker.client.wire import ServerError
 from stoker.describe import Listed, Loaded, Shown
-from stoker.errors import InputError
-from stoker.fetch.create import Creation
+from stoker.errors import InputError, StokerError
 from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
 from stoker.units import MIB
+
+if TYPE_CHECKING:
+    from stoker.fetch.create import Creation
+
 
 Result = TypeVar("Result")
 
@@ -44,6 +44,8 @@ class _Status(msgspec.Struct):
 
 
 class RemoteModels:
+    """A server's model store, reached through Ollama's routes, so that Ollama serves too."""
+
     def __init__(self, settings: Settings) -> None:
         self._endpoint = Endpoint(settings.address.url, settings.api_key)
 
@@ -57,8 +59,8 @@ class RemoteModels:
     def loaded(self) -> list[Loaded]:
         return self._ask(lambda client: client.fetch(_Running, "/api/ps")).models or []
 
-    def shown(self, name: str, verbose: bool, **overrides: object) -> Shown:
-        body = {"model": name, "verbose": verbose, **overrides}
+    def shown(self, name: str, verbose: bool) -> Shown:
+        body = {"model": name, "verbose": verbose}
         return self._ask(lambda client: client.fetch(Shown, "/api/show", body))
 
     def unload(self, name: str) -> None:
@@ -70,8 +72,47 @@ class RemoteModels:
     def remove(self, name: str) -> None:
         self._send("DELETE", "/api/delete", {"model": name})
 
-    def follow(self, path: str, body: Mapping[str, object], on_progress: OnProgress) -> None:
-        """For the routes that stream their progress."""
+    def pull(self, name: str, on_progress: OnProgress, *, insecure: bool) -> None:
+        self._follow("/api/pull", {"model": name, "insecure": insecure}, on_progress)
+
+    def push(self, name: str, on_progress: OnProgress, *, insecure: bool) -> None:
+        self._follow("/api/push", {"model": name, "insecure": insecure}, on_progress)
+
+    def create(self, name: str, creation: "Creation", on_progress: OnProgress) -> None:
+        """Creates a model on the server, after uploading the files that it lacks."""
+        if creation.settings:
+            raise InputError(
+                "Engine flags and preset keys cannot be sent to a server. Run `stoker create` on "
+                "its machine, or leave them out."
+            )
+
+        def uploaded(files: Mapping[str, Path | str]) -> dict[str, str]:
+            return {file: self._upload(Path(path), on_progress) for file, path in files.items()}
+
+        given = creation.instructions
+        fields = {
+            "model": name,
+            "from": creation.base,
+            "files": uploaded(creation.files),
+            "adapters": uploaded(creation.adapters),
+            "draft_files": uploaded(creation.draft_files),
+            "quantize": creation.quantization,
+            "draft_quantize": creation.draft_quantization,
+            "template": given.template,
+            "system": given.system,
+            "parameters": given.parameters,
+            "messages": given.messages,
+            "license": given.licenses,
+            "renderer": given.renderer,
+            "parser": given.parser,
+            "requires": given.requires,
+        }
+        self._follow(
+            "/api/create", {key: value for key, value in fields.items() if value}, on_progress
+        )
+
+    def _follow(self, path: str, body: Mapping[str, object], on_progress: OnProgress) -> None:
+        """Calls a route that streams its progress, until that reports success."""
 
         async def until_success(client: Client) -> None:
             async with client.request(path, body) as response:
@@ -83,8 +124,8 @@ class RemoteModels:
 
         self._ask(until_success)
 
-    def upload(self, path: Path, on_progress: OnProgress) -> str:
-        """The file's digest, once the server has it."""
+    def _upload(self, path: Path, on_progress: OnProgress) -> str:
+        """Returns the file's digest, once the server has the file."""
         with path.open("rb") as file:
             on_progress(Progress(f"reading {path.name}"))
             digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
@@ -105,16 +146,32 @@ class RemoteModels:
         self._ask(send)
 
     def _ask(self, question: Callable[[Client], Awaitable[Result]]) -> Result:
-        async def ask() -> Result:
-            async with Client(self._endpoint) as client:
-                return await question(client)
+        return _ask(self._endpoint, question)
 
-        try:
-            return asyncio.run(ask())
-        except ServerError as error:
-            if error.status == HTTPStatus.UNAUTHORIZED:
-                raise key_refused(self._endpoint.url) from error
-            raise
+
+def ask_stoker(settings: Settings, question: Callable[[Client], Awaitable[Result]]) -> Result:
+    """Runs `question` against the running server, which has to be stoker."""
+
+    async def if_stoker(client: Client) -> Result:
+        health = await client.health(_PROBE_SECONDS)
+        if not (health and health.is_stoker):
+            raise StokerError(
+                f"No stoker server answers at {client.url}. "
+                "Start one with `stoker serve`, or give its address with --host and --port. "
+                "That of a server with TLS begins with https://."
+            )
+        return await question(client)
+
+    return _ask(Endpoint(settings.address.url, settings.api_key), if_stoker)
+
+
+def _ask(endpoint: Endpoint, question: Callable[[Client], Awaitable[Result]]) -> Result:
+    async def ask() -> Result:
+        async with Client(endpoint) as client:
+            return await question(client)
+
+    with explaining_refused_key(endpoint.url):
+        return asyncio.run(ask())
 
 
 async def _chunks(file: BinaryIO, task: str, on_progress: OnProgress) -> AsyncIterator[bytes]:
@@ -123,38 +180,3 @@ async def _chunks(file: BinaryIO, task: str, on_progress: OnProgress) -> AsyncIt
     while chunk := file.read(MIB):
         yield chunk
         on_progress(Progress(task, file.tell(), size))
-
-
-def create_remotely(
-    server: RemoteModels, name: str, creation: Creation, on_progress: OnProgress
-) -> None:
-    if creation.settings:
-        raise InputError(
-            "Engine flags and preset keys cannot be sent to a server. Run `stoker create` on its "
-            "machine, or leave them out."
-        )
-
-    def uploaded(files: Mapping[str, Path | str]) -> dict[str, str]:
-        return {file: server.upload(Path(path), on_progress) for file, path in files.items()}
-
-    given = creation.instructions
-    fields = {
-        "model": name,
-        "from": creation.base,
-        "files": uploaded(creation.files),
-        "adapters": uploaded(creation.adapters),
-        "draft_files": uploaded(creation.draft_files),
-        "quantize": creation.quantization,
-        "draft_quantize": creation.draft_quantization,
-        "template": given.template,
-        "system": given.system,
-        "parameters": given.parameters,
-        "messages": given.messages,
-        "license": given.licenses,
-        "renderer": given.renderer,
-        "parser": given.parser,
-        "requires": given.requires,
-    }
-    server.follow(
-        "/api/create", {key: value for key, value in fields.items() if value}, on_progress
-    )

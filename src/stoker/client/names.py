@@ -1,4 +1,4 @@
-"""The forms of MODEL, as far as a client must tell them apart."""
+"""Tells apart the forms of a MODEL argument: a name or a path."""
 
 import os
 from pathlib import Path
@@ -21,7 +21,7 @@ def is_stored(reference: str, store: Store) -> bool:
 
 
 def anchored(reference: str, store: Store) -> str:
-    """The same model from any working folder. A stored name outranks a file of that name."""
+    """Makes a path absolute and leaves a name as it is. A stored name outranks a file."""
     path = os.path.expanduser(reference)  # noqa: PTH111 - it leaves an unknown ~user be
     if not is_stored(reference, store) and (os.path.lexists(path) or path.startswith(".")):
         return str(Path(path).absolute())
@@ -29,7 +29,7 @@ def anchored(reference: str, store: Store) -> str:
 
 
 def canonical(reference: str) -> str:
-    """Equal for two spellings of one model: `Chat` and `chat:latest`."""
+    """Returns one spelling for all those of a model, such as `Chat` and `chat:latest`."""
     if is_path(reference):
         return reference
     try:

@@ -1,6 +1,5 @@
-"""What a server sends: server-sent events, lines of JSON, OpenAI's chat chunks, and errors."""
+"""What a server sends: errors, chat replies in both dialects, and the framing of streams."""
 
-import re
 from collections.abc import Iterator
 
 import msgspec
@@ -10,7 +9,8 @@ from stoker.units import MIB, format_bytes
 
 MAX_EVENT_BYTES = 8 * MIB
 _MAX_QUOTED = 300
-_TOO_LONG = re.compile(r"the input length exceeds the context length(?:: (\d+) tokens for (\d+))?")
+_OLLAMA_TOO_LONG = "the input length exceeds the context length"
+"""Ollama has no error codes, so this is how it says `context-exceeded`."""
 
 
 class ServerError(StokerError):
@@ -19,21 +19,23 @@ class ServerError(StokerError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.code = ""
+        """What stoker's X-Stoker-Error header calls the refusal, such as `no-thinking`."""
 
 
 class ContextFullError(ServerError):
     """The prompt is longer than the model's context."""
 
 
-class Delta(msgspec.Struct):
+class _Delta(msgspec.Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     """Ollama's name for `reasoning_content`."""
 
 
-class Choice(msgspec.Struct):
-    delta: Delta = msgspec.field(default_factory=Delta)
+class _Choice(msgspec.Struct):
+    delta: _Delta = msgspec.field(default_factory=_Delta)
     finish_reason: str | None = None
 
 
@@ -47,7 +49,11 @@ class Usage(msgspec.Struct):
     prompt_tokens_details: PromptDetails | None = None
 
 
-class Fault(msgspec.Struct):
+class DraftTimings(msgspec.Struct):
+    draft_n_accepted: int = 0
+
+
+class _Fault(msgspec.Struct):
     message: str = ""
     type: str | None = None
     n_prompt_tokens: int = 0
@@ -55,16 +61,42 @@ class Fault(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
-    error: Fault | str | None = None
+    error: _Fault | str | None = None
 
 
 class Chunk(Report):
-    choices: list[Choice] | None = None
+    choices: list[_Choice] | None = None
     usage: Usage | None = None
+    timings: DraftTimings | None = None
+
+
+class Summary(msgspec.Struct):
+    """The end of a reply in Ollama's dialect. Durations are in nanoseconds."""
+
+    done_reason: str = ""
+    total_duration: int = 0
+    load_duration: int = 0
+    prompt_eval_count: int = 0
+    """Includes cached tokens, which `prompt_eval_duration` does not cover."""
+    prompt_eval_cached_count: int | None = None
+    """None from a server that does not say."""
+    prompt_eval_duration: int = 0
+    eval_count: int = 0
+    eval_duration: int = 0
+
+
+class _Text(msgspec.Struct):
+    content: str = ""
+    thinking: str = ""
+
+
+class ChatLine(Summary):
+    message: _Text = msgspec.field(default_factory=_Text)
+    done: bool = False
 
 
 class EventSplitter:
-    """The data of each event, however the network cuts the bytes."""
+    """Yields the data of each server-sent event, however the network splits the bytes."""
 
     def __init__(self) -> None:
         self._line = bytearray()
@@ -85,7 +117,7 @@ class EventSplitter:
 
 
 class LineSplitter:
-    """Each line that is not blank, however the network cuts the bytes."""
+    """Yields each line that is not blank, however the network splits the bytes."""
 
     def __init__(self) -> None:
         self._line = bytearray()
@@ -99,14 +131,6 @@ class LineSplitter:
                 yield line
         self._line += rest
         _check_size(len(self._line))
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_EVENT_BYTES:
-        raise ServerError(
-            f"The server sent an event of over {format_bytes(MAX_EVENT_BYTES)}. "
-            "Check that the address is that of a model server."
-        )
 
 
 def parse_chunk(data: bytes) -> Chunk:
@@ -126,19 +150,34 @@ def raise_reported(report: Report) -> None:
         raise _as_error(report.error, None)
 
 
-def parse_refusal(status: int, body: bytes) -> ServerError:
+def parse_refusal(status: int, body: bytes, header: str = "") -> ServerError:
+    """Reads an error response. `header` is its X-Stoker-Error: `CODE[; NAME=VALUE]...`."""
+    code, *pairs = (part.strip() for part in header.split(";"))
+    details = dict(pair.partition("=")[::2] for pair in pairs)
     try:
         fault = msgspec.json.decode(body, type=Report).error
     except (msgspec.DecodeError, UnicodeDecodeError):
         fault = None
+    if code == "context-exceeded" and not isinstance(fault, _Fault):
+        return _too_long(details.get("tokens"), details.get("context"), status)
     quoted = " ".join(body[:_MAX_QUOTED].decode(errors="replace").split())
-    return _as_error(fault or f"The server answered {status}: {quoted or 'no reason'}", status)
+    error = _as_error(fault or f"The server answered {status}: {quoted or 'no reason'}", status)
+    error.code = code
+    return error
 
 
-def _as_error(fault: Fault | str, status: int | None) -> ServerError:
+def _check_size(size: int) -> None:
+    if size > MAX_EVENT_BYTES:
+        raise ServerError(
+            f"The server sent an event of over {format_bytes(MAX_EVENT_BYTES)}. "
+            "Check that the address is that of a model server."
+        )
+
+
+def _as_error(fault: _Fault | str, status: int | None) -> ServerError:
     if isinstance(fault, str):
-        if sizes := _TOO_LONG.match(fault):
-            return _too_long(sizes[1], sizes[2], status)
+        if fault.startswith(_OLLAMA_TOO_LONG):
+            return _too_long(None, None, status)
         return ServerError(fault, status)
     if fault.type == "exceed_context_size_error":
         if not (fault.n_prompt_tokens and fault.n_ctx):
@@ -149,7 +188,7 @@ def _as_error(fault: Fault | str, status: int | None) -> ServerError:
     )
 
 
-def _too_long(tokens: int | str, context: int | str, status: int | None) -> ContextFullError:
-    if not tokens:
+def _too_long(tokens: object, context: object, status: int | None) -> ContextFullError:
+    if not (tokens and context):
         return ContextFullError("The input length exceeds the context length.", status)
     return ContextFullError(f"This takes {tokens} tokens, and the context holds {context}.", status)

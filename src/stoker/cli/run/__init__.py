@@ -1,4 +1,9 @@
-"""`stoker run`: from options and input to a reply on the screen."""
+"""`stoker run`: its options here, and the rest in modules that load only when it runs.
+
+`start` chooses what to do, `session` holds the chat and its connection, and `display` shows a
+reply. `repl` and `commands` are the chat in a terminal, `inputs` reads what the user types, and
+`history` keeps chats on disk.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -19,7 +24,7 @@ class _Run(click.Command):
         return super().parse_args(ctx, [*respelled, *args[end:]])
 
     def _respell(self, word: str, following: str) -> list[str]:
-        """Ollama's switches take `=false`, and its bare `--think` leaves the next word alone."""
+        """Translates Ollama's `--switch=false`, and its bare `--think` before another word."""
         if word == "--think=" or (word == "--think" and following.lower() not in _THINK):
             return ["--think=true"]
         name, _, value = word.partition("=")
@@ -87,6 +92,6 @@ def run(**options: Any) -> None:
     MODEL is a name or hf.co/ORG/REPO[:QUANT], pulled if it is missing, or a GGUF file or a
     safetensors folder. An empty PROMPT ("") only loads it.
     """
-    from stoker.cli.run.start import Options, start
+    from stoker.cli.run.start import RunArguments, start
 
-    start(Options(**options))
+    start(RunArguments(**options))

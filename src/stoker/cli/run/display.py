@@ -1,8 +1,6 @@
-"""A reply as it arrives: the answer on standard output, all else on standard error.
+"""Shows a reply as it arrives, and then what was truncated or ignored and how long it took.
 
-Breaks lines between words, in text that arrives a token at a time.
-
-What standard error says about a reply: what was cut or ignored, and how long it took.
+The answer goes to standard output, and all else to standard error.
 """
 
 import os
@@ -15,16 +13,29 @@ from typing import TextIO
 import click
 from rich.cells import get_character_cell_size
 
-from stoker.cli.run.history import Message
 from stoker.cli.terminal import printable, show_note, show_status
-from stoker.client.http import Summary
+from stoker.client.model import ClientMessage
+from stoker.client.wire import Summary
+from stoker.models.model import OptionValue
 from stoker.notes import Note
 
 _TAB_STOP = 8
 
+# Control sequences, strings such as a window title, and the short forms. Each is bounded, so that
+# a stray escape cannot swallow the reply.
+_CSI, _STRING, _SHORT = r"\[[0-?]{0,64}[ -/]{0,4}", r"[\]PX^_][^\x07\x1b\n]{0,512}", r"[ -/]{0,4}"
+_ESCAPE = re.compile(rf"\x1b(?:{_CSI}[@-~]|{_STRING}(?:\x07|\x1b\\)|{_SHORT}[0-~])")
+_UNFINISHED = re.compile(rf"\x1b(?:{_CSI}|{_STRING}\x1b?|{_SHORT})\Z")
+_USUAL_COLUMNS = 80
+
+_SECOND = 10**9
+
 
 class WordWrapper:
-    """Holds back the word in progress, so that nothing shown has to be erased."""
+    """Breaks lines between words, in text that arrives a token at a time.
+
+    It holds back the word in progress, so that nothing shown has to be erased.
+    """
 
     def __init__(self, columns: Callable[[], int]) -> None:
         self._columns = columns
@@ -71,21 +82,6 @@ class WordWrapper:
         return text
 
 
-def _column_after(text: str, column: int) -> int:
-    for character in text:
-        is_tab = character == "\t"
-        column += _TAB_STOP - column % _TAB_STOP if is_tab else get_character_cell_size(character)
-    return column
-
-
-# Control sequences, strings such as a window title, and the short forms. Each is bounded, so that
-# a stray escape cannot swallow the reply.
-_CSI, _STRING, _SHORT = r"\[[0-?]{0,64}[ -/]{0,4}", r"[\]PX^_][^\x07\x1b\n]{0,512}", r"[ -/]{0,4}"
-_ESCAPE = re.compile(rf"\x1b(?:{_CSI}[@-~]|{_STRING}(?:\x07|\x1b\\)|{_SHORT}[0-~])")
-_UNFINISHED = re.compile(rf"\x1b(?:{_CSI}|{_STRING}\x1b?|{_SHORT})\Z")
-_USUAL_COLUMNS = 80
-
-
 class EscapeFilter:
     """Drops escape sequences, which a model writes a token at a time."""
 
@@ -104,12 +100,8 @@ class EscapeFilter:
         return _without_escapes(text)
 
 
-def _without_escapes(text: str) -> str:
-    return printable(_ESCAPE.sub("", text))
-
-
 class _Channel:
-    """Text for a terminal is filtered and wrapped. Redirected text stays as the model wrote it."""
+    """Writes the thinking or the answer: filtered and wrapped in a terminal, and else as it is."""
 
     def __init__(self, *, is_thinking: bool, word_wrap: bool) -> None:
         stream = sys.stderr if is_thinking else sys.stdout
@@ -140,15 +132,6 @@ class _Channel:
             click.echo(text, nl=False, err=self._is_thinking, color=True)
 
 
-def _line_width(stream: TextIO) -> int:
-    """The last column stays empty, since terminals differ on where the cursor goes after it."""
-    try:
-        columns = os.get_terminal_size(stream.fileno()).columns
-    except OSError:
-        columns = 0
-    return (columns or _USUAL_COLUMNS) - 1
-
-
 class ReplyDisplay:
     """Shows a reply, and keeps it as the model wrote it."""
 
@@ -173,17 +156,14 @@ class ReplyDisplay:
         self._thinking.end_line()
         self._answer.end_line()
 
-    def message(self) -> Message:
+    def message(self) -> ClientMessage:
         answer, thinking = ("".join(each.pieces) for each in (self._answer, self._thinking))
-        return Message("assistant", answer, thinking=thinking)
-
-
-_SECOND = 10**9
+        return ClientMessage("assistant", answer, thinking=thinking)
 
 
 @dataclass(frozen=True)
 class Remedies:
-    """The next step differs between the command line and the chat."""
+    """The next steps to suggest, which differ between the command line and the chat."""
 
     more_room: str
     longer_reply: str
@@ -198,18 +178,18 @@ EMBEDDING = Remedies("Without --truncate it is read whole.", "")
 
 
 class HeaderReports:
-    """The server repeats a cut with every later turn; the user hears of each once."""
+    """Warns once of what the server truncated or ignored, though each turn repeats it."""
 
     def __init__(self) -> None:
-        self._cut = ""
+        self._truncated = ""
         self._ignored: set[str] = set()
 
     def show(self, headers: Mapping[str, str], remedies: Remedies) -> None:
-        before, self._cut = self._cut, headers.get("X-Stoker-Truncated", "")
-        if self._cut not in ("", before):
+        before, self._truncated = self._truncated, headers.get("X-Stoker-Truncated", "")
+        if self._truncated not in ("", before):
             text = (
-                f"The input was truncated to fit the context: the model does not see {self._cut} "
-                f"of its tokens. {remedies.more_room}"
+                f"The input was truncated to fit the context: the model does not see "
+                f"{self._truncated} of its tokens. {remedies.more_room}"
             )
             show_note(Note("input-cut", text, "warning"))
         names = {name.strip() for name in headers.get("X-Stoker-Ignored", "").split(",")}
@@ -219,8 +199,8 @@ class HeaderReports:
             show_note(Note("ignored", text, "warning"))
 
 
-def show_cut_reply(summary: Summary, limit: object, remedies: Remedies) -> None:
-    """`limit` is the `num_predict` in force."""
+def show_length_limit(summary: Summary, limit: OptionValue | None, remedies: Remedies) -> None:
+    """Warns of a reply that ended for its length. `limit` is the `num_predict` in force."""
     if summary.done_reason != "length":
         return
     if isinstance(limit, int) and 0 <= limit <= summary.eval_count:
@@ -234,7 +214,7 @@ def show_cut_reply(summary: Summary, limit: object, remedies: Remedies) -> None:
 
 
 def show_speeds(summary: Summary, loading: float) -> None:
-    """Ollama's rows. `loading` is the seconds that an earlier request waited for the model."""
+    """Prints Ollama's rows. `loading` is the seconds that an earlier request took to load."""
     waited, cached = round(loading * _SECOND), summary.prompt_eval_cached_count
     computed = 0 if cached is None else summary.prompt_eval_count - cached
     rows = {
@@ -253,6 +233,26 @@ def show_speeds(summary: Summary, loading: float) -> None:
             show_status(f"{name + ':':22}{value}")
 
 
+def _column_after(text: str, column: int) -> int:
+    for character in text:
+        is_tab = character == "\t"
+        column += _TAB_STOP - column % _TAB_STOP if is_tab else get_character_cell_size(character)
+    return column
+
+
+def _without_escapes(text: str) -> str:
+    return printable(_ESCAPE.sub("", text))
+
+
+def _line_width(stream: TextIO) -> int:
+    """Leaves the last column empty, since terminals differ on where the cursor goes after it."""
+    try:
+        columns = os.get_terminal_size(stream.fileno()).columns
+    except OSError:
+        columns = 0
+    return (columns or _USUAL_COLUMNS) - 1
+
+
 def _tokens(count: int) -> str:
     return f"{count} token(s)" if count else ""
 
@@ -262,7 +262,7 @@ def _rate(tokens: int, nanoseconds: int) -> str:
 
 
 def _duration(nanoseconds: int) -> str:
-    """As Go writes it, which is what scripts parse: `52.1ms`, `1m3.5s`."""
+    """Formats a duration as Go does, which is what scripts parse: `52.1ms`, `1m3.5s`."""
     for unit, size in (("ns", 1), ("µs", 10**3), ("ms", 10**6)):
         if nanoseconds < size * 1000:
             return f"{nanoseconds / size:.9g}{unit}" if nanoseconds else ""

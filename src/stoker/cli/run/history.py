@@ -1,7 +1,4 @@
-"""A conversation with its settings, and the request that continues it.
-
-Chats on disk, one private file each, named so that the newest sorts last.
-"""
+"""A chat with its settings, and the records that `--continue` resumes: one private file each."""
 
 import hashlib
 import secrets
@@ -11,6 +8,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from stoker.client.model import CallOptions, ClientMessage
 from stoker.client.names import canonical
 from stoker.files import load_record, load_renewable, save_record
 from stoker.models.model import OptionValue
@@ -20,30 +18,21 @@ THINK_LEVELS = ("low", "medium", "high", "max")
 PIPED_MARK = "[Piped input, not recorded]"
 """It stands in a recorded message for the text that was piped in."""
 
-
-@dataclass(frozen=True)
-class Message:
-    role: Literal["user", "assistant"]
-    text: str
-    images: tuple[str, ...] = ()
-    """In base64, so that a chat outlives the files."""
-    thinking: str = ""
-
-    def as_json(self) -> dict[str, object]:
-        extras = {"images": list(self.images), "thinking": self.thinking}
-        present = {name: value for name, value in extras.items() if value}
-        return {"role": self.role, "content": self.text, **present}
+KEPT_CHATS = 500
+KEPT_INPUTS = 200
+_MAX_INPUT_CHARACTERS = 20_000
+_FORMAT = 1
 
 
 @dataclass
-class Chat:
-    """What is not set is left to the model and the server."""
+class RecordedChat:
+    """A conversation and its settings, as recorded. What is unset is left to the model."""
 
     model: str
     """A name, or an absolute path."""
     system: str | None = None
     parameters: dict[str, OptionValue] = field(default_factory=dict)
-    """By the names in `facts.options.OPTIONS`."""
+    """Ollama's options, by the names in `models.model.OPTIONS`."""
     reply_format: Literal["json"] | dict[str, Any] | None = None
     """Any JSON object, or one of this schema."""
     think: bool | str | None = None
@@ -53,32 +42,22 @@ class Chat:
     hide_thinking: bool = False
     verbose: bool = False
     word_wrap: bool = True
-    messages: list[Message] = field(default_factory=list)
+    messages: list[ClientMessage] = field(default_factory=list)
     """Without the model's own, which the server puts first."""
 
-    def terms(self, served_as: str) -> dict[str, object]:
-        """The fields that every route takes. Ollama's dialect reads null as absent."""
-        return {
-            "model": served_as,
-            "options": self.parameters,
-            "keep_alive": self.keep_alive,
-            "truncate": self.truncate,
-        }
+    def options(self) -> CallOptions:
+        return CallOptions(
+            parameters=self.parameters,
+            keep_alive=self.keep_alive,
+            truncate=self.truncate,
+            think=self.think,
+            reply_format=self.reply_format,
+        )
 
-    def request(self, served_as: str, question: Message) -> dict[str, object]:
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        return {
-            **self.terms(served_as),
-            "messages": [*system, *(message.as_json() for message in (*self.messages, question))],
-            "format": self.reply_format,
-            "think": self.think,
-        }
-
-
-KEPT_CHATS = 500
-KEPT_INPUTS = 200
-_MAX_INPUT_CHARACTERS = 20_000
-_FORMAT = 1
+    def followed_by(self, question: ClientMessage) -> list[ClientMessage]:
+        """Returns the messages of the request that asks `question`."""
+        system = [ClientMessage("system", self.system)] if self.system else []
+        return [*system, *self.messages, question]
 
 
 @dataclass(frozen=True)
@@ -86,8 +65,8 @@ class _Inputs:
     entries: list[str]
 
 
-class Kind(IntEnum):
-    """Each kind is pruned apart from the others, so that a script pushes out nobody's chats."""
+class RecordKind(IntEnum):
+    """Where a chat was held. Each kind is pruned apart, so a script pushes out nobody's chats."""
 
     CHAT = 0
     """It was held in the terminal chat."""
@@ -98,23 +77,30 @@ class Kind(IntEnum):
 
 
 class _Record(NamedTuple):
-    """A file's name: `MOMENT-CONVERSATION[-KIND]-TAG.json`. A chat's has no kind."""
+    """The parts of a file's name, `MOMENT-CONVERSATION[-KIND]-TAG.json`. The newest sorts last."""
 
     path: Path
     moment: int
     conversation: str
-    kind: Kind
+    kind: RecordKind
 
     @classmethod
     def at(cls, path: Path) -> "_Record":
         moment, conversation, mark = path.name.split("-")[:3]
-        return cls(path, int(moment), conversation, Kind.__members__.get(mark.upper(), Kind.CHAT))
+        return cls(
+            path,
+            int(moment),
+            conversation,
+            RecordKind.__members__.get(mark.upper(), RecordKind.CHAT),
+        )
 
 
 class ChatRecords:
     """Reads any chat, and keeps the file of the one in progress."""
 
-    def __init__(self, paths: Paths, *, recording: bool, kind: Kind = Kind.CHAT) -> None:
+    def __init__(
+        self, paths: Paths, *, recording: bool, kind: RecordKind = RecordKind.CHAT
+    ) -> None:
         self._folder = paths.data / "chats"
         self._inputs = self._folder / "inputs.json"
         self.recording = recording
@@ -135,18 +121,18 @@ class ChatRecords:
     def has_chat_with(self, model: str) -> bool:
         return bool(self._records(model))
 
-    def resume(self, model: str | None) -> Chat | None:
-        """The last chat, or the last with that model. In a terminal, a script's is tried last."""
+    def resume(self, model: str | None) -> RecordedChat | None:
+        """Loads the last chat, or the last with `model`. In a terminal, a script's comes last."""
         records = self._records(model)
-        if self.kind is not Kind.SCRIPT:
-            records.sort(key=lambda record: record.kind is not Kind.SCRIPT)
+        if self.kind is not RecordKind.SCRIPT:
+            records.sort(key=lambda record: record.kind is not RecordKind.SCRIPT)
         for record in reversed(records):
-            if chat := load_record(record.path, Chat, _FORMAT):
+            if chat := load_record(record.path, RecordedChat, _FORMAT):
                 self._current, self.conversation = record, record.conversation
                 return chat
         return None
 
-    def save(self, chat: Chat) -> list[str]:
+    def save(self, chat: RecordedChat) -> list[str]:
         """Returns the ids of the old chats that it pruned.
 
         Each save takes a new name, so two processes that resume one chat both keep theirs.
@@ -158,7 +144,7 @@ class ChatRecords:
         kind = min(self.kind, replaced.kind) if replaced else self.kind
         # The order must hold even if the clock is set back.
         moment = max(time.time_ns(), older[-1].moment + 1 if older else 0)
-        mark = "" if kind is Kind.CHAT else f"-{kind.name.lower()}"
+        mark = "" if kind is RecordKind.CHAT else f"-{kind.name.lower()}"
         path = self._folder / f"{moment:020}-{self.conversation}{mark}-{_tag(chat.model)}.json"
         save_record(path, chat, _FORMAT)
         self._current = _Record.at(path)
@@ -174,7 +160,7 @@ class ChatRecords:
             self._current.path.unlink(missing_ok=True)
 
     def inputs(self) -> list[str]:
-        """What was typed at the prompt, oldest first."""
+        """Returns what was typed at the prompt, oldest first."""
         record = load_renewable(self._inputs, _Inputs, _FORMAT)
         return record.entries if record else []
 

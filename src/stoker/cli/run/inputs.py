@@ -1,9 +1,4 @@
-"""Settings as they are typed, after a flag or after `/set`.
-
-A parameter as it is typed: under Ollama's name or llama-server's, with its value in words.
-
-Images named in a message: typed, quoted, or escaped as a terminal does for a dropped file.
-"""
+"""Reads what the user types, after a flag or in the chat: settings, text and paths of images."""
 
 import base64
 import io
@@ -31,9 +26,21 @@ _ALIASES = {"max_tokens": "num_predict", "ctx_size": "num_ctx", "temp": "tempera
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
 
+MAX_IMAGE_BYTES = 20 * MIB
+_MAX_PATH_CHARACTERS = 1024
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
+# The server cannot decode the last two. They are found so that they can be refused.
+_ENDING = re.compile(r"\.(?:png|jpe?g|gif|bmp|webp|heic|avif)(?![\w/-]|\.\w)", re.IGNORECASE)
+_START = re.compile(r"""(?<![^\s"'(\[`])\S""")
+_EXPLICIT = re.compile(r"""(?<!\S)["']?((?:~|\.{1,2})?/\S*)$""")
+_QUOTES = "\"'`"
+
 
 def parse_parameter(name: str, words: Sequence[str]) -> tuple[Options, Note | None]:
-    """The option that it sets, if any, and a warning. A sampler works outside its range."""
+    """Returns the option that `name` sets, if any, and a warning.
+
+    The name is Ollama's or llama-server's. A sampler works outside its range, so that only warns.
+    """
     key = name.lower().replace("-", "_")
     key = _ALIASES.get(key, key)
     if key in RETIRED:
@@ -53,23 +60,13 @@ def parse_parameter(name: str, words: Sequence[str]) -> tuple[Options, Note | No
     return {key: value}, Note("parameter-out-of-range", fault, "warning") if fault else None
 
 
-def _scalar(kind: type, text: str) -> OptionValue | None:
-    if kind is bool:
-        return _TRUTH.get(text.lower())
-    try:
-        number = int(text) if kind is int else float(text)
-    except ValueError:
-        return None
-    return number if -(2**63) < number < 2**63 else None
-
-
 def typed_text(text: str) -> str:
-    """Arguments and keys that are not UTF-8 arrive as surrogates, which JSON cannot carry."""
-    return decode_text(text.encode(errors="surrogateescape"), "The message")
+    """Decodes input that is not UTF-8, which arrives as surrogates that JSON cannot carry."""
+    return decode_text(text.encode(errors="surrogateescape"), "The message", errors="replace")
 
 
 def unquoted(text: str) -> str:
-    """The text inside triple quotes, if it is in them."""
+    """Removes the triple quotes around a text, if it has them."""
     if len(text) >= len('""""""') and text.startswith('"""') and text.endswith('"""'):
         return text[3:-3].strip("\n")
     return text
@@ -113,16 +110,6 @@ def read_keep_alive(text: str) -> float:
     return -1 if math.isinf(seconds) else seconds
 
 
-MAX_IMAGE_BYTES = 20 * MIB
-_MAX_PATH_CHARACTERS = 1024
-_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
-# The server cannot decode the last two. They are found so that they can be refused.
-_ENDING = re.compile(r"\.(?:png|jpe?g|gif|bmp|webp|heic|avif)(?![\w/-]|\.\w)", re.IGNORECASE)
-_START = re.compile(r"""(?<![^\s"'(\[`])\S""")
-_EXPLICIT = re.compile(r"""(?<!\S)["']?((?:~|\.{1,2})?/\S*)$""")
-_QUOTES = "\"'`"
-
-
 @dataclass(frozen=True)
 class Mentions:
     text: str
@@ -133,6 +120,7 @@ class Mentions:
 
 
 def find_images(text: str) -> Mentions:
+    """Finds the paths of images: typed, quoted, or escaped as for a file dropped on a terminal."""
     kept, found, missing = [], [], []
     done = searched = 0
     for ending in _ENDING.finditer(text):
@@ -153,28 +141,8 @@ def find_images(text: str) -> Mentions:
     return Mentions(rest.strip() if found else text, found, missing)
 
 
-def _longest_path(text: str, earliest: int, end: int) -> tuple[int, Path] | None:
-    for start in _START.finditer(text, earliest, end):
-        for spelling in _spellings(text[start.start() : end]):
-            # Unlike Path's methods, these two do not raise for text that cannot be a path.
-            if os.path.isfile(name := os.path.expanduser(spelling)):  # noqa: PTH111, PTH113
-                return start.start(), Path(name)
-    return None
-
-
-def _spellings(written: str) -> Iterator[str]:
-    if "\0" in written:
-        return
-    yield written
-    if "\\" in written:
-        yield written.replace("'\\''", "'")
-        yield re.sub(r"\\(.)", r"\1", written)
-    if written.startswith("file://"):
-        yield unquote(written.removeprefix("file://"))
-
-
 def read_image(path: Path) -> str:
-    """The file in base64."""
+    """Checks that a file is an image, and returns it in base64."""
     from PIL import Image
 
     try:
@@ -196,3 +164,33 @@ def read_image(path: Path) -> str:
             f"{path} is not a PNG, JPEG, GIF, BMP or WebP image. Convert it to one."
         ) from None
     return base64.b64encode(data).decode()
+
+
+def _scalar(kind: type, text: str) -> OptionValue | None:
+    if kind is bool:
+        return _TRUTH.get(text.lower())
+    try:
+        number = int(text) if kind is int else float(text)
+    except ValueError:
+        return None
+    return number if -(2**63) < number < 2**63 else None
+
+
+def _longest_path(text: str, earliest: int, end: int) -> tuple[int, Path] | None:
+    for start in _START.finditer(text, earliest, end):
+        for spelling in _spellings(text[start.start() : end]):
+            # Unlike Path's methods, these two do not raise for text that cannot be a path.
+            if os.path.isfile(name := os.path.expanduser(spelling)):  # noqa: PTH111, PTH113
+                return start.start(), Path(name)
+    return None
+
+
+def _spellings(written: str) -> Iterator[str]:
+    if "\0" in written:
+        return
+    yield written
+    if "\\" in written:
+        yield written.replace("'\\''", "'")
+        yield re.sub(r"\\(.)", r"\1", written)
+    if written.startswith("file://"):
+        yield unquote(written.removeprefix("file://"))

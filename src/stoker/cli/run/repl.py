@@ -1,4 +1,4 @@
-"""The chat in a terminal."""
+"""The chat in a terminal: the prompt, its keys and history, and the loop that reads it."""
 
 import contextlib
 import re
@@ -37,11 +37,11 @@ _RECALLED_CHARACTERS = 400
 
 
 class _LineDroppedError(Exception):
-    """Ctrl-C at the prompt. KeyboardInterrupt itself would break out of the event loop."""
+    """Stands for Ctrl-C at the prompt, as KeyboardInterrupt would break out of the event loop."""
 
 
 class _EditorWantedError(Exception):
-    """Ctrl-G. The prompt closes, so that the editor has the terminal to itself."""
+    """Closes the prompt on Ctrl-G, so that the editor has the terminal to itself."""
 
 
 class _CommandCompleter(Completer):
@@ -76,32 +76,6 @@ class _RecordedHistory(History):
             self._records.add_input(typed_text(string))
 
 
-def is_unfinished(text: str) -> bool:
-    opening = _OPENING_QUOTES.match(text)
-    return opening is not None and not text[opening.end() :].rstrip().endswith('"""')
-
-
-def _key_bindings() -> KeyBindings:
-    keys = KeyBindings()
-
-    @keys.add("enter", filter=~is_searching)
-    def send_or_continue(event: KeyPressEvent) -> None:
-        if is_unfinished(event.current_buffer.text):
-            event.current_buffer.insert_text("\n")
-        else:
-            event.current_buffer.validate_and_handle()
-
-    @keys.add("escape", "enter")
-    def new_line(event: KeyPressEvent) -> None:
-        event.current_buffer.insert_text("\n")
-
-    @keys.add("c-g", filter=~is_searching)
-    def open_editor(event: KeyPressEvent) -> None:
-        event.app.exit(exception=_EditorWantedError)
-
-    return keys
-
-
 def converse(session: Session) -> None:
     prompt: PromptSession[str] = PromptSession(
         ">>> ",
@@ -120,7 +94,7 @@ def converse(session: Session) -> None:
     _recall(session)
     while True:
         try:
-            _take(session, typed_text(_read(session, prompt)).strip())
+            _handle(session, typed_text(_read(session, prompt)).strip())
         except EOFError:
             return
         except _LineDroppedError:
@@ -135,6 +109,32 @@ def converse(session: Session) -> None:
             if isinstance(error, BrokenPipeError):
                 raise
             show_error(str(error))
+
+
+def _is_unfinished(text: str) -> bool:
+    opening = _OPENING_QUOTES.match(text)
+    return opening is not None and not text[opening.end() :].rstrip().endswith('"""')
+
+
+def _key_bindings() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=~is_searching)
+    def send_or_continue(event: KeyPressEvent) -> None:
+        if _is_unfinished(event.current_buffer.text):
+            event.current_buffer.insert_text("\n")
+        else:
+            event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    @keys.add("c-g", filter=~is_searching)
+    def open_editor(event: KeyPressEvent) -> None:
+        event.app.exit(exception=_EditorWantedError)
+
+    return keys
 
 
 def _read(session: Session, prompt: PromptSession[str]) -> str:
@@ -155,7 +155,7 @@ def _edited(text: str, editor: str | None) -> str:
         return text
 
 
-def _take(session: Session, line: str) -> None:
+def _handle(session: Session, line: str) -> None:
     if is_command(line):
         run_command(session, line)
     elif (text := unquoted(line)).strip():

@@ -1,7 +1,4 @@
-"""Chooses between loading, one answer, one vector, one prompt and a chat in the terminal.
-
-From the command line to a chat, new or resumed, and the settings that reach its server.
-"""
+"""Does what `stoker run` was asked: load, answer, embed, show the prompt, or open a chat."""
 
 import asyncio
 import io
@@ -12,13 +9,14 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import click
 
 from stoker.cli.arguments import locate
 from stoker.cli.run.display import COMMAND_LINE, EMBEDDING, show_speeds
-from stoker.cli.run.history import PIPED_MARK, Chat, ChatRecords, Kind, Message
+from stoker.cli.run.history import PIPED_MARK, ChatRecords, RecordedChat, RecordKind
 from stoker.cli.run.inputs import (
     read_format,
     read_image,
@@ -27,22 +25,25 @@ from stoker.cli.run.inputs import (
     read_think,
     typed_text,
 )
-from stoker.cli.run.session import Finder, Local, Place, Session
+from stoker.cli.run.session import Session
 from stoker.cli.stdin import read_piped
-from stoker.cli.terminal import show, show_note
-from stoker.client import http
+from stoker.cli.terminal import progress_display, show, show_note
+from stoker.client.model import ClientMessage
 from stoker.client.names import anchored, is_stored
 from stoker.client.wire import ContextFullError
+from stoker.connect import Connector
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.models.names import is_hub_address
 from stoker.models.store import Store
 from stoker.notes import Note
 from stoker.settings import Settings
 
+_NOTHING_TO_ANSWER = "There is nothing to answer. Give a PROMPT, or pipe text in."
+
 
 @dataclass(frozen=True)
-class Options:
-    """None means not given, so that a resumed chat keeps its own value."""
+class RunArguments:
+    """The command line. None means not given, so that a resumed chat keeps its own value."""
 
     words: Sequence[str]
     resume: bool
@@ -69,16 +70,61 @@ class Options:
     port: int | None
 
 
-def open_chat(
-    options: Options, settings: Settings, records: ChatRecords
-) -> tuple[Chat, str | None]:
-    """The chat, and the prompt if any word is left for one."""
+@dataclass(frozen=True)
+class _Input:
+    prompt: str
+    piped: str
+    images: list[str]
+    opens_chat: bool
+    asks_to_load: bool
+    """The prompt was given, and is empty."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.opens_chat or self.prompt.strip() or self.piped.strip() or self.images)
+
+
+def start(options: RunArguments) -> None:
+    settings, remote = locate(options.host, options.port)
+    if options.require_gpu:
+        settings = replace(settings, requires_gpu=True)
+    records = ChatRecords(
+        settings.paths,
+        recording=not (options.no_history or settings.no_history),
+        kind=RecordKind.ANSWER if os.isatty(0) or os.isatty(2) else RecordKind.SCRIPT,
+    )
+    chat, prompt = _open_chat(options, settings, records)
+    if any(message.text.startswith(PIPED_MARK) for message in chat.messages):
+        text = "Piped input is not recorded, so the model no longer sees what was piped in earlier."
+        show_note(Note("piped-not-recorded", text, "warning"))
+    given = _read_input(options, prompt)
+    if given.opens_chat:
+        records.kind = RecordKind.CHAT
+    _prepare_output()
+    with (
+        asyncio.Runner() as runner,
+        closing(Connector(settings, runner, show_note, progress_display)) as connector,
+    ):
+        found = connector.find_or_pull(
+            chat.model, insecure=options.insecure, server_pulls=remote is not None
+        )
+        session = Session(settings, chat, records, runner, connector, found)
+        if given.is_empty:
+            _only_load(session, given)
+        else:
+            _use(session, given, options)
+
+
+def _open_chat(
+    options: RunArguments, settings: Settings, records: ChatRecords
+) -> tuple[RecordedChat, str | None]:
+    """Returns the chat, new or resumed, and the prompt if any word is left for one."""
     words, store = list(options.words), Store(settings.paths)
     if options.resume:
         names_model = words and _names_a_model(words[0], store, records)
         chat = _resumed(records, anchored(words.pop(0), store) if names_model else None)
     elif words:
-        chat = Chat(anchored(words.pop(0), store))
+        chat = RecordedChat(anchored(words.pop(0), store))
     else:
         raise click.UsageError("Name a MODEL (`stoker list` shows yours), or use --continue.")
     _apply(options, chat)
@@ -90,7 +136,7 @@ def _names_a_model(word: str, store: Store, records: ChatRecords) -> bool:
     return looks_so or records.has_chat_with(anchored(word, store)) or is_stored(word, store)
 
 
-def _resumed(records: ChatRecords, model: str | None) -> Chat:
+def _resumed(records: ChatRecords, model: str | None) -> RecordedChat:
     if chat := records.resume(model):
         return chat
     raise NotFoundError(
@@ -99,7 +145,7 @@ def _resumed(records: ChatRecords, model: str | None) -> Chat:
     )
 
 
-def _apply(options: Options, chat: Chat) -> None:
+def _apply(options: RunArguments, chat: RecordedChat) -> None:
     for name in ("temperature", "seed", "max_tokens", "ctx_size"):
         if (text := getattr(options, name)) is not None:
             chat.parameters |= read_parameter(name.replace("_", "-"), [text])
@@ -118,53 +164,7 @@ def _apply(options: Options, chat: Chat) -> None:
         chat.reply_format = read_format(typed_text(options.reply_format))
 
 
-_NOTHING_TO_ANSWER = "There is nothing to answer. Give a PROMPT, or pipe text in."
-
-
-@dataclass(frozen=True)
-class _Input:
-    prompt: str
-    piped: str
-    images: list[str]
-    opens_chat: bool
-    asks_to_load: bool
-    """The prompt was given, and is empty."""
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.opens_chat or self.prompt.strip() or self.piped.strip() or self.images)
-
-
-def start(options: Options) -> None:
-    settings, remote = locate(options.host, options.port)
-    if options.require_gpu:
-        settings = replace(settings, requires_gpu=True)
-    records = ChatRecords(
-        settings.paths,
-        recording=not (options.no_history or settings.no_history),
-        kind=Kind.ANSWER if os.isatty(0) or os.isatty(2) else Kind.SCRIPT,
-    )
-    chat, prompt = open_chat(options, settings, records)
-    if any(message.text.startswith(PIPED_MARK) for message in chat.messages):
-        text = "Piped input is not recorded, so the model no longer sees what was piped in earlier."
-        show_note(Note("piped-not-recorded", text, "warning"))
-    given = _read_input(options, prompt)
-    if given.opens_chat:
-        records.kind = Kind.CHAT
-    _prepare_output()
-    with (
-        asyncio.Runner() as runner,
-        closing(Finder(settings, runner, is_server_elsewhere=remote is not None)) as finder,
-        closing(Session(settings, chat, records, runner, finder)) as session,
-    ):
-        place = finder.find_or_pull(chat.model, insecure=options.insecure)
-        if given.is_empty:
-            _only_load(session, place, given)
-        else:
-            _use(session, place, given, options)
-
-
-def _read_input(options: Options, prompt: str | None) -> _Input:
+def _read_input(options: RunArguments, prompt: str | None) -> _Input:
     images = [read_image(path) for path in options.images]
     in_terminal = sys.stdin is not None and sys.stdin.isatty()
     piped = ""
@@ -178,40 +178,40 @@ def _read_input(options: Options, prompt: str | None) -> _Input:
 
 
 def _prepare_output() -> None:
-    """Redirected output is the same on every platform, and no character is fatal in a terminal."""
+    """Makes redirected output the same on every platform, and no character fatal."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         if not sys.stdout.isatty():
             sys.stdout.reconfigure(encoding="utf-8", newline="\n")
         sys.stdout.reconfigure(errors="replace")
 
 
-def _only_load(session: Session, place: Place, given: _Input) -> None:
-    """Scripts have Ollama load a model by an empty prompt, or by none and no terminal."""
-    if isinstance(place, Local):
+def _only_load(session: Session, given: _Input) -> None:
+    """Loads the model, as Ollama does for an empty prompt, or for none and no terminal."""
+    if (remote := session.remote) is None:
         if not given.asks_to_load:
             raise InputError(_NOTHING_TO_ANSWER)
-        session.open(place)
+        session.open()
         text = "The model loads, but only a server keeps it loaded. Start one with `stoker serve`."
         show_note(Note("not-kept", text))
     elif session.chat.keep_alive == 0:
-        place.models.unload(place.name)
+        remote.unload(session.found.name)
     else:
-        session.open(place)
+        session.open()
         if not given.asks_to_load:
             show_note(
                 Note("only-loaded", "There is nothing to answer, so the model is only loaded.")
             )
 
 
-def _use(session: Session, place: Place, given: _Input, options: Options) -> None:
+def _use(session: Session, given: _Input, options: RunArguments) -> None:
     began = time.monotonic()
-    session.open(place)
+    session.open()
     waited = time.monotonic() - began
     if given.images:
         session.require_vision()
         session.attachments = given.images
     try:
-        if session.connection.embeds:
+        if session.embeds:
             _embed(session, given, options, waited)
         elif given.opens_chat:
             from stoker.cli.run.repl import converse
@@ -223,13 +223,13 @@ def _use(session: Session, place: Place, given: _Input, options: Options) -> Non
             session.answer(session.question(given.prompt), COMMAND_LINE, waited, given.piped)
     except ContextFullError as error:
         kept = " The chat is kept as it was." if session.chat.messages else ""
-        advice = "Split the text." if session.connection.embeds else COMMAND_LINE.more_room
+        advice = "Split the text." if session.embeds else COMMAND_LINE.more_room
         cut = "" if session.chat.truncate is not None else " --truncate cuts it to fit."
         raise StokerError(f"{error}{kept} {advice}{cut}") from error
 
 
-def _embed(session: Session, given: _Input, options: Options, waited: float) -> None:
-    chat, connection = session.chat, session.connection
+def _embed(session: Session, given: _Input, options: RunArguments, waited: float) -> None:
+    chat = session.chat
     if options.show_prompt:
         raise InputError(f"{chat.model} is an embedding model, which has no prompt to show.")
     if given.opens_chat:
@@ -238,26 +238,21 @@ def _embed(session: Session, given: _Input, options: Options, waited: float) -> 
             "Give it a PROMPT, or pipe text in."
         )
     text = "\n\n".join(filter(None, (given.piped, given.prompt)))
-    request = chat.terms(connection.place.name) | {"input": text, "dimensions": options.dimensions}
-    vector, summary = session.runner.run(
-        http.embed(
-            connection.client, request, lambda headers: session.reports.show(headers, EMBEDDING)
-        )
+    on_headers = partial(session.reports.show, remedies=EMBEDDING)
+    reply = session.runner.run(
+        session.open().embed([text], chat.options(), options.dimensions, on_headers)
     )
-    show(json.dumps(vector, separators=(",", ":")))
+    for vector in reply.embeddings:
+        show(json.dumps(vector, separators=(",", ":")))
     if chat.verbose:
-        show_speeds(summary, waited)
+        show_speeds(reply, waited)
 
 
-def _show_prompt(session: Session, question: Message, piped: str) -> None:
-    """Byte for byte, unless in a terminal."""
-    connection = session.connection
+def _show_prompt(session: Session, question: ClientMessage, piped: str) -> None:
+    """Prints the rendered prompt, byte for byte unless to a terminal."""
+    on_headers = partial(session.reports.show, remedies=COMMAND_LINE)
     prompt = session.runner.run(
-        http.render_prompt(
-            connection.client,
-            session.request(question, piped),
-            lambda headers: session.reports.show(headers, COMMAND_LINE),
-        )
+        session.open().render(*session.request(question, piped), on_headers)
     )
     if sys.stdout.isatty():
         show(prompt)
