@@ -5,8 +5,9 @@ from random import Random
 
 import pytest
 
-from stoker.doctor.speed import Reply, samples_of, slowness, with_sample
-from stoker.telemetry.timings import KEPT_SPANS, Span
+from stoker.doctor.speed import samples_of, slowness, with_sample
+from stoker.engine.protocol import Timings
+from stoker.telemetry.timings import KEPT_SPANS, Span, TimedReply
 
 OLD, NEW = {"engine": "old", "--threads": "8"}, {"engine": "new", "--threads": "8"}
 
@@ -19,7 +20,7 @@ class Model:
     def answer(self, count=1, setup=OLD, slow=1, **work):
         for _ in range(count):
             replies = self.replies(slow * math.exp(self.random.gauss(0, self.noise)), **work)
-            spans = [Span(reply.reading.began, reply.ended) for reply in replies]
+            spans = [Span(reply.prefill.began, reply.ended) for reply in replies]
             for sample in samples_of(replies[0], replies, spans, setup):
                 self.history = with_sample(self.history, sample)
             self.notes += filter(None, [slowness(self.history, setup)])
@@ -40,7 +41,7 @@ class Model:
             "draft_n_accepted": accepted,
         }
         self.now += passes * one_pass + 10
-        return [Reply(self.now, timings, False, True) for _ in range(clients)]
+        return [TimedReply(self.now, Timings.of(timings), False, True) for _ in range(clients)]
 
 
 def test_a_slower_engine_is_named_after_three_replies():
@@ -139,7 +140,7 @@ def test_mixed_work_on_a_noisy_machine_is_quiet_until_the_engine_is_slow(seed):
 
 def test_a_reply_that_shared_the_machine_with_unknown_work_is_left_out():
     (reply,) = Model().replies(1)
-    own = Span(reply.reading.began, reply.ended)
+    own = Span(reply.prefill.began, reply.ended)
     assert samples_of(reply, [reply], [own], OLD)
     assert samples_of(reply, [reply], [own, Span(reply.ended - 1)], OLD) is None
     forgotten = [Span(reply.ended - 0.01, reply.ended - 0.01)] * KEPT_SPANS

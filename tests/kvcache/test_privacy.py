@@ -7,10 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from stoker.kvcache.allocator import Conversations
-from stoker.kvcache.callers import Caller, caller
+from stoker.engine.protocol import Chunk
+from stoker.kvcache.allocator import SlotAllocator
+from stoker.kvcache.callers import Caller
 from stoker.kvcache.slots import Costs
 from stoker.launch.config import ModelConfig
+from stoker.telemetry.requests import RequestRecord
 from tests.support.commands import stoker
 from tests.support.conversations import Conversation, files, saved, text
 from tests.support.requests import user
@@ -112,13 +114,12 @@ def test_a_transcription_first_overwrites_the_slots_of_other_keys():
         planned = SimpleNamespace(
             slots=2, context=512, request_context=512, is_unified=True, config=ModelConfig()
         )
-        slots = Conversations(planned, engine, Costs(1), None, separates=True, isolates=True)
-        caller.set(Caller("first"))
-        async with slots.visit("/completion", {"prompt": ASKED}) as chat:
-            chat.see([{"content": "a"}])
-        caller.set(Caller("second"))
+        slots = SlotAllocator(planned, engine, Costs(1), None, separates=True, isolates=True)
+        record = RequestRecord.unreported()
+        async with slots.use("/completion", {"prompt": ASKED}, Caller("first"), record) as chat:
+            chat.see([Chunk.of({"content": "a"})])
         for _ in range(2):
-            async with slots.visit("/v1/audio/transcriptions", b""):
+            async with slots.use("/v1/audio/transcriptions", b"", Caller("second"), record):
                 assert overwritten == [chat.body["id_slot"]]
 
     asyncio.run(transcribe_after_a_chat())

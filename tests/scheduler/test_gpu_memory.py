@@ -9,7 +9,7 @@ def test_stopping_waits_until_most_of_the_memory_is_back():
     readings = [100, 100, 500, 900, 1100]
 
     async def stop():
-        async with supervisor.returned(1000, lambda: readings.pop(0)):
+        async with supervisor.gpu_memory_released(1000, lambda: readings.pop(0)):
             pass
 
     asyncio.run(stop())

@@ -24,15 +24,15 @@ def test_levels_hold_between_events_and_a_step_shows_its_peak():
 
 def test_a_rate_is_weighted_by_time_and_absent_where_nothing_was_written():
     history = History()
-    history.add(Work(written_tokens=11, timed_tokens=10, written_seconds=1), 0)
-    history.add(Work(written_tokens=10, timed_tokens=10, written_seconds=3), 0)
+    history.add(Work(generated_tokens=11, timed_tokens=10, decode_seconds=1), 0)
+    history.add(Work(generated_tokens=10, timed_tokens=10, decode_seconds=3), 0)
     activity = history.activity("m", STEP_SECONDS)
     assert (activity.decode_rate[-2:], activity.generated_tokens[-2:]) == ([5, None], [21, 0])
 
 
 def test_an_idle_model_leaves_the_activity_but_one_in_a_long_prefill_stays():
     idle, busy, later = History(), History(), STEPS * STEP_SECONDS
-    idle.add(Work(written_tokens=1), 0)
+    idle.add(Work(generated_tokens=1), 0)
     busy.change(0, running=1)
     assert idle.activity("m", later - 1).generated_tokens[0] == 1
     assert idle.activity("m", later) is None

@@ -1,8 +1,7 @@
-"""An engine's output, which a thread copies to a file without the requests that it quotes.
+"""An engine's log: copied to a file without users' text, and read for what it tells.
 
-Where llama.cpp quotes a request or a reply in its log, which it does when one is at fault.
-
-What an engine says, as it loads, of where it put the model.
+llama.cpp quotes a request or a reply when one is at fault, and those quotations are taken out.
+The log also says why the engine ended, and where it put the model.
 """
 
 import contextlib
@@ -22,6 +21,32 @@ from typing import IO
 from stoker.engine.info import RAM
 from stoker.units import MIB
 
+log = logging.getLogger("stoker")
+
+_KEPT_LOGS = 30
+_LARGEST_LOG = 32 * MIB
+_TAIL_BYTES = 64 * 1024
+_READ_BYTES = MIB
+"""No less than a pipe holds, so that a read never splits a bookmark."""
+_FLUSH_SECONDS = 2
+_QUOTED_LINES = 4
+_LINE = re.compile(rb".+\n")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PREFIX = re.compile(r"^(?:[\d.]+ )?([DIWET]) ")
+_FAILURE = re.compile(r"error|failed|unable to|out of memory|GGML_ASSERT|what\(\)|invalid", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"out of ?(device|host)? ?memory|(failed|unable) to allocate|bad_alloc|cannot allocate memory",
+    re.IGNORECASE,
+)
+_SIGNAL_HINTS = {
+    "SIGKILL": "; the system does that when memory runs out",
+    "SIGILL": "; it was compiled for another CPU, and `stoker engine build` makes one for this one",
+}
+LAYERS = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
+BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute|output) buffer size += +(\d+\.\d+) MiB")
+_PROJECTOR = re.compile(r"CLIP using (\S+) backend.*?model size: +(\d+\.\d+) MiB", re.DOTALL)
+_IN_RAM = re.compile(r"CPU|AMX|BLAS|.*_Host")
+# What comes just before a quotation.
 _QUOTING = (
     # An error's own words go up to its first colon or quote. Those of Vulkan quote nothing.
     rb"""(?:got exception: (?:\{.{0,80}?"message":")?+|task id = -?\d+, error: """
@@ -49,49 +74,14 @@ _QUOTES = re.compile(b"|".join(_QUOTING))
 _BEGINS_ENTRY = re.compile(_ENTRY)
 
 
-class Quotations:
-    """Takes them out of a log's lines, which it must be given in order."""
-
-    def __init__(self) -> None:
-        self._is_inside = False
-
-    def removed_from(self, line: bytes) -> bytes:
-        if self._is_inside and not _BEGINS_ENTRY.match(line):
-            return b""
-        found = _QUOTES.search(line)
-        self._is_inside = found is not None
-        return line[: found.end()] + b"***\n" if found else line
-
-
-log = logging.getLogger("stoker")
-
-_KEPT_LOGS = 30
-_LARGEST_LOG = 32 * MIB
-_TAIL_BYTES = 64 * 1024
-_READ_BYTES = MIB
-"""No less than a pipe holds, so that a read never splits a bookmark."""
-_FLUSH_SECONDS = 2
-_QUOTED_LINES = 4
-_LINE = re.compile(rb".+\n")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_PREFIX = re.compile(r"^(?:[\d.]+ )?([DIWET]) ")
-_FAILURE = re.compile(r"error|failed|unable to|out of memory|GGML_ASSERT|what\(\)|invalid", re.I)
-_OUT_OF_MEMORY = re.compile(
-    r"out of ?(device|host)? ?memory|(failed|unable) to allocate|bad_alloc|cannot allocate memory",
-    re.IGNORECASE,
-)
-_SIGNAL_HINTS = {
-    "SIGKILL": "; the system does that when memory runs out",
-    "SIGILL": "; it was compiled for another CPU, and `stoker engine build` makes one for this one",
-}
-
-
 class EngineLog:
+    """One launch's log. The engine writes to a pipe, which a thread copies to the file."""
+
     def __init__(self, folder: Path) -> None:
         stem = time.strftime("launch-%Y%m%d-%H%M%S")
         self.path = folder / f"{stem}-{os.urandom(4).hex()}.log"
         self._start = 0
-        self._quotations: Quotations | None = None
+        self._redactor: _Redactor | None = None
         """None until the engine has loaded, and so can have seen a request."""
         self._inlet: IO[bytes] | None = None
         self._bookmark = os.urandom(16).hex().encode()
@@ -127,7 +117,7 @@ class EngineLog:
             return 0
 
     def startup(self) -> str:
-        """What the engine wrote while it loaded."""
+        """Returns what the engine wrote while it loaded."""
         return read_log(self.path, self._start)
 
     def shows_lack_of_memory(self, status: int | None) -> bool:
@@ -137,21 +127,21 @@ class EngineLog:
     def mark_loaded(self) -> None:
         """What was written so far is never trimmed, and is not the reason of a later exit."""
         self.flush()
-        self._start, self._quotations = self.size(), Quotations()
+        self._start, self._redactor = self.size(), _Redactor()
 
     def flush(self) -> None:
         """Returns when the whole lines that the engine has written so far are in the file."""
         self._pass_through(self._bookmark)
 
     def close(self) -> None:
-        """For when the engine is gone."""
+        """Writes out the rest, once the engine is gone."""
         self._finish()
         if self._inlet:
             self._inlet.close()
 
     def _finish(self) -> None:
         """A crash may leave its last line without an end."""
-        self._pass_through(b"\n" + self._bookmark if self._quotations else self._bookmark)
+        self._pass_through(b"\n" + self._bookmark if self._redactor else self._bookmark)
 
     def _pass_through(self, data: bytes) -> None:
         if self._inlet and not self._inlet.closed:
@@ -160,28 +150,28 @@ class EngineLog:
             self._has_caught_up.wait(_FLUSH_SECONDS)
 
     def _copy(self, outlet: IO[bytes], file: IO[bytes]) -> None:
-        """It goes on reading whatever becomes of the file, or the engine would block."""
+        """Keeps reading the pipe whatever becomes of the file, or the engine would block."""
         unfinished = bytearray()
         with outlet, file:
             while data := outlet.read(_READ_BYTES):
                 output = data.replace(self._bookmark, b"")
-                quotations, searched = self._quotations, len(unfinished)
+                redactor, searched = self._redactor, len(unfinished)
                 unfinished += output
                 # A load shows its progress in dots, with no end of line.
-                end = unfinished.rfind(b"\n", searched) + 1 if quotations else len(unfinished)
+                end = unfinished.rfind(b"\n", searched) + 1 if redactor else len(unfinished)
                 lines = bytes(unfinished[:end])
                 del unfinished[:end]
-                if quotations:
-                    lines = b"".join(map(quotations.removed_from, _LINE.findall(lines)))
+                if redactor:
+                    lines = b"".join(map(redactor.redact, _LINE.findall(lines)))
                 with contextlib.suppress(OSError):
-                    if quotations and file.tell() > self._start + _LARGEST_LOG:
+                    if redactor and file.tell() > self._start + _LARGEST_LOG:
                         file.truncate(self._start)
                     file.write(lines)
                 if len(output) < len(data):
                     self._has_caught_up.set()
 
     def explain(self, status: int) -> str:
-        """How the engine ended, and why in its own words."""
+        """Says how the engine ended, and why in its own words."""
         quoted = "".join(f"\n  {line[:400]}" for line in _reasons(self._tail(), status))
         return f"The engine {_describe_status(status)}.{quoted}\nIts log is {self.path}"
 
@@ -196,8 +186,22 @@ class EngineLog:
         return [line.strip() for line in text.splitlines() if line.strip()]
 
 
+class _Redactor:
+    """Takes quoted requests out of a log's lines, which it must be given in order."""
+
+    def __init__(self) -> None:
+        self._is_inside = False
+
+    def redact(self, line: bytes) -> bytes:
+        if self._is_inside and not _BEGINS_ENTRY.match(line):
+            return b""
+        found = _QUOTES.search(line)
+        self._is_inside = found is not None
+        return line[: found.end()] + b"***\n" if found else line
+
+
 def read_log(path: Path, size: int = 4 * MIB) -> str:
-    """Its start."""
+    """Returns the start of a log, or nothing if it cannot be read."""
     try:
         with path.open("rb") as file:
             return _COLOUR.sub("", file.read(size).decode(errors="replace"))
@@ -210,7 +214,7 @@ def latest_logs(folder: Path) -> list[Path]:
 
 
 def launched_models(folder: Path) -> list[str]:
-    """The files of the launches whose logs are kept, the latest first."""
+    """Returns the model files of the launches whose logs are kept, the latest first."""
     paths = []
     for path in latest_logs(folder):
         with contextlib.suppress(OSError, ValueError, IndexError), path.open("rb") as file:
@@ -244,15 +248,9 @@ def _describe_status(status: int) -> str:
     return f"was killed by {name}{_SIGNAL_HINTS.get(name, '')}"
 
 
-LAYERS = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
-BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute|output) buffer size += +(\d+\.\d+) MiB")
-_PROJECTOR = re.compile(r"CLIP using (\S+) backend.*?model size: +(\d+\.\d+) MiB", re.DOTALL)
-_IN_RAM = re.compile(r"CPU|AMX|BLAS|.*_Host")
-
-
 @dataclass(frozen=True)
 class Placement:
-    """Empty when the log's level is too low to show it."""
+    """Where the engine put the model. It is empty if the log's level is too low to show it."""
 
     buffers: dict[str, int]
     """Bytes by device."""

@@ -216,7 +216,7 @@ class _PrivateAddress:
 
 
 def _make_socket_folder() -> Path:
-    """In the first place that takes it, so that one full disk keeps no model from loading."""
+    """Tries several places, so that one full disk keeps no model from loading."""
     # Cleaners delete old files from /tmp, but leave the runtime folder alone.
     chosen = (os.environ.get(name, "") for name in ("XDG_RUNTIME_DIR", "TMPDIR"))
     for parent in (*chosen, "/tmp", "/dev/shm"):

@@ -3,9 +3,7 @@
 Silence proves nothing: a prefill can be silent for an hour. But a slow engine uses the CPU or the
 disk, and one that waits for a GPU or for remote workers still answers /health. One that spins uses
 the CPU too, but finishes no batch in the time that the largest could take. Time is counted in
-looks, not read from a clock, so that a pause of the whole machine is not held against the engine.
-
-What an engine has used of the machine, with the children of a wrapper script.
+checks, not read from a clock, so that a pause of the whole machine is not held against the engine.
 """
 
 import asyncio
@@ -14,9 +12,17 @@ import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 
+_CHECK_SECONDS = 5
+_FROZEN_CHECKS = 3
+# Its HTTP threads use a little even when nothing else runs, and the system counts in ticks.
+_IDLE_CPU_SHARE = 0.01
+_TICK_SECONDS = 0.016
+
 
 @dataclass(frozen=True)
-class Usage:
+class ProcessUsage:
+    """What an engine has used of the machine, with the children of a wrapper script."""
+
     resident_bytes: int = 0
     mapped_bytes: int = 0
     """Those of the resident bytes that are files."""
@@ -25,7 +31,7 @@ class Usage:
     """Read and written. macOS does not tell, nor does every container."""
 
 
-def usage_of(pid: int) -> Usage:
+def usage_of(pid: int) -> ProcessUsage:
     import psutil
 
     try:
@@ -33,12 +39,12 @@ def usage_of(pid: int) -> Usage:
         wanted = {"memory_info", "cpu_times", "io_counters"} & set(dir(leader))
         family = [each.as_dict(list(wanted)) for each in (leader, *leader.children(recursive=True))]
     except psutil.Error:
-        return Usage()
+        return ProcessUsage()
 
     def total(group: str, *names: str) -> float:
         return float(sum(getattr(each.get(group), name, 0) for each in family for name in names))
 
-    return Usage(
+    return ProcessUsage(
         round(total("memory_info", "rss")),
         round(total("memory_info", "shared")),
         total("cpu_times", "user", "system"),
@@ -46,15 +52,8 @@ def usage_of(pid: int) -> Usage:
     )
 
 
-_LOOK_SECONDS = 5
-_FROZEN_LOOKS = 3
-# Its HTTP threads use a little even when nothing else runs, and the system counts in ticks.
-_IDLE_CPU_SHARE = 0.01
-_TICK_SECONDS = 0.016
-
-
 class Watchdog:
-    """It runs only during and soon after requests, so an idle server never wakes for it."""
+    """Checks an engine during and soon after requests, so an idle server never wakes for it."""
 
     def __init__(
         self,
@@ -69,7 +68,7 @@ class Watchdog:
         """The seconds that one batch may take. Whoever knows the model sets it."""
         self._pid = pid
         self._patience = patience_seconds
-        self._interval = min(_LOOK_SECONDS, patience_seconds / _FROZEN_LOOKS)
+        self._interval = min(_CHECK_SECONDS, patience_seconds / _FROZEN_CHECKS)
         self._is_healthy = is_healthy
         self._count_batches = count_batches
         self._counting: asyncio.Task[object] | None = None
@@ -77,16 +76,16 @@ class Watchdog:
         self._on_hung = on_hung
         self._requests: set[object] = set()
         self._overdue: set[object] = set()
-        """The requests that were open when the current look began."""
+        """The requests that were open when the current check began."""
         self._was_asked = self._has_progressed = False
         self._idle_seconds = self._spun_seconds = 0.0
         """Kept between requests, or clients that give up early would hide a hang for ever."""
-        self._usage = Usage()
+        self._usage = ProcessUsage()
         self._watching: asyncio.Task[None] | None = None
 
     @contextlib.contextmanager
     def expecting(self) -> Iterator[None]:
-        """Around each request to the engine."""
+        """Marks a request to the engine as open for the length of the block."""
         self._requests.add(request := object())
         self._was_asked = True
         if self._patience < math.inf and (self._watching is None or self._watching.done()):
@@ -132,7 +131,7 @@ class Watchdog:
         if await self._is_healthy():
             return False
         before = await self._measure()
-        for _ in range(_FROZEN_LOOKS):
+        for _ in range(_FROZEN_CHECKS):
             await asyncio.sleep(self._interval)
             now = await self._measure()
             if (now.cpu_seconds, now.disk_bytes) != (before.cpu_seconds, before.disk_bytes):
@@ -152,7 +151,7 @@ class Watchdog:
             self._idle_seconds += self._interval
 
     def _has_finished_a_batch(self) -> bool:
-        """Goes by the answer to the previous look's question, and asks again."""
+        """Goes by the answer to the previous check's question, and asks again."""
         if self._counting and not self._counting.done():
             return False
         before = self._batches
@@ -161,5 +160,5 @@ class Watchdog:
         self._counting = asyncio.create_task(self._count_batches())
         return self._batches != before
 
-    async def _measure(self) -> Usage:
+    async def _measure(self) -> ProcessUsage:
         return await asyncio.to_thread(usage_of, self._pid)

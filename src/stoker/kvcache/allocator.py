@@ -1,28 +1,34 @@
-"""Drives a `SlotTable` for one engine: carries out its steps, and saves when nothing runs.
-
-What a reply says of the slot that wrote it.
-"""
+"""Gives each request a slot of one engine, by carrying out what its `SlotTable` decides."""
 
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Coroutine
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from stoker.engine.client import EngineLostError, EngineRefusalError
-from stoker.engine.protocol import CHAT, Chunk, Json, slots_needed, split_prompts
+from stoker.engine.protocol import (
+    ADAPTERS,
+    GENERATING_ROUTES,
+    TRANSCRIPTION,
+    UNPINNED_ROUTES,
+    Chunk,
+    Json,
+    slots_needed,
+    split_prompts,
+)
 from stoker.errors import StokerError
-from stoker.kvcache.callers import LOCAL, Caller, SlotUse
+from stoker.kvcache.callers import LOCAL, Caller
 from stoker.kvcache.prompts import Prompt
 from stoker.kvcache.slots import (
     Admission,
     Costs,
     Erase,
-    Request,
     Restore,
     Save,
     Slot,
+    SlotRequest,
     SlotTable,
     Step,
 )
@@ -33,71 +39,46 @@ from stoker.models.in_place import identity_of
 from stoker.telemetry.requests import RequestRecord
 from stoker.units import MIB
 
-
-class Outcome:
-    def __init__(self) -> None:
-        self.timings: Json = {}
-        self.is_final = False
-        self._has_read = False
-        self._written: list[str] = []
-
-    @property
-    def reply(self) -> str | None:
-        """None until the engine has shown that the slot holds the prompt."""
-        return "".join(self._written) if self._has_read else None
-
-    @property
-    def tokens(self) -> int:
-        return sum(self.timings.get(name, 0) for name in ("cache_n", "prompt_n", "predicted_n"))
-
-    def add(self, chunks: list[Chunk]) -> None:
-        for chunk in chunks:
-            self._has_read |= bool(chunk.text) or _shows_prompt(chunk.raw)
-            self._written.append(chunk.text)
-            self.timings = chunk.raw.get("timings") or self.timings
-            self.is_final = "timings" in chunk.raw and chunk.is_last
-
-
-def _shows_prompt(chunk: Json) -> bool:
-    """A prompt of no tokens is answered too, and leaves the slot as it was. A chat has some."""
-    is_chat = str(chunk.get("object")).startswith("chat.")
-    tokens = chunk.get("tokens_evaluated") or (chunk.get("usage") or {}).get("prompt_tokens")
-    return is_chat or bool(tokens)
-
-
 Result = TypeVar("Result")
 
-_GENERATING = (CHAT, "/completion", "/v1/completions", "/infill")
-# Its form cannot say `cache_prompt: false`, and its reply has `cached_tokens`.
-_TRANSCRIBING = "/v1/audio/transcriptions"
-# These take a slot too, and cannot be told which.
-_OTHERS = ("/embedding", "/embeddings", "/v1/embeddings", "/v1/rerank", "/v1/audio/speech")
 _IDLE_SECONDS = 2
 _IDLE_BYTES_PER_SECOND = 16 * MIB
 _LAST_SAVES_SECONDS = 5
 _LEAST_USE = 1 / 4
 
 
-class Conversations:
+@dataclass(frozen=True)
+class SlotUse:
+    """One call's use of a slot."""
+
+    body: object
+    """What to send: the request's body, with the slot chosen."""
+    see: Callable[[list[Chunk]], None] = lambda chunks: None
+    """Must be given the reply's chunks before the client is."""
+
+
+class SlotAllocator:
+    """Readies slots for requests in their order of arrival, and saves them when nothing runs."""
+
     def __init__(
         self,
-        planned: LaunchPlan,
+        plan: LaunchPlan,
         call: Call,
         costs: Costs,
         transfers: Transfers | None,
         separates: bool,
         isolates: bool,
     ) -> None:
-        """`separates`: each key has its own snapshots. `isolates`: several scopes share slots."""
-        pool = planned.context if planned.is_unified and planned.slots > 1 else 0
+        """`separates` gives each key its own scope; `isolates` says that several are in use."""
+        pool = plan.context if plan.is_unified and plan.slots > 1 else 0
         self.transfers = transfers
-        self._ledger = SlotTable(planned.slots, planned.request_context, pool, costs, isolates)
+        self._table = SlotTable(plan.slots, plan.request_context, pool, costs, isolates)
         self._call = call
         self._separates = separates
-        self._has_adapters = planned.config.has_adapters
+        self._has_adapters = plan.config.has_adapters
         self._scales: object = None
         self._loop = asyncio.get_running_loop()
-        self._door = asyncio.Lock()
+        self._admitting = asyncio.Lock()
         """Held from a decision until its steps are done, so requests enter in order."""
         self._vacancy = asyncio.Event()
         self._idle: asyncio.TimerHandle | None = None
@@ -108,21 +89,21 @@ class Conversations:
         self._checking = self._loop.create_task(transfers.check_ahead()) if transfers else None
 
     @contextlib.asynccontextmanager
-    async def visit(
+    async def use(
         self, path: str, body: object, caller: Caller, record: RequestRecord
     ) -> AsyncIterator[SlotUse]:
         """Holds a slot, made ready for the request, until the block ends."""
-        if path == "/lora-adapters" and body is not None:
+        if path == ADAPTERS and body is not None:
             async with self._rescaling(body):
                 yield SlotUse(body)
-        elif path in _GENERATING and isinstance(body, dict):
-            async with self._stay(self._request(body, caller), body, record) as visit:
-                yield visit
-        elif path in (*_OTHERS, _TRANSCRIBING):
-            request = Request(
-                Prompt({}), self._scope({}, caller), False, strays=True, caller=caller
-            )
-            async with self._stay(request, {}, record, empties_foreign=path == _TRANSCRIBING):
+        elif path in GENERATING_ROUTES and isinstance(body, dict):
+            async with self._occupy(self._request(body, caller), body, record) as use:
+                yield use
+        elif path in UNPINNED_ROUTES:
+            scope = self._scope({}, caller)
+            request = SlotRequest(Prompt({}), scope, caller, is_cached=False, is_unpinned=True)
+            # A form cannot say `cache_prompt: false`, and its reply has `cached_tokens`.
+            async with self._occupy(request, {}, record, empties_foreign=path == TRANSCRIPTION):
                 yield SlotUse(body)
         else:
             yield SlotUse(body)
@@ -130,37 +111,39 @@ class Conversations:
     def forget(self, owner: str, conversation: str) -> None:
         """Empties that conversation's slots, ahead of any request that arrives later."""
 
-        def is_meant(asker: Caller) -> bool:
-            return (asker.owner, asker.conversation) == (owner, conversation)
+        def is_meant(caller: Caller) -> bool:
+            return (caller.owner, caller.conversation) == (owner, conversation)
 
         async def erase() -> None:
-            async with self._door:
-                self._forgotten |= {a for a in self._ledger.running if is_meant(a.request.caller)}
-                for slot in self._ledger.slots:
+            async with self._admitting:
+                self._forgotten |= {a for a in self._table.running if is_meant(a.request.caller)}
+                for slot in self._table.slots:
                     if slot.content and is_meant(slot.content.caller) and not slot.is_busy:
                         await self._do(Erase(slot))
 
         self._spawn(erase())
 
     async def save_all(self) -> None:
-        """Before the engine is stopped. A save that does not end in time is given up."""
+        """Saves what it can in a few seconds, before the engine is stopped."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_SAVES_SECONDS), self._door:
-                for step in self._ledger.saves():
+            async with asyncio.timeout(_LAST_SAVES_SECONDS), self._admitting:
+                for step in self._table.saves():
                     await self._do(step)
 
     def close(self) -> None:
-        """Requests that are still inside fail as the engine goes."""
-        self._ledger.persists = False
+        """Ends all saving. Requests that still hold a slot fail as the engine goes."""
+        self._table.persists = False
         for work in (self._idle, self._checking):
             if work:
                 work.cancel()
 
-    def _request(self, body: Json, asker: Caller) -> Request:
-        is_cached = body.get("cache_prompt") is not False
-        prompt, strays = Prompt(split_prompts(body)[0]), slots_needed(body) > 1
-        return Request(
-            prompt, self._scope(body, asker), is_cached, asker.allows_saving, strays, asker
+    def _request(self, body: Json, caller: Caller) -> SlotRequest:
+        return SlotRequest(
+            Prompt(split_prompts(body)[0]),
+            self._scope(body, caller),
+            caller,
+            is_cached=body.get("cache_prompt") is not False,
+            is_unpinned=slots_needed(body) > 1,
         )
 
     def _scope(self, body: Json, caller: Caller) -> str:
@@ -171,32 +154,37 @@ class Conversations:
         return f"{owner} {identity_of(map(str, scales))[:16]}"
 
     @contextlib.asynccontextmanager
-    async def _stay(
-        self, request: Request, body: Json, record: RequestRecord, empties_foreign: bool = False
+    async def _occupy(
+        self, request: SlotRequest, body: Json, record: RequestRecord, empties_foreign: bool = False
     ) -> AsyncIterator[SlotUse]:
-        ledger, sent, outcome = self._ledger, dict(body), Outcome()
+        """Takes a slot, pins the body to it, and tells the table what the reply left there.
+
+        The slot is given back at the last chunk, or else on the way out. A refused request leaves
+        no tokens; an abandoned one is assumed to have left its prompt.
+        """
+        table, sent, outcome = self._table, dict(body), _Outcome()
         admission, restored = await self._enter(request, sent)
         if restored:
             record.restored(restored.tokens)
         sent["id_slot"] = admission.slot.number if len(split_prompts(sent)) == 1 else -1
-        if not ledger.may_reuse(admission):
+        if not table.may_reuse(admission):
             sent["cache_prompt"] = False
 
         def leave(tokens: int) -> None:
-            if admission in ledger.running:
+            if admission in table.running:
                 self._learn(outcome.timings, request, restored)
                 self._leave(admission, outcome.reply, outcome.tokens or tokens)
 
-        def see(chunks: list[Any]) -> None:
+        def see(chunks: list[Chunk]) -> None:
             outcome.add(chunks)
             # Before the client has the chunk, or its next turn could find the slot busy.
-            if outcome.is_final and not request.strays:
+            if outcome.is_final and not request.is_unpinned:
                 leave(0)
 
         try:
-            for slot in ledger.foreign(admission) if empties_foreign else ():
+            for slot in table.foreign(admission) if empties_foreign else ():
                 await self._overwrite(slot, {})
-                ledger.done(Erase(slot))
+                table.done(Erase(slot))
             yield SlotUse(sent, see)
         except StokerError as error:
             leave(0)
@@ -207,18 +195,19 @@ class Conversations:
         finally:
             leave(request.prompt.tokens or 1)
 
-    async def _enter(self, request: Request, body: Json) -> tuple[Admission, Snapshot | None]:
+    async def _enter(self, request: SlotRequest, body: Json) -> tuple[Admission, Snapshot | None]:
+        """Returns the admission once its steps are done, and the snapshot that was restored."""
         if self._checking:
             self._checking.cancel()
-        await self._door.acquire()
+        await self._admitting.acquire()
         try:
             # The scales may have changed while it waited.
             admission = await self._admit(replace(request, scope=self._scope(body, request.caller)))
         except BaseException:
-            self._door.release()
+            self._admitting.release()
             raise
         if not admission.steps:
-            self._door.release()
+            self._admitting.release()
             return admission, None
         # The engine goes on with a step whoever leaves, so the slot is held until it is done.
         work = self._spawn(self._prepare(admission, body))
@@ -228,11 +217,11 @@ class Conversations:
             work.add_done_callback(lambda _: self._leave(admission, None, 0))
             raise
 
-    async def _admit(self, request: Request) -> Admission:
+    async def _admit(self, request: SlotRequest) -> Admission:
         while True:
             snapshots = await self.transfers.snapshots() if self.transfers else []
-            self._ledger.persists = bool(self.transfers and self.transfers.are_useful)
-            if admission := self._ledger.admit(request, snapshots):
+            self._table.persists = bool(self.transfers and self.transfers.are_useful)
+            if admission := self._table.admit(request, snapshots):
                 return admission
             self._vacancy.clear()
             await self._vacancy.wait()
@@ -250,7 +239,7 @@ class Conversations:
                 elif isinstance(step, Restore):
                     restored = step.snapshot
         finally:
-            self._door.release()
+            self._admitting.release()
         return restored
 
     async def _prime(self, step: Restore, body: Json) -> None:
@@ -259,7 +248,7 @@ class Conversations:
             await self._overwrite(step.slot, {k: body[k] for k in body.keys() & {"lora"}})
 
     async def _overwrite(self, slot: Slot, fields: Json) -> None:
-        """With one token. Unlike erasing, this needs no folder for snapshots."""
+        """Fills the slot with one token. Unlike erasing, that needs no folder for snapshots."""
         task = {"prompt": [0], "n_predict": 0, "id_slot": slot.number, "cache_prompt": False}
         await self._call("/completion", task | fields)
 
@@ -272,46 +261,46 @@ class Conversations:
             case Erase(slot):
                 is_done = await self.transfers.erase(slot)
             case Restore():
-                is_done = await self.transfers.restore(step, self._ledger.is_sure_of_room(step))
-        (self._ledger.done if is_done else self._ledger.failed)(step)
+                is_done = await self.transfers.restore(step, self._table.is_sure_of_room(step))
+        (self._table.done if is_done else self._table.failed)(step)
         return is_done
 
-    def _learn(self, timings: Json, request: Request, restored: Snapshot | None) -> None:
-        self._ledger.costs.computed(timings.get("prompt_n", 0), timings.get("prompt_ms", 0) / 1000)
+    def _learn(self, timings: Json, request: SlotRequest, restored: Snapshot | None) -> None:
+        self._table.costs.computed(timings.get("prompt_n", 0), timings.get("prompt_ms", 0) / 1000)
         if timings and restored and self.transfers and request.prompt.continues(restored.trace):
             expected = restored.tokens * request.prompt.share_of(restored.trace)
             self.transfers.judge(timings.get("cache_n", expected) >= expected * _LEAST_USE)
 
     def _leave(self, admission: Admission, reply: str | None, tokens: int) -> None:
-        self._ledger.finish(admission, reply, tokens)
+        self._table.finish(admission, reply, tokens)
         if admission in self._forgotten:
             self._forgotten.remove(admission)
             self.forget(admission.request.caller.owner, admission.request.caller.conversation)
         self._vacancy.set()
-        self._await_idleness()
+        self._schedule_idle_save()
 
-    def _await_idleness(self) -> None:
+    def _schedule_idle_save(self) -> None:
         if self._idle:
             self._idle.cancel()
-        if self.transfers and not self._ledger.running and self._ledger.saves():
+        if self.transfers and not self._table.running and self._table.saves():
             due = max(self._loop.time() + _IDLE_SECONDS, self._rested_at)
-            self._idle = self._loop.call_at(due, lambda: self._spawn(self._save_idly()))
+            self._idle = self._loop.call_at(due, lambda: self._spawn(self._save_while_idle()))
 
-    async def _save_idly(self) -> None:
-        """Each save is whole, so a rest follows it, to spare the disk."""
-        async with self._door:
+    async def _save_while_idle(self) -> None:
+        """Saves one slot. Each save writes all of it, so a rest follows, to spare the disk."""
+        async with self._admitting:
             began, written = self._loop.time(), 0
-            for step in self._ledger.saves()[:1] if not self._ledger.running else ():
+            for step in self._table.saves()[:1] if not self._table.running else ():
                 await self._do(step)
-                written = self._ledger.costs.size(step.content.tokens)
+                written = self._table.costs.size(step.content.tokens)
         self._rested_at = max(self._rested_at, began + written / _IDLE_BYTES_PER_SECOND)
-        self._await_idleness()
+        self._schedule_idle_save()
 
     @contextlib.asynccontextmanager
     async def _rescaling(self, scales: object) -> AsyncIterator[None]:
-        """Between requests, so that each is filed under the scales that it ran with."""
-        async with self._door:
-            while self._has_adapters and self._ledger.running:
+        """Changes adapters' scales between requests, so each is filed under those it ran with."""
+        async with self._admitting:
+            while self._has_adapters and self._table.running:
                 self._vacancy.clear()
                 await self._vacancy.wait()
             # If its client leaves, the scales are unknown, and match nothing made under others.
@@ -328,3 +317,36 @@ class Conversations:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+class _Outcome:
+    """What a reply says of the slot that generated it."""
+
+    def __init__(self) -> None:
+        self.timings: Json = {}
+        self.is_final = False
+        self._has_prefilled = False
+        self._texts: list[str] = []
+
+    @property
+    def reply(self) -> str | None:
+        """None until the engine has shown that the slot holds the prompt."""
+        return "".join(self._texts) if self._has_prefilled else None
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.timings.get(name, 0) for name in ("cache_n", "prompt_n", "predicted_n"))
+
+    def add(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self._has_prefilled |= bool(chunk.text) or _shows_prompt(chunk.raw)
+            self._texts.append(chunk.text)
+            self.timings = chunk.raw.get("timings") or self.timings
+            self.is_final = "timings" in chunk.raw and chunk.is_last
+
+
+def _shows_prompt(chunk: Json) -> bool:
+    """An empty prompt is answered too, and leaves the slot as it was. No chat is empty."""
+    is_chat = str(chunk.get("object")).startswith("chat.")
+    tokens = chunk.get("tokens_evaluated") or (chunk.get("usage") or {}).get("prompt_tokens")
+    return is_chat or bool(tokens)

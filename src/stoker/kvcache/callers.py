@@ -1,28 +1,32 @@
-"""Whose conversation a request belongs to.
+"""Whose conversation a request belongs to, and the topics by which it can be forgotten.
 
-The names by which conversations can be forgotten. Each conversation falls under several.
-
-One request's stay with the engine: what is sent, and who is told of the reply.
+Each conversation falls under several topics: its model, its weights, its owner and its own id.
+Their spelling is stored, in the marks that forgetting leaves.
 """
 
 import hashlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stoker.scheduler.catalog import plain_name
+from stoker.errors import InputError
+from stoker.models.names import parse_name
 
 LOCAL = "local"
 """The owner wherever no key is asked for."""
 CONVERSATION_HEADER = "X-Stoker-Conversation"
 """A client names its conversation with it, so that it can have it forgotten later."""
+EVERYTHING = "everything"
+"""The topic of all conversations."""
 
 
 class Caller(NamedTuple):
-    owner: str = LOCAL
+    """Who sent a request, and what may be kept of it."""
+
+    owner: str
     allows_saving: bool = True
+    """False for `Cache-Control: no-store`."""
     conversation: str = ""
     """The `label_of` the client's id for it, if it gave one."""
     asked_at: float = time.time()
@@ -35,7 +39,7 @@ class Caller(NamedTuple):
         return cls(owner, allows_saving, label_of(named) if named else "", time.time())
 
 
-_ANYBODY = Caller()
+_ANYBODY = Caller(LOCAL)
 caller = ContextVar("caller", default=_ANYBODY)
 """Set where the key is checked. It follows a request through every dialect to the engine."""
 
@@ -48,7 +52,12 @@ def label_of(name: str) -> str:
     return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-EVERYTHING = "everything"
+def plain_name(name: str) -> str:
+    """Equal for all spellings of one name."""
+    try:
+        return str(parse_name(name)).lower()
+    except InputError:
+        return name
 
 
 def of_model(name: str) -> str:
@@ -69,13 +78,8 @@ def of_conversation(label: str, owner: str | None = None) -> str:
 
 
 def covering(model: str, weights: str, owner: str, conversation: str) -> set[str]:
+    """Returns all the topics that a conversation falls under."""
     topics = {EVERYTHING, of_model(model), of_weights(weights), of_owner(owner)}
     if conversation:
         topics |= {of_conversation(conversation), of_conversation(conversation, owner)}
     return topics
-
-
-@dataclass(frozen=True)
-class SlotUse:
-    body: object
-    see: Callable[[list[Any]], None] = lambda chunks: None

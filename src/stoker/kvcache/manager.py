@@ -1,7 +1,4 @@
-"""Decides what each launch does for warm conversations, and gives its engine the flags for it.
-
-When one launch may use another's snapshots. The engine checks only the shape of a state.
-"""
+"""Decides how each launch's KV cache is kept, and gives its engine the flags for that."""
 
 import contextlib
 import logging
@@ -12,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stoker.kvcache.allocator import Conversations
+from stoker.kvcache.allocator import SlotAllocator
 from stoker.kvcache.slots import Costs
 from stoker.kvcache.transfers import Call, SnapshotStore, Transfers
 from stoker.launch.config import Choice, ModelConfig, Source
@@ -20,10 +17,21 @@ from stoker.launch.flags import Option, read_flags
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.render import render
 from stoker.models.in_place import file_signature, identity_of
+from stoker.models.model import Model
 from stoker.notes import Note
-from stoker.scheduler.launch import Launch
 from stoker.settings import Settings
 
+log = logging.getLogger("stoker")
+
+_C = ModelConfig
+# How many drafts from such a table are accepted shows what others wrote.
+_DRAFTS_WITH_A_TABLE = ("ngram-mod", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
+_DRAFTS_LEFT_OUT = Note(
+    "speculation-private",
+    "N-gram drafts that remember earlier requests are off, since several keys use this server. "
+    "Choose --spec-type ngram-simple, or let the keys share with CACHE_ISOLATE=off.",
+    "warning",
+)
 # What cannot change the meaning of a saved state. Any other flag, known or not, is in the key.
 _IRRELEVANT = re.compile(
     r"""--(no-)?(
@@ -40,84 +48,49 @@ _IRRELEVANT = re.compile(
 _VARIABLES = ("LLAMA_ATTN_ROT_DISABLE",)
 
 
-def key_of(launch: Launch) -> str:
-    planned, model = launch.plan, launch.model
-    flags, environment = read_flags(planned.engine.help), {**os.environ, **planned.env}
-    options = [
-        option
-        for option, _ in render(planned.config.for_launch())
-        if not any(map(_IRRELEVANT.fullmatch, flags.spellings(option.flag)))
-    ]
-    # Such a model's identity is its size and time, which a copy over it can preserve.
-    in_place = model.weights if model.origin in ("file", "hf-cache") else ()
-    rewrites = [path.stat().st_ctime_ns for path in in_place]
-    parts = (
-        model.identity,
-        rewrites,
-        planned.engine.identity,
-        # They decide what `--flash-attn auto` comes to, and so the layout of the values.
-        [device.name for device in planned.devices if device.use.kv],
-        1 if planned.is_unified else planned.slots,
-        [environment.get(name) for name in _VARIABLES],
-        [(o.flag, *o.values, *_files(o)) for o in sorted(options, key=lambda o: o.flag)],
-    )
-    return identity_of(map(str, parts))[:32]
-
-
-def _files(option: Option) -> Iterator[str]:
-    """Projectors, adapters, control vectors and drafts, also in lists of `FILE:SCALE`."""
-    for value in option.values:
-        for item in dict.fromkeys((value, *value.split(","))):
-            for name in (item, item.rpartition(":")[0]):
-                with contextlib.suppress(OSError, ValueError):
-                    if Path(name).is_file():
-                        yield file_signature(Path(name))
-
-
-log = logging.getLogger("stoker")
-
-_C = ModelConfig
-# How many drafts from such a table are accepted shows what others wrote.
-_DRAFTS_WITH_A_TABLE = ("ngram-mod", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
-_DRAFTS_LEFT_OUT = Note(
-    "speculation-private",
-    "N-gram drafts that remember earlier requests are off, since several keys use this server. "
-    "Choose --spec-type ngram-simple, or let the keys share with CACHE_ISOLATE=off.",
-    "warning",
-)
-
-
 @dataclass(frozen=True)
 class CacheSetup:
-    launch: Launch
-    vault: SnapshotStore | None
+    """How one launch's KV cache is kept."""
+
+    model: Model
+    plan: LaunchPlan
+    """With the flags that this needs."""
+    store: SnapshotStore | None
     key: str
     separates: bool
+    """Whether each key has its own snapshots."""
     isolates: bool
     """Whether the slots serve several keys, or several scales of adapters."""
 
-    def conversations(self, call: Call) -> Conversations | None:
-        """None leaves the slots to the engine."""
-        if not (self.vault or self.isolates):
+    @property
+    def launch(self) -> "CacheSetup":
+        return self
+
+    def allocator(self, call: Call) -> SlotAllocator | None:
+        """Returns None where the slots can be left to the engine."""
+        if not (self.store or self.isolates):
             return None
-        planned, model = self.launch.plan, self.launch.model
-        costs = Costs(planned.use.kv / planned.context, planned.use.recurrent // planned.slots)
-        transfers = Transfers(self.vault, self.key, model, call, costs) if self.vault else None
-        return Conversations(planned, call, costs, transfers, self.separates, self.isolates)
+        plan, model = self.plan, self.model
+        costs = Costs(plan.use.kv / plan.context, plan.use.recurrent // plan.slots)
+        transfers = Transfers(self.store, self.key, model, call, costs) if self.store else None
+        return SlotAllocator(plan, call, costs, transfers, self.separates, self.isolates)
 
 
 class CacheManager:
-    """One for a server."""
+    """Holds what all of a server's launches share: the snapshots, and who has called."""
 
     def __init__(self, settings: Settings, has_several_owners: bool) -> None:
-        """Knowing of several owners now spares the reload that a second one would cause."""
-        self.vault = SnapshotStore(settings)
+        """With `has_several_owners`, engines isolate from the start, which spares a reload."""
+        self.store = SnapshotStore(settings)
         self._persists = settings.cache and settings.cache_size > 0 and settings.cache_expiry > 0
         self._has_several_owners = has_several_owners
         self._first_owner: str | None = None
 
-    def meets_second_owner(self, owner: str) -> bool:
-        """True once, for a caller whom no engine that was launched so far may serve."""
+    def requires_reload(self, owner: str) -> bool:
+        """Notes a request's owner, and returns True once: when a second one first appears.
+
+        The engines that were launched for one owner have a prompt cache that serves anybody.
+        """
         self._first_owner = self._first_owner or owner
         if self._has_several_owners or owner == self._first_owner:
             return False
@@ -125,9 +98,16 @@ class CacheManager:
         self._has_several_owners = True
         return True
 
-    def arrange(self, launch: Launch, *, is_dry_run: bool = False) -> CacheSetup:
-        """Returns the launch with the flags that stoker's handling of the KV cache needs."""
-        plan, config = launch.plan, launch.plan.config
+    @property
+    def vault(self) -> SnapshotStore:
+        return self.store
+
+    def arrange(self, launch: Any, *, is_dry_run: bool) -> CacheSetup:
+        return self.configure(launch.model, launch.plan, is_dry_run=is_dry_run)
+
+    def configure(self, model: Model, plan: LaunchPlan, *, is_dry_run: bool = False) -> CacheSetup:
+        """Returns the setup for a launch. Unless it is a dry run, the folder is created."""
+        config = plan.config
         generates = plan.facts.kind == "generation"
         separates = generates and config.isolates_keys
         persists = (
@@ -141,16 +121,16 @@ class CacheManager:
         isolates = has_several_owners or (generates and config.has_adapters)
         if has_several_owners:
             plan = _without_shared_drafts(plan)
-        vault, key = (self.vault, key_of(replace(launch, plan=plan))) if persists else (None, "")
-        needed = _needed(vault.folder.path if vault else None, isolates)
+        store, key = (self.store, _snapshot_key(model, plan)) if persists else (None, "")
+        needed = _needed(store.folder.path if store else None, isolates)
         plan = plan.putting(*(choice for choice in needed if config.supports(choice.setting)))
-        return CacheSetup(replace(launch, plan=plan), vault, key, separates, isolates)
+        return CacheSetup(model, plan, store, key, separates, isolates)
 
     def _has_folder(self) -> bool:
         try:
-            self.vault.folder.create()
+            self.store.folder.create()
         except OSError as error:
-            log.warning("Conversations are not being saved: %s. Check the folder.", error)
+            log.warning("SlotAllocator are not being saved: %s. Check the folder.", error)
             return False
         return True
 
@@ -178,3 +158,40 @@ def _without_shared_drafts(plan: LaunchPlan) -> LaunchPlan:
         config = config.put(replace(given, value=kinds or ("none",)))
     notes = tuple(note for note in plan.notes if not note.code.startswith("spec-ngram"))
     return replace(plan, config=config.without(_C.default_drafts), notes=(*notes, _DRAFTS_LEFT_OUT))
+
+
+def _snapshot_key(model: Model, plan: LaunchPlan) -> str:
+    """Returns a key that is equal for launches that may use each other's snapshots.
+
+    The engine checks only the shape of a state. A change here orphans users' saved conversations.
+    """
+    flags, environment = read_flags(plan.engine.help), {**os.environ, **plan.env}
+    options = [
+        option
+        for option, _ in render(plan.config.for_launch())
+        if not any(map(_IRRELEVANT.fullmatch, flags.spellings(option.flag)))
+    ]
+    # Such a model's identity is its size and time, which a copy over it can preserve.
+    in_place = model.weights if model.origin in ("file", "hf-cache") else ()
+    rewrites = [path.stat().st_ctime_ns for path in in_place]
+    parts = (
+        model.identity,
+        rewrites,
+        plan.engine.identity,
+        # They decide what `--flash-attn auto` comes to, and so the layout of the values.
+        [device.name for device in plan.devices if device.use.kv],
+        1 if plan.is_unified else plan.slots,
+        [environment.get(name) for name in _VARIABLES],
+        [(o.flag, *o.values, *_files(o)) for o in sorted(options, key=lambda o: o.flag)],
+    )
+    return identity_of(map(str, parts))[:32]
+
+
+def _files(option: Option) -> Iterator[str]:
+    """Yields the signature of each file that a flag names, also in lists of `FILE:SCALE`."""
+    for value in option.values:
+        for item in dict.fromkeys((value, *value.split(","))):
+            for name in (item, item.rpartition(":")[0]):
+                with contextlib.suppress(OSError, ValueError):
+                    if Path(name).is_file():
+                        yield file_signature(Path(name))

@@ -1,10 +1,11 @@
-"""Shares one context between requests that run side by side. No I/O and no clock.
+"""Shares one KV cache between requests that run side by side.
 
 When slots share one cache, the engine fails every running request once they fill it together.
-So each request reserves what it holds and a little more, and the youngest makes way in time.
-Requests start in order of age and pause in the reverse, so the oldest is never paused.
+So each request claims what it holds and a little more, and the youngest is preempted in time.
+Requests start in order of age and are preempted in the reverse, so the oldest never is.
 
-Drives a `Pool`: counts prompts when they matter, and starts and interrupts their requests.
+`Pool` decides, with no I/O and no clock. `SharedContext` drives it: it counts prompts when they
+matter, and starts and interrupts requests through their `Reservation`.
 """
 
 import asyncio
@@ -14,115 +15,121 @@ from dataclasses import dataclass
 
 from stoker.telemetry.requests import RequestRecord, current_request
 
-# A draft holds its cells while it is verified, and a step that accepts it writes them all.
+# A draft holds its cells while it is verified, and a step that accepts it fills them all.
 _DRAFTS_AHEAD = 3
 
 
 @dataclass(eq=False)
 class Claim:
+    """What one request holds of the cache, and may come to hold."""
+
     prompt_tokens: int | None = None
     """None until counted."""
-    written: int = 0
+    generated: int = 0
     limit: int | None = None
     """The most tokens of reply that the caller allows."""
     choices: int = 1
     runs_alone: bool = False
     is_streamed: bool = True
-    """Without reports of its progress, all that it may write is reserved from the start."""
+    """Without reports of its progress, all that it may generate is reserved from the start."""
     is_running: bool = False
 
 
 class Pool:
     def __init__(self, capacity: int, longest_draft: int = 0) -> None:
         self.capacity = capacity
-        self.shares: list[Claim] = []
+        self.claims: list[Claim] = []
         """Oldest first."""
-        # The margin covers what the engine writes between a report and a pause taking effect.
+        # The margin covers what the engine generates between a report and a preemption.
         drafted = _DRAFTS_AHEAD * longest_draft
         self._margin = min(64, capacity // 16) + drafted
         self._bounded_reply = min(256, capacity // 8) + drafted
 
     def balance(self) -> list[Claim]:
-        """Starts and pauses shares, and returns those that changed."""
-        running = [share for share in self.shares if share.is_running]
+        """Starts and preempts claims, and returns those that changed."""
+        running = [claim for claim in self.claims if claim.is_running]
         changed = []
         while len(running) > 1 and not self._fits(running, self._margin):
             changed.append(running.pop())
-        for share in [] if changed else [s for s in self.shares if not s.is_running]:
-            if running and not self._fits([*running, share], self._bounded_reply):
+        for claim in [] if changed else [s for s in self.claims if not s.is_running]:
+            if running and not self._fits([*running, claim], self._bounded_reply):
                 break
-            running.append(share)
-            changed.append(share)
-        for share in changed:
-            share.is_running = not share.is_running
+            running.append(claim)
+            changed.append(claim)
+        for claim in changed:
+            claim.is_running = not claim.is_running
         return changed
 
-    def is_safe(self, share: Claim) -> bool:
-        """It will never be paused, whatever it and the older ones write."""
-        with_older = self.shares[: self.shares.index(share) + 1]
+    def is_safe(self, claim: Claim) -> bool:
+        """Whether it will never be preempted, whatever it and the older ones generate."""
+        with_older = self.claims[: self.claims.index(claim) + 1]
         return len(with_older) == 1 or self._fits(with_older, self.capacity)
 
-    def _fits(self, shares: list[Claim], ahead: int) -> bool:
-        return sum(self._reservation(share, ahead) for share in shares) <= self.capacity
+    def _fits(self, claims: list[Claim], ahead: int) -> bool:
+        return sum(self._cells(claim, ahead) for claim in claims) <= self.capacity
 
-    def _reservation(self, share: Claim, ahead: int) -> int:
-        if share.prompt_tokens is None or share.runs_alone:
+    def _cells(self, claim: Claim, ahead: int) -> int:
+        if claim.prompt_tokens is None or claim.runs_alone:
             return self.capacity + 1
-        reply = share.written + (ahead if share.is_streamed else self.capacity)
-        if share.limit is not None:
-            reply = min(reply, share.limit)
-        return share.prompt_tokens + share.choices * reply
+        reply = claim.generated + (ahead if claim.is_streamed else self.capacity)
+        if claim.limit is not None:
+            reply = min(reply, claim.limit)
+        return claim.prompt_tokens + claim.choices * reply
 
 
 class PreemptedError(Exception):
-    """The pool needed the room. The request gets another turn."""
+    """The pool needed the room. The request is scheduled again later."""
 
 
 class SharedContext:
     def __init__(self, capacity: int, longest_draft: int = 0) -> None:
         self.pool = Pool(capacity, longest_draft)
-        self._seats: dict[Claim, Reservation] = {}
+        self._reservations: dict[Claim, Reservation] = {}
 
     @contextlib.contextmanager
-    def seat(
+    def reserve(
         self,
-        share: Claim,
+        claim: Claim,
         count_prompt: Callable[[], Awaitable[int]],
         record: RequestRecord | None = None,
     ) -> Iterator["Reservation"]:
-        seat = self._seats[share] = Reservation(
-            self, share, count_prompt, record or current_request()
+        reservation = self._reservations[claim] = Reservation(
+            self, claim, count_prompt, record or current_request()
         )
-        self.pool.shares.append(share)
+        self.pool.claims.append(claim)
         try:
             self.balance()
-            yield seat
+            yield reservation
         finally:
-            seat.close()
-            del self._seats[share]
-            self.pool.shares.remove(share)
+            reservation.close()
+            del self._reservations[claim]
+            self.pool.claims.remove(claim)
             self.balance()
+
+    seat = reserve
 
     def balance(self) -> None:
         # A request that is alone needs no count, which keeps that off its way to the first token.
-        if len(self._seats) > 1:
-            for seat in self._seats.values():
-                seat.begin_counting()
-        for share in self.pool.balance():
-            self._seats[share].follow_share()
+        if len(self._reservations) > 1:
+            for reservation in self._reservations.values():
+                reservation.begin_counting()
+        for claim in self.pool.balance():
+            self._reservations[claim].follow_claim()
 
 
 class Reservation:
+    """One request's handle on its claim."""
+
     def __init__(
         self,
         context: SharedContext,
-        share: Claim,
+        claim: Claim,
         count_prompt: Callable[[], Awaitable[int]],
         record: RequestRecord,
     ) -> None:
         self._record = record
         self._context = context
-        self._share = share
+        self._claim = claim
         self._count_prompt = count_prompt
         self._counting: asyncio.Task[None] | None = None
         self._started = asyncio.Event()
@@ -130,12 +137,12 @@ class Reservation:
 
     @property
     def may_be_preempted(self) -> bool:
-        return not self._context.pool.is_safe(self._share)
+        return not self._context.pool.is_safe(self._claim)
 
     @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def scheduled(self) -> AsyncIterator[None]:
         """Waits for room, then runs the block until it ends or raises PreemptedError."""
-        while not self._share.is_running:
+        while not self._claim.is_running:
             with self._record.waiting():
                 await self._started.wait()
         try:
@@ -146,27 +153,30 @@ class Reservation:
         finally:
             self._interrupt = None
 
+    turn = scheduled
+
     def end_preemption(self) -> None:
-        """The engine has written the last token, so a pause would free nothing."""
+        """Called at the last token, after which a preemption would free nothing."""
         self._interrupt_at(None)
         self._interrupt = None
 
-    def report(self, prompt_tokens: int | None, written: int) -> None:
+    def report(self, prompt_tokens: int | None, generated: int) -> None:
         if prompt_tokens is not None:
-            self._share.prompt_tokens = prompt_tokens
-        self._share.written = written
+            self._claim.prompt_tokens = prompt_tokens
+        self._claim.generated = generated
         self._context.balance()
 
     def run_alone(self) -> None:
-        self._share.runs_alone = True
+        """Claims the whole cache, for a request whose size was underestimated."""
+        self._claim.runs_alone = True
         self._context.balance()
 
     def begin_counting(self) -> None:
-        if self._share.prompt_tokens is None and self._counting is None:
+        if self._claim.prompt_tokens is None and self._counting is None:
             self._counting = asyncio.create_task(self._count())
 
-    def follow_share(self) -> None:
-        if self._share.is_running:
+    def follow_claim(self) -> None:
+        if self._claim.is_running:
             self._started.set()
             self._interrupt_at(None)
         else:
@@ -179,8 +189,8 @@ class Reservation:
 
     async def _count(self) -> None:
         tokens = await self._count_prompt()
-        if self._share.prompt_tokens is None:
-            self.report(tokens, self._share.written)
+        if self._claim.prompt_tokens is None:
+            self.report(tokens, self._claim.generated)
 
     def _interrupt_at(self, when: float | None) -> None:
         if self._interrupt and not self._interrupt.expired():

@@ -20,7 +20,7 @@ _PREAMBLE = ("chat_template_kwargs", "tools", "input_extra", "input_prefix", "in
 
 @dataclass(frozen=True)
 class Trace:
-    """What is remembered of a text: a prompt, and the reply that followed it."""
+    """The fingerprint of a prompt and the reply that followed it. Snapshots store it."""
 
     marks: tuple[int, ...] = ()
     """The checksum of the text up to the end of each whole block."""
@@ -29,12 +29,14 @@ class Trace:
     """The bytes that were the prompt."""
     asked_mark: int = 0
 
-    def cut_to(self, share: float) -> "Trace":
+    def truncated_to(self, share: float) -> "Trace":
         size = int(self.size * share)
         return replace(self, marks=self.marks[: size // _BLOCK], size=size)
 
 
 class Prompt:
+    """A request's prompt as bytes, with a running checksum at each block."""
+
     def __init__(self, body: Mapping[str, Any]) -> None:
         self._text = b"".join(_pieces(body))
         self._marks = tuple(_marks(self._text, 0))
@@ -42,7 +44,7 @@ class Prompt:
 
     @property
     def tokens(self) -> int:
-        """A guess."""
+        """An estimate, from the length of the text."""
         return len(self._text) // BYTES_PER_TOKEN
 
     def continues(self, trace: Trace) -> bool:
@@ -50,14 +52,14 @@ class Prompt:
         return 0 < trace.asked <= len(self._text) and self._mark(trace.asked) == trace.asked_mark
 
     def share_of(self, trace: Trace) -> float:
-        """The part of that text which this one begins with, from 0 to 1."""
+        """Returns the part of that text which this one begins with, from 0 to 1."""
         blocks = range(min(len(self._marks), len(trace.marks)))
         equal = bisect.bisect(blocks, False, key=lambda n: self._marks[n] != trace.marks[n])
         shared = max(equal * _BLOCK, trace.asked if self.continues(trace) else 0)
         return min(shared / trace.size, 1) if trace.size else 0
 
     def answered(self, reply: str) -> Trace:
-        """The reply is spelled as the next turn's prompt will spell it."""
+        """Returns its trace with the reply, spelled as the next turn's prompt will spell it."""
         written = _message({"role": "assistant", "content": reply}) if self._is_chat else _of(reply)
         added, size = b"".join(written) if reply else b"", len(self._text)
         whole = len(self._marks) * _BLOCK
@@ -86,7 +88,7 @@ def _pieces(body: Mapping[str, Any]) -> Iterator[bytes]:
 
 
 def _message(message: Mapping[str, Any]) -> Iterator[bytes]:
-    """Without its reasoning, which most templates drop from earlier turns."""
+    """Leaves out its reasoning, which most templates drop from earlier turns."""
     yield from _of(f"\0{message.get('role')}\n")
     yield b"".join(_of(message.get("content"))).strip()
     if calls := message.get("tool_calls"):
@@ -113,5 +115,5 @@ def _of(content: object) -> Iterator[bytes]:
 
 
 def _media(part: object) -> bytes:
-    """About as long as its tokens would be as text."""
+    """Returns a stand-in that is about as long as its tokens would be as text."""
     return zlib.crc32(msgspec.json.encode(part)).to_bytes(4).ljust(_MEDIA_BYTES)

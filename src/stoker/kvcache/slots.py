@@ -1,15 +1,18 @@
 """Decides which slot a request gets, and what is saved, erased and restored first.
 
-No I/O and no clock. The driver does one admission's steps before it asks for the next.
+`SlotTable` is what stoker believes the engine's slots hold. It has no I/O and no clock. Its driver
+calls `admit`, carries out the admission's steps and reports each as `done` or `failed`, sends the
+request, and calls `finish`. It does one admission's steps before it asks for the next.
 
-What stoker believes the engine's slots hold, and the steps that change it.
-
-What computing and copying a conversation cost, as measured on this launch.
+A *scope* is who may reuse a slot's tokens: an owner, with the scales of any adapters. Where the
+table isolates scopes, a request never gets a prefix from another's. An *unpinned* request is one
+for which the engine picks the slots (several choices or prompts, embeddings, audio), so after it
+the table knows no slot's content.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from stoker.kvcache.callers import Caller
 from stoker.kvcache.prompts import Prompt, Trace
@@ -18,29 +21,39 @@ from stoker.units import GIB, MIB
 
 UNKNOWN = "?"
 """The scope of a slot that may hold anybody's tokens."""
+SHORT = 256
+"""Fewer tokens are never saved, and a prompt of fewer makes no others leave."""
+_WORTH_KEEPING = 128
+_WORTH_RESTORING = 64
+# Most prompts never get a second turn, so a request waits for their save only if it is cheap.
+_ODDS_OF_NO_RETURN = 10
+_REPLY_ROOM = 256
+# Below these, fixed costs hide the rate.
+_TELLING_TOKENS = 32
+_TELLING_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
-class Request:
+class SlotRequest:
     prompt: Prompt
     scope: str
+    caller: Caller
     is_cached: bool = True
     """False for `cache_prompt: false`."""
-    may_be_saved: bool = True
-    strays: bool = False
-    """The engine gives it slots of its own choosing."""
-    caller: Caller = field(default_factory=Caller)
+    is_unpinned: bool = False
 
 
 @dataclass(frozen=True)
 class Content:
+    """The conversation that a slot holds."""
+
     trace: Trace
     tokens: int
+    caller: Caller
     prompt: Prompt | None = None
     """None if it was restored, and no request has run on it."""
     is_returning: bool = False
     """Its caller has come back to it before, and so is likely to again."""
-    caller: Caller = field(default_factory=Caller)
 
 
 @dataclass(eq=False)
@@ -52,8 +65,11 @@ class Slot:
     is_unsaved: bool = False
     can_be_saved: bool = True
     """False if its caller forbade that, an attempt failed, or `content` is only a guess."""
+    is_contested: bool = False
+    """An abandoned request that must not be saved here may still reach it, at any time."""
     is_busy: bool = False
     used: int = 0
+    """When it was last used, counted in finished requests."""
 
     @property
     def tokens(self) -> int:
@@ -69,6 +85,14 @@ class Save:
     slot: Slot
     scope: str
     content: Content
+
+    def is_confirmed_by(self, saved_tokens: int) -> bool:
+        """Whether what the engine saved may be taken for `content`.
+
+        Only the count tells a contested slot's own conversation from one that overwrote it. The
+        engine's count may lack the last token generated.
+        """
+        return not self.slot.is_contested or 0 <= self.content.tokens - saved_tokens <= 1
 
 
 @dataclass(frozen=True)
@@ -87,20 +111,17 @@ Step = Save | Erase | Restore
 
 @dataclass(frozen=True, eq=False)
 class Admission:
-    request: Request
+    request: SlotRequest
     slot: Slot
     steps: tuple[Step, ...]
     """To be done in order, before the request is sent."""
     is_returning: bool
 
 
-# Below these, fixed costs hide the rate.
-_TELLING_TOKENS = 32
-_TELLING_BYTES = 32 * MIB
-
-
 @dataclass
 class Costs:
+    """What the prefill and the copying of a conversation cost, as measured on this launch."""
+
     token_bytes: float
     fixed_bytes: int = 0
     """Recurrent state, which does not grow with the tokens."""
@@ -123,15 +144,6 @@ class Costs:
             self.byte_seconds = min((self.byte_seconds + seconds / size) / 2, 2 * self.byte_seconds)
 
 
-SHORT = 256
-"""Fewer tokens are never saved, and a prompt of fewer makes no others leave."""
-_WORTH_KEEPING = 128
-_WORTH_RESTORING = 64
-# Most prompts never get a second turn, so a request waits for their save only if it is cheap.
-_ODDS_OF_NO_RETURN = 10
-_REPLY_ROOM = 256
-
-
 class SlotTable:
     def __init__(self, slots: int, context: int, pool: int, costs: Costs, isolates: bool) -> None:
         """`context` is one request's, and `pool` the cells that the slots share, or 0."""
@@ -142,15 +154,20 @@ class SlotTable:
         self._context = context
         self._pool = pool
         self._isolates = isolates
-        self._turns = itertools.count(1)
+        self._clock = itertools.count(1)
 
-    def admit(self, request: Request, snapshots: Sequence[Snapshot]) -> Admission | None:
-        """None until another request has finished."""
+    def admit(self, request: SlotRequest, snapshots: Sequence[Snapshot]) -> Admission | None:
+        """Takes a slot for the request. Returns None if it must wait for another to finish.
+
+        The best slot is the one that holds most of the prompt. If none holds any, or a snapshot
+        holds more, the one that is cheapest to lose is taken. The steps then save what that slot
+        would lose, make room in a shared cache, and restore the snapshot.
+        """
         free = self._free()
-        strays = request.strays or self._has_strays()
-        # A stray may land in a slot that was just given to somebody else.
+        any_unpinned = request.is_unpinned or self._has_unpinned()
+        # An unpinned request may land in a slot that was just given to somebody else.
         is_mixed = any(other.request.scope != request.scope for other in self.running)
-        if not free or (strays and is_mixed and self._isolates):
+        if not free or (any_unpinned and is_mixed and self._isolates):
             return None
         slot = max(free, key=lambda slot: (self._reuse(request, slot), slot.used))
         reuse = self._reuse(request, slot)
@@ -173,13 +190,13 @@ class SlotTable:
         return not self.foreign(admission)
 
     def foreign(self, admission: Admission) -> list[Slot]:
-        """The slots that the engine could give it, and that may hold another's tokens."""
-        slots = self.slots if self._has_strays() else [admission.slot]
+        """Returns the slots that the engine could give it, and that may hold another's tokens."""
+        slots = self.slots if self._has_unpinned() else [admission.slot]
         own = (None, admission.request.scope)
         return [slot for slot in slots if self._isolates and slot.scope not in own]
 
     def is_sure_of_room(self, step: Restore) -> bool:
-        """A running request may hold more cells than it was guessed to."""
+        """Whether the snapshot fits even if running requests hold more than was estimated."""
         others = (slot for slot in self.slots if slot is not step.slot)
         cells = (
             self._pool if s.is_busy or (s.scope and not s.content) else s.tokens for s in others
@@ -193,32 +210,36 @@ class SlotTable:
             case Erase(slot):
                 slot.hold(None, None)
             case Restore(slot, snapshot):
-                slot.hold(snapshot.scope, Content(snapshot.trace, snapshot.tokens))
+                author = Caller(snapshot.author or snapshot.owner, True, snapshot.conversation)
+                slot.hold(snapshot.scope, Content(snapshot.trace, snapshot.tokens, author))
 
     def failed(self, step: Step) -> None:
-        """It is not tried again, and nothing more is assumed of the slot than its scope."""
+        """The step is not tried again, and nothing more is assumed of the slot than its scope."""
         match step:
             case Save(slot):
-                slot.can_be_saved = False
+                slot.can_be_saved = slot.is_contested = False
             case Erase(slot) | Restore(slot):
                 slot.hold(slot.scope, None)
 
     def finish(self, admission: Admission, reply: str | None, tokens: int) -> None:
-        """`reply` is None if the engine may not have begun, and `tokens` 0 if it refused."""
+        """Frees the slot and notes what it now holds.
+
+        `reply` is None if the engine may not have begun, and `tokens` is 0 if it refused.
+        """
         request, slot = admission.request, admission.slot
         self.running.remove(admission)
-        slot.is_busy, slot.used = False, next(self._turns)
-        if request.strays:
+        slot.is_busy, slot.used = False, next(self._clock)
+        if request.is_unpinned:
             for each in self.slots:
                 each.hold(request.scope if each.scope in (None, request.scope) else UNKNOWN, None)
         elif reply is None and slot.scope not in (None, request.scope):
             slot.hold(UNKNOWN, None)
         elif tokens:
             trace = request.prompt.answered(reply or "")
-            content = Content(trace, tokens, request.prompt, admission.is_returning, request.caller)
+            content = Content(trace, tokens, request.caller, request.prompt, admission.is_returning)
             # Past the context, the engine has shifted it.
             slot.hold(request.scope, content, request.is_cached and tokens <= self._context)
-            slot.can_be_saved = request.may_be_saved
+            slot.can_be_saved = request.caller.allows_saving
             self._note_purges(slot)
         else:
             slot.scope = request.scope
@@ -226,20 +247,24 @@ class SlotTable:
         # cache, or begun on the prompt. So the content still guides requests, but is not saved.
         if reply is None:
             slot.can_be_saved = False
+            # The engine may still be tokenizing it, and run it after the slot's next request.
+            if tokens and (self._isolates or not request.caller.allows_saving):
+                for each in self.slots if request.is_unpinned else [slot]:
+                    each.is_contested = True
 
     def saves(self) -> list[Save]:
-        """What is worth saving while nobody waits, the most recent first."""
+        """Returns what is worth saving while nobody waits, the most recent first."""
         unsaved = sorted(filter(self._is_worth_saving, self._free()), key=lambda slot: -slot.used)
         return [_save(slot) for slot in unsaved]
 
     def _free(self) -> list[Slot]:
         return [slot for slot in self.slots if not slot.is_busy]
 
-    def _has_strays(self) -> bool:
-        return any(admission.request.strays for admission in self.running)
+    def _has_unpinned(self) -> bool:
+        return any(admission.request.is_unpinned for admission in self.running)
 
-    def _reuse(self, request: Request, slot: Slot) -> int:
-        """The tokens that the slot would spare, or 0 if it would lose more than that is worth."""
+    def _reuse(self, request: SlotRequest, slot: Slot) -> int:
+        """Returns the tokens that the slot would spare, or 0 if it would lose too many others."""
         if not (slot.content and slot.scope == request.scope and request.is_cached):
             return 0
         shared = int(slot.tokens * request.prompt.share_of(slot.content.trace))
@@ -248,7 +273,7 @@ class SlotTable:
         return shared if shared >= min(_WORTH_KEEPING, slot.tokens / 2) else 0
 
     def _best_snapshot(
-        self, request: Request, snapshots: Sequence[Snapshot], reuse: int
+        self, request: SlotRequest, snapshots: Sequence[Snapshot], reuse: int
     ) -> Snapshot | None:
         def seconds_won(snapshot: Snapshot) -> float:
             gain = snapshot.tokens * request.prompt.share_of(snapshot.trace) - reuse
@@ -266,7 +291,10 @@ class SlotTable:
         best = max(usable, key=seconds_won, default=None)
         return best if best and seconds_won(best) > 0 else None
 
-    def _cost_of_taking(self, request: Request, slot: Slot) -> tuple[bool, bool, bool, bool, int]:
+    def _cost_of_taking(
+        self, request: SlotRequest, slot: Slot
+    ) -> tuple[bool, bool, bool, bool, int]:
+        """Returns a sort key, by which the slot that is best overwritten comes first."""
         must_save, is_long = self._is_worth_waiting(slot), slot.tokens >= SHORT
         # Overwritten, it moves to the engine's RAM cache; left, it would crowd the pool.
         is_cheap = is_long and slot.is_unsaved and slot.can_be_saved and not must_save
@@ -274,10 +302,11 @@ class SlotTable:
         return not crowds, must_save, is_long, slot.scope is not None, slot.used
 
     def _vacate(
-        self, request: Request, slot: Slot, reuse: int, is_restoring: bool
+        self, request: SlotRequest, slot: Slot, reuse: int, is_restoring: bool
     ) -> Iterator[Step]:
+        """Saves the conversation that the request would overwrite, if that is worth the wait."""
         is_lost = not _continues(request, slot) and slot.tokens - reuse >= _WORTH_KEEPING
-        saves = (is_lost or request.strays) and self._is_worth_waiting(slot)
+        saves = (is_lost or request.is_unpinned) and self._is_worth_waiting(slot)
         if saves:
             yield _save(slot)
         is_on_disk = self.persists and slot.tokens >= SHORT and not slot.is_unsaved
@@ -285,8 +314,11 @@ class SlotTable:
         if not (reuse or is_restoring) and (saves or (is_on_disk and _is_long(request))):
             yield Erase(slot)
 
-    def _make_room(self, request: Request, taken: Slot, restored: int) -> Iterator[Step]:
-        """Attention runs over every cell of a pool, and a full one loses idle slots unsaved."""
+    def _make_room(self, request: SlotRequest, taken: Slot, restored: int) -> Iterator[Step]:
+        """Moves other idle conversations out of a shared cache, the least recently used first.
+
+        Attention runs over every cell of that cache, and a full one loses idle slots unsaved.
+        """
         others = [slot for slot in self._free() if slot is not taken and slot.scope is not None]
         needed = max(_cells(request), restored) + sum(_cells(a.request) for a in self.running)
         room, clutter = self._pool - needed, 0
@@ -297,7 +329,7 @@ class SlotTable:
             if lacks_room:
                 saves = self._is_worth_saving(slot)
             else:
-                saves = (is_clutter or request.strays) and self._is_worth_waiting(slot)
+                saves = (is_clutter or request.is_unpinned) and self._is_worth_waiting(slot)
             if saves:
                 yield _save(slot)
             is_expendable = saves or slot.tokens < SHORT or not slot.is_unsaved
@@ -307,16 +339,17 @@ class SlotTable:
             else:
                 room, clutter = room - cells, clutter + cells
 
-    def _clears(self, request: Request) -> bool:
-        """Not beside running requests, which a save would pause."""
+    def _clears(self, request: SlotRequest) -> bool:
+        """Whether idle slots are emptied for it. A save would stall any running request."""
         return bool(self._pool) and self.persists and _is_long(request) and not self.running
 
     def _is_worth_saving(self, slot: Slot, times: float = 1) -> bool:
-        is_known = slot.can_be_saved and not self._has_strays()  # A stray takes any idle slot.
+        is_known = slot.can_be_saved and not self._has_unpinned()
         is_candidate = is_known and slot.is_unsaved and slot.tokens >= SHORT
         return self.persists and is_candidate and self.costs.saving_pays(slot.tokens, times)
 
     def _is_worth_waiting(self, slot: Slot) -> bool:
+        """Whether a request should wait for the slot to be saved."""
         is_returning = slot.content and slot.content.is_returning
         return self._is_worth_saving(slot, 1 if is_returning else _ODDS_OF_NO_RETURN)
 
@@ -327,16 +360,16 @@ class SlotTable:
                 slot.hold(slot.scope, None)
 
 
-def _continues(request: Request, slot: Slot) -> bool:
+def _continues(request: SlotRequest, slot: Slot) -> bool:
     is_own = slot.scope == request.scope and request.is_cached
     return is_own and slot.content is not None and request.prompt.continues(slot.content.trace)
 
 
-def _is_long(request: Request) -> bool:
+def _is_long(request: SlotRequest) -> bool:
     return request.prompt.tokens >= SHORT
 
 
-def _cells(request: Request) -> int:
+def _cells(request: SlotRequest) -> int:
     return request.prompt.tokens + _REPLY_ROOM
 
 

@@ -6,10 +6,6 @@ snapshot. While the engine writes, the file is `ID.PID.part`.
 Forgetting a topic first leaves an empty file in the folder `forgotten`, whose time says when, and
 then deletes. A server looks for such marks before a save and again after it, so whichever of the
 two comes first, nothing that was asked earlier stays on disk.
-
-What is known of a saved slot, and which saved slots must go. No I/O and no clock.
-
-Forgets conversations: one, or those of a model. None of it needs a running server.
 """
 
 import contextlib
@@ -31,9 +27,17 @@ from stoker.notes import Note
 from stoker.settings import Paths
 from stoker.units import GIB, MIB
 
+_FORMAT = 1
+_LEFT_FREE = GIB
+_LEFT_FREE_SHARE = 0.05
+_ABANDONED_SECONDS = 3600
+_MARK_SECONDS = 24 * 3600
+
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The record of a saved slot."""
+
     id: str
     model: str
     weights: str
@@ -45,7 +49,7 @@ class Snapshot:
     tokens: int
     size: int
     token_seconds: float
-    """What computing one token took."""
+    """What the prefill of one token took."""
     lifetime: float | None
     """Seconds from its last use; None for ever."""
     trace: Trace = field(repr=False)
@@ -70,7 +74,7 @@ class Snapshot:
 def surplus(
     snapshots: Iterable[Snapshot], budget: int, lifetime: float, now: float
 ) -> list[Snapshot]:
-    """The expired, and the least recently used until the others fit the budget."""
+    """Returns the expired, and the least recently used until the others fit the budget."""
     going, total = [], 0
     for snapshot in sorted(snapshots, key=lambda each: -each.used_at):
         has_expired = snapshot.has_expired(now) or now - snapshot.used_at > lifetime
@@ -80,14 +84,9 @@ def surplus(
     return going
 
 
-_FORMAT = 1
-_LEFT_FREE = GIB
-_LEFT_FREE_SHARE = 0.05
-_ABANDONED_SECONDS = 3600
-_MARK_SECONDS = 24 * 3600
-
-
 class Folder:
+    """The folder of snapshots. Everything here blocks, and none of it needs a running server."""
+
     def __init__(self, paths: Paths) -> None:
         self.path = paths.conversations
         self._marks = self.path.with_name("forgotten")
@@ -108,7 +107,7 @@ class Folder:
             return 0
 
     def snapshots(self) -> list[Snapshot]:
-        """The most recently used first, without those that cannot be read."""
+        """Returns those that can be read, the most recently used first."""
         found = {}
         for path in self.path.glob("*.json"):
             with contextlib.suppress(OSError, StokerError):
@@ -123,7 +122,7 @@ class Folder:
         return disk.free - size > min(_LEFT_FREE, disk.total * _LEFT_FREE_SHARE)
 
     def begin(self, snapshot_id: str) -> Path:
-        """The engine would create the file readable by all."""
+        """Creates the file for the engine to fill, which would make it readable by all."""
         self.create()
         part = self.path / f"{snapshot_id}.{os.getpid()}.part"
         part.touch(0o600)
@@ -144,7 +143,7 @@ class Folder:
         return snapshot
 
     def signature(self, snapshot: Snapshot) -> tuple[int, int] | None:
-        """Changes when the file does."""
+        """Returns a value that changes when the file does."""
         try:
             status = self.state(snapshot).stat()
         except OSError:
@@ -181,7 +180,7 @@ class Folder:
         return going
 
     def has_forgotten(self, topics: Iterable[str], asked_at: float) -> bool:
-        """What is older than the marks are kept counts as forgotten."""
+        """Whether a topic was forgotten since `asked_at`. What predates all marks was."""
         for topic in topics:
             with contextlib.suppress(FileNotFoundError):
                 if (self._marks / label_of(topic)).stat().st_mtime >= asked_at:
@@ -259,7 +258,7 @@ def forget_model(paths: Paths, name: str, model: Model | None) -> list[Snapshot]
 
 
 def remove_model(paths: Paths, name: str) -> list[Note]:
-    """Conversations under another name of the same weights stay for as long as one is left."""
+    """Removes a model with its conversations, but for those of another name for its weights."""
     store, model = Store(paths), None
     with contextlib.suppress(StokerError):  # A damaged model can be removed.
         model = store.find(name)

@@ -1,6 +1,6 @@
-"""Moves conversations between one engine's slots and the vault. None of it fails a request.
+"""Saves and restores one engine's slots, through the server's store of snapshots.
 
-A server's use of the snapshot folder, off the event loop and within its limits.
+A transfer that fails is logged, and never fails a request.
 """
 
 import asyncio
@@ -25,10 +25,20 @@ from stoker.units import GIB, format_bytes
 
 log = logging.getLogger("stoker")
 
+Call = Callable[[str, object], Awaitable[Any]]
+"""Posts a body to one of the engine's routes, and returns the reply."""
+
 _SWEEP_SECONDS = (1, 3600)
+_NOT_SUPPORTED = 501
+_CHECKED_AHEAD_BYTES = 2 * GIB
+_MOST_MISSES = 3
+# The engine's count lacks the last token generated, and an estimate may be off.
+_NEARLY_ALL = 0.95
 
 
 class SnapshotStore:
+    """A server's use of the snapshot folder, off the event loop and within its limits."""
+
     def __init__(self, settings: Settings) -> None:
         self.folder = Folder(settings.paths)
         self.budget = settings.cache_size
@@ -42,7 +52,7 @@ class SnapshotStore:
         self._evicting = threading.Lock()
 
     async def snapshots(self, key: str) -> list[Snapshot]:
-        """With those that are still being committed. One `stat`, unless the folder has changed."""
+        """Includes those still being committed. It costs one `stat` if nothing has changed."""
         pending = {name: snapshot for name, (snapshot, _) in self._commits.items()}
         if self._listed_at != (changed_at := self.folder.changed_at()):
             self._listed = await asyncio.to_thread(self.folder.snapshots) if changed_at else []
@@ -54,7 +64,7 @@ class SnapshotStore:
     def commit(
         self, part: Path, snapshot: Snapshot, replaced: Collection[Snapshot], asked_at: float
     ) -> None:
-        """In the background: nothing but a restore of this snapshot waits for the disk."""
+        """Commits in the background: only a restore of this snapshot waits for the disk."""
 
         async def work() -> Snapshot | None:
             try:
@@ -71,7 +81,7 @@ class SnapshotStore:
         self._commits[snapshot.id] = snapshot, asyncio.create_task(work())
 
     async def committed(self, snapshot: Snapshot) -> Snapshot | None:
-        """With its checksum; None if it was lost."""
+        """Returns the snapshot with its checksum once it is on disk, or None if it was lost."""
         if snapshot.checksum:
             return snapshot
         if snapshot.id in self._commits:
@@ -99,7 +109,7 @@ class SnapshotStore:
         self._listed_at = None
 
     async def keep_tidy(self) -> None:
-        """Until it is cancelled."""
+        """Enforces the budget and the expiry now and then, until it is cancelled."""
         shortest, longest = _SWEEP_SECONDS
         while True:
             with contextlib.suppress(OSError):
@@ -127,21 +137,14 @@ class SnapshotStore:
             self.folder.sweep()
 
 
-Call = Callable[[str, object], Awaitable[Any]]
-
-_NOT_SUPPORTED = 501
-_CHECKED_AHEAD_BYTES = 2 * GIB
-_MOST_MISSES = 3
-# The engine's count lacks the last token written, and an estimate may be off.
-_NEARLY_ALL = 0.95
-
-
 class Transfers:
+    """Carries out the slot table's steps. Each returns whether it was done."""
+
     def __init__(
-        self, vault: SnapshotStore, key: str, model: Model, call: Call, costs: Costs
+        self, store: SnapshotStore, key: str, model: Model, call: Call, costs: Costs
     ) -> None:
         self.model = model
-        self._vault = vault
+        self._store = store
         self._key = key
         self._call = call
         self._costs = costs
@@ -151,17 +154,17 @@ class Transfers:
 
     @property
     def are_useful(self) -> bool:
-        return self._is_supported and self._vault.misses[self._key] < _MOST_MISSES
+        return self._is_supported and self._store.misses[self._key] < _MOST_MISSES
 
     async def snapshots(self) -> list[Snapshot]:
-        return await self._vault.snapshots(self._key) if self.are_useful else []
+        return await self._store.snapshots(self._key) if self.are_useful else []
 
     async def check_ahead(self) -> None:
-        """For the time that the engine takes to load. It also brings the files into RAM."""
+        """Checksums the latest snapshots while the engine loads, which also caches them."""
         total = 0
         for listed in await self.snapshots():
             total += listed.size
-            if snapshot := await self._vault.committed(listed):
+            if snapshot := await self._store.committed(listed):
                 await asyncio.shield(self._check(snapshot))
             if total > _CHECKED_AHEAD_BYTES:
                 return
@@ -170,11 +173,13 @@ class Transfers:
         part = None
         try:
             if not self._is_forgotten(step) and self._admits(self._costs.size(step.content.tokens)):
-                part = self._vault.folder.begin(secrets.token_hex(8))
+                part = self._store.folder.begin(secrets.token_hex(8))
                 reply = await self._act(step.slot, "save", part.name)
                 self._costs.copied(reply["n_written"], reply["timings"]["save_ms"] / 1000)
-                if reply["n_saved"] >= SHORT and self._admits(reply["n_written"], is_written=True):
-                    await self._commit(part, step, reply["n_saved"], reply["n_written"])
+                tokens, size = reply["n_saved"], reply["n_written"]
+                is_wanted = tokens >= SHORT and step.is_confirmed_by(tokens)
+                if is_wanted and self._admits(size, is_written=True):
+                    await self._commit(part, step, tokens, size)
                     part = None
                     return True
         except (OSError, StokerError) as error:
@@ -193,21 +198,21 @@ class Transfers:
         return True
 
     async def restore(self, step: Restore, has_room: bool) -> bool:
-        """The engine does not say whether it refuses the file or lacks the cells for it."""
-        vault = self._vault
-        if (snapshot := await vault.committed(step.snapshot)) is None:
+        """`has_room` tells a bad file from a lack of cells, which the engine refuses alike."""
+        store = self._store
+        if (snapshot := await store.committed(step.snapshot)) is None:
             return False
-        with vault.using(snapshot):
+        with store.using(snapshot):
             is_intact = await self._check(snapshot)
             self._checks.pop(snapshot.id, None)
             if not is_intact:
-                await vault.drop(snapshot, "its file is damaged or gone")
+                await store.drop(snapshot, "its file is damaged or gone")
                 return False
             try:
-                reply = await self._act(step.slot, "restore", vault.folder.state(snapshot).name)
+                reply = await self._act(step.slot, "restore", store.folder.state(snapshot).name)
             except StokerError as error:
                 if isinstance(error, EngineError) or (has_room and self._is_supported):
-                    await vault.drop(snapshot, "the engine could not restore it")
+                    await store.drop(snapshot, "the engine could not restore it")
                 return False
         seconds = reply["timings"]["restore_ms"] / 1000
         self._costs.copied(snapshot.size, seconds)
@@ -215,16 +220,16 @@ class Transfers:
         return True
 
     def judge(self, was_used: bool) -> None:
-        """Engines that save no checkpoints restore some models only to compute them again."""
-        self._vault.misses[self._key] = 0 if was_used else self._vault.misses[self._key] + 1
+        """Counts useless restores: without checkpoints, an engine prefills some models anew."""
+        self._store.misses[self._key] = 0 if was_used else self._store.misses[self._key] + 1
         if not self.are_useful:
             self._complain("the engine makes no use of them for this model. A newer one may.")
 
     async def quarantine(self, snapshot: Snapshot) -> None:
-        await self._vault.drop(snapshot, "the engine died after restoring it")
+        await self._store.drop(snapshot, "the engine died after restoring it")
 
     def _check(self, snapshot: Snapshot) -> asyncio.Future[bool]:
-        folder = self._vault.folder
+        folder = self._store.folder
         signature = folder.signature(snapshot)
         if snapshot.id not in self._checks or self._checks[snapshot.id][0] != signature:
             check = asyncio.get_running_loop().run_in_executor(None, folder.is_intact, snapshot)
@@ -232,12 +237,12 @@ class Transfers:
         return self._checks[snapshot.id][1]
 
     def _is_forgotten(self, step: Save) -> bool:
-        asker = step.content.caller
-        topics = covering(self.model.name, self.model.identity, asker.owner, asker.conversation)
-        return self._vault.folder.has_forgotten(topics, asker.asked_at)
+        caller = step.content.caller
+        topics = covering(self.model.name, self.model.identity, caller.owner, caller.conversation)
+        return self._store.folder.has_forgotten(topics, caller.asked_at)
 
     def _admits(self, size: int, is_written: bool = False) -> bool:
-        folder, budget = self._vault.folder, self._vault.budget
+        folder, budget = self._store.folder, self._store.budget
         folder.create()
         if size > budget:
             self._complain(f"one is over STOKER_CACHE_SIZE, {format_bytes(budget)}. Raise it.")
@@ -248,7 +253,7 @@ class Transfers:
         return False
 
     async def _commit(self, part: Path, step: Save, tokens: int, size: int) -> None:
-        content, lifetime = step.content, self._vault.lifetime
+        content, lifetime = step.content, self._store.lifetime
         is_whole = tokens >= content.tokens * _NEARLY_ALL
         snapshot = Snapshot(
             id=part.name.partition(".")[0],
@@ -260,7 +265,9 @@ class Transfers:
             size=size,
             token_seconds=self._costs.token_seconds,
             lifetime=None if lifetime == math.inf else lifetime,
-            trace=content.trace if is_whole else content.trace.cut_to(tokens / content.tokens),
+            trace=content.trace
+            if is_whole
+            else content.trace.truncated_to(tokens / content.tokens),
             used_at=time.time(),
             author=content.caller.owner,
             conversation=content.caller.conversation,
@@ -271,7 +278,7 @@ class Transfers:
             if older.scope == step.scope and (is_whole or older.tokens <= tokens)
             if content.prompt and content.prompt.continues(older.trace)
         ]
-        self._vault.commit(part, snapshot, earlier, content.caller.asked_at)
+        self._store.commit(part, snapshot, earlier, content.caller.asked_at)
         self._last_complaint = ""
 
     async def _act(self, slot: Slot, action: str, filename: str = "") -> Any:

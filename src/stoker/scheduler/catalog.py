@@ -1,20 +1,11 @@
-"""Which names a server answers to."""
+"""Which model names a server answers to."""
 
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from stoker.errors import InputError, StokerError
+from stoker.errors import InputError
 from stoker.models.model import Model
-from stoker.models.names import parse_name
 from stoker.models.store import Store
-
-
-def plain_name(name: str) -> str:
-    """Equal for all spellings of one name."""
-    try:
-        return str(parse_name(name)).lower()
-    except StokerError:
-        return name
 
 
 class Catalog(Protocol):
@@ -36,7 +27,7 @@ class Catalog(Protocol):
 
 @dataclass(frozen=True)
 class OneModel:
-    """As in llama-server, the name in a request selects nothing."""
+    """The catalog of `serve -m`. As in llama-server, the name selects nothing."""
 
     model: Model
     aliases: tuple[str, ...] = ()

@@ -1,40 +1,45 @@
-"""A loaded model: its engine, and what that engine reported of it.
-
-How long a working engine may take over one batch, during which it shows no progress.
-"""
+"""A loaded model: its running engine, and what that engine reported of it."""
 
 import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stoker.engine.client import EngineClient, EngineLostError, EngineRefusalError
-from stoker.engine.log import read_placement
+from stoker.engine.log import Placement, read_placement
 from stoker.engine.process import EngineProcess
-from stoker.engine.protocol import CHAT, Json, Timings, chunks_of_whole
-from stoker.kvcache.callers import SlotUse, caller
+from stoker.engine.protocol import CHAT, Json, chunks_of_whole
+from stoker.errors import EngineError
+from stoker.kvcache.allocator import SlotUse
+from stoker.kvcache.callers import caller
+from stoker.kvcache.manager import CacheSetup
 from stoker.kvcache.pool import SharedContext
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.speculation import longest_draft
+from stoker.notes import Note
 from stoker.scheduler.launch import Launch
 from stoker.telemetry.requests import current_request
-from stoker.telemetry.timings import Speed, TrafficRecorder
+from stoker.telemetry.timings import TimingStore
 
 if TYPE_CHECKING:
     import aiohttp
 
-    from stoker.doctor.watch import Watch
-    from stoker.kvcache.allocator import Conversations
 
 __all__ = ["CHAT", "EngineLostError", "EngineRefusalError", "Json"]
 _MESSAGE_NAME = re.compile(r"""(message|msg)(\.name|(\[|\.get\()["']name)""")
 _THINKING = re.compile("think|reasoning", re.IGNORECASE)
+# One core without SIMD does about this many operations a second.
+_SLOWEST_FLOPS = 1e9
+# Throttling, other programs, and threads that wait for each other can all slow a machine.
+_WORST_SLOWDOWN = 50
 
 
 @dataclass(frozen=True)
 class Abilities:
+    """What the engine says that the loaded model can do."""
+
     context: int
     """Tokens that one request may use."""
     slots: int
@@ -43,7 +48,7 @@ class Abilities:
     renders_names: bool
     thinks: bool
     media: frozenset[str]
-    """Of `vision`, `audio` and `video`."""
+    """The inputs that it takes, among `vision`, `audio` and `video`."""
 
     @classmethod
     def from_props(cls, props: Json) -> "Abilities":
@@ -61,7 +66,30 @@ class Abilities:
         )
 
 
+class Watcher(Protocol):
+    """Diagnoses one launch while it runs. The server hands the scheduler the doctor's."""
+
+    @property
+    def notes(self) -> tuple[Note, ...]: ...
+
+    async def accept(self, placement: Placement) -> None:
+        """Examines the finished load, and raises if the model must not be served like that."""
+
+    def announce(self) -> None:
+        """Logs the notes that are new."""
+
+    async def catch_up(self) -> None:
+        """Brings the notes up to the last reply. Before the first it costs nothing."""
+
+    async def explain_failure(self, error: EngineError) -> str:
+        """Returns the message of a failed load, after any cause that can be found for it."""
+
+    async def close(self) -> None: ...
+
+
 class Instance:
+    """Its own calls are those that take no slot, and so have no caller. Others need a `Lease`."""
+
     abilities: Abilities
     description: Json
     """The engine's own entry for the model in /v1/models."""
@@ -70,19 +98,24 @@ class Instance:
     media_marker: str
 
     def __init__(
-        self, launch: Launch, process: EngineProcess, traffic: TrafficRecorder, watch: "Watch"
+        self,
+        launch: Launch,
+        process: EngineProcess,
+        cache: CacheSetup,
+        timings: TimingStore,
+        watch: Watcher,
     ) -> None:
         self.launch = launch
-        self.watch = watch
         self.process = process
+        self.timings = timings
+        self.watch = watch
         self.client = EngineClient(process)
+        self.allocator = cache.allocator(self.client.call)
+        """None where the engine chooses the slots itself."""
         self.shared_context: SharedContext | None = None
-        """Set when its slots draw on one cache."""
-        self.conversations: Conversations | None = None
-        """Set when stoker, not the engine, chooses the slots."""
-        self.speed = Speed()
-        self.traffic = traffic
+        """Set when its slots draw on one KV cache."""
         self.placement = read_placement("")
+        process.watchdog.longest_batch = lambda: longest_batch(launch.plan, timings.prefill_rate)
 
     @property
     def cuda_bytes(self) -> int:
@@ -108,9 +141,9 @@ class Instance:
             yield response
 
     def _visit(self, path: str, body: object) -> AbstractAsyncContextManager[SlotUse]:
-        if self.conversations is None:
+        if self.allocator is None:
             return contextlib.nullcontext(SlotUse(body))
-        return self.conversations.visit(path, body, caller.get(), current_request())
+        return self.allocator.use(path, body, caller.get(), current_request())
 
     async def call(self, path: str, body: object = None) -> Any:
         async with self._visit(path, body) as visit:
@@ -128,16 +161,11 @@ class Instance:
                 visit.see(events)
                 yield [event.raw for event in events]
 
-    def record_timings(self, body: Json, timings: Timings) -> None:
-        self.speed.record(timings._asdict())
-        self.traffic.record(body, timings._asdict())
-        self.watch.record(body, timings._asdict())
-
     async def count_tokens(self, text: str | list[str | int]) -> int:
         return len((await self.call("/tokenize", {"content": text, "add_special": True}))["tokens"])
 
     async def tokenize(self, text: str | list[str | int], *, obeys: bool = True) -> list[int]:
-        """Without the tokens that the engine adds. Unless it `obeys`, control tokens are text."""
+        """Adds no special tokens. Unless it `obeys` them, control tokens are read as text."""
         asked = {"content": text, "parse_special": obeys}
         return list((await self.call("/tokenize", asked))["tokens"])
 
@@ -154,18 +182,15 @@ class Instance:
         return await self.count_tokens((await self.call("/apply-template", body))["prompt"])
 
 
-# One core without SIMD does about this many operations a second.
-_SLOWEST_FLOPS = 1e9
-# Throttling, other programs, and threads that wait for each other can all slow a machine.
-_WORST_SLOWDOWN = 50
+def longest_batch(plan: LaunchPlan, prefill_rate: float | None) -> float:
+    """Returns the seconds that a working engine may take over one batch, showing no progress.
 
-
-def longest_batch(planned: LaunchPlan, prefill_rate: float | None) -> float:
-    """In seconds, for a full batch at the end of a full context. It errs far on the long side."""
-    facts = planned.facts
+    That is a full batch at the end of a full context, and the figure errs far on the long side.
+    """
+    facts = plan.facts
     layers, width = (facts.hparams.get(name, 0) for name in ("block_count", "embedding_length"))
     attention = layers * width if isinstance(layers, int) and isinstance(width, int) else 0
-    token_flops = 2 * facts.parameters + 4 * attention * planned.context
-    tokens = min(planned.config.batch, planned.context)
+    token_flops = 2 * facts.parameters + 4 * attention * plan.context
+    tokens = min(plan.config.batch, plan.context)
     seen_flops = 2 * facts.parameters * (prefill_rate or 0)
     return tokens * token_flops / max(_SLOWEST_FLOPS, seen_flops / _WORST_SLOWDOWN)

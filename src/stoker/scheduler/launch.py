@@ -90,7 +90,7 @@ class LoadRequest:
         return min(self.config.min_context, plan.growth_limit)
 
     def window(self, plan: LaunchPlan, loaded: int) -> Window:
-        """A chosen context is the limit whatever is loaded, so a prompt is always cut alike."""
+        """A chosen context is the limit whatever is loaded, so prompts are truncated alike."""
         asked = self.config.choice(_C.request_context)
         if asked and (asked.source is Source.REQUEST or not plan.is_context_fixed):
             tokens = min(asked.value, loaded)
@@ -113,7 +113,7 @@ class Launch:
     def model(self) -> Model:
         return self.request.model
 
-    @property
+    @cached_property
     def key(self) -> Hashable:
         return self.request.variant, self.plan.context, self.drafts
 
@@ -121,9 +121,9 @@ class Launch:
     def drafts(self) -> bool:
         return bool(draft_kinds(self.plan.config))
 
-    @property
+    @cached_property
     def needs(self) -> Mapping[str, int]:
-        """Never above the capacity: the user may have forced a model that does not fit."""
+        """Its resources, capped at the capacity: a user may force a model that does not fit."""
         memory = {d.name: min(d.use.total, d.capacity) for d in self._own_devices}
         return {"models": 1} | memory | self._workers
 
@@ -131,7 +131,7 @@ class Launch:
         ram = min(max(self.needs[RAM], resident_bytes), self.capacity[RAM])
         return {**self.needs, RAM: ram}
 
-    @property
+    @cached_property
     def capacity(self) -> Mapping[str, int]:
         memory = {d.name: d.capacity for d in self._own_devices}
         return {"models": self.most_models or 2**31} | memory | self._workers
@@ -146,7 +146,7 @@ class Launch:
         return dict.fromkeys(self.plan.workers, 1)
 
     def without_jinja(self) -> "Launch":
-        """The engine does not start without a template that it can parse, even an unused one."""
+        """Swaps in a placeholder, since the engine must parse its template even if unused."""
         return replace(self, plan=self.plan.putting(PLACEHOLDER_TEMPLATE))
 
     def can_stand_in_for(self, other: "Launch", context: int) -> bool:

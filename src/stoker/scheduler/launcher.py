@@ -1,13 +1,11 @@
-"""Has a model's launch planned against what is loaded now, and starts the engine.
-
-Whether a model got the GPU, and the refusal of one that did not when a GPU is required.
-"""
+"""Plans a model's launch against what is loaded now, and starts its engine."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from stoker.engine.info import RAM, Engine
 from stoker.engine.log import EngineLog, Placement
@@ -22,44 +20,13 @@ from stoker.launch.speculation import breaks_probabilities, draft_kinds, without
 from stoker.launch.workers import Workers
 from stoker.notes import Note
 from stoker.scheduler import control_tokens
-from stoker.scheduler.instance import Instance, longest_batch
+from stoker.scheduler.instance import Instance, Watcher
 from stoker.scheduler.launch import Launch, LoadRequest
 from stoker.settings import Settings
 from stoker.telemetry.recorder import Recorder
-from stoker.telemetry.timings import Occupancy, TrafficRecorder
+from stoker.telemetry.timings import Occupancy, TimingStore
 
 CPU_FALLBACK = "cpu-fallback"
-
-
-class GpuRequiredError(StokerError):
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"A GPU is required (--require-gpu, STOKER_REQUIRE_GPU). {cause}")
-
-
-def planned_gpus(planned: LaunchPlan) -> list[str]:
-    return [device.name for device in planned.devices if device.name != RAM and device.use.weights]
-
-
-def fell_back(planned: LaunchPlan, placement: Placement) -> bool:
-    """Only where the engine's log says where the weights went."""
-    return bool(planned_gpus(planned)) and bool(placement.weights) and not placement.gpu_layers
-
-
-def require_devices(engine: Engine, config: ModelConfig) -> None:
-    if not (engine.devices or config.workers):
-        raise GpuRequiredError(_no_devices(engine))
-
-
-def require_planned_gpu(planned: LaunchPlan) -> None:
-    if not planned_gpus(planned):
-        causes = (note.text for note in planned.notes if note.code == CPU_FALLBACK)
-        raise GpuRequiredError(next(causes, _no_devices(planned.engine)))
-
-
-def _no_devices(engine: Engine) -> str:
-    return f"The engine {engine.name} finds none. `stoker doctor` says why."
-
-
 _PLANS_REMEMBERED = 64
 _UNDRAFTED = Note(
     "speculation-paused",
@@ -69,46 +36,59 @@ _UNDRAFTED = Note(
 )
 
 
+WatcherFactory = Callable[
+    [Settings, Launch, EngineLog, TimingStore, Callable[[str], None]], Watcher
+]
+"""The last argument is told the code of each warning that the watcher finds."""
+
+
+class GpuRequiredError(StokerError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"A GPU is required (--require-gpu, STOKER_REQUIRE_GPU). {cause}")
+
+
+def _doctors(*arguments: Any) -> Watcher:
+    from stoker.doctor.watch import Watch
+
+    return Watch(*arguments)
+
+
 @dataclass(frozen=True)
 class Launcher:
+    """Holds what all of a server's launches have in common."""
+
     settings: Settings
     engine: Engine
     config: ModelConfig
     """What the server asks of every model."""
     cache_manager: CacheManager
+    watcher: WatcherFactory = _doctors
     recorder: Recorder = field(default_factory=Recorder)
     occupancy: Occupancy = field(default_factory=Occupancy)
     workers: Workers = field(default_factory=Workers)
 
     def prepare(self, request: LoadRequest, loaded: Sequence[Instance]) -> Launch:
-        """Reads files, so it belongs off the event loop."""
+        """Plans a launch. It reads files, so it belongs off the event loop."""
         return Launch(request, self._plan(request, _held(loaded)), self.settings.max_loaded_models)
 
     def shrink(self, launch: Launch) -> Launch:
-        """For the one retry after the engine ran out of memory."""
+        """Plans a smaller launch, for the one retry after the engine ran out of memory."""
         return replace(launch, plan=self._plan(launch.request, {}, shrink=True))
 
     def start(self, launch: Launch) -> Instance:
         # A request may have waited, with its plan, since before the kernels failed.
         if cause := failures.kernel_failure(self.settings.paths, launch.model, launch.plan.engine):
             launch = replace(launch, plan=failures.without_kernels(launch.plan, cause))
-        arrangement = self.cache_manager.arrange(launch)
-        launch, plan = arrangement.launch, arrangement.launch.plan
+        cache = self.cache_manager.configure(launch.model, launch.plan)
+        launch, model, plan = replace(launch, plan=cache.plan), launch.model, cache.plan
         log = EngineLog(self.settings.paths.logs)
-        drafts = draft_kinds(launch.plan.config)
-        traffic = TrafficRecorder(self.settings, launch.model, drafts)
         process = EngineProcess(plan.command, plan.env, log, self.settings.hang_timeout)
-        self.workers.lend(launch.plan.workers, lambda: not process.has_exited)
-        from stoker.doctor.watch import Watch  # Only now, while the engine loads.
-
-        count = partial(self.recorder.count_finding, launch.model)
-        watch = Watch(self.settings, launch, log, self.occupancy, count)
-        instance = Instance(launch, process, traffic, watch)
-        speed = instance.speed
-        process.watchdog.longest_batch = lambda: longest_batch(launch.plan, speed.prefill_rate)
-        instance.conversations = arrangement.conversations(instance.client.call)
+        self.workers.lend(plan.workers, lambda: not process.has_exited)
+        timings = TimingStore(self.settings, model, draft_kinds(plan.config), self.occupancy)
+        on_found = partial(self.recorder.count_finding, model)
+        watch = self.watcher(self.settings, launch, log, timings, on_found)
         control_tokens.read_ahead(launch)
-        return instance
+        return Instance(launch, process, cache, timings, watch)
 
     def _plan(
         self, request: LoadRequest, held: Mapping[str, int], shrink: bool = False
@@ -161,13 +141,37 @@ class PlanCache:
         return launch
 
 
+def planned_gpus(plan: LaunchPlan) -> list[str]:
+    return [device.name for device in plan.devices if device.name != RAM and device.use.weights]
+
+
+def fell_back(plan: LaunchPlan, placement: Placement) -> bool:
+    """Whether the engine's log shows that a model planned for a GPU is on the CPU."""
+    return bool(planned_gpus(plan)) and bool(placement.weights) and not placement.gpu_layers
+
+
+def require_devices(engine: Engine, config: ModelConfig) -> None:
+    if not (engine.devices or config.workers):
+        raise GpuRequiredError(_no_devices(engine))
+
+
+def require_planned_gpu(plan: LaunchPlan) -> None:
+    if not planned_gpus(plan):
+        causes = (note.text for note in plan.notes if note.code == CPU_FALLBACK)
+        raise GpuRequiredError(next(causes, _no_devices(plan.engine)))
+
+
+def _no_devices(engine: Engine) -> str:
+    return f"The engine {engine.name} finds none. `stoker doctor` says why."
+
+
 def _key(request: LoadRequest) -> Hashable:
     """Only the plan of an automatic context knows how far that can grow."""
     return request.variant, bool(request.config.request_context), request.probabilities
 
 
 def _held(loaded: Sequence[Instance]) -> Mapping[str, int]:
-    """What would become free without these. Mapped weights already count as available RAM."""
+    """Returns what unloading these would free. Mapped weights already count as available RAM."""
     held = Counter[str]()
     for instance in loaded:
         devices = instance.launch.plan.devices

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from stoker.engine.protocol import Chunk, Json, chunks_of_whole
-from stoker.kvcache.callers import Caller, SlotUse
+from stoker.kvcache.allocator import SlotUse
+from stoker.kvcache.callers import Caller
 from stoker.kvcache.pool import Claim, Reservation
 from stoker.launch.config import ModelConfig
 from stoker.models.model import Model
@@ -108,16 +109,16 @@ class Lease:
 
     def meter(self, body: Json) -> Meter:
         """Returns what counts the reply to `body`, for this request and for its model."""
-        return Meter(body, self.record, self.instance.record_timings)
+        return Meter(body, self.record, self.instance.timings.record)
 
     def reserve(
-        self, share: Claim, count_prompt: Callable[[], Awaitable[int]]
+        self, claim: Claim, count_prompt: Callable[[], Awaitable[int]]
     ) -> AbstractContextManager[Reservation]:
-        """Reserves room in the KV cache of an instance whose slots share one."""
+        """Reserves room in the KV cache. Only for an instance with a `shared_context`."""
         assert self.instance.shared_context is not None
-        return self.instance.shared_context.seat(share, count_prompt, self.record)
+        return self.instance.shared_context.reserve(claim, count_prompt, self.record)
 
     def _slot(self, path: str, body: object) -> AbstractAsyncContextManager[SlotUse]:
-        if (conversations := self.instance.conversations) is None:
+        if (allocator := self.instance.allocator) is None:
             return contextlib.nullcontext(SlotUse(body))
-        return conversations.visit(path, body, self.caller, self.record)
+        return allocator.use(path, body, self.caller, self.record)

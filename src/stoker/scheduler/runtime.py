@@ -1,4 +1,4 @@
-"""Drives the scheduler: turns its effects into processes and futures, and back into events."""
+"""Drives the scheduler: turns its effects into engines and leases, and those back into events."""
 
 import asyncio
 import contextlib
@@ -10,33 +10,34 @@ from dataclasses import dataclass, replace
 
 from stoker.errors import InputError
 from stoker.kvcache import callers
-from stoker.kvcache.callers import Caller, label_of
+from stoker.kvcache.callers import Caller, label_of, plain_name
 from stoker.kvcache.snapshots import forget_conversation
 from stoker.launch.config import ModelConfig
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.sources import from_request
 from stoker.models.model import Model
-from stoker.scheduler.catalog import plain_name
 from stoker.scheduler.instance import Instance
 from stoker.scheduler.launch import Launch, LoadOptions, LoadRequest, Window
 from stoker.scheduler.launcher import Launcher, PlanCache
 from stoker.scheduler.lease import Lease
 from stoker.scheduler.state import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
-from stoker.scheduler.supervisor import Resident, describe_all, is_second
+from stoker.scheduler.supervisor import Supervisor, describe_all, is_extra_embedder
 from stoker.telemetry.reports import ModelStatus
 from stoker.telemetry.requests import RequestRecord, current_request
 
-_UPKEEP_SECONDS = 1
+_REMEASURE_SECONDS = 1
 _NO_OPTIONS = LoadOptions()
 
 
 @dataclass(frozen=True)
-class _Caller:
+class _Ticket:
     launch: Launch
     answer: asyncio.Future[Instance]
 
 
 class Runtime:
+    """A server's models. Requests call `acquire`; the rest is for listing and managing them."""
+
     def __init__(
         self, launcher: Launcher, *, is_pinned: bool = False, is_locked: bool = False
     ) -> None:
@@ -48,14 +49,14 @@ class Runtime:
         self._settings = launcher.settings
         self._loop = asyncio.get_running_loop()
         self._scheduler = Scheduler(self._settings.max_queue)
-        self._tickets = itertools.count(1)
-        self._callers: dict[int, _Caller] = {}
-        self._residents: dict[int, Resident] = {}
-        self._lives: dict[int, asyncio.Task[None]] = {}
+        self._numbers = itertools.count(1)
+        self._tickets: dict[int, _Ticket] = {}
+        self._supervisors: dict[int, Supervisor] = {}
+        self._tasks: dict[int, asyncio.Task[None]] = {}
         self._plans = PlanCache(launcher)
         self._last_request: tuple[Model, LoadOptions, LoadRequest] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._upkeep: asyncio.TimerHandle | None = None
+        self._remeasuring: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
     async def acquire(
@@ -81,23 +82,6 @@ class Runtime:
         ) as lease:
             yield lease.instance
 
-    async def launch_for(
-        self, model: Model, options: LoadOptions, caller: Caller, slots: int
-    ) -> Launch:
-        if slots and self._launcher.cache_manager.meets_second_owner(caller.owner):
-            # Engines that were launched for one owner have a prompt cache that serves anybody.
-            for number in list(self._residents):
-                self._retire(number)
-        return await self._prepare(self._load_request(model, options))
-
-    def using(self, instance: Instance, model: Model) -> AbstractContextManager[None]:
-        for resident in self._residents.values():
-            if resident.instance is instance:
-                resident.model = model
-        if instance.conversations and instance.conversations.transfers:
-            instance.conversations.transfers.model = model
-        return self._launcher.occupancy.occupied()
-
     def config_of(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> ModelConfig:
         """Returns the resolved config for a request."""
         return self._load_request(model, options).config
@@ -116,88 +100,101 @@ class Runtime:
         return [*names, "shift"] if options.shifts and not config.context_shift else names
 
     def window(self, model: Model, options: LoadOptions, instance: Instance) -> Window:
-        """For a request that holds a lease on `instance`."""
+        """Returns the context that a request has on `instance`."""
         wanted = self._load_request(model, options)
-        planned = (self._plans.last(wanted) or instance.launch).plan
-        return wanted.window(planned, instance.abilities.context)
+        own = (self._plans.last(wanted) or instance.launch).plan
+        return wanted.window(own, instance.abilities.context)
 
-    async def preload(self, model: Model) -> None:
-        """Returns as soon as the engine's process exists."""
-        with self.ticket(self._plans.make_now(self._load_request(model, _NO_OPTIONS)), 0, None):
+    async def preload(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> None:
+        """Starts a load, and returns as soon as the engine's process exists."""
+        with self.ticket(self._plans.make_now(self._load_request(model, options)), 0, None):
             await asyncio.sleep(0)
 
     async def plan(self, model: Model) -> LaunchPlan:
-        """The one that the model was started with, or else would be now. Loads nothing."""
-        if resident := self._resident(model):
-            return (resident.instance or resident).launch.plan
-        loaded = [r.instance for r in self._residents.values() if r.instance]
+        """Returns the plan that the model was started with, or would be now. Loads nothing."""
+        if supervisor := self._supervisor_of(model):
+            return (supervisor.instance or supervisor).launch.plan
+        loaded = [s.instance for s in self._supervisors.values() if s.instance]
         launch = await self._plans.make(self._load_request(model, _NO_OPTIONS), loaded)
-        return self._launcher.cache_manager.arrange(launch, is_dry_run=True).launch.plan
+        return self._launcher.cache_manager.configure(model, launch.plan, is_dry_run=True).plan
 
     def running(self, model: Model) -> Instance | None:
-        """For a look at its state, which must not keep it loaded."""
-        resident = self._resident(model)
-        return resident.instance if resident else None
+        """Returns the model's instance, if it is loaded, without keeping it so."""
+        supervisor = self._supervisor_of(model)
+        return supervisor.instance if supervisor else None
 
     def instances(self) -> dict[str, Instance]:
-        """As `running`, by listed name. Of a model's two engines, the one that generates."""
-        serving = sorted(self._residents.values(), key=is_second, reverse=True)
+        """Returns the instances by listed name; of a model's two, the one that generates."""
+        ordered = sorted(self._supervisors.values(), key=is_extra_embedder, reverse=True)
         return {
-            r.launch.model.listed_name: r.instance
-            for r in serving
-            if r.instance and r.takes_requests
+            s.launch.model.listed_name: s.instance
+            for s in ordered
+            if s.instance and s.takes_requests
         }
 
     def state(self, model: Model) -> str:
-        if resident := self._resident(model):
-            return "loaded" if resident.instance else "loading"
+        if supervisor := self._supervisor_of(model):
+            return "loaded" if supervisor.instance else "loading"
         return "unloaded"
 
     def statuses(self) -> list[ModelStatus]:
         now, usage = self._loop.time(), self._scheduler.usage
-        return describe_all([(r, usage(n)) for n, r in self._residents.items()], now)
+        return describe_all([(s, usage(n)) for n, s in self._supervisors.items()], now)
 
     def loaded_as(self, name: str) -> list[Model]:
-        """The models that `statuses` shows under a name, whatever that name stands for now."""
-        models = (resident.model for resident in self._residents.values())
+        """Returns the models that `statuses` shows under a name, whatever it names now."""
+        models = (supervisor.model for supervisor in self._supervisors.values())
         return [model for model in models if plain_name(model.name) == plain_name(name)]
 
     async def unload(self, *identities: str) -> None:
         """Returns once the requests that are running have ended and the memory is free."""
-        numbers = [n for n, r in self._residents.items() if r.launch.model.identity in identities]
+        numbers = [n for n, s in self._supervisors.items() if s.launch.model.identity in identities]
         for number in numbers:
             self._retire(number)
         if numbers:
-            await asyncio.wait([self._lives[number] for number in numbers])
-            await self._launcher.cache_manager.vault.settle()
+            await asyncio.wait([self._tasks[number] for number in numbers])
+            await self._launcher.cache_manager.store.settle()
 
     async def forget(self, conversation: str, owner: str) -> int:
         """Returns how many snapshots of the owner's conversation were deleted."""
-        for resident in self._residents.values():
-            if resident.instance and resident.instance.conversations:
-                resident.instance.conversations.forget(owner, label_of(conversation))
+        for supervisor in self._supervisors.values():
+            if supervisor.instance and supervisor.instance.allocator:
+                supervisor.instance.allocator.forget(owner, label_of(conversation))
         paths = self._settings.paths
         deleted = await asyncio.to_thread(forget_conversation, paths, conversation, owner)
-        await self._launcher.cache_manager.vault.settle()
+        await self._launcher.cache_manager.store.settle()
         return deleted
 
     async def close(self, drain_seconds: float) -> None:
         """Refuses new work, lets running requests finish for a while, and stops every engine."""
         self._apply(self._scheduler.close())
         deadline = self._loop.time() + drain_seconds
-        while self._callers and self._loop.time() < deadline:  # noqa: ASYNC110
+        while self._tickets and self._loop.time() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         self._apply(self._scheduler.stop_all())
-        await asyncio.gather(*self._lives.values())
-        await self._launcher.cache_manager.vault.settle()
+        await asyncio.gather(*self._tasks.values())
+        await self._launcher.cache_manager.store.settle()
+
+    # The three steps of `Lease.queue`.
+
+    async def launch_for(
+        self, model: Model, options: LoadOptions, caller: Caller, slots: int
+    ) -> Launch:
+        """Returns the launch that a lease should queue for."""
+        if slots and self._launcher.cache_manager.requires_reload(caller.owner):
+            for number in list(self._supervisors):
+                self._retire(number)
+        return await self._prepare(self._load_request(model, options))
 
     @contextlib.contextmanager
     def ticket(
         self, launch: Launch, slots: int, keep_alive: float | None
     ) -> Iterator[asyncio.Future[Instance]]:
-        ticket = next(self._tickets)
-        caller = self._callers[ticket] = _Caller(launch, self._loop.create_future())
-        seconds = self._usual_stay(launch) if keep_alive is None else keep_alive
+        """Joins the queue, and yields the future grant. Leaving the block gives it back."""
+        ticket = next(self._numbers)
+        answer: asyncio.Future[Instance] = self._loop.create_future()
+        self._tickets[ticket] = _Ticket(launch, answer)
+        seconds = self._default_keep_alive(launch) if keep_alive is None else keep_alive
         demand = Demand(
             launch.key,
             launch.needs,
@@ -208,25 +205,34 @@ class Runtime:
         )
         try:
             self._apply(self._scheduler.request(ticket, demand, self._loop.time()))
-            yield caller.answer
+            yield answer
         finally:
             # Also marks a refusal that nobody awaited as seen.
-            caller.answer.cancel()
-            del self._callers[ticket]
+            answer.cancel()
+            del self._tickets[ticket]
             self._apply(self._scheduler.leave(ticket, self._loop.time()))
-            if self._upkeep is None:
-                self._upkeep = self._loop.call_later(_UPKEEP_SECONDS, self._keep_up)
+            if self._remeasuring is None:
+                self._remeasuring = self._loop.call_later(_REMEASURE_SECONDS, self._remeasure)
 
-    def _usual_stay(self, launch: Launch) -> float:
+    def using(self, instance: Instance, model: Model) -> AbstractContextManager[None]:
+        """Counts the instance as at work, under the name that was asked for last."""
+        for supervisor in self._supervisors.values():
+            if supervisor.instance is instance:
+                supervisor.model = model
+        if instance.allocator and instance.allocator.transfers:
+            instance.allocator.transfers.model = model
+        return self._launcher.occupancy.occupied()
+
+    def _default_keep_alive(self, launch: Launch) -> float:
         """A model that was told to stay still does when it is reloaded for a larger context."""
-        stays = [
+        earlier = [
             self._scheduler.keep_alive(number)
-            for number, resident in self._residents.items()
-            if resident.is_retired
-            and resident.launch.request.variant == launch.request.variant
-            and resident.launch.plan.context < launch.plan.context
+            for number, supervisor in self._supervisors.items()
+            if supervisor.is_retired
+            and supervisor.launch.request.variant == launch.request.variant
+            and supervisor.launch.plan.context < launch.plan.context
         ]
-        return max([self._settings.keep_alive, *stays])
+        return max([self._settings.keep_alive, *earlier])
 
     def _load_request(self, model: Model, options: LoadOptions) -> LoadRequest:
         # One request asks several times on its way to the first token.
@@ -241,76 +247,87 @@ class Runtime:
         context = {name: value for name, value in options.options.items() if name == "num_ctx"}
         return replace(options, options=context, shifts=False)
 
-    def _resident(self, model: Model) -> Resident | None:
+    def _supervisor_of(self, model: Model) -> Supervisor | None:
         try:
             wanted = self._load_request(model, _NO_OPTIONS)
         except InputError:  # A launch would report it. A listing must not fail.
             return None
-        serving = self._serving(wanted)
-        for resident in self._residents.values():
-            launch = resident.launch
-            if resident.takes_requests and (
-                launch is serving or launch.request.base == wanted.base
+        found = self._stand_in(wanted)
+        for supervisor in self._supervisors.values():
+            launch = supervisor.launch
+            if supervisor.takes_requests and (
+                launch is found or launch.request.base == wanted.base
             ):
-                return resident
+                return supervisor
         return None
 
-    def _serving(self, wanted: LoadRequest) -> Launch | None:
-        """A launch that is loaded or waited for, and that is known to serve the request."""
-        if (planned := self._plans.last(wanted)) is None:
+    def _stand_in(self, wanted: LoadRequest) -> Launch | None:
+        """Returns a launch, loaded or waited for, that can serve the request without planning.
+
+        Two requests need not be equal to share an engine. The last plan made for this variant of
+        the model shows what the request would get by itself, and any launch that gives all of
+        that, with enough context, stands in for it. Launches that are still in the queue count,
+        so that requests which arrive together cause one load, but not if a retiring instance has
+        their key: those are about to be served by it, and would bring it back.
+        """
+        if (own := self._plans.last(wanted)) is None:
             return None
-        loaded = (r.launch for r in self._residents.values() if r.takes_requests)
-        leaving = {r.launch.key for r in self._residents.values() if r.is_retired}
-        waiting = (caller.launch for caller in self._callers.values() if not caller.answer.done())
+        loaded = (s.launch for s in self._supervisors.values() if s.takes_requests)
+        leaving = {s.launch.key for s in self._supervisors.values() if s.is_retired}
+        waiting = (t.launch for t in self._tickets.values() if not t.answer.done())
         awaited = (launch for launch in waiting if launch.key not in leaving)
-        context = wanted.needs_context(planned.plan)
+        context = wanted.needs_context(own.plan)
         candidates = itertools.chain(loaded, awaited)
-        return next((each for each in candidates if each.can_stand_in_for(planned, context)), None)
+        return next((each for each in candidates if each.can_stand_in_for(own, context)), None)
 
     async def _prepare(self, wanted: LoadRequest) -> Launch:
         """Returns a launch that serves already, or else a new one, for which others make way."""
-        if serving := self._serving(wanted):
-            return serving
-        loaded = [r.instance for r in self._residents.values() if r.instance]
+        if found := self._stand_in(wanted):
+            return found
+        loaded = [s.instance for s in self._supervisors.values() if s.instance]
         launch = await self._plans.make(wanted, loaded)
-        if serving := self._serving(wanted):
-            return serving
+        if found := self._stand_in(wanted):
+            return found
         model = launch.model
         outdated = [old for old in self.loaded_as(model.name) if old.identity != model.identity]
-        for number, resident in list(self._residents.items()):
-            if launch.replaces(resident.launch) or resident.model in outdated:
+        for number, supervisor in list(self._supervisors.items()):
+            if launch.replaces(supervisor.launch) or supervisor.model in outdated:
                 self._retire(number)
         return launch
 
     def _retire(self, number: int) -> None:
-        if not self._residents[number].is_retired:
-            self._residents[number].is_retired = True
+        if not self._supervisors[number].is_retired:
+            self._supervisors[number].is_retired = True
             self._apply(self._scheduler.retire(number, self._loop.time()))
 
     def _apply(self, effects: Iterable[Effect]) -> None:
         for effect in effects:
             match effect:
                 case Load(number, ticket):
-                    self._residents[number] = Resident(self._callers[ticket].launch, self._launcher)
-                    self._lives[number] = self._loop.create_task(self._live(number))
+                    self._supervisors[number] = Supervisor(
+                        self._tickets[ticket].launch, self._launcher
+                    )
+                    self._tasks[number] = self._loop.create_task(self._supervise(number))
                 case Stop(number, is_eviction):
-                    self.recorder.of(self._residents[number].launch.model).evictions += is_eviction
-                    self._residents[number].stop.set()
+                    self.recorder.of(
+                        self._supervisors[number].launch.model
+                    ).evictions += is_eviction
+                    self._supervisors[number].stop.set()
                 # A cancelled caller's future is done; it gives the lease back as it leaves.
-                case Grant(ticket, number) if not self._callers[ticket].answer.done():
-                    instance = self._residents[number].instance
+                case Grant(ticket, number) if not self._tickets[ticket].answer.done():
+                    instance = self._supervisors[number].instance
                     assert instance is not None
-                    self._callers[ticket].answer.set_result(instance)
-                case Refuse(ticket, error) if not self._callers[ticket].answer.done():
-                    self._callers[ticket].answer.set_exception(error)
+                    self._tickets[ticket].answer.set_result(instance)
+                case Refuse(ticket, error) if not self._tickets[ticket].answer.done():
+                    self._tickets[ticket].answer.set_exception(error)
         self._arm_timer()
 
-    def _keep_up(self) -> None:
-        """Soon after requests, never on an idle server: engines' memory grows with use."""
-        self._upkeep = None
-        for number, resident in list(self._residents.items()):
-            if (instance := resident.instance) and len(self._residents) > 1:
-                needs = resident.launch.needs_when_holding(instance.process.resident_bytes())
+    def _remeasure(self) -> None:
+        """Reports the engines' memory, which grows with use. It never wakes an idle server."""
+        self._remeasuring = None
+        for number, supervisor in list(self._supervisors.items()):
+            if (instance := supervisor.instance) and len(self._supervisors) > 1:
+                needs = supervisor.launch.needs_when_holding(instance.process.resident_bytes())
                 self._apply(self._scheduler.measured(number, needs, self._loop.time()))
 
     def _arm_timer(self) -> None:
@@ -321,10 +338,10 @@ class Runtime:
                 due, lambda: self._apply(self._scheduler.tick(max(due, self._loop.time())))
             )
 
-    async def _live(self, number: int) -> None:
-        """Every way out reaches `ended`, which answers the waiters."""
-        scheduler, now, resident = self._scheduler, self._loop.time, self._residents[number]
-        began, model, failure = now(), resident.launch.model, None
+    async def _supervise(self, number: int) -> None:
+        """Runs a supervisor. Every way out reaches `ended`, which answers the waiters."""
+        scheduler, now, supervisor = self._scheduler, self._loop.time, self._supervisors[number]
+        began, model, failure = now(), supervisor.launch.model, None
 
         def on_loaded(instance: Instance) -> None:
             self.recorder.of(model).load_seconds.add(now() - began)
@@ -335,9 +352,9 @@ class Runtime:
             self._apply(scheduler.crashed(number, now()))
 
         try:
-            failure = await resident.live(on_loaded, on_crashed)
+            failure = await supervisor.run(on_loaded, on_crashed)
         finally:
             self.recorder.of(model).failed_loads += failure is not None
-            self.recorder.of(model).unloads += resident.instance is not None
-            del self._residents[number], self._lives[number]
+            self.recorder.of(model).unloads += supervisor.instance is not None
+            del self._supervisors[number], self._tasks[number]
             self._apply(scheduler.ended(number, failure, now()))

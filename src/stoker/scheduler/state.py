@@ -23,6 +23,8 @@ FAILURE_MEMORY_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Demand:
+    """What a ticket asks for."""
+
     key: Hashable
     """Requests with equal keys can share an instance."""
     needs: Resources
@@ -49,7 +51,7 @@ class Refuse:
 
 @dataclass(frozen=True)
 class Load:
-    """Answered by `loaded` or, once nothing of it is left, by `ended`."""
+    """The driver answers with `loaded` or, once nothing of it is left, by `ended`."""
 
     instance: int
     ticket: int
@@ -57,7 +59,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Stop:
-    """Answered by `ended` once its memory is free."""
+    """The driver answers with `ended` once its memory is free."""
 
     instance: int
     is_eviction: bool = False
@@ -68,7 +70,7 @@ Effect = Grant | Refuse | Load | Stop
 
 
 @dataclass(frozen=True)
-class Usage:
+class InstanceUsage:
     slots: int
     waiting: int
     expires_at: float
@@ -124,13 +126,13 @@ class Scheduler:
 
     @property
     def next_expiry(self) -> float:
-        """When `tick` is due."""
+        """The time at which `tick` is due."""
         return min((i.expires_at for i in self._instances.values()), default=math.inf)
 
-    def usage(self, number: int) -> Usage:
+    def usage(self, number: int) -> InstanceUsage:
         instance = self._instances[number]
         waiting = sum(w.demand.key == instance.demand.key for w in self._queue.values())
-        return Usage(sum(instance.leases.values()), waiting, instance.expires_at)
+        return InstanceUsage(sum(instance.leases.values()), waiting, instance.expires_at)
 
     def keep_alive(self, number: int) -> float:
         return self._instances[number].demand.keep_alive
@@ -164,6 +166,7 @@ class Scheduler:
         return self.tick(now)
 
     def retire(self, number: int, now: float) -> list[Effect]:
+        """The instance serves those who wait for it now, and then stops."""
         if instance := self._instances.get(number):
             instance.last_tickets = frozenset(self._queue)
         return self.tick(now)
@@ -181,7 +184,7 @@ class Scheduler:
         return [_evict(victim) for victim in victims if victim.is_idle] + self.tick(now)
 
     def crashed(self, number: int, now: float) -> list[Effect]:
-        """It takes no more requests, but holds its memory until `ended`."""
+        """The instance takes no more requests, but holds its memory until `ended`."""
         if instance := self._instances.get(number):
             instance.state = "stopping"
         return self.tick(now)
@@ -204,6 +207,12 @@ class Scheduler:
         return [_stop(i) for i in self._instances.values() if i.state != "stopping"]
 
     def tick(self, now: float) -> list[Effect]:
+        """Goes through the queue in order, and then stops the instances that have expired.
+
+        A waiter whose instance exists gets its slots if they are free and nobody ahead waits for
+        them. Any other has its model loaded if there is room, or else evicts idle instances. Once
+        its patience has run out, the busy ones that it needs gone get no new requests either.
+        """
         claims = _Pass()
         for ticket, waiter in list(self._queue.items()):
             instance = self._serving(waiter.demand.key, ticket)
@@ -282,7 +291,7 @@ def _shortfall(demand: Demand, held: Iterable[Resources]) -> Counter[str]:
 
 
 def _choose_victims(lacking: Counter[str], instances: Iterable[_Instance]) -> list[_Instance]:
-    """The least recently used set that frees enough, with none in it that could be spared."""
+    """Returns the least recently used set that frees enough, and has none to spare."""
 
     def precedence(instance: _Instance) -> tuple[int, float]:
         if instance.state == "stopping":

@@ -1,11 +1,4 @@
-"""One model's stay in memory, from its launch until the memory is free again.
-
-A driver frees an engine's GPU memory some time after its exit; a plan made sooner lacks it.
-
-What `stoker ps` shows of a model: what its engine reported, not what was planned.
-
-What is tried next when a launch fails to load. Each step gives something up, so they end.
-"""
+"""Runs one model's engine, from its launch until its memory is free again."""
 
 import asyncio
 import contextlib
@@ -28,16 +21,116 @@ from stoker.launch.speculation import after_failure, has_drafter
 from stoker.scheduler.instance import Instance
 from stoker.scheduler.launch import PLACEHOLDER_TEMPLATE, Launch
 from stoker.scheduler.launcher import Launcher
-from stoker.scheduler.state import Usage
+from stoker.scheduler.state import InstanceUsage
 from stoker.telemetry.reports import ModelStatus
 
 log = logging.getLogger("stoker")
 
 _BAD_JINJA = "chat template parsing error"
 _DRAFTER_REFUSED = re.compile(r"failed to initialize speculative decoding context.{0,400}")
+_RELEASED_SHARE = 0.75
+_POLL_SECONDS = 0.1
+_PATIENCE_SECONDS = 5
 
 
-class Retries:
+class Supervisor:
+    """Loads a launch, retrying with less if it must, and keeps it until `stop` is set."""
+
+    def __init__(self, launch: Launch, launcher: Launcher) -> None:
+        self.launch = launch
+        self.model = launch.model
+        """Of the models that share it, the one that was asked for last."""
+        self.instance: Instance | None = None
+        """Set once it has loaded."""
+        self.is_retired = False
+        """It serves those who already wait for it, and no others."""
+        self.stop = asyncio.Event()
+        self._launcher = launcher
+        self._retries = _Retries(launcher)
+        self._last_tried: Instance | None = None
+
+    @property
+    def takes_requests(self) -> bool:
+        return not (self.is_retired or self.stop.is_set())
+
+    async def run(
+        self, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
+    ) -> StokerError | None:
+        """Returns once the engine is gone, with the error if it never loaded."""
+        name = self.launch.model.name
+        try:
+            launch = self.launch
+            while True:
+                try:
+                    await self._attempt(launch, on_loaded, on_crashed)
+                    return None
+                except EngineError as error:
+                    launch = await self._retries.after(launch, error)
+        except (StokerError, OSError) as error:
+            cause = str(error)
+            if self._last_tried and isinstance(error, EngineError):
+                cause = await self._last_tried.watch.explain_failure(error)
+            return EngineError(f"Cannot load {name}. {cause}")
+        except Exception as error:
+            log.exception("Loading %s failed", name)
+            return EngineError(f"Cannot load {name}: {error!r}. Please report this as a bug.")
+
+    async def _attempt(
+        self, launch: Launch, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
+    ) -> None:
+        instance = self._last_tried = self._launcher.start(launch)
+
+        async def serve() -> None:
+            await self._load(instance)
+            on_loaded(instance)
+            await instance.process.wait_for_exit()
+            log.error("%s stopped. %s", launch.model.name, instance.process.describe_exit())
+            self._blame_kernels(instance)
+            self.stop.set()
+            on_crashed()
+
+        serving, stopping = asyncio.create_task(serve()), asyncio.create_task(self.stop.wait())
+        try:
+            await asyncio.wait((serving, stopping), return_when=asyncio.FIRST_COMPLETED)
+            if serving.done():
+                serving.result()
+            elif self.instance:
+                log.info("Unloading %s", launch.model.name)
+                if instance.allocator:
+                    await instance.allocator.save_all()
+        finally:
+            if instance.allocator:
+                instance.allocator.close()
+            serving.cancel()
+            stopping.cancel()
+            async with gpu_memory_released(instance.cuda_bytes):
+                await instance.process.stop()
+            await instance.timings.close()
+            await instance.watch.close()
+
+    def _blame_kernels(self, dead: Instance) -> None:
+        model, engine = dead.launch.model, dead.launch.plan.engine
+        if dead.process.has_faulted and not engine.kernels.are_stock:
+            log.warning("%s will run on stock kernels from its next load", model.name)
+            cause = dead.process.describe_exit()
+            failures.remember_kernels(self._launcher.settings.paths, model, engine, cause)
+
+    async def _load(self, instance: Instance) -> None:
+        name, began = instance.launch.model.name, time.monotonic()
+        log.info("Loading %s (log: %s)", name, instance.process.log.path)
+        with self._launcher.occupancy.occupied():
+            await instance.wait_until_ready(self._launcher.settings.load_timeout)
+        self._retries.accept(instance)
+        await instance.watch.accept(instance.placement)
+        self.instance = instance
+        elapsed, context = time.monotonic() - began, instance.abilities.context
+        log.info("Loaded %s in %.1f s, with a context of %d", name, elapsed, context)
+        instance.watch.announce()
+
+
+class _Retries:
+    """Chooses what to try after a failed load. Each step gives something up, so they end."""
+
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._has_shrunk = False
@@ -45,7 +138,11 @@ class Retries:
         self._faulted: tuple[Engine, str] | None = None
 
     async def after(self, launch: Launch, error: EngineError) -> Launch:
-        """Raises `error` when nothing is left to try."""
+        """Returns the next launch to try, or raises `error` when there is none.
+
+        A crash is retried on stock kernels, an unreadable template with a placeholder, a lack of
+        memory with a smaller plan, and anything else with less speculation.
+        """
         if isinstance(error, StalledError):
             raise error
         if isinstance(error, FaultError):
@@ -64,13 +161,13 @@ class Retries:
         if lacks_memory and not self._has_shrunk and (smaller := await self._shrunk(launch, error)):
             return smaller
         if not (has_drafter(launch.plan.config) if lacks_memory else launch.drafts):
-            raise await asyncio.to_thread(_explained, error)
+            raise error
         log.info("%s did not load. Trying with less speculation", launch.model.name)
         self._suspects.append((launch.plan, str(error)))
         return replace(launch, plan=after_failure(launch.plan, str(error)))
 
     def accept(self, loaded: Instance) -> None:
-        """Only a launch that loads without it shows that speculation, or a kernel, was to blame.
+        """Remembers the speculation or kernels whose removal made the load succeed.
 
         An engine that cannot use a draft model only logs so, holds it in memory, and drafts
         nothing at all. That is raised as a failure, and so are kernels that it did not take.
@@ -82,8 +179,8 @@ class Retries:
             raise FaultError(f"The engine did not take them: {kernels.reason}.")
         if has_drafter(launch.plan.config) and (refusal := _DRAFTER_REFUSED.search(said)):
             raise EngineError(f"The engine {refusal[0].strip()}.")
-        for planned, cause in self._suspects:
-            failures.remember_drafts(paths, launch.model, planned, cause)
+        for plan, cause in self._suspects:
+            failures.remember_drafts(paths, launch.model, plan, cause)
         if self._faulted:
             failures.remember_kernels(paths, launch.model, *self._faulted)
 
@@ -96,133 +193,18 @@ class Retries:
             return None
 
 
-def _explained(error: EngineError) -> EngineError:
-    from stoker.doctor.live import version_mismatch  # A server starts without the rules.
+def describe_all(
+    supervisors: Iterable[tuple[Supervisor, InstanceUsage]], now: float
+) -> list[ModelStatus]:
+    """Returns the rows of `stoker ps`: what the engines reported, not what was planned.
 
-    cause = version_mismatch(str(error))
-    return EngineError(f"{cause}\n{error}") if cause else error
-
-
-_ENOUGH = 0.75
-_POLL_SECONDS = 0.1
-_PATIENCE_SECONDS = 5
-
-
-def _free_bytes() -> int:
-    return sum(gpu.free_bytes for gpu in nvidia.query())
-
-
-@contextlib.asynccontextmanager
-async def returned(held: int, free_bytes: Callable[[], int] = _free_bytes) -> AsyncIterator[None]:
-    """Around the stopping of an engine that holds this many bytes on NVIDIA cards."""
-    before = await asyncio.to_thread(free_bytes) if held else 0
-    yield
-    if not before:
-        return
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            while await asyncio.to_thread(free_bytes) - before < _ENOUGH * held:  # noqa: ASYNC110
-                await asyncio.sleep(_POLL_SECONDS)
-
-
-class Resident:
-    def __init__(self, launch: Launch, launcher: Launcher) -> None:
-        self.launch = launch
-        self.model = launch.model
-        """Of the models that share it, the one that was asked for last."""
-        self.instance: Instance | None = None
-        """Set once it has loaded."""
-        self.is_retired = False
-        self.stop = asyncio.Event()
-        self.launcher = launcher
-        self._retries = Retries(launcher)
-        self._last_tried: Instance | None = None
-
-    @property
-    def takes_requests(self) -> bool:
-        return not (self.is_retired or self.stop.is_set())
-
-    async def live(
-        self, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
-    ) -> StokerError | None:
-        """Returns when nothing of it is left, with the error if it never loaded."""
-        name = self.launch.model.name
-        try:
-            launch = self.launch
-            while True:
-                try:
-                    await self._run(launch, on_loaded, on_crashed)
-                    return None
-                except EngineError as error:
-                    launch = await self._retries.after(launch, error)
-        except (StokerError, OSError) as error:
-            tried = self._last_tried if isinstance(error, EngineError) else None
-            cause = await tried.watch.explain_failure() if tried else ""
-            return EngineError(f"Cannot load {name}. {cause}{error}")
-        except Exception as error:
-            log.exception("Loading %s failed", name)
-            return EngineError(f"Cannot load {name}: {error!r}. Please report this as a bug.")
-
-    async def _run(
-        self, launch: Launch, on_loaded: Callable[[Instance], None], on_crashed: Callable[[], None]
-    ) -> None:
-        instance = self._last_tried = self.launcher.start(launch)
-
-        async def serve() -> None:
-            await self._load(instance)
-            on_loaded(instance)
-            await instance.process.wait_for_exit()
-            log.error("%s stopped. %s", launch.model.name, instance.process.describe_exit())
-            self._blame_kernels(instance)
-            self.stop.set()
-            on_crashed()
-
-        serving, stopping = asyncio.create_task(serve()), asyncio.create_task(self.stop.wait())
-        try:
-            await asyncio.wait((serving, stopping), return_when=asyncio.FIRST_COMPLETED)
-            if serving.done():
-                serving.result()
-            elif self.instance:
-                log.info("Unloading %s", launch.model.name)
-                if instance.conversations:
-                    await instance.conversations.save_all()
-        finally:
-            if instance.conversations:
-                instance.conversations.close()
-            serving.cancel()
-            stopping.cancel()
-            async with returned(instance.cuda_bytes):
-                await instance.process.stop()
-            await instance.traffic.close()
-            await instance.watch.close()
-
-    def _blame_kernels(self, dead: Instance) -> None:
-        model, engine = dead.launch.model, dead.launch.plan.engine
-        if dead.process.has_faulted and not engine.kernels.are_stock:
-            log.warning("%s will run on stock kernels from its next load", model.name)
-            cause = dead.process.describe_exit()
-            failures.remember_kernels(self.launcher.settings.paths, model, engine, cause)
-
-    async def _load(self, instance: Instance) -> None:
-        name, began = instance.launch.model.name, time.monotonic()
-        log.info("Loading %s (log: %s)", name, instance.process.log.path)
-        with self.launcher.occupancy.occupied():
-            await instance.wait_until_ready(self.launcher.settings.load_timeout)
-        self._retries.accept(instance)
-        await instance.watch.accept(instance.placement)
-        self.instance = instance
-        elapsed, context = time.monotonic() - began, instance.abilities.context
-        log.info("Loaded %s in %.1f s, with a context of %d", name, elapsed, context)
-        instance.watch.announce()
-
-
-def describe_all(residents: Iterable[tuple[Resident, Usage]], now: float) -> list[ModelStatus]:
-    """A generator that also embeds has a second engine, whose memory counts in its one row."""
+    A generating model that also embeds has a second engine, whose memory counts in its one row.
+    """
     rows: list[ModelStatus] = []
-    for resident, usage in sorted(residents, key=lambda pair: is_second(pair[0])):
-        row = _describe(resident, usage, now)
+    for supervisor, usage in sorted(supervisors, key=lambda pair: is_extra_embedder(pair[0])):
+        row = _describe(supervisor, usage, now)
         same = [i for i, other in enumerate(rows) if (other.id, other.state) == (row.id, row.state)]
-        if same and is_second(resident):
+        if same and is_extra_embedder(supervisor):
             memory = Counter(rows[same[0]].memory) + Counter(row.memory)
             rows[same[0]] = replace(rows[same[0]], memory=dict(memory))
         else:
@@ -230,17 +212,18 @@ def describe_all(residents: Iterable[tuple[Resident, Usage]], now: float) -> lis
     return rows
 
 
-def is_second(resident: Resident) -> bool:
-    plan = resident.launch.plan
+def is_extra_embedder(supervisor: Supervisor) -> bool:
+    """Whether it is the second engine of a generating model, launched to embed."""
+    plan = supervisor.launch.plan
     return plan.config.embedding and plan.facts.kind == "generation"
 
 
-def _describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
-    model, instance = resident.model, resident.instance
+def _describe(supervisor: Supervisor, usage: InstanceUsage, now: float) -> ModelStatus:
+    model, instance = supervisor.model, supervisor.instance
     status = ModelStatus(
         name=model.name,
         id=model.id,
-        state="stopping" if not resident.takes_requests else "loaded" if instance else "loading",
+        state="stopping" if not supervisor.takes_requests else "loaded" if instance else "loading",
         slots_in_use=usage.slots,
         waiting=usage.waiting,
         expires_in=max(usage.expires_at - now, 0) if usage.expires_at < math.inf else None,
@@ -256,9 +239,46 @@ def _describe(resident: Resident, usage: Usage, now: float) -> ModelStatus:
         weights=instance.placement.weights,
         gpu_layers=instance.placement.gpu_layers,
         layers=instance.placement.layers,
+        is_fully_offloaded=_is_fully_offloaded(instance),
         context=instance.abilities.context,
         slots=instance.abilities.slots,
-        decode_rate=instance.speed.decode_rate,
-        prefill_rate=instance.speed.prefill_rate,
+        decode_rate=instance.timings.decode_rate,
+        prefill_rate=instance.timings.prefill_rate,
         notes=instance.watch.notes,
     )
+
+
+def _is_fully_offloaded(instance: Instance) -> bool:
+    """The engine counts a layer as offloaded even if its experts stay on the CPU."""
+    plan, placement = instance.launch.plan, instance.placement
+    config = plan.config
+    may_keep_some = (
+        config.all_experts_on_cpu
+        or config.cpu_experts
+        or config.cpu_feed_forward
+        or config.tensor_overrides
+        or (config.engine_fits != "off" and plan.facts.hparams.get("expert_count"))
+    )
+    return 0 < placement.layers <= placement.gpu_layers and not may_keep_some
+
+
+def _free_gpu_bytes() -> int:
+    return sum(gpu.free_bytes for gpu in nvidia.query())
+
+
+@contextlib.asynccontextmanager
+async def gpu_memory_released(
+    held: int, free_bytes: Callable[[], int] = _free_gpu_bytes
+) -> AsyncIterator[None]:
+    """Waits, after the block has stopped an engine, for the bytes that it held on NVIDIA GPUs.
+
+    The driver frees them some time after the exit, and a plan made sooner would lack them.
+    """
+    before = await asyncio.to_thread(free_bytes) if held else 0
+    yield
+    if not before:
+        return
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            while await asyncio.to_thread(free_bytes) - before < _RELEASED_SHARE * held:  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)

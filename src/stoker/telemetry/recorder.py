@@ -1,9 +1,4 @@
-"""Keeps each model's tally. It belongs to the event loop's thread.
-
-One model's last minutes, in steps. Only events write to it, so it needs no timer.
-
-One model's totals since the server started.
-"""
+"""Each model's totals since the server started, and its activity in the last minutes."""
 
 import bisect
 import time
@@ -16,41 +11,60 @@ from stoker.telemetry.reports import Activity, ModelActivity
 
 STEP_SECONDS = 2
 STEPS = 300
+MOST_MODELS = 100
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_TOKENS_PER_SECOND = (1, 2, 3, 5, 7.5, 10, 15, 20, 30, 50, 75, 100, 150, 250, 500)
 
 
 @dataclass(slots=True)
 class Work:
     """What the engine did, by its own counts and clock."""
 
-    read_tokens: int = 0
-    read_seconds: float = 0
+    prefill_tokens: int = 0
+    prefill_seconds: float = 0
     cached_tokens: int = 0
-    written_tokens: int = 0
-    written_seconds: float = 0
+    generated_tokens: int = 0
+    decode_seconds: float = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     timed_tokens: int = 0
-    """Those written in `written_seconds`: a reply's first comes from reading the prompt."""
+    """Those generated in `decode_seconds`. A reply's first token comes from the prefill."""
+
+    @property
+    def read_tokens(self) -> int:
+        return self.prefill_tokens
+
+    @property
+    def read_seconds(self) -> float:
+        return self.prefill_seconds
+
+    @property
+    def written_tokens(self) -> int:
+        return self.generated_tokens
+
+    @property
+    def written_seconds(self) -> float:
+        return self.decode_seconds
 
     @property
     def prompt_tokens(self) -> int:
-        return self.read_tokens + self.cached_tokens
+        return self.prefill_tokens + self.cached_tokens
 
     @property
     def decode_rate(self) -> float | None:
-        return _rate(self.timed_tokens, self.written_seconds)
+        return _rate(self.timed_tokens, self.decode_seconds)
 
     @property
     def prefill_rate(self) -> float | None:
-        """A single token says nothing of it."""
-        return _rate(self.read_tokens, self.read_seconds) if self.read_tokens > 1 else None
+        # A single token says nothing of the rate.
+        return _rate(self.prefill_tokens, self.prefill_seconds) if self.prefill_tokens > 1 else None
 
     def add(self, other: "Work") -> None:
-        self.read_tokens += other.read_tokens
-        self.read_seconds += other.read_seconds
+        self.prefill_tokens += other.prefill_tokens
+        self.prefill_seconds += other.prefill_seconds
         self.cached_tokens += other.cached_tokens
-        self.written_tokens += other.written_tokens
-        self.written_seconds += other.written_seconds
+        self.generated_tokens += other.generated_tokens
+        self.decode_seconds += other.decode_seconds
         self.drafted_tokens += other.drafted_tokens
         self.accepted_tokens += other.accepted_tokens
         self.timed_tokens += other.timed_tokens
@@ -61,13 +75,15 @@ class _Step:
     number: int
     running_before: int
     waiting_before: int
-    """These held without a change since the step before it."""
+    """The counts that held, unchanged, from the previous step until this one."""
     running: int
     waiting: int
     work: Work = field(default_factory=Work)
 
 
 class History:
+    """One model's last minutes, in steps. Only events write to it, so it needs no timer."""
+
     def __init__(self) -> None:
         self.running = 0
         self.waiting = 0
@@ -96,7 +112,7 @@ class History:
             name,
             decode_rate=[step.work.decode_rate for step in steps],
             prefill_rate=[step.work.prefill_rate for step in steps],
-            generated_tokens=[step.work.written_tokens for step in steps],
+            generated_tokens=[step.work.generated_tokens for step in steps],
             prompt_tokens=[step.work.prompt_tokens for step in steps],
             cached_tokens=[step.work.cached_tokens for step in steps],
             running=[step.running for step in steps],
@@ -116,15 +132,13 @@ def _rate(tokens: int, seconds: float) -> float | None:
     return round(tokens / seconds, 2) if tokens and seconds > 0 else None
 
 
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_TOKENS_PER_SECOND = (1, 2, 3, 5, 7.5, 10, 15, 20, 30, 50, 75, 100, 150, 250, 500)
-
-
 class Distribution:
+    """A histogram."""
+
     def __init__(self, bounds: Sequence[float]) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
-        """Of the values up to each bound and above the one before; the last is of all higher."""
+        """The values in each bucket, not cumulated. The last bucket is above all bounds."""
         self.sum = 0.0
 
     def add(self, value: float) -> None:
@@ -133,6 +147,8 @@ class Distribution:
 
 
 class Tally:
+    """One model's totals since the server started."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.history = History()
@@ -157,15 +173,14 @@ class Tally:
         self.findings = Counter[str]()
 
 
-MOST_MODELS = 100
-
-
 class Recorder:
+    """Keeps each model's tally. Only the event loop's thread may use it."""
+
     def __init__(self) -> None:
         self.unnamed = Tally("")
-        """For the requests that named no model, or one that is not there."""
+        """The tally of requests that named no model, or an unknown one."""
         self._tallies: dict[str, Tally] = {}
-        """The one that was used last comes last."""
+        """By listed name, the least recently used first."""
 
     @property
     def tallies(self) -> list[Tally]:

@@ -1,4 +1,4 @@
-"""The reply of `GET /stoker/activity`: what each model did in the last minutes."""
+"""What clients are sent of the models' state: `GET /stoker/activity` and `stoker ps`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -55,3 +55,5 @@ class ModelStatus:
     expires_in: float | None = None
     """Seconds; None while it is in use or kept for ever."""
     notes: tuple[Note, ...] = ()
+    is_fully_offloaded: bool = False
+    """Whether GPUs hold all the weights but the input embeddings, which always stay in RAM."""

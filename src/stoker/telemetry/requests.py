@@ -1,7 +1,4 @@
-"""One request's figures, which each part on its way adds to. Never any of its text.
-
-Counts a reply from the engine's timings, for the request's record and its model's.
-"""
+"""One request's figures, and the meter that counts its replies. Neither holds any text."""
 
 import contextlib
 import time
@@ -13,6 +10,8 @@ from typing import NamedTuple
 from stoker.engine.protocol import Chunk, Json, Timings, choice_count, chunks_of_whole
 from stoker.telemetry.recorder import Tally, Work
 
+_NOTHING_YET = Timings()
+
 
 class Failure(NamedTuple):
     status: int
@@ -22,13 +21,15 @@ class Failure(NamedTuple):
 
 @dataclass(slots=True)
 class RequestRecord:
+    """What each part on a request's way adds to. The request log prints it at the end."""
+
     id: str
     tally: Tally
-    """Of its model, once that is known."""
+    """Its model's tally, once the model is known."""
     began: float = field(default_factory=time.monotonic)
     work: Work = field(default_factory=Work)
     queue_seconds: float | None = None
-    """Loading included; None if it never asked for its model."""
+    """The wait for a slot, with any load. None if it never asked for its model."""
     first_token_seconds: float | None = None
     restored_tokens: int = 0
     truncated_tokens: int = 0
@@ -64,14 +65,16 @@ class RequestRecord:
         self.work.add(work)
         tally.work.add(work)
         tally.history.add(work, now)
-        if work.written_tokens and self.first_token_seconds is None:
+        if work.generated_tokens and self.first_token_seconds is None:
             # An unstreamed reply is seen only at its end.
-            self.first_token_seconds = max(now - self.began - work.written_seconds, 0)
+            self.first_token_seconds = max(now - self.began - work.decode_seconds, 0)
             tally.first_token_seconds.add(self.first_token_seconds)
 
-    def read(self, tokens: int, since: float) -> None:
-        """For embeddings and ranks, of which the engine gives no timings."""
-        self.add(Work(read_tokens=tokens, read_seconds=time.monotonic() - since))
+    def add_prefill(self, tokens: int, since: float) -> None:
+        """Counts an embedding or a ranking, for which the engine gives no timings."""
+        self.add(Work(prefill_tokens=tokens, prefill_seconds=time.monotonic() - since))
+
+    read = add_prefill
 
     def restored(self, tokens: int) -> None:
         self.restored_tokens += tokens
@@ -79,7 +82,7 @@ class RequestRecord:
         self.tally.restored_tokens += tokens
 
     def end(self, route: str, status: int) -> float:
-        """Returns the seconds that it took."""
+        """Adds the request to its model's tally, and returns the seconds that it took."""
         seconds, tally = time.monotonic() - self.began, self.tally
         tally.requests[route, status] += 1
         if self.queue_seconds is not None:
@@ -103,9 +106,6 @@ def begin_request(record: RequestRecord) -> None:
 def current_request() -> RequestRecord:
     """The server's own work, such as its first load, gets a record that nobody reads."""
     return _current.get(None) or RequestRecord("", Tally(""))
-
-
-_NOTHING_YET = Timings()
 
 
 class Meter:
@@ -150,11 +150,11 @@ class Meter:
 def _work_since(before: Timings, now: Timings, prefills: bool) -> Work:
     tokens = max(now.predicted_n - before.predicted_n, 0)
     return Work(
-        read_tokens=max(now.prompt_n - before.prompt_n, 0) if prefills else 0,
-        read_seconds=max(now.prompt_ms - before.prompt_ms, 0) / 1000 if prefills else 0,
+        prefill_tokens=max(now.prompt_n - before.prompt_n, 0) if prefills else 0,
+        prefill_seconds=max(now.prompt_ms - before.prompt_ms, 0) / 1000 if prefills else 0,
         cached_tokens=max(now.cache_n - before.cache_n, 0) if prefills else 0,
-        written_tokens=tokens,
-        written_seconds=max(now.predicted_ms - before.predicted_ms, 0) / 1000,
+        generated_tokens=tokens,
+        decode_seconds=max(now.predicted_ms - before.predicted_ms, 0) / 1000,
         drafted_tokens=max(now.draft_n - before.draft_n, 0),
         accepted_tokens=max(now.draft_n_accepted - before.draft_n_accepted, 0),
         timed_tokens=tokens if before.predicted_n else max(tokens - 1, 0),

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
+from stoker.kvcache.callers import Caller
 from stoker.kvcache.prompts import Prompt
-from stoker.kvcache.slots import SHORT, Costs, Erase, Request, Restore, Save, SlotTable
+from stoker.kvcache.slots import SHORT, Costs, Erase, Restore, Save, SlotRequest, SlotTable
 from stoker.kvcache.snapshots import Snapshot, surplus
 
 CPU = {"token_bytes": 200_000, "token_seconds": 0.016}
@@ -22,23 +23,24 @@ def snapshot(name, trace=None, scope="a", tokens=1, size=1, seconds=1, lifetime=
 
 class World:
     def __init__(self, slots=4, pool=8192, speed=CPU, isolates=False):
-        self.ledger = SlotTable(slots, 8192, pool, Costs(**speed), isolates)
+        self.table = SlotTable(slots, 8192, pool, Costs(**speed), isolates)
         self.snapshots = []
         self.owners = [set() for _ in range(slots)]
         """Whose tokens each slot really holds."""
 
-    def admit(self, text, scope="a", works=lambda: True, **traits):
-        admission = self.ledger.admit(
-            Request(Prompt({"prompt": text}), scope, **traits), self.snapshots
+    def admit(self, text, scope="a", works=lambda: True, may_be_saved=True, **traits):
+        caller = Caller(scope, may_be_saved)
+        admission = self.table.admit(
+            SlotRequest(Prompt({"prompt": text}), scope, caller, **traits), self.snapshots
         )
         for step in admission.steps if admission else ():
             self.do(step, works())
         return admission
 
     def do(self, step, works=True):
-        (self.ledger.done if works else self.ledger.failed)(step)
+        (self.table.done if works else self.table.failed)(step)
         if works and isinstance(step, Save):
-            held, costs = step.content, self.ledger.costs
+            held, costs = step.content, self.table.costs
             assert self.owners[step.slot.number] <= {step.scope}
             size, seconds = costs.size(held.tokens), costs.token_seconds
             self.snapshots.append(snapshot("", held.trace, step.scope, held.tokens, size, seconds))
@@ -49,7 +51,7 @@ class World:
 
     def finish(self, admission):
         self.owners[admission.slot.number] = {admission.request.scope}
-        self.ledger.finish(admission, "", admission.request.prompt.tokens)
+        self.table.finish(admission, "", admission.request.prompt.tokens)
 
     def run(self, text, **traits):
         self.finish(admission := self.admit(text, **traits))
@@ -78,7 +80,7 @@ def test_slots_with_contexts_of_their_own_are_left_alone():
 def test_nobody_waits_to_save_what_is_computed_nearly_as_fast():
     world = World(speed=GPU)
     assert [world.run(words(seed, 400)) for seed in range(8)] == [[]] * 8
-    assert [slot.tokens for slot in world.ledger.slots] == [400, 0, 0, 0]
+    assert [slot.tokens for slot in world.table.slots] == [400, 0, 0, 0]
 
 
 def test_questions_under_one_system_prompt_are_not_each_saved():
@@ -90,10 +92,10 @@ def test_what_cannot_be_saved_stays_in_its_slot():
     world, forbidden, failed = World(), words(0, 2000), words(1, 2000)
     world.run(forbidden, may_be_saved=False)
     assert world.run(failed) == []
-    world.do(*world.ledger.saves(), works=False)
-    assert world.ledger.saves() == []
+    world.do(*world.table.saves(), works=False)
+    assert world.table.saves() == []
     assert world.run(words(2, 2000)) == []
-    assert [slot.tokens for slot in world.ledger.slots] == [2000, 2000, 2000, 0]
+    assert [slot.tokens for slot in world.table.slots] == [2000, 2000, 2000, 0]
 
 
 @pytest.mark.parametrize("tokens", [0, 2030], ids=["refused", "left"])
@@ -101,15 +103,25 @@ def test_what_cannot_be_saved_stays_in_its_slot():
 def test_a_slot_is_not_saved_after_a_request_that_got_no_reply(tokens, may_be_saved):
     world, system = World(slots=1, pool=0), words(0, 2000)
     world.run(system + words(1, 30), may_be_saved=may_be_saved)
-    world.ledger.finish(world.admit(system + words(2, 30)), None, tokens)
-    assert world.ledger.saves() == []
+    world.table.finish(world.admit(system + words(2, 30)), None, tokens)
+    assert world.table.saves() == []
     assert world.run(words(3, 2000)) == []
+
+
+@pytest.mark.parametrize(("may_be_saved", "isolates"), [(False, False), (True, True)])
+def test_an_abandoned_request_that_runs_after_the_next_is_not_saved_as_it(may_be_saved, isolates):
+    world = World(slots=1, isolates=isolates)
+    world.table.finish(world.admit(words(0, 3000), may_be_saved=may_be_saved), None, 3000)
+    world.run(words(1, 2000))
+    (save,) = world.table.saves()
+    confirmed = [save.is_confirmed_by(tokens) for tokens in (512, 1999, 2000, 3000)]
+    assert confirmed == [False, True, True, False]
 
 
 def test_no_slot_is_saved_while_the_engine_may_give_it_to_a_stray():
     world = World(slots=2, pool=0)
     ordinary = world.admit(words(0, 2000))
-    world.admit(words(1, 2000), strays=True, may_be_saved=False)
+    world.admit(words(1, 2000), is_unpinned=True, may_be_saved=False)
     world.finish(ordinary)
     assert world.admit(words(2, 2000)).steps == ()
 
@@ -117,7 +129,7 @@ def test_no_slot_is_saved_while_the_engine_may_give_it_to_a_stray():
 def test_a_restore_must_beat_computing():
     world, text = World(), words(0, 6000)
     world.run(text)
-    world.do(*world.ledger.saves())
+    world.do(*world.table.saves())
     for shared, steps in ((20, []), (60, []), (2000, [Restore])):
         restarted = World()
         restarted.snapshots = world.snapshots
@@ -129,30 +141,32 @@ def test_whatever_happens_slots_are_held_once_and_owners_stay_apart(seed):
     chance = random.Random(seed)
     slots, pool = chance.choice([(1, 0), (2, 0), (4, 4096), (4, 8192)])
     world = World(slots, pool, chance.choice([CPU, GPU]), isolates=True)
-    ledger, texts = world.ledger, [words(n % 3, chance.choice([20, 300, 1500])) for n in range(6)]
+    table, texts = world.table, [words(n % 3, chance.choice([20, 300, 1500])) for n in range(6)]
     for _ in range(150):
-        if ledger.running and chance.random() < 0.5:
-            admission = chance.choice(ledger.running)
-            if admission.request.strays:
-                idle = [s for s in ledger.slots if s is admission.slot or not s.is_busy]
+        if table.running and chance.random() < 0.5:
+            admission = chance.choice(table.running)
+            if admission.request.is_unpinned:
+                idle = [s for s in table.slots if s is admission.slot or not s.is_busy]
                 world.owners[chance.choice(idle).number].add(admission.request.scope)
             if chance.random() < 0.2:  # Cancelled, before or after the engine began.
                 world.owners[admission.slot.number].add(admission.request.scope)
-                ledger.finish(admission, None, admission.request.prompt.tokens)
+                table.finish(admission, None, admission.request.prompt.tokens)
             else:
                 world.finish(admission)
             continue
         number, scope = chance.randrange(6), chance.choice("ab")
         texts[number] += words(chance.random(), 10)
-        busy = {admission.slot for admission in ledger.running}
-        strays = chance.random() < 0.1
-        admission = world.admit(texts[number], scope, lambda: chance.random() < 0.9, strays=strays)
+        busy = {admission.slot for admission in table.running}
+        is_unpinned = chance.random() < 0.1
+        admission = world.admit(
+            texts[number], scope, lambda: chance.random() < 0.9, is_unpinned=is_unpinned
+        )
         assert admission or busy
         if admission:
             assert busy.isdisjoint([admission.slot, *(step.slot for step in admission.steps)])
             assert all(s.snapshot.scope == scope for s in admission.steps if type(s) is Restore)
             assert all(s.content.tokens >= SHORT for s in admission.steps if type(s) is Save)
-            assert world.owners[admission.slot.number] <= {scope} or not ledger.may_reuse(admission)
+            assert world.owners[admission.slot.number] <= {scope} or not table.may_reuse(admission)
 
 
 @pytest.mark.parametrize("seed", range(20))
