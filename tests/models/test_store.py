@@ -27,9 +27,9 @@ PRELUDE = """
 import os, signal, sys
 from pathlib import Path
 from stoker.notes import ignore_progress
-from stoker.pull import import_model
+from stoker.fetch.importing import import_model
 from stoker.settings import load_settings
-from stoker.store import Store
+from stoker.models.store import Store
 settings = load_settings()
 store = Store(settings.paths)
 """
@@ -273,9 +273,9 @@ def test_open_file_tells_a_projector_from_a_model(tmp_path):
 def test_finding_a_model_imports_nothing_heavy(add):
     add("m")
     script = PRELUDE + (
-        "from stoker.pull import obtain\n"
+        "from stoker.fetch.pull import obtain\n"
         "obtain('m', settings, ignore_progress)\n"
-        "heavy = {'numpy', 'gguf', 'huggingface_hub', 'rich', 'xllamacpp', 'filelock'}\n"
+        "heavy = {'numpy', 'gguf', 'huggingface_hub', 'httpx2', 'rich', 'xllamacpp', 'filelock'}\n"
         "print(sorted(heavy & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

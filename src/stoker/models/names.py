@@ -80,6 +80,14 @@ def parse_name(text: str) -> Name:
     )
 
 
+def plain_name(name: str) -> str:
+    """Returns one spelling for all spellings of a name. What is no name stays as it is."""
+    try:
+        return str(parse_name(name)).lower()
+    except InputError:
+        return name
+
+
 def is_hub_address(text: str) -> bool:
     host, slash, _ = re.sub(r"^https?://", "", text.strip().lower()).partition("/")
     return bool(slash) and canonical_host(host) == HUB_HOST
