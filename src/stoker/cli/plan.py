@@ -52,7 +52,6 @@ _FREE = "·."
 _LONGEST_BAR = 60
 _FIGURES_WIDTH = len("  1000.0 MiB of 1000.0 MiB (100%)")
 
-
 _NARROWEST = 40
 _WIDEST_FLAG = 30
 _SOURCES: dict[str, tuple[str, str | None]] = {

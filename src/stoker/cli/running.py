@@ -42,16 +42,14 @@ _STOPPING = "Stopping..."
 @json_option
 def ps(prefix: str, host: str | None, port: int | None, as_json: bool) -> None:
     """List the loaded models: where they are, how busy and how fast."""
-
     from stoker.client.management import ask_stoker
 
     settings, remote = locate(host, port)
     if remote and remote.speaks_only_ollama():
         loaded = [model for model in remote.loaded() if model.name.startswith(prefix)]
         return show_json({"models": loaded}) if as_json else _show_loaded(loaded)
-    statuses = [
-        s for s in ask_stoker(settings, lambda c: c.statuses()) if s.name.startswith(prefix)
-    ]
+    statuses = ask_stoker(settings, lambda client: client.statuses())
+    statuses = [status for status in statuses if status.name.startswith(prefix)]
     return show_json({"models": statuses}) if as_json else _show_statuses(statuses)
 
 
@@ -137,6 +135,8 @@ def _processor(status: ModelStatus) -> str:
 
     if not status.memory:
         return _UNKNOWN
+    if status.is_fully_offloaded:
+        return "100% GPU"
     weights = sum(status.weights.values())
     return _shares(status.weights.get(RAM, 0) if status.gpu_layers else weights, weights)
 

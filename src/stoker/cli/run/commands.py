@@ -37,14 +37,6 @@ _SHORTCUTS = {
 }
 
 
-def show_model_messages(session: Session) -> None:
-    for message in session.model_messages:
-        if message.get("role") == "user":
-            show_status(f">>> {message.get('content', '')}")
-        elif message.get("role") == "assistant":
-            show_status(f"{message.get('content', '')}\n")
-
-
 @dataclass(frozen=True)
 class SlashCommand:
     name: str
@@ -79,6 +71,14 @@ def next_words(before: list[str]) -> list[str]:
     ]
     depth = len(before)
     return sorted({words[depth] for words in phrases if words[:depth] == before and words[depth:]})
+
+
+def show_model_messages(session: Session) -> None:
+    for message in session.model_messages:
+        if message.get("role") == "user":
+            show_status(f">>> {message.get('content', '')}")
+        elif message.get("role") == "assistant":
+            show_status(f"{message.get('content', '')}\n")
 
 
 def _set_mode(mode: str, values: Mapping[str, object], session: Session, text: str) -> None:
