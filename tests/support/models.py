@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import math
 import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 import pytest
 from filelock import FileLock
@@ -44,19 +46,48 @@ def safetensors_folder(name):
     )
 
 
-def _with_one_tile(original, copy):
-    """The published size enlarges every picture to 17 tiles, which takes a minute on two cores."""
+def _with_one_small_tile(original, copy):
+    """Makes a copy of the vision model that sees a picture as one tile of 256 pixels.
+
+    The published one enlarges it to 17 tiles of 512, which takes a minute on two cores.
+    """
+    size = {"longest_edge": 256}
     settings = json.loads((original / "preprocessor_config.json").read_text())
-    settings["size"]["longest_edge"] = 512
-    (copy / "preprocessor_config.json").write_text(json.dumps(settings))
+    (copy / "preprocessor_config.json").write_text(
+        json.dumps(settings | {"size": size, "max_image_size": size})
+    )
+    config = json.loads((original / "config.json").read_text())
+    config["vision_config"]["image_size"] = size["longest_edge"]
+    (copy / "config.json").write_text(json.dumps(config))
+    _halve_patch_grid(original / "model.safetensors", copy / "model.safetensors")
     for path in original.iterdir():
         if not (copy / path.name).exists():
             (copy / path.name).symlink_to(path)
     return copy
 
 
+def _halve_patch_grid(original, copy):
+    """Keeps every second row and column of the patches' position embeddings."""
+    data = memoryview(original.read_bytes())
+    header_end = 8 + int.from_bytes(data[:8], "little")
+    header, tensors, offset = json.loads(bytes(data[8:header_end])), [], 0
+    del header["__metadata__"]
+    for name, entry in header.items():
+        tensor = data[header_end:][slice(*entry["data_offsets"])]
+        if name.endswith("position_embedding.weight"):
+            side = math.isqrt(entry["shape"][0])
+            tensor = np.frombuffer(tensor, np.uint8).reshape(side, side, -1)[::2, ::2].tobytes()
+            entry["shape"][0] //= 4
+        entry["data_offsets"] = [offset, offset := offset + len(tensor)]
+        tensors.append(tensor)
+    encoded = json.dumps(header).encode()
+    with copy.open("wb") as file:
+        file.writelines([len(encoded).to_bytes(8, "little"), encoded, *tensors])
+
+
 def _converter_digest():
-    sources = sorted(Path(stoker_package.__file__).with_name("convert").rglob("*.py"))
+    converter = Path(stoker_package.__file__).with_name("convert")
+    sources = [Path(__file__), *sorted(converter.rglob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 
@@ -76,7 +107,7 @@ def _convert_into(scratch):
     for name in REPOSITORIES:
         folder = safetensors_folder(name)
         if name == "vision":
-            folder = _with_one_tile(folder, Path(tempfile.mkdtemp(dir=scratch)))
+            folder = _with_one_small_tile(folder, Path(tempfile.mkdtemp(dir=scratch)))
         stoker("import", folder, name, env={"STOKER_HOME": scratch / "home"})
 
 
