@@ -16,6 +16,8 @@ import psutil
 
 from tests.support.commands import STOKER
 
+_PROBES = {}
+
 
 @dataclass
 class Reply:
@@ -89,11 +91,33 @@ def wait_until(condition, seconds=120):
 
 
 @contextlib.contextmanager
+def _sharing_probes(home):
+    """Spares a new home the probe of the embedded engine. stoker checks that it is current."""
+    folder = Path(home, "cache/engine-probes")
+    with contextlib.suppress(OSError):  # Some tests make the home unwritable.
+        if _PROBES and not folder.exists():
+            for path in (Path(home), folder.parent, folder):
+                path.mkdir(mode=0o700, exist_ok=True)
+            for name, record in _PROBES.items():
+                (folder / name).write_bytes(record)
+    yield
+    with contextlib.suppress(OSError):
+        for path in folder.glob("*.json"):
+            if b"xllamacpp" in (record := path.read_bytes()) and path.name not in _PROBES:
+                _PROBES[path.name] = record
+
+
+@contextlib.contextmanager
 def serving(*args, env=None, wait=True, health="/health", command="serve"):
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
+    env = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+    with (
+        _sharing_probes(env["STOKER_HOME"]),
+        tempfile.TemporaryDirectory() as folder,
+        Path(folder, "log").open("wb") as log,
+    ):
         process = subprocess.Popen(
             [*STOKER, command, "--port", "0", *map(str, args)],
-            env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
