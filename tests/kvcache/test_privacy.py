@@ -1,10 +1,13 @@
 """A snapshot is its owner's conversation, kept within limits or not at all."""
 
 import asyncio
+import http.client
+import json
 import os
 import re
 from types import SimpleNamespace
 
+import aiohttp
 import pytest
 
 from stoker.engine.protocol import Chunk
@@ -101,6 +104,29 @@ def test_a_key_that_is_made_later_gains_nothing_either(start, was_open):
         assert _reused(server, second, "/completion") >= 59
         (engine,) = server.engines()
         assert "--cache-ram 0" in " ".join(engine.cmdline())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("runs_late", [False, True])
+def test_an_abandoned_no_store_request_is_not_saved_as_the_next_one(start, runs_late):
+    """No client can delay a request inside the engine, so the late one is sent to its socket."""
+    secret = {"prompt": text(2, 900), "n_predict": 1}
+
+    async def run_in_the_slot(socket):
+        async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(socket)) as session:
+            body = {"prompt": text(2, 300), "n_predict": 1, "id_slot": 0}
+            await session.post("http://localhost/completion", json=body, raise_for_status=True)
+
+    with start("-np", 1) as server:
+        abandoned = http.client.HTTPConnection(server.url.removeprefix("http://"))
+        abandoned.request("POST", "/completion", json.dumps(secret), {"Cache-Control": "no-store"})
+        wait_until(lambda: "processing task" in server.engine_log)
+        abandoned.close()
+        Conversation(1).turn(server)
+        if runs_late:
+            command = server.engines()[0].cmdline()
+            asyncio.run(run_in_the_slot(command[command.index("--host") + 1]))
+    assert len(saved()) == (0 if runs_late else 1)
 
 
 def test_a_transcription_first_overwrites_the_slots_of_other_keys():

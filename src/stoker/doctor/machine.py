@@ -21,10 +21,10 @@ from stoker.client.endpoint import Endpoint, is_listening, is_this_machine
 from stoker.client.http import Client
 from stoker.doctor.causes.gpus import GPU_FAILURES
 from stoker.doctor.findings import Diagnosis, Evidence, Finding, Severity, Verdict
+from stoker.doctor.launch_notes import examine
 from stoker.doctor.live import add_threads, find_live, nvidia_driver_run, read_run
 from stoker.doctor.rules import FATAL
 from stoker.doctor.run import Fact, ListedGpu, Run
-from stoker.doctor.launch_notes import examine
 from stoker.engine.advisor import FASTER_ENGINE, STOCK_KERNELS, assess
 from stoker.engine.backends import BACKENDS_FOR_VENDOR, GPU_BACKENDS, can_use, has_no_driver
 from stoker.engine.info import RAM, Engine

@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from stoker.errors import InputError
-from stoker.models.names import parse_name
+from stoker.models.names import plain_name
 
 LOCAL = "local"
 """The owner wherever no key is asked for."""
@@ -50,14 +49,6 @@ def owner_of(key: str) -> str:
 
 def label_of(name: str) -> str:
     return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:32]
-
-
-def plain_name(name: str) -> str:
-    """Equal for all spellings of one name."""
-    try:
-        return str(parse_name(name)).lower()
-    except InputError:
-        return name
 
 
 def of_model(name: str) -> str:

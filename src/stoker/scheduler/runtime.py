@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 
 from stoker.errors import InputError
 from stoker.kvcache import callers
-from stoker.kvcache.callers import Caller, label_of, plain_name
+from stoker.kvcache.callers import Caller, label_of
 from stoker.kvcache.snapshots import forget_conversation
 from stoker.launch.config import ModelConfig
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.sources import from_request
 from stoker.models.model import Model
+from stoker.models.names import plain_name
 from stoker.scheduler.instance import Instance
 from stoker.scheduler.launch import Launch, LoadOptions, LoadRequest, Window
 from stoker.scheduler.launcher import Launcher, PlanCache
