@@ -12,7 +12,7 @@ from aiohttp import web
 
 from stoker.cluster.fleet import Fleet, NodeClient, NodeLostError
 from stoker.cluster.relay import NODE_HEADER, Forwarded, headers_of, whole_events
-from stoker.scheduler.instance import Json
+from stoker.engine.protocol import Json
 from stoker.server.errors import ApiError, record_failure
 from stoker.server.ollama import ndjson
 

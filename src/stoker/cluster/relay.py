@@ -14,8 +14,8 @@ from aiohttp import web
 from stoker.cluster.fleet import Fleet, NodeClient, NodeLostError
 from stoker.cluster.routing import RoutingKey
 from stoker.cluster.wire import DOES_NOT_FIT_HEADER, MANAGES_HEADER, OWNER_HEADER
+from stoker.engine.protocol import Json
 from stoker.errors import StokerError
-from stoker.scheduler.instance import Json
 from stoker.server.errors import describe, describe_for_anthropic, record_failure
 from stoker.server.ollama import ndjson
 from stoker.server.request_keys import RECORD

@@ -28,7 +28,7 @@ from stoker.launch.sources import for_server, from_flags, from_preset, grammar, 
 from stoker.launch.values import whole
 from stoker.models.model import Model, Options
 from stoker.notes import Note, OnProgress, ignore_progress
-from stoker.scheduler.launch import Launch, LoadOptions, LoadRequest
+from stoker.scheduler.launch import LoadOptions, LoadRequest
 from stoker.server.keys import KeyFile, Keyring
 from stoker.settings import Settings
 from stoker.units import MIB
@@ -165,7 +165,7 @@ def preview(
     cache_manager = CacheManager(
         settings, Keyring(config.api_keys, KeyFile(settings.paths)).has_several_owners()
     )
-    return cache_manager.arrange(Launch(request, plan), is_dry_run=True).launch.plan
+    return cache_manager.configure(model, plan, is_dry_run=True).plan
 
 
 class _ServerFlags:

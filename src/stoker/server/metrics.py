@@ -27,9 +27,9 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _COUNTERS: dict[str, tuple[str, Callable[[Tally], float]]] = {
     "prompt_tokens": ("Tokens of prompts, cached or not.", lambda t: t.work.prompt_tokens),
     "cached_tokens": ("Prompt tokens taken from a cache.", lambda t: t.work.cached_tokens),
-    "generated_tokens": ("Tokens of replies.", lambda t: t.work.written_tokens),
-    "prefill_seconds": ("Time that requests spent on prompts.", lambda t: t.work.read_seconds),
-    "decode_seconds": ("Time that requests spent on replies.", lambda t: t.work.written_seconds),
+    "generated_tokens": ("Tokens of replies.", lambda t: t.work.generated_tokens),
+    "prefill_seconds": ("Time that requests spent on prompts.", lambda t: t.work.prefill_seconds),
+    "decode_seconds": ("Time that requests spent on replies.", lambda t: t.work.decode_seconds),
     "draft_tokens": ("Tokens that speculation proposed.", lambda t: t.work.drafted_tokens),
     "accepted_draft_tokens": ("Proposed tokens that were right.", lambda t: t.work.accepted_tokens),
     "cache_hits": ("Prompts of which half or more was cached.", lambda t: t.cache_hits),

@@ -96,7 +96,7 @@ def _figures(record: RequestRecord, seconds: float) -> dict[str, object]:
         "cached_tokens": work.cached_tokens if work.prompt_tokens else None,
         "restored_tokens": record.restored_tokens or None,
         "truncated_tokens": record.truncated_tokens or None,
-        "generated_tokens": work.written_tokens or None,
+        "generated_tokens": work.generated_tokens or None,
         "prefill_rate": work.prefill_rate,
         "decode_rate": work.decode_rate,
         "queue_ms": _milliseconds(record.queue_seconds),

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from stoker.client.endpoint import Endpoint
+from stoker.doctor.watch import Watch
 from stoker.engine.info import Engine
 from stoker.errors import InputError
 from stoker.kvcache.callers import LOCAL, Caller
@@ -88,7 +89,7 @@ async def running(
     tls = tls_context(*config.tls) if config.tls else None
     keyring = Keyring(config.api_keys, None if config.is_private else KeyFile(settings.paths))
     cache_manager = CacheManager(settings, config.serves_others or keyring.has_several_owners())
-    launcher = Launcher(settings, config.engine, config.models, cache_manager)
+    launcher = Launcher(settings, config.engine, config.models, cache_manager, Watch)
     is_pinned = model is not None
     is_locked = is_pinned and config.first_options is None
     options = LoadOptions(options=config.first_options or {})
@@ -98,13 +99,13 @@ async def running(
     ready = asyncio.Event()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(runtime.close, 0)
-        if model and not options.options:
-            await runtime.preload(model)
+        if model:
+            await runtime.preload(model, options)
         keeper = asyncio.create_task(
             _keep_loaded(runtime, model, options, ready, reloads=is_locked)
         )
         stack.callback(keeper.cancel)
-        stack.callback(asyncio.create_task(cache_manager.vault.keep_tidy()).cancel)
+        stack.callback(asyncio.create_task(cache_manager.store.keep_tidy()).cancel)
         # Imported only now, while the engine loads.
         from stoker.server.app import listening
         from stoker.server.services import Services

@@ -9,10 +9,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker import __version__
+from stoker.engine.protocol import Json
 from stoker.errors import InputError, UnavailableError
 from stoker.kvcache.callers import LOCAL
 from stoker.models.model import Model
-from stoker.scheduler.instance import Instance, Json
+from stoker.scheduler.instance import Instance
 from stoker.server.access import count_against_quota, require_manager
 from stoker.server.bodies import read_json
 from stoker.server.request_keys import CALLER, RECORD

@@ -120,7 +120,8 @@ def _loaded(services: Services, status: ModelStatus) -> Loaded:
             details, parent_model="", context_length=0, embedding_length=0
         ),
         expires_at=moment(time.time() + min(_seconds_left(services, status), _FOR_EVER_SECONDS)),
-        size_vram=size - status.memory.get(RAM, 0),
+        # Ollama's clients show "100% GPU" only if the sizes are equal, and some RAM is always used.
+        size_vram=size if status.is_fully_offloaded else size - status.memory.get(RAM, 0),
         context_length=status.context,
     )
 
