@@ -12,10 +12,11 @@ import xllamacpp
 
 from stoker.engine.embedded.__main__ import main
 from stoker.engine.environment import KERNEL_LIBRARY
+from stoker.engine.loader import install_kernels
 
 
 def install() -> None:
-    """It must come before a model loads. `stoker.engine.kernels` reads the line that it prints."""
+    """Installs the kernels before a model loads, and prints a line for `engine.kernels` to read."""
     if path := os.environ.get(KERNEL_LIBRARY):
         refusal = _refusal(path)
         outcome = f"stock, because {refusal}" if refusal else f"running {path}"
@@ -24,11 +25,9 @@ def install() -> None:
 
 def _refusal(path: str) -> str:
     try:
-        function = ctypes.CDLL(path).stoker_kernels_install
+        return install_kernels(ctypes.CDLL(path), ctypes.CDLL(xllamacpp.xllamacpp.__file__))
     except (OSError, AttributeError) as error:
         return str(error)
-    function.argtypes, function.restype = [ctypes.c_void_p], ctypes.c_char_p
-    return os.fsdecode(function(ctypes.CDLL(xllamacpp.xllamacpp.__file__)._handle) or b"")
 
 
 if __name__ == "__main__":
