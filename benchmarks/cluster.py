@@ -32,14 +32,14 @@ _IDLE_SECONDS = 10
 
 
 class Sample(NamedTuple):
-    """In milliseconds."""
+    """One request's times, in milliseconds."""
 
     first_token: float
     whole_reply: float
 
 
 def _cpu_seconds(server: Server) -> float:
-    """Of the process that was started, without engines and Ray. It moves in steps of 10 ms."""
+    """Returns the CPU time of the process itself, without engines and Ray, in steps of 10 ms."""
     return sum(server.process.cpu_times()[:2])
 
 

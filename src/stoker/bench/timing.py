@@ -5,17 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import msgspec
-
 from stoker.bench.prompts import Prompt
 from stoker.client.http import Client, OnText, stream_chat
 from stoker.client.wire import (
-    Chunk,
-    EventSplitter,
     PromptDetails,
     ServerError,
     Usage,
-    raise_reported,
 )
 from stoker.models.model import OPTIONS
 
@@ -23,7 +18,6 @@ Api = Literal["openai", "ollama"]
 Message = Mapping[str, str]
 _Counts = tuple[int, int | None, int, int]
 """Tokens of the prompt, the cached ones of those, tokens of the reply, and the drafted ones."""
-_CHAT = "/v1/chat/completions"
 
 # Servers have different defaults, so nothing is left to them.
 SAMPLING = {
@@ -41,14 +35,6 @@ SAMPLING = {
     "seed": 1,
     "ignore_eos": True,
 }
-
-
-class _Timings(msgspec.Struct):
-    draft_n_accepted: int = 0
-
-
-class _Chunk(Chunk):
-    timings: _Timings | None = None
 
 
 @dataclass(frozen=True)
@@ -119,21 +105,21 @@ async def timed_chat(
 
     request = {"model": model, "messages": messages}
     sent = time.perf_counter()
-    read, cached, written, drafted = await ask(client, request, sampling, reply_tokens, on_text)
+    prompt, cached, reply, drafted = await ask(client, request, sampling, reply_tokens, on_text)
     finished = time.perf_counter()
-    if read < 1:
+    if prompt < 1:
         raise ServerError("It reports no token counts, so it cannot be measured.")
-    # A word is a token or more, so a server that read fewer skipped part of the prompt.
+    # A word is a token or more, so a server that counted fewer skipped part of the prompt.
     words = sum(len(message["content"].split()) for message in messages)
     timed = TimedRequest(
         sent=sent,
         # A single token may have no text: half a character, or the tag that opens thinking.
         first_token=arrivals[0] if arrivals else finished,
         finished=finished,
-        prompt_tokens=read,
+        prompt_tokens=prompt,
         cached_tokens=cached,
-        reply_tokens=written,
-        read_whole_prompt=read - (cached or 0) >= words,
+        reply_tokens=reply,
+        read_whole_prompt=prompt - (cached or 0) >= words,
         drafted_tokens=drafted,
     )
     return timed, "".join(pieces)
@@ -146,26 +132,10 @@ async def _ask_openai(
     reply_tokens: int,
     on_text: OnText,
 ) -> _Counts:
-    """Unlike `Client.chat`, this also reads llama-server's count of drafted tokens."""
-    body = {**request, **sampling, "max_tokens": reply_tokens}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    usage, timings, events = Usage(), _Timings(), EventSplitter()
-    async with client.request(_CHAT, body) as response:
-        async for received in response.content.iter_any():
-            for data in events.feed(received):
-                if data == b"[DONE]":
-                    cached = (usage.prompt_tokens_details or PromptDetails()).cached_tokens
-                    drafted = timings.draft_n_accepted
-                    return usage.prompt_tokens, cached, usage.completion_tokens, drafted
-                chunk = client.decoded(_Chunk, data, _CHAT)
-                raise_reported(chunk)
-                usage, timings = chunk.usage or usage, chunk.timings or timings
-                for delta in (choice.delta for choice in chunk.choices or ()):
-                    if thinking := delta.reasoning_content or delta.reasoning:
-                        on_text(thinking, True)
-                    if delta.content:
-                        on_text(delta.content, False)
-    raise client.cut_short()
+    ending = await client.chat({**request, **sampling, "max_tokens": reply_tokens}, on_text)
+    usage = ending.usage or Usage()
+    cached = (usage.prompt_tokens_details or PromptDetails()).cached_tokens
+    return usage.prompt_tokens, cached, usage.completion_tokens, ending.drafted_tokens
 
 
 async def _ask_ollama(

@@ -23,11 +23,6 @@ _LARGE_GEMMA = 10**10  # E4B has 8 billion parameters, and the next size has 12.
 _THINKS = re.compile(
     r"</[\w:]*think>|\[/THINK\]|END_THINKING|<\|channel\|>|enable_thinking|reasoning_content"
 )
-_TRACE = re.compile(
-    r"(?:While executing \w+ at line .*?\nError: |Error executing \w+ at position \d+: "
-    r"|(?=Jinja Exception: ))(?P<raised>Jinja Exception: )?(?P<reason>.*)",
-    re.DOTALL,
-)
 _AUTODETECTED = frozenset(
     """
     144e31793e9e 1c4b2e51cf10 25183b8f5dc6 2a9a67ad51b4 34ed3812a77d 35360843d0c8 3d8766305b70
@@ -232,14 +227,6 @@ def published_for(renderer: str, header: ModelFacts) -> Published | None:
 def jinja_capabilities(source: str) -> frozenset[str]:
     shown = {"tools": "tools" in source, "thinking": _THINKS.search(source)}
     return frozenset(name for name, found in shown.items() if found)
-
-
-def plain_error(message: str) -> str | None:
-    """Returns a template's error without the engine's trace, or None for any other message."""
-    if not (found := _TRACE.search(message)):
-        return None
-    verb = "refuses" if found["raised"] else "cannot render"
-    return f"The model's chat template {verb} this chat: {found['reason'].strip()}"
 
 
 def _go_choice(source: str) -> TemplateChoice:

@@ -87,9 +87,6 @@ class TuneTarget:
         return parse_extra_args(self.model.settings, self._flags)
 
 
-Asked = TuneTarget
-
-
 class SetupPlanner:
     def __init__(
         self, target: TuneTarget, engine: Engine, engines: Mapping[str, Engine], *, overrules: bool

@@ -106,9 +106,6 @@ class TuneReport:
     notes: list[Note]
 
 
-Report = TuneReport
-
-
 def tune(
     target: TuneTarget, in_use: Engine, budget: Budget, on_progress: OnProgress, *, overrules: bool
 ) -> TuneReport:

@@ -19,7 +19,7 @@ from stoker.bench.prompts import Prompt
 from stoker.bench.results import Sample
 from stoker.bench.servers import Peer, Server, naming_errors, require_timed, serving
 from stoker.bench.timing import SAMPLING, TimedRequest, timed_request
-from stoker.client.wire import EventSplitter, Report, raise_reported
+from stoker.client.wire import Report, raise_reported
 from stoker.kvcache.slots import SHORT
 
 _CLIENTS = 4
@@ -189,23 +189,22 @@ async def _complete(server: Server, prompt: Sequence[int], reply_tokens: int) ->
     client = server.client
     body = {"model": server.peer.model, "prompt": prompt, "n_predict": reply_tokens}
     body |= {**_UNPREDICTABLE, "stream": True, "cache_prompt": False}
-    sent, first_token, events = time.perf_counter(), None, EventSplitter()
+    sent, first_token = time.perf_counter(), None
     async with naming_errors(server), client.request("/completion", body) as response:
-        async for received in response.content.iter_any():
-            for data in events.feed(received):
-                elapsed = time.perf_counter() - sent
-                first_token = first_token or elapsed
-                event = client.decoded(_Event, data, "/completion")
-                raise_reported(event)
-                if event.stop and (counts := event.timings):
-                    return TimedRequest(
-                        sent=0,
-                        first_token=first_token,
-                        finished=elapsed,
-                        prompt_tokens=counts.prompt_n,
-                        cached_tokens=None,
-                        reply_tokens=counts.predicted_n,
-                        read_whole_prompt=counts.prompt_n >= len(prompt),
-                        drafted_tokens=counts.draft_n_accepted,
-                    )
+        async for data in client.events(response):
+            elapsed = time.perf_counter() - sent
+            first_token = first_token or elapsed
+            event = client.decoded(_Event, data, "/completion")
+            raise_reported(event)
+            if event.stop and (counts := event.timings):
+                return TimedRequest(
+                    sent=0,
+                    first_token=first_token,
+                    finished=elapsed,
+                    prompt_tokens=counts.prompt_n,
+                    cached_tokens=None,
+                    reply_tokens=counts.predicted_n,
+                    read_whole_prompt=counts.prompt_n >= len(prompt),
+                    drafted_tokens=counts.draft_n_accepted,
+                )
         raise client.cut_short()
