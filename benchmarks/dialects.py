@@ -22,7 +22,7 @@ class Dialect:
         return {"model": model, "stream": stream, **self.fields(prompt, tokens)}
 
     def ending(self, text: str) -> str:
-        """WHOLE, CUT, or the message of the error with which the reply ends."""
+        """Returns WHOLE, CUT, or the message of the error with which the reply ends."""
         lines = (line.removeprefix("data: ") for line in reversed(text.splitlines()))
         try:
             last = json.loads(next(line for line in lines if line.startswith("{")))

@@ -25,6 +25,7 @@ import numpy as np
 import xllamacpp
 from numpy.typing import NDArray
 
+from stoker.engine.loader import install_kernels
 from stoker.hardware import cpu, usable_cores
 from stoker.kernels.libraries import best_for
 
@@ -107,15 +108,14 @@ def _load(path: str) -> ctypes.CDLL:
     return llama
 
 
-def _install_kernels(llama: ctypes.CDLL) -> ctypes.CDLL:
+def _use_kernels(llama: ctypes.CDLL) -> ctypes.CDLL:
     instructions = best_for(cpu.describe()[1])
     if instructions is None:
         raise SystemExit("stoker has no kernels for this CPU.")
     kernels = ctypes.CDLL(str(instructions.library))
-    kernels.stoker_kernels_install.restype = c_char_p
     kernels.stoker_kernels_operations.restype = ctypes.c_uint64
-    if refusal := kernels.stoker_kernels_install(c_void_p(llama._handle)):
-        raise SystemExit(f"The kernels were not installed: {refusal.decode()}")
+    if refusal := install_kernels(kernels, llama):
+        raise SystemExit(f"The kernels were not installed: {refusal}")
     return kernels
 
 
@@ -172,7 +172,7 @@ def compare(
     others = {str(path): _load(str(path.resolve())) for path in engines}
     embedded = _load(xllamacpp.xllamacpp.__file__)
     stock = [logs for logs, _ in _predict(embedded, model, text.encode(), batches)]
-    kernels = _install_kernels(embedded)
+    kernels = _use_kernels(embedded)
     comparisons = []
     for name, llama in ({"kernels": embedded} | others).items():
         pairs = zip(stock, _predict(llama, model, text.encode(), batches), strict=True)

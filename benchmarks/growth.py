@@ -143,7 +143,7 @@ def _cost(server: Server, case: Case, size: int, idle: int) -> Cost:
 
 
 def _send(server: Server, path: str, body: Json, status: int) -> float:
-    """The seconds until the whole reply has come."""
+    """Returns the seconds until the whole reply has come."""
     data = json.dumps({"model": STEADY, **body}).encode()
     began = time.perf_counter()
     try:

@@ -156,7 +156,7 @@ _REFUSED: tuple[_Case, ...] = (
 
 
 def _measure(prepare: Callable[[Path, int], Work], size: int) -> str:
-    """The least CPU time of several runs, and the peak of Python's allocations in another."""
+    """Returns the least CPU time of several runs, and the peak allocation in one more."""
     with tempfile.TemporaryDirectory() as folder:
         work, seconds = prepare(Path(folder), size), []
         for _ in range(_REPEATS):

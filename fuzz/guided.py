@@ -40,7 +40,7 @@ def _instrumented(name: str) -> Target:
 
 
 def _material(target: Target) -> list[str]:
-    """The flags that give libFuzzer the seeds and the dictionary."""
+    """Returns the flags that give libFuzzer the seeds and the dictionary."""
     seeds = [scratch(f"seed-{number}", seed) for number, seed in enumerate(target.seeds)]
     listing = scratch("seeds", ",".join(map(str, seeds)).encode())
     entries = ("".join(f"\\x{byte:02x}" for byte in word.encode()[:64]) for word in target.words)

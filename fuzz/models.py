@@ -55,7 +55,7 @@ def model_at(path: Path) -> Model:
 
 @functools.cache
 def stub_engine() -> Engine:
-    """It has the embedded engine's flags."""
+    """Returns an engine that has the embedded engine's flags."""
     usage = subprocess.check_output([sys.executable, "-m", "stoker.engine.embedded", "--help"])
     command = (sys.executable, "-I", "-S", str(Path(__file__).with_name("stub_engine.py")))
     return Engine("stub", "added", command, "stub", 0, "", ("CPU",), ("AVX2",), (), usage.decode())

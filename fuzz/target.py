@@ -52,7 +52,7 @@ def _refuse_network(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def scratch(name: str, data: bytes) -> Path:
-    """A file in the campaign's own temporary folder."""
+    """Returns a path in the campaign's own temporary folder."""
     path = Path(tempfile.gettempdir(), name)
     path.unlink(missing_ok=True)  # ext4 waits for the disk when a file is overwritten.
     path.write_bytes(data)
@@ -60,7 +60,7 @@ def scratch(name: str, data: bytes) -> Path:
 
 
 def accepted(read: Callable[[], Value]) -> Value:
-    """For what stoker wrote itself, where a refusal is a fault too."""
+    """Treats a refusal as a fault too, for input that stoker wrote itself."""
     try:
         return read()
     except Exception as error:

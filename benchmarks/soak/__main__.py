@@ -1,4 +1,4 @@
-"""python -m benchmarks.soak"""
+"""Runs the soak test: `python -m benchmarks.soak`."""
 
 import asyncio
 import contextlib

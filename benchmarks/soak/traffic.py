@@ -53,7 +53,7 @@ async def _generate(caller: _Caller, stream: bool, prompt: str = "") -> _Verdict
 
 
 async def _return_to_a_document(caller: _Caller) -> _Verdict:
-    """One of a few prompts that are long enough to be saved to disk and restored."""
+    """Sends one of a few prompts that are long enough to be saved to disk and restored."""
     document = "".join(random.Random(caller.chance.randrange(16)).choices("abcdefgh", k=600))
     return await _generate(caller, True, document)
 
@@ -67,7 +67,7 @@ async def _embed(caller: _Caller) -> _Verdict:
 
 
 async def _leave(caller: _Caller) -> _Verdict:
-    """After a moment, which mostly finds it queued, or else at the first bytes of a long reply."""
+    """Disconnects after a moment, mostly while queued, or at the start of a long reply."""
     dialect = caller.chance.choice(list(DIALECTS.values()))
     patience = caller.chance.choice([caller.chance.uniform(0, 0.2), None])
     stream = patience is None or caller.chance.random() < 0.5

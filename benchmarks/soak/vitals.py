@@ -32,7 +32,7 @@ class Vitals:
 
 
 def growth(samples: Sequence[Vitals]) -> float:
-    """From the second quarter to the last. The first fills caches and imports modules."""
+    """Compares the last quarter with the second. The first fills caches and imports modules."""
     sizes, quarter = [sample.resident_bytes for sample in samples], len(samples) // 4
     return statistics.median(sizes[-quarter:]) - statistics.median(sizes[quarter : 2 * quarter])
 

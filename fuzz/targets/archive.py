@@ -38,7 +38,7 @@ def _zip(method: int) -> bytes:
 
 
 def _with_checksums(data: bytes) -> bytes:
-    """Otherwise any change to a header would end the archive."""
+    """Repairs the checksums, since any change to a header would otherwise end the archive."""
     blocks = [bytearray(data[at : at + _BLOCK]) for at in range(0, len(data), _BLOCK)]
     for block in filter(lambda block: b"ustar" in block, blocks):
         block[_CHECKSUM] = b" " * 8

@@ -37,7 +37,7 @@ def _check(data: bytes) -> None:
 
 
 def _comparable(read: header.Header) -> str:
-    """NaN equals itself here."""
+    """Returns a form of the value in which NaN equals itself."""
     values = read.metadata.items()
     return repr({k: v.length if isinstance(v, header.Skipped) else v for k, v in values})
 

@@ -70,7 +70,7 @@ def _check_record(data: bytes) -> None:
 
 
 def _check_digests(layers: Sequence[manifests.Layer]) -> None:
-    """Each becomes a file's name."""
+    """Checks that each digest is safe to use as a file's name."""
     assert all(re.fullmatch("[0-9a-f]{64}", layer.sha256) for layer in layers)
 
 

@@ -10,7 +10,7 @@ import importlib.util
 import os
 import shutil
 import tempfile
-from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ import pytest
 from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
 
+from stoker.engine.loader import install_kernels
 from stoker.hardware.cpu import describe
 from stoker.kernels.libraries import FOLDER, INSTRUCTION_SETS
 
@@ -168,8 +169,7 @@ class Engine:
         self.ggml.ggml_cpu_init()
         if self.kernels:
             self.kernels.stoker_kernels_operations.restype = ctypes.c_uint64
-            self.kernels.stoker_kernels_install.restype = c_char_p
-            assert self.kernels.stoker_kernels_install(c_void_p(self.ggml._handle)) is None
+            assert install_kernels(self.kernels, self.ggml) == ""
 
     def operations(self):
         return self.kernels.stoker_kernels_operations() if self.kernels else 0

@@ -8,7 +8,7 @@ import pytest
 
 from stoker.bench.trials import TrialTimeoutError
 from stoker.bench.tune.mix import TrafficMix, mix_of
-from stoker.bench.tune.search import Change, search
+from stoker.bench.tune.search import SetupChange, search
 from stoker.errors import EngineError
 from stoker.telemetry.timings import Reply
 
@@ -31,7 +31,9 @@ class Simulated:
 
     def changes(self, setup):
         return [
-            Change(label, conflicts_with="mine" * (label in self.pinned), is_reset=label == "back")
+            SetupChange(
+                label, conflicts_with="mine" * (label in self.pinned), is_reset=label == "back"
+            )
             for label in self.effects
         ]
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from stoker.bench.compare import Input, Output, paired_rounds
 from stoker.bench.results import Result, Sample, Unit, compare_servers
-from stoker.bench.servers import ManagedPeer, Peer, Server
+from stoker.bench.servers import LiveServer, ManagedPeer, Peer
 from stoker.gguf.header import ModelFacts
 from stoker.models.model import Model
 from stoker.notes import Note, OnProgress, Progress
@@ -19,11 +19,11 @@ WARM_UP_TOKENS = 8
 # An engine's threads spin for a moment after a request, on the cores that the next server needs.
 _SETTLE_SECONDS = 0.05
 
-Labelled = TypeVar("Labelled", bound=Peer | Server)
+Labelled = TypeVar("Labelled", bound=Peer | LiveServer)
 State = TypeVar("State")
 Samples = Mapping[str, Sequence[Sample]]
 """Each server's samples by its label, with stoker's first."""
-Sampler = Callable[["Session", "Workload"], Awaitable[Samples]]
+Sampler = Callable[["BenchSession", "Workload"], Awaitable[Samples]]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Workload:
     """`--workload` takes this name for all the workloads that have it."""
     rounds: int = 5
     shares_servers: bool = False
-    """Whether it uses `Session.servers`. Otherwise it starts and stops servers of its own."""
+    """Whether it uses `BenchSession.servers`. Otherwise it starts and stops servers of its own."""
     takes_urls: bool = False
     """Whether it also measures the servers that someone else started."""
     needs_router: bool = False
@@ -86,21 +86,21 @@ class Benchmark:
 
 
 @dataclass
-class Session:
+class BenchSession:
     """A benchmark under way."""
 
     bench: Benchmark
     facts: ModelFacts
     scratch: Path
     on_progress: OnProgress
-    servers: dict[str, Server] = field(default_factory=dict)
+    servers: dict[str, LiveServer] = field(default_factory=dict)
     """Every peer's server by its label. They run while the workloads that share them do."""
     notes: list[Note] = field(default_factory=list)
     random: Random = field(default_factory=Random)
     """It is unseeded: a server that outlives this run must not meet its prompts in the next."""
     _states: dict[object, Any] = field(default_factory=dict)
 
-    async def once(self, make: Callable[["Session"], Awaitable[State]]) -> State:
+    async def once(self, make: Callable[["BenchSession"], Awaitable[State]]) -> State:
         """Calls `make` only the first time, so that several workloads share slow preparation."""
         if make not in self._states:
             self._states[make] = await make(self)

@@ -19,7 +19,7 @@ Significance = Literal["significant", "inconclusive", "negligible"]
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MeanEstimate:
     value: float
     low: float
     high: float
@@ -59,10 +59,10 @@ def rotated(sides: Sequence[Side], number: int) -> list[Side]:
     return [*sides[first:], *sides[:first]]
 
 
-def judge(ratios: Sequence[float], thresholds: Thresholds) -> tuple[Significance, Estimate]:
+def judge(ratios: Sequence[float], thresholds: Thresholds) -> tuple[Significance, MeanEstimate]:
     """Returns whether the rounds' ratios exceed 1 by more than noise, and their mean."""
     if len(ratios) < thresholds.fewest_rounds:
-        mean = Estimate(statistics.geometric_mean(ratios), 0, math.inf)
+        mean = MeanEstimate(statistics.geometric_mean(ratios), 0, math.inf)
     else:
         mean = paired_ratio(ratios, [1] * len(ratios), thresholds.confidence)
     if mean.value < thresholds.least_mean:
@@ -72,20 +72,20 @@ def judge(ratios: Sequence[float], thresholds: Thresholds) -> tuple[Significance
 
 def paired_difference(
     ours: Sequence[float], theirs: Sequence[float], confidence: float = CONFIDENCE
-) -> Estimate:
+) -> MeanEstimate:
     """Returns the mean of `ours - theirs`. It needs two pairs or more."""
     differences = [a - b for a, b in zip(ours, theirs, strict=True)]
     mean, count = statistics.fmean(differences), len(differences)
     margin = t_critical(count - 1, confidence) * statistics.stdev(differences) / math.sqrt(count)
-    return Estimate(mean, mean - margin, mean + margin)
+    return MeanEstimate(mean, mean - margin, mean + margin)
 
 
 def paired_ratio(
     ours: Sequence[float], theirs: Sequence[float], confidence: float = CONFIDENCE
-) -> Estimate:
+) -> MeanEstimate:
     """Returns the geometric mean of `ours / theirs`."""
     logs = paired_difference([*map(math.log, ours)], [*map(math.log, theirs)], confidence)
-    return Estimate(math.exp(logs.value), math.exp(logs.low), math.exp(logs.high))
+    return MeanEstimate(math.exp(logs.value), math.exp(logs.low), math.exp(logs.high))
 
 
 def t_critical(freedom: int, confidence: float = CONFIDENCE) -> float:

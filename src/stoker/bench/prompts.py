@@ -52,24 +52,24 @@ FOLLOW_UP_TOKENS = 30
 
 
 @dataclass(frozen=True)
-class Prompt:
+class BenchPrompt:
     system: str
     user: str
 
 
-def _fresh(random: Random, text: str) -> Prompt:
+def _fresh(random: Random, text: str) -> BenchPrompt:
     """Returns a prompt that opens with random letters, which no cache holds.
 
     They go in a system message because templates put their own long one before a user's text.
     """
-    return Prompt("".join(random.choices(string.ascii_lowercase, k=8)), text)
+    return BenchPrompt("".join(random.choices(string.ascii_lowercase, k=8)), text)
 
 
-def greeting(random: Random) -> Prompt:
+def greeting(random: Random) -> BenchPrompt:
     return _fresh(random, "Say hello to me.")
 
 
-def essay(random: Random) -> Prompt:
+def essay(random: Random) -> BenchPrompt:
     return _fresh(random, f"Write a long, detailed essay about {random.choice(_TOPICS)}.")
 
 
@@ -79,26 +79,26 @@ def follow_up(random: Random, number: int) -> str:
     return f"{number}. Thank you, that is all. Now please write a long essay about {topic}."
 
 
-def edit(random: Random, reply_tokens: int) -> Prompt:
+def edit(random: Random, reply_tokens: int) -> BenchPrompt:
     """Asks for a file with one line in a dozen changed."""
     words = random.choices(_WORDS, k=reply_tokens // _TOKENS_PER_CLASS + 1)
     classes = [_CLASS.format(name=word.title(), word=word) for word in words]
     return _change(random, classes, "Change the default of `limit` from 10 to 25")
 
 
-def rename(random: Random, reply_tokens: int) -> Prompt:
+def rename(random: Random, reply_tokens: int) -> BenchPrompt:
     """Asks for a file with every other line changed."""
     words = random.choices(_WORDS, k=reply_tokens // _TOKENS_PER_FUNCTION + 1)
     functions = [_FUNCTION.format(word=word) for word in words]
     return _change(random, functions, "Rename the variable `result` to `amount`")
 
 
-def _change(random: Random, definitions: list[str], change: str) -> Prompt:
+def _change(random: Random, definitions: list[str], change: str) -> BenchPrompt:
     source = "\n\n".join(definitions)
     asked = f"{change} in this file. Reply with the whole file and nothing else."
     return _fresh(random, f"```python\n{source}```\n\n{asked}")
 
 
-def long_list(random: Random, words: int) -> Prompt:
+def long_list(random: Random, words: int) -> BenchPrompt:
     listed = " ".join(random.choices(_WORDS, k=words))
     return _fresh(random, f"{listed}\n\nWhich word is the most frequent?")

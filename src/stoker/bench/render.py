@@ -15,7 +15,7 @@ from xml.sax.saxutils import escape
 
 import msgspec
 
-from stoker.bench.compare import Estimate
+from stoker.bench.compare import MeanEstimate
 from stoker.bench.report import FORMAT, ModelUsed, Report
 from stoker.bench.results import FAIRNESS_CODES, Result, Series, Unit, fairness_notes
 from stoker.bench.workloads import WORKLOADS
@@ -89,7 +89,7 @@ def verdict(series: Series) -> Figure:
     return Figure("", "")
 
 
-def _figure(estimate: Estimate, style: str, unit: str) -> Figure:
+def _figure(estimate: MeanEstimate, style: str, unit: str) -> Figure:
     return Figure(
         f"{estimate.value:{style}}{unit}", f"{estimate.low:{style}} to {estimate.high:{style}}"
     )

@@ -14,12 +14,12 @@ from random import Random
 from stoker import __version__
 from stoker.bench import prompts
 from stoker.bench.bandwidth import Bandwidth, read_speed, share_of
-from stoker.bench.benchmark import Benchmark, Session, Sizes, Workload
+from stoker.bench.benchmark import Benchmark, BenchSession, Sizes, Workload
 from stoker.bench.results import Result, fairness_notes
 from stoker.bench.servers import (
     ExternalPeer,
+    LiveServer,
     Peer,
-    Server,
     naming_errors,
     parse_peer,
     scratch_folder,
@@ -133,7 +133,7 @@ def run_benchmark(bench: Benchmark, settings: Settings, on_progress: OnProgress)
     hardware = detect()
     with scratch_folder(settings) as scratch:
         bench = replace(bench, peers=with_own_caches(bench.peers, scratch))
-        session = Session(bench, facts, scratch, on_progress)
+        session = BenchSession(bench, facts, scratch, on_progress)
         measured = asyncio.run(_measure(session))
     notes = [*fairness_notes(measured.results), *session.notes, *_left_out(bench)]
     rates, shares = _decode_rates(measured), []
@@ -170,7 +170,7 @@ class _Measured:
     """stoker's rate in a short context, without drafted tokens."""
 
 
-async def _measure(session: Session) -> _Measured:
+async def _measure(session: BenchSession) -> _Measured:
     """Runs the workloads, and then measures stoker at rest.
 
     Those that start their own servers go first, while no other copy of the model holds memory.
@@ -209,7 +209,7 @@ async def _measure(session: Session) -> _Measured:
     return _Measured([results[each.name] for each in bench.workloads], footprint, decode_rate)
 
 
-async def _check(server: Server, load_timeout: float) -> None:
+async def _check(server: LiveServer, load_timeout: float) -> None:
     """Sends one real request, which also loads the model where that happens on demand."""
     peer = server.peer
     if await server.client.health(_CONTACT_SECONDS) is None:

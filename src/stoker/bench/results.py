@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from stoker.bench.compare import Estimate, paired_difference, paired_ratio
+from stoker.bench.compare import MeanEstimate, paired_difference, paired_ratio
 from stoker.bench.prompts import FOLLOW_UP_TOKENS
 from stoker.bench.timing import TimedRequest
 from stoker.notes import Note
@@ -70,11 +70,11 @@ class Series:
     median: float
     samples: Sequence[Sample]
     """The nth sample of every server had the same prompts."""
-    ratio: Estimate | None = None
+    ratio: MeanEstimate | None = None
     """stoker's rate or memory over this server's."""
-    difference: Estimate | None = None
+    difference: MeanEstimate | None = None
     """stoker's time minus this server's."""
-    sooner: Estimate | None = None
+    sooner: MeanEstimate | None = None
     """This server's wait over stoker's."""
 
     @property

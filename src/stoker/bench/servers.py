@@ -78,7 +78,7 @@ Peer = ExternalPeer | ManagedPeer
 
 
 @dataclass(frozen=True)
-class Server:
+class LiveServer:
     """A peer that is ready for requests."""
 
     peer: Peer
@@ -126,11 +126,11 @@ def parse_peer(
 
 
 @asynccontextmanager
-async def serving(peer: Peer, load_timeout: float) -> AsyncIterator[Server]:
+async def serving(peer: Peer, load_timeout: float) -> AsyncIterator[LiveServer]:
     """Starts a managed peer on a free loopback port, or connects to an external one."""
     if isinstance(peer, ExternalPeer):
         async with Client(peer.endpoint) as client:
-            yield Server(peer, client, None, time.perf_counter())
+            yield LiveServer(peer, client, None, time.perf_counter())
         return
     port, key = _free_port(), peer.key
     command = (*peer.command, "--host", _LOOPBACK, "--port", str(port))
@@ -141,13 +141,13 @@ async def serving(peer: Peer, load_timeout: float) -> AsyncIterator[Server]:
                 try:
                     if failure := await _wait_until_ready(client, child, started + load_timeout):
                         raise EngineError(f"{peer.label} {failure}. It said:\n{_tail(log)}")
-                    yield Server(peer, client, child.process.pid, started)
+                    yield LiveServer(peer, client, child.process.pid, started)
                 finally:
                     _stop(child)
 
 
 @asynccontextmanager
-async def naming_errors(server: Server) -> AsyncIterator[None]:
+async def naming_errors(server: LiveServer) -> AsyncIterator[None]:
     """Adds the server's label, and a hint, to the error of a failed request."""
     try:
         yield
@@ -245,7 +245,7 @@ def _base_url(address: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path}"
 
 
-async def _hint(server: Server, error: ServerError) -> str:
+async def _hint(server: LiveServer, error: ServerError) -> str:
     if isinstance(error, ContextFullError):
         return "Lower the workload's sizes or --rounds, or give it a larger context."
     if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):

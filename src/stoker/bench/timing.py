@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from stoker.bench.prompts import Prompt
+from stoker.bench.prompts import BenchPrompt
 from stoker.client.http import Client, OnText, stream_chat
 from stoker.client.wire import (
     PromptDetails,
@@ -75,7 +75,7 @@ class TimedRequest:
 
 
 async def timed_request(
-    client: Client, api: Api, model: str, prompt: Prompt, reply_tokens: int
+    client: Client, api: Api, model: str, prompt: BenchPrompt, reply_tokens: int
 ) -> TimedRequest:
     """Times a single prompt. Drafted tokens count as speed, as they do for a user."""
     messages = [

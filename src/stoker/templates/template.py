@@ -15,7 +15,7 @@ from stoker.templates.go.functions import BUILT_IN, Functions, to_json
 from stoker.templates.go.limits import TemplateError
 from stoker.templates.go.nodes import Body, Branch, Field, Pipeline, Text, Tree
 from stoker.templates.go.parser import parse
-from stoker.templates.go.program import SHORT_CIRCUITS, Program, RenderState
+from stoker.templates.go.program import SHORT_CIRCUITS, CompiledTree, RenderState
 from stoker.templates.go.values import Map, Slice, valid_utf8
 
 __all__ = ["BARE_TEMPLATE", "Template", "TemplateError"]
@@ -105,11 +105,11 @@ class _Compiled:
             tree = replace(tree, body=(*tree.body, nodes.Action(source.count("\n") + 1, response)))
         self.thinking_tags = _thinking_tags(tree.body)
         self.calls_block = _calls_block(tree.body)
-        self.whole = Program(tree, signatures)
+        self.whole = CompiledTree(tree, signatures)
         self.last_turn = None
         if "messages" not in self.names:
             body, _ = _through_response(tree.body)
-            self.last_turn = Program(replace(tree, body=body), signatures)
+            self.last_turn = CompiledTree(replace(tree, body=body), signatures)
 
 
 _compiled = functools.lru_cache(maxsize=32)(_Compiled)

@@ -10,7 +10,7 @@ from stoker import hardware
 from stoker.bench.trials import Rates, TrialResult, TrialTimeoutError, Work, run_trial, sanity_fault
 from stoker.bench.tune.candidates import candidates
 from stoker.bench.tune.mix import TrafficMix
-from stoker.bench.tune.search import LEAST_WORK, Change, Setup
+from stoker.bench.tune.search import LEAST_WORK, Setup, SetupChange
 from stoker.bench.tune.setups import SetupPlanner
 from stoker.errors import EngineError
 from stoker.launch.plan import LaunchPlan
@@ -48,7 +48,7 @@ class EngineHarness:
     def now(self) -> float:
         return time.monotonic()
 
-    def changes(self, setup: Setup) -> Iterator[Change]:
+    def changes(self, setup: Setup) -> Iterator[SetupChange]:
         shares = self._mix.seconds_by_phase(self._timing(setup).sample.rates)
         found = candidates(self._setups.launch(setup), self._cpus, self._mix, shares)
         return self._setups.changes(setup, found)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
-from stoker.bench.compare import Estimate, Thresholds, judge, paired_rounds
+from stoker.bench.compare import MeanEstimate, Thresholds, judge, paired_rounds
 from stoker.bench.trials import Rates, TrialTimeoutError, Work
 from stoker.bench.tune.mix import TrafficMix
 from stoker.errors import StokerError
@@ -23,7 +23,7 @@ _ROUNDS_KEPT_FOR_CONFIRMATION = FEWEST_ROUNDS + 1
 
 
 @dataclass(frozen=True)
-class Change:
+class SetupChange:
     """A step from one setup to the next: other values for some knobs, or another engine."""
 
     label: str
@@ -37,7 +37,7 @@ class Change:
     """Whether it goes back to what stoker would have chosen."""
 
 
-Setup = tuple[Change, ...]
+Setup = tuple[SetupChange, ...]
 """The changes that lead from the starting config to this one."""
 Verdict = Literal["faster", "no-gain", "failed", "out-of-time"]
 
@@ -47,7 +47,7 @@ class Harness(Protocol):
 
     def now(self) -> float: ...
 
-    def changes(self, setup: Setup) -> Iterable[Change]:
+    def changes(self, setup: Setup) -> Iterable[SetupChange]:
         """Returns the changes to try on a setup, with the likeliest gain first."""
 
     def expected_seconds(self, setup: Setup, work: Work) -> float: ...
@@ -78,13 +78,13 @@ class ABResult:
     verdict: Verdict
     pairs: tuple[tuple[Measurement, Measurement], ...] = ()
     """The candidate's and the baseline's measurement in each round."""
-    gain: Estimate | None = None
+    gain: MeanEstimate | None = None
     reason: str = ""
 
 
 @dataclass(frozen=True)
 class Step:
-    change: Change
+    change: SetupChange
     outcome: ABResult
 
     @property
@@ -141,7 +141,7 @@ async def search(
     return SearchResult(tuple(steps.values()), confirmation)
 
 
-def _next_change(harness: Harness, best: Setup, tried: Container[str]) -> Change | None:
+def _next_change(harness: Harness, best: Setup, tried: Container[str]) -> SetupChange | None:
     return next((change for change in harness.changes(best) if change.label not in tried), None)
 
 
@@ -151,7 +151,7 @@ def _start_of(setup: Setup) -> Setup:
 
 
 async def _try(
-    harness: Harness, mix: TrafficMix, best: Setup, change: Change, deadline: float
+    harness: Harness, mix: TrafficMix, best: Setup, change: SetupChange, deadline: float
 ) -> ABResult:
     """Tests a change, unless there is too little time to win the test and then confirm it."""
     candidate = (*best, change)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stoker.bench.tune.candidates import KnobValue, choice_in
-from stoker.bench.tune.search import Change, Setup
+from stoker.bench.tune.search import Setup, SetupChange
 from stoker.engine.info import Engine
 from stoker.errors import DoesNotFitError, StokerError
 from stoker.launch.config import Choice, ModelConfig, Source
@@ -114,7 +114,7 @@ class SetupPlanner:
             self._launches[setup] = launch
         return self._launches[setup]
 
-    def changes(self, setup: Setup, found: Iterable[KnobValue]) -> Iterator[Change]:
+    def changes(self, setup: Setup, found: Iterable[KnobValue]) -> Iterator[SetupChange]:
         """Yields resets, engines that look no weaker, knob values, and then the other engines."""
         yield from self._resets(setup)
         present = self.launch(setup).engine
@@ -127,7 +127,7 @@ class SetupPlanner:
                 yield change
         yield from map(self._switch, others)
 
-    def _resets(self, setup: Setup) -> Iterator[Change]:
+    def _resets(self, setup: Setup) -> Iterator[SetupChange]:
         """Yields changes from the user's values back to stoker's own.
 
         All flags are reset in one change: of two bad ones, each would hide the other's harm.
@@ -145,7 +145,7 @@ class SetupPlanner:
                 if self._has_effect(setup, change):
                     yield replace(change, is_reset=True)
 
-    def _has_effect(self, setup: Setup, change: Change) -> bool:
+    def _has_effect(self, setup: Setup, change: SetupChange) -> bool:
         """Returns False if the plan stays the same, or drops a value that does not fit."""
         try:
             launch = self.launch((*setup, change))
@@ -163,10 +163,12 @@ class SetupPlanner:
             return key.reason
         return " ".join(words_of(as_option(c) for c in given if c.source > Source.TUNED))
 
-    def _switch(self, engine: Engine) -> Change:
+    def _switch(self, engine: Engine) -> SetupChange:
         named = self._target.settings.engine
         conflicts_with = f"STOKER_ENGINE={named}" if named else ""
-        return Change(f"engine {engine.name}", engine=engine.name, conflicts_with=conflicts_with)
+        return SetupChange(
+            f"engine {engine.name}", engine=engine.name, conflicts_with=conflicts_with
+        )
 
     def _plan(
         self, target: TuneTarget, engine: Engine, choices: Sequence[Choice[Any]]
@@ -178,9 +180,9 @@ class SetupPlanner:
         return launch
 
 
-def _change_to(choices: Sequence[Choice[Any]], conflicts_with: str = "") -> Change:
+def _change_to(choices: Sequence[Choice[Any]], conflicts_with: str = "") -> SetupChange:
     label = " ".join(words_of(map(as_option, choices)))
-    return Change(label, tuple(choices), conflicts_with=conflicts_with)
+    return SetupChange(label, tuple(choices), conflicts_with=conflicts_with)
 
 
 def _rank(engine: Engine) -> tuple[bool, bool, int]:

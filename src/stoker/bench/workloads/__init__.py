@@ -1,7 +1,7 @@
 """The table of workloads.
 
 To add one, write an async function that takes the session and the row and returns each server's
-samples, usually from `Session.interleave`. Then give it a row here. Reports keep this order.
+samples, usually from `BenchSession.interleave`. Then give it a row here. Reports keep this order.
 """
 
 from collections.abc import Sequence

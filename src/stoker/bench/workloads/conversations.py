@@ -5,7 +5,7 @@ from random import Random
 
 import msgspec
 
-from stoker.bench.servers import Server
+from stoker.bench.servers import LiveServer
 from stoker.bench.timing import Message, TimedRequest, timed_chat
 
 _REPLY_TOKENS = 16
@@ -53,12 +53,12 @@ def short_system(random: Random) -> Message:
     return {"role": "system", "content": text}
 
 
-async def long_system(server: Server, model: str, random: Random, tokens: int) -> Message:
+async def long_system(server: LiveServer, model: str, random: Random, tokens: int) -> Message:
     notes = await _notes(server, model, random, tokens - _SHORT_SYSTEM_TOKENS)
     return {"role": "system", "content": f"{short_system(random)['content']} {notes}"}
 
 
-async def long_chat(server: Server, random: Random, tokens: int) -> list[Message]:
+async def long_chat(server: LiveServer, random: Random, tokens: int) -> list[Message]:
     """Returns a chat of about that many tokens, which is the same for every server."""
     notes = await _notes(server, server.peer.model, random, tokens - _TURN_TOKENS)
     return [
@@ -68,7 +68,7 @@ async def long_chat(server: Server, random: Random, tokens: int) -> list[Message
     ]
 
 
-async def _notes(server: Server, model: str, random: Random, tokens: int) -> str:
+async def _notes(server: LiveServer, model: str, random: Random, tokens: int) -> str:
     """Returns text of about that many tokens."""
     if tokens < 1:
         return ""
@@ -99,7 +99,7 @@ class Conversation:
         text = f"{notes}\n\n{_fill(self._random, _QUESTIONS)}".strip()
         self._questions.append({"role": "user", "content": text})
 
-    async def open(self, server: Server, model: str, tokens: int) -> None:
+    async def open(self, server: LiveServer, model: str, tokens: int) -> None:
         """Talks until one more question makes a prompt of about `tokens`."""
         held = len(self._system["content"].split()) + _TURN_TOKENS // 2
         for turn in range(_OPENING_TURNS):
@@ -109,15 +109,15 @@ class Conversation:
             timed = await self._take_turn(server, model, turn)
             held = timed.prompt_tokens + timed.reply_tokens
 
-    async def ask(self, server: Server, model: str) -> TimedRequest:
+    async def ask(self, server: LiveServer, model: str) -> TimedRequest:
         """Asks the newest question."""
         return await self._take_turn(server, model, len(self._questions) - 1)
 
-    async def repeat(self, server: Server, model: str) -> None:
+    async def repeat(self, server: LiveServer, model: str) -> None:
         """Asks the previous question again, which fills the KV cache and adds no turn."""
         await self._take_turn(server, model, len(self._questions) - 2)
 
-    async def _take_turn(self, server: Server, model: str, turn: int) -> TimedRequest:
+    async def _take_turn(self, server: LiveServer, model: str, turn: int) -> TimedRequest:
         peer = server.peer
         if peer.is_stoker:
             earlier = self._histories.get(peer.label, [])

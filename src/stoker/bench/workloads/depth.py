@@ -10,10 +10,17 @@ from functools import partial
 from itertools import count
 
 from stoker.bench import prompts
-from stoker.bench.benchmark import WARM_UP_TOKENS, Benchmark, Samples, Session, Workload, settle
+from stoker.bench.benchmark import (
+    WARM_UP_TOKENS,
+    Benchmark,
+    BenchSession,
+    Samples,
+    Workload,
+    settle,
+)
 from stoker.bench.compare import rotated
 from stoker.bench.results import Sample
-from stoker.bench.servers import Server, naming_errors, require_timed, serving
+from stoker.bench.servers import LiveServer, naming_errors, require_timed, serving
 from stoker.bench.timing import SAMPLING, Message, TimedRequest, timed_chat, timed_request
 from stoker.bench.workloads.conversations import long_chat
 from stoker.errors import InputError
@@ -42,11 +49,11 @@ def check_room(bench: Benchmark, facts: ModelFacts) -> None:
         )
 
 
-async def sample(session: Session, workload: Workload) -> Samples:
+async def sample(session: BenchSession, workload: Workload) -> Samples:
     return (await session.once(_measure_all))[workload.name]
 
 
-async def _measure_all(session: Session) -> Mapping[str, Samples]:
+async def _measure_all(session: BenchSession) -> Mapping[str, Samples]:
     bench = session.bench
     chosen = [workload for workload in bench.workloads if workload.name in _SCORES]
     follow_ups = [workload.name for workload in chosen if workload.name != "deep-prefill"]
@@ -57,7 +64,9 @@ async def _measure_all(session: Session) -> Mapping[str, Samples]:
         name: {peer.label: [] for peer in bench.peers} for name in _SCORES
     }
 
-    async def ask(names: Sequence[str], tokens: int, server: Server, chat: list[Message]) -> None:
+    async def ask(
+        names: Sequence[str], tokens: int, server: LiveServer, chat: list[Message]
+    ) -> None:
         timed = await _timed(bench, server, chat, tokens)
         for name in names:
             value = require_timed(server.label, name, _SCORES[name](timed))
@@ -78,7 +87,7 @@ async def _measure_all(session: Session) -> Mapping[str, Samples]:
     return samples
 
 
-def _with_questions(session: Session, chat: Sequence[Message]) -> Iterator[list[Message]]:
+def _with_questions(session: BenchSession, chat: Sequence[Message]) -> Iterator[list[Message]]:
     """Yields the chat with a new last question each time, so that the depth stays the same."""
     for number in count():
         yield [*chat, {"role": "user", "content": prompts.follow_up(session.random, number)}]
@@ -92,7 +101,7 @@ def _single_prefill(samples: Samples) -> Note:
 
 
 @asynccontextmanager
-async def _fresh_servers(session: Session) -> AsyncIterator[list[Server]]:
+async def _fresh_servers(session: BenchSession) -> AsyncIterator[list[LiveServer]]:
     """Starts the servers anew, so that no earlier conversation shares the KV cache."""
     async with AsyncExitStack() as stack:
         servers, essay = [], prompts.essay(session.random)
@@ -107,7 +116,7 @@ async def _fresh_servers(session: Session) -> AsyncIterator[list[Server]]:
 
 
 async def _timed(
-    bench: Benchmark, server: Server, messages: Sequence[Message], tokens: int
+    bench: Benchmark, server: LiveServer, messages: Sequence[Message], tokens: int
 ) -> TimedRequest:
     client, peer = server.client, server.peer
     everything = bench.sizes.conversation_tokens + _SPARE_TOKENS + tokens

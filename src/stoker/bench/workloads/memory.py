@@ -23,7 +23,7 @@ import psutil
 from numpy.typing import NDArray
 
 from stoker.bench import prompts
-from stoker.bench.benchmark import Benchmark, Samples, Session, Workload
+from stoker.bench.benchmark import Benchmark, BenchSession, Samples, Workload
 from stoker.bench.results import Sample
 from stoker.bench.servers import STOKER_COMMAND, ManagedPeer, naming_errors, serving
 from stoker.bench.timing import timed_request
@@ -49,13 +49,13 @@ class Footprint:
     help_ms: float
 
 
-async def peak_memory(session: Session, workload: Workload) -> Samples:
+async def peak_memory(session: BenchSession, workload: Workload) -> Samples:
     """Samples the most memory that a server's processes hold together, from start to exit."""
     bench, random = session.bench, session.random
     context = min(session.facts.context_length or _LARGEST_CONTEXT, _LARGEST_CONTEXT)
     peers = [_with_equal_cache(peer, bench, context) for peer in bench.managed]
 
-    def load() -> list[prompts.Prompt]:
+    def load() -> list[prompts.BenchPrompt]:
         """Returns prompts that fill a batch, invite drafts, and keep every slot busy."""
         batch = [prompts.long_list(random, bench.sizes.prompt_words)]
         batch += [prompts.edit(random, _REPLY_TOKENS)]
@@ -136,7 +136,9 @@ def _with_equal_cache(peer: ManagedPeer, bench: Benchmark, context: int) -> Mana
     return replace(peer, command=(*start, *flags, *bench.flags))
 
 
-async def _sample(peer: ManagedPeer, load: Iterable[prompts.Prompt], load_timeout: float) -> Sample:
+async def _sample(
+    peer: ManagedPeer, load: Iterable[prompts.BenchPrompt], load_timeout: float
+) -> Sample:
     ended = threading.Event()
     # This needs a thread, because stopping a server blocks the loop, and stoker saves as it stops.
     peak = asyncio.get_running_loop().run_in_executor(None, _watch, ended)

@@ -14,10 +14,10 @@ from itertools import count
 import msgspec
 
 from stoker.bench import prompts
-from stoker.bench.benchmark import WARM_UP_TOKENS, Samples, Session, Workload, settle
-from stoker.bench.prompts import Prompt
+from stoker.bench.benchmark import WARM_UP_TOKENS, BenchSession, Samples, Workload, settle
+from stoker.bench.prompts import BenchPrompt
 from stoker.bench.results import Sample
-from stoker.bench.servers import Peer, Server, naming_errors, require_timed, serving
+from stoker.bench.servers import LiveServer, Peer, naming_errors, require_timed, serving
 from stoker.bench.timing import SAMPLING, TimedRequest, timed_request
 from stoker.client.wire import Report, raise_reported
 from stoker.kvcache.slots import SHORT
@@ -37,7 +37,7 @@ _UNPREDICTABLE = {**SAMPLING, "temperature": 10, "top_k": 40}
 class _Load:
     """The requests of one sample, and how their timings become its value."""
 
-    make_prompt: Callable[[], Prompt]
+    make_prompt: Callable[[], BenchPrompt]
     reply_tokens: int
     score: Callable[[Sequence[TimedRequest]], float]
     """It gets times that count from the start of the sample."""
@@ -45,59 +45,59 @@ class _Load:
     samples_per_round: int = 1
 
 
-async def prose(session: Session, workload: Workload) -> Samples:
+async def prose(session: BenchSession, workload: Workload) -> Samples:
     essay = partial(prompts.essay, session.random)
     load = _Load(essay, session.bench.sizes.reply_tokens, _decode_rate)
     return await _interleave(session, workload, load)
 
 
-async def edit(session: Session, workload: Workload) -> Samples:
+async def edit(session: BenchSession, workload: Workload) -> Samples:
     tokens = session.bench.sizes.reply_tokens * 3 // 2
     load = _Load(partial(prompts.edit, session.random, tokens), tokens, _decode_rate)
     return await _interleave(session, workload, load)
 
 
-async def rename(session: Session, workload: Workload) -> Samples:
+async def rename(session: BenchSession, workload: Workload) -> Samples:
     tokens = session.bench.sizes.reply_tokens * 3 // 2
     load = _Load(partial(prompts.rename, session.random, tokens), tokens, _decode_rate)
     return await _interleave(session, workload, load)
 
 
-async def prefill(session: Session, workload: Workload) -> Samples:
+async def prefill(session: BenchSession, workload: Workload) -> Samples:
     words = partial(prompts.long_list, session.random, session.bench.sizes.prompt_words)
     return await _interleave(session, workload, _Load(words, 1, lambda sent: sent[0].prefill_rate))
 
 
-async def four_clients(session: Session, workload: Workload) -> Samples:
+async def four_clients(session: BenchSession, workload: Workload) -> Samples:
     essay = partial(prompts.essay, session.random)
     load = _Load(essay, session.bench.sizes.reply_tokens // 2, total_rate, clients=_CLIENTS)
     return await _interleave(session, workload, load)
 
 
-async def first_token(session: Session, workload: Workload) -> Samples:
+async def first_token(session: BenchSession, workload: Workload) -> Samples:
     greeting = partial(prompts.greeting, session.random)
     load = _Load(greeting, 1, first_token_ms, samples_per_round=_FIRST_TOKENS_PER_ROUND)
     return await _interleave(session, workload, load)
 
 
-async def cold_start(session: Session, workload: Workload) -> Samples:
+async def cold_start(session: BenchSession, workload: Workload) -> Samples:
     load = _Load(partial(prompts.greeting, session.random), 1, first_token_ms)
     return await _interleave(session, workload, load)
 
 
-async def pp512(session: Session, workload: Workload) -> Samples:
-    async def measure(server: Server, prompt: Sequence[int]) -> Sample:
+async def pp512(session: BenchSession, workload: Workload) -> Samples:
+    async def measure(server: LiveServer, prompt: Sequence[int]) -> Sample:
         timed = await _complete(server, prompt, 1)
         return Sample(timed.prefill_rate, [timed])
 
     return await _llama_bench(session, workload, measure, _PP_TOKENS)
 
 
-async def tg128(session: Session, workload: Workload) -> Samples:
+async def tg128(session: BenchSession, workload: Workload) -> Samples:
     return await _llama_bench(session, workload, partial(decode_sample, tokens=_TG_TOKENS), 1)
 
 
-async def decode_sample(server: Server, prompt: Sequence[int], tokens: int) -> Sample:
+async def decode_sample(server: LiveServer, prompt: Sequence[int], tokens: int) -> Sample:
     """Measures forward passes a second, so a drafted token adds nothing to the rate."""
     timed = await _complete(server, prompt, tokens + 1)
     return Sample(timed.decode_rate, [timed])
@@ -115,11 +115,11 @@ def _decode_rate(requests: Sequence[TimedRequest]) -> float:
     return requests[0].decode_rate
 
 
-async def _interleave(session: Session, workload: Workload, load: _Load) -> Samples:
+async def _interleave(session: BenchSession, workload: Workload, load: _Load) -> Samples:
     """Sends each round's prompts to every server, after a short round that is not counted."""
     bench = session.bench
 
-    async def measure(peer: Peer, task: tuple[list[Prompt], int]) -> Sample:
+    async def measure(peer: Peer, task: tuple[list[BenchPrompt], int]) -> Sample:
         await settle()
         if workload.shares_servers:
             requests = await _send(session.servers[peer.label], *task, time.perf_counter())
@@ -131,7 +131,7 @@ async def _interleave(session: Session, workload: Workload, load: _Load) -> Samp
             await asyncio.sleep(_SAVE_SECONDS)
         return Sample(value, requests)
 
-    def tasks() -> Iterator[tuple[list[Prompt], int]]:
+    def tasks() -> Iterator[tuple[list[BenchPrompt], int]]:
         for number in count():
             tokens = load.reply_tokens if number else min(load.reply_tokens, WARM_UP_TOKENS)
             yield [load.make_prompt() for _ in range(load.clients)], tokens
@@ -143,7 +143,7 @@ async def _interleave(session: Session, workload: Workload, load: _Load) -> Samp
 
 
 async def _send(
-    server: Server, batch: Sequence[Prompt], tokens: int, began: float
+    server: LiveServer, batch: Sequence[BenchPrompt], tokens: int, began: float
 ) -> list[TimedRequest]:
     """Sends the prompts at the same time, and returns timings that count from `began`."""
     peer = server.peer
@@ -160,9 +160,9 @@ def _will_be_saved(request: TimedRequest) -> bool:
 
 
 async def _llama_bench(
-    session: Session,
+    session: BenchSession,
     workload: Workload,
-    measure: Callable[[Server, Sequence[int]], Awaitable[Sample]],
+    measure: Callable[[LiveServer, Sequence[int]], Awaitable[Sample]],
     prompt_tokens: int,
 ) -> Samples:
     servers = [session.servers[peer.label] for peer in session.bench.managed]
@@ -185,7 +185,7 @@ class _Event(Report):
     timings: _Timings | None = None
 
 
-async def _complete(server: Server, prompt: Sequence[int], reply_tokens: int) -> TimedRequest:
+async def _complete(server: LiveServer, prompt: Sequence[int], reply_tokens: int) -> TimedRequest:
     client = server.client
     body = {"model": server.peer.model, "prompt": prompt, "n_predict": reply_tokens}
     body |= {**_UNPREDICTABLE, "stream": True, "cache_prompt": False}

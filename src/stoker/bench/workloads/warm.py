@@ -20,13 +20,13 @@ from random import Random
 
 import msgspec
 
-from stoker.bench.benchmark import Benchmark, Samples, Session, Workload
+from stoker.bench.benchmark import Benchmark, BenchSession, Samples, Workload
 from stoker.bench.prompts import greeting, long_list
 from stoker.bench.results import PageCache, Sample
 from stoker.bench.servers import (
     STOKER_COMMAND,
+    LiveServer,
     ManagedPeer,
-    Server,
     naming_errors,
     serving,
     snapshot_files,
@@ -64,12 +64,12 @@ def has_router(peer: ManagedPeer) -> bool:
     return peer.is_stoker or (peer.engine.kind != "embedded" and "--models-max" in peer.engine.help)
 
 
-async def restart(session: Session, workload: Workload) -> Samples:
+async def restart(session: BenchSession, workload: Workload) -> Samples:
     chat = await session.once(_long_conversation)
     return await _interleave(session, workload, partial(_after_restart, session), _growing([chat]))
 
 
-async def unload(session: Session, workload: Workload) -> Samples:
+async def unload(session: BenchSession, workload: Workload) -> Samples:
     pair, chat = await session.once(_model_pair), await session.once(_long_conversation)
 
     async def measure(peer: ManagedPeer, chats: Sequence[Conversation]) -> Sample:
@@ -82,7 +82,7 @@ async def unload(session: Session, workload: Workload) -> Samples:
     return await _interleave(session, workload, measure, _growing([chat]))
 
 
-async def swap(session: Session, workload: Workload) -> Samples:
+async def swap(session: BenchSession, workload: Workload) -> Samples:
     pair, chat = await session.once(_model_pair), await session.once(_long_conversation)
 
     async def measure(peer: ManagedPeer, chats: Sequence[Conversation]) -> Sample:
@@ -95,7 +95,7 @@ async def swap(session: Session, workload: Workload) -> Samples:
     return await _interleave(session, workload, measure, _growing([chat]))
 
 
-async def turns(session: Session, workload: Workload) -> Samples:
+async def turns(session: BenchSession, workload: Workload) -> Samples:
     pair, random = await session.once(_model_pair), session.random
     chats = [Conversation(short_system(random), random) for _ in range(_CONVERSATIONS)]
     for peer in _stokers(session):
@@ -115,7 +115,7 @@ async def turns(session: Session, workload: Workload) -> Samples:
     return await _interleave(session, workload, measure, _growing(chats))
 
 
-async def shared_prompt(session: Session, workload: Workload) -> Samples:
+async def shared_prompt(session: BenchSession, workload: Workload) -> Samples:
     tokens, random, system = session.bench.sizes.system_tokens, session.random, None
     for peer in _stokers(session):
         session.on_progress(Progress(f"Giving {peer.label} a long system prompt"))
@@ -127,7 +127,7 @@ async def shared_prompt(session: Session, workload: Workload) -> Samples:
     return await _interleave(session, workload, partial(_after_restart, session), new_chats)
 
 
-async def announce_duration(session: Session) -> None:
+async def announce_duration(session: BenchSession) -> None:
     """Says roughly how long the chosen warm workloads will take, judging by one short prompt."""
     bench = session.bench
     if not (chosen := [workload for workload in bench.workloads if workload.group == "warm"]):
@@ -162,7 +162,7 @@ def _total_work(bench: Benchmark, workloads: Sequence[Workload]) -> tuple[int, i
 
 
 async def _interleave(
-    session: Session,
+    session: BenchSession,
     workload: Workload,
     measure: Callable[[ManagedPeer, Sequence[Conversation]], Awaitable[Sample]],
     inputs: Iterator[Sequence[Conversation]],
@@ -175,7 +175,7 @@ def _peers_in(workload: Workload, bench: Benchmark) -> list[ManagedPeer]:
     return [peer for peer in bench.managed if not workload.needs_router or has_router(peer)]
 
 
-def _stokers(session: Session) -> list[ManagedPeer]:
+def _stokers(session: BenchSession) -> list[ManagedPeer]:
     return [peer for peer in session.bench.managed if peer.is_stoker]
 
 
@@ -187,7 +187,7 @@ def _growing(chats: Sequence[Conversation]) -> Iterator[Sequence[Conversation]]:
         yield chats
 
 
-async def _long_conversation(session: Session) -> Conversation:
+async def _long_conversation(session: BenchSession) -> Conversation:
     chat = Conversation(short_system(session.random), session.random)
     for peer in _stokers(session):
         session.on_progress(Progress(f"Starting a long conversation with {peer.label}"))
@@ -197,13 +197,13 @@ async def _long_conversation(session: Session) -> Conversation:
 
 
 @asynccontextmanager
-async def _serving(session: Session, peer: ManagedPeer) -> AsyncIterator[Server]:
+async def _serving(session: BenchSession, peer: ManagedPeer) -> AsyncIterator[LiveServer]:
     async with serving(peer, session.bench.load_timeout) as server, naming_errors(server):
         yield server
 
 
 async def _after_restart(
-    session: Session, peer: ManagedPeer, chats: Sequence[Conversation]
+    session: BenchSession, peer: ManagedPeer, chats: Sequence[Conversation]
 ) -> Sample:
     cache = _page_cache(peer, [session.bench.model])
     async with _serving(session, peer) as server:
@@ -211,13 +211,13 @@ async def _after_restart(
     return Sample(timed.first_token, [timed], cache)
 
 
-async def _resume(server: Server, chat: Conversation, model: str) -> None:
+async def _resume(server: LiveServer, chat: Conversation, model: str) -> None:
     """Loads the model, and gives stoker the conversation as its last turn left it."""
     await (chat.repeat(server, model) if server.peer.is_stoker else _greet(server, model))
 
 
 async def _mean_wait(
-    server: Server, chats: Sequence[tuple[Conversation, str]], cache: PageCache
+    server: LiveServer, chats: Sequence[tuple[Conversation, str]], cache: PageCache
 ) -> Sample:
     """Asks each conversation's newest question of the model that is paired with it."""
     requests = [await chat.ask(server, model) for chat, model in chats]
@@ -230,11 +230,11 @@ def _page_cache(peer: ManagedPeer, models: Sequence[Model]) -> PageCache:
     return PageCache(cached_share(weights), cached_share(snapshot_files(peer)))
 
 
-async def _model_pair(session: Session) -> "_ModelPair":
+async def _model_pair(session: BenchSession) -> "_ModelPair":
     return _ModelPair(session.bench, session.scratch)
 
 
-async def _greet(server: Server, model: str) -> None:
+async def _greet(server: LiveServer, model: str) -> None:
     await timed_request(server.client, server.peer.api, model, greeting(Random()), 1)
 
 

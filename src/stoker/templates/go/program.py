@@ -32,7 +32,7 @@ SHORT_CIRCUITS = {"and": False, "or": True}
 
 
 class RenderState:
-    """The state of one rendering. Programs that run with it share its output and its budget."""
+    """The state of one rendering. Trees that run with it share its output and its budget."""
 
     def __init__(self, functions: Functions, chat_characters: int) -> None:
         self.functions = functions
@@ -80,7 +80,7 @@ class _Scope:
         self.size += 1
 
 
-class Program:
+class CompiledTree:
     """A compiled template. `functions` gives only the signatures; a rendering has its own."""
 
     def __init__(self, tree: nodes.Tree, functions: Functions) -> None:
