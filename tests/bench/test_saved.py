@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from stoker.bench.render import save_json
-from stoker.bench.report import ModelUsed, Report, ServerUsed
+from stoker.bench.report import BenchReport, ModelUsed, ServerUsed
 from stoker.bench.results import PageCache, Sample
 from stoker.bench.timing import TimedRequest
 from stoker.bench.workloads import Sizes, choose_workloads
@@ -23,7 +23,7 @@ def report(workload, ours, theirs, *, peer="peer", date="2026-01-01T00:00:00+00:
     cache = PageCache(1, 0.5) if workload == RESTART else None
     taken = {"stoker": ours, peer: theirs}
     samples = {name: [Sample(v, [REQUEST], cache) for v in taken[name]] for name in taken}
-    return Report(
+    return BenchReport(
         format=1,
         version="1.0",
         date=date,

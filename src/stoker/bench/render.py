@@ -16,7 +16,7 @@ from xml.sax.saxutils import escape
 import msgspec
 
 from stoker.bench.compare import MeanEstimate
-from stoker.bench.report import FORMAT, ModelUsed, Report
+from stoker.bench.report import FORMAT, BenchReport, ModelUsed
 from stoker.bench.results import FAIRNESS_CODES, Result, Series, Unit, fairness_notes
 from stoker.bench.workloads import WORKLOADS
 from stoker.errors import InputError
@@ -105,7 +105,7 @@ def detail(result: Result) -> str:
     return f"first token at {tokens:,.0f} tokens, {samples}" if result.unit == "s" else samples
 
 
-def subject(report: Report) -> str:
+def subject(report: BenchReport) -> str:
     engine = report.servers[0].engine
     model = f"{report.model.name} ({report.model.quantization})"
     if not engine:
@@ -114,19 +114,19 @@ def subject(report: Report) -> str:
     return f"{model}, engine {PurePath(engine.name).name}, {engine.kernels.name} kernels"
 
 
-def machine(report: Report) -> str:
+def machine(report: BenchReport) -> str:
     hardware = report.hardware
     devices = [f"{hardware.cpu.name}, {hardware.cpu.cores} cores", *(g.name for g in hardware.gpus)]
     return "; ".join(devices)
 
 
-def compared(report: Report) -> list[Result]:
+def compared(report: BenchReport) -> list[Result]:
     """Returns the results but those of llama-bench's tests, which have their own table."""
     tests = [each.name for each in WORKLOADS if each.group == "llama-bench"]
     return [result for result in report.results if result.workload not in tests]
 
 
-def remarks(report: Report) -> Iterator[str]:
+def remarks(report: BenchReport) -> Iterator[str]:
     """Yields a sentence for each figure that is no comparison."""
     yield from _page_cache(report)
     for bandwidth in filter(None, (report.bandwidth, report.bandwidth_at_depth)):
@@ -145,7 +145,7 @@ def remarks(report: Report) -> Iterator[str]:
         )
 
 
-def _page_cache(report: Report) -> Iterator[str]:
+def _page_cache(report: BenchReport) -> Iterator[str]:
     every = [series for result in report.results for series in result.series]
     if seen := [sample.page_cache for s in every for sample in s.samples if sample.page_cache]:
         yield (
@@ -167,7 +167,7 @@ def one_line(text: str) -> str:
     return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 
 
-def markdown(report: Report, chart_name: str) -> str:
+def markdown(report: BenchReport, chart_name: str) -> str:
     blocks = [
         f"# {_escape_markdown(subject(report))}",
         _escape_markdown(f"{machine(report)}. stoker {report.version}, {report.date[:10]}."),
@@ -190,7 +190,7 @@ def _table_row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _comparisons(report: Report) -> Iterator[str]:
+def _comparisons(report: BenchReport) -> Iterator[str]:
     if not (results := compared(report)):
         return
     labels = list(dict.fromkeys(series.server for result in results for series in result.series))
@@ -209,7 +209,7 @@ def _comparisons(report: Report) -> Iterator[str]:
         )
 
 
-def llama_bench_table(report: Report) -> list[str]:
+def llama_bench_table(report: BenchReport) -> list[str]:
     backends = {s.label: ",".join(s.engine.backends) for s in report.servers if s.engine}
     rows = [
         {
@@ -259,7 +259,7 @@ def _mean_and_deviation(series: Series) -> str:
     return f"{statistics.fmean(values):.2f} ± {statistics.stdev(values):.2f}"
 
 
-def chart(report: Report) -> str:
+def chart(report: BenchReport) -> str:
     """Returns an SVG with a bar for each server in each workload, and the verdict beside it."""
     labels = list(dict.fromkeys(s.server for result in report.results for s in result.series))
     colours = {label: f"peer{n % _PEER_COLOURS}" for n, label in enumerate(labels[1:])}
@@ -354,7 +354,7 @@ def prepare_folder(folder: Path) -> None:
         raise InputError(f"Cannot write in {folder}. Give --output another folder.")
 
 
-def save_json(report: Report, folder: Path) -> Path:
+def save_json(report: BenchReport, folder: Path) -> Path:
     """Writes the report under a name that no earlier run has used."""
     names = itertools.chain(["bench.json"], (f"bench-{n}.json" for n in itertools.count(2)))
     path = next(folder / name for name in names if not os.path.lexists(folder / name))
@@ -363,14 +363,14 @@ def save_json(report: Report, folder: Path) -> Path:
     return path
 
 
-def save_pages(report: Report, folder: Path) -> list[Path]:
+def save_pages(report: BenchReport, folder: Path) -> list[Path]:
     pages = {folder / _MARKDOWN: markdown(report, _CHART), folder / _CHART: chart(report)}
     for path, text in pages.items():
         path.write_text(text, encoding="utf-8")
     return list(pages)
 
 
-def load_reports(paths: Sequence[Path]) -> Report:
+def load_reports(paths: Sequence[Path]) -> BenchReport:
     """Reads reports and merges them. Of a workload measured twice, the newer result stays."""
     reports = {path: _load(path) for path in paths}
     for path, report in reports.items():
@@ -382,7 +382,7 @@ def load_reports(paths: Sequence[Path]) -> Report:
     return _merged(sorted(reports.values(), key=lambda report: report.date))
 
 
-def _load(path: Path) -> Report:
+def _load(path: Path) -> BenchReport:
     text = read_text(path)
     try:
         if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
@@ -390,7 +390,7 @@ def _load(path: Path) -> Report:
                 f"{path} has format {version}, and this stoker reads up to {FORMAT}. "
                 "Upgrade stoker."
             )
-        report = msgspec.json.decode(text, type=Report)
+        report = msgspec.json.decode(text, type=BenchReport)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path} is not a benchmark's report ({error}). {_FROM_BENCH}") from error
     if not _is_complete(report):
@@ -398,7 +398,7 @@ def _load(path: Path) -> Report:
     return report
 
 
-def _is_complete(report: Report) -> bool:
+def _is_complete(report: BenchReport) -> bool:
     for result in report.results:
         counts = {(len(series.samples), len(series.requests)) for series in result.series}
         if len(counts) != 1 or min(counts.pop()) < 2:
@@ -406,13 +406,13 @@ def _is_complete(report: Report) -> bool:
     return bool(report.servers and report.results)
 
 
-def _conditions(report: Report) -> object:
+def _conditions(report: BenchReport) -> object:
     engine, hardware = report.servers[0].engine, report.hardware
     code = engine and (engine.identity, engine.kernels.name)
     return report.model, code, hardware.cpu, [g.name for g in hardware.gpus]
 
 
-def _merged(reports: Sequence[Report]) -> Report:
+def _merged(reports: Sequence[BenchReport]) -> BenchReport:
     order = {workload.name: place for place, workload in enumerate(WORKLOADS)}
     newest = {result.workload: result for report in reports for result in report.results}
     results = sorted(newest.values(), key=lambda result: order.get(result.workload, len(order)))

@@ -1,6 +1,6 @@
 """Runs a benchmark, and gathers its results with all that is needed to repeat it.
 
-`Report` is stored as JSON, so its fields and those of its parts are keys that must not change.
+`BenchReport` is stored as JSON, so its fields and those of its parts are keys that must not change.
 """
 
 import asyncio
@@ -84,7 +84,7 @@ class ServerUsed:
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     format: int
     version: str
     date: str
@@ -122,7 +122,7 @@ def choose_peers(
     return peers
 
 
-def run_benchmark(bench: Benchmark, settings: Settings, on_progress: OnProgress) -> Report:
+def run_benchmark(bench: Benchmark, settings: Settings, on_progress: OnProgress) -> BenchReport:
     model, second = bench.model, bench.second_model
     facts = _chat_facts(model)
     check_room(bench, facts)
@@ -143,7 +143,7 @@ def run_benchmark(bench: Benchmark, settings: Settings, on_progress: OnProgress)
         on_progress(Progress("Measuring the memory's bandwidth"))
         limit, cores = read_speed(hardware), hardware.cpu.cores
         shares = [share_of(limit, cores, facts, rate, depth) for depth, rate in rates.items()]
-    return Report(
+    return BenchReport(
         format=FORMAT,
         version=__version__,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -271,3 +271,6 @@ def _left_out(bench: Benchmark) -> Iterator[Note]:
             f"{single} is left out of {routed}: its engine has no router, so it cannot load and "
             "unload models. `stoker engine build` gives one that has.",
         )
+
+
+Report = BenchReport

@@ -53,7 +53,7 @@ class TrialTimeoutError(EngineError):
 
 
 @dataclass(frozen=True)
-class Work:
+class TrialSize:
     """The size of a trial."""
 
     prompt_tokens: int = 256
@@ -73,7 +73,7 @@ class TrialResult:
 
 
 async def run_trial(
-    launch: LaunchPlan, work: Work, logs: Path, *, seconds: float, seed: int = 0
+    launch: LaunchPlan, work: TrialSize, logs: Path, *, seconds: float, seed: int = 0
 ) -> TrialResult:
     """Raises EngineError if the engine fails. `seconds` includes the load.
 
@@ -139,7 +139,7 @@ class _Scores(msgspec.Struct):
 
 
 async def _measure(
-    engine: aiohttp.ClientSession, launch: LaunchPlan, work: Work, seed: int
+    engine: aiohttp.ClientSession, launch: LaunchPlan, work: TrialSize, seed: int
 ) -> TrialResult:
     if launch.config.embeds:
         return await _measure_embedding(engine, work, reranks=launch.config.reranking)
@@ -168,7 +168,7 @@ async def _random_prompt(engine: aiohttp.ClientSession, count: int, seed: int) -
     return reply.tokens[:1] + reply.tokens[1:][-count:]
 
 
-async def _concurrent_rate(engine: aiohttp.ClientSession, work: Work, seed: int) -> float:
+async def _concurrent_rate(engine: aiohttp.ClientSession, work: TrialSize, seed: int) -> float:
     began = time.perf_counter()
     replies = await asyncio.gather(
         *(
@@ -197,7 +197,7 @@ async def _complete(
 
 
 async def _measure_embedding(
-    engine: aiohttp.ClientSession, work: Work, *, reranks: bool
+    engine: aiohttp.ClientSession, work: TrialSize, *, reranks: bool
 ) -> TrialResult:
     random, count = Random(0), max(work.prompt_tokens // _WORDS_PER_DOCUMENT, 1)
     others = (" ".join(random.choices(_WORDS, k=_WORDS_PER_DOCUMENT)) for _ in range(count))

@@ -17,8 +17,8 @@ from stoker.bench.trials import (
     Phase,
     Rates,
     TrialResult,
+    TrialSize,
     TrialTimeoutError,
-    Work,
     run_trial,
     sanity_fault,
 )
@@ -46,7 +46,7 @@ _SLOWDOWN = Thresholds(least_mean=1 / _SLOWER)
 
 # Drafts would measure how much the text repeats, and a small context loads quickly.
 _CONFIG = from_keys({"SPEC": "off", "CTX": "1024", "PARALLEL": "1"}, Source.PRESET)
-_WORK_ON_CPU, _WORK_ON_GPU = Work(128, 24), Work(512, 96)
+_WORK_ON_CPU, _WORK_ON_GPU = TrialSize(128, 24), TrialSize(512, 96)
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 7
 _SECONDS_FOR_ROUNDS = 90
 _LONGEST_TRIAL_SECONDS = 180
@@ -69,7 +69,7 @@ class Pair(NamedTuple):
 
 
 @dataclass
-class Comparison:
+class EngineComparison:
     model: Model
     current: Engine
     candidate: Engine
@@ -100,13 +100,15 @@ def compare_engines(
     models: Sequence[Model],
     settings: Settings,
     on_progress: OnProgress,
-) -> Comparison:
+) -> EngineComparison:
     """Compares the engines on the first of `models` that the current one can run."""
     reasons = []
     for model in models:
         on_progress(Progress(f"Comparing {candidate.name} with {current.name} on {model.name}"))
         try:
-            return asyncio.run(_EngineTest(Comparison(model, current, candidate), settings).run())
+            return asyncio.run(
+                _EngineTest(EngineComparison(model, current, candidate), settings).run()
+            )
         except NoBaselineError as error:
             reasons.append(f"{current.name} cannot run {model.name}. {error}")
     raise NoBaselineError("\n".join(reasons) or "There is no model to run.")
@@ -148,13 +150,13 @@ def _turn_seconds(rates: Rates) -> float:
 
 
 class _EngineTest:
-    def __init__(self, comparison: Comparison, settings: Settings) -> None:
+    def __init__(self, comparison: EngineComparison, settings: Settings) -> None:
         self._comparison = comparison
         self._settings = settings
         self._work = _WORK_ON_GPU if comparison.current.devices else _WORK_ON_CPU
         self._current_seconds = 0.0
 
-    async def run(self) -> Comparison:
+    async def run(self) -> EngineComparison:
         comparison = self._comparison
         try:
             comparison.fault = await self._first_fault()
@@ -212,3 +214,6 @@ class _EngineTest:
         if launch.engine.identity != engine.identity:
             raise NoBaselineError("The model needs Ollama's engine, whichever is in use.")
         return launch
+
+
+Comparison = EngineComparison

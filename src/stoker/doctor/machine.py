@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from stoker import hardware
-from stoker.bench.trials import Work, run_trial
+from stoker.bench.trials import TrialSize, run_trial
 from stoker.client.endpoint import Endpoint, is_listening, is_this_machine
 from stoker.client.http import Client
 from stoker.doctor.causes.gpus import GPU_FAILURES
@@ -59,7 +59,7 @@ _FULL_DISK, _LOW_DISK = 200 * MIB, 4 * GIB
 _SLOW_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "drvfs", "vboxsf", "fuse.sshfs", "fuse.grpcfuse")
 _PROBE_SECONDS = 2
 
-_WORK = Work(prompt_tokens=128, reply_tokens=24)
+_WORK = TrialSize(prompt_tokens=128, reply_tokens=24)
 _TRIAL_SECONDS = 300
 # Starting kernels and joining threads, which in a small model take longer than reading it.
 _SECONDS_PER_LAYER = 1e-4

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stoker.bench.trials import Phase, Work
+from stoker.bench.trials import Phase, TrialSize
 from stoker.bench.tune.mix import TrafficMix
 from stoker.bench.tune.search import LEAST_WORK
 from stoker.engine.info import RAM
@@ -44,7 +44,7 @@ _DEEPEST_ATTENTION = 1024
 class KnobValue:
     knob: Knob
     choice: Choice[Any]
-    work: Work
+    work: TrialSize
 
 
 def candidates(
@@ -137,7 +137,7 @@ def _computes_on_cpu(launch: LaunchPlan) -> bool:
     return is_split or not _gpus_used(launch)
 
 
-def _work(knob: Knob, choice: Choice[Any], present: Choice[Any], mix: TrafficMix) -> Work:
+def _work(knob: Knob, choice: Choice[Any], present: Choice[Any], mix: TrafficMix) -> TrialSize:
     """Returns the smallest trial in which the change of value shows."""
     if knob in (tuning.MICRO_BATCH, tuning.BATCH):
         smaller, larger = sorted((choice.value, present.value))

@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stoker import hardware
-from stoker.bench.trials import Rates, TrialResult, TrialTimeoutError, Work, run_trial, sanity_fault
+from stoker.bench.trials import (
+    Rates,
+    TrialResult,
+    TrialSize,
+    TrialTimeoutError,
+    run_trial,
+    sanity_fault,
+)
 from stoker.bench.tune.candidates import candidates
 from stoker.bench.tune.mix import TrafficMix
 from stoker.bench.tune.search import LEAST_WORK, Setup, SetupChange
@@ -15,7 +22,7 @@ from stoker.bench.tune.setups import SetupPlanner
 from stoker.errors import EngineError
 from stoker.launch.plan import LaunchPlan
 
-_MOST_WORK = Work(prompt_tokens=8192, reply_tokens=128)
+_MOST_WORK = TrialSize(prompt_tokens=8192, reply_tokens=128)
 _TRIALS_IN_BUDGET = 150
 _LONGEST_WORK_SECONDS = 4
 _TIMEOUT_FACTOR = 4
@@ -30,7 +37,7 @@ class TrialTiming:
     fixed_seconds: float
     """The time for loading, stopping and the fixed prompts, whatever the size of the work."""
 
-    def seconds(self, work: Work) -> float:
+    def seconds(self, work: TrialSize) -> float:
         return self.fixed_seconds + _seconds_of(work, self.sample.rates)
 
 
@@ -53,17 +60,17 @@ class EngineHarness:
         found = candidates(self._setups.launch(setup), self._cpus, self._mix, shares)
         return self._setups.changes(setup, found)
 
-    def expected_seconds(self, setup: Setup, work: Work) -> float:
+    def expected_seconds(self, setup: Setup, work: TrialSize) -> float:
         if setup in self._stopped:
             return self.longest_seconds(work)
         return self._timing(setup).seconds(self._at_least(work))
 
-    def longest_seconds(self, work: Work) -> float:
+    def longest_seconds(self, work: TrialSize) -> float:
         return (
             _TIMEOUT_FACTOR * self._default.seconds(self._at_least(work)) + _TIMEOUT_EXTRA_SECONDS
         )
 
-    async def measure(self, setup: Setup, work: Work, seed: int, seconds: float) -> Rates:
+    async def measure(self, setup: Setup, work: TrialSize, seed: int, seconds: float) -> Rates:
         launch = self._setups.launch(setup)
         try:
             timing = await _timed(launch, self._at_least(work), self._logs, seconds, seed)
@@ -81,7 +88,7 @@ class EngineHarness:
         known = (self._timings.get(setup[:length]) for length in range(len(setup), 0, -1))
         return next(filter(None, known), None) or self._timings.get(setup, self._default)
 
-    def _at_least(self, work: Work) -> Work:
+    def _at_least(self, work: TrialSize) -> TrialSize:
         return replace(
             self._work,
             prompt_tokens=max(self._work.prompt_tokens, work.prompt_tokens),
@@ -99,26 +106,26 @@ async def first_trial(
 
 
 async def _timed(
-    launch: LaunchPlan, work: Work, logs: Path, seconds: float, seed: int
+    launch: LaunchPlan, work: TrialSize, logs: Path, seconds: float, seed: int
 ) -> TrialTiming:
     began = time.monotonic()
     sample = await run_trial(launch, work, logs, seconds=seconds, seed=seed)
     return TrialTiming(sample, max(time.monotonic() - began - _seconds_of(work, sample.rates), 0))
 
 
-def _seconds_of(work: Work, rates: Rates) -> float:
+def _seconds_of(work: TrialSize, rates: Rates) -> float:
     tokens = {"prefill": work.prompt_tokens, "concurrency": work.clients * work.reply_tokens}
     return sum(tokens.get(phase, work.reply_tokens) / rate for phase, rate in rates.items())
 
 
-def _sized(default: TrialTiming, mix: TrafficMix, launch: LaunchPlan, budget: float) -> Work:
+def _sized(default: TrialTiming, mix: TrafficMix, launch: LaunchPlan, budget: float) -> TrialSize:
     """Returns work that is half prefill and half decode, and longer where loading is slow."""
     seconds = max(min(budget / _TRIALS_IN_BUDGET, _LONGEST_WORK_SECONDS), default.fixed_seconds / 2)
     rates, clients = default.sample.rates, _clients(mix, launch)
-    per_token = _seconds_of(Work(0, 1, clients), rates)
+    per_token = _seconds_of(TrialSize(0, 1, clients), rates)
     prompt = min(seconds / 2 * rates["prefill"], mix.depth, _MOST_WORK.prompt_tokens)
     reply = min(seconds / 2 / per_token, _MOST_WORK.reply_tokens) if per_token else 0
-    return Work(
+    return TrialSize(
         max(round(prompt), LEAST_WORK.prompt_tokens),
         max(round(reply), LEAST_WORK.reply_tokens),
         clients,

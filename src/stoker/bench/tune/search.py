@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 from stoker.bench.compare import MeanEstimate, Thresholds, judge, paired_rounds
-from stoker.bench.trials import Rates, TrialTimeoutError, Work
+from stoker.bench.trials import Rates, TrialSize, TrialTimeoutError
 from stoker.bench.tune.mix import TrafficMix
 from stoker.errors import StokerError
 from stoker.launch.config import Choice
@@ -16,7 +16,7 @@ from stoker.launch.config import Choice
 FEWEST_ROUNDS = 3
 # The confidence is high because there are many tests, and each is judged after every round.
 _GAIN = Thresholds(least_mean=1.03, least_low=1.01, confidence=0.99, fewest_rounds=FEWEST_ROUNDS)
-LEAST_WORK = Work(prompt_tokens=64, reply_tokens=16)
+LEAST_WORK = TrialSize(prompt_tokens=64, reply_tokens=16)
 # A hung engine gets this long to stop before it is killed.
 STOP_SECONDS = 3.5
 _ROUNDS_KEPT_FOR_CONFIRMATION = FEWEST_ROUNDS + 1
@@ -29,7 +29,7 @@ class SetupChange:
     label: str
     choices: tuple[Choice[Any], ...] = ()
     engine: str = ""
-    work: Work = LEAST_WORK
+    work: TrialSize = LEAST_WORK
     """The smallest trial in which its effect shows."""
     conflicts_with: str = ""
     """The user's own setting that it contradicts, if any. It is then measured, but never kept."""
@@ -50,12 +50,12 @@ class Harness(Protocol):
     def changes(self, setup: Setup) -> Iterable[SetupChange]:
         """Returns the changes to try on a setup, with the likeliest gain first."""
 
-    def expected_seconds(self, setup: Setup, work: Work) -> float: ...
+    def expected_seconds(self, setup: Setup, work: TrialSize) -> float: ...
 
-    def longest_seconds(self, work: Work) -> float:
+    def longest_seconds(self, work: TrialSize) -> float:
         """Returns a trial's timeout. One that takes longer hangs, or is too slow to be of use."""
 
-    async def measure(self, setup: Setup, work: Work, seed: int, seconds: float) -> Rates:
+    async def measure(self, setup: Setup, work: TrialSize, seed: int, seconds: float) -> Rates:
         """Runs a trial. Raises StokerError if the setup cannot run, or its output is wrong."""
 
 
@@ -166,11 +166,11 @@ async def _try(
     return await ab_test(harness, mix, candidate, best, change.work, limits, deadline)
 
 
-def _round_seconds(harness: Harness, ours: Setup, theirs: Setup, work: Work) -> float:
+def _round_seconds(harness: Harness, ours: Setup, theirs: Setup, work: TrialSize) -> float:
     return harness.expected_seconds(ours, work) + harness.expected_seconds(theirs, work)
 
 
-def _work_for(setup: Setup) -> Work:
+def _work_for(setup: Setup) -> TrialSize:
     return replace(
         LEAST_WORK,
         prompt_tokens=max(change.work.prompt_tokens for change in setup),
@@ -183,7 +183,7 @@ async def ab_test(
     mix: TrafficMix,
     candidate: Setup,
     baseline: Setup,
-    work: Work,
+    work: TrialSize,
     limits: RoundLimits,
     deadline: float,
 ) -> ABResult:

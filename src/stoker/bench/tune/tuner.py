@@ -32,7 +32,7 @@ from stoker.telemetry.timings import recorded_replies
 
 
 @dataclass(frozen=True)
-class Budget:
+class TimeBudget:
     began: float
     """The start of the run, by `time.monotonic`."""
     seconds: float
@@ -107,7 +107,12 @@ class TuneReport:
 
 
 def tune(
-    target: TuneTarget, in_use: Engine, budget: Budget, on_progress: OnProgress, *, overrules: bool
+    target: TuneTarget,
+    in_use: Engine,
+    budget: TimeBudget,
+    on_progress: OnProgress,
+    *,
+    overrules: bool,
 ) -> TuneReport:
     model, settings = target.model, target.settings
     with _only_tuner(settings):
@@ -206,7 +211,7 @@ async def _measure(
     setups: SetupPlanner,
     mix: TrafficMix,
     settings: Settings,
-    budget: Budget,
+    budget: TimeBudget,
     on_progress: OnProgress,
 ) -> tuple[TrialTiming, SearchResult]:
     def on_step(step: Step) -> None:
@@ -229,7 +234,7 @@ async def _measure(
         ticking.cancel()
 
 
-async def _tick(budget: Budget, on_progress: OnProgress) -> None:
+async def _tick(budget: TimeBudget, on_progress: OnProgress) -> None:
     while True:
         on_progress(Progress("Seconds used", int(budget.spent), round(budget.seconds), "steps"))
         await asyncio.sleep(1)
@@ -262,3 +267,6 @@ def _remove_beaten_settings(kept: Sequence[Step], target: TuneTarget) -> list[No
     Store(target.settings.paths).change_settings(target.model.name, changes, reset=False)
     old = ", ".join(f"{key}={target.model.settings[key]}" for key in changes)
     return [Note("setting-overruled", f"Tuned values have replaced {old} in the model's settings.")]
+
+
+Budget = TimeBudget
