@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import math
+from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from stoker.telemetry.reports import ModelStatus
 from stoker.telemetry.requests import RequestRecord, current_request
 
 _REMEASURE_SECONDS = 1
+_RESOLVED_KEPT = 16
 _NO_OPTIONS = LoadOptions()
 
 
@@ -55,7 +57,7 @@ class Runtime:
         self._supervisors: dict[int, Supervisor] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._plans = PlanCache(launcher)
-        self._last_request: tuple[Model, LoadOptions, LoadRequest] | None = None
+        self._resolved = deque[tuple[Model, LoadOptions, LoadRequest]](maxlen=_RESOLVED_KEPT)
         self._timer: asyncio.TimerHandle | None = None
         self._remeasuring: asyncio.TimerHandle | None = None
 
@@ -236,11 +238,13 @@ class Runtime:
         return max([self._settings.keep_alive, *earlier])
 
     def _load_request(self, model: Model, options: LoadOptions) -> LoadRequest:
-        # One request asks several times on its way to the first token.
-        if self._last_request is None or self._last_request[:2] != (model, options):
-            request = LoadRequest.of(model, self._allowed(options), self.config)
-            self._last_request = model, options, request
-        return self._last_request[2]
+        """Remembers the latest, since resolving a config is on the way to the first token."""
+        for known_model, known_options, request in self._resolved:
+            if known_options == options and known_model == model:
+                return request
+        request = LoadRequest.of(model, self._allowed(options), self.config)
+        self._resolved.appendleft((model, options, request))
+        return request
 
     def _allowed(self, options: LoadOptions) -> LoadOptions:
         if not self._is_locked:
