@@ -1,14 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.kvcache.prompts import Prompt
+from stoker.kvcache.prompts import PromptDigest
 from tests.support.conversations import text
 
 
 def chat(*contents, **fields):
     roles = ("user", "assistant") * len(contents)
     messages = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
-    return Prompt({"messages": messages, **fields})
+    return PromptDigest({"messages": messages, **fields})
 
 
 @given(st.text(min_size=1, max_size=300), st.text(max_size=300), st.text(max_size=300))
@@ -21,8 +21,8 @@ def test_the_next_turn_holds_all_but_a_block_of_the_last(question, reply, next_q
 @given(st.integers(0, 999))
 def test_a_change_ends_what_is_shared(place):
     before = "a" * 1000
-    trace = Prompt({"prompt": before}).answered("")
-    changed = Prompt({"prompt": f"{before[:place]}b{before[place:]}"})
+    trace = PromptDigest({"prompt": before}).answered("")
+    changed = PromptDigest({"prompt": f"{before[:place]}b{before[place:]}"})
     assert not changed.continues(trace)
     assert place - 64 < round(changed.share_of(trace) * 1000) <= place
 
@@ -49,5 +49,5 @@ _JSON = st.recursive(_LEAVES, lambda inner: st.lists(inner) | st.dictionaries(_N
 
 @given(st.dictionaries(_NAMES, _JSON))
 def test_whatever_the_engine_would_refuse_is_left_for_it_to_refuse(body):
-    trace = Prompt(body).answered("")
-    assert Prompt(body).continues(trace) == (trace.size > 0)
+    trace = PromptDigest(body).answered("")
+    assert PromptDigest(body).continues(trace) == (trace.size > 0)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from stoker.kvcache.callers import Caller
-from stoker.kvcache.prompts import Prompt
+from stoker.kvcache.prompts import PromptDigest
 from stoker.kvcache.slots import SHORT, Costs, Erase, Restore, Save, SlotRequest, SlotTable
 from stoker.kvcache.snapshots import Snapshot, surplus
 
@@ -31,7 +31,7 @@ class World:
     def admit(self, text, scope="a", works=lambda: True, may_be_saved=True, **traits):
         caller = Caller(scope, may_be_saved)
         admission = self.table.admit(
-            SlotRequest(Prompt({"prompt": text}), scope, caller, **traits), self.snapshots
+            SlotRequest(PromptDigest({"prompt": text}), scope, caller, **traits), self.snapshots
         )
         for step in admission.steps if admission else ():
             self.do(step, works())

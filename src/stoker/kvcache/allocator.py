@@ -20,7 +20,7 @@ from stoker.engine.protocol import (
 )
 from stoker.errors import StokerError
 from stoker.kvcache.callers import LOCAL, Caller
-from stoker.kvcache.prompts import Prompt
+from stoker.kvcache.prompts import PromptDigest
 from stoker.kvcache.slots import (
     Admission,
     Costs,
@@ -101,7 +101,9 @@ class SlotAllocator:
                 yield use
         elif path in UNPINNED_ROUTES:
             scope = self._scope({}, caller)
-            request = SlotRequest(Prompt({}), scope, caller, is_cached=False, is_unpinned=True)
+            request = SlotRequest(
+                PromptDigest({}), scope, caller, is_cached=False, is_unpinned=True
+            )
             # A form cannot say `cache_prompt: false`, and its reply has `cached_tokens`.
             async with self._occupy(request, {}, record, empties_foreign=path == TRANSCRIPTION):
                 yield SlotUse(body)
@@ -139,7 +141,7 @@ class SlotAllocator:
 
     def _request(self, body: Json, caller: Caller) -> SlotRequest:
         return SlotRequest(
-            Prompt(split_prompts(body)[0]),
+            PromptDigest(split_prompts(body)[0]),
             self._scope(body, caller),
             caller,
             is_cached=body.get("cache_prompt") is not False,

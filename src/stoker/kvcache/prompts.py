@@ -34,7 +34,7 @@ class Trace:
         return replace(self, marks=self.marks[: size // _BLOCK], size=size)
 
 
-class Prompt:
+class PromptDigest:
     """A request's prompt as bytes, with a running checksum at each block."""
 
     def __init__(self, body: Mapping[str, Any]) -> None:

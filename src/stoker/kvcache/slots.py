@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stoker.kvcache.callers import Caller
-from stoker.kvcache.prompts import Prompt, Trace
+from stoker.kvcache.prompts import PromptDigest, Trace
 from stoker.kvcache.snapshots import Snapshot
 from stoker.units import GIB, MIB
 
@@ -35,7 +35,7 @@ _TELLING_BYTES = 32 * MIB
 
 @dataclass(frozen=True)
 class SlotRequest:
-    prompt: Prompt
+    prompt: PromptDigest
     scope: str
     caller: Caller
     is_cached: bool = True
@@ -50,7 +50,7 @@ class Content:
     trace: Trace
     tokens: int
     caller: Caller
-    prompt: Prompt | None = None
+    prompt: PromptDigest | None = None
     """None if it was restored, and no request has run on it."""
     is_returning: bool = False
     """Its caller has come back to it before, and so is likely to again."""

@@ -14,9 +14,10 @@ import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 from stoker.engine.protocol import Json, Timings
 from stoker.errors import StokerError
@@ -42,7 +43,6 @@ _CONSTRAINTS = (
 
 Phase = Literal["reads", "writes"]
 """Prefill and decode, as `speeds.json` spells them."""
-_Record = TypeVar("_Record")
 
 
 @dataclass(slots=True)
@@ -157,8 +157,7 @@ class _Speeds:
 
 
 def recorded_replies(paths: Paths, model: Model) -> tuple[Reply, ...]:
-    traffic = load_renewable(tuning_folder(paths, model.identity) / _TRAFFIC, _Traffic, _FORMAT)
-    return traffic.replies if traffic else ()
+    return _load_traffic(tuning_folder(paths, model.identity) / _TRAFFIC)
 
 
 class TimingStore:
@@ -213,12 +212,10 @@ class TimingStore:
         if not self._may_save():
             self.samples = change(self.samples)
             return
-
-        def update(old: _Speeds | None) -> _Speeds:
-            self.samples = change(old.samples if old else ())
-            return _Speeds(tuple(self.samples))
-
-        _update(self._folder / _SPEEDS, _Speeds, update)
+        with _locked(path := self._folder / _SPEEDS):
+            saved = load_renewable(path, _Speeds, _FORMAT)
+            self.samples = change(saved.samples if saved else ())
+            save_record(path, _Speeds(tuple(self.samples)), _FORMAT)
 
     async def close(self) -> None:
         if self._timer:
@@ -248,12 +245,10 @@ class TimingStore:
             await self.on_flush()
 
     def _save_traffic(self, unsaved: Sequence[TimedReply]) -> None:
-        def update(old: _Traffic | None) -> _Traffic:
-            replies = (*(old.replies if old else ()), *map(self._as_traffic, unsaved))
-            return _Traffic(replies[-KEPT_REPLIES:])
-
         if unsaved and self._may_save():
-            _update(self._folder / _TRAFFIC, _Traffic, update)
+            with _locked(path := self._folder / _TRAFFIC):
+                replies = (*_load_traffic(path), *map(self._as_traffic, unsaved))
+                save_record(path, _Traffic(replies[-KEPT_REPLIES:]), _FORMAT)
 
     def _as_traffic(self, reply: TimedReply) -> Reply:
         timings = reply.timings
@@ -268,10 +263,14 @@ class TimingStore:
         )
 
 
-def _update(path: Path, kind: type[_Record], change: Callable[[_Record | None], _Record]) -> None:
-    """Rewrites a record under its lock, since several servers may run one model."""
-    with locked(path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
-        save_record(path, change(load_renewable(path, kind, _FORMAT)), _FORMAT)
+def _locked(record: Path) -> AbstractContextManager[object]:
+    """Locks a record for an update, since several servers may run one model."""
+    return locked(record.with_suffix(".lock"), timeout=_LOCK_SECONDS)
+
+
+def _load_traffic(path: Path) -> tuple[Reply, ...]:
+    traffic = load_renewable(path, _Traffic, _FORMAT)
+    return traffic.replies if traffic else ()
 
 
 def _mean_rate(phases: Iterable[tuple[int, float, float]]) -> float | None:
