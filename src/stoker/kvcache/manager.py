@@ -62,10 +62,6 @@ class CacheSetup:
     isolates: bool
     """Whether the slots serve several keys, or several scales of adapters."""
 
-    @property
-    def launch(self) -> "CacheSetup":
-        return self
-
     def allocator(self, call: Call) -> SlotAllocator | None:
         """Returns None where the slots can be left to the engine."""
         if not (self.store or self.isolates):
@@ -97,13 +93,6 @@ class CacheManager:
         log.info("A second key is in use. Models are loaded again, to keep conversations apart")
         self._has_several_owners = True
         return True
-
-    @property
-    def vault(self) -> SnapshotStore:
-        return self.store
-
-    def arrange(self, launch: Any, *, is_dry_run: bool) -> CacheSetup:
-        return self.configure(launch.model, launch.plan, is_dry_run=is_dry_run)
 
     def configure(self, model: Model, plan: LaunchPlan, *, is_dry_run: bool = False) -> CacheSetup:
         """Returns the setup for a launch. Unless it is a dry run, the folder is created."""

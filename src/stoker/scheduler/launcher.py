@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from stoker.engine.info import RAM, Engine
 from stoker.engine.log import EngineLog, Placement
@@ -47,12 +46,6 @@ class GpuRequiredError(StokerError):
         super().__init__(f"A GPU is required (--require-gpu, STOKER_REQUIRE_GPU). {cause}")
 
 
-def _doctors(*arguments: Any) -> Watcher:
-    from stoker.doctor.watch import Watch
-
-    return Watch(*arguments)
-
-
 @dataclass(frozen=True)
 class Launcher:
     """Holds what all of a server's launches have in common."""
@@ -62,7 +55,7 @@ class Launcher:
     config: ModelConfig
     """What the server asks of every model."""
     cache_manager: CacheManager
-    watcher: WatcherFactory = _doctors
+    watcher: WatcherFactory
     recorder: Recorder = field(default_factory=Recorder)
     occupancy: Occupancy = field(default_factory=Occupancy)
     workers: Workers = field(default_factory=Workers)

@@ -31,22 +31,6 @@ class Work:
     """Those generated in `decode_seconds`. A reply's first token comes from the prefill."""
 
     @property
-    def read_tokens(self) -> int:
-        return self.prefill_tokens
-
-    @property
-    def read_seconds(self) -> float:
-        return self.prefill_seconds
-
-    @property
-    def written_tokens(self) -> int:
-        return self.generated_tokens
-
-    @property
-    def written_seconds(self) -> float:
-        return self.decode_seconds
-
-    @property
     def prompt_tokens(self) -> int:
         return self.prefill_tokens + self.cached_tokens
 
