@@ -14,7 +14,7 @@ from stoker.cli.arguments import complete_model
 from stoker.cli.terminal import json_option, show, show_json, show_note, show_status, show_table
 
 if TYPE_CHECKING:
-    from stoker.bench.report import Report
+    from stoker.bench.report import BenchReport
     from stoker.bench.timing import Api
     from stoker.bench.tune.mix import TrafficMix
     from stoker.bench.tune.tuner import TuneReport
@@ -180,7 +180,7 @@ def tune(
     target = TuneTarget.of(model, config.models, config.settings)
     with progress_display() as on_progress:
         report = tuner.tune(
-            target, config.engine, tuner.Budget(began, budget), on_progress, overrules=overrule
+            target, config.engine, tuner.TimeBudget(began, budget), on_progress, overrules=overrule
         )
     if as_json:
         show_json(report)
@@ -199,7 +199,7 @@ def _measure(
     rounds: int | None,
     second_model: str | None,
     **sizes: int,
-) -> Report:
+) -> BenchReport:
     from stoker.bench.benchmark import Benchmark
     from stoker.bench.report import choose_peers, run_benchmark
     from stoker.bench.workloads import Sizes, choose_workloads
@@ -228,7 +228,7 @@ def _measure(
         return run_benchmark(benchmark, settings, on_progress)
 
 
-def _show_benchmark(report: Report) -> None:
+def _show_benchmark(report: BenchReport) -> None:
     from stoker.bench import render
     from stoker.bench.render import llama_bench_table
 

@@ -24,7 +24,7 @@ from stoker.errors import EngineError
 from stoker.notes import Note
 
 if TYPE_CHECKING:
-    from stoker.bench.upgrade import Comparison
+    from stoker.bench.upgrade import EngineComparison
     from stoker.engine.info import Engine
     from stoker.engine.registry import EngineListing
     from stoker.models.model import Model
@@ -256,7 +256,7 @@ def _row(listing: EngineListing) -> list[str]:
     ]
 
 
-def _show_comparison(comparison: Comparison) -> None:
+def _show_comparison(comparison: EngineComparison) -> None:
     from statistics import geometric_mean
 
     rows, pairs = [], comparison.pairs
