@@ -49,6 +49,7 @@ def test_a_model_is_run_and_held_against_the_speed_of_memory(models):
     assert "tokens a second" in facts["Reading"]
 
 
+@pytest.mark.full
 def test_a_silent_pipe_that_the_caller_left_open_is_no_log():
     pipe = subprocess.PIPE
     with subprocess.Popen([*STOKER, "doctor"], stdin=pipe, stdout=pipe, text=True) as doctor:

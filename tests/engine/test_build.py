@@ -103,6 +103,7 @@ def test_a_toolkit_without_cublas_is_named(tmp_path):
 
 
 @needs_tools
+@pytest.mark.full
 def test_ctrl_c_stops_the_compilers_and_the_next_build_resumes(tmp_path):
     pid_file = tmp_path / "pid"
     stubborn = f"trap '' TERM INT; echo $$ > '{pid_file}.new'; mv '{pid_file}.new' '{pid_file}'"

@@ -80,7 +80,9 @@ def test_an_equal_engine_is_taken_with_its_figures(models, tmp_path):
 @pytest.mark.parametrize(
     ("on_launch", "message"),
     [
-        ("echo 'error: no kernel image'; exit 1", "no kernel image"),
+        pytest.param(
+            "echo 'error: no kernel image'; exit 1", "no kernel image", marks=pytest.mark.full
+        ),
         ('set -- "$@" --rope-freq-base 2', "gives wrong output"),
     ],
 )

@@ -80,7 +80,7 @@ def test_a_mount_that_the_registry_cannot_make_becomes_an_upload(registry):
     assert digest(model()).encode() in registry.manifest("me/model")
 
 
-@pytest.mark.parametrize("fault", ["cut", "stall", 503, 429])
+@pytest.mark.parametrize("fault", ["cut", pytest.param("stall", marks=pytest.mark.full), 503, 429])
 def test_a_fault_costs_only_its_part(registry, monkeypatch, tmp_path, fault):
     monkeypatch.setattr("stoker.download.http.STALL_SECONDS", 3.0)
     name = stored(f"{registry.host}/me/model", large_model()).name
