@@ -14,8 +14,10 @@ from tests.support.planning import (
     DENSE_8B,
     DENSE_32B,
     MOE_35B,
+    PROJECTOR,
     RTX_3060_LAPTOP,
     RTX_5090,
+    Planner,
     card,
     codes,
     computer,
@@ -58,7 +60,9 @@ def test_buffers_are_those_of_a_real_cuda_log(plan):
         "attention.value_length": 256,
     }
     gemma = model("gemma2", hparams, 256000, {"attn_q": 4467.44 / 42}, {"token_embd": 717.77})
-    launch = plan(gemma, computer(64, RTX_5090), "--swa-full")
+    # That engine reserved logits for a whole micro-batch, and lacked this flag.
+    older = Planner(replace(plan.engine, help=plan.engine.help.replace("--kv-unified-per", "--x")))
+    launch = older(gemma, computer(64, RTX_5090), "--swa-full")
     gpu = use_of(launch, "CUDA0")
     sizes = [
         size / MIB for size in (gpu.weights, gpu.kv, gpu.compute, use_of(launch, "RAM").weights)
@@ -236,3 +240,34 @@ def test_the_note_on_more_context_says_what_stays_on_the_gpu(plan):
     assert "Up to 131072 fits by moving weights to the CPU" in text
     assert "partial-offload" not in codes(plan(model_128k, machine, f"-c {free}"))
     assert "partial-offload" in codes(plan(model_128k, machine, f"-c {free + 256}"))
+
+
+def test_logits_are_reserved_for_each_slots_draft(plan):
+    wide = replace(DENSE_8B, vocabulary=4_000_000)  # Its logits outweigh all other buffers.
+    for line, rows in (("", 4 * 16), ("-np 1", 16), ("--spec-type ngram-mod", 4 * 65)):
+        launch = plan(wide, computer(64, card(24)), f"-c 2048 {line}")
+        assert use_of(launch, "CUDA0").compute == 4 * (4_000_000 + 4096) * rows
+
+
+def test_the_projector_leaves_the_gpu_before_layers_do(plan):
+    roomy, tight = (plan(DENSE_8B, computer(64, card(n)), projector=PROJECTOR) for n in (12, 6))
+    assert roomy.config.projector_on_gpu and use_of(roomy, "CUDA0").projector
+    assert (tight.config.gpu_layers, tight.config.projector_on_gpu) == (33, False)
+    assert "the projector" in codes(tight)["partial-offload"].text
+    insisting = plan(DENSE_8B, computer(64, card(6)), "--mmproj-offload", projector=PROJECTOR)
+    assert insisting.config.gpu_layers < 33
+
+
+def test_a_model_that_just_misses_the_gpu_keeps_a_small_context(plan):
+    near, far = (plan(DENSE_32B, computer(64, card(gib))) for gib in (19.3, 8))
+    assert 61 <= near.config.gpu_layers < 65
+    assert near.context < 6144 < far.context
+
+
+def test_ollamas_name_for_an_architecture_is_planned_as_llama_cpps(plan):
+    hparams = {**DENSE_8B.hparams, "attention.sliding_window": 128}
+    theirs, ours = (
+        plan(replace(DENSE_8B, architecture=name, hparams=hparams), computer(16))
+        for name in ("gptoss", "gpt-oss")
+    )
+    assert (theirs.devices, theirs.notes) == (ours.devices, ours.notes)

@@ -4,17 +4,22 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.launch.speculation import after_failure, draft_kinds, has_drafter
+from stoker.launch.drafts import draft_kinds, has_drafter
+from stoker.launch.planner import plan_launch
+from stoker.launch.speculation import after_failure
 from stoker.notes import Note
 from stoker.units import MIB
 from tests.support.planning import (
     DENSE_8B,
     DENSE_32B,
     MOE_35B,
+    PROJECTOR,
     Planner,
     card,
     codes,
     computer,
+    config_for,
+    launch_facts,
 )
 
 MATCH, LENGTH = "--spec-ngram-simple-size-n", "--spec-ngram-simple-size-m"
@@ -121,3 +126,11 @@ def test_each_failure_gives_up_one_thing(plan):
     assert ngrams(plan, third) == (None, None, None)
     text = "Speculation is off, because the model failed to load with ngram-simple. Why."
     assert codes(third)["speculation-failed"] == Note("speculation-failed", text, "warning")
+
+
+@pytest.mark.parametrize("preset", [{}, {"SPEC": "auto"}])
+def test_a_projector_leaves_the_head_on(plan, preset):
+    facts = launch_facts(plan.engine, HEADED, computer(32), projector=PROJECTOR)
+    seeing = replace(facts.model, projector=facts.model.weights[0])
+    facts = replace(facts, model=seeing, engine=replace(facts.engine, build=12000))
+    assert "draft-mtp" in plan_launch(config_for(plan.engine, "", preset), facts).config.draft_kinds

@@ -93,6 +93,11 @@ MOE_35B = model(
 )
 
 
+PROJECTOR = replace(
+    DENSE_8B, architecture="clip", hparams={}, tensors={"v.blk.0.weight": 900 * MIB}
+)
+
+
 def launch_facts(engine, header, machine, kernels="stock", simd=("AVX2",), **more):
     files = Model("test", (Path("/models/test.gguf"),), None, "file", "test", 0, 0)
     cuda = [c for c in machine.gpus if c.id.startswith("CUDA")]

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.drafts import longest_draft
 from stoker.launch.machine import DeviceUse, Use
 from stoker.launch.memory.buffers import Context
 from stoker.launch.memory.estimate import Estimate, Load, ModelLayout, Placement
@@ -17,6 +17,10 @@ from stoker.notes import Note
 
 _C = ModelConfig
 _LAST_TOKEN_POOLING = 3
+# N-gram drafts are chosen after the context, so the estimate allows for the longest of them.
+_AUTOMATIC_DRAFT = 15
+# Each layer on the CPU slows decoding. This many times the fewest possible may go for a gain.
+_LAYER_TOLERANCE = 1.25
 _UNMAPPED_MODES = ("none", "mlock", "dio")
 _DRAFTS_THAT_ROLL_BACK = frozenset({"draft-mtp", "draft-eagle3", "draft-dflash", "draft-dspark"})
 
@@ -41,7 +45,7 @@ class Candidate:
     is_spilled: bool
     """Whether weights left the GPU that the user had not sent away."""
     is_reduced: bool
-    """Whether slots or the micro-batch were given up for it."""
+    """Whether slots, the micro-batch or the projector's place on the GPU were given up for it."""
 
     @property
     def context(self) -> Context:
@@ -54,6 +58,13 @@ class Candidate:
     @property
     def fits(self) -> bool:
         return not self.budget.shortages(self.uses)
+
+    @property
+    def spilled_layers(self) -> int:
+        return self.estimate.layers - self.placement.layers if self.is_spilled else 0
+
+    def spills_little_more_than(self, other: "Candidate") -> bool:
+        return self.spilled_layers <= _LAYER_TOLERANCE * other.spilled_layers
 
 
 class Candidates:
@@ -81,16 +92,26 @@ class Candidates:
         return Estimate(self.layout, load, self.facts.projector, self._draft)
 
     def best(self, config: ModelConfig) -> Candidate:
-        """Gives up slots and micro-batch to keep a dense model on its GPU, or any in memory."""
-        attempt = cache(partial(self._with_shape, config))
-        best, leanest = BATCH_SHAPES[0], BATCH_SHAPES[-1]
-        for is_good in (self._fits_on_gpu, attrgetter("fits")):
-            if is_good(attempt(best)) or is_good(attempt(leanest)):
-                return next(filter(is_good, map(attempt, BATCH_SHAPES)))
-        return attempt(best)
+        """Returns the candidate that keeps the model's layers on the GPU, or else in memory.
 
-    def _fits_on_gpu(self, candidate: Candidate) -> bool:
-        return candidate.fits and (self.has_experts or not candidate.is_spilled)
+        For that it gives up the micro-batch, then slots, then the projector's place on the GPU.
+        """
+        found = self._best_shape(config)
+        if not (found.spilled_layers and self.facts.projector):
+            return found
+        moved = config.choose(_C.projector_on_gpu, False, "it leaves the GPU before layers do")
+        return found if moved is config else replace(self._best_shape(moved), is_reduced=True)
+
+    def _best_shape(self, config: ModelConfig) -> Candidate:
+        attempt = cache(partial(self._with_shape, config))
+        usual = attempt(BATCH_SHAPES[0])
+        if usual.fits and (self.has_experts or not usual.is_spilled):
+            return usual
+        leanest = attempt(BATCH_SHAPES[-1])
+        fitting = (candidate for candidate in map(attempt, BATCH_SHAPES) if candidate.fits)
+        if self.has_experts or not leanest.fits:
+            return next(fitting, usual)
+        return next(each for each in fitting if each.spills_little_more_than(leanest))
 
     def _with_shape(self, config: ModelConfig, shape: BatchShape) -> Candidate:
         facts = self.facts
@@ -189,6 +210,7 @@ def _load_of(config: ModelConfig, trained: int) -> Load:
         repacks=config.repack,
         cache_on_gpu=config.kv_on_gpu,
         projector_on_gpu=config.projector_on_gpu,
+        longest_draft=max(longest_draft(config), _AUTOMATIC_DRAFT),
         drafts_with_mtp="draft-mtp" in config.draft_kinds,
         draft_context=draft_context if config.draft_model else None,
         draft_on_gpu=config.draft_gpu_layers != 0 and config.draft_devices != ("none",),

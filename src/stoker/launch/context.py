@@ -76,9 +76,14 @@ def automatic_context(candidates: Candidates, most: int) -> Candidate:
         candidate = candidates.at(size)
         return _is_worthwhile(candidate) and not candidate.is_spilled
 
+    def spills_little(size: int) -> bool:
+        candidate = candidates.at(size)
+        is_cheap = candidates.has_experts or candidate.spills_little_more_than(candidates.at(least))
+        return _is_worthwhile(candidate) and is_cheap
+
     size = _last(sizes, stays_whole)
     if size < least:
-        size = _last(sizes, lambda size: _is_worthwhile(candidates.at(size)))
+        size = _last(sizes, spills_little)
     return candidates.at(size or sizes[0])
 
 

@@ -27,7 +27,7 @@ _SMALLER_CACHE = (_flag(_C.key_type, "q8_0"), _flag(_C.value_type, "q8_0"))
 
 def explain(candidates: Candidates, chosen: Candidate, largest: int) -> Iterator[Note]:
     model = candidates.facts.header
-    if model.architecture not in KNOWN:
+    if candidates.layout.hparams.architecture not in KNOWN:
         text = (
             f"The architecture {model.architecture[:64]!r} is newer than stoker's memory model, so "
             "its cache is sized by general rules. Set --ctx-size if it runs out of memory."
@@ -54,10 +54,10 @@ def _more_context(candidates: Candidates, chosen: Candidate, largest: int) -> st
 
 
 def _offload(chosen: Candidate) -> Iterator[Note]:
-    placement, estimate = chosen.placement, chosen.estimate
+    placement, estimate, in_ram = chosen.placement, chosen.estimate, chosen.uses[RAM]
     fix = (
         "A smaller context or quantisation, or more free GPU memory, would keep more there."
-        if chosen.is_spilled
+        if chosen.is_spilled or (in_ram.projector and chosen.config.is_open(_C.projector_on_gpu))
         else "The settings ask for that."
     )
     if not placement.gpus or not placement.layers:
@@ -75,9 +75,10 @@ def _offload(chosen: Candidate) -> Iterator[Note]:
         (placement.cpu_feed_forward, "feed-forward weights"),
         (estimate.weights.overridden[RAM], "the tensors that --override-tensor names"),
         (not estimate.load.cache_on_gpu, "the KV cache"),
+        (in_ram.projector, "the projector"),
     )
     if moved := [text for applies, text in parts if applies]:
-        size = format_bytes(chosen.uses[RAM].weights + chosen.uses[RAM].kv)
+        size = format_bytes(in_ram.weights + in_ram.kv + in_ram.projector)
         text = f"The CPU has {' and '.join(moved)} ({size} in RAM), which is slower. {fix}"
         yield Note("partial-offload", text, "warning")
 

@@ -115,6 +115,7 @@ def _rule_inputs(config: ModelConfig, facts: LaunchFacts) -> Inputs:
         gpus=len(nvidia),
         vram_mib=sum(device.total_mib for device in nvidia) or machine.nvidia_mib,
         devices=machine.devices,
+        drafts_beside_projector=True,
     )
     # A key that needs room is judged at a small context; the memory model bounds the rest.
     stand_in = config.context or config.request_context or context.LEAST_ON_GPU

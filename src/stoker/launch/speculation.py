@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from stoker.engine.info import RAM
 from stoker.launch.candidates import Candidate
-from stoker.launch.config import Choice, ModelConfig, Setting, Source
+from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.drafts import NGRAM_LENGTHS, draft_kinds, has_drafter
 from stoker.launch.plan import LaunchFacts, LaunchPlan
 from stoker.launch.preset import rules
 from stoker.launch.preset import speculation as preset
@@ -32,14 +33,6 @@ NGRAMS = "ngram-simple"
 _WITH_KERNELS, _ON_A_CPU, _ON_A_GPU, _CAUTIOUS = (5, 5), (6, 15), (4, 11), (10, 11)
 _MODES_OPEN_TO_NGRAMS = ("", "auto", "mtp")
 _FLAWED_HEADS = ("qwen4exp",)
-# For each kind of n-gram, the setting that bounds a draft, or its fixed length.
-_NGRAM_LENGTHS: dict[str, Setting[int] | int] = {
-    NGRAMS: _C.ngram_length,
-    "ngram-map-k": _C.ngram_map_length,
-    "ngram-map-k4v": _C.ngram_map4_length,
-    "ngram-mod": _C.ngram_mod_length,
-    "ngram-cache": 8,
-}
 # Older engines give every drafted token a probability of 1, and no --help says when that ended.
 # An engine that lists this kind of draft is known to be past it.
 _REPORTS_DRAFTED_LOGITS = "draft-lilicorr"
@@ -77,7 +70,7 @@ def can_use_head(candidate: Candidate, inputs: Inputs, facts: LaunchFacts) -> bo
     return (
         not config.speculation
         and _is_open(config, facts)
-        and not (facts.draft or facts.projector or config.workers)
+        and not (facts.draft or config.workers)
         and preset.find_drafter(inputs) == preset.Drafter(preset.MTP)
         and min(_batch_limits(candidate, inputs)) > _C.draft_length.default
         and facts.header.architecture not in _FLAWED_HEADS
@@ -161,22 +154,6 @@ def _is_open(config: ModelConfig, facts: LaunchFacts) -> bool:
     )
 
 
-def draft_kinds(config: ModelConfig) -> list[str]:
-    if config.draft_model and not config.has(_C.draft_kinds):
-        return ["draft-simple"]
-    return [kind for kind in config.draft_kinds if kind != "none"]
-
-
-def longest_draft(config: ModelConfig) -> int:
-    bounds = (_NGRAM_LENGTHS.get(kind, _C.draft_length) for kind in draft_kinds(config))
-    return max((max(b if isinstance(b, int) else config.get(b), 1) for b in bounds), default=0)
-
-
-def has_drafter(config: ModelConfig) -> bool:
-    """Whether a head or a second model drafts, which unlike n-grams has to be loaded."""
-    return any(kind not in _NGRAM_LENGTHS for kind in draft_kinds(config))
-
-
 def is_about_drafts(choice: Choice[Any]) -> bool:
     names = choice.setting.flag.spellings
     return any(name.startswith("--spec-") or "-draft" in name for name in names)
@@ -201,7 +178,7 @@ def without_speculation(plan: LaunchPlan, note: Note, *kept: Choice[Any]) -> Lau
 def after_failure(plan: LaunchPlan, cause: str) -> LaunchPlan:
     """Takes one step back: n-grams stay if there is a head or a draft model to take the blame."""
     config, kinds = plan.config, draft_kinds(plan.config)
-    ngrams = tuple(kind for kind in kinds if kind in _NGRAM_LENGTHS)
+    ngrams = tuple(kind for kind in kinds if kind in NGRAM_LENGTHS)
     kept: list[Choice[Any]] = []
     if ngrams and has_drafter(config):
         kept = [Choice(_C.draft_kinds, ngrams, Source.AUTO, "what is left after a failure")]

@@ -9,8 +9,9 @@ from typing import Any
 
 from stoker.launch.candidates import Candidate, Candidates
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
+from stoker.launch.drafts import draft_kinds, longest_draft
 from stoker.launch.render import as_option
-from stoker.launch.speculation import NGRAMS, draft_kinds, longest_draft
+from stoker.launch.speculation import NGRAMS
 from stoker.notes import Note
 
 _C = ModelConfig

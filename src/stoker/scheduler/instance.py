@@ -16,8 +16,8 @@ from stoker.kvcache.allocator import SlotUse
 from stoker.kvcache.callers import caller
 from stoker.kvcache.manager import CacheSetup
 from stoker.kvcache.pool import SharedContext
+from stoker.launch.drafts import longest_draft
 from stoker.launch.plan import LaunchPlan
-from stoker.launch.speculation import longest_draft
 from stoker.notes import Note
 from stoker.scheduler.launch import Launch
 from stoker.telemetry.requests import current_request

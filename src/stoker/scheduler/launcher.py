@@ -13,9 +13,10 @@ from stoker.errors import StokerError
 from stoker.kvcache.manager import CacheManager
 from stoker.launch import failures
 from stoker.launch.config import ModelConfig
+from stoker.launch.drafts import draft_kinds
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.profiles import plan_as_tuned
-from stoker.launch.speculation import breaks_probabilities, draft_kinds, without_speculation
+from stoker.launch.speculation import breaks_probabilities, without_speculation
 from stoker.launch.workers import Workers
 from stoker.notes import Note
 from stoker.scheduler import control_tokens

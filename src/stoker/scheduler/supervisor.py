@@ -16,8 +16,9 @@ from stoker.engine.process import FaultError, OutOfMemoryError, StalledError
 from stoker.errors import EngineError, StokerError
 from stoker.hardware import nvidia
 from stoker.launch import failures
+from stoker.launch.drafts import has_drafter
 from stoker.launch.plan import LaunchPlan
-from stoker.launch.speculation import after_failure, has_drafter
+from stoker.launch.speculation import after_failure
 from stoker.scheduler.instance import Instance
 from stoker.scheduler.launch import PLACEHOLDER_TEMPLATE, Launch
 from stoker.scheduler.launcher import Launcher

@@ -104,3 +104,5 @@ _PLAIN = _names("""
     talkie vllm-decision2 xing4_0 xverse
 """)
 KNOWN = _PLAIN | WITHOUT_CACHE | {*WINDOWS, *RECURRENCES, *INDEX_KEYS}
+OLLAMA_NAMES = {"gptoss": "gpt-oss", "qwen25vl": "qwen2vl"}
+"""What llama.cpp calls the architectures that Ollama's files name otherwise."""

@@ -7,6 +7,7 @@ from stoker.engine.info import RAM, Engine
 from stoker.gguf.header import ModelFacts
 from stoker.launch.machine import Use, is_remote
 from stoker.launch.memory import buffers
+from stoker.launch.memory.architectures import OLLAMA_NAMES
 from stoker.launch.memory.buffers import (
     Context,
     Override,
@@ -27,6 +28,8 @@ _GPU_RUNTIME = 256 * MIB
 _GPU_RUNTIME_IN_RAM = 384 * MIB
 # Engines with this flag are recent enough to skip the logits when they embed.
 _SKIPS_LOGITS = "--spec-draft-n-ubatch"
+# Those with this one reserve logits for each slot's draft, and not for a whole micro-batch.
+_LIMITS_LOGITS = "--kv-unified-per-slot"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Load:
     repacks: bool = True
     cache_on_gpu: bool = True
     projector_on_gpu: bool = True
+    longest_draft: int = 0
     drafts_with_mtp: bool = False
     draft_context: Context | None = None
     draft_on_gpu: bool = True
@@ -73,11 +77,14 @@ class ModelLayout:
 
     def __init__(self, facts: ModelFacts, engine: Engine) -> None:
         self.facts = facts
-        self.hparams = Hparams(facts.architecture, facts.hparams)
+        self.hparams = Hparams(
+            OLLAMA_NAMES.get(facts.architecture, facts.architecture), facts.hparams
+        )
         self.layers = describe_layers(self.hparams)
         self.repacked, self.needed_twice = repacked_size(facts, engine)
         self.is_gated = facts.kind == "generation" or any("ffn_gate" in n for n in facts.tensors)
         self.embeds_with_logits = _SKIPS_LOGITS not in engine.help
+        self.limits_logits = _LIMITS_LOGITS in engine.help
         self.overhead = _ENGINE + _PER_TOKEN_OR_MERGE * (facts.vocabulary + facts.merges)
         self.overhead += _PYTHON if engine.kind == "embedded" else 0
         self._weights: dict[object, Weights] = {}
@@ -118,11 +125,18 @@ class Estimate:
         self._largest_part = max(*self.weights.experts, *self.weights.feed_forward)
         self._logits = 0
         if model.facts.kind == "generation" or model.embeds_with_logits:
-            self._logits = buffers.logits(model.facts.vocabulary + hparams.width, context.ubatch)
+            rows = context.ubatch
+            if model.limits_logits and not load.embeds:
+                rows = min(rows, context.slots * (1 + load.longest_draft))
+            self._logits = buffers.logits(model.facts.vocabulary + hparams.width, rows)
         self._projector = buffers.projector_size(projector) if projector else 0
         self._draft_alone = self._draft_in_ram = self._draft_on_gpus = 0
         if draft and load.draft_context:
-            self._size_draft(Estimate(draft, Load(load.draft_context), None, None))
+            self._size_draft(
+                Estimate(
+                    draft, Load(load.draft_context, longest_draft=load.longest_draft), None, None
+                )
+            )
 
     def _size_draft(self, draft: "Estimate") -> None:
         whole = Placement(("GPU",), (1,), draft.layers) if self.load.draft_on_gpu else Placement()

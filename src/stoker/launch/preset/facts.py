@@ -94,6 +94,8 @@ class PresetFacts:
     listener: Listener | None = None
     is_external: bool = False
     """Whether the preset is for a remote API."""
+    drafts_beside_projector: bool = False
+    """Loki does not let SPEC=auto do so, though the engines that it accepts can."""
     speculation_failure: str = ""
     """Why an earlier launch of this configuration with SPEC=auto failed."""
 

@@ -179,7 +179,11 @@ def _automatic_obstacle(inputs: Inputs) -> Obstacle | None:
         (disabled, "fit-disabled", f"--fit cannot make room for the draft, since {disabled}"),
         (inputs.given.devices, "devices", "the devices are chosen by hand"),
         (not inputs.context, "context", "it needs CTX to be a number of tokens"),
-        (inputs.has_projector, "projector", "a projector is loaded"),
+        (
+            inputs.has_projector and not facts.drafts_beside_projector,
+            "projector",
+            "a projector is loaded",
+        ),
         (is_old, "old-build", f"it needs an official build, {OLDEST_AUTOMATIC_BUILD} or later"),
         (facts.speculation_failure, "failed-before", facts.speculation_failure),
     )
