@@ -157,6 +157,7 @@ def test_real_trials_leave_no_traffic_and_no_snapshots(smol, home):
     assert "smol" not in run("cache", "list").stdout
 
 
+@pytest.mark.full
 def test_an_engine_that_hangs_ends_with_the_budget(smol, tmp_path):
     script = add_engine(tmp_path, "hung")
     hang = 'case "$*" in *engine.sock*) trap "" TERM; sleep 600 ;; esac\nexec'

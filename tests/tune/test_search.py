@@ -81,7 +81,10 @@ def test_a_bad_start_is_recovered(noise):
     assert sum(len(labels) > 1 for labels in kept) <= 1
 
 
-@pytest.mark.parametrize(("noise", "drift"), [(0.01, 0), (0.05, 0.002), (0.2, 0), (0.05, -0.002)])
+@pytest.mark.parametrize(
+    ("noise", "drift"),
+    [(0.01, 0), (0.05, 0.002), pytest.param(0.2, 0, marks=pytest.mark.full), (0.05, -0.002)],
+)
 def test_equal_candidates_change_nothing(noise, drift):
     """A statistical test must err now and then: here in under one run of a hundred."""
     changed = [seed for seed in range(300) if Simulated(EQUALS, seed, noise, drift).kept()]
