@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.soak.server import serving
 from benchmarks.soak.traffic import STEADY
-from stoker.server import limits
+from stoker.inference import limits
 
 _ROOM = limits.BODY_BYTES - 1000
 _REPEATS = 2

@@ -12,13 +12,13 @@ from fuzz.samples import MESSAGES
 from fuzz.target import Target, accepted, scratch
 from stoker.errors import NotFoundError, StokerError
 from stoker.files import load_record
+from stoker.inference.messages import with_instructions
+from stoker.inference.request import ChatRequest, Message
 from stoker.models import manifests, oci
 from stoker.models.layers import encode_instructions, read_instructions
 from stoker.models.model import OPTIONS, Model, ModelfileInstructions
-from stoker.server.ollama.lenient import decode
 from stoker.server.ollama.manage import CreateRequest
-from stoker.server.prompting.messages import instructed
-from stoker.server.prompting.request import Chat
+from stoker.server.ollama.requests import decode
 from stoker.templates.modelfile import parse_modelfile, render_modelfile
 
 _MODEL = Model("m", (Path("/m.gguf"),), None, "store", "", 0, 0)
@@ -91,7 +91,7 @@ def _stored(contents: Sequence[tuple[str, bytes]]) -> ModelfileInstructions:
 
 
 def _check_usable(instructions: ModelfileInstructions) -> None:
-    instructed(Chat({"messages": [{"role": "user"}]}), instructions)
+    with_instructions(ChatRequest([Message("user")]), instructions)
     shown = render_modelfile(replace(_MODEL, instructions=replace(instructions, template="")))
     parse_modelfile(shown)
 

@@ -18,7 +18,7 @@ from fuzz.models import LLAMA, gguf_file, stub_engine
 from fuzz.mutators import json_mutator
 from fuzz.samples import FAMILIES, MESSAGES
 from fuzz.target import Target, scratch
-from stoker import server
+from stoker import inference, server
 from stoker.fetch.create import Creation, create_model
 from stoker.models.model import OPTIONS, ModelfileInstructions
 from stoker.notes import ignore_progress
@@ -40,7 +40,8 @@ _MODELS = {
     "embedder": (gguf_file("bert", LLAMA | {"pooling_type": 1}, {}), ModelfileInstructions()),
     "reranker": (gguf_file("bert", LLAMA | {"pooling_type": 4}, {}), ModelfileInstructions()),
 }
-_SOURCES = (path.read_text("utf-8") for path in Path(server.__file__).parent.rglob("*.py"))
+_FOLDERS = [Path(package.__path__[0]) for package in (server, inference)]
+_SOURCES = (path.read_text("utf-8") for folder in _FOLDERS for path in folder.rglob("*.py"))
 _WORDS = sorted({*OPTIONS, *_MODELS, *re.findall(r'"([a-z_$]{1,30})"', "".join(_SOURCES))})
 _WORDS += ["<|im_end|>", "[img]", "[img-0]", "data:,", "{{ .Prompt }}", "5m", "a " * 3000]
 _SEEDS = [(route, json.dumps(body).encode()) for route, bodies in BODIES.items() for body in bodies]

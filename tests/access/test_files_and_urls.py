@@ -13,13 +13,11 @@ import zlib
 import pytest
 from PIL import Image, ImageOps
 
-from stoker.inference.media import MediaSources
-from stoker.server import limits
-from stoker.server.errors import ApiError
-from stoker.server.media_types import type_of
-from stoker.server.media_urls import is_public, read_url
-from stoker.server.pictures import for_engine, pixels_of
-from stoker.server.vetting import check_encoded_size
+from stoker.inference import limits
+from stoker.inference.errors import ApiError
+from stoker.inference.media import check_encoded_size
+from stoker.inference.media_urls import MediaSources, is_public, read_url
+from stoker.inference.pictures import for_engine, pixels_of, type_of
 from tests.support.access import CHATS, bearer, chat_for, refusal
 from tests.support.ollama_cases import picture
 from tests.support.requests import COLOUR, user
@@ -169,7 +167,7 @@ def test_the_address_is_checked_again_after_a_redirect(site, folder, monkeypatch
 
     def fetch(*verdicts):
         left = iter(verdicts)
-        monkeypatch.setattr("stoker.server.media_urls.is_public", lambda _: next(left))
+        monkeypatch.setattr("stoker.inference.media_urls.is_public", lambda _: next(left))
         return asyncio.run(read_url(f"{site.url}/moved", MediaSources(fetches=True), "url", 99))
 
     assert fetch(True, True) == b"here"

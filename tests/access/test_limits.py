@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.errors import InputError
-from stoker.server import limits
+from stoker.inference import limits
+from stoker.inference.errors import ApiError
+from stoker.inference.schemas.cost import check_cost
 from stoker.server.bodies import decode_json
-from stoker.server.errors import ApiError
-from stoker.server.grammar_limits import check_grammars
 from tests.support.access import CHATS, bearer, chat_for, refusal
 from tests.support.server import Reply
 
@@ -180,7 +180,7 @@ def test_a_deep_schema_wherever_it_is(unloaded, path, fields):
 )
 def test_schemas_and_grammars_that_would_keep_the_engine_busy(body, cause):
     with pytest.raises(ApiError, match=cause):
-        check_grammars(body)
+        check_cost([body.get("json_schema")], body.get("grammar"))
 
 
 def test_large_real_schemas_pass():
@@ -188,6 +188,5 @@ def test_large_real_schemas_pass():
     value = {"$ref": "#/$defs/value"}
     kinds = [{"type": "array", "items": value}, {"additionalProperties": value}, {"type": "number"}]
     text = {"anyOf": [{"type": "string", "maxLength": 100_000}, {"type": "null"}]}
-    tool = {"function": {"name": "f", "parameters": with_properties(20, text)}}
     schema = value | {"$defs": {"value": {"anyOf": kinds}}}
-    assert check_grammars({"json_schema": schema, "tools": [tool] * 400}) is None
+    assert check_cost([schema, *[with_properties(20, text)] * 400]) is None

@@ -1,28 +1,31 @@
 """A stream ends with an error even when stoker itself is at fault."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from benchmarks.dialects import DIALECTS
+from stoker.engine.protocol import Chunk
 from stoker.server.ollama.ndjson import stream_lines
-from stoker.server.replies import Writer, respond
+from stoker.server.replies import ChunkWriter, respond
+from stoker.server.services import RECORD
+from stoker.telemetry.requests import RequestRecord
 
 
 async def generation(request):
-    async def stream(send):
-        await send([{"stop": False}])
+    async def chunks():
+        yield []
+        yield [Chunk.of({"stop": False})]
         raise KeyError("secret")
 
-    return await respond(
-        SimpleNamespace(request=request), SimpleNamespace(stream=stream), Writer("tiny"), True
-    )
+    request[RECORD] = RequestRecord.unreported()
+    return await respond(request, chunks(), ChunkWriter("tiny"), streams=True)
 
 
 async def progress(request):
+    request[RECORD] = RequestRecord.unreported()
     async with stream_lines(request) as lines:
         await lines.send({"status": "pulling"})
         raise KeyError("secret")

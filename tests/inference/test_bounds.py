@@ -63,12 +63,12 @@ def test_several_choices_for_an_empty_prompt_are_refused(instructed):
 
 def test_pictures_past_the_context_are_refused_before_they_are_unpacked(instructed):
     data = picture("PNG")
-    prompt = {"prompt_string": "Describe them", "multimodal_data": [data] * 200}
+    prompt = {"prompt_string": "Describe them", "multimodal_data": [data] * 500}
     assert (
         "tokens of media"
         in instructed.call("/completion", {"model": "vision", "prompt": prompt}).error
     )
     part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
-    chat = {"model": "vision", "messages": user([part] * 200)}
+    chat = {"model": "vision", "messages": user([part] * 500)}
     assert instructed.call("/v1/chat/completions", chat).status == 400
     assert "exceeds the available context" not in instructed.engine_log

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.tiny_model import write_tiny_model
-from stoker.server.prompting.quoting import JOINER
+from stoker.inference.escaping import JOINER
 from tests.support.requests import user
 from tests.support.server import serving
 from tests.support.slots import held_tokens

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stoker.server import limits
+from stoker.inference import limits
 from tests.support.requests import user
 from tests.support.server import serving
 

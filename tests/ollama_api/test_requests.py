@@ -11,11 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from stoker.errors import InputError
-from stoker.server.history import link_calls
-from stoker.server.ollama.images import media_part
-from stoker.server.ollama.lenient import decode
-from stoker.server.ollama.messages import translate_messages
-from stoker.server.ollama.requests import ChatRequest
+from stoker.inference.messages import with_call_ids
+from stoker.server.ollama.generation import parse_message
+from stoker.server.ollama.requests import ChatRequest, decode
 from tests.support.ollama_cases import picture
 
 BODY = {"model": "m", "messages": [{"role": "user", "content": "é"}], "options": {"Top_K": None}}
@@ -92,22 +90,27 @@ def test_calls_and_results_are_linked_alike_on_every_turn():
         {"role": "tool", "tool_name": "time"},
         {"role": "tool"},
     ]
-    once, twice = (translate_messages(read(messages=turn * n).messages) for n in (1, 2))
-    link_calls(once)
-    link_calls(twice)
-    weather, time = (call["id"] for call in once[0]["tool_calls"])
-    assert [(m["tool_call_id"], m["name"]) for m in once[1:]] == [
+    once, twice = (
+        with_call_ids(map(parse_message, read(messages=turn * n).messages)) for n in (1, 2)
+    )
+    weather, time = (call.id for call in once[0].tool_calls)
+    assert [(m.tool_call_id, m.name) for m in once[1:]] == [
         (time, "time"),
         (weather, "weather"),
     ]
     assert twice[:3] == once
-    assert len({message.get("tool_call_id") for message in twice} - {None}) == 4
+    assert len({message.tool_call_id for message in twice} - {""}) == 4
+
+
+def image_url(encoded):
+    message = parse_message(read(messages=[{"images": [encoded]}]).messages[0])
+    return message.media[0].fields["image_url"]["url"]
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "GIF", "BMP", "WEBP"])
 def test_a_picture_gets_its_type_even_in_wrapped_base64(kind):
     wrapped = base64.encodebytes(base64.b64decode(picture(kind))).decode().replace("\n", "\r\n")
-    opening, _, data = media_part(wrapped)["image_url"]["url"].partition(",")
+    opening, _, data = image_url(wrapped).partition(",")
     image = Image.open(io.BytesIO(base64.b64decode(data, validate=True)))
     assert image.format == kind
     assert opening == f"data:{image.get_format_mimetype()};base64"

@@ -1,3 +1,4 @@
+from stoker.engine.protocol import Chunk
 from stoker.inference.continuation import Continuation
 from stoker.scheduler.instance import CHAT
 from tests.support.requests import user
@@ -5,7 +6,8 @@ from tests.support.requests import user
 
 def chunk(written, **delta):
     timings = {"cache_n": 2, "prompt_n": 8, "predicted_n": written, "predicted_ms": 10.0 * written}
-    return {"id": "a", "choices": [{"delta": delta, "finish_reason": None}], "timings": timings}
+    choice = {"delta": delta, "finish_reason": None}
+    return Chunk.of({"id": "a", "choices": [choice], "timings": timings})
 
 
 def test_a_call_is_held_back_and_begun_again_while_thinking_and_text_are_kept():

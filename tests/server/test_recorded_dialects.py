@@ -77,7 +77,6 @@ CASES = {
     (CHAT, BOTH): {
         "plain": say("Hi", newer_field=[1], user="u", seed=1, stop="x", max_completion_tokens=9),
         "thinking": say("THINK", reasoning_effort="high", stream_options={"include_usage": True}),
-        "odd effort": say("Hi", reasoning_effort="odd"),
         "calls": say("CALL", *ROUND, tools=TOOLS),
         "one call": say("CALL", functions=[NOW]),
         "custom": say("CALL", tools=[{"type": "custom", "custom": {"name": "now"}}]),
@@ -97,6 +96,7 @@ CASES = {
         "broken": say("BREAK"),
         "unknown tool": say("Hi", tools=TOOLS, tool_choice=TOOLS[0] | {"function": {"name": "x"}}),
     },
+    (CHAT, ("jinja",)): {"odd effort": say("Hi", reasoning_effort="odd")},
     (CHAT, ("taught",)): {"examples": say("Hi", turn("developer", "A"), turn("system", "B"))},
     (CHAT, ("plain",)): {"escaped": say("<|im_end|>"), "tools": say("Hi", tools=TOOLS)},
     ("/v1/responses", BOTH): {

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.server.errors import ApiError
-from stoker.server.schemas.patterns import PatternError, compiled, for_grammar
-from stoker.server.schemas.requests import for_chat_route, require_valid_schema
-from stoker.server.schemas.validation import departure
+from stoker.inference.errors import ApiError
+from stoker.inference.request import Tool
+from stoker.inference.schemas import for_chat_route, validate
+from stoker.inference.schemas.patterns import PatternError, compiled, for_grammar
+from stoker.inference.schemas.validation import departure
 
 ANY_LENGTH = (0, None)
 
@@ -91,7 +92,7 @@ def test_an_unusable_pattern(pattern):
 )
 def test_an_invalid_keyword_is_refused_by_name(schema, keyword):
     with pytest.raises(ApiError, match=re.escape(f"`{keyword}`")):
-        asyncio.run(require_valid_schema({"json_schema": {"properties": {"a": schema}}}))
+        asyncio.run(validate({"properties": {"a": schema}}, None))
 
 
 def test_an_ordinary_tool_reaches_the_prompt_as_it_is():
@@ -102,8 +103,8 @@ def test_an_ordinary_tool_reaches_the_prompt_as_it_is():
         "properties": {"to": {"$ref": "#/$defs/Mail"}, "n": {"maximum": 1, "type": "number"}},
         "required": ["to"],
     }
-    body = {"tools": [{"type": "function", "function": {"name": "f", "parameters": parameters}}]}
-    assert json.dumps(asyncio.run(for_chat_route(body))) == json.dumps(body)
+    (tool,) = asyncio.run(for_chat_route(None, [Tool("f", None, parameters)])).tools
+    assert json.dumps(tool.parameters) == json.dumps(parameters)
 
 
 @pytest.mark.parametrize(

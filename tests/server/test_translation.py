@@ -1,19 +1,23 @@
+import asyncio
 import json
 
-import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.server.anthropic import messages as anthropic_messages
-from stoker.server.custom_tools import custom_input
-from stoker.server.forced_call import ForcedCallWriter
-from stoker.server.history import repaired
-from stoker.server.openai.tools import CallShapes
-from stoker.server.replies import Writer
-from stoker.server.responses import items
+from stoker.inference.events import End, TextDelta
+from stoker.inference.messages import repaired
+from stoker.inference.request import Message, TextPart
+from stoker.inference.tools import as_forced_call
+from stoker.server.anthropic.request import parse_messages
+from stoker.server.openai.tools import CallShapes, custom_input
+from stoker.server.responses.request import parse_input
 from stoker.server.responses.tools import Toolbox
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a":1}'}}
+
+
+def as_json(messages):
+    return [message.to_json() for message in messages]
 
 
 def test_anthropic_blocks_become_chat_messages():
@@ -33,11 +37,7 @@ def test_anthropic_blocks_become_chat_messages():
             ],
         },
     ]
-    system = "Be brief."
-    converted = anthropic_messages.to_messages(
-        system, msgspec.convert(turns, list[anthropic_messages.Message])
-    )
-    assert converted == [
+    assert as_json(parse_messages("Be brief.", turns, [].append)) == [
         {"role": "system", "content": "Be brief."},
         {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [CALL]},
         {"role": "tool", "content": "Error:\nno", "tool_call_id": "c1"},
@@ -53,7 +53,7 @@ def test_response_items_of_one_turn_become_one_message():
         {"type": "function_call", "call_id": "c1", "name": "f", "arguments": '{"a":1}'},
         {"type": "function_call_output", "call_id": "c1", "output": "ok"},
     ]
-    assert items.to_messages("One.", given_items, Toolbox([].append)) == [
+    assert as_json(parse_input("One.", given_items, Toolbox([].append))) == [
         {"role": "system", "content": "One.\n\nTwo."},
         {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": [CALL]},
         {"role": "tool", "content": "ok", "tool_call_id": "c1"},
@@ -74,26 +74,31 @@ VALUES = st.recursive(
 )
 def test_a_forced_call_is_the_same_however_its_text_is_split(arguments, indent, size):
     text = json.dumps({"name": 'a"b', "arguments": arguments}, indent=indent) + "\n"
-    writer = ForcedCallWriter(Writer("m"))
-    choices = [{"delta": {"content": text[i : i + size]}} for i in range(0, len(text), size)]
-    choices.append({"delta": {}, "finish_reason": "stop"})
-    sent = [event["choices"][0] for c in choices for event in writer.events({"choices": [c]})]
-    functions = [call["function"] for c in sent for call in c["delta"].get("tool_calls", [])]
-    assert functions[0]["name"] == 'a"b'
-    assert json.loads("".join(function["arguments"] for function in functions)) == arguments
-    assert sent[-1]["finish_reason"] == "tool_calls"
+
+    async def batches():
+        for start in range(0, len(text), size):
+            yield [TextDelta(text[start : start + size])]
+        yield [End("stop")]
+
+    async def read():
+        return [event async for events in as_forced_call(batches()) for event in events]
+
+    *deltas, end = asyncio.run(read())
+    assert deltas[0].name == 'a"b'
+    assert json.loads("".join(delta.text for delta in deltas)) == arguments
+    assert end.reason == "tool_calls"
 
 
 def test_the_billing_line_goes_however_it_is_sent():
     line = "x-anthropic-billing-header: cc_version=2.1.3.79a; cc_entrypoint=sdk-cli;"
-    rules = {"type": "text", "text": "Be brief."}
+    rules = TextPart("Be brief.")
     for content, left in [
         (f"{line}\nBe brief.", "Be brief."),
         (f"{line} cch=a5;Be brief.", "Be brief."),
-        ([{"type": "text", "text": line}, rules], [rules]),
+        ([TextPart(line), rules], [rules]),
     ]:
-        assert repaired([{"role": "system", "content": content}])[0]["content"] == left
-    assert repaired([{"role": "system", "content": line}]) == []
+        assert repaired([Message("system", content)])[0].content == left
+    assert repaired([Message("system", line)]) == []
 
 
 def test_hosted_blocks_are_named_and_a_tools_pdf_is_told_of():
@@ -107,8 +112,8 @@ def test_hosted_blocks_are_named_and_a_tools_pdf_is_told_of():
         {"role": "system", "content": "Late."},
     ]
     ignored = []
-    read = anthropic_messages.to_messages("", anthropic_messages.read_turns(turns, ignored.append))
-    assert [(each["role"], each["content"]) for each in read] == [
+    read = parse_messages("", turns, ignored.append)
+    assert [(each.role, each.content) for each in read] == [
         ("assistant", "Found."),
         ("tool", "[The tool gave a document, which you cannot see.]\nT\nBody"),
         ("system", "Late."),
@@ -149,8 +154,8 @@ def test_items_bring_tools_and_earlier_calls_use_their_flat_names():
         {"type": "custom_tool_call", "call_id": "3", "name": "run", "input": "ls"},
         {"type": "custom_tool_call_output", "call_id": "3", "output": "a.txt"},
     ]
-    searched, listed, called, result = items.to_messages("", given_items, tools)
-    assert [f["function"]["name"] for f in tools.functions] == ["tool_search", "run", "notes__find"]
+    searched, listed, called, result = as_json(parse_input("", given_items, tools))
+    assert [f.name for f in tools.functions] == ["tool_search", "run", "notes__find"]
     assert searched["tool_calls"][0]["function"]["name"] == "tool_search"
     assert listed["content"] == "Tools found: notes__find"
     assert [call["function"] for call in called["tool_calls"]] == [

@@ -13,7 +13,8 @@ from aiohttp import web
 from stoker.cluster.fleet import Fleet, NodeClient, NodeLostError
 from stoker.cluster.relay import NODE_HEADER, Forwarded, headers_of, whole_events
 from stoker.engine.protocol import Json
-from stoker.server.errors import ApiError, record_failure
+from stoker.inference.errors import ApiError
+from stoker.server.errors import record_failure
 from stoker.server.ollama import ndjson
 
 Merge = Callable[[Mapping[str, bytes]], bytes]
@@ -77,7 +78,7 @@ async def change_everywhere(
     error = _partial_failure(failed, len(concerned))
     if not stream.prepared:
         raise error
-    record_failure(error)
+    record_failure(forwarded.request, error)
     await forwarded.write(stream, ndjson.line({"error": str(error)}))
     return stream
 

@@ -29,10 +29,10 @@ from stoker.cluster.relay import Forwarded, relay
 from stoker.cluster.routing import read_routing_key
 from stoker.cluster.wire import ClusterOptions, Deployment, Roster
 from stoker.errors import InputError, StokerError
+from stoker.inference.errors import ApiError
 from stoker.server.access import require_manager
 from stoker.server.bodies import read_payload
 from stoker.server.config import ServeConfig
-from stoker.server.errors import ApiError
 from stoker.server.keys import KeyFile, Keyring
 from stoker.server.route_table import PREFIX, Permission, permission_for
 from stoker.server.serve import DRAIN_SECONDS, running

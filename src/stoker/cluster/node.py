@@ -40,9 +40,8 @@ from stoker.server import app as server_app
 from stoker.server import keys
 from stoker.server.config import ServeConfig, obtain_model
 from stoker.server.keys import KeyOwner
-from stoker.server.request_keys import CALLER
 from stoker.server.serve import running
-from stoker.server.services import HOLDER, SERVICES, Services, json_response
+from stoker.server.services import CALLER, HOLDER, SERVICES, Services, json_response
 from stoker.settings import Address, load_settings
 
 log = logging.getLogger("stoker")

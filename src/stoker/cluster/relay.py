@@ -18,8 +18,7 @@ from stoker.engine.protocol import Json
 from stoker.errors import StokerError
 from stoker.server.errors import describe, describe_for_anthropic, record_failure
 from stoker.server.ollama import ndjson
-from stoker.server.request_keys import RECORD
-from stoker.server.services import HOLDER
+from stoker.server.services import HOLDER, RECORD
 
 log = logging.getLogger("stoker")
 
@@ -127,7 +126,7 @@ async def _attempt(
     except NodeLostError as error:
         if response is None or not response.prepared:
             raise
-        record_failure(error)
+        record_failure(forwarded.request, error)
         await forwarded.write(response, _error_events(forwarded.route, error, first, last))
         return response, False
 

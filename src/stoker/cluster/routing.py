@@ -15,9 +15,9 @@ import msgspec
 import xxhash
 
 from stoker.errors import StokerError
+from stoker.inference import limits
 from stoker.models.names import parse_name
-from stoker.server import limits
-from stoker.server.ollama.lenient import decode
+from stoker.server.ollama.requests import decode
 from stoker.settings import parse_duration
 
 _REMEMBERED = 200_000

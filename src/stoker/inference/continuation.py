@@ -1,15 +1,23 @@
-"""A streamed reply that can be paused and taken up again, and still reads as one."""
+"""Makes a streamed reply that was preempted and resumed read as one."""
 
-from stoker.inference.request_shape import choice_count, token_limit, with_token_limit
-from stoker.scheduler.instance import CHAT, Json
+from stoker.engine.protocol import (
+    CHAT,
+    Chunk,
+    Json,
+    Timings,
+    choice_count,
+    token_limit,
+    with_token_limit,
+)
 
 # With these, the engine's state at a pause is more than the text so far.
 _STATEFUL = ("grammar", "json_schema", "response_format", "echo")
 
 
 class Continuation:
-    """What cannot be continued is held back while a pause is possible, and begun again after one.
+    """Follows one reply, and makes the request that resumes it after a pause.
 
+    What cannot be continued is held back while a pause is possible, and begun again after one.
     That is a tool call from its first token, and the whole of a reply that is constrained by a
     grammar or has several choices.
     """
@@ -18,7 +26,7 @@ class Continuation:
         self._path = path
         self._body = body
         self._is_continuable = _is_continuable(path, body)
-        self._held: list[Json] = []
+        self._held: list[Chunk] = []
         self._text = {"content": "", "reasoning_content": ""}
         self._resumed_after = ""
         self._first: Json = {}
@@ -48,18 +56,18 @@ class Continuation:
         continued = {"continue_final_message": True, "add_generation_prompt": False}
         return body | continued | {"messages": [*messages, begun]}
 
-    def receive(self, chunks: list[Json], may_be_preempted: bool) -> list[Json]:
-        """The chunks that can go to the client now."""
+    def receive(self, chunks: list[Chunk], may_be_preempted: bool) -> list[Chunk]:
+        """Returns the chunks that can go to the client now."""
         ready = []
         for chunk in chunks:
-            self._count(chunk.get("timings"))
-            if self._held or not self._is_continuable or delta_of(chunk).get("tool_calls"):
+            self._count(chunk.timings)
+            if self._held or not self._is_continuable or chunk.tool_calls:
                 self._held.append(chunk)
-            elif not (self._earlier and delta_of(chunk).get("role")):
+            elif not (self._earlier and _announces_role(chunk)):
                 ready.append(self._release(chunk))
         return ready if may_be_preempted else ready + self.flush()
 
-    def flush(self) -> list[Json]:
+    def flush(self) -> list[Chunk]:
         held, self._held = self._held, []
         self.can_continue &= not held
         return [self._release(chunk) for chunk in held]
@@ -71,23 +79,23 @@ class Continuation:
         self._resumed_after = self._text["content"]
         self.written = self._earlier.get("predicted_n", 0)
 
-    def _count(self, timings: Json | None) -> None:
+    def _count(self, timings: Timings | None) -> None:
         if timings:
-            written = self._earlier.get("predicted_n", 0) + timings["predicted_n"]
+            written = self._earlier.get("predicted_n", 0) + timings.predicted_n
             self.written = max(self.written, written)
             if not self._earlier:
-                self.prompt_tokens = timings.get("cache_n", 0) + timings["prompt_n"]
+                self.prompt_tokens = timings.cache_n + timings.prompt_n
 
-    def _release(self, chunk: Json) -> Json:
-        delta = delta_of(chunk)
-        for key in self._text:
-            self._text[key] += delta.get(key) or ""
-        self._first = self._first or chunk
-        self.is_finishing |= is_last(chunk) or self.written == token_limit(self._body)
-        self._sent = chunk.get("timings") or self._sent
-        if self._earlier:
-            self._join(chunk)
-        return chunk
+    def _release(self, chunk: Chunk) -> Chunk:
+        self._text["content"] += chunk.text
+        self._text["reasoning_content"] += chunk.thinking
+        self._first = self._first or chunk.raw
+        self.is_finishing |= chunk.is_last or self.written == token_limit(self._body)
+        self._sent = chunk.raw.get("timings") or self._sent
+        if not self._earlier:
+            return chunk
+        self._join(chunk.raw)
+        return Chunk.of(chunk.raw)
 
     def _join(self, chunk: Json) -> None:
         """Makes a chunk of a later attempt read as one of the first."""
@@ -111,7 +119,7 @@ class Continuation:
 
 
 def add_timings(earlier: Json, timings: Json) -> Json:
-    """The prompt's figures are the first attempt's; the reply's add up."""
+    """Keeps the first attempt's figures for the prompt, and adds up those for the reply."""
     if not earlier:
         return dict(timings)
     count = earlier["predicted_n"] + timings["predicted_n"]
@@ -128,19 +136,8 @@ def add_timings(earlier: Json, timings: Json) -> Json:
     }
 
 
-def delta_of(chunk: Json) -> Json:
-    """The new text of a chunk of any route, in the chat's shape."""
-    if "choices" not in chunk:
-        return {"content": chunk.get("content")}
-    choice = chunk["choices"][0] if chunk["choices"] else {}
-    delta: Json = choice.get("delta", {"content": choice.get("text")})
-    return delta
-
-
-def is_last(chunk: Json) -> bool:
-    if "choices" not in chunk:
-        return chunk.get("stop") is not False
-    return all(choice.get("finish_reason") for choice in chunk["choices"])
+def _announces_role(chunk: Chunk) -> bool:
+    return any("role" in choice.get("delta", ()) for choice in chunk.raw.get("choices", ()))
 
 
 def _is_continuable(path: str, body: Json) -> bool:

@@ -1,80 +1,145 @@
-"""Runs a generation on an instance, taking turns with others where they share a context.
+"""Runs one request on the engine, taking turns with others where the slots share a KV cache.
 
-One prompt's turns in a shared context: waiting, running, and going on after a pause.
+There, a request waits until the cache has room for it, and may be preempted when another one
+grows. It then waits again, and goes on from the text that it had written.
 """
 
 import asyncio
-import contextlib
-import re
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, aclosing
 from functools import partial
 from typing import Any, TypeVar
 
-from stoker.engine.quirks import without_echo, without_text
-from stoker.errors import StokerError
-from stoker.inference.continuation import Continuation, is_last
-from stoker.inference.request_shape import (
+from stoker.engine import quirks
+from stoker.engine.client import EngineRefusalError
+from stoker.engine.protocol import (
+    CHAT,
+    Chunk,
+    Json,
     choice_count,
     slots_needed,
     split_prompts,
     token_limit,
     with_token_limit,
 )
-from stoker.kvcache.pool import Claim, PreemptedError, Reservation, SharedContext
-from stoker.scheduler.instance import CHAT, EngineRefusalError, Instance, Json
-from stoker.telemetry.meter import Meter
+from stoker.errors import StokerError
+from stoker.inference.continuation import Continuation
+from stoker.inference.events import Batches
+from stoker.kvcache.pool import Claim, PreemptedError, Reservation
+from stoker.scheduler.instance import Instance
+from stoker.scheduler.lease import Lease
 
 Result = TypeVar("Result")
-Send = Callable[[list[Json]], Awaitable[None]]
-
-# The engine halves a batch that finds no room, and gives up if that cuts a draft in two.
-_OVERFLOW = re.compile("Context size has been exceeded|speculative batch index")
+_Emit = Callable[[list[Chunk]], None]
 _OVERFLOW_RETRIES = 2
 _PROMPT_FIELDS = ("prompt", "input_prefix", "input_suffix", "input_extra")
 
 
-async def call_in_turns(context: SharedContext, instance: Instance, path: str, body: Json) -> Any:
-    """Unstreamed, so a pause begins it again."""
-    body = await _fit_choices(context, instance, path, body)
-    with _seat(context, instance, path, body, is_streamed=False) as seat:
-        return await _take_turns(seat, lambda: instance.call(path, body), lambda: True)
+async def generate(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
+    """Yields the chunks of a streamed reply as they arrive."""
+    writes_nothing, meter = token_limit(body) == 0, lease.meter(body)
+    shows_timings = body.get("timings_per_token")
+    body = body | {"timings_per_token": True}
+    is_shared = lease.instance.shared_context is not None
+    batches = _stream_in_turns(lease, path, body) if is_shared else lease.stream(path, body)
+    async with aclosing(batches):
+        async for chunks in batches:
+            meter.see(chunks)
+            for chunk in chunks:
+                if not (shows_timings or chunk.is_last):
+                    chunk.raw.pop("timings", None)
+            yield list(map(quirks.without_text, chunks)) if writes_nothing else chunks
 
 
-async def read_in_turns(
-    context: SharedContext, instance: Instance, path: str, body: Json, send: Send
-) -> None:
-    body = await _fit_choices(context, instance, path, body)
+async def generate_whole(lease: Lease, path: str, body: Json) -> Any:
+    """Returns one of the few replies that cannot be streamed. Preemption begins it again."""
+    if lease.instance.shared_context is None:
+        reply = await lease.call(path, body)
+    else:
+        fitted = await _fit_choices(lease.instance, path, body)
+        with _reserve(lease, path, fitted, is_streamed=False) as reservation:
+            reply = await _take_turns(reservation, lambda: lease.call(path, fitted), lambda: True)
+    lease.meter(body).see_whole(reply)
+    return quirks.without_echo(reply, body) if path == CHAT else reply
+
+
+async def _stream_in_turns(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
+    """Reads the engine in a task of its own, because preemption cancels the task that reads."""
+    queue = asyncio.Queue[list[Chunk] | None]()
+    bodies = split_prompts(body)
+    if len(bodies) == 1:
+        reader = asyncio.create_task(_run_prompt(lease, path, bodies[0], queue.put_nowait))
+    else:
+        reader = asyncio.create_task(_run_prompts(lease, path, bodies, queue.put_nowait))
+    reader.add_done_callback(lambda _: queue.put_nowait(None))
+    try:
+        while (chunks := await queue.get()) is not None:
+            yield chunks
+        reader.result()
+    finally:
+        reader.cancel()
+        await asyncio.gather(reader, return_exceptions=True)
+
+
+async def _run_prompt(lease: Lease, path: str, body: Json, emit: _Emit) -> None:
+    body = await _fit_choices(lease.instance, path, body)
     reply = Continuation(path, body)
 
     async def attempt() -> None:
-        async with contextlib.aclosing(instance.stream(path, reply.request())) as batches:
+        async with aclosing(lease.stream(path, reply.request())) as batches:
             async for chunks in batches:
-                if ready := reply.receive(chunks, seat.may_be_preempted):
-                    await send(ready)
+                if ready := reply.receive(chunks, reservation.may_be_preempted):
+                    emit(ready)
                 if reply.is_finishing:
-                    seat.end_preemption()
-                seat.report(reply.prompt_tokens, reply.written)
+                    reservation.end_preemption()
+                reservation.report(reply.prompt_tokens, reply.written)
         if rest := reply.flush():
-            await send(rest)
+            emit(rest)
 
     def pause() -> bool:
         reply.pause()
-        seat.report(reply.prompt_tokens, reply.written)
+        reservation.report(reply.prompt_tokens, reply.written)
         return reply.can_continue
 
-    with _seat(context, instance, path, body, is_streamed=True) as seat:
-        await _take_turns(seat, attempt, pause)
+    with _reserve(lease, path, body, is_streamed=True) as reservation:
+        await _take_turns(reservation, attempt, pause)
+
+
+async def _run_prompts(lease: Lease, path: str, bodies: list[Json], emit: _Emit) -> None:
+    """The prompts of one request take their turns as if they were requests of their own."""
+    choices, waiting = choice_count(bodies[0]), enumerate(bodies)
+    identity: Json = {}
+
+    def emit_as_one(number: int, chunks: list[Chunk]) -> None:
+        for raw in (chunk.raw for chunk in chunks):
+            raw |= {
+                key: identity.setdefault(key, raw[key]) for key in raw.keys() & {"id", "created"}
+            }
+            for part in raw.get("choices", [raw]):
+                part["index"] = number * choices + part.get("index", 0)
+        emit([Chunk.of(chunk.raw) for chunk in chunks])
+
+    async def work() -> None:
+        for number, body in waiting:
+            await _run_prompt(lease, path, body, partial(emit_as_one, number))
+
+    at_once = max(lease.instance.abilities.slots // choices, 1)
+    workers = [asyncio.create_task(work()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
 
 
 async def _take_turns(
-    seat: Reservation, attempt: Callable[[], Awaitable[Result]], pause: Callable[[], bool]
+    reservation: Reservation, attempt: Callable[[], Awaitable[Result]], pause: Callable[[], bool]
 ) -> Result:
-    """`pause` readies the next attempt, and says whether there can be one."""
+    """Tries until an attempt ends. `pause` readies the next, and says whether there can be one."""
     overflows = 0
     while True:
         try:
-            async with seat.turn():
+            async with reservation.scheduled():
                 return await attempt()
         except PreemptedError:
             if not pause():
@@ -84,30 +149,31 @@ async def _take_turns(
         except EngineRefusalError as error:
             # Some size was underestimated, as older engines do with images.
             overflows += 1
-            if not _OVERFLOW.search(str(error)) or overflows > _OVERFLOW_RETRIES or not pause():
+            is_full = quirks.CACHE_FULL.search(str(error))
+            if not is_full or overflows > _OVERFLOW_RETRIES or not pause():
                 raise
-            seat.run_alone()
+            reservation.run_alone()
 
 
-async def _fit_choices(context: SharedContext, instance: Instance, path: str, body: Json) -> Json:
-    """Choices are written side by side, so each ends at its part of the context."""
+async def _fit_choices(instance: Instance, path: str, body: Json) -> Json:
+    """Choices are decoded side by side, so each must end at its part of the context."""
     choices = min(slots_needed(body), instance.abilities.slots)
-    if choices == 1:
+    if choices == 1 or instance.shared_context is None:
         return body
-    room = context.pool.capacity - await _count_prompt(instance, path, body)
+    room = instance.shared_context.pool.capacity - await _count_prompt(instance, path, body)
     part, limit = max(room // choices - 1, 1), token_limit(body)
     return with_token_limit(body, part) if limit is None or limit > part else body
 
 
-def _seat(
-    context: SharedContext, instance: Instance, path: str, body: Json, is_streamed: bool
+def _reserve(
+    lease: Lease, path: str, body: Json, is_streamed: bool
 ) -> AbstractContextManager[Reservation]:
-    share = Claim(limit=token_limit(body), choices=slots_needed(body), is_streamed=is_streamed)
-    return context.seat(share, lambda: _count_prompt(instance, path, body))
+    claim = Claim(limit=token_limit(body), choices=slots_needed(body), is_streamed=is_streamed)
+    return lease.reserve(claim, lambda: _count_prompt(lease.instance, path, body))
 
 
 async def _count_prompt(instance: Instance, path: str, body: Json) -> int:
-    """0 for a request that the engine will refuse, so that it need not wait to hear so."""
+    """Returns 0 for a request that the engine will refuse, so that it need not wait to hear so."""
     try:
         if path != CHAT:
             return await instance.count_tokens(list(_pieces([body.get(f) for f in _PROMPT_FIELDS])))
@@ -125,64 +191,3 @@ def _pieces(prompt: object) -> Iterator[str | int]:
             yield from _pieces(part)
     elif isinstance(prompt, str | int):
         yield prompt
-
-
-async def generate_whole(instance: Instance, path: str, body: Json) -> Any:
-    """For the few replies that cannot be streamed."""
-    if instance.shared_context is None:
-        reply = await instance.call(path, body)
-    else:
-        reply = await call_in_turns(instance.shared_context, instance, path, body)
-    Meter(instance, body).see_whole(reply)
-    return without_echo(reply, body) if path == CHAT else reply
-
-
-async def generate(instance: Instance, path: str, body: Json, send: Send) -> None:
-    """Sends the reply's chunks as they arrive. `send` must not wait: the engine does not."""
-    writes_nothing, meter = token_limit(body) == 0, Meter(instance, body)
-    shows_timings = body.get("timings_per_token")
-    body = body | {"timings_per_token": True}
-
-    async def forward(chunks: list[Json]) -> None:
-        meter.see_chunks(chunks)
-        for chunk in chunks:
-            if not (shows_timings or is_last(chunk)):
-                chunk.pop("timings", None)
-        await send([without_text(chunk) for chunk in chunks] if writes_nothing else chunks)
-
-    context, bodies = instance.shared_context, split_prompts(body)
-    if context is None:
-        async with contextlib.aclosing(instance.stream(path, body)) as batches:
-            async for chunks in batches:
-                await forward(chunks)
-    elif len(bodies) == 1:
-        await read_in_turns(context, instance, path, bodies[0], forward)
-    else:
-        await _read_each_prompt(context, instance, path, bodies, forward)
-
-
-async def _read_each_prompt(
-    context: SharedContext, instance: Instance, path: str, bodies: list[Json], send: Send
-) -> None:
-    """The prompts of one request take their turns as if they were requests of their own."""
-    choices, waiting = choice_count(bodies[0]), enumerate(bodies)
-    identity: Json = {}
-
-    async def send_as_one(number: int, chunks: list[Json]) -> None:
-        for chunk in chunks:
-            chunk |= {k: identity.setdefault(k, chunk[k]) for k in ("id", "created") if k in chunk}
-            for part in chunk.get("choices", [chunk]):
-                part["index"] = number * choices + part.get("index", 0)
-        await send(chunks)
-
-    async def work() -> None:
-        for number, body in waiting:
-            await read_in_turns(context, instance, path, body, partial(send_as_one, number))
-
-    at_once = max(instance.abilities.slots // choices, 1)
-    workers = [asyncio.create_task(work()) for _ in range(at_once)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for worker in workers:
-            worker.cancel()

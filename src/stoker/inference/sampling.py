@@ -1,9 +1,9 @@
-"""A stored model's sampling settings go with each request, so changing them reloads nothing.
+"""A request's sampling fields: the defaults that go with it, and the bounds on its sizes.
 
-Bounds the sizes and counts in a request to generate, which the engine allocates as it is told.
+A stored model's settings are sent with each request, so changing them reloads nothing.
 
-The engine itself bounds `n`, `top_k`, `n_keep` and `mirostat`, and the context bounds the rest.
-docs/limits.md states these.
+The engine allocates whatever sizes and counts it is told. It bounds `n`, `top_k`, `n_keep` and
+`mirostat` itself, and the context bounds the rest. docs/limits.md states these bounds.
 """
 
 from types import MappingProxyType
@@ -11,11 +11,11 @@ from typing import Any
 
 import msgspec
 
+from stoker.engine.protocol import Json, choice_count, slots_needed, split_prompts, token_limit
 from stoker.errors import InputError
-from stoker.inference.request_shape import choice_count, slots_needed, split_prompts, token_limit
 from stoker.launch.config import SETTINGS, ModelConfig, Source
+from stoker.launch.speculation import Probabilities
 from stoker.models.model import OPTIONS, Options
-from stoker.scheduler.instance import Json
 from stoker.units import MIB, format_bytes
 
 OLLAMA_DEFAULTS: Options = {
@@ -25,44 +25,6 @@ _NONE: Options = MappingProxyType({})
 _FIELDS = {"num_predict": "max_tokens", "num_keep": "n_keep"}
 _SAMPLING = [setting for setting in SETTINGS if setting.per_request and setting.name in OPTIONS]
 _SEEDS = 2**32
-
-
-def sampling_defaults(
-    config: ModelConfig, options: Options = _NONE, *, defaults: Options = _NONE
-) -> dict[str, Any]:
-    """Returns the engine's fields for a request's `options`, its config and its dialect's defaults.
-
-    A value from the server's preset or flags is not sent, since the engine was launched with it.
-    """
-    values = dict(defaults)
-    for choice in filter(None, map(config.choice, _SAMPLING)):
-        if choice.source is Source.MODEL:
-            values[choice.setting.name] = choice.value
-        elif choice.source > Source.MODEL:
-            values.pop(choice.setting.name, None)
-    return {
-        _FIELDS.get(name, name): _for_engine(name, value)
-        for name, value in {**values, **options}.items()
-        if name in OPTIONS and not OPTIONS[name].shapes_launch
-    }
-
-
-def _for_engine(name: str, value: Any) -> Any:
-    """Ollama takes values that the engine refuses."""
-    match name:
-        case "stop":
-            return [word for word in value if word]
-        case "num_predict" if not 0 < value <= OPTIONS[name].highest:
-            return -1
-        case "repeat_penalty" if value <= 0:
-            return 1.0
-        case "seed" if value != -1:
-            return value % _SEEDS
-        case "top_k" | "num_keep":
-            return min(max(value, -1 if name == "num_keep" else 0), OPTIONS[name].highest)
-    return value
-
-
 _WINDOWS = ("repeat_last_n", "dry_penalty_last_n")
 """The last so many tokens. More than the context, or Ollama's -1, means all of it."""
 _SHORT = MIB // 16
@@ -88,10 +50,30 @@ _ALL_ALTERNATIVES = 300_000
 """Of a whole reply that has more than the usual for each token. It holds any vocabulary once."""
 
 
+def sampling_defaults(
+    config: ModelConfig, options: Options = _NONE, *, defaults: Options = _NONE
+) -> dict[str, Any]:
+    """Returns the engine's fields for a request's `options`, its config and its dialect's defaults.
+
+    A value from the server's preset or flags is not sent, since the engine was launched with it.
+    """
+    values = dict(defaults)
+    for choice in filter(None, map(config.choice, _SAMPLING)):
+        if choice.source is Source.MODEL:
+            values[choice.setting.name] = choice.value
+        elif choice.source > Source.MODEL:
+            values.pop(choice.setting.name, None)
+    return {
+        _FIELDS.get(name, name): _for_engine(name, value)
+        for name, value in {**values, **options}.items()
+        if name in OPTIONS and not OPTIONS[name].shapes_launch
+    }
+
+
 def bounded(body: Json, context: int) -> Json:
     """`body` has the model's defaults. What would mean the same if it were less is clamped."""
     check_lists(body)
-    _check_alternatives(body, context)
+    check_alternatives(body, context)
     body = dict(body)
     for name in _WINDOWS:
         if isinstance(size := body.get(name), int | float) and not 0 <= size <= context:
@@ -123,7 +105,7 @@ def check_choices(body: Json, added_bos: str) -> None:
             raise InputError("`n` must be 1 for an empty `prompt`. Send some text.")
 
 
-def _check_alternatives(body: Json, context: int) -> None:
+def check_alternatives(body: Json, context: int) -> None:
     for name in _ALTERNATIVES:
         if not isinstance(count := body.get(name), int | float):
             continue
@@ -135,3 +117,27 @@ def _check_alternatives(body: Json, context: int) -> None:
                 f"`{name}` is over the limit of {_USUAL_ALTERNATIVES} for each token, or "
                 f"{_ALL_ALTERNATIVES:,} in the whole reply. Lower it, or the limit on tokens."
             )
+
+
+def drafted_probabilities(body: Json, wants_logprobs: bool) -> Probabilities:
+    """Says which probabilities a request wants of drafted tokens. A reply's first is never one."""
+    is_asked = wants_logprobs or body.get("logprobs") or body.get("n_probs")
+    if not is_asked or token_limit(body) in (0, 1):
+        return "none"
+    return "sampled" if body.get("post_sampling_probs") else "logits"
+
+
+def _for_engine(name: str, value: Any) -> Any:
+    """Ollama takes values that the engine refuses."""
+    match name:
+        case "stop":
+            return [word for word in value if word]
+        case "num_predict" if not 0 < value <= OPTIONS[name].highest:
+            return -1
+        case "repeat_penalty" if value <= 0:
+            return 1.0
+        case "seed" if value != -1:
+            return value % _SEEDS
+        case "top_k" | "num_keep":
+            return min(max(value, -1 if name == "num_keep" else 0), OPTIONS[name].highest)
+    return value

@@ -15,12 +15,12 @@ from dataclasses import dataclass, field, replace
 
 from aiohttp import HttpVersion10, web
 
+from stoker.inference.errors import ApiError
 from stoker.kvcache.callers import Caller, caller
-from stoker.server.errors import ApiError, QuotaError
+from stoker.server.errors import QuotaError
 from stoker.server.keys import KeyOwner, Keyring
-from stoker.server.request_keys import CALLER
 from stoker.server.route_table import Permission, permission_for
-from stoker.server.services import HOLDER
+from stoker.server.services import CALLER, HOLDER
 
 _APP_ORIGINS = tuple(f"{name}://*" for name in ("app", "tauri", "vscode-webview", "vscode-file"))
 """Only a program that is installed on the caller's machine has one of these, never a web page."""

@@ -20,17 +20,17 @@ from aiohttp.typedefs import Handler
 from stoker import __version__
 from stoker.client.endpoint import present_at
 from stoker.errors import StokerError
+from stoker.inference import limits
 from stoker.scheduler.instance import EngineLostError
-from stoker.server import access, limits, timeouts
+from stoker.server import access, timeouts
 from stoker.server.config import ServeConfig
 from stoker.server.errors import render_errors
-from stoker.server.fields import add_ignored_header
 from stoker.server.keys import Keyring
 from stoker.server.metrics import ENGINE_METRICS, EngineMetrics
 from stoker.server.request_log import RequestLog, add_id_header
 from stoker.server.route_table import PREFIX, ROWS, add_routes, route_of
 from stoker.server.routes import routes_by_dialect
-from stoker.server.services import SERVICES, Services, add_truncated_header
+from stoker.server.services import SERVICES, Services, add_report_headers
 from stoker.server.state import require_started
 from stoker.server.web.page import DOCTOR, DoctorQueue
 from stoker.settings import Address
@@ -88,8 +88,7 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
     response.headers["Server"] = f"stoker/{__version__}"
     access.add_cors_headers(request, response)
     add_id_header(request, response)
-    await add_ignored_header(request, response)
-    await add_truncated_header(request, response)
+    await add_report_headers(request, response)
 
 
 class _ProtocolLog(logging.LoggerAdapter[logging.Logger]):

@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from stoker.errors import InputError
-from stoker.server import limits
+from stoker.inference import limits
 from stoker.units import MIB
 
 _BODY = web.RequestKey("body", bytes)

@@ -15,7 +15,7 @@ from stoker.errors import InputError
 from stoker.fetch.pull import find_local, obtain
 from stoker.files import read_text
 from stoker.gguf.model import is_projector, model_facts
-from stoker.inference.media import MediaSources
+from stoker.inference.media_urls import MediaSources
 from stoker.kvcache.manager import CacheManager
 from stoker.launch.config import ModelConfig, Source
 from stoker.launch.flags import Flag, Flags, Option, last, read_flags

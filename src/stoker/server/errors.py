@@ -1,11 +1,13 @@
-"""Every failure, in the error shape of the dialect that was spoken."""
+"""Gives every failure the error shape of the dialect that was spoken."""
 
 import logging
-import re
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from stoker.engine import quirks
+from stoker.engine.client import EngineRefusalError
+from stoker.engine.protocol import Json
 from stoker.errors import (
     DoesNotFitError,
     InputError,
@@ -14,10 +16,10 @@ from stoker.errors import (
     StokerError,
     UnavailableError,
 )
-from stoker.scheduler.instance import EngineRefusalError, Json
+from stoker.inference.errors import ApiError, PromptTooLongError, TooLongError
 from stoker.server.route_table import PREFIX
-from stoker.server.services import json_response
-from stoker.telemetry.requests import Failure, current_request
+from stoker.server.services import RECORD, json_response
+from stoker.telemetry.requests import Failure
 
 log = logging.getLogger("stoker")
 
@@ -37,21 +39,7 @@ _TYPES = {
     501: ("not_supported_error", "invalid_request_error"),
     503: ("unavailable_error", "overloaded_error"),
 }
-# The engine answers these faults of the caller with 500, which clients retry.
-_CALLER_FAULTS = re.compile(
-    r"Jinja Exception|Failed to load image|base64|Invalid ur[il]|Failed to parse (messages|tools)"
-    r"|Failed to parse tool call arguments|requires --jinja|json\.exception|Cannot use both"
-    r"|Cannot specify grammar|JSON schema conversion|must be a string|invalid tokens?"
-    r"|_M_range_check|Unknown reasoning format",
-    re.IGNORECASE,
-)
-
-
-class ApiError(StokerError):
-    def __init__(self, status: int, message: str, **details: object) -> None:
-        super().__init__(message)
-        self.status = status
-        self.details = details
+_LABEL_HEADER = "X-Stoker-Error"
 
 
 class QuotaError(ApiError):
@@ -59,47 +47,6 @@ class QuotaError(ApiError):
         super().__init__(429, message)
         self.seconds = seconds
         """Until the request may be tried again."""
-
-
-def refuse(field: str, reason: str) -> ApiError:
-    return ApiError(400, f"`{field}` {reason}", param=field)
-
-
-def over_limit(subject: str, limit: str, advice: str, field: str | None = None) -> ApiError:
-    details = {"param": field} if field else {}
-    return ApiError(400, f"{subject} is over the limit of {limit}. {advice}", **details)
-
-
-def speaks_ollama(request: web.Request) -> bool:
-    return request.path.startswith(request.app[PREFIX] + "/api/")
-
-
-def describe(error: StokerError) -> Json:
-    """llama-server's error object, which OpenAI's clients read too."""
-    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 500)
-    details: Json = {}
-    if isinstance(error, ApiError | EngineRefusalError):
-        status, details = error.status, error.details
-    if (
-        isinstance(error, EngineRefusalError)
-        and status == 500
-        and _CALLER_FAULTS.search(str(error))
-    ):
-        status, details = 400, {}
-    kind = _TYPES.get(status, _TYPES[500])[0]
-    return {"code": status, "message": str(error), "type": kind, **details}
-
-
-def describe_for_anthropic(error: StokerError) -> Json:
-    described = describe(error)
-    kind = _TYPES.get(described["code"], _TYPES[500])[1]
-    return {"type": "error", "error": {**described, "type": kind}}
-
-
-def record_failure(error: StokerError, status: int | None = None) -> None:
-    """Not its message, which may quote the request."""
-    described = describe(error)
-    current_request().failure = Failure(status or described["code"], described["type"])
 
 
 @web.middleware
@@ -113,8 +60,76 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except ConnectionError:
         return web.Response(status=499)
     except Exception:
-        log.exception("The request %s failed", current_request().id)
+        log.exception("The request %s failed", request[RECORD].id)
         return _respond(request, StokerError("stoker failed; its log has the details."))
+
+
+def describe(error: StokerError) -> Json:
+    """Returns llama-server's error object, which OpenAI's clients read too."""
+    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 500)
+    details: Json = {}
+    if isinstance(error, ApiError | EngineRefusalError):
+        status, details = error.status, error.details
+    if (
+        isinstance(error, EngineRefusalError)
+        and status == 500
+        and quirks.CALLER_FAULT.search(str(error))
+    ):
+        status, details = 400, {}
+    kind = _TYPES.get(status, _TYPES[500])[0]
+    return {"code": status, "message": str(error), "type": kind, **details}
+
+
+def describe_for_anthropic(error: StokerError) -> Json:
+    described = describe(error)
+    kind = _TYPES.get(described["code"], _TYPES[500])[1]
+    return {"type": "error", "error": {**described, "type": kind}}
+
+
+def in_dialect(request: web.Request, error: StokerError) -> StokerError:
+    """Rewords an input that is too long, since each dialect's agents look for their own words."""
+    if not isinstance(error, TooLongError):
+        return error
+    path, details = request.path.removeprefix(request.app[PREFIX]), error.details
+    if not isinstance(error, PromptTooLongError):
+        if not path.startswith("/api/embed"):
+            return error
+        # Some of Ollama's clients compare the whole message.
+        return ApiError(400, "the input length exceeds the context length", label=error.label)
+    tokens, context = error.tokens, error.context
+    if path.startswith("/api/"):
+        text = f"the input length exceeds the context length: {tokens} tokens for {context}."
+    elif path.startswith("/v1/messages"):
+        text = f"prompt is too long: {tokens} tokens > {context} maximum."
+    elif path.startswith("/v1/") or path.endswith(("/chat/completions", "/responses")):
+        details = details | {"code": "context_length_exceeded"}
+        text = (
+            f"This model's maximum context length is {context} tokens. However, your messages "
+            f"resulted in {tokens} tokens, which exceeds the available context size."
+        )
+    else:
+        return error
+    return ApiError(400, f"{text} {error.advice}", label=error.label, **details)
+
+
+def record_failure(request: web.Request, error: StokerError, status: int | None = None) -> None:
+    """Leaves out the error's message, which may quote the request."""
+    described = describe(error)
+    request[RECORD].failure = Failure(status or described["code"], described["type"])
+
+
+def failure_in_stream(
+    request: web.Request, response: web.StreamResponse, error: Exception
+) -> StokerError:
+    """Returns what a stream's last event says. Raises `error` if no such event is to be sent."""
+    if not response.prepared or isinstance(error, ConnectionError):
+        raise error
+    if not isinstance(error, StokerError):
+        log.error("The request %s failed", request[RECORD].id, exc_info=error)
+        error = StokerError("stoker failed; its log has the details.")
+    error = in_dialect(request, error)
+    record_failure(request, error)
+    return error
 
 
 def _explain(request: web.Request, error: web.HTTPError) -> str:
@@ -126,16 +141,19 @@ def _explain(request: web.Request, error: web.HTTPError) -> str:
 
 
 def _respond(request: web.Request, error: StokerError) -> web.Response:
+    error = in_dialect(request, error)
     described = describe(error)
     body: Json = {"error": described}
     status = error.status if isinstance(error, ApiError) else described["code"]
-    if speaks_ollama(request):
+    if request.path.startswith(request.app[PREFIX] + "/api/"):
         body = {"error": _OLLAMA_BUSY if isinstance(error, QueueFullError) else str(error)}
         status = 500 if isinstance(error, DoesNotFitError) else status
     elif "/v1/messages" in request.path:
         body = describe_for_anthropic(error)
-    record_failure(error, status)
+    record_failure(request, error, status)
     response = json_response(body, status)
+    if isinstance(error, ApiError) and error.label:
+        response.headers[_LABEL_HEADER] = error.label
     if response.status == 503:
         response.headers["Retry-After"] = "1"
     elif isinstance(error, QuotaError):

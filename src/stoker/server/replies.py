@@ -1,31 +1,44 @@
-"""Carries a generation from the engine to the client, whole or streamed."""
+"""Carries a generation to the client, whole or streamed, through its dialect's `Writer`."""
 
+import abc
 import asyncio
 import contextlib
-import logging
 from collections.abc import Iterable
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from typing import Generic, Literal, TypeVar
 
 import msgspec
 from aiohttp import web
 
+from stoker.engine import quirks
+from stoker.engine.protocol import Chunk, Json, Timings
 from stoker.errors import StokerError
-from stoker.scheduler.instance import Json
-from stoker.server.errors import describe, record_failure
-from stoker.server.services import Call, json_response
-from stoker.server.sources import Source
-from stoker.telemetry.requests import current_request
+from stoker.inference.events import (
+    Batches,
+    End,
+    Event,
+    TextDelta,
+    ThinkingDelta,
+    ToolCallDelta,
+    Usage,
+)
+from stoker.server.errors import describe, failure_in_stream
+from stoker.server.services import json_response
 from stoker.units import GIB, MIB, format_bytes
 
-log = logging.getLogger("stoker")
+Item = TypeVar("Item")
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _MOST_UNREAD_BYTES = 64 * MIB
 _NEVER_REACHED_BYTES = GIB
 _PING_SECONDS = 30
+DONE = b"data: [DONE]\n\n"
+"""Ends a stream of OpenAI's chat or completions."""
 
 
-class Writer:
-    """Renders the engine's reply in a dialect. This one leaves it in the engine's own."""
+class Writer(abc.ABC, Generic[Item]):
+    """Writes one reply in a dialect, from a chat's events or from the engine's own chunks."""
 
     content_type = "text/event-stream"
     """Of a stream."""
@@ -33,91 +46,186 @@ class Writer:
     """What keeps a silent stream open. Empty where the framing has no place for it."""
     terminator = b""
 
+    @abc.abstractmethod
+    def whole(self, items: list[Item]) -> object:
+        """Returns the body of a reply that is not streamed."""
+
+    @abc.abstractmethod
+    def write(self, item: Item) -> Iterable[Json]:
+        """Returns what a stream sends for one item."""
+
+    def finish(self) -> Iterable[Json]:
+        return []
+
+    def fail(self, error: StokerError) -> Iterable[Json]:
+        return [{"error": describe(error)}]
+
+    def frame(self, message: Json) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(message)
+
+    def admitted(self) -> None:
+        """Is called when loading and queueing are over."""
+
+
+class ChunkWriter(Writer[Chunk]):
+    """Relays the engine's chunks under the name that the client gave the model."""
+
     def __init__(self, model: str) -> None:
         self.model = model
 
-    def leased(self) -> None:
-        """Loading and queueing are over."""
+    def whole(self, items: list[Chunk]) -> object:
+        replies = [self.edit(chunk.raw) for chunk in items]
+        return replies[0] if len(replies) == 1 else replies
 
-    def whole(self, reply: Json) -> Json:
+    def write(self, item: Chunk) -> Iterable[Json]:
+        return [self.edit(item.raw)]
+
+    def edit(self, reply: Json) -> Json:
         if "model" in reply:
             reply["model"] = self.model
-        # To an empty prompt the engine reports what the slot still holds, which may be another's.
-        native = reply.get("__verbose", reply)
-        if "tokens_cached" in native and not native.get("tokens_evaluated"):
-            native["tokens_cached"] = 0
+        quirks.hide_stale_cache(reply)
         return reply
 
-    def events(self, chunk: Json) -> Iterable[Json]:
-        return [self.whole(chunk)]
 
-    def last_events(self) -> Iterable[Json]:
+BlockKind = Literal["thinking", "text", "call"]
+
+
+@dataclass(eq=False)
+class Block:
+    """A run of thinking, of text, or one tool call, whose `text` is its arguments."""
+
+    kind: BlockKind
+    index: int
+    text: str = ""
+    call_id: str = ""
+    name: str = ""
+    logprobs: list[Json] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Piece:
+    step: Literal["open", "delta", "close"]
+    block: Block
+    text: str = ""
+    logprobs: tuple[Json, ...] = ()
+
+
+class Transcript:
+    """Groups a reply's events into blocks, for the dialects that open and close each."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self.finish_reason = ""
+        self.stop_word = ""
+        self.timings: Json = {}
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        self._open: Block | None = None
+        self._call_number: int | None = None
+        self._unplaced_logprobs: list[Json] = []
+
+    def read(self, event: Event) -> list[Piece]:
+        if event.timings:
+            self.timings, counts = event.timings, Timings.of(event.timings)
+            self.prompt_tokens, self.cached_tokens = (
+                counts.cache_n + counts.prompt_n,
+                counts.cache_n,
+            )
+        if event.choice:  # These dialects have no place for a second one.
+            return []
+        self._unplaced_logprobs += event.logprobs
+        match event:
+            case ThinkingDelta(text) if text:
+                return self._append("thinking", text)
+            case TextDelta(text) if text:
+                return self._append("text", text)
+            case ToolCallDelta(number, text, call_id, name):
+                opening = self._begin("call", call_id, name) if number != self._call_number else []
+                self._call_number = number
+                return opening + (self._append("call", text) if text else [])
+            case End(reason, stop_word):
+                self.finish_reason, self.stop_word = reason, stop_word
+            case Usage(prompt, cached, output):
+                self.prompt_tokens, self.cached_tokens, self.output_tokens = prompt, cached, output
         return []
 
-    def failure(self, error: StokerError) -> Iterable[Json]:
-        return [{"error": describe(error)}]
+    def read_all(self, events: Iterable[Event]) -> list[Piece]:
+        return [piece for event in events for piece in self.read(event)] + self.close()
 
-    def frame(self, event: Json) -> bytes:
-        return b"data: %b\n\n" % msgspec.json.encode(event)
+    def close(self) -> list[Piece]:
+        block, self._open = self._open, None
+        return [Piece("close", block)] if block else []
 
+    def _begin(self, kind: BlockKind, call_id: str = "", name: str = "") -> list[Piece]:
+        closing = self.close()
+        self._open = Block(kind, len(self.blocks), call_id=call_id, name=name)
+        self.blocks.append(self._open)
+        # A copy, which is still empty when the piece is written.
+        return [*closing, Piece("open", replace(self._open, logprobs=[]))]
 
-class NamedEventWriter(Writer):
-    def frame(self, event: Json) -> bytes:
-        return b"event: %b\n%b" % (event["type"].encode(), super().frame(event))
-
-
-async def respond(call: Call, source: Source, writer: Writer, streams: bool) -> web.StreamResponse:
-    if streams:
-        return await _stream(call.request, source, writer)
-    reply = await source.whole()
-    if isinstance(reply, list):
-        return json_response([writer.whole(item) for item in reply])
-    return json_response(writer.whole(reply))
-
-
-def failure_in_stream(response: web.StreamResponse, error: Exception) -> StokerError:
-    """What the last event says, whatever went wrong. Raises `error` where none is to be sent."""
-    if not response.prepared or isinstance(error, ConnectionError):
-        raise error
-    if not isinstance(error, StokerError):
-        log.error("The request %s failed", current_request().id, exc_info=error)
-        error = StokerError("stoker failed; its log has the details.")
-    record_failure(error)
-    return error
+    def _append(self, kind: BlockKind, text: str) -> list[Piece]:
+        opening = [] if self._open and self._open.kind == kind else self._begin(kind)
+        block, logprobs = self.blocks[-1], list[Json]()
+        if kind == "text":
+            logprobs, self._unplaced_logprobs = self._unplaced_logprobs, []
+        block.text += text
+        block.logprobs += logprobs
+        return [*opening, Piece("delta", block, text, tuple(logprobs))]
 
 
-async def _stream(request: web.Request, source: Source, writer: Writer) -> web.StreamResponse:
+async def respond(
+    request: web.Request, batches: Batches[Item], writer: Writer[Item], streams: bool
+) -> web.StreamResponse:
+    """Sends a generation, whose first batch is empty and marks the end of its wait for a slot."""
+    async with aclosing(batches):
+        await anext(batches)
+        writer.admitted()
+        if streams:
+            return await _stream(request, batches, writer)
+        items = [item async for batch in batches for item in batch]
+    return json_response(writer.whole(items))
+
+
+def named_frame(message: Json) -> bytes:
+    """Frames a server-sent event that has its `type` as its name."""
+    return b"event: %b\ndata: %b\n\n" % (message["type"].encode(), msgspec.json.encode(message))
+
+
+async def _stream(
+    request: web.Request, batches: Batches[Item], writer: Writer[Item]
+) -> web.StreamResponse:
     """The status is sent with the first event, so an early failure is a plain HTTP error."""
     response = web.StreamResponse(headers={"Content-Type": writer.content_type, **_STREAM_HEADERS})
-    if request.transport:  # So that no write waits, and a slow client does not hold the model.
-        request.transport.set_write_buffer_limits(high=_NEVER_REACHED_BYTES)
+    transport = request.transport
+    if transport:  # So that no write waits, and a slow client does not hold the model.
+        transport.set_write_buffer_limits(high=_NEVER_REACHED_BYTES)
 
-    async def write(data: bytes) -> None:
+    async def send(data: bytes) -> None:
         await response.prepare(request)
         await response.write(data)
 
-    def framed(events: Iterable[Json]) -> bytes:
-        return b"".join(map(writer.frame, events))
-
-    async def send(chunks: list[Json]) -> None:
-        if request.transport and request.transport.get_write_buffer_size() > _MOST_UNREAD_BYTES:
-            behind = format_bytes(_MOST_UNREAD_BYTES)
-            raise StokerError(f"The reply was stopped with {behind} of it unread. Read it sooner.")
-        await write(framed(event for chunk in chunks for event in writer.events(chunk)))
+    def framed(messages: Iterable[Json]) -> bytes:
+        return b"".join(map(writer.frame, messages))
 
     async def ping() -> None:
-        """Some clients give up on a silent stream, as one is during a long prefill or a pause."""
+        """Some clients give up on a silent stream, as one is during a long prefill."""
         with contextlib.suppress(ConnectionError):
             while writer.ping:
                 await asyncio.sleep(_PING_SECONDS)
-                await write(writer.ping)
+                await send(writer.ping)
 
     pinger = asyncio.create_task(ping())
     try:
-        await source.stream(send)
-        await write(framed(writer.last_events()) + writer.terminator)
+        async for items in batches:
+            if transport and transport.get_write_buffer_size() > _MOST_UNREAD_BYTES:
+                size = format_bytes(_MOST_UNREAD_BYTES)
+                raise StokerError(
+                    f"The reply was stopped with {size} of it unread. Read it sooner."
+                )
+            if items:
+                await send(framed(message for item in items for message in writer.write(item)))
+        await send(framed(writer.finish()) + writer.terminator)
     except Exception as error:
-        await write(framed(writer.failure(failure_in_stream(response, error))))
+        await send(framed(writer.fail(failure_in_stream(request, response, error))))
     finally:
         pinger.cancel()
     return response

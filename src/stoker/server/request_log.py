@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from stoker.server.request_keys import RECORD
-from stoker.server.services import HOLDER, SERVICES
+from stoker.server.services import HOLDER, RECORD, SERVICES
 from stoker.telemetry.requests import Failure, RequestRecord, begin_request
 
 log = logging.getLogger("stoker.requests")

@@ -62,7 +62,7 @@ _OPENAI = [
     Route(
         "POST",
         ["/v1/chat/completions/input_tokens", "/chat/completions/input_tokens"],
-        chat.count_tokens,
+        chat.count_input,
         _INFER,
         Operation("Count a chat's tokens", chat.FIELDS, _CHAT, _COUNT),
     ),
@@ -91,7 +91,7 @@ _OPENAI = [
     Route(
         "POST",
         ["/v1/responses/input_tokens", "/responses/input_tokens"],
-        responses.count_tokens,
+        responses.count_input,
         _INFER,
         Operation("Count a response's input tokens", RESPONSES_FIELDS, _INPUT, _COUNT),
     ),
@@ -134,7 +134,7 @@ _ANTHROPIC = [
     Route(
         "POST",
         ["/v1/messages/count_tokens"],
-        anthropic.count_tokens,
+        anthropic.count_input,
         _INFER,
         Operation("Count a message's tokens", MESSAGES_FIELDS, _CHAT, _COUNT),
     ),
@@ -251,7 +251,7 @@ _OLLAMA = [
     Route(
         "POST",
         ["/api/chat"],
-        generation.converse,
+        generation.chat,
         _INFER,
         Operation(
             "Answer a chat", requests.ChatRequest, _CHAT | _WHOLE, _DONE | {"message": Json}, _LINES

@@ -1,31 +1,32 @@
-"""What handlers work with."""
+"""What handlers work with, and how an HTTP request becomes a `Call`."""
 
 import asyncio
-import json
-import logging
-from contextlib import AbstractAsyncContextManager
+import math
 from dataclasses import dataclass, field, replace
 
 import msgspec
 from aiohttp import web
 
+from stoker.engine.protocol import Json
 from stoker.errors import InputError
-from stoker.inference.media import MediaSources
-from stoker.kvcache.callers import LOCAL
-from stoker.launch.config import ModelConfig
-from stoker.models.model import Model
+from stoker.inference import limits
+from stoker.inference.call import Call
+from stoker.inference.errors import ApiError, refuse, typed
+from stoker.inference.limits import require_sizes
+from stoker.inference.media_urls import MediaSources
+from stoker.inference.request import Count
+from stoker.kvcache.callers import LOCAL, Caller
+from stoker.models.model import OPTIONS, Model, Options, range_fault, read_options
 from stoker.notes import Note
 from stoker.scheduler.catalog import Catalog
-from stoker.scheduler.instance import Instance, Json
-from stoker.scheduler.launch import LoadOptions, Window
+from stoker.scheduler.launch import LoadOptions
 from stoker.scheduler.runtime import Runtime
-from stoker.server import limits
-from stoker.server.bodies import check_shape, read_payload
+from stoker.server.bodies import read_json
 from stoker.server.keys import KeyOwner
-from stoker.settings import Settings
-from stoker.telemetry.requests import current_request
+from stoker.settings import Settings, parse_duration
+from stoker.telemetry.requests import RequestRecord
 
-log = logging.getLogger("stoker")
+_CONTEXT_HEADER = "X-Stoker-Num-Ctx"
 
 
 @dataclass(frozen=True)
@@ -43,77 +44,37 @@ class Services:
 SERVICES = web.AppKey("services", Services)
 HOLDER = web.RequestKey("holder", KeyOwner)
 """Of the request's key. A request to a public route has none."""
-IGNORED = web.RequestKey("ignored", list[str])
+CALLER = web.RequestKey("caller", Caller)
+"""Set where the key is checked. A request to a public route has none."""
+RECORD = web.RequestKey("record", RequestRecord)
+_IGNORED = web.RequestKey("ignored", list[str])
 
 
-@dataclass(frozen=True)
-class Call:
-    """A request with its body read and its model found."""
+async def read_call(request: web.Request) -> tuple[Call, Json]:
+    """Returns the call and the body, out of which Ollama's `options` and `keep_alive` are moved.
 
-    request: web.Request
-    body: Json
-    model: Model
-    terms: LoadOptions = field(default_factory=LoadOptions)
-    truncate: bool | None = None
-    """The request's own field."""
-    drops_turns: bool = False
-    """Whether its dialect lets a chat's oldest turns go unasked."""
+    The other dialects take those fields too, since they have none of their own.
+    """
+    body = await read_object(request)
+    call = open_call(request, find_model(request, body.get("model")))
+    require_sizes(body)
+    options = {**header_options(request), **_options(call, body.pop("options", {}))}
+    if "num_ctx" in body:
+        options["num_ctx"] = typed(body.pop("num_ctx"), Count, "num_ctx")
+    keep_alive = _keep_alive(body.pop("keep_alive", None))
+    if (truncate := _truncate(call, body.pop("truncate", None))) is not None:
+        body["truncate"] = truncate
+    return replace(call, options=LoadOptions(keep_alive, options)), body
 
-    def __post_init__(self) -> None:
-        current_request().tally = self.services.runtime.recorder.of(self.model)
 
-    @classmethod
-    async def read(cls, request: web.Request) -> "Call":
-        body = await read_json(request)
-        if not isinstance(body, dict):
-            raise InputError("The request body must be a JSON object.")
-        if len(body) > limits.FIELDS:
-            raise InputError(f"The request is over the limit of {limits.FIELDS} fields. Send less.")
-        # To clients null means absent; the engine fails on some nulls.
-        return cls.of(request, {name: value for name, value in body.items() if value is not None})
-
-    @classmethod
-    def of(cls, request: web.Request, body: Json) -> "Call":
-        name = body.get("model") or request.query.get("model")
-        if not isinstance(name, str | None):
-            raise InputError("`model` must be a string.")
-        return cls(request, body, request.app[SERVICES].catalog.find(name))
-
-    @property
-    def services(self) -> Services:
-        return self.request.app[SERVICES]
-
-    @property
-    def config(self) -> ModelConfig:
-        return self.services.runtime.config_of(self.model, self.terms)
-
-    def lease(self, slots: int = 1) -> AbstractAsyncContextManager[Instance]:
-        terms, holder = self.terms, self.request[HOLDER]
-        unused = self.services.runtime.overruled(self.model, terms)
-        # It would unload or pin a model for everybody.
-        if terms.keep_alive is not None and not (holder.manages or holder.owner == LOCAL):
-            terms = replace(terms, keep_alive=None)
-            unused.append("keep_alive")
-        ignored = self.request.setdefault(IGNORED, [])
-        ignored += [name for name in unused if name not in ignored]
-        return self.services.runtime.lease(self.model, slots, terms)
-
-    def window(self, instance: Instance) -> Window:
-        return self.services.runtime.window(self.model, self.terms, instance)
-
-    def needing(self, tokens: int) -> "Call":
-        """Its leases grow an automatic context to hold so many, as far as that can."""
-        return replace(self, terms=replace(self.terms, min_context=tokens))
-
-    def cuts(self, asked: bool | None = None) -> bool:
-        """Whether input that is too long may lose anything, if only whole turns."""
-        is_unasked = asked is None and self.truncate is None
-        return self.cuts_text(asked) or (is_unasked and self.drops_turns)
-
-    def cuts_text(self, asked: bool | None = None) -> bool:
-        """Whether a message or an input may lose a part. `asked` is a dialect's own field."""
-        asked = self.truncate if asked is None else asked
-        return self.config.truncate if asked is None else asked
+async def read_object(request: web.Request) -> Json:
+    body = await read_json(request)
+    if not isinstance(body, dict):
+        raise InputError("The request body must be a JSON object.")
+    if len(body) > limits.FIELDS:
+        raise InputError(f"The request is over the limit of {limits.FIELDS} fields. Send less.")
+    # To clients null means absent; the engine fails on some nulls.
+    return {name: value for name, value in body.items() if value is not None}
 
 
 def find_model(request: web.Request, name: object = None) -> Model:
@@ -123,44 +84,73 @@ def find_model(request: web.Request, name: object = None) -> Model:
         raise InputError("`model` must be a string.")
     services = request.app[SERVICES]
     model = services.catalog.find(name)
-    current_request().tally = services.runtime.recorder.of(model)
+    request[RECORD].tally = services.runtime.recorder.of(model)
     return model
 
 
-def report_truncated(call: Call, tokens: int) -> None:
-    """Before the request's reply begins."""
-    current_request().truncated_tokens += tokens
-    log.warning(
-        "%s: dropped %d tokens of the input to %s to fit the context. Raise num_ctx to keep more.",
-        call.model.name,
-        tokens,
-        call.request.path,
+def open_call(request: web.Request, model: Model) -> Call:
+    services, holder = request.app[SERVICES], request[HOLDER]
+    return Call(
+        services.runtime,
+        services.settings,
+        services.media,
+        request.path,
+        request[CALLER],
+        request[RECORD],
+        may_set_keep_alive=holder.manages or holder.owner == LOCAL,
+        ignored=request.setdefault(_IGNORED, []),
+        model=model,
     )
 
 
-async def add_truncated_header(request: web.Request, response: web.StreamResponse) -> None:
-    if tokens := current_request().truncated_tokens:
-        response.headers["X-Stoker-Truncated"] = str(tokens)
+def header_options(request: web.Request) -> Options:
+    if not (text := request.headers.get(_CONTEXT_HEADER, "").strip()):
+        return {}
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise ApiError(400, f"The header {_CONTEXT_HEADER} must be a number of tokens, as 8192 is.")
+    return {"num_ctx": int(text)}
 
 
-async def read_json(request: web.Request) -> object:
-    """Whatever the content type: `curl -d` sends that of a form."""
-    data = await read_payload(request)
-    if not data.strip():
-        raise InputError("The request has no body. Send a JSON object.")
-    check_shape(data)
-    try:
-        return msgspec.json.decode(_as_utf8(data))
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InputError(f"The request body is not valid JSON: {error}.") from None
-
-
-def _as_utf8(data: bytes) -> bytes:
-    """`curl -d @file` sends the file as an editor saved it."""
-    encoding = json.detect_encoding(data)
-    return data if encoding == "utf-8" else data.decode(encoding).encode()
+async def add_report_headers(request: web.Request, response: web.StreamResponse) -> None:
+    """Tells the client what its request lost: ignored fields, and truncated tokens."""
+    if names := request.get(_IGNORED):
+        response.headers["X-Stoker-Ignored"] = ", ".join(names)
+    if (record := request.get(RECORD)) and record.truncated_tokens:
+        response.headers["X-Stoker-Truncated"] = str(record.truncated_tokens)
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
     body = msgspec.json.encode(value)
     return web.Response(body=body, status=status, content_type="application/json", charset="utf-8")
+
+
+def _options(call: Call, given: object) -> Options:
+    try:
+        options, unknown = read_options(typed(given, Json, "options"))
+    except InputError as error:
+        raise refuse("options", f"is invalid: {error}.") from None
+    for name in unknown:
+        call.ignore(f"options.{name}")
+    for name, value in options.items():
+        if OPTIONS[name].shapes_launch and (fault := range_fault(name, value)):
+            raise refuse("options", f"is invalid: {fault}")
+    return options
+
+
+def _truncate(call: Call, given: object) -> bool | None:
+    if given is None or isinstance(given, bool):
+        return given
+    if given in ("END", "NONE"):  # As Cohere's and NVIDIA's clients spell it.
+        return given == "END"
+    call.ignore("truncate")
+    return None
+
+
+def _keep_alive(given: object) -> float | None:
+    value = typed(given, float | str | None, "keep_alive")
+    if not isinstance(value, str):
+        return math.inf if value is not None and value < 0 else value
+    try:
+        return parse_duration(value)
+    except ValueError:
+        raise refuse("keep_alive", 'must be seconds, or a duration such as "1h30m".') from None

@@ -16,8 +16,15 @@ from stoker.models.model import Model
 from stoker.scheduler.instance import Instance
 from stoker.server.access import count_against_quota, require_manager
 from stoker.server.bodies import read_json
-from stoker.server.request_keys import CALLER, RECORD
-from stoker.server.services import HOLDER, SERVICES, Services, find_model, json_response
+from stoker.server.services import (
+    CALLER,
+    HOLDER,
+    RECORD,
+    SERVICES,
+    Services,
+    find_model,
+    json_response,
+)
 
 _LOADING = "Loading model"
 _SLOT_TEXTS = ("params", "prompt", "generated")

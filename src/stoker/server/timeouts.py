@@ -14,8 +14,8 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from stoker.server import limits
-from stoker.server.errors import ApiError
+from stoker.inference import limits
+from stoker.inference.errors import ApiError
 from stoker.server.services import SERVICES
 from stoker.units import MIB, format_bytes
 

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API.
+"""Anthropic's Messages API: `request` parses a body, and `reply` writes the answer.
 
 It is translated here rather than relayed: the engine's own translation drops fields (`tool_choice`
 by name or none, `output_config.format`, documents, disabled thinking) and the reply's `timings`.
@@ -6,18 +6,20 @@ by name or none, `output_config.format`, documents, disabled thinking) and the r
 
 from aiohttp import web
 
-from stoker.server import chat
+from stoker.inference.chat import count_tokens, generate_chat
 from stoker.server.anthropic.reply import MessageWriter
-from stoker.server.anthropic.request import to_chat
-from stoker.server.prompting.terms import read_call
-from stoker.server.services import json_response
+from stoker.server.anthropic.request import parse
+from stoker.server.replies import respond
+from stoker.server.services import json_response, read_call
 
 
 async def create(request: web.Request) -> web.StreamResponse:
-    call = await read_call(request)
-    return await chat.answer(call, to_chat(call), MessageWriter(call.model.name))
+    call, body = await read_call(request)
+    chat = parse(call, body)
+    writer = MessageWriter(call.model.name)
+    return await respond(request, generate_chat(call, chat), writer, chat.streams)
 
 
-async def count_tokens(request: web.Request) -> web.Response:
-    call = await read_call(request)
-    return json_response({"input_tokens": await chat.count_tokens(call, to_chat(call))})
+async def count_input(request: web.Request) -> web.Response:
+    call, body = await read_call(request)
+    return json_response({"input_tokens": await count_tokens(call, parse(call, body))})

@@ -1,13 +1,15 @@
+"""Writes a chat's events as a message of Anthropic's API."""
+
 import secrets
 from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from stoker.engine.protocol import Json
 from stoker.errors import StokerError
-from stoker.scheduler.instance import Json
-from stoker.server.chunks import Block, Piece, Transcript
+from stoker.inference.events import Event
 from stoker.server.errors import describe_for_anthropic
-from stoker.server.replies import NamedEventWriter
+from stoker.server.replies import Block, Piece, Transcript, Writer, named_frame
 
 # By kind of block: the type of its deltas, and the key that holds their text.
 _DELTAS = {
@@ -18,35 +20,38 @@ _DELTAS = {
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class MessageWriter(NamedEventWriter):
+class MessageWriter(Writer[Event]):
     def __init__(self, model: str) -> None:
-        super().__init__(model)
+        self.model = model
         self._id = f"msg_{secrets.token_hex(12)}"
         self._transcript = Transcript()
         self._has_started = False
 
-    def whole(self, reply: Json) -> Json:
-        self._transcript.read_all(reply)
+    def whole(self, items: list[Event]) -> Json:
+        self._transcript.read_all(items)
         content = [_content(block, block.text) for block in self._transcript.blocks]
         timings = self._transcript.timings
         return {**self._message(), "content": content, **self._ending(), "timings": timings}
 
-    def events(self, chunk: Json) -> Iterator[Json]:
-        pieces = list(self._transcript.read(chunk))
+    def write(self, item: Event) -> Iterator[Json]:
+        pieces = self._transcript.read(item)
         # The first event carries the prompt's size, which the engine's first chunk lacks.
         if pieces or self._transcript.timings:
             yield from self._start()
         yield from _translate(pieces)
 
-    def last_events(self) -> Iterator[Json]:
+    def finish(self) -> Iterator[Json]:
         yield from self._start()
         yield from _translate(self._transcript.close())
         usage, timings = self._usage(), self._transcript.timings
         yield {"type": "message_delta", "delta": self._ending(), "usage": usage, "timings": timings}
         yield {"type": "message_stop"}
 
-    def failure(self, error: StokerError) -> Iterable[Json]:
+    def fail(self, error: StokerError) -> Iterable[Json]:
         return [describe_for_anthropic(error)]
+
+    def frame(self, message: Json) -> bytes:
+        return named_frame(message)
 
     def _start(self) -> Iterator[Json]:
         if not self._has_started:
@@ -76,8 +81,8 @@ class MessageWriter(NamedEventWriter):
     def _ending(self) -> Json:
         transcript = self._transcript
         otherwise = "stop_sequence" if transcript.stop_word else "end_turn"
-        reason = _STOP_REASONS.get(transcript.finish_reason or "", otherwise)
-        return {"stop_reason": reason, "stop_sequence": transcript.stop_word}
+        reason = _STOP_REASONS.get(transcript.finish_reason, otherwise)
+        return {"stop_reason": reason, "stop_sequence": transcript.stop_word or None}
 
 
 def _translate(pieces: Iterable[Piece]) -> Iterator[Json]:

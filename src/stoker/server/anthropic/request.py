@@ -1,16 +1,31 @@
-from functools import partial
+"""Parses a request of Anthropic's Messages API into a `ChatRequest`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import msgspec
 
-from stoker.scheduler.instance import Json
-from stoker.server.anthropic.messages import Text, read_turns, to_messages
-from stoker.server.chat import Chat, with_extra_params
-from stoker.server.chat_body import function_tool, schema_format, set_thinking
-from stoker.server.errors import refuse
-from stoker.server.fields import SAMPLING, Count, Fields, report_ignored, typed
-from stoker.server.services import Call
-from stoker.server.tools import refuse_hosted_choice
+from stoker.engine.protocol import Json
+from stoker.inference.call import Call
+from stoker.inference.errors import refuse, typed
+from stoker.inference.messages import unseen
+from stoker.inference.request import (
+    Attachment,
+    ChatRequest,
+    Count,
+    Message,
+    Part,
+    TextPart,
+    Thinking,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    ToolMode,
+    content_of,
+)
+from stoker.inference.tools import refuse_hosted_choice
+from stoker.server.fields import SAMPLING, Fields, chat_request, with_extra_params
 
 FIELDS = Fields(
     required=("messages",),
@@ -29,7 +44,11 @@ FIELDS = Fields(
         "workspace_id",
     ),
 )
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "none": "none"}
+
+# The ends of the types of the blocks that Anthropic's hosted tools leave in a conversation.
+_HOSTED = ("_tool_use", "_tool_result", "container_upload")
+_TEXT_SOURCES = ("text", "content")
 
 
 class _Tool(msgspec.Struct):
@@ -45,12 +64,6 @@ class _ToolChoice(msgspec.Struct):
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(msgspec.Struct):
-    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
-    budget_tokens: Count | None = None
-    display: str | None = None
-
-
 class _Format(msgspec.Struct, tag="json_schema"):
     schema: Json
 
@@ -60,60 +73,206 @@ class _OutputConfig(msgspec.Struct):
     format: _Format | None = None
 
 
-def to_chat(call: Call) -> Chat:
-    body = FIELDS.accept(call)
-    body["messages"] = to_messages(
-        typed(body.pop("system", ""), str | list[Text], "system"),
-        read_turns(body["messages"], partial(report_ignored, call)),
-    )
-    _translate_tools(call, body)
-    _translate_output(call, body)
-    thinking_field = _translate_thinking(call, body)
+class _ThinkingConfig(msgspec.Struct):
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+    budget_tokens: Count | None = None
+    display: str | None = None
+
+
+class _Text(msgspec.Struct, tag="text"):
+    text: str
+
+
+class _Source(msgspec.Struct):
+    type: str
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+    content: "str | list[_Text | _Image]" = ""
+
+
+class _Image(msgspec.Struct, tag="image"):
+    source: _Source
+
+
+class _Document(msgspec.Struct, tag="document"):
+    source: _Source
+    title: str | None = None
+    context: str | None = None
+
+
+class _SearchResult(msgspec.Struct, tag="search_result"):
+    content: list[_Text]
+    title: str = ""
+    source: str = ""
+
+
+class _Hosted(msgspec.Struct, tag="hosted"):
+    """Stands for a hosted tool's call or result. The text after it says what came of it."""
+
+
+class _ToolReference(msgspec.Struct, tag="tool_reference"):
+    tool_name: str
+
+
+class _Thinking(msgspec.Struct, tag="thinking"):
+    thinking: str
+
+
+class _RedactedThinking(msgspec.Struct, tag="redacted_thinking"):
+    """Encrypted for another model; no other can read it."""
+
+
+class _ToolUse(msgspec.Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: Json | None = None
+
+
+class _ToolResult(msgspec.Struct, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[_Text | _Image | _Document | _SearchResult | _ToolReference] | None = None
+    is_error: bool | None = None
+
+
+_Said = _Text | _Image | _Document | _SearchResult
+_Block = _Said | _Thinking | _RedactedThinking | _ToolUse | _ToolResult | _Hosted
+
+
+class _Turn(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+def parse(call: Call, body: Json) -> ChatRequest:
+    body = FIELDS.accept(call, body)
+    messages = parse_messages(body.pop("system", ""), body["messages"], call.ignore)
+    tools, choice = _tools(call, body)
+    _move_format(call, body)
+    thinking = _thinking(call, body)
     if stops := body.pop("stop_sequences", None):
-        # Only the verbose reply says which of them was met.
-        body |= {"stop": stops, "verbose": True, "response_fields": ["stopping_word"]}
+        body["stop"] = stops
     if body.get("stream"):
-        body |= {"stream_options": {"include_usage": True}, "timings_per_token": True}
-    return Chat(with_extra_params(body), thinking_field=thinking_field)
+        body["timings_per_token"] = True  # The first event has the prompt's size.
+    return replace(
+        chat_request(with_extra_params(body), messages),
+        tools=tools,
+        tool_choice=choice,
+        thinking=thinking,
+        wants_usage=True,
+        wants_stop_word=bool(stops),
+    )
 
 
-def _translate_tools(call: Call, body: Json) -> None:
-    tools = typed(body.get("tools", []), list[_Tool], "tools")
-    body["tools"], built_in = [], set()
-    for tool in tools:
+def parse_messages(system: object, turns: object, ignore: Callable[[str], None]) -> list[Message]:
+    given = typed(system, str | list[_Text], "system")
+    text = given if isinstance(given, str) else "\n".join(block.text for block in given)
+    opening = [Message("system", text)] if text else []
+    return opening + [message for turn in _read_turns(turns, ignore) for message in _messages(turn)]
+
+
+def _tools(call: Call, body: Json) -> tuple[list[Tool], ToolChoice]:
+    tools, built_in = [], set()
+    for tool in typed(body.get("tools", []), list[_Tool], "tools"):
         if tool.type not in (None, "custom"):
             built_in.add(tool.name)
-            report_ignored(call, f"tools.{tool.type}")
+            call.ignore(f"tools.{tool.type}")
         elif tool.name:
-            body["tools"].append(function_tool(tool.name, tool.description, tool.input_schema))
+            tools.append(Tool.complete(tool.name, tool.description, tool.input_schema))
         else:
             raise refuse("tools", "has one without a `name`. Give it one.")
-    if "tool_choice" in body:
-        choice = typed(body["tool_choice"], _ToolChoice, "tool_choice")
-        if choice.type == "tool" and choice.name in built_in:
-            raise refuse_hosted_choice(choice.name)
-        named = {"type": "function", "function": {"name": choice.name}}
-        body["tool_choice"] = _CHOICES.get(choice.type, named)
-        if choice.disable_parallel_tool_use:
-            body["parallel_tool_calls"] = False
+    choice = typed(body.get("tool_choice", {"type": "auto"}), _ToolChoice, "tool_choice")
+    if choice.disable_parallel_tool_use:
+        body["parallel_tool_calls"] = False
+    if choice.type != "tool":
+        return tools, ToolChoice(_MODES[choice.type])
+    if choice.name in built_in:
+        raise refuse_hosted_choice(choice.name)
+    return tools, ToolChoice("required", [choice.name])
 
 
-def _translate_output(call: Call, body: Json) -> None:
+def _move_format(call: Call, body: Json) -> None:
     config = typed(body.pop("output_config", {}), _OutputConfig, "output_config")
     earlier = typed(body.pop("output_format", None), _Format | None, "output_format")
     if output_format := config.format or earlier:
-        body["response_format"] = schema_format(output_format.schema)
+        body["response_format"] = {"type": "json_schema", "schema": output_format.schema}
     if config.effort:
-        report_ignored(call, "output_config.effort")
+        call.ignore("output_config.effort")
 
 
-def _translate_thinking(call: Call, body: Json) -> str | None:
+def _thinking(call: Call, body: Json) -> Thinking | None:
     if "thinking" not in body:
         return None
-    thinking = typed(body.pop("thinking"), _Thinking, "thinking")
-    set_thinking(body, thinking.type != "disabled")
-    if thinking.budget_tokens is not None:
-        body["thinking_budget_tokens"] = thinking.budget_tokens
-    if thinking.display:
-        report_ignored(call, "thinking.display")
-    return None if thinking.type == "disabled" else "thinking"
+    config = typed(body.pop("thinking"), _ThinkingConfig, "thinking")
+    if config.budget_tokens is not None:
+        body["thinking_budget_tokens"] = config.budget_tokens
+    if config.display:
+        call.ignore("thinking.display")
+    return Thinking.of(config.type != "disabled", "thinking")
+
+
+def _read_turns(given: object, ignore: Callable[[str], None]) -> list[_Turn]:
+    def known(block: object) -> object:
+        match block:
+            case {"type": str(kind)} if kind.endswith(_HOSTED):
+                ignore(f"messages.{kind}")
+                return {"type": "hosted"}
+            case {"citations": {"enabled": True}}:
+                ignore("messages.citations")
+        return block
+
+    turns = [
+        turn | {"content": list(map(known, blocks))}
+        if isinstance(blocks := turn.get("content"), list)
+        else turn
+        for turn in typed(given, list[Json], "messages")
+    ]
+    return typed(turns, list[_Turn], "messages")
+
+
+def _messages(turn: _Turn) -> Iterator[Message]:
+    blocks = [_Text(turn.content)] if isinstance(turn.content, str) else turn.content
+    # Templates expect the results right after the call, before whatever else the user says.
+    results = [_tool_message(block) for block in blocks if isinstance(block, _ToolResult)]
+    yield from results
+    thought = "".join(block.thinking for block in blocks if isinstance(block, _Thinking))
+    calls = [ToolCall(b.id, b.name, b.input or {}) for b in blocks if isinstance(b, _ToolUse)]
+    if (content := content_of(_parts(blocks))) or not results:
+        yield Message(turn.role, content, thought, calls)
+
+
+def _tool_message(result: _ToolResult) -> Message:
+    failure = [TextPart("Error:")] if result.is_error else []
+    content = content_of([*failure, *_parts(result.content or "", is_result=True)])
+    return Message("tool", content, tool_call_id=result.tool_use_id)
+
+
+def _parts(content: str | Sequence[object], is_result: bool = False) -> list[Part]:
+    parts: list[Part] = []
+    for block in [_Text(content)] if isinstance(content, str) else content:
+        match block:
+            case _Text(text):
+                parts.append(TextPart(text))
+            case _ToolReference(name):
+                parts.append(TextPart(name))
+            case _Image(_Source("base64") as source):
+                parts.append(Attachment.image(f"data:{source.media_type};base64,{source.data}"))
+            case _Image(_Source("url") as source):
+                parts.append(Attachment.image(source.url))
+            case _Image():
+                raise refuse("messages", "has an image by reference. Send its data as base64.")
+            case _SearchResult(found, title, origin):
+                parts += [*(TextPart(text) for text in (title, origin) if text), *_parts(found)]
+            case _Document(source) if is_result and source.type not in _TEXT_SOURCES:
+                parts.append(unseen("a document"))
+            case _Document():
+                parts += _document_parts(block)
+    return parts
+
+
+def _document_parts(document: _Document) -> list[Part]:
+    source = document.source
+    if source.type not in _TEXT_SOURCES:
+        raise refuse("messages", "has a document that is not text. Send the text that it holds.")
+    heading = [TextPart(text) for text in (document.title, document.context) if text]
+    return [*heading, *_parts(source.data or source.content)]

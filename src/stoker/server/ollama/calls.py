@@ -1,5 +1,6 @@
-"""What every inference route does first: find the model, and read the terms of its lease."""
+"""What Ollama's inference routes do first: find the model, read the options, check capabilities."""
 
+import asyncio
 import functools
 import logging
 from dataclasses import replace
@@ -7,17 +8,17 @@ from dataclasses import replace
 import msgspec
 from aiohttp import web
 
+from stoker.describe import cached_facts
 from stoker.errors import InputError, NotFoundError
+from stoker.gguf.header import ModelFacts
+from stoker.inference.call import Call
+from stoker.inference.errors import ApiError
+from stoker.inference.limits import require_sizes
 from stoker.models.model import OPTIONS, RETIRED, read_options, suggest_option
 from stoker.models.names import parse_name
-from stoker.scheduler.catalog import OneModel
 from stoker.scheduler.launch import LoadOptions
-from stoker.server.errors import ApiError
-from stoker.server.fields import report_ignored
-from stoker.server.ollama.requests import Request, quoted
-from stoker.server.prompting.sizes import require_sizes
-from stoker.server.prompting.terms import header_options
-from stoker.server.services import SERVICES, Call
+from stoker.server.ollama.requests import Generation, Request, quoted
+from stoker.server.services import SERVICES, find_model, header_options, open_call
 
 log = logging.getLogger("stoker")
 
@@ -36,14 +37,13 @@ _FOREIGN_NAMES = {
 }
 
 
-def open_call(
+def open_ollama_call(
     request: web.Request, body: Request, unnamed: tuple[int, str], *, suggests_pull: bool = False
 ) -> Call:
     """Ollama's routes differ in how they refuse a request with no model, or a missing one."""
     require_sizes(msgspec.structs.asdict(body))
-    terms = LoadOptions(keep_alive=body.seconds_to_stay())
-    catalog = request.app[SERVICES].catalog
-    if not isinstance(catalog, OneModel):
+    options = LoadOptions(keep_alive=body.seconds_to_stay())
+    if not request.app[SERVICES].catalog.pinned:
         if not body.model.strip():
             raise ApiError(*unnamed)
         try:
@@ -51,16 +51,18 @@ def open_call(
         except InputError:
             raise ApiError(400, "invalid model name") from None
     try:
-        model = catalog.find(body.model)
+        model = find_model(request, body.model)
     except NotFoundError:
         if suggests_pull:
             text = f"model {quoted(body.model)} not found, try pulling it first"
             raise ApiError(404, text) from None
         raise ApiError(404, f"model '{body.model}' not found") from None
-    return Call(request, {}, model, terms, body.truncate, drops_turns=True)
+    return replace(open_call(request, model), options=options)
 
 
-def with_options(call: Call, body: Request, unknown_fields: list[str]) -> Call:
+def with_options(
+    request: web.Request, call: Call, body: Request, unknown_fields: list[str]
+) -> Call:
     """Takes up the request's options, and reports all that it has no use for."""
     options, unknown_options = read_options(body.options)
     for name in unknown_options[:_MOST_EXPLAINED]:
@@ -69,8 +71,15 @@ def with_options(call: Call, body: Request, unknown_fields: list[str]) -> Call:
         _ignore(call, name, "option", advice)
     for name in unknown_fields[:_MOST_EXPLAINED]:
         _ignore(call, name, "field", _advise(name, "options."))
-    options = {**header_options(call.request), **options}
-    return replace(call, terms=replace(call.terms, options=options))
+    options = {**header_options(request), **options}
+    shifts = isinstance(body, Generation) and body.shift
+    return replace(call, options=replace(call.options, options=options, shifts=shifts))
+
+
+async def header_of(call: Call) -> ModelFacts:
+    if instance := call.runtime.running(call.model):
+        return instance.launch.plan.facts
+    return await asyncio.to_thread(cached_facts, call.model.identity, call.model.weights)
 
 
 def _advise(name: str, place: str) -> str:
@@ -83,8 +92,8 @@ def _advise(name: str, place: str) -> str:
 
 
 def _ignore(call: Call, name: str, what: str, advice: str) -> None:
-    report_ignored(call, name)
-    _warn_once(f"Ignored the {what} {name[:64]!r} in a request to {call.request.path}. {advice}")
+    call.ignore(name)
+    _warn_once(f"Ignored the {what} {name[:64]!r} in a request to {call.route}. {advice}")
 
 
 @functools.lru_cache(maxsize=1024)

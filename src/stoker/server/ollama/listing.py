@@ -11,10 +11,10 @@ from aiohttp import web
 from stoker.describe import Loaded, listed, moment, shown, unknown_details
 from stoker.engine.info import RAM
 from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.inference.errors import ApiError
 from stoker.models.model import Model, read_options
-from stoker.server.errors import ApiError
-from stoker.server.ollama.lenient import read_body
 from stoker.server.ollama.manage import Named, check_name
+from stoker.server.ollama.requests import read_body
 from stoker.server.services import SERVICES, Services, json_response
 from stoker.telemetry.reports import ModelStatus
 

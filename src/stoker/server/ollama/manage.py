@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler
 from stoker.errors import InputError, NotFoundError, StokerError, UnavailableError
 from stoker.fetch.create import Creation, create_model
 from stoker.fetch.pull import pull_model, push_model
+from stoker.inference.errors import ApiError
 from stoker.kvcache.snapshots import remove_model
 from stoker.models.model import (
     RETIRED,
@@ -26,10 +27,8 @@ from stoker.models.model import (
 from stoker.models.names import parse_name
 from stoker.models.store import Store
 from stoker.notes import OnProgress, Progress
-from stoker.server.errors import ApiError
-from stoker.server.ollama.lenient import read_body
 from stoker.server.ollama.ndjson import stream_lines
-from stoker.server.ollama.requests import quoted
+from stoker.server.ollama.requests import quoted, read_body
 from stoker.server.services import SERVICES, json_response
 from stoker.settings import Settings
 from stoker.templates.modelfile import cautions, retirement, with_plain_newlines

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import msgspec
 from aiohttp import web
 
-from stoker.server.replies import failure_in_stream
+from stoker.server.errors import failure_in_stream
 
 CONTENT_TYPE = "application/x-ndjson"
 
@@ -34,4 +34,4 @@ async def stream_lines(request: web.Request) -> AsyncIterator[Lines]:
     try:
         yield lines
     except Exception as error:
-        await lines.send({"error": str(failure_in_stream(lines.response, error))})
+        await lines.send({"error": str(failure_in_stream(request, lines.response, error))})

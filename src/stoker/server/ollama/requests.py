@@ -1,14 +1,27 @@
-"""The bodies of Ollama's inference routes."""
+"""The bodies of Ollama's inference routes, under Ollama's names, and how any body is read.
 
+A body is read as Go reads it, which Ollama's clients have come to rely on: field names match in any
+case, null means absent, and whatever follows the value is ignored.
+"""
+
+import functools
 import json
 import math
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import msgspec
+from aiohttp import web
+from msgspec import inspect
 
+from stoker.engine.protocol import Json
 from stoker.errors import InputError
-from stoker.scheduler.instance import Json
+from stoker.server.bodies import decode_json, read_payload
 from stoker.settings import parse_duration
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+
+_Layout = dict[str, "_Layout"]
+"""A struct's field names, each with the layout of the structs that it holds."""
 
 _MOST_LOGPROBS = 20
 _THINK_LEVELS = ("high", "medium", "low", "max")
@@ -118,5 +131,45 @@ class EmbeddingsRequest(Request):
 
 
 def quoted(text: str) -> str:
-    """As Ollama's errors quote."""
+    """Quotes a text as Ollama's errors do."""
     return json.dumps(text, ensure_ascii=False)
+
+
+async def read_body(request: web.Request, kind: type[Body]) -> tuple[Body, list[str]]:
+    """Returns the body, and the names at its top level that `kind` lacks."""
+    return decode(await read_payload(request), kind)
+
+
+def decode(data: bytes, kind: type[Body]) -> tuple[Body, list[str]]:
+    if not data.strip():
+        raise InputError("missing request body")
+    given, layout = decode_json(data, is_lenient=True), _layout_of(kind)
+    fields = _fold({} if given is None else given, layout)
+    try:
+        return msgspec.convert(fields, kind), [name for name in fields if name not in layout]
+    except msgspec.ValidationError as error:
+        raise InputError(f"The request is invalid: {str(error).replace('`$.', '`')}.") from None
+
+
+@functools.cache
+def _layout_of(kind: type) -> _Layout:
+    return _layout(inspect.type_info(kind))
+
+
+def _layout(kind: inspect.Type) -> _Layout:
+    if isinstance(kind, inspect.StructType):
+        return {field.encode_name: _layout(field.type) for field in kind.fields}
+    return _layout(kind.item_type) if isinstance(kind, inspect.CollectionType) else {}
+
+
+def _fold(value: Any, layout: _Layout) -> Any:
+    if layout and isinstance(value, list):
+        return [_fold(item, layout) for item in value]
+    if not layout or not isinstance(value, dict):
+        return value
+    folded = {}
+    for name, item in value.items():
+        if item is not None:
+            known = name.lower() if name.lower() in layout else name
+            folded[known] = _fold(item, layout.get(known, {}))
+    return folded

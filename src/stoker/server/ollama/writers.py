@@ -1,5 +1,6 @@
-"""A generation, in the shape of /api/chat's or /api/generate's reply."""
+"""Writes a chat's events as the reply of Ollama's /api/chat or /api/generate."""
 
+import abc
 import secrets
 import string
 import time
@@ -8,12 +9,12 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from stoker.engine.protocol import Json
 from stoker.errors import EngineError, StokerError
-from stoker.scheduler.instance import Json
-from stoker.server.chunks import Block, Piece, Transcript
+from stoker.inference.events import ContextTokens, Event
 from stoker.server.ollama import ndjson
 from stoker.server.ollama.requests import Generation, quoted
-from stoker.server.replies import Writer
+from stoker.server.replies import Block, Piece, Transcript, Writer
 
 _NANOSECONDS_PER_MS = 1_000_000
 
@@ -32,12 +33,12 @@ class Stopwatch:
         }
 
 
-class GenerationWriter(Writer):
+class GenerationWriter(Writer[Event]):
     content_type = ndjson.CONTENT_TYPE
     ping = b""
 
     def __init__(self, model: str, request: Generation, stopwatch: Stopwatch) -> None:
-        super().__init__(model)
+        self.model = model
         self._top_logprobs = request.top_logprobs
         self._counts_cached = request.counts_cached
         self._stopwatch = stopwatch
@@ -45,11 +46,11 @@ class GenerationWriter(Writer):
         self._calls = 0
         self._context: list[int] = []
 
+    @abc.abstractmethod
     def said(self, text: str, rest: Json) -> Json:
-        """The route's place for the text, and for `thinking` and `tool_calls`."""
-        raise NotImplementedError
+        """Puts the text, and `thinking` and `tool_calls`, in the route's place for them."""
 
-    def leased(self) -> None:
+    def admitted(self) -> None:
         self._stopwatch.loaded()
 
     def without_generation(self, reason: str) -> Json:
@@ -59,29 +60,30 @@ class GenerationWriter(Writer):
         info = {"rendered_template": prompt, **_present(image_count=images)}
         return self._line() | {"_debug_info": info}
 
-    def whole(self, reply: Json) -> Json:
-        pieces = [*self._read(reply), *self._transcript.close()]
-        return self._line(pieces, self._logprobs(reply)) | self._ending()
+    def whole(self, items: list[Event]) -> Json:
+        pieces = [piece for event in items for piece in self._read(event)]
+        return self._line(pieces + self._transcript.close(), self._logprobs(items)) | self._ending()
 
-    def events(self, chunk: Json) -> Iterable[Json]:
-        pieces = [piece for piece in self._read(chunk) if _is_shown(piece)]
-        logprobs = self._logprobs(chunk)
+    def write(self, item: Event) -> Iterable[Json]:
+        pieces = [piece for piece in self._read(item) if _is_shown(piece)]
+        logprobs = self._logprobs([item])
         return [self._line(pieces, logprobs)] if pieces or logprobs else []
 
-    def last_events(self) -> Iterable[Json]:
+    def finish(self) -> Iterable[Json]:
         if pieces := list(filter(_is_shown, self._transcript.close())):
             yield self._line(pieces)
         yield self._line() | self._ending()
 
-    def failure(self, error: StokerError) -> Iterable[Json]:
+    def fail(self, error: StokerError) -> Iterable[Json]:
         return [{"error": str(error)}]
 
-    def frame(self, event: Json) -> bytes:
-        return ndjson.line(event)
+    def frame(self, message: Json) -> bytes:
+        return ndjson.line(message)
 
-    def _read(self, chunk: Json) -> Iterable[Piece]:
-        self._context = chunk.get("context", self._context)
-        return self._transcript.read(chunk)
+    def _read(self, event: Event) -> list[Piece]:
+        if isinstance(event, ContextTokens):
+            self._context = event.tokens
+        return self._transcript.read(event)
 
     def _line(self, pieces: Iterable[Piece] = (), logprobs: list[Json] | None = None) -> Json:
         written, calls = {"text": "", "thinking": ""}, []
@@ -111,11 +113,11 @@ class GenerationWriter(Writer):
         letters = (secrets.choice(string.ascii_lowercase + string.digits) for _ in range(8))
         return {"id": f"call_{''.join(letters)}", "function": function}
 
-    def _logprobs(self, chunk: Json) -> list[Json]:
+    def _logprobs(self, events: list[Event]) -> list[Json]:
         return [
             _logprob(token, token.get("top_logprobs", [])[: self._top_logprobs])
-            for choice in chunk.get("choices", [])
-            for token in (choice.get("logprobs") or {}).get("content") or []
+            for event in events
+            for token in event.logprobs
         ]
 
     def _ending(self) -> Json:

@@ -1,1 +1,1 @@
-"""OpenAI's chat and completions: the engine speaks them, so they are relayed."""
+"""OpenAI's chat, completions and audio. The engine speaks them too, so its own fields pass."""

@@ -6,10 +6,12 @@ import aiohttp
 from aiohttp import web
 
 from stoker.errors import InputError, StokerError
-from stoker.server.errors import ApiError, record_failure
-from stoker.server.prompting.sizes import require_sizes
-from stoker.server.services import Call
-from stoker.server.vetting import check_file, vet_media
+from stoker.inference.call import Call
+from stoker.inference.errors import ApiError
+from stoker.inference.limits import require_sizes
+from stoker.inference.media import check_file, load_media
+from stoker.server.errors import record_failure
+from stoker.server.services import find_model, open_call, read_object
 
 _VOICE = "speaker_ref_b64"
 
@@ -32,31 +34,32 @@ async def transcribe(request: web.Request) -> web.StreamResponse:
             form.add_field(name, value)
     if not isinstance(fields.get("file"), web.FileField):
         raise InputError("`file` is required. Send the audio as a file in multipart/form-data.")
-    call = Call.of(request, {"model": fields.get("model")})
-    return await _relay(call, "/v1/audio/transcriptions", form)
+    call = open_call(request, find_model(request, fields.get("model")))
+    return await _relay(request, call, "/v1/audio/transcriptions", form)
 
 
 async def speak(request: web.Request) -> web.StreamResponse:
-    call = await Call.read(request)
-    require_sizes({name: value for name, value in call.body.items() if name != _VOICE})
-    if call.body.get(_VOICE):
-        await vet_media(call, call.body, _VOICE)
-    return await _relay(call, "/v1/audio/speech", call.body)
+    body = await read_object(request)
+    call = open_call(request, find_model(request, body.get("model")))
+    require_sizes({name: value for name, value in body.items() if name != _VOICE})
+    if body.get(_VOICE):
+        await load_media(body, call.media, _VOICE)
+    return await _relay(request, call, "/v1/audio/speech", body)
 
 
-async def _relay(call: Call, path: str, body: object) -> web.StreamResponse:
+async def _relay(request: web.Request, call: Call, path: str, body: object) -> web.StreamResponse:
     response = web.StreamResponse()
     try:
-        async with call.lease() as instance, instance.open(path, body) as reply:
+        async with call.lease() as lease, lease.open(path, body) as reply:
             response.content_type = reply.content_type
-            await response.prepare(call.request)
+            await response.prepare(request)
             async for data in reply.content.iter_any():
                 await response.write(data)
     except StokerError as error:
-        if response.prepared and call.request.transport:
+        if response.prepared and request.transport:
             # Audio has no place for an error; a broken connection at least is not a whole reply.
-            call.request.transport.abort()
-            record_failure(error)
+            request.transport.abort()
+            record_failure(request, error)
             return response
         if getattr(error, "status", None) == 404:
             raise ApiError(501, f"This engine has no {path}. Use a newer one.") from error

@@ -1,16 +1,22 @@
+"""OpenAI's older completions."""
+
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 
 from aiohttp import web
 
-from stoker.inference.request_shape import choice_count, split_prompts
-from stoker.scheduler.instance import Json
-from stoker.server import chat
-from stoker.server.errors import refuse
-from stoker.server.fields import ACCOUNT_HINTS, SAMPLING, Count, Fields, typed
-from stoker.server.prompting.plain import answer_plainly
-from stoker.server.prompting.terms import read_call
-from stoker.server.replies import Writer
-from stoker.server.services import Call
+from stoker.engine.protocol import Json, choice_count, split_prompts
+from stoker.inference.chat import generate_chat
+from stoker.inference.completion import generate_completion
+from stoker.inference.errors import refuse, typed
+from stoker.inference.events import Event
+from stoker.inference.request import ChatRequest, Count, Message, Thinking, Truncation
+from stoker.server.fields import ACCOUNT_HINTS, SAMPLING, Fields, chat_request
+from stoker.server.openai.chat import ChatCompletionWriter
+from stoker.server.openai.tools import CallShapes
+from stoker.server.replies import DONE, ChunkWriter, respond
+from stoker.server.services import read_call
 
 FIELDS = Fields(
     required=("prompt",),
@@ -19,32 +25,48 @@ FIELDS = Fields(
 )
 
 
-class _CompletionWriter(Writer):
+async def complete(request: web.Request) -> web.StreamResponse:
+    call, given = await read_call(request)
+    body = FIELDS.accept(call, given)
+    if (alternatives := body.pop("logprobs", False)) is not False:
+        body.setdefault("n_probs", max(int(alternatives), 1))
+    writer = _CompletionWriter(
+        call.model.name, given, _echoes(body) if body.pop("echo", False) else []
+    )
+    streams = body.get("stream", False)
+    if suffix := body.pop("suffix", ""):
+        chat = _fill_in(body, suffix)
+        return await respond(
+            request, generate_chat(call, chat), _MiddleWriter(writer, chat), streams
+        )
+    truncation = Truncation(body.pop("truncate", None))
+    chunks = generate_completion(call, "/v1/completions", body, truncation)
+    return await respond(request, chunks, writer, streams)
+
+
+class _CompletionWriter(ChunkWriter):
     """The engine gives logprobs in the chat's shape; OpenAI's own for this route is added."""
 
-    terminator = b"data: [DONE]\n\n"
+    terminator = DONE
 
-    def __init__(self, call: Call, echoes: list[str]) -> None:
-        super().__init__(call.model.name)
-        self._echoes, self._choices = echoes, choice_count(call.body)
+    def __init__(self, model: str, body: Json, echoes: list[str]) -> None:
+        super().__init__(model)
+        self._echoes, self._choices = echoes, choice_count(body)
         self._begun = set[int]()
-        self._alternatives = call.body.get("logprobs")
-        prompt = call.body["prompt"]
+        self._alternatives = body.get("logprobs")
+        prompt = body["prompt"]
         self._prompt_length = len(prompt) if isinstance(prompt, str) else 0
         self._written = Counter[int]()
 
-    def whole(self, reply: Json) -> Json:
+    def edit(self, reply: Json) -> Json:
         reply["object"] = "text_completion"
         for choice in reply.get("choices", []):
-            if "text" not in choice:  # A filled-in middle comes in a chat's shape.
-                said = choice.pop("message", None) or choice.pop("delta")
-                choice |= {"text": said.get("content") or "", "logprobs": choice.get("logprobs")}
             if self._echoes and (index := choice.get("index", 0)) not in self._begun:
                 self._begun.add(index)
                 choice["text"] = self._echoes[index // self._choices] + choice["text"]
             if tokens := (choice.get("logprobs") or {}).get("content"):
                 choice["logprobs"] |= self._columns(tokens, choice.get("index", 0))
-        return super().whole(reply)
+        return super().edit(reply)
 
     def _columns(self, tokens: list[Json], index: int) -> Json:
         offsets = []
@@ -65,15 +87,30 @@ class _CompletionWriter(Writer):
         }
 
 
-async def complete(request: web.Request) -> web.StreamResponse:
-    call = await read_call(request)
-    body = FIELDS.accept(call)
-    if (alternatives := body.pop("logprobs", False)) is not False:
-        body.setdefault("n_probs", max(int(alternatives), 1))
-    writer = _CompletionWriter(call, _echoes(body) if body.pop("echo", False) else [])
-    if suffix := body.pop("suffix", ""):
-        return await _fill_in(call, body, suffix, writer)
-    return await answer_plainly(call, "/v1/completions", body, writer)
+class _MiddleWriter(ChatCompletionWriter):
+    """Writes a filled-in middle, which is made as a chat is, in the shape of a completion."""
+
+    def __init__(self, writer: _CompletionWriter, chat: ChatRequest) -> None:
+        super().__init__(writer.model, chat, CallShapes({}))
+        self._writer = writer
+
+    def write(self, item: Event) -> Iterable[Json]:
+        return map(self._as_completion, super().write(item))
+
+    def whole(self, items: list[Event]) -> Json:
+        return self._as_completion(super().whole(items))
+
+    def _as_completion(self, reply: Json) -> Json:
+        for choice in reply["choices"]:
+            said = choice.pop("message", None) or choice.pop("delta")
+            choice |= {"text": said.get("content") or "", "logprobs": choice.get("logprobs")}
+        return self._writer.edit(reply)
+
+
+def _fill_in(body: Json, suffix: str) -> ChatRequest:
+    """Only a Go template says where a suffix goes, so the request becomes a chat."""
+    chat = chat_request(body, [Message("user", typed(body.pop("prompt"), str, "prompt"))])
+    return replace(chat, messages_field="prompt", thinking=Thinking(False), suffix=suffix)
 
 
 def _echoes(body: Json) -> list[str]:
@@ -83,9 +120,3 @@ def _echoes(body: Json) -> list[str]:
     if not all(isinstance(prompt, str) for prompt in prompts):
         raise refuse("echo", "needs a prompt that is text. Send text, or leave it out.")
     return prompts
-
-
-async def _fill_in(call: Call, body: Json, suffix: str, writer: Writer) -> web.StreamResponse:
-    """Only a Go template says where a suffix goes."""
-    body["messages"] = [{"role": "user", "content": typed(body.pop("prompt"), str, "prompt")}]
-    return await chat.answer(call, chat.Chat(body, "prompt", think=False, suffix=suffix), writer)

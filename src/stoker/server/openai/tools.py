@@ -1,15 +1,27 @@
-"""A chat's custom tools and its older `functions` as function tools, and calls the way back."""
+"""Reads a chat's tools as functions, and gives their calls back in the shape that they came in.
 
+A custom tool takes free text, and a model knows it as a function of one string. The older
+`functions` are function tools with room for one call.
+"""
+
+import contextlib
 from typing import Literal
 
 import msgspec
 
-from stoker.scheduler.instance import Json
-from stoker.server.chat_body import function_tool, tool_call
-from stoker.server.custom_tools import Grammar, custom_arguments, custom_function, custom_input
-from stoker.server.fields import report_ignored, typed
-from stoker.server.history import link_calls
-from stoker.server.services import Call
+from stoker.engine.protocol import Json
+from stoker.inference.call import Call
+from stoker.inference.errors import typed
+from stoker.inference.request import Tool, ToolCall, ToolChoice, ToolMode
+
+_KEY = "input"
+# A cut may fall inside an escape, of which a surrogate pair is the longest.
+_LONGEST_ESCAPE = len(r"\ud83d\ude00")
+
+
+class Grammar(msgspec.Struct):
+    syntax: str = ""
+    definition: str = ""
 
 
 class _Format(msgspec.Struct):
@@ -25,104 +37,99 @@ class _Custom(msgspec.Struct):
 class _Function(msgspec.Struct):
     name: str
     description: str | None = None
-    parameters: Json | None = None
+    parameters: object = None
 
 
-class _OlderCall(msgspec.Struct):
+class _Called(msgspec.Struct):
     name: str
-    arguments: str | None = None
+    arguments: str | Json | None = None
 
 
-class _OlderMessage(msgspec.Struct):
-    role: str
-    name: str | None = None
-    tool_call_id: str | None = None
-    function_call: _OlderCall | None = None
+class _ToolCall(msgspec.Struct):
+    function: _Called
+    id: str | None = None
 
 
-def translate_tools(call: Call, body: Json) -> None:
-    tools = [function for tool in body.get("tools", []) if (function := _offered(call, tool))]
+class _Name(msgspec.Struct):
+    name: str
+
+
+class _ChosenFunction(msgspec.Struct, tag="function"):
+    tool: _Name = msgspec.field(name="function")
+
+
+class _ChosenCustom(msgspec.Struct, tag="custom"):
+    tool: _Name = msgspec.field(name="custom")
+
+
+_Chosen = _ChosenFunction | _ChosenCustom
+
+
+class _Allowed(msgspec.Struct):
+    tools: list[Json]
+    mode: Literal["auto", "required"] = "auto"
+
+
+def parse_tools(call: Call, body: Json) -> tuple[list[Tool], ToolChoice]:
+    """Takes the fields of the older shape out of the body."""
+    if _is_older(body):
+        body["parallel_tool_calls"] = False
+    tools = [tool for given in body.get("tools", []) if (tool := _offered(call, given))]
     for older in typed(body.pop("functions", []), list[_Function], "functions"):
-        tools.append(function_tool(older.name, older.description, older.parameters))
-    body["tools"] = tools
-    if "tool_choice" in body:
-        body["tool_choice"] = _choice(body["tool_choice"])
-    if "function_call" in body:
-        choice = typed(
-            body.pop("function_call"), Literal["none", "auto"] | _Function, "function_call"
-        )
-        named = choice if isinstance(choice, str) else function_tool(choice.name, None, None)
-        body.setdefault("tool_choice", named)
-    if _is_older(call.body):
-        body["parallel_tool_calls"] = False  # That shape has room for one call.
-    body["messages"] = _with_newer_calls(list(map(_with_function_calls, body["messages"])))
-
-
-def _is_older(request: Json) -> bool:
-    return bool(request.get("functions")) and not request.get("tools")
-
-
-def _offered(call: Call, tool: Json) -> Json | None:
-    kind = typed(tool.get("type", "function"), str, "tools")
-    if kind == "function":
-        return {"type": kind} | tool
-    if kind != "custom":
-        report_ignored(call, f"tools.{kind}")
-        return None
-    custom = typed(tool.get("custom"), _Custom, "tools")
-    if grammar := custom.format.grammar if custom.format else None:
-        report_ignored(call, "tools.format")
-    return custom_function(custom.name, custom.description, grammar)
-
-
-def _choice(given: object) -> object:
-    match given:
-        case {"type": "custom", "custom": named}:
-            return {"type": "function", "function": named}
-        case {"type": "allowed_tools", "allowed_tools": {"tools": list(tools), **rest}}:
-            allowed = rest | {"tools": list(map(_choice, tools))}
-            return {"type": "allowed_tools", "allowed_tools": allowed}
-    return given
-
-
-def _with_function_calls(message: Json) -> Json:
-    def as_function(call: object) -> object:
-        match call:
-            case {"id": str(call_id), "custom": {"name": str(name), "input": str(text)}}:
-                return tool_call(call_id, name, custom_arguments(text))
-        return call
-
-    calls = message.get("tool_calls")
-    return (
-        message | {"tool_calls": list(map(as_function, calls))}
-        if isinstance(calls, list)
-        else message
+        parameters = typed(older.parameters, Json | None, "functions")
+        tools.append(Tool.complete(older.name, older.description, parameters))
+    chosen = typed(
+        body.pop("function_call", "auto"), Literal["none", "auto"] | _Name, "function_call"
     )
+    if "tool_choice" in body:
+        return tools, _choice(body["tool_choice"])
+    return tools, ToolChoice("required", [chosen.name]) if isinstance(
+        chosen, _Name
+    ) else ToolChoice(chosen)
 
 
-def _with_newer_calls(messages: list[Json]) -> list[Json]:
-    converted, older = [], []
-    for given in messages:
-        if not (given.get("function_call") or given.get("role") == "function"):
-            converted.append(given)
-            continue
-        read = typed(given, _OlderMessage, "messages")
-        message = {key: given[key] for key in given if key not in ("function_call", "tool_calls")}
-        if made := read.function_call:
-            message["tool_calls"] = [tool_call("", made.name, made.arguments or "")]
-        else:
-            message |= {"role": "tool", "content": given.get("content") or ""}
-        converted.append(message)
-        older.append(message)
-    link_calls(older)
-    return converted
+def parse_call(given: Json) -> ToolCall:
+    """Reads a call of an earlier turn."""
+    match given:
+        case {"id": str(call_id), "custom": {"name": str(name), "input": str(text)}}:
+            return ToolCall(call_id, name, custom_arguments(text))
+    known = typed(given, _ToolCall, "messages")
+    arguments = "" if known.function.arguments is None else known.function.arguments
+    extra = _blanked(given, "name", "arguments")
+    return ToolCall(known.id or "", known.function.name, arguments, extra)
+
+
+def custom_function(name: str, description: str | None, grammar: Grammar | None) -> Tool:
+    """The model is shown the grammar, but is not held to it."""
+    about = "The tool's whole input, as plain text."
+    if grammar and grammar.definition:
+        about += f" It follows this {grammar.syntax} grammar:\n{grammar.definition}"
+    properties = {_KEY: {"type": "string", "description": about}}
+    parameters = {"type": "object", "properties": properties, "required": [_KEY]}
+    return Tool(name, description or "", parameters)
+
+
+def custom_arguments(text: str) -> str:
+    return msgspec.json.encode({_KEY: text}).decode()
+
+
+def custom_input(arguments: str) -> str:
+    """Returns the text in a call's arguments, as far as it goes if the call was cut short."""
+    closed = (arguments[: len(arguments) - cut] + '"}' for cut in range(_LONGEST_ESCAPE))
+    for candidate in (arguments, arguments + "}", *closed):
+        with contextlib.suppress(msgspec.DecodeError):
+            given = msgspec.json.decode(candidate, type=Json)
+            # Under a Go template nothing holds the model to the parameter's name.
+            values = [given[_KEY]] if _KEY in given else list(given.values())
+            return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments
+    return ""
 
 
 class CallShapes:
     """Gives the calls of a reply the shape in which the request gave their tools."""
 
     def __init__(self, request: Json) -> None:
-        """The request has passed `translate_tools`."""
+        """The request has passed `parse_tools`."""
         tools = request.get("tools", [])
         self._is_older = _is_older(request)
         self._custom = {tool["custom"]["name"] for tool in tools if tool.get("type") == "custom"}
@@ -165,3 +172,48 @@ class CallShapes:
         function = call.pop("function")
         custom = {"name": function["name"], "input": custom_input(function["arguments"])}
         return [call | {"type": "custom", "custom": custom}]
+
+
+def _is_older(request: Json) -> bool:
+    return bool(request.get("functions")) and not request.get("tools")
+
+
+def _offered(call: Call, given: Json) -> Tool | None:
+    kind = typed(given.get("type", "function"), str, "tools")
+    if kind == "function":
+        function = typed(given.get("function"), _Function, "tools")
+        parameters = function.parameters if isinstance(function.parameters, dict) else {}
+        has_parameters = "parameters" in given["function"]
+        extra = _blanked({"type": kind} | given, "name", "description", "parameters")
+        return Tool(
+            function.name, function.description, parameters if has_parameters else None, extra
+        )
+    if kind != "custom":
+        call.ignore(f"tools.{kind}")
+        return None
+    custom = typed(given.get("custom"), _Custom, "tools")
+    if grammar := custom.format.grammar if custom.format else None:
+        call.ignore("tools.format")
+    return custom_function(custom.name, custom.description, grammar)
+
+
+def _blanked(given: Json, *known: str) -> Json:
+    """Returns the extras of a tool or a call, with None for its function's known fields.
+
+    The keys keep their order, on which the fingerprint of a saved conversation depends.
+    """
+    function = {name: None if name in known else value for name, value in given["function"].items()}
+    return given | {"function": function}
+
+
+def _choice(given: object) -> ToolChoice:
+    def name(tool: Json) -> str:
+        return typed({"type": "function"} | tool, _Chosen, "tool_choice").tool.name
+
+    choice = typed(given, ToolMode | Json, "tool_choice")
+    if isinstance(choice, str):
+        return ToolChoice(choice)
+    if choice.get("type") != "allowed_tools":
+        return ToolChoice("required", [name(choice)])
+    allowed = typed(choice.get("allowed_tools"), _Allowed, "tool_choice")
+    return ToolChoice(allowed.mode, list(map(name, allowed.tools)))

@@ -1,12 +1,14 @@
+"""Writes a chat's events as a response of the Responses API."""
+
 import itertools
 import secrets
 import time
 from collections.abc import Iterable, Iterator
 
+from stoker.engine.protocol import Json
 from stoker.errors import StokerError
-from stoker.scheduler.instance import Json
-from stoker.server.chunks import Block, Piece, Transcript
-from stoker.server.replies import NamedEventWriter
+from stoker.inference.events import Event
+from stoker.server.replies import Block, Piece, Transcript, Writer, named_frame
 from stoker.server.responses.tools import Toolbox
 
 # A response repeats these fields of its request; here with the values that apply when absent.
@@ -32,9 +34,9 @@ _PREFIXES = {
 }
 
 
-class ResponseWriter(NamedEventWriter):
+class ResponseWriter(Writer[Event]):
     def __init__(self, model: str, request: Json, tools: Toolbox) -> None:
-        super().__init__(model)
+        self.model = model
         self._tools = tools
         self._token = secrets.token_hex(12)
         self._created_at = int(time.time())
@@ -44,24 +46,24 @@ class ResponseWriter(NamedEventWriter):
         self._sequence = itertools.count()
         self._has_started = False
 
-    def whole(self, reply: Json) -> Json:
-        self._transcript.read_all(reply)
+    def whole(self, items: list[Event]) -> Json:
+        self._transcript.read_all(items)
         return self._finished()
 
-    def events(self, chunk: Json) -> Iterator[Json]:
+    def write(self, item: Event) -> Iterator[Json]:
         if not self._has_started:
             self._has_started = True
             yield {"type": "response.created", "response": self._response("in_progress")}
             yield {"type": "response.in_progress", "response": self._response("in_progress")}
-        yield from self._translate(self._transcript.read(chunk))
+        yield from self._translate(self._transcript.read(item))
 
-    def last_events(self) -> Iterator[Json]:
+    def finish(self) -> Iterator[Json]:
         yield from self._translate(self._transcript.close())
         response = self._finished()
         event = {"type": f"response.{response['status']}", "response": response}
         yield {**event, "timings": response["timings"]}
 
-    def failure(self, error: StokerError) -> Iterator[Json]:
+    def fail(self, error: StokerError) -> Iterator[Json]:
         details = {"code": "server_error", "message": str(error)}
         # The `error` key is what makes OpenAI's clients raise.
         yield {"type": "error", **details, "param": None, "error": details}
@@ -70,8 +72,8 @@ class ResponseWriter(NamedEventWriter):
             "response": {**self._response("failed"), "error": details},
         }
 
-    def frame(self, event: Json) -> bytes:
-        return super().frame({**event, "sequence_number": next(self._sequence)})
+    def frame(self, message: Json) -> bytes:
+        return named_frame({**message, "sequence_number": next(self._sequence)})
 
     def _response(self, status: str) -> Json:
         return {

@@ -1,4 +1,4 @@
-"""The tools of a Responses request as one flat list of functions, and their calls the way back."""
+"""Makes one flat list of functions of a Responses request's tools, and maps their calls back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from typing import Literal
 
 import msgspec
 
-from stoker.scheduler.instance import Json
-from stoker.server.chat_body import function_tool
-from stoker.server.custom_tools import Grammar, custom_function, custom_input
-from stoker.server.fields import typed
-from stoker.server.tools import refuse_hosted_choice
+from stoker.engine.protocol import Json
+from stoker.inference.errors import typed
+from stoker.inference.request import Tool, ToolChoice, ToolMode
+from stoker.inference.tools import refuse_hosted_choice
+from stoker.server.openai.tools import Grammar, custom_function, custom_input
 
 SEARCH = "tool_search"
 """Where the client runs it, as Codex does, it is the only way to the tools that are held back."""
@@ -58,7 +58,7 @@ class Toolbox:
     def __init__(self, ignore: Callable[[str], None]) -> None:
         self.ignore = ignore
         """Is told the name of what is passed over."""
-        self.functions: list[Json] = []
+        self.functions: list[Tool] = []
         self._origins: dict[str, _Origin] = {}
         self._flat_names: dict[tuple[str, str | None], str] = {}
 
@@ -86,17 +86,16 @@ class Toolbox:
         known = self._flat_names.get((name, namespace))
         return known or self._flat_names.get((name, namespace or "")) or _joined(name, namespace)
 
-    def choice(self, given: object) -> str | Json:
-        """`tool_choice`, in the shape of a chat's."""
-        choice = typed(given, str | Json, "tool_choice")
+    def choice(self, given: object) -> ToolChoice:
+        choice = typed(given, ToolMode | Json, "tool_choice")
         if isinstance(choice, str):
-            return choice
+            return ToolChoice(choice)
         if choice.get("type") != "allowed_tools":
-            if not (chosen := self._chosen(choice)):
+            if not (names := self._chosen(choice)):
                 raise refuse_hosted_choice(choice["type"])
-            return chosen[0] if len(chosen) == 1 else _allowed(chosen, "required")
+            return ToolChoice("required", names)
         allowed = typed(choice, _Allowed, "tool_choice")
-        return _allowed([f for tool in allowed.tools for f in self._chosen(tool)], allowed.mode)
+        return ToolChoice(allowed.mode, [n for tool in allowed.tools for n in self._chosen(tool)])
 
     def call_type(self, flat_name: str) -> str:
         return _CALL_TYPES[self._origin(flat_name).type]
@@ -126,14 +125,14 @@ class Toolbox:
         self._flat_names[origin.name, origin.namespace] = name
         self._flat_names.setdefault((origin.name, ""), name)  # In whichever namespace.
         if origin.type != "custom":
-            self.functions.append(function_tool(name, tool.description, tool.parameters))
+            self.functions.append(Tool.complete(name, tool.description, tool.parameters))
             return name
         self.functions.append(custom_function(name, tool.description, tool.format))
         if tool.format and tool.format.definition:
             self.ignore("tools.format")
         return name
 
-    def _chosen(self, given: Json) -> list[Json]:
+    def _chosen(self, given: Json) -> list[str]:
         kind = typed(given, _Tool, "tool_choice").type
         if kind in ("function", "custom"):
             tool = typed(given, _Named, "tool_choice")
@@ -143,17 +142,13 @@ class Toolbox:
             names = [name for name, o in self._origins.items() if o.namespace == namespace]
         else:
             names = [name for name, origin in self._origins.items() if origin.type == kind]
-        return [function_tool(name, None, None) for name in names]
+        return names
 
 
 def _joined(name: str, namespace: str | None) -> str:
     if not namespace or namespace == _DEFAULT_NAMESPACE:
         return name
     return f"{namespace.rstrip('_')}__{name}"
-
-
-def _allowed(functions: list[Json], mode: str) -> Json:
-    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": functions}}
 
 
 def _object(arguments: str) -> Json:

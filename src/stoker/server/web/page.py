@@ -13,10 +13,10 @@ from aiohttp import web
 
 from stoker.errors import UnavailableError
 from stoker.files import decode_text
+from stoker.inference.errors import ApiError
+from stoker.inference.limits import LOG_BYTES
 from stoker.server import state
 from stoker.server.bodies import read_payload
-from stoker.server.errors import ApiError
-from stoker.server.limits import LOG_BYTES
 from stoker.server.services import SERVICES, find_model, json_response
 from stoker.units import format_bytes
 

@@ -1,0 +1,222 @@
+"""Answers a chat, or only renders or counts its prompt."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from stoker.engine.client import EngineRefusalError
+from stoker.inference import schemas
+from stoker.inference.admission import Job, fit, lease_for, require_generation, with_defaults
+from stoker.inference.call import Call
+from stoker.inference.errors import NO_THINKING, ApiError, refuse
+from stoker.inference.escaping import Escaper, control_tokens_of, read_context
+from stoker.inference.events import Batches, ContextTokens, End, Event, TextDelta, ThinkingDelta
+from stoker.inference.limits import check_batch
+from stoker.inference.media import find_media, load_media, require_media
+from stoker.inference.messages import (
+    media_holders,
+    media_of_tools,
+    repaired,
+    with_instructions,
+    without_media_of_tools,
+)
+from stoker.inference.rendering import ChatRenderer, choose_renderer
+from stoker.inference.request import ChatRequest, Thinking
+from stoker.inference.sampling import check_alternatives, check_lists
+from stoker.inference.tools import (
+    TOOLS_ADVICE,
+    Strategy,
+    as_forced_call,
+    call_or_format,
+    resolve_tool_choice,
+)
+from stoker.inference.truncation import Draft
+from stoker.scheduler.instance import Abilities
+from stoker.scheduler.lease import Lease
+
+_ABOUT_EFFORT = re.compile(r"reasoning.effort", re.IGNORECASE)
+
+
+async def generate_chat(call: Call, chat: ChatRequest) -> Batches[Event]:
+    """Yields the reply's events. The first batch is empty: it says that the waiting is over."""
+    async with _admitted(call, chat, slots=chat.choices) as admitted:
+        require_generation(admitted.lease)
+        try:
+            async with aclosing(_reply(admitted)) as batches:
+                async for events in batches:
+                    yield events
+        except EngineRefusalError as error:
+            # Some templates raise on a level of effort that they lack. Only trying tells which.
+            thinking = chat.thinking
+            if not (thinking and thinking.field and thinking.effort):
+                raise
+            if not _ABOUT_EFFORT.search(str(error)):
+                raise
+            call.ignore(thinking.field)
+            plainer = replace(admitted, chat=_without_effort(admitted.chat, thinking))
+            async with aclosing(_reply(plainer)) as batches:
+                async for events in batches:
+                    yield events
+
+
+async def render_prompt(call: Call, chat: ChatRequest) -> str:
+    """Returns the prompt that `generate_chat` would use, after any truncation."""
+    async with _admitted(call, chat, slots=0) as admitted:
+        truncates = chat.truncation.drops_turns(call.config)
+        draft = await admitted.fit() if truncates else admitted.job.draft
+        return await admitted.renderer().text(draft)
+
+
+async def count_tokens(call: Call, chat: ChatRequest) -> int:
+    """Counts before any truncation, since callers ask in order to stay within the context."""
+    async with _admitted(call, chat, slots=0) as admitted:
+        return await admitted.renderer().count(admitted.job.draft)
+
+
+@dataclass(frozen=True)
+class _Admitted:
+    """A valid chat that holds a lease on its model."""
+
+    call: Call
+    lease: Lease
+    chat: ChatRequest
+    strategy: Strategy
+    rewritten: schemas.Rewritten
+    job: Job
+
+    async def fit(self) -> Draft:
+        return await fit(self.call, self.lease, self.job, self.renderer)
+
+    def renderer(self) -> ChatRenderer:
+        """Makes one for the lease's present instance, and refuses what that cannot do."""
+        fields = with_defaults(self.call, self.lease, replace(self.job, fields=self.chat.fields))
+        chat = self.chat.with_fields(fields)
+        context = self.lease.instance.abilities.context
+        check_alternatives(fields | {"top_logprobs": chat.logprobs}, context)
+        media = find_media(media_holders(self.job.draft.messages), chat.messages_field)
+        renderer = choose_renderer(self.call, self.lease, chat, self.rewritten, bool(media))
+        require_media(media, renderer.abilities, chat.messages_field)
+        _require_places(self.call, chat, self.strategy, renderer.abilities)
+        return renderer
+
+
+@contextlib.asynccontextmanager
+async def _admitted(call: Call, chat: ChatRequest, slots: int) -> AsyncIterator[_Admitted]:
+    """Validates the chat and takes its lease. What can be refused without the model is first."""
+    chat = replace(chat, messages=repaired(chat.messages))
+    if not chat.messages:
+        raise refuse(chat.messages_field, "is empty. Send at least one message.")
+    given, (chat, strategy) = chat, resolve_tool_choice(chat)
+    check_lists(chat.fields)
+    await schemas.validate(given.schema, given.grammar, given.tools)
+    rewritten = await schemas.for_chat_route(chat.schema, chat.tools)
+    # Which of a tool's media are loaded depends on what the model can see.
+    if not (tool_media := media_of_tools(chat.messages)):
+        await _load_media(call, chat)
+    job = _job(call, chat, slots)
+    async with lease_for(call, job, defers_slots=bool(tool_media)) as lease:
+        if missing := tool_media - lease.instance.abilities.media:
+            call.ignore("messages.tool_media")
+            chat = replace(chat, messages=without_media_of_tools(chat.messages, missing))
+            job = _job(call, chat, slots)
+        if tool_media:
+            await _load_media(call, chat)
+        if chat.context:
+            escaper = Escaper(lease.instance, control_tokens_of(call, lease.instance))
+            earlier = await read_context(escaper, chat.context)
+            job = replace(job, draft=replace(job.draft, earlier=earlier))
+        yield _Admitted(call, lease, chat, strategy, rewritten, job)
+
+
+async def _reply(admitted: _Admitted) -> Batches[Event]:
+    draft = await admitted.fit()
+    renderer = admitted.renderer()
+    yield []
+    match admitted.strategy:
+        case Strategy.PLAIN:
+            batches = _checked(renderer.generate(draft), admitted.chat)
+        case Strategy.FORCED_CALL:
+            batches = as_forced_call(renderer.generate(draft))
+        case Strategy.CALL_OR_FORMAT:
+            batches = _checked(call_or_format(renderer, draft), admitted.chat)
+    if admitted.chat.wants_context:
+        batches = _with_context(batches, renderer, draft)
+    async with aclosing(batches):
+        async for events in batches:
+            yield events
+
+
+def _job(call: Call, chat: ChatRequest, slots: int) -> Job:
+    instructions = call.model.instructions
+    return Job(
+        Draft(with_instructions(chat, instructions), suffix=chat.suffix, fixed=chat.tools),
+        chat.fields,
+        slots,
+        chat.truncation,
+        defaults=chat.defaults,
+        wants_logprobs=chat.logprobs is not None,
+        template_bytes=len(chat.template or instructions.template),
+        grows_by_turns=chat.raw or bool(chat.context),
+    )
+
+
+async def _load_media(call: Call, chat: ChatRequest) -> None:
+    """A `prompt` among the unknown fields would reach the engine too, so it is checked alike."""
+    stray = chat.extra.get("prompt")
+    check_batch(stray, chat.messages_field)
+    await load_media([media_holders(chat.messages), stray], call.media, chat.messages_field)
+
+
+def _require_places(call: Call, chat: ChatRequest, strategy: Strategy, can: Abilities) -> None:
+    """Refuses or reports whatever the chat holds and the template has no place for."""
+    may_call = chat.tool_choice.mode != "none" or strategy is not Strategy.PLAIN
+    if chat.tools and may_call and not can.describes_tools:
+        raise refuse("tools", f"has no place in this model's chat template. {TOOLS_ADVICE}")
+    renders_calls = can.describes_tools or can.renders_tool_calls
+    if not renders_calls and any(message.tool_calls for message in chat.messages):
+        if not chat.allows_omitted_calls:
+            reason = f"has tool calls, which this model's chat template omits. {TOOLS_ADVICE}"
+            raise refuse(chat.messages_field, reason)
+        call.ignore("messages.tool_calls")
+    if not can.renders_names and any(m.name and m.role != "tool" for m in chat.messages):
+        call.ignore("messages.name")
+    if chat.thinking and chat.thinking.field and not can.thinks:
+        if chat.thinking.is_required:
+            text = f'"{call.model.name}" does not support thinking'
+            raise ApiError(400, text, label=NO_THINKING, param=chat.thinking.field)
+        call.ignore(chat.thinking.field)
+
+
+def _without_effort(chat: ChatRequest, thinking: Thinking) -> ChatRequest:
+    arguments = {k: v for k, v in chat.template_arguments.items() if k != "reasoning_effort"}
+    return replace(chat, thinking=replace(thinking, effort=""), template_arguments=arguments)
+
+
+def _checked(batches: Batches[Event], chat: ChatRequest) -> Batches[Event]:
+    def progress(event: Event) -> schemas.Progress:
+        text = event.text if isinstance(event, TextDelta) else ""
+        is_finished = isinstance(event, End) and event.reason == "stop"
+        return schemas.Progress(event.choice, text, is_finished)
+
+    return schemas.checked(batches, None if chat.grammar else chat.schema, progress)
+
+
+async def _with_context(
+    batches: Batches[Event], renderer: ChatRenderer, draft: Draft
+) -> Batches[Event]:
+    """Ends the reply with its tokens. The prompt is rendered last, to not delay the first token."""
+    thoughts, texts = list[str](), list[str]()
+    async with aclosing(batches):
+        async for events in batches:
+            thoughts += (event.text for event in events if isinstance(event, ThinkingDelta))
+            texts += (event.text for event in events if isinstance(event, TextDelta))
+            yield events
+    escaper, (opening, closing) = renderer.escaper, renderer.thinking_tags
+    whole = await renderer.text(draft)
+    if thought := "".join(thoughts):
+        opening = "" if whole.rstrip().endswith(opening) else opening
+        whole += f"{opening}{escaper.output(thought)}{closing}"
+    encoded = await escaper.encode_exactly(whole + escaper.output("".join(texts)))
+    yield [ContextTokens(await escaper.instance.tokenize(encoded))]

@@ -1,0 +1,190 @@
+"""Holds a reply to its JSON schema: by the engine's grammar where it can, and by a last check.
+
+`rewriting` and `patterns` put a schema in the terms that the engines' grammars take, `cost` refuses
+one that would keep an engine busy, and `validation` checks the finished reply.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import aclosing
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import structs
+
+from stoker.engine.protocol import Json
+from stoker.inference.errors import ApiError, typed
+from stoker.inference.events import Batches, Item
+from stoker.inference.request import Tool
+from stoker.inference.schemas.cost import check_cost
+from stoker.inference.schemas.rewriting import Rewriter, Use
+
+_LENIENT = {"lenient": True, "coerce_one_of": True}
+# llguidance has no bound on white space, so a model that dislikes the next value would never end.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BY_NAME = ("properties", "$defs", "definitions")
+_COMBINED = ("anyOf", "oneOf", "allOf")
+_NESTED = (*_COMBINED, "items", "prefixItems", "additionalProperties")
+
+
+class _NamedSchema(msgspec.Struct):
+    schema: Json
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+    schema: Json | None = None
+
+
+class Rewritten(NamedTuple):
+    """A chat's schemas as the engine's chat route takes them."""
+
+    response_format: Json | None
+    tools: Sequence[Tool]
+
+
+class Progress(NamedTuple):
+    """What one item of a reply adds to the text of its choice."""
+
+    choice: int
+    text: str
+    is_finished: bool
+    """Whether the choice ends here by itself: not at a limit, and not with a tool call."""
+
+
+def asked_schema(body: Json) -> Json | None:
+    """Reads OpenAI's `response_format` or llama-server's `json_schema`."""
+    wanted = typed(body.get("response_format"), ResponseFormat | None, "response_format")
+    schema: Json | None = typed(body.get("json_schema"), Json | None, "json_schema")
+    if wanted and wanted.type != "text":
+        own = wanted.json_schema.schema if wanted.json_schema else wanted.schema
+        return own or schema or {"type": "object"}
+    return schema
+
+
+async def validate(schema: Json | None, grammar: str | None, tools: Sequence[Tool] = ()) -> None:
+    """Refuses what is too costly, and an invalid schema. What is odd in a tool's is passed over."""
+    check_cost([schema, *(tool.parameters for tool in tools)], grammar)
+    if schema:
+        await asyncio.to_thread(_require_valid, schema)
+
+
+async def for_chat_route(schema: Json | None, tools: Sequence[Tool]) -> Rewritten:
+    if schema is None and not tools:
+        return Rewritten(None, ())
+    return await asyncio.to_thread(_for_chat_route, schema, tools)
+
+
+async def for_native_route(schema: Json) -> Json:
+    return await asyncio.to_thread(_for_native_route, schema)
+
+
+def checked(
+    batches: Batches[Item], schema: Json | None, progress: Callable[[Item], Progress]
+) -> Batches[Item]:
+    """Fails a finished reply that departs from its schema, since no grammar holds every keyword."""
+    if not schema or schema == {"type": "object"}:
+        return batches
+    return _checked(batches, schema, progress)
+
+
+async def _checked(
+    batches: Batches[Item], schema: Json, progress: Callable[[Item], Progress]
+) -> Batches[Item]:
+    """The failure comes in place of the item that would end the reply."""
+    texts = defaultdict[int, list[str]](list)
+    async with aclosing(batches):
+        async for items in batches:
+            for place, (choice, more, is_finished) in enumerate(map(progress, items)):
+                texts[choice].append(more)
+                text = "".join(texts.pop(choice)) if is_finished else ""
+                if text and (fault := await asyncio.to_thread(_departure, text, schema)):
+                    yield items[:place]
+                    raise ApiError(
+                        400,
+                        f"The model's reply does not fit the JSON schema: {fault}. The engine "
+                        "cannot enforce this while it writes. Say it in the prompt too, or relax "
+                        "the schema.",
+                        code="json_validate_failed",
+                        failed_generation=text,
+                    )
+            yield items
+
+
+def _departure(text: str, schema: Json) -> str | None:
+    from stoker.inference.schemas.validation import departure  # Its library is slow to import.
+
+    try:
+        value = msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None  # A stop word cut it, or it continues the caller's own beginning.
+    return departure(value, schema)
+
+
+def _require_valid(schema: Json) -> None:
+    rewriter = Rewriter(Use.CHAT)
+    rewriter.rewritten(schema)
+    if rewriter.faults:
+        raise ApiError(400, f"The JSON schema is invalid: {rewriter.faults[0]}. Correct it.")
+
+
+def _for_chat_route(schema: Json | None, tools: Sequence[Tool]) -> Rewritten:
+    rewriter = Rewriter(Use.TOOL)
+    tools = [
+        tool
+        if tool.parameters is None
+        else structs.replace(tool, parameters=rewriter.rewritten(tool.parameters))
+        for tool in tools
+    ]
+    check_cost(tool.parameters for tool in tools)
+    if schema is None:
+        return Rewritten(None, tools)
+    held = _rewritten(schema, Use.CHAT) if schema else {}
+    return Rewritten({"type": "json_schema", "json_schema": {"schema": held}}, tools)
+
+
+def _rewritten(schema: Json, use: Use) -> Json:
+    held = Rewriter(use).rewritten(schema)
+    check_cost([held])  # Its alternatives now repeat what stood beside them.
+    return held or {"type": "object"}
+
+
+def _for_native_route(schema: Json) -> Json:
+    """An engine with llguidance, as the embedded one is, drops in silence the whole of a schema
+    that it cannot compile, and lets the model add keys. Other engines, and Ollama, do neither.
+    """
+    schema = msgspec.json.decode(msgspec.json.encode(_rewritten(schema, Use.NATIVE)), type=Json)
+    nodes = list(_nodes(schema))
+    for node in nodes:
+        if "properties" in node:
+            node.setdefault("type", "object")
+        if not isinstance(node.get("required", []), list):
+            del node["required"]
+    if not any(map(_merges_objects, nodes)):
+        for node in nodes:
+            named, required = node.get("properties"), node.get("required", [])
+            is_listed = isinstance(named, dict) and isinstance(required, list)
+            if is_listed and all(str(name) in node["properties"] for name in required):
+                node.setdefault("additionalProperties", False)
+    return schema | {"x-guidance": _LENIENT | _ONE_LINE}
+
+
+def _nodes(schema: Json) -> Iterator[Json]:
+    pending: list[object] = [schema]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            yield node
+            pending += (node.get(key) for key in _NESTED)
+            pending += (list(node[k].values()) for k in _BY_NAME if isinstance(node.get(k), dict))
+
+
+def _merges_objects(node: Json) -> bool:
+    """Two objects that each forbid the other's keys would leave nothing to write."""
+    if "properties" in node and node.keys() & {*_COMBINED, "$ref"}:
+        return True
+    return isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
