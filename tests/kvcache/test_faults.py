@@ -30,8 +30,7 @@ def _spoil_record(path):
     "damage",
     [
         _flip,
-        _shorten,
-        *(pytest.param(d, marks=pytest.mark.full) for d in (os.remove, _spoil_record)),
+        *(pytest.param(d, marks=pytest.mark.full) for d in (_shorten, os.remove, _spoil_record)),
     ],
 )
 def test_a_damaged_snapshot_is_dropped(start, home, damage):

@@ -1,6 +1,5 @@
-from stoker.engine.protocol import Chunk
+from stoker.engine.protocol import CHAT, Chunk
 from stoker.inference.continuation import Continuation
-from stoker.scheduler.instance import CHAT
 from tests.support.requests import user
 
 

@@ -60,6 +60,7 @@ def test_paused_replies_go_on_where_they_stopped(small):
     assert (native.json["tokens_predicted"], native.json["prompt"]) == (200, COUNT)
 
 
+@pytest.mark.full
 def test_drafted_replies_are_paused_in_time(small):
     line = "The ferry leaves the north pier at seven and returns before dark. "
     body = LONG | {"prompt": (line * 4).rstrip(), "max_tokens": 280}
@@ -75,6 +76,7 @@ def test_drafted_replies_are_paused_in_time(small):
         assert reply["timings"]["draft_n_accepted"] > 200
 
 
+@pytest.mark.full
 def test_constrained_replies_survive_a_full_context(small):
     item = {"enum": ["one two three four five six seven eight"]}
     schema = {"type": "array", "items": item, "minItems": 14, "maxItems": 14}

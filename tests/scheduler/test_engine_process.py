@@ -25,6 +25,7 @@ def load(tmp_path, command, stall_seconds=60):
     return str(failure.value)
 
 
+@pytest.mark.full
 def test_a_stalled_wrapper_that_ignores_sigterm_is_killed_with_what_it_forked(tmp_path):
     script = f"trap '' TERM; sleep 60 & echo $! > '{tmp_path}/pid'; wait"
     assert "no progress" in load(tmp_path, ["sh", "-c", script], stall_seconds=0.3)

@@ -141,6 +141,7 @@ def test_a_launch_that_fails_with_it_goes_on_without_and_remembers(models, tmp_p
     assert refusals.read_text() == "\n"
 
 
+@pytest.mark.full
 def test_a_restored_conversation_is_drafted_for(models):
     rules = {"role": "system", "content": "Keep every comment and the order of the lines. " * 35}
     body, replies = EDIT | {"messages": [rules, *ASKED, BEGUN], "cache_prompt": True}, []

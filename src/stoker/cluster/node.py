@@ -34,7 +34,6 @@ from stoker.cluster.wire import (
 from stoker.engine.advisor import advice
 from stoker.engine.registry import Engines
 from stoker.errors import DoesNotFitError, StokerError
-from stoker.kvcache.callers import caller
 from stoker.notes import ignore_progress
 from stoker.server import app as server_app
 from stoker.server import keys
@@ -178,7 +177,6 @@ async def _act_for_caller(request: web.Request, handler: Handler) -> web.StreamR
     owner = request.headers[OWNER_HEADER]
     request[HOLDER] = KeyOwner(owner, manages=request.headers[MANAGES_HEADER] == "1")
     request[CALLER] = request[CALLER]._replace(owner=owner)
-    caller.set(request[CALLER])
     try:
         return await handler(request)
     except DoesNotFitError:  # In Ollama's dialect its status is that of any failure.

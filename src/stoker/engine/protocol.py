@@ -77,6 +77,12 @@ class Chunk:
         )
 
 
+def takes_slot(path: str, body: object) -> bool:
+    """Whether the request computes in a slot, or changes what the slots compute."""
+    is_rescaling = path == ADAPTERS and body is not None
+    return is_rescaling or path in GENERATING_ROUTES or path in UNPINNED_ROUTES
+
+
 def chunks_of_whole(reply: object) -> list[Chunk]:
     """Reads an unstreamed reply as final chunks. The reply to several prompts is a list."""
     parts = reply if isinstance(reply, list) else [reply]

@@ -7,7 +7,6 @@ Their spelling is stored, in the marks that forgetting leaves.
 import hashlib
 import time
 from collections.abc import Mapping
-from contextvars import ContextVar
 from typing import NamedTuple
 
 from stoker.models.names import plain_name
@@ -36,11 +35,6 @@ class Caller(NamedTuple):
         allows_saving = "no-store" not in headers.get("Cache-Control", "").lower()
         named = headers.get(CONVERSATION_HEADER)
         return cls(owner, allows_saving, label_of(named) if named else "", time.time())
-
-
-_ANYBODY = Caller(LOCAL)
-caller = ContextVar("caller", default=_ANYBODY)
-"""Set where the key is checked. It follows a request through every dialect to the engine."""
 
 
 def owner_of(key: str) -> str:

@@ -13,7 +13,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
-from stoker.telemetry.requests import RequestRecord, current_request
+from stoker.telemetry.requests import RequestRecord
 
 # A draft holds its cells while it is verified, and a step that accepts it fills them all.
 _DRAFTS_AHEAD = 3
@@ -91,11 +91,9 @@ class SharedContext:
         self,
         claim: Claim,
         count_prompt: Callable[[], Awaitable[int]],
-        record: RequestRecord | None = None,
+        record: RequestRecord,
     ) -> Iterator["Reservation"]:
-        reservation = self._reservations[claim] = Reservation(
-            self, claim, count_prompt, record or current_request()
-        )
+        reservation = self._reservations[claim] = Reservation(self, claim, count_prompt, record)
         self.pool.claims.append(claim)
         try:
             self.balance()
@@ -105,8 +103,6 @@ class SharedContext:
             del self._reservations[claim]
             self.pool.claims.remove(claim)
             self.balance()
-
-    seat = reserve
 
     def balance(self) -> None:
         # A request that is alone needs no count, which keeps that off its way to the first token.
@@ -152,8 +148,6 @@ class Reservation:
             raise PreemptedError from None
         finally:
             self._interrupt = None
-
-    turn = scheduled
 
     def end_preemption(self) -> None:
         """Called at the last token, after which a preemption would free nothing."""

@@ -1,33 +1,28 @@
 """A loaded model: its running engine, and what that engine reported of it."""
 
-import contextlib
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from stoker.engine.client import EngineClient, EngineLostError, EngineRefusalError
+from stoker.engine.client import EngineClient, EngineRefusalError
 from stoker.engine.log import Placement, read_placement
 from stoker.engine.process import EngineProcess
-from stoker.engine.protocol import CHAT, Json, chunks_of_whole
+from stoker.engine.protocol import CHAT, Json, takes_slot
 from stoker.errors import EngineError
-from stoker.kvcache.allocator import SlotUse
-from stoker.kvcache.callers import caller
 from stoker.kvcache.manager import CacheSetup
 from stoker.kvcache.pool import SharedContext
 from stoker.launch.drafts import longest_draft
 from stoker.launch.plan import LaunchPlan
 from stoker.notes import Note
 from stoker.scheduler.launch import Launch
-from stoker.telemetry.requests import current_request
 from stoker.telemetry.timings import TimingStore
 
 if TYPE_CHECKING:
     import aiohttp
 
 
-__all__ = ["CHAT", "EngineLostError", "EngineRefusalError", "Json"]
 _MESSAGE_NAME = re.compile(r"""(message|msg)(\.name|(\[|\.get\()["']name)""")
 _THINKING = re.compile("think|reasoning", re.IGNORECASE)
 # One core without SIMD does about this many operations a second.
@@ -134,32 +129,15 @@ class Instance:
             drafted = longest_draft(self.launch.plan.config)
             self.shared_context = SharedContext(pool, drafted)
 
-    @contextlib.asynccontextmanager
-    async def open(self, path: str, body: object = None) -> AsyncIterator["aiohttp.ClientResponse"]:
-        """A successful reply to a GET, or to a POST of `body`. Leaving stops the generation."""
-        async with self._visit(path, body) as visit, self.client.open(path, visit.body) as response:
-            yield response
-
-    def _visit(self, path: str, body: object) -> AbstractAsyncContextManager[SlotUse]:
-        if self.allocator is None:
-            return contextlib.nullcontext(SlotUse(body))
-        return self.allocator.use(path, body, caller.get(), current_request())
+    def open(
+        self, path: str, body: object = None
+    ) -> AbstractAsyncContextManager["aiohttp.ClientResponse"]:
+        _require_slotless(path, body)
+        return self.client.open(path, body)
 
     async def call(self, path: str, body: object = None) -> Any:
-        async with self._visit(path, body) as visit:
-            reply = await self.client.call(path, visit.body)
-            visit.see(chunks_of_whole(reply))
-            return reply
-
-    async def stream(self, path: str, body: Json) -> AsyncGenerator[list[Json], None]:
-        """The events of a streamed reply, as many at a time as have arrived."""
-        async with (
-            self._visit(path, body) as visit,
-            contextlib.aclosing(self.client.stream(path, visit.body)) as batches,
-        ):
-            async for events in batches:
-                visit.see(events)
-                yield [event.raw for event in events]
+        _require_slotless(path, body)
+        return await self.client.call(path, body)
 
     async def count_tokens(self, text: str | list[str | int]) -> int:
         return len((await self.call("/tokenize", {"content": text, "add_special": True}))["tokens"])
@@ -180,6 +158,12 @@ class Instance:
                 raise
         # Older engines lack that route; this way counts an image as its marker alone.
         return await self.count_tokens((await self.call("/apply-template", body))["prompt"])
+
+
+def _require_slotless(path: str, body: object) -> None:
+    """Without a caller, a request could reuse or leave tokens in another owner's slot."""
+    if takes_slot(path, body):
+        raise ValueError(f"{path} takes a slot, so it must be called through a Lease.")
 
 
 def longest_batch(plan: LaunchPlan, prefill_rate: float | None) -> float:

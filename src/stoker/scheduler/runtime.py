@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from stoker.errors import InputError
-from stoker.kvcache import callers
 from stoker.kvcache.callers import Caller, label_of
 from stoker.kvcache.snapshots import forget_conversation
 from stoker.launch.config import ModelConfig
@@ -25,7 +24,7 @@ from stoker.scheduler.lease import Lease
 from stoker.scheduler.state import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
 from stoker.scheduler.supervisor import Supervisor, describe_all, is_extra_embedder
 from stoker.telemetry.reports import ModelStatus
-from stoker.telemetry.requests import RequestRecord, current_request
+from stoker.telemetry.requests import RequestRecord
 
 _REMEASURE_SECONDS = 1
 _RESOLVED_KEPT = 16
@@ -75,15 +74,6 @@ class Runtime:
         with contextlib.closing(Lease(self, model, options, caller, record)) as lease:
             await lease.queue(slots, options.min_context)
             yield lease
-
-    @contextlib.asynccontextmanager
-    async def lease(
-        self, model: Model, slots: int = 1, options: LoadOptions = _NO_OPTIONS
-    ) -> AsyncIterator[Instance]:
-        async with self.acquire(
-            model, options, caller=callers.caller.get(), record=current_request(), slots=slots
-        ) as lease:
-            yield lease.instance
 
     def config_of(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> ModelConfig:
         """Returns the resolved config for a request."""

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from aiohttp import HttpVersion10, web
 
 from stoker.inference.errors import ApiError
-from stoker.kvcache.callers import Caller, caller
+from stoker.kvcache.callers import Caller
 from stoker.server.errors import QuotaError
 from stoker.server.keys import KeyOwner, Keyring
 from stoker.server.route_table import Permission, permission_for
@@ -125,7 +125,6 @@ def authorize(request: web.Request) -> None:
         if permission is Permission.MANAGE:
             require_manager(request)
         request[CALLER] = Caller.of(key.owner, request.headers)
-        caller.set(request[CALLER])
 
 
 def count_against_quota(request: web.Request) -> AbstractContextManager[None]:

@@ -19,9 +19,9 @@ from aiohttp.typedefs import Handler
 
 from stoker import __version__
 from stoker.client.endpoint import present_at
+from stoker.engine.client import EngineLostError
 from stoker.errors import StokerError
 from stoker.inference import limits
-from stoker.scheduler.instance import EngineLostError
 from stoker.server import access, timeouts
 from stoker.server.config import ServeConfig
 from stoker.server.errors import render_errors

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from stoker import __version__
-from stoker.scheduler.instance import Json
+from stoker.engine.protocol import Json
 from stoker.server.fields import Fields
 from stoker.server.route_table import PREFIX, ROWS, Operation, Permission, Route
 from stoker.server.services import json_response

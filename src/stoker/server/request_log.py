@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker.server.services import HOLDER, RECORD, SERVICES
-from stoker.telemetry.requests import Failure, RequestRecord, begin_request
+from stoker.telemetry.requests import Failure, RequestRecord
 
 log = logging.getLogger("stoker.requests")
 
@@ -39,7 +39,6 @@ class RequestLog:
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         unnamed = request.app[SERVICES].runtime.recorder.unnamed
         record = request[RECORD] = RequestRecord(_id_of(request), unnamed)
-        begin_request(record)
         status = 500
         try:
             response = await handler(request)

@@ -2,9 +2,9 @@
 
 from stoker.describe import Listed, Loaded, Shown
 from stoker.doctor.findings import Diagnosis
+from stoker.engine.protocol import Json
 from stoker.launch.plan import ReportedOption
 from stoker.notes import Note
-from stoker.scheduler.instance import Json
 from stoker.server import anthropic, metrics, native, openapi, responses, state, vectors
 from stoker.server.anthropic.request import FIELDS as MESSAGES_FIELDS
 from stoker.server.fields import Fields

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -74,8 +73,6 @@ class RequestRecord:
         """Counts an embedding or a ranking, for which the engine gives no timings."""
         self.add(Work(prefill_tokens=tokens, prefill_seconds=time.monotonic() - since))
 
-    read = add_prefill
-
     def restored(self, tokens: int) -> None:
         self.restored_tokens += tokens
         self.tally.restores += 1
@@ -94,18 +91,6 @@ class RequestRecord:
             tally.truncated_prompts += 1
             tally.truncated_tokens += self.truncated_tokens
         return seconds
-
-
-_current = ContextVar[RequestRecord]("request")
-
-
-def begin_request(record: RequestRecord) -> None:
-    _current.set(record)
-
-
-def current_request() -> RequestRecord:
-    """The server's own work, such as its first load, gets a record that nobody reads."""
-    return _current.get(None) or RequestRecord("", Tally(""))
 
 
 class Meter:
