@@ -271,6 +271,3 @@ def _left_out(bench: Benchmark) -> Iterator[Note]:
             f"{single} is left out of {routed}: its engine has no router, so it cannot load and "
             "unload models. `stoker engine build` gives one that has.",
         )
-
-
-Report = BenchReport

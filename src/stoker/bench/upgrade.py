@@ -214,6 +214,3 @@ class _EngineTest:
         if launch.engine.identity != engine.identity:
             raise NoBaselineError("The model needs Ollama's engine, whichever is in use.")
         return launch
-
-
-Comparison = EngineComparison

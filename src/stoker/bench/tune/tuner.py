@@ -267,6 +267,3 @@ def _remove_beaten_settings(kept: Sequence[Step], target: TuneTarget) -> list[No
     Store(target.settings.paths).change_settings(target.model.name, changes, reset=False)
     old = ", ".join(f"{key}={target.model.settings[key]}" for key in changes)
     return [Note("setting-overruled", f"Tuned values have replaced {old} in the model's settings.")]
-
-
-Budget = TimeBudget
