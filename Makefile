@@ -11,7 +11,7 @@ IN_PARALLEL := --no-print-directory --jobs 3
 # Byte code is written on first import, which spares compiling the many modules that nothing uses.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run check test test-full lint style types downloads reference lock
+.PHONY: run check test test-full lint style kernels types downloads reference lock
 
 run: .venv/installed
 	$(BIN)/stoker run "$(MODEL)" "$(PROMPT)"
@@ -20,7 +20,7 @@ check: lint
 	$(PYTEST) --pure -rfE
 
 test:
-	$(MAKE) $(IN_PARALLEL) style types downloads
+	$(MAKE) $(IN_PARALLEL) style kernels types downloads
 	$(PYTEST)
 
 test-full: lint
@@ -28,15 +28,17 @@ test-full: lint
 	$(BIN)/pytest -m "full or not full"
 
 lint:
-	$(MAKE) $(IN_PARALLEL) style types
+	$(MAKE) $(IN_PARALLEL) style kernels types
 
 style: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+
+kernels: .venv/locked
 ifeq ($(shell uname -sm),Linux x86_64)
-	$(BIN)/python -m stoker.kernels.compiling -Wall -Wextra -Werror
+	PYTHONPATH=src $(BIN)/python -m stoker.kernels.compiling -Wall -Wextra -Werror
 endif
 
 types: .venv/locked
