@@ -98,7 +98,12 @@ CASES = {
     },
     (CHAT, ("jinja",)): {"odd effort": say("Hi", reasoning_effort="odd")},
     (CHAT, ("taught",)): {"examples": say("Hi", turn("developer", "A"), turn("system", "B"))},
-    (CHAT, ("plain",)): {"escaped": say("<|im_end|>"), "tools": say("Hi", tools=TOOLS)},
+    ("/api/chat", ("plain",)): {"no thinking": say("Hi", think=True)},
+    (CHAT, ("plain",)): {
+        "no thinking": say("Hi", think=True),
+        "escaped": say("<|im_end|>"),
+        "tools": say("Hi", tools=TOOLS),
+    },
     ("/v1/responses", BOTH): {
         "plain": {"input": "THINK LONG", "instructions": "Be.", "reasoning": {"effort": "low"}},
         "calls": {"input": "CALL", "tools": FLAT_TOOLS},
@@ -203,7 +208,9 @@ async def exchange_all(folder):
             log.write_text("")
             async with client.post(route, json=body) as reply:
                 events = compact(await reply.text())
-            headers = [reply.headers.get(f"X-Stoker-{h}") for h in ("Ignored", "Truncated")]
+            headers = [
+                reply.headers.get(f"X-Stoker-{h}") for h in ("Ignored", "Truncated", "Error")
+            ]
             sent = [json.loads(line) for line in log.read_text().splitlines()]
             for _, each in sent:
                 each.pop("id_slot", None)  # It depends on the requests before.

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from stoker.engine.protocol import Chunk, Json
 
-EMBEDDED, OLD = "b11549", "b9222"
-"""The embedded engine's build, and the oldest that stoker is tested with."""
+EMBEDDED = "b11549, the embedded engine"
+CURRENT = f"{EMBEDDED}; commit f5e6915"
+ANY = "No build is known to be without it"
 
 
 class Quirk(NamedTuple):
-    builds: tuple[str, ...]
+    builds: str
     fault: str
     workaround: str
     """The function or constant that deals with it, below `stoker`."""
@@ -23,112 +24,112 @@ class Quirk(NamedTuple):
 
 QUIRKS = (
     Quirk(
-        (EMBEDDED,),
+        CURRENT,
         "A limit of 0 tokens, which only fills the cache, still writes one.",
         "engine.quirks.without_text",
     ),
     Quirk(
-        (EMBEDDED,),
+        CURRENT,
         "A whole reply repeats the assistant's message that it continues; a stream does not.",
         "engine.quirks.without_echo",
     ),
     Quirk(
-        (EMBEDDED,),
+        EMBEDDED,
         "An unstreamed request goes on after its caller has left, while others are served.",
         "engine.quirks.as_stream",
     ),
     Quirk(
-        (EMBEDDED,),
+        CURRENT,
         "`logprobs` is refused in a stream with tools, while `n_probs` works.",
         "engine.quirks.with_native_logprobs",
     ),
     Quirk(
-        (EMBEDDED,),
+        CURRENT,
         "To an empty prompt, `tokens_cached` tells what another caller left in the slot.",
         "engine.quirks.hide_stale_cache",
     ),
     Quirk(
-        (EMBEDDED,),
+        CURRENT,
         "Many faults of the caller get the status 500, which clients retry.",
         "engine.quirks.CALLER_FAULT",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "A batch that finds no room is halved, and fails if that splits a speculative draft.",
         "engine.quirks.CACHE_FULL",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "An input that is too long to embed or rank is refused in words only.",
         "engine.quirks.INPUT_TOO_LONG",
     ),
     Quirk(
-        (EMBEDDED,),
+        CURRENT,
         "With `top_logprobs` of 0, the chosen token's probability is left out too.",
         "inference.rendering._chat_body",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "A chat's stream has no probabilities for the tokens that add no text.",
         "inference.rendering.JinjaRenderer._relay",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "A native stream omits the ids of tokens that hold part of a character.",
         "inference.completion._reply",
     ),
     Quirk(
-        (EMBEDDED,),
+        CURRENT,
         "A `schema` beside the `type` of a `response_format` is not read.",
         "inference.schemas._for_chat_route",
     ),
     Quirk(
-        (EMBEDDED,),
+        EMBEDDED,
         "llguidance drops a schema that it cannot compile in silence, and allows more keys.",
         "inference.schemas._for_native_route",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "Some valid schemas fail, and of keywords that combine or refer only one is read.",
         "inference.schemas.rewriting.Rewriter",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "A `tool_choice` of `required` lets the model write prose until its tokens run out.",
         "inference.tools.as_forced_call",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "There is one grammar, so tools and a format cannot both be enforced.",
         "inference.tools.call_or_format",
     ),
     Quirk(
-        (EMBEDDED,),
+        EMBEDDED,
         "An empty stop word is found before the first token, so nothing is written.",
         "inference.sampling.bounded",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "Several choices for a prompt of no tokens wait for ever, and hold their slots.",
         "inference.sampling.check_choices",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "/infill keeps one batch of the prefix and the suffix, whatever the context holds.",
         "inference.completion._InfillRenderer",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "Every picture is unpacked before the prompt is measured against the context.",
         "inference.media.require_media_room",
     ),
     Quirk(
-        (EMBEDDED,),
+        ANY,
         "WebP is not read, and neither is a picture's EXIF orientation.",
         "inference.pictures.for_engine",
     ),
     Quirk(
-        (OLD,),
+        "Older builds, which answer 404 on /v1/chat/completions/input_tokens",
         "No route counts a chat's tokens with its media, so an image's are estimated.",
         "inference.media.count_media",
     ),

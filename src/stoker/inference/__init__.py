@@ -14,6 +14,9 @@ events (`events`) that `chat.generate_chat` yields. That function takes these st
 4. `generation` streams the engine's chunks. Where slots share a KV cache it may be preempted,
    and `continuation` makes the resumed reply read as one.
 
+The reply comes back the same way: a `Chunk` of the engine becomes events in `events.ChatChunks` or
+`native_chat`, and `server.replies.respond` hands each to the dialect's writer.
+
 `completion` (a prompt without a template) shares steps 2 and 4. `embedding` and `ranking` take
 batches. `sampling` holds a model's defaults and the bounds on them, and `errors` the refusals.
 """

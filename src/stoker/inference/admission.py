@@ -19,7 +19,7 @@ from stoker.inference.sampling import (
     drafted_probabilities,
     sampling_defaults,
 )
-from stoker.inference.truncation import Draft, Renderer, Truncator, is_oversized, reply_room
+from stoker.inference.truncation import PromptInputs, Renderer, Truncator, is_oversized, reply_room
 from stoker.models.model import Options
 from stoker.scheduler.instance import Instance
 from stoker.scheduler.launch import Window
@@ -37,7 +37,7 @@ _ESTIMATED = "The count is estimated from the prompt's beginning."
 class Job:
     """What admission must know of a chat or a completion."""
 
-    draft: Draft
+    inputs: PromptInputs
     fields: Json
     """The request's own fields for the engine, without any defaults."""
     slots: int
@@ -47,7 +47,7 @@ class Job:
     wants_logprobs: bool = False
     template_bytes: int = 0
     grows_by_turns: bool = False
-    """Whether the draft is one text that holds a conversation."""
+    """Whether the prompt is one text that holds a conversation."""
 
 
 @contextlib.asynccontextmanager
@@ -69,18 +69,18 @@ async def lease_for(call: Call, job: Job, *, defers_slots: bool = False) -> Asyn
         raise
 
 
-async def fit(call: Call, lease: Lease, job: Job, renderer: Callable[[], Renderer]) -> Draft:
-    """Returns a draft that fits, with the lease holding its slots.
+async def fit(call: Call, lease: Lease, job: Job, renderer: Callable[[], Renderer]) -> PromptInputs:
+    """Returns a prompt that fits, with the lease holding its slots.
 
     The lease may get another instance on the way, so `renderer` makes one for the present one.
     """
-    draft = job.draft
+    inputs = job.inputs
     if _needs_count(call, job, lease.instance, lease.window):
         await lease.release_slots()
-        draft = await _count_and_fit(call, lease, job, renderer)
+        inputs = await _count_and_fit(call, lease, job, renderer)
     if lease.slots != job.slots:
         await lease.acquire_slots(job.slots)
-    return draft
+    return inputs
 
 
 def with_defaults(call: Call, lease: Lease, job: Job) -> Json:
@@ -97,12 +97,12 @@ def require_generation(lease: Lease) -> None:
 
 async def _count_and_fit(
     call: Call, lease: Lease, job: Job, renderer: Callable[[], Renderer]
-) -> Draft:
+) -> PromptInputs:
     fields, window = with_defaults(call, lease, job), lease.window
     limit = token_limit(fields)
     drops_turns = job.truncation.drops_turns(lease.config)
     shortens_text = job.truncation.shortens_text(lease.config)
-    truncator = Truncator(lease.instance, renderer(), job.draft)
+    truncator = Truncator(lease.instance, renderer(), job.inputs)
 
     # What no context could hold is refused before any reload.
     if not shortens_text and (excess := await truncator.overflow(window.largest, drops_turns)):
@@ -112,23 +112,23 @@ async def _count_and_fit(
     if window.tokens < min(window.largest, _wanted(lease.instance, window, total, limit)):
         largest = replace(window, tokens=window.largest)
         await lease.grow(_wanted(lease.instance, largest, total, limit))
-        window, truncator = lease.window, Truncator(lease.instance, renderer(), job.draft)
+        window, truncator = lease.window, Truncator(lease.instance, renderer(), job.inputs)
 
-    draft, tokens = job.draft, total
+    inputs, tokens = job.inputs, total
     if drops_turns:
         num_keep = fields.get("n_keep", OLLAMA_DEFAULTS["num_keep"])
-        draft, tokens = await truncator.truncate(
+        inputs, tokens = await truncator.truncate(
             window.tokens, limit, num_keep, in_steps=job.grows_by_turns, shortens_text=shortens_text
         )
     if tokens >= window.tokens:
         raise _too_long(call, job, total, window.tokens)
-    if draft != job.draft:
+    if inputs != job.inputs:
         call.report_truncated(max(total - tokens, 1))
-    return draft
+    return inputs
 
 
 def _needs_count(call: Call, job: Job, instance: Instance, window: Window) -> bool:
-    size, media = job.draft.without_media().size, job.draft.media
+    size, media = job.inputs.without_media().size, job.inputs.media
     if window.largest == instance.abilities.context and not job.truncation.drops_turns(call.config):
         # The engine refuses as well, but only once it has read all, while others wait their turn.
         # It would also unpack all images first.

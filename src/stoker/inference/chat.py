@@ -23,7 +23,7 @@ from stoker.inference.messages import (
     without_media_of_tools,
 )
 from stoker.inference.rendering import ChatRenderer, choose_renderer
-from stoker.inference.request import ChatRequest, Thinking
+from stoker.inference.request import ChatRequest
 from stoker.inference.sampling import check_alternatives, check_lists
 from stoker.inference.tools import (
     TOOLS_ADVICE,
@@ -32,7 +32,7 @@ from stoker.inference.tools import (
     call_or_format,
     resolve_tool_choice,
 )
-from stoker.inference.truncation import Draft
+from stoker.inference.truncation import PromptInputs
 from stoker.scheduler.instance import Abilities
 from stoker.scheduler.lease import Lease
 
@@ -43,36 +43,34 @@ async def generate_chat(call: Call, chat: ChatRequest) -> Batches[Event]:
     """Yields the reply's events. The first batch is empty: it says that the waiting is over."""
     async with _admitted(call, chat, slots=chat.choices) as admitted:
         require_generation(admitted.lease)
-        try:
-            async with aclosing(_reply(admitted)) as batches:
-                async for events in batches:
-                    yield events
-        except EngineRefusalError as error:
-            # Some templates raise on a level of effort that they lack. Only trying tells which.
-            thinking = chat.thinking
-            if not (thinking and thinking.field and thinking.effort):
-                raise
-            if not _ABOUT_EFFORT.search(str(error)):
-                raise
-            call.ignore(thinking.field)
-            plainer = replace(admitted, chat=_without_effort(admitted.chat, thinking))
-            async with aclosing(_reply(plainer)) as batches:
-                async for events in batches:
-                    yield events
+        for attempt in (admitted, replace(admitted, chat=_without_effort(admitted.chat))):
+            try:
+                async with aclosing(_reply(attempt)) as batches:
+                    async for events in batches:
+                        yield events
+                return
+            except EngineRefusalError as error:
+                # Some templates raise on a level of effort that they lack. Only trying tells which.
+                asked = attempt.chat.thinking
+                if not (
+                    asked and asked.field and asked.effort and _ABOUT_EFFORT.search(str(error))
+                ):
+                    raise
+                call.ignore(asked.field)
 
 
 async def render_prompt(call: Call, chat: ChatRequest) -> str:
     """Returns the prompt that `generate_chat` would use, after any truncation."""
     async with _admitted(call, chat, slots=0) as admitted:
         truncates = chat.truncation.drops_turns(call.config)
-        draft = await admitted.fit() if truncates else admitted.job.draft
-        return await admitted.renderer().text(draft)
+        inputs = await admitted.fit() if truncates else admitted.job.inputs
+        return await admitted.renderer().text(inputs)
 
 
 async def count_tokens(call: Call, chat: ChatRequest) -> int:
     """Counts before any truncation, since callers ask in order to stay within the context."""
     async with _admitted(call, chat, slots=0) as admitted:
-        return await admitted.renderer().count(admitted.job.draft)
+        return await admitted.renderer().count(admitted.job.inputs)
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ class _Admitted:
     rewritten: schemas.Rewritten
     job: Job
 
-    async def fit(self) -> Draft:
+    async def fit(self) -> PromptInputs:
         return await fit(self.call, self.lease, self.job, self.renderer)
 
     def renderer(self) -> ChatRenderer:
@@ -95,7 +93,7 @@ class _Admitted:
         chat = self.chat.with_fields(fields)
         context = self.lease.instance.abilities.context
         check_alternatives(fields | {"top_logprobs": chat.logprobs}, context)
-        media = find_media(media_holders(self.job.draft.messages), chat.messages_field)
+        media = find_media(media_holders(self.job.inputs.messages), chat.messages_field)
         renderer = choose_renderer(self.call, self.lease, chat, self.rewritten, bool(media))
         require_media(media, renderer.abilities, chat.messages_field)
         _require_places(self.call, chat, self.strategy, renderer.abilities)
@@ -126,23 +124,23 @@ async def _admitted(call: Call, chat: ChatRequest, slots: int) -> AsyncIterator[
         if chat.context:
             escaper = Escaper(lease.instance, control_tokens_of(call, lease.instance))
             earlier = await read_context(escaper, chat.context)
-            job = replace(job, draft=replace(job.draft, earlier=earlier))
+            job = replace(job, inputs=replace(job.inputs, earlier=earlier))
         yield _Admitted(call, lease, chat, strategy, rewritten, job)
 
 
 async def _reply(admitted: _Admitted) -> Batches[Event]:
-    draft = await admitted.fit()
+    inputs = await admitted.fit()
     renderer = admitted.renderer()
     yield []
     match admitted.strategy:
         case Strategy.PLAIN:
-            batches = _checked(renderer.generate(draft), admitted.chat)
+            batches = _checked(await renderer.generate(inputs), admitted.chat)
         case Strategy.FORCED_CALL:
-            batches = as_forced_call(renderer.generate(draft))
+            batches = as_forced_call(await renderer.generate(inputs))
         case Strategy.CALL_OR_FORMAT:
-            batches = _checked(call_or_format(renderer, draft), admitted.chat)
+            batches = _checked(call_or_format(renderer, inputs), admitted.chat)
     if admitted.chat.wants_context:
-        batches = _with_context(batches, renderer, draft)
+        batches = _with_context(batches, renderer, inputs)
     async with aclosing(batches):
         async for events in batches:
             yield events
@@ -151,7 +149,7 @@ async def _reply(admitted: _Admitted) -> Batches[Event]:
 def _job(call: Call, chat: ChatRequest, slots: int) -> Job:
     instructions = call.model.instructions
     return Job(
-        Draft(with_instructions(chat, instructions), suffix=chat.suffix, fixed=chat.tools),
+        PromptInputs(with_instructions(chat, instructions), suffix=chat.suffix, fixed=chat.tools),
         chat.fields,
         slots,
         chat.truncation,
@@ -189,9 +187,11 @@ def _require_places(call: Call, chat: ChatRequest, strategy: Strategy, can: Abil
         call.ignore(chat.thinking.field)
 
 
-def _without_effort(chat: ChatRequest, thinking: Thinking) -> ChatRequest:
+def _without_effort(chat: ChatRequest) -> ChatRequest:
+    if chat.thinking is None:
+        return chat
     arguments = {k: v for k, v in chat.template_arguments.items() if k != "reasoning_effort"}
-    return replace(chat, thinking=replace(thinking, effort=""), template_arguments=arguments)
+    return replace(chat, thinking=replace(chat.thinking, effort=""), template_arguments=arguments)
 
 
 def _checked(batches: Batches[Event], chat: ChatRequest) -> Batches[Event]:
@@ -204,7 +204,7 @@ def _checked(batches: Batches[Event], chat: ChatRequest) -> Batches[Event]:
 
 
 async def _with_context(
-    batches: Batches[Event], renderer: ChatRenderer, draft: Draft
+    batches: Batches[Event], renderer: ChatRenderer, inputs: PromptInputs
 ) -> Batches[Event]:
     """Ends the reply with its tokens. The prompt is rendered last, to not delay the first token."""
     thoughts, texts = list[str](), list[str]()
@@ -214,7 +214,7 @@ async def _with_context(
             texts += (event.text for event in events if isinstance(event, TextDelta))
             yield events
     escaper, (opening, closing) = renderer.escaper, renderer.thinking_tags
-    whole = await renderer.text(draft)
+    whole = await renderer.text(inputs)
     if thought := "".join(thoughts):
         opening = "" if whole.rstrip().endswith(opening) else opening
         whole += f"{opening}{escaper.output(thought)}{closing}"

@@ -29,7 +29,7 @@ from stoker.inference.limits import check_batch
 from stoker.inference.media import load_media, require_media_room
 from stoker.inference.request import Message, Truncation
 from stoker.inference.sampling import check_choices, check_lists
-from stoker.inference.truncation import Draft
+from stoker.inference.truncation import PromptInputs
 from stoker.scheduler import control_tokens
 from stoker.scheduler.instance import Instance
 from stoker.scheduler.lease import Lease
@@ -57,12 +57,12 @@ async def generate_completion(
     check_batch(prompt, "prompt")
     await load_media([body.get("messages"), prompt], call.media, "prompt")
     if is_infill := path == "/infill":
-        path, draft = "/completion", _infill_draft(body)
+        path, inputs = "/completion", _infill_prompt(body)
     elif isinstance(prompt, str):
-        draft = Draft([Message("user", prompt)])
+        inputs = PromptInputs([Message("user", prompt)])
     else:  # Only a single text can be truncated.
-        draft = Draft([Message("user")], fixed=prompt)
-    job = Job(draft, body, slots_needed(body), truncation, grows_by_turns=True)
+        inputs = PromptInputs([Message("user")], fixed=prompt)
+    job = Job(inputs, body, slots_needed(body), truncation, grows_by_turns=True)
 
     def renderer() -> _PlainRenderer | _InfillRenderer:
         kind = _InfillRenderer if is_infill else _PlainRenderer
@@ -70,9 +70,9 @@ async def generate_completion(
 
     async with lease_for(call, job) as lease:
         require_generation(lease)
-        draft = await fit(call, lease, job, renderer)
+        inputs = await fit(call, lease, job, renderer)
         await require_media_room(lease.instance, prompt, "prompt")
-        request = await renderer().request(draft)
+        request = await renderer().request(inputs)
         if schema and not grammar:
             request = request | {"json_schema": await schemas.for_native_route(schema)}
         check_choices(request, lease.instance.added_bos)
@@ -124,18 +124,18 @@ class _PlainRenderer:
     def escaper(self) -> Escaper:
         return Escaper(self.lease.instance)
 
-    async def request(self, draft: Draft) -> Json:
-        text = draft.messages[0].content
+    async def request(self, inputs: PromptInputs) -> Json:
+        text = inputs.messages[0].content
         return self.body if text is None else self.body | {"prompt": text}
 
-    async def text(self, draft: Draft) -> str:
+    async def text(self, inputs: PromptInputs) -> str:
         """Returns the longest prompt that is a text."""
-        prompts = (body["prompt"] for body in split_prompts(await self.request(draft)))
+        prompts = (body["prompt"] for body in split_prompts(await self.request(inputs)))
         return max((prompt for prompt in prompts if isinstance(prompt, str)), key=len, default="")
 
-    async def count(self, draft: Draft) -> int:
+    async def count(self, inputs: PromptInputs) -> int:
         """Counts the longest prompt. One with media is left for the engine to measure."""
-        prompts = [body["prompt"] for body in split_prompts(await self.request(draft))]
+        prompts = [body["prompt"] for body in split_prompts(await self.request(inputs))]
         countable = (prompt for prompt in prompts if isinstance(prompt, str | list))
         return max([await self.lease.instance.count_tokens(each) for each in countable], default=0)
 
@@ -154,27 +154,27 @@ class _InfillRenderer:
     def escaper(self) -> Escaper:
         return Escaper(self.lease.instance, control_tokens.of(self.lease.instance))
 
-    async def text(self, draft: Draft) -> str:
-        return "".join(text.text for text in draft.texts)
+    async def text(self, inputs: PromptInputs) -> str:
+        return "".join(text.text for text in inputs.texts)
 
-    async def count(self, draft: Draft) -> int:
+    async def count(self, inputs: PromptInputs) -> int:
         """Counts a few too many: the marks take a slot to learn, and counting holds none."""
-        files = _files(draft)
-        prefix, suffix = self._around(draft)
+        files = _files(inputs)
+        prefix, suffix = self._around(inputs)
         texts = itertools.chain(*files)
         tokens = await self._tokenize(*texts, *prefix, *suffix, self.body.get("prompt", ""))
         return len(tokens) + _LAYOUT_TOKENS + _FILE_TOKENS * len(files)
 
-    async def request(self, draft: Draft) -> Json:
+    async def request(self, inputs: PromptInputs) -> Json:
         """Returns the body for /completion."""
         instance, marks = self.lease.instance, await _marks(self.lease)
         context: list[str | int] = [*marks.repository, _PROJECT] if marks.repository else []
-        for name, text in _files(draft):
+        for name, text in _files(inputs):
             context += [*marks.file, name + "\n"] if marks.file else [_SNIPPET]
             context.append(text)
         if marks.file:
             context += [*marks.file, _FILE]
-        first, second = self._around(draft)
+        first, second = self._around(inputs)
         if begun := self.body.get("prompt"):
             first += await instance.tokenize(begun)
         if instance.launch.plan.config.suffix_first:
@@ -184,34 +184,34 @@ class _InfillRenderer:
         )
         return {k: v for k, v in self.body.items() if k not in _PARTS} | {"prompt": prompt}
 
-    def _around(self, draft: Draft) -> tuple[list[str | int], list[str | int]]:
-        """Returns the prefix and the suffix. One that was given as tokens is not in the draft."""
+    def _around(self, inputs: PromptInputs) -> tuple[list[str | int], list[str | int]]:
+        """Returns the prefix and the suffix. One that was given as tokens is not in the prompt."""
         prefix, suffix = self.body["input_prefix"], self.body["input_suffix"]
         return (
-            [str(draft.messages[-1].content)] if isinstance(prefix, str) else list(prefix),
-            [draft.suffix] if isinstance(suffix, str) else list(suffix),
+            [str(inputs.messages[-1].content)] if isinstance(prefix, str) else list(prefix),
+            [inputs.suffix] if isinstance(suffix, str) else list(suffix),
         )
 
     async def _tokenize(self, *parts: str | int) -> Tokens:
         return await self.lease.instance.tokenize(list(parts), obeys=False)
 
 
-def _infill_draft(body: Json) -> Draft:
+def _infill_prompt(body: Json) -> PromptInputs:
     """The extra files come as turns before the prefix, so the first of them is dropped first."""
     files = body.get("input_extra", [])
     if not all("text" in file for file in files):
         raise refuse("input_extra", "has an item without `text`. Give each its text.")
     turns = [Message("user", file["text"], name=file.get("filename", "tmp")) for file in files]
     prefix, suffix = (typed(body[name], str | list[str | int], name) for name in _PARTS[:2])
-    return Draft(
+    return PromptInputs(
         [*turns, Message("user", prefix if isinstance(prefix, str) else None)],
         suffix=suffix if isinstance(suffix, str) else "",
         fixed=[given for given in (prefix, suffix) if isinstance(given, list)],
     )
 
 
-def _files(draft: Draft) -> list[tuple[str, str]]:
-    return [(turn.name, str(turn.content)) for turn in draft.messages[:-1]]
+def _files(inputs: PromptInputs) -> list[tuple[str, str]]:
+    return [(turn.name, str(turn.content)) for turn in inputs.messages[:-1]]
 
 
 @dataclass(frozen=True)

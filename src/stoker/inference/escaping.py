@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
-from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +18,7 @@ from msgspec import structs
 
 from stoker.inference.call import Call
 from stoker.inference.errors import refuse
-from stoker.inference.events import Batches, Event, TextDelta, ThinkingDelta, ToolCallDelta
+from stoker.inference.events import Batches, Event, TextDelta, ThinkingDelta, ToolCallDelta, mapped
 from stoker.inference.request import (
     SYSTEM_ROLES,
     Attachment,
@@ -80,14 +79,9 @@ class Escaper:
         edited = escaped, [_edited_tool(tool, self.input) for tool in tools]
         return None if edited == (list(messages), list(tools)) else edited
 
-    async def unescaped(self, batches: Batches[Event]) -> Batches[Event]:
+    def unescaped(self, batches: Batches[Event]) -> Batches[Event]:
         """Takes the joiners out of the reply of a model that saw them, and may copy them."""
-        unescaper = _Unescaper(self.control)
-        async with aclosing(batches):
-            async for events in batches:
-                for event in events:
-                    unescaper.edit(event)
-                yield events
+        return mapped(batches, _Unescaper(self.control).read)
 
     def has_joiners(self, prompt: str) -> bool:
         return bool(self.control.ids and JOINER in prompt and self._joiners.search(prompt))
@@ -220,11 +214,12 @@ class _Unescaper:
         self._tails: dict[object, str] = {}
         """Each text's last character, then any start of a JSON escape that is held back."""
 
-    def edit(self, event: Event) -> None:
+    def read(self, event: Event) -> list[Event]:
         if isinstance(event, ToolCallDelta):
             event.text = self._text(event.text, (event.choice, event.number), is_json=True)
         elif isinstance(event, TextDelta | ThinkingDelta):
             event.text = self._text(event.text, (event.choice, type(event)), is_json=False)
+        return [event]
 
     def _text(self, piece: str, key: object, is_json: bool) -> str:
         text = self._tails.get(key, "\0") + piece

@@ -1,7 +1,8 @@
 """The events of a chat's reply, from which every dialect writes its own."""
 
 import secrets
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -122,6 +123,13 @@ class ChatChunks:
         main.logprobs = (choice.get("logprobs") or {}).get("content") or ()
         main.extra_delta = {k: v for k, v in delta.items() if k not in _READ_FROM_DELTA}
         return events
+
+
+async def mapped(batches: Batches[Item], step: Callable[[Item], Iterable[Event]]) -> Batches[Event]:
+    """Replaces each item by the events that `step` makes of it."""
+    async with aclosing(batches):
+        async for items in batches:
+            yield [event for item in items for event in step(item)]
 
 
 def new_call_id() -> str:

@@ -24,6 +24,7 @@ from stoker.inference.events import (
     ThinkingDelta,
     ToolCallDelta,
     Usage,
+    mapped,
     new_call_id,
 )
 from stoker.inference.generation import generate
@@ -80,10 +81,9 @@ class NativeChat:
                 async for events in batches:
                     yield events
 
-    async def _answer(self, request: Json, choices: Sequence["_Choice"]) -> Batches[Event]:
-        async with aclosing(generate(self.lease, "/completion", request)) as batches:
-            async for chunks in batches:
-                yield [event for c in chunks for event in choices[c.index or 0].read(c)]
+    def _answer(self, request: Json, choices: Sequence["_Choice"]) -> Batches[Event]:
+        chunks = generate(self.lease, "/completion", request)
+        return mapped(chunks, lambda chunk: choices[chunk.index or 0].read(chunk))
 
     async def _think_then_answer(
         self, request: Json, choice: "_Choice", tags: tuple[str, str]

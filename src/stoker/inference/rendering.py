@@ -8,7 +8,6 @@ import asyncio
 import datetime
 import re
 from collections.abc import Sequence
-from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,7 +21,7 @@ from stoker.gguf.header import ModelFacts
 from stoker.inference.call import Call
 from stoker.inference.errors import refuse
 from stoker.inference.escaping import Escaper, control_tokens_of
-from stoker.inference.events import Batches, ChatChunks, Event
+from stoker.inference.events import Batches, ChatChunks, Event, mapped
 from stoker.inference.generation import generate, generate_whole
 from stoker.inference.media import count_media
 from stoker.inference.native_chat import NativeChat
@@ -37,7 +36,7 @@ from stoker.inference.request import (
 )
 from stoker.inference.roles import arrange
 from stoker.inference.schemas import Rewritten
-from stoker.inference.truncation import Draft
+from stoker.inference.truncation import PromptInputs
 from stoker.launch.template import configured_template, template_in_use
 from stoker.scheduler.control_tokens import NO_CONTROL_TOKENS
 from stoker.scheduler.instance import Abilities, Instance
@@ -68,56 +67,50 @@ class JinjaRenderer:
     def abilities(self) -> Abilities:
         return self.lease.instance.abilities
 
-    async def text(self, draft: Draft) -> str:
-        return await _apply_template(self.lease.instance, (await self._body(draft))[0])
+    async def text(self, inputs: PromptInputs) -> str:
+        return await _apply_template(self.lease.instance, (await self._body(inputs))[0])
 
-    async def count(self, draft: Draft) -> int:
-        body, is_escaped = await self._body(draft)
+    async def count(self, inputs: PromptInputs) -> int:
+        body, is_escaped = await self._body(inputs)
         if not (is_escaped and self.escaper.is_exact):
             return await self.lease.instance.count_chat_tokens(body)
         return await _count(self.escaper, await _apply_template(self.lease.instance, body))
 
-    async def generate(self, draft: Draft) -> Batches[Event]:
-        body, is_escaped = await self._body(draft)
+    async def generate(self, inputs: PromptInputs) -> Batches[Event]:
+        body, is_escaped = await self._body(inputs)
         if not is_escaped:
-            batches = self._relay(body)
-        elif not self.escaper.is_exact:
-            batches = self.escaper.unescaped(self._relay(body))
-        else:
-            # Only the native route takes tokens. It ignores these fields, by which the KV cache
-            # finds the slot that holds the turns from the chat route.
-            turns = {
-                name: body[name] for name in body.keys() & {"messages", "chat_template_kwargs"}
-            }
-            chat = replace(self.chat, extra=self.chat.extra | turns)
-            prompt = await _apply_template(self.lease.instance, body)
-            batches = NativeChat(self.lease, chat, self.escaper, prompt).generate()
-        async with aclosing(batches):
-            async for events in batches:
-                yield events
+            return self._relay(body)
+        if not self.escaper.is_exact:
+            return self.escaper.unescaped(self._relay(body))
+        # Only the native route takes tokens. It ignores these fields, by which the KV cache finds
+        # the slot that holds the turns from the chat route.
+        turns = {name: body[name] for name in body.keys() & {"messages", "chat_template_kwargs"}}
+        chat = replace(self.chat, extra=self.chat.extra | turns)
+        prompt = await _apply_template(self.lease.instance, body)
+        return NativeChat(self.lease, chat, self.escaper, prompt).generate()
 
-    async def _body(self, draft: Draft) -> tuple[Json, bool]:
+    async def _body(self, inputs: PromptInputs) -> tuple[Json, bool]:
         """Returns the body for the chat route, and whether anything in it had to be escaped."""
-        messages = await arrange(self.lease.instance, draft.messages)
+        messages = await arrange(self.lease.instance, inputs.messages)
         escaped = self.escaper.chat(messages, self.rewritten.tools)
         body = _chat_body(self.chat, *(escaped or (messages, self.rewritten.tools)))
         if self.chat.schema is not None:
             body["response_format"] = self.rewritten.response_format
         return body, escaped is not None
 
-    async def _relay(self, body: Json) -> Batches[Event]:
-        chat, chunks, limit = self.chat, ChatChunks(), token_limit(body)
+    def _relay(self, body: Json) -> Batches[Event]:
+        """Streams from the engine even for a whole reply, since only a stream can be stopped."""
+        chat, limit = self.chat, token_limit(body)
         is_short = limit is not None and limit <= _SHORT_REPLY
         if chat.logprobs is not None and is_short and not chat.streams:
-            # A chat's stream has no probabilities for tokens that add no text.
-            yield chunks.read_whole(await generate_whole(self.lease, CHAT, body))
-            return
+            return self._whole(body)  # A stream has no probabilities for tokens that add no text.
         if chat.tools or not chat.streams:
             body = quirks.with_native_logprobs(body)
         body = body | {"stream": True} if chat.streams else quirks.as_stream(body)
-        async with aclosing(generate(self.lease, CHAT, body)) as batches:
-            async for batch in batches:
-                yield [event for chunk in batch for event in chunks.read(chunk)]
+        return mapped(generate(self.lease, CHAT, body), ChatChunks().read)
+
+    async def _whole(self, body: Json) -> Batches[Event]:
+        yield ChatChunks().read_whole(await generate_whole(self.lease, CHAT, body))
 
 
 @dataclass(frozen=True)
@@ -146,23 +139,23 @@ class TextRenderer:
             thinks="thinking" in self.template.capabilities,
         )
 
-    async def text(self, draft: Draft) -> str:
-        return (await self._render(draft))[0]
+    async def text(self, inputs: PromptInputs) -> str:
+        return (await self._render(inputs))[0]
 
-    async def count(self, draft: Draft) -> int:
-        tokens = await _count(self.escaper, await self.text(draft.without_media()))
-        return tokens + sum([await count_media(self.lease.instance, p.fields) for p in draft.media])
+    async def count(self, inputs: PromptInputs) -> int:
+        tokens = await _count(self.escaper, await self.text(inputs.without_media()))
+        return tokens + sum(
+            [await count_media(self.lease.instance, p.fields) for p in inputs.media]
+        )
 
-    async def generate(self, draft: Draft) -> Batches[Event]:
-        prompt, media = await self._render(draft)
+    async def generate(self, inputs: PromptInputs) -> Batches[Event]:
+        prompt, media = await self._render(inputs)
         parsed_by = self.template
         if not parsed_by and self.abilities.thinks and not self.chat.raw:
             parsed_by = Template(_THINK_TAGS_ONLY)
         thinks = bool(self._think)
         reply = NativeChat(self.lease, self.chat, self.escaper, prompt, media, parsed_by, thinks)
-        async with aclosing(reply.generate()) as batches:
-            async for events in batches:
-                yield events
+        return reply.generate()
 
     @property
     def _think(self) -> bool | str | None:
@@ -174,11 +167,11 @@ class TextRenderer:
         level = arguments.get("reasoning_effort")
         return _LEVELS.get(level, level) if enabled and isinstance(level, str) else bool(enabled)
 
-    async def _render(self, draft: Draft) -> tuple[str, list[str]]:
+    async def _render(self, inputs: PromptInputs) -> tuple[str, list[str]]:
         """Returns the prompt and its media in base64. `[img-N]` stands for the Nth of them."""
         chat, instance, media = self.chat, self.lease.instance, list[str]()
         is_jinja = not (self.template or chat.raw)
-        given = await arrange(instance, draft.messages) if is_jinja else draft.messages
+        given = await arrange(instance, inputs.messages) if is_jinja else inputs.messages
         messages, tools = self.escaper.chat(given, chat.tools) or (given, chat.tools)
         texts = [_tagged(message, media, chat.messages_field) for message in messages]
         if chat.raw:
@@ -186,17 +179,17 @@ class TextRenderer:
         if not self.template:
             tagged = [structs.replace(m, content=t) for m, t in zip(messages, texts, strict=True)]
             text = await _apply_template(instance, _chat_body(chat, tagged, tools))
-            return draft.earlier + text, media
+            return inputs.earlier + text, media
         render = partial(self.template.render, think=self._think, today=datetime.date.today())
         if chat.suffix:
-            render = partial(render, [], prompt=texts[-1], suffix=draft.suffix)
+            render = partial(render, [], prompt=texts[-1], suffix=inputs.suffix)
         else:
             if _drops_old_thinking(self.lease):
                 texts = _without_old_thinking(messages, texts)
             values = _go_messages(messages, texts, chat.messages_field)
             render = partial(render, values, tools=[tool.to_json() for tool in tools])
         # Any template may loop for as long as the interpreter allows.
-        return draft.earlier + await asyncio.to_thread(render), media
+        return inputs.earlier + await asyncio.to_thread(render), media
 
 
 ChatRenderer = JinjaRenderer | TextRenderer

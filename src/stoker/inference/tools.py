@@ -11,10 +11,18 @@ import msgspec
 
 from stoker.engine.protocol import Json
 from stoker.inference.errors import ApiError, refuse
-from stoker.inference.events import Batches, End, Event, TextDelta, ToolCallDelta, new_call_id
+from stoker.inference.events import (
+    Batches,
+    End,
+    Event,
+    TextDelta,
+    ToolCallDelta,
+    mapped,
+    new_call_id,
+)
 from stoker.inference.rendering import ChatRenderer, TextRenderer
 from stoker.inference.request import ChatRequest, Thinking, Tool, ToolChoice
-from stoker.inference.truncation import Draft
+from stoker.inference.truncation import PromptInputs
 
 TOOLS_ADVICE = "Use a model that calls tools, or another TEMPLATE or --chat-template-file."
 
@@ -47,19 +55,17 @@ def resolve_tool_choice(chat: ChatRequest) -> tuple[ChatRequest, Strategy]:
     return replace(chat, tools=tools, tool_choice=ToolChoice(mode)), Strategy.PLAIN
 
 
-async def as_forced_call(batches: Batches[Event]) -> Batches[Event]:
+def as_forced_call(batches: Batches[Event]) -> Batches[Event]:
     """Turns a reply that is held to `{"name": ..., "arguments": ...}` into a call, as it arrives.
 
     The engine's `required` only forbids ending without a call, so a model may write prose until
     its tokens run out. A schema for the whole reply leaves it no such way.
     """
     calls = defaultdict[int, _ForcedCall](_ForcedCall)
-    async with aclosing(batches):
-        async for events in batches:
-            yield [each for event in events for each in calls[event.choice].read(event)]
+    return mapped(batches, lambda event: calls[event.choice].read(event))
 
 
-async def call_or_format(renderer: ChatRenderer, draft: Draft) -> Batches[Event]:
+async def call_or_format(renderer: ChatRenderer, inputs: PromptInputs) -> Batches[Event]:
     """Yields either tool calls or text in the chat's format, as the model chooses.
 
     The engine has one grammar: for calls, or for the format. So the model first answers with its
@@ -68,7 +74,7 @@ async def call_or_format(renderer: ChatRenderer, draft: Draft) -> Batches[Event]
     choose in a syntax that it was not trained to call tools in.
     """
     for index in range(renderer.chat.choices):
-        batches = _call_or_format(replace(renderer, chat=renderer.chat.for_choice(index)), draft)
+        batches = _call_or_format(replace(renderer, chat=renderer.chat.for_choice(index)), inputs)
         async with aclosing(batches):
             async for events in batches:
                 for event in events:
@@ -82,11 +88,11 @@ def refuse_hosted_choice(name: str) -> ApiError:
     )
 
 
-async def _call_or_format(renderer: ChatRenderer, draft: Draft) -> Batches[Event]:
+async def _call_or_format(renderer: ChatRenderer, inputs: PromptInputs) -> Batches[Event]:
     chat, auto = renderer.chat, ToolChoice("auto")
     free = replace(renderer, chat=replace(chat, tool_choice=auto, schema=None, grammar=""))
     held, prose, calls, ran_out = list[Event](), "", False, False
-    async with aclosing(free.generate(draft)) as batches:
+    async with aclosing(await free.generate(inputs)) as batches:
         async for events in batches:
             for event in events:
                 if isinstance(event, TextDelta) and event.text:  # It would not fit the format.
@@ -108,7 +114,7 @@ async def _call_or_format(renderer: ChatRenderer, draft: Draft) -> Batches[Event
     if isinstance(renderer, TextRenderer) and renderer.template:
         # As in Ollama, a format may spell out a call.
         renderer = replace(renderer, chat=replace(chat, tool_choice=auto))
-    async with aclosing(renderer.generate(draft)) as batches:
+    async with aclosing(await renderer.generate(inputs)) as batches:
         async for events in batches:
             yield events
 

@@ -40,7 +40,7 @@ class RankedText:
 
 
 @dataclass(frozen=True)
-class Draft:
+class PromptInputs:
     """A prompt before it is rendered, in the parts that truncation may drop or shorten."""
 
     messages: list[Message]
@@ -91,14 +91,14 @@ class Draft:
 
 
 class Renderer(Protocol):
-    """Turns a draft into a prompt for one instance."""
+    """Turns a prompt into a prompt for one instance."""
 
     @property
     def escaper(self) -> Escaper: ...
 
-    async def text(self, draft: Draft) -> str: ...
+    async def text(self, inputs: PromptInputs) -> str: ...
 
-    async def count(self, draft: Draft) -> int: ...
+    async def count(self, inputs: PromptInputs) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -108,12 +108,12 @@ class Overflow:
 
 
 class Truncator:
-    """Counts and truncates one draft. It remembers each count, which takes calls to the engine."""
+    """Counts and truncates one prompt. It remembers each count, which takes calls to the engine."""
 
-    def __init__(self, instance: Instance, renderer: Renderer, draft: Draft) -> None:
+    def __init__(self, instance: Instance, renderer: Renderer, inputs: PromptInputs) -> None:
         self._instance = instance
         self._renderer = renderer
-        self._draft = draft
+        self._inputs = inputs
         self._counts: dict[int, int] = {}
         self._media: dict[str, int] = {}
 
@@ -122,23 +122,23 @@ class Truncator:
 
     async def overflow(self, window: int, drops_turns: bool) -> Overflow | None:
         """Returns the size of what must stay, if the window cannot hold that."""
-        start = starts(self._draft.roles)[-1] if drops_turns else 0
-        if drops_turns and self._draft.earlier:
-            rest = Truncator(self._instance, self._renderer, replace(self._draft, earlier=""))
+        start = starts(self._inputs.roles)[-1] if drops_turns else 0
+        if drops_turns and self._inputs.earlier:
+            rest = Truncator(self._instance, self._renderer, replace(self._inputs, earlier=""))
             return await rest.overflow(window, drops_turns=True)
-        if estimate := await self._probe(self._draft.starting_at(start).without_media(), window):
+        if estimate := await self._probe(self._inputs.starting_at(start).without_media(), window):
             return Overflow(estimate, is_estimate=True)
         tokens = await self._count_from(start)
         return Overflow(tokens) if tokens >= window else None
 
-    async def _probe(self, draft: Draft, window: int) -> int | None:
+    async def _probe(self, inputs: PromptInputs, window: int) -> int | None:
         """Extrapolates the tokens of a prompt whose beginning fills the window twice over.
 
         It reads the rendered prompt, since a template may leave out much, such as old thinking.
         """
-        if not is_oversized(draft.size, window):
+        if not is_oversized(inputs.size, window):
             return None
-        text, tokens = (await self._renderer.text(draft)).replace(JOINER, ""), 0
+        text, tokens = (await self._renderer.text(inputs)).replace(JOINER, ""), 0
         for end in range(_PROBE_CHARACTERS, len(text), _PROBE_CHARACTERS):
             tokens += len(await self._instance.tokenize(text[end - _PROBE_CHARACTERS : end]))
             if tokens > 2 * window:
@@ -147,23 +147,23 @@ class Truncator:
 
     async def truncate(
         self, window: int, limit: int | None, num_keep: int, *, in_steps: bool, shortens_text: bool
-    ) -> tuple[Draft, int]:
-        """Returns a shorter draft and its tokens, which exceed the window if nothing helps.
+    ) -> tuple[PromptInputs, int]:
+        """Returns a shorter prompt and its tokens, which exceed the window if nothing helps.
 
         The oldest turns go first. If that is not enough, the longest texts lose their middles.
         `in_steps` is for a single text that holds a growing conversation. Without `shortens_text`,
         only earlier turns go.
         """
         budget = window - reply_room(window, limit)
-        start, candidates = 0, starts(self._draft.roles)
+        start, candidates = 0, starts(self._inputs.roles)
         if len(candidates) > 1 and await self.total() > budget:
-            system = self._draft.starting_at(len(self._draft.messages)).messages
-            fixed = await self._count(Draft([*system, _PLACEHOLDER]))
+            system = self._inputs.starting_at(len(self._inputs.messages)).messages
+            fixed = await self._count(PromptInputs([*system, _PLACEHOLDER]))
             start = await choose_start(candidates, self._count_from, budget, fixed)
-        draft, tokens = self._draft.starting_at(start), await self._count_from(start)
-        most = budget if draft.earlier else window - least_room(window, limit)
-        if tokens <= most or not (shortens_text or draft.earlier):
-            return draft, tokens
+        inputs, tokens = self._inputs.starting_at(start), await self._count_from(start)
+        most = budget if inputs.earlier else window - least_room(window, limit)
+        if tokens <= most or not (shortens_text or inputs.earlier):
+            return inputs, tokens
         if in_steps:
             budget = tokens - round_up(tokens - budget, step_for(budget // 2))
         # No text is reduced to a stub while another can give, unless nothing else makes it fit.
@@ -172,32 +172,32 @@ class Truncator:
                 if tokens <= target:
                     break
                 shorter = await self._shorten(
-                    draft, tokens - target, floor, num_keep, shortens_text
+                    inputs, tokens - target, floor, num_keep, shortens_text
                 )
-                if shorter == draft:
+                if shorter == inputs:
                     break
-                draft, tokens = shorter, await self._count(shorter)
-        return draft, tokens
+                inputs, tokens = shorter, await self._count(shorter)
+        return inputs, tokens
 
     async def _count_from(self, start: int) -> int:
         if start not in self._counts:
-            self._counts[start] = await self._count(self._draft.starting_at(start))
+            self._counts[start] = await self._count(self._inputs.starting_at(start))
         return self._counts[start]
 
-    async def _count(self, draft: Draft) -> int:
-        """Each image goes to the engine once, however many drafts are tried."""
-        tokens = await self._renderer.count(draft.without_media())
-        for part in draft.media:
+    async def _count(self, inputs: PromptInputs) -> int:
+        """Each image goes to the engine once, however many starts are tried."""
+        tokens = await self._renderer.count(inputs.without_media())
+        for part in inputs.media:
             if (key := str(part.fields)) not in self._media:
                 self._media[key] = await count_media(self._instance, part.fields)
             tokens += self._media[key]
         return tokens
 
     async def _shorten(
-        self, draft: Draft, excess: int, floor: int, num_keep: int, shortens_text: bool
-    ) -> Draft:
+        self, inputs: PromptInputs, excess: int, floor: int, num_keep: int, shortens_text: bool
+    ) -> PromptInputs:
         """The texts lose their middles before they are rendered, so the template stays whole."""
-        texts = draft.texts
+        texts = inputs.texts
         tokens = [
             await self._tokenize(text)
             if text.text and (shortens_text or text.rank == Rank.EARLIER)
@@ -211,7 +211,7 @@ class Truncator:
             for text, own, length in zip(texts, tokens, lengths, strict=True)
         ]
         remaining = iter(shortened)
-        return draft.edited(lambda _: next(remaining))
+        return inputs.edited(lambda _: next(remaining))
 
     async def _tokenize(self, text: RankedText) -> list[int]:
         is_obeyed = text.rank != Rank.TURN or not self._renderer.escaper.control.ids
