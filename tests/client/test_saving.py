@@ -34,7 +34,11 @@ def questions(model):
     return [m["content"] for m in model.instructions.messages if m["role"] == "user"]
 
 
-@pytest.mark.parametrize("has_server", [True, False], ids=["running server", "private server"])
+@pytest.mark.parametrize(
+    "has_server",
+    [True, pytest.param(False, marks=pytest.mark.full)],
+    ids=["running server", "private server"],
+)
 def test_a_saved_model_keeps_what_it_inherited(models, monkeypatch, has_server):
     files = {"chat.gguf": models["chat"].weights[0]}
     creation = Creation(files=files, instructions=TUTOR, settings={"THREADS": "1"})

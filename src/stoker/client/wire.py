@@ -1,6 +1,5 @@
 """What a server sends: errors, chat replies in both dialects, and the framing of streams."""
 
-import re
 from collections.abc import Iterator
 
 import msgspec
@@ -153,7 +152,6 @@ def raise_reported(report: Report) -> None:
 
 def parse_refusal(status: int, body: bytes, header: str = "") -> ServerError:
     """Reads an error response. `header` is its X-Stoker-Error: `CODE[; NAME=VALUE]...`."""
-    header = header or _header_for(body)
     code, *pairs = (part.strip() for part in header.split(";"))
     details = dict(pair.partition("=")[::2] for pair in pairs)
     try:
@@ -194,12 +192,3 @@ def _too_long(tokens: object, context: object, status: int | None) -> ContextFul
     if not (tokens and context):
         return ContextFullError("The input length exceeds the context length.", status)
     return ContextFullError(f"This takes {tokens} tokens, and the context holds {context}.", status)
-
-
-def _header_for(body: bytes) -> str:
-    """Stands in for the X-Stoker-Error header where a server sends none."""
-    if sizes := re.search(rb"exceeds the context length: (\d+) tokens for (\d+)", body):
-        return f"context-exceeded; tokens={int(sizes[1])}; context={int(sizes[2])}"
-    if b"does not support thinking" in body:
-        return "no-thinking"
-    return "reranker" if b"is a reranker" in body else ""
