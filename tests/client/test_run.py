@@ -118,7 +118,7 @@ def test_a_long_text_is_embedded_with_a_warning_or_refused(joined):
     result = stoker("run", "embed", "--dimensions", "8", "--truncate", input="apple " * 600)
     assert (len(json.loads(result.stdout)), "was truncated" in result.stderr) == (8, True)
     result = stoker("run", "embed", "--truncate=false", input="apple " * 600, status=1)
-    assert (result.stdout, "exceeds the context length" in result.stderr) == ("", True)
+    assert (result.stdout, "602 tokens, and the context holds 512" in result.stderr) == ("", True)
 
 
 def test_a_reranker_is_refused(joined):

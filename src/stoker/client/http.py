@@ -52,7 +52,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class TextDelta:
+class ReplyText:
     text: str
     is_thinking: bool
 
@@ -179,16 +179,16 @@ class Client:
 
     async def stream(
         self, request: Mapping[str, object], on_headers: OnHeaders | None = None
-    ) -> AsyncGenerator[TextDelta | Summary, None]:
+    ) -> AsyncGenerator[ReplyText | Summary, None]:
         """Yields one reply in Ollama's dialect: its text as it arrives, then its summary."""
         async with self.request("/api/chat", {**request, "_count_cached": True}) as response:
             if on_headers:
                 on_headers(response.headers)
             async for line in self.lines(ChatLine, response):
                 if line.message.thinking:
-                    yield TextDelta(line.message.thinking, is_thinking=True)
+                    yield ReplyText(line.message.thinking, is_thinking=True)
                 if line.message.content:
-                    yield TextDelta(line.message.content, is_thinking=False)
+                    yield ReplyText(line.message.content, is_thinking=False)
                 if line.done:
                     yield line
                     return

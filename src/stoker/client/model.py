@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from stoker.client.http import Client, OnHeaders, OnText, TextDelta, stream_chat
+from stoker.client.http import Client, OnHeaders, OnText, ReplyText, stream_chat
 from stoker.client.wire import Summary
 from stoker.describe import Shown
 from stoker.models.model import Options
@@ -120,7 +120,7 @@ class ModelClient:
         messages: Sequence[ClientMessage],
         options: CallOptions = DEFAULT_OPTIONS,
         on_headers: OnHeaders | None = None,
-    ) -> AsyncGenerator[TextDelta | Summary, None]:
+    ) -> AsyncGenerator[ReplyText | Summary, None]:
         """Yields a reply's text, then its summary. Closing the generator stops the reply."""
         return self.client.stream(self._chat_body(messages, options), on_headers)
 

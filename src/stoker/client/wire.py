@@ -64,7 +64,7 @@ class Report(msgspec.Struct):
     error: _Fault | str | None = None
 
 
-class Chunk(Report):
+class CompletionChunk(Report):
     choices: list[_Choice] | None = None
     usage: Usage | None = None
     timings: DraftTimings | None = None
@@ -133,9 +133,9 @@ class LineSplitter:
         _check_size(len(self._line))
 
 
-def parse_chunk(data: bytes) -> Chunk:
+def parse_chunk(data: bytes) -> CompletionChunk:
     try:
-        chunk = msgspec.json.decode(data, type=Chunk)
+        chunk = msgspec.json.decode(data, type=CompletionChunk)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ServerError(
             f"The server sent an event that is not a chat chunk ({error}). "
