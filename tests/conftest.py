@@ -38,6 +38,7 @@ def _no_inherited_settings(tmp_path_factory):
         # Nothing can listen on port 0, so no test finds a server that it did not start.
         patch.setenv("STOKER_HOST", "127.0.0.1:0")
         patch.setenv("STOKER_REGISTRY", "http://127.0.0.1:0")
+        patch.setenv("STOKER_RELEASES_URL", "http://127.0.0.1:0")
         # Engine threads that spin while they wait are a hundred times slower on a busy machine.
         patch.setenv("OMP_WAIT_POLICY", "passive")
         yield

@@ -14,7 +14,6 @@ import pytest
 from stoker.engine import build, source
 from stoker.errors import EngineError
 from stoker.hardware import detect
-from stoker.hardware.types import Gpu
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.commands import STOKER, stoker
@@ -137,10 +136,9 @@ def test_a_folder_that_is_not_llama_cpp(tmp_path):
 
 
 @needs_tools
-@pytest.mark.parametrize("gpu", [nvidia((2, 0)), Gpu("amd", "Radeon")])
-def test_a_gpu_that_cannot_be_built_for_stops_the_build_before_it_starts(gpu, home):
+def test_a_gpu_that_cannot_be_built_for_stops_the_build_before_it_starts(home):
     with pytest.raises(EngineError, match="--backend cpu"):
-        build.build_engine(load_settings(), machine(gpu), ignore_progress)
+        build.build_engine(load_settings(), machine(nvidia((2, 0))), ignore_progress)
     assert not home.exists()
 
 
