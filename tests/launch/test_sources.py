@@ -10,6 +10,7 @@ from stoker.launch.config import SETTINGS, ModelConfig
 from stoker.launch.flags import read_flags
 from stoker.launch.preset.file import PresetFile
 from stoker.launch.preset.keys import KEY_OF, KEYS
+from stoker.launch.sections import for_engine, parse_sections
 from stoker.launch.server_flags import OWN_FLAGS
 from stoker.launch.values import SWITCH
 from stoker.models.model import ModelfileInstructions
@@ -60,6 +61,7 @@ class Given:
     stored: dict = field(default_factory=dict)
     request: dict = field(default_factory=dict)
     preset: dict = field(default_factory=dict)
+    section: list = field(default_factory=list)
     words: list = field(default_factory=list)
 
 
@@ -67,6 +69,11 @@ def words(setting, text):
     if setting.type is not SWITCH:
         return [setting.flag.names[0], text]
     return list((setting.flag.names if text == "on" else setting.flag.negations)[:1])
+
+
+def ini_line(setting, text):
+    key = "keep-alive" if setting is C.keep_alive else setting.flag.names[0].lstrip("-")
+    return f"{key} = {text}"
 
 
 def sources_of(setting):
@@ -101,6 +108,10 @@ def sources_of(setting):
             setting.flags,
             lambda given, text: given.preset.update(extra(text)),
         ),
+        "INI section": (
+            setting.flags or setting is C.keep_alive,
+            lambda given, text: given.section.append(ini_line(setting, text)),
+        ),
         "flag": (setting.flags, lambda given, text: given.words.extend(words(setting, text))),
     }
     return {name: write for name, (applies, write) in rows.items() if applies}
@@ -133,7 +144,9 @@ def resolved(plan):
         settings, preset = load_settings(given.environ), PresetFile(given.preset)
         server = read_command_line(given.words, given.environ, settings, engine, preset).models
         instructions = ModelfileInstructions(parameters=given.parameters)
-        stored = replace(model, settings=given.stored, instructions=instructions)
+        sections, _ = parse_sections("\n".join(["[m]", *given.section]), "models.ini", engine)
+        section = tuple(option.words for option in for_engine(sections["m"]))
+        stored = replace(model, settings=given.stored, instructions=instructions, section=section)
         return LoadRequest.of(stored, LoadOptions(options=given.request), server).config
 
     return resolve

@@ -42,6 +42,8 @@ class Source(IntEnum):
     REQUEST = auto()
     PRESET = auto()
     EXTRA_ARGS = auto()
+    SECTION = auto()
+    """The model's section of --models-preset, over the section `[*]`."""
     FLAG = auto()
     STOKER = auto()
     """What every launch needs, such as the path of the weights."""
@@ -210,6 +212,10 @@ class ModelConfig:
     direct_io = Setting(SWITCH, False, "--direct-io -dio", "DIO", "--no-direct-io -ndio")
     repack = Setting(SWITCH, True, "--repack", "REPACK", "--no-repack -nr")
     load_guard = Setting(SWITCH, True)
+    keep_alive = Setting[float | None](
+        cast("ValueType[float | None]", values.DURATION), None, per_request=True
+    )
+    """The seconds that the model stays loaded when idle. None leaves it to the server."""
 
     # GPUs
     devices = Setting(LIST, _NO_NAMES, "--device -dev", "DEVICE")

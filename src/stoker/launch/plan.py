@@ -25,6 +25,7 @@ SOURCE_NAMES = {
     Source.REQUEST: "preset",
     Source.PRESET: "preset",
     Source.EXTRA_ARGS: "preset",
+    Source.SECTION: "preset",
     Source.FLAG: "user",
     Source.STOKER: "stoker",
 }

@@ -22,6 +22,7 @@ from stoker.launch.flags import (
     Flag,
     Flags,
     Option,
+    last,
     parse_variables,
     parse_words,
     split_words,
@@ -36,6 +37,8 @@ from stoker.settings import Settings
 
 _C = ModelConfig
 NO_CONFIG = ModelConfig()
+KEEP_ALIVE = "--keep-alive"
+"""No flag of llama-server's, but a section of --models-preset may have it."""
 _BY_FLAG = {name: setting for setting in SETTINGS for name in setting.flag.spellings}
 _BY_NAME = {setting.name: setting for setting in SETTINGS}
 # Newer engines no longer list these, but their variables live on in users' service files.
@@ -68,8 +71,11 @@ def resolve(server: ModelConfig, model: Model, request: ModelConfig = NO_CONFIG)
         stored.pop("CTX", None)  # Otherwise `context` beats `request_context`, whoever chose it.
     if server.speculation == "off":  # Only a key may turn on what STOKER_SPEC turns off.
         of_ollama = tuple(c for c in of_ollama if c.setting is not _C.speculation)
-    keys = from_preset(stored, Source.MODEL, server.engine_flags or NO_FLAGS)
-    config = by_precedence((*of_ollama, *keys.choices, *server.choices))
+    flags = server.engine_flags or NO_FLAGS
+    keys = from_preset(stored, Source.MODEL, flags)
+    options = [Option(words[0], words[1:], "in --models-preset") for words in model.section]
+    section = from_section(options, flags)
+    config = by_precedence((*of_ollama, *keys.choices, *section.choices, *server.choices))
     smallest = _SMALLEST_CONTEXT_WITH_IMAGES if model.projector else _SMALLEST_CONTEXT
     if (asked := config.choice(_C.request_context)) and asked.value < smallest:
         return config.put(replace(asked, value=smallest))
@@ -125,6 +131,13 @@ def from_preset(preset: Preset, source: Source, engine_flags: Flags) -> ModelCon
     )
 
 
+def from_section(options: Sequence[Option], engine_flags: Flags) -> ModelConfig:
+    config = from_flags((o for o in options if o.flag != KEEP_ALIVE), Source.SECTION, engine_flags)
+    if option := last(options, KEEP_ALIVE):
+        return config.add(_parsed(_C.keep_alive, option, Source.SECTION))
+    return config
+
+
 def from_flags(options: Iterable[Option], source: Source, engine_flags: Flags) -> ModelConfig:
     """Reads llama-server's flags or variables, but for those that concern the server."""
     for_engine = (option for option in options if option.flag not in OWN_FLAGS)
@@ -142,6 +155,10 @@ def read_option(option: Option, source: Source, engine_flags: Flags) -> Choice[A
         listed = engine_flags.get(option.flag)
         is_off = option.flag in (*setting.flag.negations, *(listed.negations if listed else ()))
         return Choice(setting, not is_off, source, option.origin, option.flag)
+    return _parsed(setting, option, source)
+
+
+def _parsed(setting: Setting[Any], option: Option, source: Source) -> Choice[Any]:
     text = " ".join(option.values) if option.values else "on"  # -fa was once a bare switch.
     try:
         return Choice(setting, setting.type.parse(text), source, option.origin, option.flag)

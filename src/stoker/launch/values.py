@@ -7,7 +7,7 @@ from typing import Generic, Literal, TypeVar
 
 from stoker.engine.info import RAM
 from stoker.launch.memory.buffers import Override
-from stoker.settings.values import parse_switch
+from stoker.settings.values import parse_duration, parse_switch
 
 T = TypeVar("T")
 INT32 = 2**31 - 1
@@ -119,6 +119,7 @@ SWITCH: ValueType[bool] = ValueType("on or off", parse_switch)
 """As a flag it takes no value, and has other names for off."""
 MODE: ValueType[str] = ValueType("on or off or auto", _mode)
 REASONING: ValueType[str] = ValueType("on or off or auto", _reasoning)
+DURATION = ValueType("seconds, a duration such as 1h30m, or -1 for ever", parse_duration)
 TEXT: ValueType[str] = ValueType("text", str)
 TEXTS: ValueType[tuple[str, ...]] = ValueType("text", lambda text: (text,), ",".join)
 KEYWORD: ValueType[str] = ValueType("a keyword", lambda text: text.strip().lower())

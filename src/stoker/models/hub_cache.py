@@ -92,8 +92,8 @@ class HubCache:
     names, to `blobs/HASH`; where links cannot be made, they hold the files themselves.
     """
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, *roots: Path) -> None:
+        self._roots = roots
 
     def find(self, name: Name) -> Model | None:
         for folder in self._folders(name.repository):
@@ -108,7 +108,7 @@ class HubCache:
         for folder in self._folders():
             snapshots = _snapshots(folder)
             found += [_model(folder, snapshots, v) for v in _whole_variants(snapshots)]
-        return [model for model in found if model]
+        return list({model.name: model for model in reversed(found) if model}.values())[::-1]
 
     def file(
         self, repository: str, commit: str, path: str, blob: str, size: int | None
@@ -121,7 +121,7 @@ class HubCache:
         return None
 
     def _folders(self, repository: str | None = None) -> Iterator[Path]:
-        for folder in _children(self._root):
+        for folder in (child for root in self._roots for child in _children(root)):
             if folder.name.startswith(_PREFIX) and (
                 repository is None or _repository(folder).lower() == repository.lower()
             ):

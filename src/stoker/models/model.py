@@ -66,6 +66,8 @@ class Model:
     """The SHA-256 of its manifest in a registry's form, where it has one."""
     parent: str = ""
     """The model that it was created from."""
+    section: tuple[tuple[str, ...], ...] = ()
+    """Each flag, with its values, that the server's --models-preset gives it."""
     stored_name: str = field(default="", compare=False)
     """The name in the store, where `name` is a caller's spelling of it."""
 

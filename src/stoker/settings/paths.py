@@ -23,6 +23,9 @@ class PathVariables:
     ollama_store: Annotated[Path | None, Variable(FOLDER, "OLLAMA_MODELS")] = None
     """[Ollama's store](models.md), which is read and never written, in place of `~/.ollama/models`
     and the Linux service's."""
+    llama_cache: Annotated[Path | None, Variable(FOLDER, "LLAMA_CACHE")] = None
+    """Where llama-server keeps its downloads, if not in Hugging Face's cache. It is read after
+    that cache, and never written."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Paths:
     ollama_stores: tuple[Path, ...] = ()
     """Where Ollama may keep its models, the likeliest first: read, never written."""
     conversations_parent: Path | None = None
+    llama_cache: Path | None = None
 
     @property
     def conversations(self) -> Path:
@@ -46,7 +50,8 @@ class Paths:
 
 def find_paths(environ: Mapping[str, str]) -> Paths:
     given = PathVariables(**read_all(PathVariables, environ))
-    others = _hub_cache(environ), _ollama_stores(given.ollama_store), given.conversations_parent
+    stores = _ollama_stores(given.ollama_store)
+    others = _hub_cache(environ), stores, given.conversations_parent, given.llama_cache
     if home := given.home:
         return Paths(home, home / "cache", home / "logs", *others)
     folders = platformdirs.PlatformDirs("stoker", appauthor=False)

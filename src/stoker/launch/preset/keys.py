@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from stoker.launch.config import Choice, ModelConfig, Setting, Source, config_of
-from stoker.launch.values import LAYERS, PER_GPU, TEXT, Layers, ValueType, keywords, one_of, whole
+from stoker.launch.values import (
+    DURATION,
+    LAYERS,
+    PER_GPU,
+    TEXT,
+    Layers,
+    ValueType,
+    keywords,
+    one_of,
+    whole,
+)
 
 T = TypeVar("T")
 Preset = Mapping[str, str]
@@ -115,6 +125,7 @@ STRICT_KEYS: dict[str, Key[Any]] = {
     "REASONING_EFFORT": Key(
         _C.reasoning_effort, _matching("[a-z]+", "a level such as low, medium or high", str)
     ),
+    "KEEP_ALIVE": Key(_C.keep_alive, DURATION),
     "TEMP": _decimal(_C.temperature, *_POSITIVE),
     "TOP_P": _decimal(_C.top_p, *_SHARE),
     "TOP_K": Key(_C.top_k, whole(-1, expected="a number of tokens, or 0 for all")),

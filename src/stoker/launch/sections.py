@@ -1,0 +1,126 @@
+"""Reads what llama-server's router is given: an INI file of presets, and a folder of models.
+
+Both become sections, each a model's name with its flags.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from stoker.engine.info import Engine
+from stoker.errors import InputError
+from stoker.launch.flags import Flag, Flags, Option, read_flags, split_words
+from stoker.launch.render import checked
+from stoker.launch.server_flags import OWN_FLAGS, refuse_unoffered
+from stoker.launch.sources import KEEP_ALIVE, from_section, grammar
+from stoker.models.hub_cache import find_variants
+from stoker.notes import Note
+from stoker.settings.values import parse_switch
+
+Section = Mapping[str, Option | None]
+"""Options by their flag's long name. None turns off a switch that has no flag for off."""
+
+EVERY_MODEL = "*"
+LOAD_ON_STARTUP = "--load-on-startup"
+HIDES_CACHED = "--dedup-cache-models"
+_UNNAMED = "default"
+_STOP_TIMEOUT = "--stop-timeout"
+_SECTION_FLAGS = (
+    Flag((KEEP_ALIVE,), hint="DURATION"),
+    Flag((LOAD_ON_STARTUP,)),
+    Flag((HIDES_CACHED,)),
+    Flag((_STOP_TIMEOUT,), hint="SECONDS"),
+)
+_DESCRIBES_MODEL = ("--model", "--hf-repo", "--hf-file", "--mmproj", "--mmproj-auto", "--alias")
+# As in llama.cpp, a comment may begin anywhere after the `=`, and quotes are ordinary characters.
+_HEADER = re.compile(r"\[([^\]]+)\]\s*(?:[;#].*)?")
+_ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)\s*=([^;#]*)(?:[;#].*)?", re.ASCII)
+_DRAFT_HEADS = ("mtp-", "dspark-", "dflash-")
+
+
+def parse_sections(text: str, source: str, engine: Engine) -> tuple[dict[str, Section], list[Note]]:
+    """Returns an INI file's sections, checked against the engine, and notes on what is unused."""
+    engine_flags = read_flags(engine.help)
+    flags = Flags([*grammar(engine_flags), *_SECTION_FLAGS])
+    sections: dict[str, dict[str, Option | None]] = {}
+    name, notes = _UNNAMED, []
+    for number, line in enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1):
+        place = f"{source}, line {number}"
+        if (header := _HEADER.fullmatch(line)) and (name := header[1].strip()):
+            if name in sections:
+                notes.append(_unused(f"{place}: [{name}] replaces the earlier one of that name."))
+            sections[name] = {}
+        elif (assignment := _ASSIGNMENT.fullmatch(line)) and assignment[1] != "version":
+            key, value = assignment[1], assignment[2].strip()
+            flag, option = _read_key(key, value, place, flags)
+            if flag == _STOP_TIMEOUT or (flag in OWN_FLAGS and flag not in _DESCRIBES_MODEL):
+                notes.append(_unused(f"{place}: {key} has no effect in a section."))
+                continue
+            if option:
+                refuse_unoffered([option], engine_flags)
+                checked(from_section(for_engine({flag: option}), engine_flags), engine)
+            sections.setdefault(name, {})[flag] = option
+        elif line and not assignment and not line.startswith((";", "#")):
+            raise InputError(f"{place} is {line[:80]!r}. Write [MODEL] or `key = value`.")
+    return dict(sections), notes
+
+
+def folder_sections(folder: Path) -> dict[str, Section]:
+    """Returns a section for each GGUF in the folder, and for each subfolder that holds a model."""
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}. Check --models-dir.") from error
+    files = (
+        folder / variant.weights[0] for path in paths for variant in find_variants([path.name])
+    )
+    sections = {path.stem: _of_files(model=path) for path in files if path.is_file()}
+    return sections | dict(_subfolder_sections(paths))
+
+
+def for_engine(section: Section) -> list[Option]:
+    """Returns the options that make a model's config, and not those that find or list it."""
+    others = (*_DESCRIBES_MODEL, LOAD_ON_STARTUP, HIDES_CACHED)
+    return [option for flag, option in section.items() if option and flag not in others]
+
+
+def _read_key(key: str, value: str, place: str, flags: Flags) -> tuple[str, Option | None]:
+    """A key is a flag without its dashes, or the flag's variable."""
+    spelling = next((name for name in (f"--{key}", f"-{key}") if name in flags), "")
+    flag = flags.get(spelling) or next((flag for flag in flags if flag.variable == key), None)
+    if flag is None:
+        nearest = flags.nearest(f"--{key.lower().replace('_', '-')}")
+        advice = f"Did you mean {nearest.lstrip('-')}?" if nearest else "Remove it."
+        raise InputError(f"{place}: {key} is no flag of llama-server's. {advice}")
+    name = flag.names[-1]
+    option = Option(spelling or name, (), place)
+    if flag.arity:
+        values = tuple(split_words(value)) if flag.arity > 1 else (value,)
+        if not value or len(values) != flag.arity:
+            raise InputError(f"{place}: {key} needs a value. Write {key} = {flag.hint}.")
+        return name, replace(option, values=values)
+    try:
+        is_on = parse_switch(value) != (spelling in flag.negations)
+    except ValueError:
+        raise InputError(f"{place}: {key} is {value!r}. Give true or false.") from None
+    names = flag.names if is_on else flag.negations
+    return name, replace(option, flag=names[-1]) if names else None
+
+
+def _subfolder_sections(paths: list[Path]) -> Iterator[tuple[str, Section]]:
+    for folder in (path for path in paths if not path.name.startswith(".")):
+        names = sorted(path.name for path in folder.glob("*.gguf"))
+        if variant := next(iter(find_variants(names)), None):
+            draft = next((folder / name for name in names if name.startswith(_DRAFT_HEADS)), None)
+            projector = folder / variant.projector if variant.projector else None
+            yield folder.name, _of_files(folder / variant.weights[0], projector, draft)
+
+
+def _of_files(model: Path, projector: Path | None = None, draft: Path | None = None) -> Section:
+    files = {"--model": model, "--mmproj": projector, "--model-draft": draft}
+    return {flag: Option(flag, (str(path),)) for flag, path in files.items() if path}
+
+
+def _unused(text: str) -> Note:
+    return Note("flag-without-effect", text, "warning")
