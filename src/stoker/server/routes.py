@@ -5,7 +5,7 @@ from stoker.doctor.findings import Diagnosis
 from stoker.engine.protocol import Json
 from stoker.launch.plan import ReportedOption
 from stoker.notes import Note
-from stoker.server import anthropic, metrics, native, openapi, responses, state, vectors
+from stoker.server import anthropic, context, metrics, native, openapi, responses, state, vectors
 from stoker.server.anthropic.request import FIELDS as MESSAGES_FIELDS
 from stoker.server.fields import Fields
 from stoker.server.keys import KeyOwner
@@ -432,6 +432,13 @@ _STOKER = [
         state.notes,
         _INFER,
         Operation("Warnings about a model", gives={"notes": list[Note]}, asks_model=True),
+    ),
+    Route(
+        "GET",
+        ["/stoker/context"],
+        context.usable_context,
+        _INFER,
+        Operation("The most tokens for one request", gives={"context": int}, asks_model=True),
     ),
     Route(
         "POST",
