@@ -13,11 +13,11 @@ from PIL import Image
 from stoker.errors import InputError
 from stoker.inference.messages import with_call_ids
 from stoker.server.ollama.generation import parse_message
-from stoker.server.ollama.requests import ChatRequest, decode
+from stoker.server.ollama.requests import ChatBody, decode
 from tests.support.ollama_cases import picture
 
 BODY = {"model": "m", "messages": [{"role": "user", "content": "é"}], "options": {"Top_K": None}}
-NAMES = [*ChatRequest.__struct_encode_fields__, "role", "content", "tool_calls", "function", "Name"]
+NAMES = [*ChatBody.__struct_encode_fields__, "role", "content", "tool_calls", "function", "Name"]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=4),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(NAMES), inner),
@@ -26,33 +26,33 @@ VALUES = st.recursive(
 
 
 def read(**fields):
-    return decode(json.dumps(fields).encode(), ChatRequest)[0]
+    return decode(json.dumps(fields).encode(), ChatBody)[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_body_reads_alike_however_it_was_saved(encoding):
     text = "\r\n" + json.dumps(BODY, indent=1, ensure_ascii=False).replace("\n", "\r\n") + "\r\n"
-    assert decode(text.encode(encoding), ChatRequest) == (read(**BODY), [])
+    assert decode(text.encode(encoding), ChatBody) == (read(**BODY), [])
 
 
 def test_field_names_match_in_any_case_but_the_callers_own_keys_are_kept():
     call = {"Function": {"NAME": "f", "Arguments": {"Name": None, "b": 1}}}
     body = {"MODEL": "m", "Messages": [{"Tool_Calls": [call], "images": None}], "Extra": 1}
-    request, unknown = decode(json.dumps(body).encode() + b" and more", ChatRequest)
+    request, unknown = decode(json.dumps(body).encode() + b" and more", ChatBody)
     function = request.messages[0].tool_calls[0].function
     assert (request.model, function.name, unknown) == ("m", "f", ["Extra"])
     assert function.arguments == {"Name": None, "b": 1}
 
 
 def test_broken_characters_are_replaced():
-    request, _ = decode(b'{"model": "\\ud83d \xff \\ud83d\\ude00"}', ChatRequest)
+    request, _ = decode(b'{"model": "\\ud83d \xff \\ud83d\\ude00"}', ChatBody)
     assert request.model == "\ufffd \ufffd \U0001f600"
 
 
 @pytest.mark.parametrize("data", [b"[" * 100_000, b'{"keep_alive": NaN}', b'{"a": 1e999}', b"\0"])
 def test_what_is_not_json_is_refused(data):
     with pytest.raises(InputError):
-        decode(data, ChatRequest)
+        decode(data, ChatBody)
 
 
 @given(st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=3))

@@ -195,10 +195,10 @@ def _without_effort(chat: ChatRequest) -> ChatRequest:
 
 
 def _checked(batches: Batches[Event], chat: ChatRequest) -> Batches[Event]:
-    def progress(event: Event) -> schemas.Progress:
+    def progress(event: Event) -> schemas.ReplyPiece:
         text = event.text if isinstance(event, TextDelta) else ""
         is_finished = isinstance(event, End) and event.reason == "stop"
-        return schemas.Progress(event.choice, text, is_finished)
+        return schemas.ReplyPiece(event.choice, text, is_finished)
 
     return schemas.checked(batches, None if chat.grammar else chat.schema, progress)
 

@@ -110,9 +110,9 @@ async def _whole(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
     yield chunks_of_whole(await generate_whole(lease, path, body))
 
 
-def _progress(chunk: Chunk) -> schemas.Progress:
+def _progress(chunk: Chunk) -> schemas.ReplyPiece:
     is_finished = chunk.finish_reason == "stop" or chunk.raw.get("stop_type") == "eos"
-    return schemas.Progress(chunk.index or 0, chunk.text, is_finished)
+    return schemas.ReplyPiece(chunk.index or 0, chunk.text, is_finished)
 
 
 @dataclass(frozen=True)

@@ -254,7 +254,7 @@ _OLLAMA = [
         generation.chat,
         _INFER,
         Operation(
-            "Answer a chat", requests.ChatRequest, _CHAT | _WHOLE, _DONE | {"message": Json}, _LINES
+            "Answer a chat", requests.ChatBody, _CHAT | _WHOLE, _DONE | {"message": Json}, _LINES
         ),
     ),
     Route(
@@ -264,7 +264,7 @@ _OLLAMA = [
         _INFER,
         Operation(
             "Answer a prompt",
-            requests.GenerateRequest,
+            requests.GenerateBody,
             _PROMPT | _WHOLE,
             _DONE | {"response": str},
             _LINES,
@@ -275,7 +275,7 @@ _OLLAMA = [
         ["/api/embed"],
         embedding.embed,
         _INFER,
-        Operation("Embed texts", requests.EmbedRequest, _TEXT, {"embeddings": list[list[float]]}),
+        Operation("Embed texts", requests.EmbedBody, _TEXT, {"embeddings": list[list[float]]}),
     ),
     Route(
         "POST",
@@ -284,7 +284,7 @@ _OLLAMA = [
         _INFER,
         Operation(
             "Embed one text",
-            requests.EmbeddingsRequest,
+            requests.EmbeddingsBody,
             {"model": "embed", "prompt": "Hello"},
             {"embedding": list[float]},
         ),

@@ -45,7 +45,7 @@ class Rewritten(NamedTuple):
     tools: Sequence[Tool]
 
 
-class Progress(NamedTuple):
+class ReplyPiece(NamedTuple):
     """What one item of a reply adds to the text of its choice."""
 
     choice: int
@@ -82,7 +82,7 @@ async def for_native_route(schema: Json) -> Json:
 
 
 def checked(
-    batches: Batches[Item], schema: Json | None, progress: Callable[[Item], Progress]
+    batches: Batches[Item], schema: Json | None, progress: Callable[[Item], ReplyPiece]
 ) -> Batches[Item]:
     """Fails a finished reply that departs from its schema, since no grammar holds every keyword."""
     if not schema or schema == {"type": "object"}:
@@ -91,7 +91,7 @@ def checked(
 
 
 async def _checked(
-    batches: Batches[Item], schema: Json, progress: Callable[[Item], Progress]
+    batches: Batches[Item], schema: Json, progress: Callable[[Item], ReplyPiece]
 ) -> Batches[Item]:
     """The failure comes in place of the item that would end the reply."""
     texts = defaultdict[int, list[str]](list)

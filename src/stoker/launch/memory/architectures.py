@@ -10,7 +10,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-class Window(NamedTuple):
+class WindowPattern(NamedTuple):
     """Which layers attend to a sliding window, where the file has no pattern of its own."""
 
     period: int = 1
@@ -34,19 +34,19 @@ _LISTED_WINDOWS = _names("""
 """)
 # An architecture that is not here keeps a full cache even if its file gives a window, as phi3 does.
 WINDOWS = {
-    **dict.fromkeys(_LISTED_WINDOWS, Window()),
-    **dict.fromkeys(_names("afmoe cohere2 limite mellum muse-glimmer olmo2"), Window(4)),
-    **dict.fromkeys(_names("cohere2moe laguna"), Window(4, full_first=True)),
-    **dict.fromkeys(_names("deepseek4 deepseek41 lfm2"), Window(0)),
-    **dict.fromkeys(_names("gemma3n ricursive"), Window(5)),
-    "exaone-moe": Window(4, default_size=128),
-    "exaone4": Window(4, default_size=4096),
-    "gemma2": Window(2, default_size=4096),
-    "gemma3": Window(6),
-    "gpt-oss": Window(2),
-    "llama4": Window(4, default_size=8192, fixed_size=8192),
-    "plamo3": Window(8),
-    "smallthinker": Window(4, full_first=True, fixed_size=4096),
+    **dict.fromkeys(_LISTED_WINDOWS, WindowPattern()),
+    **dict.fromkeys(_names("afmoe cohere2 limite mellum muse-glimmer olmo2"), WindowPattern(4)),
+    **dict.fromkeys(_names("cohere2moe laguna"), WindowPattern(4, full_first=True)),
+    **dict.fromkeys(_names("deepseek4 deepseek41 lfm2"), WindowPattern(0)),
+    **dict.fromkeys(_names("gemma3n ricursive"), WindowPattern(5)),
+    "exaone-moe": WindowPattern(4, default_size=128),
+    "exaone4": WindowPattern(4, default_size=4096),
+    "gemma2": WindowPattern(2, default_size=4096),
+    "gemma3": WindowPattern(6),
+    "gpt-oss": WindowPattern(2),
+    "llama4": WindowPattern(4, default_size=8192, fixed_size=8192),
+    "plamo3": WindowPattern(8),
+    "smallthinker": WindowPattern(4, full_first=True, fixed_size=4096),
 }
 EXAONE4_WINDOWED_LAYERS = 64
 """Only the model of this depth has a window."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from stoker.launch.memory import architectures
-from stoker.launch.memory.architectures import KNOWN, RECURRENCES, Recurrence, Window
+from stoker.launch.memory.architectures import KNOWN, RECURRENCES, Recurrence, WindowPattern
 
 # Twice llama.cpp's own limit, so a file that claims more never loads.
 MOST_LAYERS = 1024
@@ -202,7 +202,7 @@ def _index(model: Hparams, keys: int) -> Cache:
 def _windows(model: Hparams) -> list[int]:
     """Returns each layer's window, or 0 where it attends to everything."""
     is_known = model.architecture in architectures.KNOWN
-    rule = architectures.WINDOWS.get(model.architecture, None if is_known else Window())
+    rule = architectures.WINDOWS.get(model.architecture, None if is_known else WindowPattern())
     if model.architecture == "exaone4" and model.trunk != architectures.EXAONE4_WINDOWED_LAYERS:
         rule = None
     size = model.number("attention.sliding_window", rule.default_size) if rule else 0

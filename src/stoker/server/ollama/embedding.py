@@ -27,7 +27,7 @@ from stoker.server.ollama.calls import (
     open_ollama_call,
     with_options,
 )
-from stoker.server.ollama.requests import EmbeddingsRequest, EmbedRequest, quoted, read_body
+from stoker.server.ollama.requests import EmbedBody, EmbeddingsBody, quoted, read_body
 from stoker.server.ollama.writers import Stopwatch
 from stoker.server.services import SERVICES, json_response
 from stoker.server.vectors import vector_json
@@ -35,7 +35,7 @@ from stoker.server.vectors import vector_json
 
 async def embed(request: web.Request) -> web.Response:
     stopwatch = Stopwatch()
-    body, unknown = await read_body(request, EmbedRequest)
+    body, unknown = await read_body(request, EmbedBody)
     check_batch(body.input, "input")
     texts = body.texts()
     call = open_ollama_call(request, body, UNNAMED_NOT_FOUND, suggests_pull=True)
@@ -52,7 +52,7 @@ async def embed(request: web.Request) -> web.Response:
 
 
 async def embed_one(request: web.Request) -> web.Response:
-    body, unknown = await read_body(request, EmbeddingsRequest)
+    body, unknown = await read_body(request, EmbeddingsBody)
     call = open_ollama_call(request, body, MODEL_REQUIRED, suggests_pull=True)
     call = await _for_embedding(request, with_options(request, call, body, unknown))
     texts = [body.prompt] if body.prompt else []

@@ -51,7 +51,7 @@ _IMAGES = "images"
 
 async def chat(request: web.Request) -> web.StreamResponse:
     stopwatch = Stopwatch()
-    body, unknown = await read_body(request, requests.ChatRequest)
+    body, unknown = await read_body(request, requests.ChatBody)
     if not body.messages and await _unloads_by_name(request, body):
         return json_response(ChatWriter(body.model, body, stopwatch).without_generation("unload"))
     call = open_ollama_call(request, body, MODEL_REQUIRED)
@@ -72,7 +72,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
 
 async def generate(request: web.Request) -> web.StreamResponse:
     stopwatch = Stopwatch()
-    body, unknown = await read_body(request, requests.GenerateRequest)
+    body, unknown = await read_body(request, requests.GenerateBody)
     if not body.prompt and await _unloads_by_name(request, body):
         return json_response(
             GenerateWriter(body.model, body, stopwatch).without_generation("unload")

@@ -99,12 +99,12 @@ class Generation(Request):
             raise InputError(f"top_logprobs must be between 0 and {_MOST_LOGPROBS}")
 
 
-class ChatRequest(Generation):
+class ChatBody(Generation):
     messages: list[Message] = []
     tools: list[Tool] = []
 
 
-class GenerateRequest(Generation):
+class GenerateBody(Generation):
     prompt: str = ""
     suffix: str = ""
     system: str = ""
@@ -114,7 +114,7 @@ class GenerateRequest(Generation):
     images: list[str] = []
 
 
-class EmbedRequest(Request):
+class EmbedBody(Request):
     input: object = ""
     dimensions: int = 0
 
@@ -126,7 +126,7 @@ class EmbedRequest(Request):
         raise InputError("invalid input type")
 
 
-class EmbeddingsRequest(Request):
+class EmbeddingsBody(Request):
     prompt: str = ""
 
 
