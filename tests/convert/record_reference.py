@@ -1,6 +1,6 @@
 """Records reference.json from llama.cpp's converter, llama-quantize and transformers.
 
-It needs torch, so it runs in an environment of its own: see docs/converting.md.
+It needs torch, so it runs in an environment of its own: see benchmarks/README.md.
 """
 
 import json

@@ -77,7 +77,7 @@ def ini_line(setting, text):
 
 
 def sources_of(setting):
-    """Weakest first, as docs/planning.md has them. Each writes a value into a `Given`."""
+    """Weakest first, as docs/configuration.md has them. Each writes into a `Given`."""
     key, option = KEY_OF.get(setting), OLLAMA_OPTIONS.get(setting)
     parameter = option or (setting.name if setting.per_request and setting.flags else None)
 

@@ -1,4 +1,4 @@
-"""Where stoker's replies may differ from Ollama's. docs/ollama.md gives the reasons."""
+"""Where stoker's replies may differ from Ollama's. docs/from-ollama.md lists the same."""
 
 from tests.support.ollama_cases import CASES
 

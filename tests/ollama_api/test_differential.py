@@ -15,7 +15,7 @@ from tests.support.ollama_cases import CASES, LONG_TEXT, ORIGINS, create_derived
 from tests.support.server import serving
 
 RECORDING = Path(__file__).with_name("ollama-0.24.jsonl")
-DOCUMENT = Path(__file__).parents[2] / "docs/ollama.md"
+DOCUMENT = Path(__file__).parents[2] / "docs/from-ollama.md"
 
 
 def forms_from(server):

@@ -40,37 +40,36 @@ class Settings:
     """`[scheme://]host[:port][/path]`, for the server and the commands. With a scheme the default
     port is 80 or 443. Only the commands use the path."""
     api_key: Annotated[str | None, own("API_KEY", TEXT)] = None
-    """The [key](access.md) that the commands send, and that the server requires."""
+    """The [key](deploying.md#keys) that the commands send, and that the server requires."""
     allows_remote_management: Annotated[bool, own("REMOTE_MANAGEMENT", SWITCH)] = False
-    """`on` lets other machines [manage](access.md#without-a-key) a server that has no key, as in a
-    container."""
+    """`on` lets other machines [manage](deploying.md#without-a-key) a server that has no key, as in
+    a container."""
     origins: Annotated[tuple[str, ...], shared("ORIGINS", LIST)] = ()
-    """More [browser origins](access.md#browsers), separated by commas; `*` is a wildcard."""
+    """More [browser origins](deploying.md#browsers), separated by commas; `*` is a wildcard."""
     obeys_control_tokens: Annotated[bool, own("OBEY_CONTROL_TOKENS", SWITCH)] = False
-    """`on` lets a model obey [control tokens](templates.md#control-tokens) in user and tool
-    text."""
+    """`on` lets a model obey [control tokens](api.md#control-tokens) in user and tool text."""
     # Longer than the 90 s that Go's clients keep a connection, so that the client closes first.
     client_timeout: Annotated[float, own("CLIENT_TIMEOUT", TIMEOUT)] = 120.0
     """How long a [slow client](limits.md) may send or read nothing; 0 is no limit."""
     logs_polls: Annotated[
         bool, Variable(SWITCH, "STOKER_DEBUG", "OLLAMA_DEBUG_LOG_REQUESTS", "OLLAMA_DEBUG")
     ] = False
-    """[Log](monitoring.md#the-log) every health check and poll too."""
+    """[Log](deploying.md#the-log) every health check and poll too."""
 
     engine: Annotated[str | None, own("ENGINE", TEXT)] = None
     """An engine's name, or the path of a llama-server, in place of the one chosen with `stoker
     engine use`."""
     uses_kernels: Annotated[bool, own("KERNELS", SWITCH)] = True
-    """`off` runs llama.cpp's stock CPU kernels in place of [stoker's](engines.md#kernels)."""
+    """`off` runs llama.cpp's stock CPU kernels in place of [stoker's](performance.md#kernels)."""
     keep_alive: Annotated[float, shared("KEEP_ALIVE", DURATION)] = 300.0
     """How long an idle model stays loaded; negative is for ever."""
     load_guard: Annotated[bool, own("LOAD_GUARD", SWITCH)] = True
-    """`off` loads a model that [does not seem to fit](planning.md#when-a-model-does-not-fit)."""
+    """`off` loads a model that [does not seem to fit](configuration.md#memory)."""
     load_timeout: Annotated[float, shared("LOAD_TIMEOUT", TIMEOUT)] = 300.0
     """How long a load may make no progress; 0 is no limit."""
     hang_timeout: Annotated[float, own("HANG_TIMEOUT", TIMEOUT)] = 600.0
-    """How long an engine may do no work on a request before it is [replaced](faults.md); 0 is no
-    limit."""
+    """How long an engine may do no work on a request before it is
+    [replaced](troubleshooting.md#when-something-fails); 0 is no limit."""
     max_memory: Annotated[int | None, own("MAX_MEMORY", SIZE)] = None
     """The most RAM that all loaded models may hold together, such as `16G`, in place of what is
     free."""
@@ -79,24 +78,23 @@ class Settings:
     max_queue: Annotated[int, shared("MAX_QUEUE", COUNT)] = 512
     """The most requests that may wait."""
     requires_gpu: Annotated[bool, own("REQUIRE_GPU", SWITCH)] = False
-    """[`--require-gpu`](checkup.md#refusing-the-cpu): a model that would run on the CPU is
-    refused."""
+    """[`--require-gpu`](configuration.md#gpus): a model that would run on the CPU is refused."""
     go_template: Annotated[bool | None, shared("GO_TEMPLATE", SWITCH)] = None
-    """`1` prefers a model's [Go template](templates.md), `0` that of its GGUF. Unset, it is chosen
-    for each model."""
+    """`1` prefers a model's [Go template](models.md#chat-templates), `0` that of its GGUF. Unset,
+    it is chosen for each model."""
     speculates: Annotated[bool, own("SPEC", SWITCH)] = True
-    """[Speculation](speculation.md), for every model that sets no `SPEC` of its own."""
+    """[Speculation](performance.md#speculation), for every model that sets no `SPEC` of its own."""
     records_traffic: Annotated[bool, own("TRAFFIC", SWITCH)] = True
-    """`off` stops the [record of token counts and timings](tuning.md#your-traffic) that `stoker
-    tune` weighs by, and keeps the [history of speed](checkup.md#speed-against-its-own-history) in
-    memory."""
+    """`off` stops the [record of token counts and timings](performance.md#tuning) that `stoker
+    tune` weighs by, and keeps the [history of
+    speed](troubleshooting.md#warnings-about-a-running-model) in memory."""
 
     context_length: Annotated[int, shared("CONTEXT_LENGTH", COUNT)] = 0
     """Tokens for each request, where neither it nor the model has `num_ctx`; 0 is
-    [automatic](planning.md)."""
+    [automatic](configuration.md#context)."""
     num_parallel: Annotated[int, shared("NUM_PARALLEL", COUNT)] = 0
     """Slots, each with a whole context of its own; 0 is four that [share
-    one](sharing.md#one-context-several-requests)."""
+    one](configuration.md#concurrent-requests)."""
     flash_attention: Annotated[bool | None, shared("FLASH_ATTENTION", SWITCH)] = None
     """`1` or `0`. Unset, it is on where the engine has it."""
     kv_cache_type: Annotated[str, shared("KV_CACHE_TYPE", WORD)] = ""
@@ -109,16 +107,16 @@ class Settings:
     """A value that starts with `cpu` keeps models off the GPUs; others have no effect."""
 
     cache: Annotated[bool, own("CACHE", SWITCH)] = True
-    """Whether [conversations are saved](conversations.md#settings)."""
+    """Whether [conversations are saved](performance.md#warm-conversations)."""
     cache_size: Annotated[int, own("CACHE_SIZE", BYTES)] = 16 * 2**30
     """The most disk that saved conversations take."""
     cache_expiry: Annotated[float, own("CACHE_EXPIRY", DURATION)] = 7 * 24 * 3600.0
     """How long a saved conversation is kept after its last use."""
 
     registry_url: Annotated[str, own("REGISTRY", URL)] = "https://registry.ollama.ai"
-    """The [registry](registry.md) where names without a host are pulled and pushed."""
+    """The [registry](models.md#registries) where names without a host are pulled and pushed."""
     registry_auth: Annotated[str, own("REGISTRY_AUTH", TEXT)] = ""
-    """[Logins](registry.md#logging-in) for private registries: `USER:PASSWORD@HOST`, separated by
+    """[Logins](models.md#registries) for private registries: `USER:PASSWORD@HOST`, separated by
     spaces."""
     hub_url: Annotated[str, Variable(URL, "HF_ENDPOINT")] = "https://huggingface.co"
     """The Hugging Face Hub that [`hf.co/` models](models.md) come from."""

@@ -21,8 +21,8 @@ class PathVariables:
     conversations_parent: Annotated[Path | None, CACHE_DIR] = None
     """Where the folder of saved conversations is made, in place of stoker's cache folder."""
     ollama_store: Annotated[Path | None, Variable(FOLDER, "OLLAMA_MODELS")] = None
-    """[Ollama's store](models.md), which is read and never written, in place of `~/.ollama/models`
-    and the Linux service's."""
+    """[Ollama's store](from-ollama.md#your-models), which is read and never written, in place of
+    `~/.ollama/models` and the Linux service's."""
     llama_cache: Annotated[Path | None, Variable(FOLDER, "LLAMA_CACHE")] = None
     """Where llama-server keeps its downloads, if not in Hugging Face's cache. It is read after
     that cache, and never written."""
