@@ -126,6 +126,13 @@ def test_no_slot_is_saved_while_the_engine_may_give_it_to_a_stray():
     assert world.admit(words(2, 2000)).steps == ()
 
 
+def test_a_prompt_that_was_copied_to_every_slot_stays_in_each_and_is_not_saved():
+    world, shared = World(), words(0, 500)
+    world.run(shared, is_unpinned=True, choices=4)
+    assert world.table.saves() == []
+    assert [world.admit(shared + words(n, 20)).steps for n in range(1, 5)] == [()] * 4
+
+
 def test_a_restore_must_beat_computing():
     world, text = World(), words(0, 6000)
     world.run(text)

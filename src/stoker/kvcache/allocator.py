@@ -15,6 +15,7 @@ from stoker.engine.protocol import (
     UNPINNED_ROUTES,
     Chunk,
     Json,
+    choice_count,
     slots_needed,
     split_prompts,
 )
@@ -146,6 +147,7 @@ class SlotAllocator:
             caller,
             is_cached=body.get("cache_prompt") is not False,
             is_unpinned=slots_needed(body) > 1,
+            choices=choice_count(body),
         )
 
     def _scope(self, body: Json, caller: Caller) -> str:
