@@ -9,11 +9,22 @@ import contextlib
 import os
 import signal
 import subprocess
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
 _GUARD = 'trap "" TERM INT HUP; read _; [ -z "$SCRATCH" ] || rm -rf "$SCRATCH"; kill -s KILL 0'
+_PIPES = weakref.WeakSet[IO[bytes]]()
+
+
+def _close_pipes() -> None:
+    """A fork of this process, such as a worker of `multiprocessing`, must keep no child alive."""
+    for pipe in _PIPES:
+        pipe.close()
+
+
+os.register_at_fork(after_in_child=_close_pipes)
 
 
 class Child:
@@ -35,6 +46,8 @@ class Child:
             env={"PATH": os.environ.get("PATH", os.defpath), "SCRATCH": str(scratch or "")},
             process_group=0,
         )
+        assert self._guard.stdin is not None
+        _PIPES.add(self._guard.stdin)
         try:
             self.process = subprocess.Popen(
                 command,
@@ -55,9 +68,7 @@ class Child:
     def close(self) -> None:
         """Kills whatever is left and waits until its memory is free."""
         if self._guard.returncode is None:
-            assert self._guard.stdin is not None
-            self._guard.stdin.close()
-            self._guard.wait()
+            self._guard.communicate()
         self.process.kill()
         self.process.wait()
 
