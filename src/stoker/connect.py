@@ -5,15 +5,16 @@ caller gets a `ModelClient`, so there is one path to inference. Nothing here use
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
+from typing import Any, Protocol, TypeVar
 
 from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client, explaining_refused_key
-from stoker.client.management import RemoteModels
+from stoker.client.management import follow
 from stoker.client.model import ModelClient
 from stoker.client.names import canonical, is_path
 from stoker.client.wire import ServerError
@@ -25,6 +26,7 @@ from stoker.models.store import DamagedModelError
 from stoker.notes import Note, OnProgress, ignore_progress
 from stoker.settings import DEFAULT_HOST, Settings
 
+Result = TypeVar("Result")
 ProgressScope = Callable[[], AbstractContextManager[OnProgress]]
 """Gives the callback for one download or conversion, for as long as that lasts."""
 
@@ -32,6 +34,12 @@ _PROBE_SECONDS = 2
 _POLL_SECONDS = 0.05
 _NOT_SERVED = (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND, HTTPStatus.INTERNAL_SERVER_ERROR)
 """The statuses for a name that is invalid, unknown, or that of a damaged model."""
+
+
+class Runner(Protocol):
+    """Runs a coroutine to its end, always on the same event loop, as `asyncio.Runner` does."""
+
+    def run(self, coro: Coroutine[Any, Any, Result]) -> Result: ...
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,14 @@ class Connector:
     def __init__(
         self,
         settings: Settings,
-        runner: asyncio.Runner,
+        runner: Runner,
         on_note: Callable[[Note], None] = lambda note: None,
         progress: ProgressScope = lambda: nullcontext(ignore_progress),
+        *,
+        key_in_url: bool = False,
     ) -> None:
+        """With `key_in_url`, a private server's URL is all that another client needs."""
+        self._key_in_url = key_in_url
         self._settings = settings
         self._runner = runner
         self._on_note = on_note
@@ -90,7 +102,8 @@ class Connector:
 
         with self._progress() as on_progress:
             if server_pulls and self._server and self._runner.run(self._server.keeps_a_store()):
-                RemoteModels(self._settings).pull(reference, on_progress, insecure=insecure)
+                body = {"model": reference, "insecure": insecure}
+                self._runner.run(follow(self._server, "/api/pull", body, on_progress))
                 return FoundModel(reference)
             model = pull_model(reference, self._settings, on_progress, insecure=insecure)
         return self._served_or_local(model, reference)
@@ -115,10 +128,11 @@ class Connector:
         self._runner.run(self._private.aclose())
 
     def close(self) -> None:
-        try:
-            self.disconnect()
-        finally:
-            self._runner.run(self._running.aclose())
+        self._runner.run(self.aclose())
+
+    async def aclose(self) -> None:
+        async with self._running:
+            await self._private.aclose()
 
     async def _start_private(
         self, model: Model, parameters: Options, engine: Engine | None
@@ -127,7 +141,9 @@ class Connector:
         from stoker.server.serve import private_server
 
         engine = engine or Engines(self._settings).current()
-        server = private_server(self._settings, engine, model, parameters)
+        server = private_server(
+            self._settings, engine, model, parameters, key_in_url=self._key_in_url
+        )
         endpoint = await self._private.enter_async_context(server)
         return await self._private.enter_async_context(Client(endpoint))
 

@@ -112,17 +112,7 @@ class RemoteModels:
         )
 
     def _follow(self, path: str, body: Mapping[str, object], on_progress: OnProgress) -> None:
-        """Calls a route that streams its progress, until that reports success."""
-
-        async def until_success(client: Client) -> None:
-            async with client.request(path, body) as response:
-                async for line in client.lines(_Status, response):
-                    if line.status == "success":
-                        return
-                    on_progress(Progress(line.status, line.completed, line.total))
-            raise client.cut_short()
-
-        self._ask(until_success)
+        self._ask(lambda client: follow(client, path, body, on_progress))
 
     def _upload(self, path: Path, on_progress: OnProgress) -> str:
         """Returns the file's digest, once the server has the file."""
@@ -147,6 +137,18 @@ class RemoteModels:
 
     def _ask(self, question: Callable[[Client], Awaitable[Result]]) -> Result:
         return _ask(self._endpoint, question)
+
+
+async def follow(
+    client: Client, path: str, body: Mapping[str, object], on_progress: OnProgress
+) -> None:
+    """Calls a route that streams its progress, until that reports success."""
+    async with client.request(path, body) as response:
+        async for line in client.lines(_Status, response):
+            if line.status == "success":
+                return
+            on_progress(Progress(line.status, line.completed, line.total))
+    raise client.cut_short()
 
 
 def ask_stoker(settings: Settings, question: Callable[[Client], Awaitable[Result]]) -> Result:

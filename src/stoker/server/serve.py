@@ -55,22 +55,29 @@ def serve(config: ServeConfig, model: Model | None, notes: Sequence[Note] = ()) 
 
 @contextlib.asynccontextmanager
 async def private_server(
-    settings: Settings, engine: Engine, model: Model, options: Options | None = None
+    settings: Settings,
+    engine: Engine,
+    model: Model,
+    options: Options | None = None,
+    *,
+    key_in_url: bool = False,
 ) -> AsyncIterator[Endpoint]:
     """Runs a server for this process alone, and yields once the model has loaded.
 
     Ollama's `options` shape that first load. A request with others reloads the model.
+    With `key_in_url` the key is the prefix of every route, so that the URL alone admits a client.
     """
     key = secrets.token_urlsafe()
     config = replace(
         read_command_line((), {}, replace(settings, address=Address(port=0)), engine),
-        api_keys=(key,),
+        api_keys=() if key_in_url else (key,),
+        prefix=f"/{key}" if key_in_url else "",
         is_private=True,
         first_options=options or {},
     )
     async with running(config, model, ()) as server:
         await _wait_for(server.ready, server)
-        yield Endpoint(server.address.url, key)
+        yield Endpoint(server.address.url + config.prefix, key)
 
 
 @contextlib.asynccontextmanager
