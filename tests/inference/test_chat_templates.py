@@ -41,6 +41,16 @@ TEMPLATES = {
         " or (m.role == 'assistant' and loop.previtem.role != 'user')) %}"
         f"{{{{ raise_exception('Alternate.') }}}}{{% endif %}}{TURN}"
     ),
+    "deferring": (
+        "{% if enable_thinking %}thinking;{% endif %}{{ reasoning_effort }}"
+        "{% if reasoning_effort == 'max' %}{{ raise_exception('No such reasoning_effort.') }}"
+        "{% endif %}{% for t in tools if not t.function.defer_loading %}({{ t.function.name }})"
+        f"{{% endfor %}}{EACH}[{{{{ m.role }}}}:{{% if m.content is string %}}{{{{ m.content }}}}"
+        "{% else %}{% for p in m.content %}{{ p.text }}{% for t in tools "
+        "if t.function.name == p.name %}<tag>{{ t.function.description }}{% endfor %}{% endfor %}"
+        "{% endif %}{% for call in m.tool_calls or [] %}{{ call.function.name }}{% endfor %}]"
+        "{% endfor %}[assistant:"
+    ),
 }
 STAND_IN = "{% if tools %}{{ tools | tojson }}{% endif %}published" + TEMPLATES["lenient"]
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
@@ -56,15 +66,14 @@ def make_home(home):
     (home / "own.gguf").write_bytes(data)
     (home / "bare.gguf").write_bytes(data.replace(b".chat_template", b".lost_template"))
 
-    def create(name, file="bare", template=None, **instructions):
+    def create(name, file="bare", template=None, go_template="", **instructions):
         flags = {}
         if template:
             (path := home / f"{name}.jinja").write_text(template)
             flags["EXTRA_ARGS"] = shlex.join(["--chat-template-file", str(path)])
         files = {"tiny.gguf": home / f"{file}.gguf"}
-        creation = Creation(
-            files=files, settings=flags, instructions=ModelfileInstructions(**instructions)
-        )
+        given = ModelfileInstructions(go_template, **instructions)
+        creation = Creation(files=files, settings=flags, instructions=given)
         create_model(name, creation, settings, ignore_progress)
 
     return settings, create
@@ -77,6 +86,7 @@ def server(tmp_path_factory):
     for name, template in TEMPLATES.items():
         create(name, template=template)
     create("own", "own")
+    create("go", "own", go_template="{{ .Prompt }}>")
     create("rendered", "own", renderer="qwen3-coder")
     create("flagged", template=TEMPLATES["lenient"], renderer="qwen3-coder")
     create("unknown", renderer="qwen9")
@@ -133,6 +143,69 @@ def test_each_dialect_takes_a_late_system_message_and_words_an_exception(server,
     said = error if isinstance(error, str) else error["message"]
     assert reply.status == 400
     assert said == "The model's chat template refuses this chat: Not that word."
+
+
+def searched(*names):
+    """Returns Anthropic's request after a search that found these of its deferred tools."""
+    found = [{"type": "tool_reference", "tool_name": name} for name in names]
+    use = {"type": "tool_use", "id": "c", "name": "find", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": found}
+    deferred = [{"name": n, "description": f"To {n}.", "defer_loading": True} for n in ("a", "b")]
+    messages = [*user("Go"), {"role": "assistant", "content": [use]}, *user([result])]
+    return {"tools": [{"name": "find"}, *deferred], "messages": messages}
+
+
+def test_a_deferred_tool_is_defined_where_a_result_refers_to_it(server):
+    def count(**fields):
+        reply = server.call("/v1/messages/count_tokens", {"model": "deferring", **fields})
+        return reply.json["input_tokens"]
+
+    deferred = {"type": "function", "function": {"name": "b", "description": "To b."}}
+    result = {"role": "tool", "content": [{"type": "tool_reference", "name": "b"}]}
+    tools = [*TOOLS, deferred | {"defer_loading": True}]
+    text = prompt(server, "deferring", [*chat("ua"), result, result], tools=tools)
+    assert text == "(look)[user:0][assistant:1][tool:<tag>To b.][tool:b]"
+    # The tag is one token, after which the tokenizer adds a space. Each character is one more.
+    assert count(**searched("a", "b")) - count(**searched("a")) == 1 + len(" To b.")
+    unused = searched("a")
+    assert count(**unused | {"tools": unused["tools"][:2]}) == count(**unused)
+
+
+def test_another_template_shows_deferred_tools_from_the_start(server):
+    reply = server.call("/v1/messages", {"model": "strict", "max_tokens": 1, **searched("b")})
+    assert reply.headers["X-Stoker-Ignored"] == "tools.defer_loading"
+    result = {"role": "tool", "content": [{"type": "tool_reference", "name": "b"}]}
+    assert prompt(server, "strict", [*chat("ua"), result]).endswith("[tool:b]")
+
+
+def test_anthropics_effort_reaches_the_template_and_leaves_thinking_as_it_is(server):
+    def ask(route, effort, **fields):
+        body = {"model": "deferring", "messages": user("Hi"), "max_tokens": 1, **fields}
+        return server.call(route, body | {"output_config": {"effort": effort}})
+
+    def count(effort, **fields):
+        return ask("/v1/messages/count_tokens", effort, **fields).json["input_tokens"]
+
+    assert count("low") == count(None) + len("low")
+    assert count("low", thinking={"type": "disabled"}) == count("low")
+    assert count("low", thinking={"type": "adaptive"}) == count("low") + len("thinking;")
+    reply = ask("/v1/messages", "max", thinking={"type": "adaptive"})
+    assert (reply.status, reply.headers["X-Stoker-Ignored"]) == (200, "output_config.effort")
+
+
+@pytest.mark.parametrize("model", ["own", "go"])
+def test_a_streamed_response_reports_progress_and_timings(server, model):
+    body = {"model": model, "input": "Hi", "max_output_tokens": 3, "stream": True}
+    asked = {"return_progress": True, "timings_per_token": True}
+    events = server.call("/v1/responses", body | asked).events
+    progress = [event for event in events if "prompt_progress" in event]
+    assert {event["type"] for event in progress} == {"response.in_progress"}
+    assert (
+        progress[-1]["prompt_progress"]["total"] == events[-1]["response"]["usage"]["input_tokens"]
+    )
+    deltas = [event for event in events if event["type"] == "response.output_text.delta"]
+    assert [event["timings"]["predicted_n"] for event in deltas] == [1, 2, 3]
+    assert not any("timings" in event for event in server.call("/v1/responses", body).events[:-1])
 
 
 def test_a_renderer_outranks_the_gguf_and_a_flag_outranks_both(server):

@@ -99,6 +99,11 @@ QUIRKS = (
         "inference.tools.as_forced_call",
     ),
     Quirk(
+        EMBEDDED,
+        "A tool's `defer_loading` is dropped, and a `tool_reference` is refused.",
+        "inference.deferred_tools",
+    ),
+    Quirk(
         ANY,
         "There is one grammar, so tools and a format cannot both be enforced.",
         "inference.tools.call_or_format",

@@ -52,11 +52,10 @@ async def generate_chat(call: Call, chat: ChatRequest) -> Batches[Event]:
             except EngineRefusalError as error:
                 # Some templates raise on a level of effort that they lack. Only trying tells which.
                 asked = attempt.chat.thinking
-                if not (
-                    asked and asked.field and asked.effort and _ABOUT_EFFORT.search(str(error))
-                ):
+                field = (asked.effort_field or asked.field) if asked and asked.effort else ""
+                if not (field and _ABOUT_EFFORT.search(str(error))):
                     raise
-                call.ignore(asked.field)
+                call.ignore(field)
 
 
 async def render_prompt(call: Call, chat: ChatRequest) -> str:
@@ -172,6 +171,8 @@ def _require_places(call: Call, chat: ChatRequest, strategy: Strategy, can: Abil
     may_call = chat.tool_choice.mode != "none" or strategy is not Strategy.PLAIN
     if chat.tools and may_call and not can.describes_tools:
         raise refuse("tools", f"has no place in this model's chat template. {TOOLS_ADVICE}")
+    if not can.defers_tools and any(tool.is_deferred for tool in chat.tools):
+        call.ignore("tools.defer_loading")
     renders_calls = can.describes_tools or can.renders_tool_calls
     if not renders_calls and any(message.tool_calls for message in chat.messages):
         if not chat.allows_omitted_calls:
@@ -180,11 +181,12 @@ def _require_places(call: Call, chat: ChatRequest, strategy: Strategy, can: Abil
         call.ignore("messages.tool_calls")
     if not can.renders_names and any(m.name and m.role != "tool" for m in chat.messages):
         call.ignore("messages.name")
-    if chat.thinking and chat.thinking.field and not can.thinks:
-        if chat.thinking.is_required:
+    if chat.thinking and not can.thinks:
+        if chat.thinking.field and chat.thinking.is_required:
             text = f'"{call.model.name}" does not support thinking'
             raise ApiError(400, text, label=NO_THINKING, param=chat.thinking.field)
-        call.ignore(chat.thinking.field)
+        for field in filter(None, (chat.thinking.field, chat.thinking.effort_field)):
+            call.ignore(field)
 
 
 def _without_effort(chat: ChatRequest) -> ChatRequest:

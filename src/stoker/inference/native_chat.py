@@ -194,6 +194,8 @@ class _Choice:
         """Takes more text, with the probabilities and the timings of the chunk that brought it."""
         opening: list[Event] = [] if self._has_begun else [Start(choice=self.index)]
         self._has_begun = True
+        if progress := raw.get("prompt_progress"):
+            opening = [Start(choice=self.index, extra={"prompt_progress": progress})]
         events = self._deltas(self._parser.feed(text) if self._parser else Parsed("", text, ()))
         if tokens := raw.get("completion_probabilities"):
             events = events or [TextDelta("", choice=self.index)]

@@ -18,6 +18,7 @@ from stoker.engine import quirks
 from stoker.engine.protocol import CHAT, Json, token_limit
 from stoker.errors import InputError
 from stoker.gguf.header import ModelFacts
+from stoker.inference import deferred_tools
 from stoker.inference.call import Call
 from stoker.inference.errors import refuse
 from stoker.inference.escaping import Escaper, control_tokens_of
@@ -91,9 +92,14 @@ class JinjaRenderer:
 
     async def _body(self, inputs: PromptInputs) -> tuple[Json, bool]:
         """Returns the body for the chat route, and whether anything in it had to be escaped."""
-        messages = await arrange(self.lease.instance, inputs.messages)
-        escaped = self.escaper.chat(messages, self.rewritten.tools)
-        body = _chat_body(self.chat, *(escaped or (messages, self.rewritten.tools)))
+        instance = self.lease.instance
+        given = await arrange(instance, inputs.messages)
+        escaped = self.escaper.chat(given, self.rewritten.tools)
+        messages, tools = escaped or (given, self.rewritten.tools)
+        messages = await deferred_tools.without_references(instance, messages, tools)
+        arguments = deferred_tools.template_arguments(instance, tools)
+        chat = replace(self.chat, template_arguments=arguments | self.chat.template_arguments)
+        body = _chat_body(chat, messages, tools)
         if self.chat.schema is not None:
             body["response_format"] = self.rewritten.response_format
         return body, escaped is not None
@@ -134,6 +140,7 @@ class TextRenderer:
         return replace(
             self.lease.instance.abilities,
             describes_tools="tools" in self.template.capabilities,
+            defers_tools=False,
             renders_tool_calls=".ToolCalls" in self.template.source,
             renders_names=False,
             thinks="thinking" in self.template.capabilities,
@@ -162,8 +169,9 @@ class TextRenderer:
         """The switch or the level that a Go template reads."""
         arguments = _template_arguments(self.chat)
         if (enabled := arguments.get("enable_thinking")) is None:
-            thinks_unasked = self.lease.instance.launch.plan.config.reasoning != "off"
-            return thinks_unasked if self.abilities.thinks else None
+            if not self.abilities.thinks:
+                return None
+            enabled = self.lease.instance.launch.plan.config.reasoning != "off"
         level = arguments.get("reasoning_effort")
         return _LEVELS.get(level, level) if enabled and isinstance(level, str) else bool(enabled)
 
@@ -273,8 +281,11 @@ def _template_arguments(chat: ChatRequest) -> Json:
     """`enable_thinking` is the one switch that engines of every age obey."""
     if chat.thinking is None:
         return chat.template_arguments
-    arguments: Json = {"enable_thinking": chat.thinking.is_enabled, **chat.template_arguments}
-    if chat.thinking.is_enabled and chat.thinking.effort:
+    switch = (
+        {} if chat.thinking.is_enabled is None else {"enable_thinking": chat.thinking.is_enabled}
+    )
+    arguments = switch | chat.template_arguments
+    if chat.thinking.effort not in ("", "none"):
         arguments.setdefault("reasoning_effort", chat.thinking.effort)
     return arguments
 
@@ -332,6 +343,8 @@ def _tagged(message: Message, media: list[str], field: str) -> str:
     for part in message.content:
         if isinstance(part, TextPart):
             pieces.append(part.text)
+        elif part.referenced_tool:
+            pieces.append(part.referenced_tool)
         else:
             (placed if len(placed) < places else pieces or opening).append(f"[img-{len(media)}]")
             media.append(_base64_of(part, field))

@@ -6,7 +6,7 @@ those of a newer engine work. `to_json` gives the form that the engine's chat ro
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal, Self, TypedDict, cast
+from typing import Annotated, ClassVar, Literal, Self, TypedDict, cast
 
 import msgspec
 
@@ -27,6 +27,7 @@ _MEDIA_TYPES = ("image_url", "input_audio", "input_video", "video_url")
 class TextPart(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str
     extra: Json = {}
+    referenced_tool: ClassVar[str] = ""
 
     def to_json(self) -> Json:
         return {**self.extra, "type": "text", "text": self.text}
@@ -45,6 +46,11 @@ class Attachment(msgspec.Struct, frozen=True):
     @property
     def type(self) -> str:
         return str(self.fields.get("type"))
+
+    @property
+    def referenced_tool(self) -> str:
+        """The name of the deferred tool that this part reveals, if it is such a reference."""
+        return str(self.fields.get("name", "")) if self.type == "tool_reference" else ""
 
     @property
     def is_media(self) -> bool:
@@ -124,6 +130,11 @@ class Tool(msgspec.Struct, frozen=True, omit_defaults=True):
         """Fills in what is missing, since the engine wants every part of a function."""
         return cls(name, description or "", parameters or {"type": "object", "properties": {}})
 
+    @property
+    def is_deferred(self) -> bool:
+        """Whether it is to stay out of the prompt until a tool's result refers to it."""
+        return (self.extra | self.extra.get("function", {})).get("defer_loading") is True
+
     def to_json(self) -> Json:
         given = {"name": self.name, "description": self.description, "parameters": self.parameters}
         known = {name: value for name, value in given.items() if value is not None}
@@ -145,12 +156,15 @@ class ToolChoice:
 class Thinking:
     """What the caller asks of a model that can think."""
 
-    is_enabled: bool
+    is_enabled: bool | None
+    """None leaves it to the model's config."""
     effort: str = ""
     field: str = ""
     """The field that is reported as ignored if the model cannot think."""
     is_required: bool = False
     """Whether such a model refuses the request instead."""
+    effort_field: str = ""
+    """The field of the effort, where a dialect has one apart from `field`."""
 
     @classmethod
     def of(cls, level: bool | str, field: str = "", is_required: bool = False) -> Self:

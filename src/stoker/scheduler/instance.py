@@ -39,6 +39,7 @@ class Abilities:
     """Tokens that one request may use."""
     slots: int
     describes_tools: bool
+    defers_tools: bool
     renders_tool_calls: bool
     renders_names: bool
     thinks: bool
@@ -54,6 +55,7 @@ class Abilities:
             context=props["default_generation_settings"]["n_ctx"],
             slots=props["total_slots"],
             describes_tools=caps.get("supports_tools", "tools" in template),
+            defers_tools="defer_loading" in template,
             renders_tool_calls=caps.get("supports_tool_calls", "tool_calls" in template),
             renders_names=bool(_MESSAGE_NAME.search(template)),
             thinks=bool(_THINKING.search(template)),

@@ -48,6 +48,7 @@ _MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "none": "none"
 
 # The ends of the types of the blocks that Anthropic's hosted tools leave in a conversation.
 _HOSTED = ("_tool_use", "_tool_result", "container_upload")
+_EFFORT = "output_config.effort"
 _TEXT_SOURCES = ("text", "content")
 
 
@@ -56,6 +57,7 @@ class _Tool(msgspec.Struct):
     type: str | None = None
     description: str | None = None
     input_schema: Json | None = None
+    defer_loading: bool | None = None
 
 
 class _ToolChoice(msgspec.Struct):
@@ -148,8 +150,12 @@ def parse(call: Call, body: Json) -> ChatRequest:
     body = FIELDS.accept(call, body)
     messages = parse_messages(body.pop("system", ""), body["messages"], call.ignore)
     tools, choice = _tools(call, body)
-    _move_format(call, body)
+    output = typed(body.pop("output_config", {}), _OutputConfig, "output_config")
+    _move_format(body, output)
     thinking = _thinking(call, body)
+    if output.effort:
+        unasked = Thinking(is_enabled=None)
+        thinking = replace(thinking or unasked, effort=output.effort, effort_field=_EFFORT)
     if stops := body.pop("stop_sequences", None):
         body["stop"] = stops
     if body.get("stream"):
@@ -178,7 +184,9 @@ def _tools(call: Call, body: Json) -> tuple[list[Tool], ToolChoice]:
             built_in.add(tool.name)
             call.ignore(f"tools.{tool.type}")
         elif tool.name:
-            tools.append(Tool.complete(tool.name, tool.description, tool.input_schema))
+            function = Tool.complete(tool.name, tool.description, tool.input_schema)
+            extra = {"defer_loading": True} if tool.defer_loading else {}
+            tools.append(msgspec.structs.replace(function, extra=extra))
         else:
             raise refuse("tools", "has one without a `name`. Give it one.")
     choice = typed(body.get("tool_choice", {"type": "auto"}), _ToolChoice, "tool_choice")
@@ -191,13 +199,10 @@ def _tools(call: Call, body: Json) -> tuple[list[Tool], ToolChoice]:
     return tools, ToolChoice("required", [choice.name])
 
 
-def _move_format(call: Call, body: Json) -> None:
-    config = typed(body.pop("output_config", {}), _OutputConfig, "output_config")
+def _move_format(body: Json, config: _OutputConfig) -> None:
     earlier = typed(body.pop("output_format", None), _Format | None, "output_format")
     if output_format := config.format or earlier:
         body["response_format"] = {"type": "json_schema", "schema": output_format.schema}
-    if config.effort:
-        call.ignore("output_config.effort")
 
 
 def _thinking(call: Call, body: Json) -> Thinking | None:
@@ -254,7 +259,7 @@ def _parts(content: str | Sequence[object], is_result: bool = False) -> list[Par
             case _Text(text):
                 parts.append(TextPart(text))
             case _ToolReference(name):
-                parts.append(TextPart(name))
+                parts.append(Attachment({"type": "tool_reference", "name": name}))
             case _Image(_Source("base64") as source):
                 parts.append(Attachment.image(f"data:{source.media_type};base64,{source.data}"))
             case _Image(_Source("url") as source):

@@ -17,7 +17,7 @@ from stoker.server.services import json_response, read_call
 async def create(request: web.Request) -> web.StreamResponse:
     call, body = await read_call(request)
     chat, tools = parse(call, body)
-    writer = ResponseWriter(call.model.name, body, tools)
+    writer = ResponseWriter(call.model.name, body, chat, tools)
     return await respond(request, generate_chat(call, chat), writer, chat.streams)
 
 

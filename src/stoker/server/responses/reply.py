@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from stoker.engine.protocol import Json
 from stoker.errors import StokerError
 from stoker.inference.events import Event
+from stoker.inference.request import ChatRequest
 from stoker.server.replies import Block, Piece, Transcript, Writer, named_frame
 from stoker.server.responses.tools import Toolbox
 
@@ -35,13 +36,14 @@ _PREFIXES = {
 
 
 class ResponseWriter(Writer[Event]):
-    def __init__(self, model: str, request: Json, tools: Toolbox) -> None:
+    def __init__(self, model: str, request: Json, chat: ChatRequest, tools: Toolbox) -> None:
         self.model = model
         self._tools = tools
         self._token = secrets.token_hex(12)
         self._created_at = int(time.time())
         self._echo = {name: request.get(name, default) for name, default in _ECHOED.items()}
         self._alternatives = request.get("top_logprobs", 0)
+        self._shows_timings = bool(chat.extra.get("timings_per_token"))
         self._transcript = Transcript()
         self._sequence = itertools.count()
         self._has_started = False
@@ -50,12 +52,19 @@ class ResponseWriter(Writer[Event]):
         self._transcript.read_all(items)
         return self._finished()
 
-    def write(self, item: Event) -> Iterator[Json]:
+    def write(self, item: Event) -> list[Json]:
+        events: list[Json] = []
+        progress = item.extra.get("prompt_progress")
         if not self._has_started:
-            self._has_started = True
-            yield {"type": "response.created", "response": self._response("in_progress")}
-            yield {"type": "response.in_progress", "response": self._response("in_progress")}
-        yield from self._translate(self._transcript.read(item))
+            events.append({"type": "response.created", "response": self._response("in_progress")})
+        if progress or not self._has_started:
+            event = {"type": "response.in_progress", "response": self._response("in_progress")}
+            events.append(event | {"prompt_progress": progress} if progress else event)
+        self._has_started = True
+        events += self._translate(self._transcript.read(item))
+        if events and item.timings and self._shows_timings:
+            events[-1]["timings"] = item.timings
+        return events
 
     def finish(self) -> Iterator[Json]:
         yield from self._translate(self._transcript.close())
