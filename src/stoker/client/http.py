@@ -1,6 +1,7 @@
 """HTTP requests to a model server: stoker, Ollama or llama-server."""
 
 import ssl
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -40,6 +41,15 @@ OnHeaders = Callable[[Mapping[str, str]], None]
 """Takes a response's headers, which ignore letter case, before any of its text."""
 
 
+@dataclass
+class StreamedCall:
+    """A tool call, put together from its pieces."""
+
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
 @dataclass(frozen=True)
 class Ending:
     """How a reply in OpenAI's dialect ended."""
@@ -49,6 +59,7 @@ class Ending:
     usage: Usage | None
     drafted_tokens: int = 0
     """The tokens of the reply that speculative decoding supplied, if the server says."""
+    tool_calls: tuple[StreamedCall, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -159,14 +170,19 @@ class Client:
     async def unload(self, model: str) -> None:
         await self.fetch(dict, "/stoker/stop", {"model": model})
 
-    async def chat(self, request: Mapping[str, object], on_text: OnText) -> Ending:
+    async def chat(
+        self, request: Mapping[str, object], on_text: OnText, on_headers: OnHeaders | None = None
+    ) -> Ending:
         """Streams one reply in OpenAI's dialect."""
         body = {**request, "stream": True, "stream_options": {"include_usage": True}}
         reason, usage, timings = None, None, DraftTimings()
+        calls = defaultdict[int, StreamedCall](StreamedCall)
         async with self.request("/v1/chat/completions", body) as response:
+            if on_headers:
+                on_headers(response.headers)
             async for data in self.events(response):
                 if data == b"[DONE]":
-                    return Ending(reason, usage, timings.draft_n_accepted)
+                    return Ending(reason, usage, timings.draft_n_accepted, tuple(calls.values()))
                 chunk = parse_chunk(data)
                 usage, timings = chunk.usage or usage, chunk.timings or timings
                 for choice in chunk.choices or ():
@@ -175,6 +191,10 @@ class Client:
                         on_text(thinking, True)
                     if choice.delta.content:
                         on_text(choice.delta.content, False)
+                    for piece in choice.delta.tool_calls or ():
+                        call = calls[piece.index]
+                        call.id, call.name = piece.id or call.id, piece.function.name or call.name
+                        call.arguments += piece.function.arguments or ""
         raise self.cut_short()
 
     async def stream(
@@ -254,7 +274,7 @@ class Client:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields a successful response. `body` is sent as JSON, unless it is a payload."""
         if not (body is None or isinstance(body, aiohttp.Payload)):
-            body = aiohttp.BytesPayload(msgspec.json.encode(body))
+            body = aiohttp.BytesPayload(_encoded(body))
         try:
             async with self._session.request(
                 method or ("GET" if body is None else "POST"),
@@ -306,6 +326,13 @@ def explaining_refused_key(url: str) -> Iterator[None]:
             f"The server at {url} needs an API key, and got none that it accepts. "
             "Set STOKER_API_KEY to its key, or to one from `stoker key create` on its machine."
         ) from error
+
+
+def _encoded(body: object) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except (TypeError, UnicodeEncodeError) as error:
+        raise InputError(f"The request cannot be sent as JSON: {error}.") from error
 
 
 def _trust(url: str) -> ssl.SSLContext | bool:

@@ -64,6 +64,14 @@ class _Rendered(msgspec.Struct):
     debug: _Debug = msgspec.field(name="_debug_info")
 
 
+class _Slots(msgspec.Struct):
+    total_slots: int
+
+
+class _Context(msgspec.Struct):
+    context: int
+
+
 class _Score(msgspec.Struct):
     index: int
     relevance_score: float
@@ -94,6 +102,15 @@ class ModelClient:
         else:
             body |= {"messages": [], "stream": False, "think": options.think}
             await self.client.fetch(Summary, "/api/chat", body)
+
+    async def slots(self) -> int:
+        """Returns how many requests run side by side. The server loads the model to tell."""
+        return (await self.client.fetch(_Slots, "/props", query={"model": self.name})).total_slots
+
+    async def context(self) -> int:
+        """Loads the model, and returns the most tokens that one request can use."""
+        query = {"model": self.name}
+        return (await self.client.fetch(_Context, "/stoker/context", query=query)).context
 
     async def chat(
         self,

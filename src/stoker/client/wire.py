@@ -1,10 +1,11 @@
 """What a server sends: errors, chat replies in both dialects, and the framing of streams."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
 from stoker.errors import StokerError
+from stoker.notes import Note
 from stoker.units import MIB, format_bytes
 
 MAX_EVENT_BYTES = 8 * MIB
@@ -27,7 +28,19 @@ class ContextFullError(ServerError):
     """The prompt is longer than the model's context."""
 
 
+class _Function(msgspec.Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _CallDelta(msgspec.Struct):
+    index: int = 0
+    id: str | None = None
+    function: _Function = msgspec.field(default_factory=_Function)
+
+
 class _Delta(msgspec.Struct):
+    tool_calls: list[_CallDelta] | None = None
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -164,6 +177,14 @@ def parse_refusal(status: int, body: bytes, header: str = "") -> ServerError:
     error = _as_error(fault or f"The server answered {status}: {quoted or 'no reason'}", status)
     error.code = code
     return error
+
+
+def reported_losses(headers: Mapping[str, str]) -> Iterator[Note]:
+    """Yields a warning for each part of a request that the server says it left out."""
+    if tokens := headers.get("X-Stoker-Truncated"):
+        yield Note("input-cut", f"A request lost {tokens} tokens to fit the context.", "warning")
+    if names := headers.get("X-Stoker-Ignored"):
+        yield Note("ignored", f"The server ignored {names}.", "warning")
 
 
 def _check_size(size: int) -> None:
