@@ -1,6 +1,7 @@
 """`stoker run` against a scripted server: what it sends, and replies no small model gives."""
 
 import itertools
+import json
 import shlex
 import subprocess
 
@@ -48,6 +49,20 @@ def test_a_reply_is_filtered_only_for_a_terminal(server):
     assert redirected.stdout == written.encode()
     with Terminal("run", "scripted", "Hi") as terminal:
         assert terminal.expect("end").endswith("\ufffdמה\ufffd\ufffdend")
+
+
+def test_json_gives_the_whole_reply_and_a_schema_may_be_a_file(server, tmp_path):
+    schema = {"enum": ["café"]}
+    (tmp_path / "Schema.json").write_text(json.dumps(schema, ensure_ascii=False), "utf-16")
+    server.reply = [said("Hm.", "thinking"), said('"caf'), said('é"'), done(eval_count=3)]
+    result = stoker("run", "scripted", "--json", "--format", "Schema.json", "Hi", cwd=tmp_path)
+    reply = json.loads(result.stdout)
+    assert reply["message"] == {"role": "assistant", "content": '"café"', "thinking": "Hm."}
+    assert (reply["done_reason"], reply["eval_count"], result.stderr) == ("stop", 3, "")
+    stoker("run", "--continue", "More")
+    assert contents(server) == ["Hi", '"café"', "More"]
+    assert [request["format"] for request in server.requests] == [schema, schema]
+    assert "--json prints one answer" in stoker("run", "scripted", "--json", status=2).stderr
 
 
 def test_a_reply_that_breaks_off_is_an_error(server):

@@ -50,7 +50,13 @@ class _Run(click.Command):
 @click.option("--seed", metavar="N", help="Makes sampling repeatable.")
 @click.option("--max-tokens", metavar="N", help="The longest reply; -1 for no limit.")
 @click.option("--ctx-size", metavar="N", help="The context, in tokens.")
-@click.option("--format", "reply_format", metavar="json|SCHEMA|text", help="Constrain the reply.")
+@click.option(
+    "--format",
+    "reply_format",
+    metavar="json|SCHEMA|FILE|text",
+    help="Constrain the reply to JSON, or to a JSON schema given here or in a file.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the reply and its counts as JSON.")
 @click.option(
     "--think",
     type=click.Choice(_THINK, case_sensitive=False),

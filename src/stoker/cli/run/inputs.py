@@ -16,7 +16,7 @@ import msgspec
 from stoker.cli.run.history import THINK_LEVELS
 from stoker.cli.terminal import show_note
 from stoker.errors import InputError
-from stoker.files import decode_text
+from stoker.files import decode_text, read_text
 from stoker.models.model import OPTIONS, RETIRED, Options, OptionValue, range_fault, suggest_option
 from stoker.notes import Note
 from stoker.settings import parse_duration
@@ -25,6 +25,7 @@ from stoker.units import MIB, format_bytes
 _ALIASES = {"max_tokens": "num_predict", "ctx_size": "num_ctx", "temp": "temperature"}
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
+_REPLY_FORMATS = "Give json, text or a JSON schema, inline or in a file."
 
 MAX_IMAGE_BYTES = 20 * MIB
 _MAX_PATH_CHARACTERS = 1024
@@ -85,12 +86,16 @@ def read_format(text: str) -> Literal["json"] | dict[str, Any] | None:
         return None
     if word == "json":
         return "json"
+    source = "The format"
+    if not word.startswith("{"):
+        source = os.path.expanduser(text.strip())  # noqa: PTH111 - it leaves an unknown ~user be
+        if not os.path.lexists(source):
+            raise InputError(f"There is no file {source}. {_REPLY_FORMATS}")
+        text = read_text(Path(source))
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(
-            f"The format cannot be read ({error}). Give json, text or a JSON schema."
-        ) from error
+        raise InputError(f"{source} cannot be read ({error}). {_REPLY_FORMATS}") from error
 
 
 def read_think(text: str) -> bool | str:

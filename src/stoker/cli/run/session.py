@@ -22,11 +22,11 @@ from stoker.cli.run.display import (
 )
 from stoker.cli.run.history import PIPED_MARK, ChatRecords, RecordedChat, RecordKind
 from stoker.cli.run.inputs import find_images, read_image
-from stoker.cli.terminal import show_note
+from stoker.cli.terminal import show_json, show_note
 from stoker.client.http import Client
 from stoker.client.management import RemoteModels
 from stoker.client.model import CallOptions, ClientMessage, ModelClient
-from stoker.client.wire import ServerError
+from stoker.client.wire import ServerError, Summary
 from stoker.connect import Connector, FoundModel
 from stoker.describe import Shown, cached_facts
 from stoker.errors import InputError, StokerError
@@ -175,9 +175,15 @@ class Session:
         return chat.followed_by(_preceded(question, piped)), options
 
     def answer(
-        self, question: ClientMessage, remedies: Remedies, waited: float = 0, piped: str = ""
+        self,
+        question: ClientMessage,
+        remedies: Remedies,
+        waited: float = 0,
+        piped: str = "",
+        *,
+        as_json: bool = False,
     ) -> None:
-        """Asks a question and shows the reply.
+        """Asks a question and shows the reply, as it arrives or else whole as JSON.
 
         The turn joins the chat once any of the answer was shown, however the reply ends. `piped`
         goes before the question, but into neither the record nor a snapshot.
@@ -189,15 +195,20 @@ class Session:
         display = ReplyDisplay(hide_thinking=chat.hide_thinking, word_wrap=chat.word_wrap)
         messages, options = self.request(question, piped)
         on_headers = partial(self.reports.show, remedies=remedies)
+        on_text = None if as_json else display.add
         try:
-            reply = self.runner.run(model.chat(messages, options, display.add, on_headers))
+            reply = self.runner.run(model.chat(messages, options, on_text, on_headers))
         finally:
-            shown = display.message()
+            shown = reply.message if reply else display.message()
             if reply or shown.text:
                 chat.messages += [_preceded(question, PIPED_MARK if piped else ""), shown]
                 self.attachments = []
                 self.save()
             display.close()
+        if as_json:
+            counts = {name: getattr(reply.summary, name) for name in Summary.__struct_fields__}
+            message = (replace(shown, thinking="") if chat.hide_thinking else shown).as_json()
+            show_json({"model": model.name, "message": message, **counts})
         show_length_limit(reply.summary, self._reply_limit(), remedies)
         if chat.verbose:
             show_speeds(reply.summary, waited)

@@ -27,7 +27,7 @@ from stoker.cli.run.inputs import (
 )
 from stoker.cli.run.session import Session
 from stoker.cli.stdin import read_piped
-from stoker.cli.terminal import progress_display, show, show_note
+from stoker.cli.terminal import progress_display, show, show_json, show_note
 from stoker.client.model import ClientMessage
 from stoker.client.names import anchored, is_stored
 from stoker.client.wire import ContextFullError
@@ -54,6 +54,7 @@ class RunArguments:
     max_tokens: str | None
     ctx_size: str | None
     reply_format: str | None
+    as_json: bool
     think: str | None
     hide_thinking: bool | None
     verbose: bool | None
@@ -174,6 +175,8 @@ def _read_input(options: RunArguments, prompt: str | None) -> _Input:
     given = _Input(prompt or "", piped, images, opens_chat, prompt == "")
     if given.is_empty and (given.prompt or piped or options.show_prompt):
         raise InputError(_NOTHING_TO_ANSWER)
+    if options.as_json and (opens_chat or given.is_empty):
+        raise InputError("--json prints one answer. Give a PROMPT, or pipe text in.")
     return given
 
 
@@ -218,9 +221,10 @@ def _use(session: Session, given: _Input, options: RunArguments) -> None:
 
             converse(session)
         elif options.show_prompt:
-            _show_prompt(session, session.question(given.prompt), given.piped)
+            _show_prompt(session, session.question(given.prompt), given.piped, options.as_json)
         else:
-            session.answer(session.question(given.prompt), COMMAND_LINE, waited, given.piped)
+            question = session.question(given.prompt)
+            session.answer(question, COMMAND_LINE, waited, given.piped, as_json=options.as_json)
     except ContextFullError as error:
         kept = " The chat is kept as it was." if session.chat.messages else ""
         advice = "Split the text." if session.embeds else COMMAND_LINE.more_room
@@ -242,19 +246,25 @@ def _embed(session: Session, given: _Input, options: RunArguments, waited: float
     reply = session.runner.run(
         session.open().embed([text], chat.options(), options.dimensions, on_headers)
     )
-    for vector in reply.embeddings:
-        show(json.dumps(vector, separators=(",", ":")))
+    if options.as_json:
+        counts = {"prompt_eval_count": reply.prompt_eval_count}
+        show_json({"model": session.found.name, "embeddings": reply.embeddings, **counts})
+    else:
+        for vector in reply.embeddings:
+            show(json.dumps(vector, separators=(",", ":")))
     if chat.verbose:
         show_speeds(reply, waited)
 
 
-def _show_prompt(session: Session, question: ClientMessage, piped: str) -> None:
+def _show_prompt(session: Session, question: ClientMessage, piped: str, as_json: bool) -> None:
     """Prints the rendered prompt, byte for byte unless to a terminal."""
     on_headers = partial(session.reports.show, remedies=COMMAND_LINE)
     prompt = session.runner.run(
         session.open().render(*session.request(question, piped), on_headers)
     )
-    if sys.stdout.isatty():
+    if as_json:
+        show_json({"model": session.found.name, "prompt": prompt})
+    elif sys.stdout.isatty():
         show(prompt)
     else:
         click.echo(prompt.encode(), nl=False)
