@@ -36,6 +36,7 @@ SAMPLES = (
     "tuning/*/profile-*.json",
     "tuning/*/traffic.json",
     "tuning/*/speeds.json",
+    "cache/bandwidth.json",
     "cache/conversations/*.json",
     "cache/engine-probes/*.json",
     "cache/failed-speculation/*.json",

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import numpy
-
 from stoker.gguf.header import ModelFacts
 from stoker.hardware.types import Hardware
 from stoker.launch.memory.buffers import group_weights
@@ -54,16 +52,24 @@ def cache_bytes(facts: ModelFacts, depth: int) -> int:
 
 def bytes_per_token(facts: ModelFacts) -> int:
     """Returns the weights that one token reads: its own experts, and embeddings only if tied."""
+    dense, experts, used_share = active_weights(facts)
+    return dense + int(experts * used_share)
+
+
+def active_weights(facts: ModelFacts) -> tuple[int, int, float]:
+    """Returns the bytes that every token reads, the experts' bytes, and a token's share of them."""
     tensors = {name: size for name, size in facts.tensors.items() if not name.startswith(_TOWERS)}
     shape = Hparams(facts.architecture, facts.hparams)
     weights = group_weights(replace(facts, tensors=tensors), shape.blocks, shape.trunk)
     experts = shape.number("expert_count") or 1
     used = min(shape.largest("expert_used_count") or experts, experts)
-    return sum(weights.common) + sum(weights.feed_forward) + sum(weights.experts) * used // experts
+    return sum(weights.common) + sum(weights.feed_forward), sum(weights.experts), used / experts
 
 
-def read_speed(hardware: Hardware) -> float:
+def read_speed(hardware: Hardware, passes: int = _PASSES) -> float:
     """Returns bytes a second in the best pass, with each usable core reading its own buffer."""
+    import numpy  # A server imports this module, and should not carry numpy.
+
     cores = hardware.cpu.cores
     total = min(max(_LEAST_BYTES, cores * _BYTES_PER_CORE), hardware.ram_free_bytes // 2)
     size = max(total // cores, MIB)
@@ -75,7 +81,7 @@ def read_speed(hardware: Hardware) -> float:
         try:
             # Filled by the thread that reads it, which puts it on that thread's NUMA node.
             buffer = numpy.ones(size, numpy.uint8)
-            for _ in range(_PASSES):
+            for _ in range(passes):
                 together.wait()
                 buffer.max()  # In SIMD, and without the GIL.
             together.wait()

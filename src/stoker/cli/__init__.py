@@ -34,6 +34,7 @@ _COMMANDS = {
     "config": "models:config",
     "key": "serve:key",
     "plan": "plan:plan",
+    "recommend": "recommend:recommend",
     "doctor": "doctor:doctor",
     "cache": "cache:cache",
     "engine": "engine:engine",

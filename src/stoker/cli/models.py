@@ -48,6 +48,11 @@ _EXCERPT_LINES = 2
 _EXCERPT_WIDTH = 100
 _SAMPLED_ITEMS = 3
 
+_NONE_FOUND = (
+    "None found. `stoker recommend` shows models that fit this machine. Add one with "
+    "`stoker pull MODEL` or `stoker import PATH NAME`."
+)
+
 _Row = Sequence[object]
 
 
@@ -273,7 +278,7 @@ def _show_stored(models: Sequence[Model], as_json: bool) -> None:
         return
     show_table(_LISTING_HEADER, (_entry(m.name, m.id, m.size, m.modified_at) for m in models))
     if not models:
-        show_status("None found. Add one with `stoker pull MODEL` or `stoker import PATH NAME`.")
+        show_status(_NONE_FOUND)
 
 
 def _show_listed(models: Sequence[Listed], as_json: bool) -> None:
@@ -284,6 +289,8 @@ def _show_listed(models: Sequence[Listed], as_json: bool) -> None:
     else:
         rows = (_entry(m.name, m.digest, m.size, m.modified_at.timestamp()) for m in models)
         show_table(_LISTING_HEADER, rows)
+        if not models:
+            show_status(_NONE_FOUND)
 
 
 def _show_verdicts(verdicts: Sequence[Verdict]) -> None:

@@ -5,12 +5,14 @@ from stoker.doctor.findings import Diagnosis
 from stoker.engine.protocol import Json
 from stoker.launch.plan import ReportedOption
 from stoker.notes import Note
+from stoker.recommend import Recommendations
 from stoker.server import anthropic, context, metrics, native, openapi, responses, state, vectors
 from stoker.server.anthropic.request import FIELDS as MESSAGES_FIELDS
 from stoker.server.fields import Fields
 from stoker.server.keys import KeyOwner
 from stoker.server.ollama import embedding, generation, listing, manage, requests
 from stoker.server.openai import audio, chat, completions
+from stoker.server.recommend import list_recommended
 from stoker.server.responses.request import FIELDS as RESPONSES_FIELDS
 from stoker.server.route_table import Operation, Permission, Route
 from stoker.server.web import page
@@ -439,6 +441,13 @@ _STOKER = [
         context.usable_context,
         _INFER,
         Operation("The most tokens for one request", gives={"context": int}, asks_model=True),
+    ),
+    Route(
+        "GET",
+        ["/stoker/recommend"],
+        list_recommended,
+        _MANAGE,
+        Operation("Which good current models fit this machine", gives=Recommendations),
     ),
     Route(
         "POST",
