@@ -19,6 +19,7 @@ from stoker.errors import StokerError
 # Each command's module and function, in the order of the help.
 _COMMANDS = {
     "run": "run:run",
+    "batch": "batch:batch",
     "serve": "serve:serve",
     "ps": "running:ps",
     "stop": "running:stop",
