@@ -127,7 +127,7 @@ def _props(_: None) -> Json:
     return {
         "default_generation_settings": {"n_ctx": int(_flag("-c", "--ctx-size"))},
         "total_slots": int(_flag("-np", "--parallel")),
-        "chat_template": "tools tool_calls think",
+        "chat_template": "tools tool_calls <think>",
         "modalities": {"vision": True, "audio": True},
     }
 

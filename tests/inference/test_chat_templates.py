@@ -89,10 +89,14 @@ def server(tmp_path_factory):
     create("go", "own", go_template="{{ .Prompt }}>")
     create("rendered", "own", renderer="qwen3-coder")
     create("flagged", template=TEMPLATES["lenient"], renderer="qwen3-coder")
+    create("related", "own", renderer="qwen3-vl-thinking")
+    create("able", "own", renderer="lfm2")
+    create("cogito", "own", renderer="cogito")
     create("unknown", renderer="qwen9")
     create("offline", renderer="gemma4")
     (cached := settings.paths.cache / "chat-templates" / PINNED_COMMIT).mkdir(parents=True)
-    (cached / "Qwen3-Coder.jinja").write_text(STAND_IN)
+    (cached / "Qwen3-Coder.jinja").write_text("{# Some reasoning. #}" + STAND_IN)
+    (cached / "Qwen-Qwen3-0.6B.jinja").write_text("{{ '<think>' if enable_thinking }}" + STAND_IN)
     with serving("-np", 1, "-c", 512, env={"STOKER_HOME": home}) as running:
         yield running
 
@@ -219,6 +223,33 @@ def test_a_renderer_outranks_the_gguf_and_a_flag_outranks_both(server):
     assert listed["offline"] == ["completion", "tools", "thinking"]
 
 
+@pytest.mark.parametrize(
+    ("model", "opening", "can"),
+    [
+        ("rendered", "published", {"tools"}),
+        ("related", "published", {"tools", "thinking"}),
+        ("able", "user: ", {"tools"}),
+        ("cogito", "<\uff5cbegin", {"tools", "thinking"}),
+        ("go", "Hi>", set()),
+    ],
+)
+def test_every_listing_says_what_the_template_in_use_does(server, model, opening, can):
+    def status(**fields):
+        body = {"model": model, "messages": user("Hi"), **fields}
+        return server.call("/apply-template", body).status
+
+    assert prompt(server, model, user("Hi"), think=False).startswith(opening)
+    assert (status(tools=TOOLS) == 200) == ("tools" in can)
+    assert (status(think=True) == 200) == ("thinking" in can)
+    rows = [server.call("/api/show", {"model": model}).json]
+    for route in ("/api/tags", "/v1/models"):
+        rows += [m for m in server.call(route).json["models"] if m["name"] == f"{model}:latest"]
+    assert [set(row["capabilities"]) for row in rows] == [{"completion", *can}] * 3
+    props = server.call(f"/props?model={model}").json
+    assert props["chat_template_caps"]["supports_tools"] == ("tools" in can)
+    assert ("<think>" in props["chat_template"]) == ("thinking" in can)
+
+
 def test_an_unknown_renderer_is_refused_for_chats_alone(server):
     body = {"model": "unknown", "prompt": "Hi", "options": {"num_predict": 1}, "stream": False}
     reply = server.call("/api/generate", body)
@@ -272,7 +303,9 @@ def test_the_engine_renders_each_published_template(tmp_path):
         for name, published in PUBLISHED.items():
             source = (folder / f"{published.stem}.jinja").read_text()
             assert all(old in source for old, _ in published.edits), name
-            assert published.capabilities <= jinja.capabilities(published.edited(source)), name
+            assert published.capabilities <= jinja.jinja_capabilities(published.edited(source)), (
+                name
+            )
             create(name, renderer=name)
             messages = [each | {"content": f"text{n}"} for n, each in enumerate(chat("sdusasu"))]
             tools = TOOLS if "tools" in published.capabilities else []

@@ -132,7 +132,8 @@ OTHERS = {
     "/props": lambda _: {
         "default_generation_settings": {"n_ctx": int(flag("-c", "--ctx-size"))},
         "total_slots": int(flag("-np", "--parallel")),
-        "chat_template": "tools tool_calls think" * (b"</think>" in Path(flag("-m")).read_bytes()),
+        "chat_template": "tools tool_calls <think>"
+        * (b"</think>" in Path(flag("-m")).read_bytes()),
         "modalities": {"vision": True},
     },
     "/v1/models": lambda _: {"data": [{"meta": {"n_vocab": 257}}]},

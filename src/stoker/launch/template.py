@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from stoker.engine.source import published_templates
@@ -25,7 +26,10 @@ def template_in_use(
     model: Model, header: ModelFacts, go_template: bool | None, config: ModelConfig
 ) -> TemplateChoice:
     """Listings, capability checks and chats all ask here, with the model's resolved config."""
-    return choose(model.instructions, header, go_template, configured_template(config))
+    choice = choose(model.instructions, header, go_template, configured_template(config))
+    if not choice.is_go and config.unread("--no-jinja"):  # The engine then refuses tools.
+        return replace(choice, capabilities=choice.capabilities - {"tools"})
+    return choice
 
 
 def configured_template(config: ModelConfig) -> str | None:

@@ -18,13 +18,13 @@ from stoker.launch.plan import LaunchPlan
 from stoker.notes import Note
 from stoker.scheduler.launch import Launch
 from stoker.telemetry.timings import TimingStore
+from stoker.templates.choice import jinja_capabilities
 
 if TYPE_CHECKING:
     import aiohttp
 
 
 _MESSAGE_NAME = re.compile(r"""(message|msg)(\.name|(\[|\.get\()["']name)""")
-_THINKING = re.compile("think|reasoning", re.IGNORECASE)
 # One core without SIMD does about this many operations a second.
 _SLOWEST_FLOPS = 1e9
 # Throttling, other programs, and threads that wait for each other can all slow a machine.
@@ -58,7 +58,7 @@ class Abilities:
             defers_tools="defer_loading" in template,
             renders_tool_calls=caps.get("supports_tool_calls", "tool_calls" in template),
             renders_names=bool(_MESSAGE_NAME.search(template)),
-            thinks=bool(_THINKING.search(template)),
+            thinks="thinking" in jinja_capabilities(template),
             media=frozenset(name for name, on in props.get("modalities", {}).items() if on),
         )
 

@@ -9,9 +9,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker import __version__
+from stoker.describe import listed
 from stoker.engine.protocol import Json
 from stoker.errors import InputError, UnavailableError
 from stoker.kvcache.callers import LOCAL
+from stoker.launch.template import template_in_use
 from stoker.models.model import Model
 from stoker.scheduler.instance import Instance
 from stoker.server.access import count_against_quota, require_manager
@@ -52,7 +54,7 @@ async def list_models(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
     models = await asyncio.to_thread(services.catalog.models)
     data = [_describe(services, model) for model in models]
-    listing = [_describe_as_ollama(model) for model in models]
+    listing = await asyncio.to_thread(lambda: [_describe_as_ollama(services, m) for m in models])
     return json_response({"object": "list", "data": data, "models": listing, "has_more": False})
 
 
@@ -132,28 +134,44 @@ async def props(request: web.Request) -> web.StreamResponse:
 def engine_state(path: str) -> Handler:
     """Returns a handler that relays the engine's answer to a GET of `path`."""
 
-    async def fetch(request: web.Request, instance: Instance) -> web.Response:
+    async def fetch(request: web.Request, model: Model, instance: Instance) -> web.Response:
         query = "?fail_on_no_slot=1" if request.query.get("fail_on_no_slot") else ""
         async with instance.open(path + query) as reply:
             body = await reply.read()
         if path == "/slots" and request[HOLDER].owner != LOCAL:
             rows = msgspec.json.decode(body)
             return json_response([{k: row[k] for k in row if k not in _SLOT_TEXTS} for row in rows])
+        if path == "/props":
+            body = _with_go_template(request.app[SERVICES], model, instance, body)
         return web.Response(body=body, content_type=reply.content_type)
 
     async def handle(request: web.Request) -> web.Response:
         runtime, model = request.app[SERVICES].runtime, find_model(request)
         # It takes no lease, so that polling does not keep the model loaded.
         if instance := runtime.running(model):
-            return await fetch(request, instance)
+            return await fetch(request, model, instance)
         if request.query.get("autoload") in ("false", "0"):
             raise InputError(f"{model.name} is not loaded. Leave out `autoload` to load it.")
         with count_against_quota(request):
             caller, record = request[CALLER], request[RECORD]
             async with runtime.acquire(model, slots=0, caller=caller, record=record) as lease:
-                return await fetch(request, lease.instance)
+                return await fetch(request, model, lease.instance)
 
     return handle
+
+
+def _with_go_template(services: Services, model: Model, instance: Instance, body: bytes) -> bytes:
+    """The engine's /props describe a Jinja template, even where a Go one renders the chats."""
+    facts, config = instance.launch.plan.facts, services.runtime.config_of(model)
+    choice = template_in_use(model, facts, services.settings.go_template, config)
+    if not choice.is_go:
+        return body
+    given = msgspec.json.decode(body, type=Json)
+    tools = ("supports_tools", "supports_tool_calls", "supports_parallel_tool_calls")
+    caps = given.get("chat_template_caps", {}) | dict.fromkeys(
+        tools, "tools" in choice.capabilities
+    )
+    return msgspec.json.encode(given | {"chat_template": choice.source, "chat_template_caps": caps})
 
 
 def _describe(services: Services, model: Model) -> Json:
@@ -174,14 +192,16 @@ def _describe(services: Services, model: Model) -> Json:
     }
 
 
-def _describe_as_ollama(model: Model) -> Json:
+def _describe_as_ollama(services: Services, model: Model) -> Json:
+    found = listed(model, services.settings.go_template, services.runtime.config).capabilities
+    of_template = [name for name in found if name in ("tools", "thinking")]
     return {
         "name": model.name,
         "model": model.name,
         "modified_at": _timestamp(model),
         "size": model.size,
         "details": {"format": "gguf"},
-        "capabilities": ["completion", *(["multimodal"] if model.projector else [])],
+        "capabilities": ["completion", *(["multimodal"] if model.projector else []), *of_template],
     }
 
 

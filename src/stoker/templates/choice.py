@@ -21,7 +21,8 @@ _TOOLS = frozenset({"tools"})
 _THINKING = frozenset({"thinking"})
 _LARGE_GEMMA = 10**10  # E4B has 8 billion parameters, and the next size has 12.
 _THINKS = re.compile(
-    r"</[\w:]*think>|\[/THINK\]|END_THINKING|<\|channel\|>|enable_thinking|reasoning_content"
+    r"<[/|]?[\w:]*think(ing)?\|?>|\[/THINK\]|END_THINKING|<\|channel\|>|BEGIN FINAL RESPONSE"
+    r"|enable_thinking|thinking_budget|\.thinking\b|reasoning_(content|effort)"
 )
 _AUTODETECTED = frozenset(
     """
@@ -90,11 +91,11 @@ class Published:
 
     stem: str
     capabilities: frozenset[str] = _TOOLS | _THINKING
-    """They are listed here so that a listing needs no download."""
+    """They are the renderer's, and are listed here so that a listing needs no download."""
     edits: tuple[tuple[str, str], ...] = ()
     """These replacements turn it into the template of a sibling model."""
     is_exact: bool = True
-    """A relative's template only stands in where the GGUF has none."""
+    """If not, it is a relative's, and the GGUF's own is closer unless it can do less."""
 
     def edited(self, source: str) -> str:
         for old, new in self.edits:
@@ -124,10 +125,10 @@ PUBLISHED = {
     "gemma4-small": replace(_GEMMA, edits=(("{{- '<|channel>thought\\n<channel|>' -}}", ""),)),
     "glimmer": Published("muse-glimmer"),
     "glm-4.7": Published("GLM-4.7-Flash"),
-    "glm-ocr": Published("GLM-4.6", is_exact=False),
+    "glm-ocr": Published("GLM-4.6", _TOOLS, is_exact=False),
     HARMONY: Published("openai-gpt-oss-120b", is_exact=False),
     "laguna": Published("poolside-Laguna-XS.2"),
-    "lfm2": Published("LFM2.5-8B-A1B", is_exact=False),
+    "lfm2": Published("LFM2.5-8B-A1B", _TOOLS, is_exact=False),
     "lfm2-thinking": Published("LFM2.5-8B-A1B", is_exact=False),
     "nemotron-3-nano": _NEMOTRON,
     "nemotron-3.5-nano": replace(_NEMOTRON, is_exact=False),
@@ -175,13 +176,15 @@ def choose(
     )
     if is_built_in and (published := published_for(renderer, header)):
         return TemplateChoice(capabilities=published.capabilities)
+    if renderer in STAND_INS:
+        stand_in = _go_choice(STAND_INS[renderer])
+        if not _own_suffices(header, stand_in.capabilities):
+            return stand_in
     if not own:
         if renderer:
-            stand_in = STAND_INS.get(renderer)
-            return _go_choice(stand_in) if stand_in else TemplateChoice(unknown_renderer=renderer)
+            return TemplateChoice(unknown_renderer=renderer)
         return _go_choice(source) if source else TemplateChoice(is_missing=True)
-    tools = {"tools"} if header.has_tool_template else set()
-    jinja = TemplateChoice(own, capabilities=jinja_capabilities(own) | tools)
+    jinja = TemplateChoice(own, capabilities=_own_capabilities(header))
     if not source or is_built_in or forced is False or (instructions.parser and not forced):
         return jinja
     ours = _go_choice(source)
@@ -221,12 +224,23 @@ def published_for(renderer: str, header: ModelFacts) -> Published | None:
     if renderer == "gemma4":
         renderer += "-large" if header.parameters >= _LARGE_GEMMA else "-small"
     found = PUBLISHED.get(renderer) if header.kind == "generation" else None
-    return found if found and (found.is_exact or not header.chat_template) else None
+    if found and not found.is_exact and _own_suffices(header, found.capabilities):
+        return None
+    return found
 
 
 def jinja_capabilities(source: str) -> frozenset[str]:
     shown = {"tools": "tools" in source, "thinking": _THINKS.search(source)}
     return frozenset(name for name, found in shown.items() if found)
+
+
+def _own_capabilities(header: ModelFacts) -> frozenset[str]:
+    found = jinja_capabilities(header.chat_template or "")
+    return found | _TOOLS if header.has_tool_template else found
+
+
+def _own_suffices(header: ModelFacts, needed: frozenset[str]) -> bool:
+    return bool(header.chat_template) and needed <= _own_capabilities(header)
 
 
 def _go_choice(source: str) -> TemplateChoice:
