@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.commands import stoker
 from tests.support.requests import user
-from tests.support.server import serving
+from tests.support.server import serving, wait_until
+from tests.support.tiny_models import write_tiny_model
 
 CHAT = "/v1/chat/completions"
 SOURCE = '''\
@@ -70,23 +71,48 @@ def test_drafts_are_accepted_and_change_nothing(drafting, plain, fields):
     assert ours["usage"] == theirs["usage"]
 
 
-def test_probabilities_are_those_of_a_model_without_drafts(models_home, plain):
+def test_probabilities_are_right_and_cost_other_requests_nothing(models_home, plain):
     asking = EDIT | {"logprobs": True, "top_logprobs": 2}
-    with serving("-m", "chat", "-c", 1024, env={"STOKER_HOME": models_home}) as server:
-        assert len(logprobs(server.call(CHAT, asking | {"max_tokens": 1}).json)) == 1
-        assert "speculation-paused" not in notes(server)
+    env = {"STOKER_HOME": models_home, "STOKER_KEEP_ALIVE": "2s"}
+    with serving("-m", "chat", "-c", 1024, env=env) as server:
+        usual = server.engines()
+        assert max(logprobs(server.call(CHAT, asking | {"max_tokens": 2}).json)) < 0
+        assert server.engines() == usual
         ours = logprobs(server.call(CHAT, asking).json)
+        assert "speculation-paused" not in notes(server)
+        assert accepted(server.call(CHAT, EDIT | {"max_tokens": 16}).json) > 0
         assert max(ours) < 0, "a drafted token would be reported as certain"
         # What other slots hold moves a prompt's cells, and so the rounding.
         assert ours == pytest.approx(logprobs(plain.call(CHAT, asking).json), abs=0.15)
-        assert "speculation-paused" in notes(server)
-        for body in (EDIT, asking):
-            assert server.call(CHAT, body | {"max_tokens": 3}).status == 200
+        wait_until(lambda: server.engines() == usual)
         assert server.log.count("Loaded chat") == 2
 
 
+def test_without_room_for_two_engines_drafts_pause_and_come_back(tmp_path):
+    model = write_tiny_model("gemma3", tmp_path / "tiny.gguf")
+    repeat = {"prompt": "abcdefgh" * 4, "grammar": 'root ::= "abcdefgh"', "n_predict": 8}
+    env = {"STOKER_MAX_LOADED_MODELS": 1, "STOKER_KEEP_ALIVE": "2s"}
+    with serving("-m", model, "-c", 512, env=env) as server:
+        assert accepted(server.call("/completion", repeat).json) > 0
+        for _ in range(2):
+            tokens = server.call("/completion", repeat | {"n_probs": 1}).json
+            assert all(token["logprob"] < 0 for token in tokens["completion_probabilities"])
+            assert accepted(server.call("/completion", repeat).json) == 0
+        assert "speculation-paused" in notes(server)
+        wait_until(lambda: accepted(server.call("/completion", repeat).json) > 0)
+        assert "speculation-paused" not in notes(server)
+        assert (server.log.count("Loaded "), len(server.engines())) == (3, 1)
+
+
+def test_a_query_that_could_be_drafted_is_ranked_by_its_real_likelihood(drafting, plain):
+    query = "the old river runs past a green hill where sheep and goats eat all day"
+    body = {"query": query, "documents": [query]}
+    ours, theirs = (s.call("/v1/rerank", body).json["results"][0] for s in (drafting, plain))
+    assert ours["relevance_score"] == pytest.approx(theirs["relevance_score"], abs=0.002)
+
+
 @pytest.mark.full
-def test_a_newer_engine_drafts_and_reports_probabilities(models_home, built_engine):
+def test_a_newer_engine_drafts_and_reports_probabilities(models_home, built_engine, plain):
     env = {"STOKER_HOME": models_home, "STOKER_ENGINE": built_engine}
     with serving("-m", "chat", "-c", 1024, env=env) as server:
         reply = server.call(CHAT, EDIT | {"logprobs": True}).json
@@ -94,8 +120,8 @@ def test_a_newer_engine_drafts_and_reports_probabilities(models_home, built_engi
         body = {"prompt": SOURCE * 2, "n_predict": 20, "n_probs": 2, "post_sampling_probs": True}
         tokens = server.call("/completion", body).json["completion_probabilities"]
         assert all(token["top_probs"] for token in tokens)
-        undrafted = server.call(CHAT, EDIT | {"logprobs": True}).json
-    assert accepted(undrafted) == 0
+        assert accepted(server.call(CHAT, EDIT | {"logprobs": True}).json) > 0
+    undrafted = plain.call(CHAT, EDIT | {"logprobs": True}).json
     assert logprobs(reply) == pytest.approx(logprobs(undrafted), abs=0.15)
 
 

@@ -93,6 +93,7 @@ async def rerank(
     await load_media([query, documents], call.media, field)
     media = find_media(query, "query") | find_media(documents, field)
     query, documents = _plain(query, "query"), [_plain(each, field) for each in documents]
+    call = replace(call, options=replace(call.options, probabilities="logits"))  # For likelihoods.
     async with open_batch(call, documents, truncation, query) as batch:
         require_media(media, batch.instance.abilities, field)
         for document in documents if media else ():

@@ -120,9 +120,9 @@ def check_alternatives(body: Json, context: int) -> None:
 
 
 def drafted_probabilities(body: Json, wants_logprobs: bool) -> Probabilities:
-    """Says which probabilities a request wants of drafted tokens. A reply's first is never one."""
+    """Says which probabilities a request wants of drafted tokens. A reply of two has none."""
     is_asked = wants_logprobs or body.get("logprobs") or body.get("n_probs")
-    if not is_asked or token_limit(body) in (0, 1):
+    if not is_asked or token_limit(body) in (0, 1, 2):
         return "none"
     return "sampled" if body.get("post_sampling_probs") else "logits"
 

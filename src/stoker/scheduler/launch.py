@@ -109,6 +109,8 @@ class Launch:
     request: LoadRequest
     plan: LaunchPlan
     most_models: int | None = None
+    pauses_drafts: bool = False
+    """Whether it gave up its drafts in order to report token probabilities."""
 
     @property
     def model(self) -> Model:
@@ -156,7 +158,6 @@ class Launch:
         if ours.request_context < context:
             return False
         if self.request.variant == other.request.variant:
-            # One that gave up its drafts serves all, so that mixed requests cause one reload.
             return other.drafts or not self.drafts
         return (
             self.model.identity == other.model.identity
@@ -171,6 +172,11 @@ class Launch:
         """A model is loaded once, and no launch is kept beside one that can serve for it."""
         is_same_model = self.request.base == other.request.base
         return is_same_model or self.can_stand_in_for(other, other.plan.request_context)
+
+    def is_twin_of(self, other: "Launch") -> bool:
+        """Whether one has the drafts that the other has paused, so that each is of use."""
+        is_pair = (self.drafts and other.pauses_drafts) or (self.pauses_drafts and other.drafts)
+        return is_pair and self.request.variant == other.request.variant
 
 
 def _identity(model: Model, config: ModelConfig) -> Hashable:

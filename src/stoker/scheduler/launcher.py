@@ -30,8 +30,9 @@ CPU_FALLBACK = "cpu-fallback"
 _PLANS_REMEMBERED = 64
 _UNDRAFTED = Note(
     "speculation-paused",
-    "Speculation is off until the model is next loaded: a request asked for token probabilities, "
-    "which this engine does not give for drafted tokens.",
+    "Requests for token probabilities run without speculation, since this engine gives none for "
+    "drafted tokens. Other requests keep it if a second engine fits in memory, or else get it back "
+    "a minute after the last such request.",
     "warning",
 )
 
@@ -63,7 +64,8 @@ class Launcher:
 
     def prepare(self, request: LoadRequest, loaded: Sequence[Instance]) -> Launch:
         """Plans a launch. It reads files, so it belongs off the event loop."""
-        return Launch(request, self._plan(request, _held(loaded)), self.settings.max_loaded_models)
+        plan = self._plan(request, _held(loaded))
+        return Launch(request, plan, self.settings.max_loaded_models, _UNDRAFTED in plan.notes)
 
     def shrink(self, launch: Launch) -> Launch:
         """Plans a smaller launch, for the one retry after the engine ran out of memory."""

@@ -22,12 +22,14 @@ from stoker.scheduler.launch import Launch, LoadOptions, LoadRequest, Window
 from stoker.scheduler.launcher import Launcher, PlanCache
 from stoker.scheduler.lease import Lease
 from stoker.scheduler.state import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
-from stoker.scheduler.supervisor import Supervisor, describe_all, is_extra_embedder
+from stoker.scheduler.supervisor import Supervisor, describe_all, precedence
 from stoker.telemetry.reports import ModelStatus
 from stoker.telemetry.requests import RequestRecord
 
 _REMEASURE_SECONDS = 1
 _RESOLVED_KEPT = 16
+_PAUSE_SECONDS = 60
+_TWIN_SECONDS = 300
 _NO_OPTIONS = LoadOptions()
 
 
@@ -57,6 +59,8 @@ class Runtime:
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._plans = PlanCache(launcher)
         self._resolved = deque[tuple[Model, LoadOptions, LoadRequest]](maxlen=_RESOLVED_KEPT)
+        self._paused_until: dict[str, float] = {}
+        """By a model's identity: until when more requests for probabilities are expected."""
         self._timer: asyncio.TimerHandle | None = None
         self._remeasuring: asyncio.TimerHandle | None = None
 
@@ -71,7 +75,8 @@ class Runtime:
         slots: int = 1,
     ) -> AsyncIterator[Lease]:
         """Yields a lease on the model, which is not unloaded before the block ends."""
-        with contextlib.closing(Lease(self, model, options, caller, record)) as lease:
+        lease = Lease(self, model, options, caller, record)
+        with self._pausing_drafts(model, options), contextlib.closing(lease):
             await lease.queue(slots, options.min_context)
             yield lease
 
@@ -117,8 +122,8 @@ class Runtime:
         return supervisor.instance if supervisor else None
 
     def instances(self) -> dict[str, Instance]:
-        """Returns the instances by listed name; of a model's two, the one that generates."""
-        ordered = sorted(self._supervisors.values(), key=is_extra_embedder, reverse=True)
+        """Returns the instances by listed name; of a model's several, the usual one."""
+        ordered = sorted(self._supervisors.values(), key=precedence, reverse=True)
         return {
             s.launch.model.listed_name: s.instance
             for s in ordered
@@ -188,13 +193,16 @@ class Runtime:
         answer: asyncio.Future[Instance] = self._loop.create_future()
         self._tickets[ticket] = _Ticket(launch, answer)
         seconds = self._default_keep_alive(launch) if keep_alive is None else keep_alive
+        launches = (s.launch for s in self._supervisors.values() if s.takes_requests)
+        if is_spare := launch.pauses_drafts and any(map(launch.is_twin_of, launches)):
+            seconds = min(seconds, _TWIN_SECONDS)
         demand = Demand(
             launch.key,
             launch.needs,
             launch.capacity,
-            math.inf if self._is_pinned else seconds,
+            math.inf if self._is_pinned and not is_spare else seconds,
             slots,
-            sets_keep_alive=keep_alive is not None,
+            sets_keep_alive=keep_alive is not None or is_spare,
         )
         try:
             self._apply(self._scheduler.request(ticket, demand, self._loop.time()))
@@ -215,6 +223,20 @@ class Runtime:
         if instance.allocator and instance.allocator.transfers:
             instance.allocator.transfers.model = model
         return self._launcher.occupancy.occupied()
+
+    @contextlib.contextmanager
+    def _pausing_drafts(self, model: Model, options: LoadOptions) -> Iterator[None]:
+        if asks := options.probabilities != "none":
+            self._paused_until[model.identity] = math.inf
+        try:
+            yield
+        finally:
+            if asks:
+                pause = min(self._settings.keep_alive, _PAUSE_SECONDS)
+                self._paused_until[model.identity] = self._loop.time() + pause
+
+    def _has_room_for(self, launch: Launch) -> bool:
+        return self._scheduler.has_room(launch.needs, launch.capacity)
 
     def _default_keep_alive(self, launch: Launch) -> float:
         """A model that was told to stay still does when it is reloaded for a larger context."""
@@ -248,7 +270,7 @@ class Runtime:
         except InputError:  # A launch would report it. A listing must not fail.
             return None
         found = self._stand_in(wanted)
-        for supervisor in self._supervisors.values():
+        for supervisor in sorted(self._supervisors.values(), key=precedence):
             launch = supervisor.launch
             if supervisor.takes_requests and (
                 launch is found or launch.request.base == wanted.base
@@ -264,6 +286,9 @@ class Runtime:
         that, with enough context, stands in for it. Launches that are still in the queue count,
         so that requests which arrive together cause one load, but not if a retiring instance has
         their key: those are about to be served by it, and would bring it back.
+
+        A launch that has paused its drafts serves other requests only while two do not fit and
+        probabilities are still asked for, so that mixed requests do not reload the model by turns.
         """
         if (own := self._plans.last(wanted)) is None:
             return None
@@ -273,7 +298,12 @@ class Runtime:
         awaited = (launch for launch in waiting if launch.key not in leaving)
         context = wanted.needs_context(own.plan)
         candidates = itertools.chain(loaded, awaited)
-        return next((each for each in candidates if each.can_stand_in_for(own, context)), None)
+        found = [each for each in candidates if each.can_stand_in_for(own, context)]
+        best = min(found, key=own.is_twin_of, default=None)
+        if best and own.is_twin_of(best):
+            is_paused = self._loop.time() < self._paused_until.get(wanted.model.identity, 0)
+            return best if is_paused and not self._has_room_for(own) else None
+        return best
 
     async def _prepare(self, wanted: LoadRequest) -> Launch:
         """Returns a launch that serves already, or else a new one, for which others make way."""
@@ -286,7 +316,10 @@ class Runtime:
         model = launch.model
         outdated = [old for old in self.loaded_as(model.name) if old.identity != model.identity]
         for number, supervisor in list(self._supervisors.items()):
-            if launch.replaces(supervisor.launch) or supervisor.model in outdated:
+            may_stay = launch.is_twin_of(supervisor.launch) and self._has_room_for(launch)
+            if (
+                launch.replaces(supervisor.launch) and not may_stay
+            ) or supervisor.model in outdated:
                 self._retire(number)
         return launch
 

@@ -137,6 +137,11 @@ class Scheduler:
     def keep_alive(self, number: int) -> float:
         return self._instances[number].demand.keep_alive
 
+    def has_room(self, needs: Resources, capacity: Resources) -> bool:
+        """Whether another instance could be loaded with none evicted."""
+        held = (instance.demand.needs for instance in self._instances.values())
+        return not _shortfall(Demand(None, needs, capacity, 0), held)
+
     def request(self, ticket: int, demand: Demand, now: float) -> list[Effect]:
         if self._closed:
             return [Refuse(ticket, self._closed)]

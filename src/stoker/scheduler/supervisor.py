@@ -199,13 +199,13 @@ def describe_all(
 ) -> list[ModelStatus]:
     """Returns the rows of `stoker ps`: what the engines reported, not what was planned.
 
-    A generating model that also embeds has a second engine, whose memory counts in its one row.
+    A model may have more engines, to embed or to report probabilities. They count in its one row.
     """
     rows: list[ModelStatus] = []
-    for supervisor, usage in sorted(supervisors, key=lambda pair: is_extra_embedder(pair[0])):
+    for supervisor, usage in sorted(supervisors, key=lambda pair: precedence(pair[0])):
         row = _describe(supervisor, usage, now)
         same = [i for i, other in enumerate(rows) if (other.id, other.state) == (row.id, row.state)]
-        if same and is_extra_embedder(supervisor):
+        if same and any(precedence(supervisor)):
             memory = Counter(rows[same[0]].memory) + Counter(row.memory)
             rows[same[0]] = replace(rows[same[0]], memory=dict(memory))
         else:
@@ -213,10 +213,11 @@ def describe_all(
     return rows
 
 
-def is_extra_embedder(supervisor: Supervisor) -> bool:
-    """Whether it is the second engine of a generating model, launched to embed."""
+def precedence(supervisor: Supervisor) -> tuple[bool, bool]:
+    """Orders a model's engines: its usual one, one without drafts, and one launched to embed."""
     plan = supervisor.launch.plan
-    return plan.config.embedding and plan.facts.kind == "generation"
+    is_extra_embedder = plan.config.embedding and plan.facts.kind == "generation"
+    return is_extra_embedder, supervisor.launch.pauses_drafts
 
 
 def _describe(supervisor: Supervisor, usage: InstanceUsage, now: float) -> ModelStatus:
