@@ -9,6 +9,7 @@ import pytest
 from stoker.kvcache import callers
 from stoker.kvcache.callers import owner_of
 from stoker.kvcache.prompts import Trace
+from stoker.kvcache.slots import Costs
 from stoker.kvcache.snapshots import Folder, Snapshot, forget_conversation
 from stoker.kvcache.transfers import SnapshotStore
 from stoker.settings import load_settings
@@ -69,9 +70,8 @@ def _commit(vault, asked_at, meanwhile=lambda: None):
     async def commit():
         (part := vault.folder.begin("a")).write_bytes(b"x")
         meanwhile()
-        vault.commit(
-            part, Snapshot("a", "m", "w", "k", "ada", 1, 1, 1, None, Trace()), (), asked_at
-        )
+        snapshot = Snapshot("a", "m", "w", "k", "ada", 1, 1, 1, None, Trace())
+        vault.commit(part, snapshot, (), asked_at, Costs(1))
         await vault.settle()
 
     asyncio.run(commit())

@@ -45,7 +45,6 @@ Result = TypeVar("Result")
 _IDLE_SECONDS = 2
 _IDLE_BYTES_PER_SECOND = 16 * MIB
 _LAST_SAVES_SECONDS = 5
-_LEAST_USE = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -223,7 +222,7 @@ class SlotAllocator:
 
     async def _admit(self, request: SlotRequest) -> Admission:
         while True:
-            snapshots = await self.transfers.snapshots() if self.transfers else []
+            snapshots = await self.transfers.snapshots_for(request.prompt) if self.transfers else []
             self._table.persists = bool(self.transfers and self.transfers.are_useful)
             if admission := self._table.admit(request, snapshots):
                 return admission
@@ -271,9 +270,8 @@ class SlotAllocator:
 
     def _learn(self, timings: Json, request: SlotRequest, restored: Snapshot | None) -> None:
         self._table.costs.computed(timings.get("prompt_n", 0), timings.get("prompt_ms", 0) / 1000)
-        if timings and restored and self.transfers and request.prompt.continues(restored.trace):
-            expected = restored.tokens * request.prompt.share_of(restored.trace)
-            self.transfers.judge(timings.get("cache_n", expected) >= expected * _LEAST_USE)
+        if restored and self.transfers and "cache_n" in timings:
+            self.transfers.judge(restored, request.prompt, timings["cache_n"])
 
     def _leave(self, admission: Admission, reply: str | None, tokens: int) -> None:
         self._table.finish(admission, reply, tokens)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.kvcache.allocator import SlotAllocator
+from stoker.kvcache.checkpoints import FEWEST_KEPT
 from stoker.kvcache.slots import Costs
 from stoker.kvcache.transfers import Call, SnapshotStore, Transfers
 from stoker.launch.config import Choice, ModelConfig, Source
@@ -67,7 +68,8 @@ class CacheSetup:
         if not (self.store or self.isolates):
             return None
         plan, model = self.plan, self.model
-        costs = Costs(plan.use.kv / plan.context, plan.use.recurrent // plan.slots)
+        fixed = plan.checkpoint * (1 + FEWEST_KEPT)
+        costs = Costs(plan.use.kv / plan.context, fixed, has_checkpoints=fixed > 0)
         transfers = Transfers(self.store, self.key, model, call, costs) if self.store else None
         return SlotAllocator(plan, call, costs, transfers, self.separates, self.isolates)
 
@@ -119,7 +121,7 @@ class CacheManager:
         try:
             self.store.folder.create()
         except OSError as error:
-            log.warning("SlotAllocator are not being saved: %s. Check the folder.", error)
+            log.warning("Conversations are not being saved: %s. Check the folder.", error)
             return False
         return True
 

@@ -53,10 +53,12 @@ class PromptDigest:
 
     def share_of(self, trace: Trace) -> float:
         """Returns the part of that text which this one begins with, from 0 to 1."""
-        blocks = range(min(len(self._marks), len(trace.marks)))
-        equal = bisect.bisect(blocks, False, key=lambda n: self._marks[n] != trace.marks[n])
-        shared = max(equal * _BLOCK, trace.asked if self.continues(trace) else 0)
+        shared = max(self._equal_bytes(trace), trace.asked if self.continues(trace) else 0)
         return min(shared / trace.size, 1) if trace.size else 0
+
+    def branch_from(self, trace: Trace) -> int | None:
+        """Returns the checksum of the text that it shares with that one, unless it continues it."""
+        return None if self.continues(trace) else self._mark(self._equal_bytes(trace))
 
     def answered(self, reply: str) -> Trace:
         """Returns its trace with the reply, spelled as the next turn's prompt will spell it."""
@@ -65,6 +67,10 @@ class PromptDigest:
         whole = len(self._marks) * _BLOCK
         later = _marks(self._text[whole:] + added, self._mark(whole))
         return Trace((*self._marks, *later), size + len(added), size, self._mark(size))
+
+    def _equal_bytes(self, trace: Trace) -> int:
+        blocks = range(min(len(self._marks), len(trace.marks)))
+        return _BLOCK * bisect.bisect(blocks, False, key=lambda n: self._marks[n] != trace.marks[n])
 
     def _mark(self, size: int) -> int:
         blocks = size // _BLOCK

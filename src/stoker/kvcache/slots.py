@@ -126,7 +126,8 @@ class Costs:
 
     token_bytes: float
     fixed_bytes: int = 0
-    """Recurrent state, which does not grow with the tokens."""
+    """Recurrent state, windows and their checkpoints, which do not grow with the tokens."""
+    has_checkpoints: bool = False
     token_seconds: float = 0.001
     byte_seconds: float = 1 / GIB
 
@@ -139,6 +140,9 @@ class Costs:
     def computed(self, tokens: int, seconds: float) -> None:
         if tokens >= _TELLING_TOKENS:
             self.token_seconds = seconds / tokens
+
+    def stored(self, snapshot: Snapshot) -> None:
+        self.fixed_bytes = max(snapshot.size - int(snapshot.tokens * self.token_bytes), 0)
 
     def copied(self, size: int, seconds: float) -> None:
         """One stall may only double the estimate: too high a one would end all measuring."""

@@ -20,6 +20,7 @@ from stoker.errors import StokerError
 from stoker.files import NewerFormatError, load_record, save_record
 from stoker.kvcache import callers
 from stoker.kvcache.callers import EVERYTHING, covering, label_of
+from stoker.kvcache.checkpoints import thin_checkpoints
 from stoker.kvcache.prompts import Trace
 from stoker.models.model import Model
 from stoker.models.store import Store
@@ -128,12 +129,14 @@ class Folder:
         part.touch(0o600)
         return part
 
-    def commit(self, part: Path, snapshot: Snapshot) -> Snapshot:
-        with part.open("r+b") as file:
-            os.fsync(file.fileno())
+    def commit(self, part: Path, snapshot: Snapshot, has_checkpoints: bool = False) -> Snapshot:
         if part.stat().st_size != snapshot.size:
             raise StokerError("The file is shorter than the engine says; the disk may be full.")
-        snapshot = replace(snapshot, checksum=_checksum(part))
+        if has_checkpoints:
+            thin_checkpoints(part)  # Before the flush, so that what is dropped spares the disk.
+        with part.open("r+b") as file:
+            os.fsync(file.fileno())
+        snapshot = replace(snapshot, size=part.stat().st_size, checksum=_checksum(part))
         try:
             part.replace(self.state(snapshot))
             save_record(self._record(snapshot), snapshot, _FORMAT)
@@ -169,12 +172,7 @@ class Folder:
 
     def forget(self, *topics: str) -> list[Snapshot]:
         """Deletes their snapshots, and keeps every server from saving what it has of them."""
-        now = time.time()
-        with contextlib.suppress(OSError):  # A disk that takes no empty file takes no snapshot.
-            self._marks.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for mark in (self._marks / label_of(topic) for topic in topics):
-                mark.touch(0o600)
-                os.utime(mark, (now, now))  # The file system's own clock is coarser.
+        self._mark(*topics)
         going = [each for each in self.snapshots() if not each.topics.isdisjoint(topics)]
         self.remove(going)
         return going
@@ -186,6 +184,13 @@ class Folder:
                 if (self._marks / label_of(topic)).stat().st_mtime >= asked_at:
                     return True
         return time.time() - asked_at > _MARK_SECONDS
+
+    def give_up(self, key: str) -> None:
+        """Notes that the engine of such a launch cannot use snapshots, until the mark is swept."""
+        self._mark(f"launch {key}")
+
+    def has_given_up(self, key: str) -> bool:
+        return (self._marks / label_of(f"launch {key}")).exists()
 
     def clear(self) -> list[Snapshot]:
         """Forgets everything, with what is being written or cannot be read."""
@@ -206,6 +211,14 @@ class Folder:
                 if self._is_stray(path):
                     path.unlink()
                     path.with_suffix(".kv").unlink(missing_ok=True)
+
+    def _mark(self, *topics: str) -> None:
+        now = time.time()
+        with contextlib.suppress(OSError):  # A disk that takes no empty file takes no snapshot.
+            self._marks.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for mark in (self._marks / label_of(topic) for topic in topics):
+                mark.touch(0o600)
+                os.utime(mark, (now, now))  # The file system's own clock is coarser.
 
     def _record(self, snapshot: Snapshot) -> Path:
         return self.path / f"{snapshot.id}.json"

@@ -17,6 +17,7 @@ from typing import Any
 
 from stoker.errors import EngineError, StokerError
 from stoker.kvcache.callers import covering
+from stoker.kvcache.prompts import PromptDigest
 from stoker.kvcache.slots import SHORT, Costs, Restore, Save, Slot
 from stoker.kvcache.snapshots import Folder, Snapshot, surplus
 from stoker.models.model import Model
@@ -32,6 +33,8 @@ _SWEEP_SECONDS = (1, 3600)
 _NOT_SUPPORTED = 501
 _CHECKED_AHEAD_BYTES = 2 * GIB
 _MOST_MISSES = 3
+_LEAST_USE = 1 / 4
+_OF_NO_USE = "the engine makes no use of them for this model. A newer one may."
 # The engine's count lacks the last token generated, and an estimate may be off.
 _NEARLY_ALL = 0.95
 
@@ -43,8 +46,8 @@ class SnapshotStore:
         self.folder = Folder(settings.paths)
         self.budget = settings.cache_size
         self.lifetime = settings.cache_expiry
-        self.misses = Counter[str]()
-        """For each key, the restores in a row that the engine made no use of."""
+        self.misses = Counter[tuple[str, int | None]]()
+        """The restores in a row that the engine made no use of, by key and `branch_from`."""
         self._listed: list[Snapshot] = []
         self._listed_at: int | None = None
         self._commits: dict[str, tuple[Snapshot, asyncio.Task[Snapshot | None]]] = {}
@@ -62,7 +65,12 @@ class SnapshotStore:
         return [each for each in known.values() if each.key == key and each.used_at >= oldest]
 
     def commit(
-        self, part: Path, snapshot: Snapshot, replaced: Collection[Snapshot], asked_at: float
+        self,
+        part: Path,
+        snapshot: Snapshot,
+        replaced: Collection[Snapshot],
+        asked_at: float,
+        costs: Costs,
     ) -> None:
         """Commits in the background: only a restore of this snapshot waits for the disk."""
 
@@ -70,7 +78,9 @@ class SnapshotStore:
             try:
                 for older in replaced:
                     await self.committed(older)
-                return await asyncio.to_thread(self._commit, part, snapshot, replaced, asked_at)
+                return await asyncio.to_thread(
+                    self._commit, part, snapshot, replaced, asked_at, costs
+                )
             except (OSError, StokerError) as error:
                 log.warning("A conversation with %s was not saved: %s", snapshot.model, error)
                 return None
@@ -117,12 +127,18 @@ class SnapshotStore:
             await asyncio.sleep(min(max(self.lifetime / 2, shortest), longest))
 
     def _commit(
-        self, part: Path, snapshot: Snapshot, replaced: Collection[Snapshot], asked_at: float
+        self,
+        part: Path,
+        snapshot: Snapshot,
+        replaced: Collection[Snapshot],
+        asked_at: float,
+        costs: Costs,
     ) -> Snapshot | None:
         try:
-            snapshot = self.folder.commit(part, snapshot)
+            snapshot = self.folder.commit(part, snapshot, costs.has_checkpoints)
         finally:
             part.unlink(missing_ok=True)
+        costs.stored(snapshot)
         if self.folder.has_forgotten(snapshot.topics, asked_at):
             self.folder.remove([snapshot])
             return None
@@ -151,13 +167,21 @@ class Transfers:
         self._is_supported = True
         self._checks: dict[str, tuple[object, asyncio.Future[bool]]] = {}
         self._last_complaint = ""
+        if store.folder.has_given_up(key):
+            store.misses[key, None] = _MOST_MISSES
+            self._complain(_OF_NO_USE)
 
     @property
     def are_useful(self) -> bool:
-        return self._is_supported and self._store.misses[self._key] < _MOST_MISSES
+        return self._is_supported and self._store.misses[self._key, None] < _MOST_MISSES
 
     async def snapshots(self) -> list[Snapshot]:
         return await self._store.snapshots(self._key) if self.are_useful else []
+
+    async def snapshots_for(self, prompt: PromptDigest) -> list[Snapshot]:
+        """Leaves out those that it branches from where restores have been of no use."""
+        misses, listed = self._store.misses, await self.snapshots()
+        return [s for s in listed if misses[self._key, prompt.branch_from(s.trace)] < _MOST_MISSES]
 
     async def check_ahead(self) -> None:
         """Checksums the latest snapshots while the engine loads, which also caches them."""
@@ -178,7 +202,8 @@ class Transfers:
                 self._costs.copied(reply["n_written"], reply["timings"]["save_ms"] / 1000)
                 tokens, size = reply["n_saved"], reply["n_written"]
                 is_wanted = tokens >= SHORT and step.is_confirmed_by(tokens)
-                if is_wanted and self._admits(size, is_written=True):
+                kept = min(size, self._costs.size(tokens)) if self._costs.has_checkpoints else size
+                if is_wanted and self._admits(kept, is_written=True):
                     await self._commit(part, step, tokens, size)
                     part = None
                     return True
@@ -216,14 +241,24 @@ class Transfers:
                 return False
         seconds = reply["timings"]["restore_ms"] / 1000
         self._costs.copied(snapshot.size, seconds)
+        self._costs.stored(snapshot)
         log.info("Restored %d tokens for %s in %.2f s", snapshot.tokens, self.model.name, seconds)
         return True
 
-    def judge(self, was_used: bool) -> None:
-        """Counts useless restores: without checkpoints, an engine prefills some models anew."""
-        self._store.misses[self._key] = 0 if was_used else self._store.misses[self._key] + 1
+    def judge(self, restored: Snapshot, prompt: PromptDigest, reused: int) -> None:
+        """Counts useless restores: with no checkpoint in the shared text, a prefill begins anew.
+
+        Misses on later turns end all saving. Those on a shared prefix count for that prefix alone.
+        """
+        misses, case = self._store.misses, (self._key, prompt.branch_from(restored.trace))
+        if reused >= restored.tokens * prompt.share_of(restored.trace) * _LEAST_USE:
+            del misses[case]
+            return
+        misses[case] += 1
         if not self.are_useful:
-            self._complain("the engine makes no use of them for this model. A newer one may.")
+            self._complain(_OF_NO_USE)
+            if not reused:  # Or else the prompts are at fault, and the next server's may not be.
+                self._store.folder.give_up(self._key)
 
     async def quarantine(self, snapshot: Snapshot) -> None:
         await self._store.drop(snapshot, "the engine died after restoring it")
@@ -278,7 +313,7 @@ class Transfers:
             if older.scope == step.scope and (is_whole or older.tokens <= tokens)
             if content.prompt and content.prompt.continues(older.trace)
         ]
-        self._store.commit(part, snapshot, earlier, content.caller.asked_at)
+        self._store.commit(part, snapshot, earlier, content.caller.asked_at, self._costs)
         self._last_complaint = ""
 
     async def _act(self, slot: Slot, action: str, filename: str = "") -> Any:

@@ -77,6 +77,8 @@ class LaunchPlan:
     """The most tokens for one request that fit without moving weights off a GPU."""
     workers: tuple[str, ...] = ()
     """The addresses of the RPC workers that it takes."""
+    checkpoint: int = 0
+    """The bytes of a slot's state that cannot be rewound: its windows and recurrent state."""
 
     @property
     def request_context(self) -> int:

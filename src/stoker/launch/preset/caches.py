@@ -23,7 +23,7 @@ _IDLE_CONVERSATIONS = 2.5
 _IDLE_RAM_PERCENT = 30
 _HYBRID_ARCHITECTURES = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp")
 # Builds before this one evict a hybrid model's checkpoints too early.
-_EVICTION_FIXED_IN = 10864
+EVICTION_FIXED_IN = 10864
 _TIGHT_STEP = 2048
 _UNKNOWN_CHECKPOINT_MIB = 200
 _CROWDED_RAM_SHARE = 0.7
@@ -179,9 +179,9 @@ def checkpoint_step(inputs: Inputs) -> Decisions:
         yield note
     elif inputs.keys.has(_C.checkpoint_step):
         yield inputs.if_supported(_C.checkpoint_step)
-    elif _is_hybrid(inputs) and 0 < build < _EVICTION_FIXED_IN:
+    elif _is_hybrid(inputs) and 0 < build < EVICTION_FIXED_IN:
         cause = f"Build {build} drops a hybrid model's checkpoints too early, and rereads prompts"
-        fix = f"Use build {_EVICTION_FIXED_IN} or later"
+        fix = f"Use build {EVICTION_FIXED_IN} or later"
         if inputs.engine_has("--checkpoint-min-step") and _has_room_for_more(inputs):
             reason = "this build drops checkpoints early"
             yield Choice(_C.checkpoint_step, _TIGHT_STEP, Source.RULE, reason)
