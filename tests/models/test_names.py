@@ -12,6 +12,8 @@ from stoker.models.names import file_tag, parse_name
     [
         ("Llama3.2", "Llama3.2:latest"),
         ("library/phi:3b", "phi:3b"),
+        ("phi:3b:local", "phi:3b"),
+        ("host:5000/me/phi:local", "host:5000/me/phi:local"),
         ("https://registry.ollama.ai/library/phi", "phi:latest"),
         ("https://Ollama.com/me/phi", "me/phi:latest"),
         ("me/_model:v1.0-q4", "me/_model:v1.0-q4"),

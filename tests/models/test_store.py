@@ -77,6 +77,11 @@ def test_a_name_finds_its_blob_in_any_case(store, add):
     assert store.models() == [added]
 
 
+def test_a_name_keeps_its_first_spelling(store, add):
+    add("My-Model")
+    assert add("MY-MODEL").name == store.copy("my-model", "my-model").name == "My-Model:latest"
+
+
 def test_find_never_opens_a_path(store, tmp_path, monkeypatch):
     [path] = write_files(tmp_path, {"m.gguf": model()})
     monkeypatch.chdir(tmp_path)

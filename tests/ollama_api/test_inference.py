@@ -168,8 +168,10 @@ def test_a_cut_input_is_reported_and_keeps_its_closing_token(server):
 
 
 def test_num_ctx_limits_an_input(server):
-    reply = embed(server, "größe " * 40, options={"num_ctx": 16}, truncate=True)
-    assert reply.json["prompt_eval_count"] == 16
+    for tokens in (16, 3):
+        reply = embed(server, "größe " * 40, options={"num_ctx": tokens}, truncate=True)
+        assert reply.json["prompt_eval_count"] == tokens
+    assert embed(server, "größe", options={"num_ctx": 1}, truncate=True).status == 400
 
 
 def test_a_batch_keeps_its_order_and_dimensions_are_normalised(server):

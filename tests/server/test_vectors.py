@@ -96,6 +96,11 @@ def test_empty_batches_have_empty_replies(server):
     assert server.call("/rerank", body).json["results"] == []
 
 
+def test_a_rerank_field_that_nothing_reads_is_named(server):
+    body = {"model": "rerank", "query": "Where?", "documents": ["Here"], "rank_fields": ["a"]}
+    assert server.call("/rerank", body).headers["X-Stoker-Ignored"] == "rank_fields"
+
+
 @pytest.mark.parametrize(("path", "model"), [("/v1/embeddings", "embed"), ("/rerank", "rerank")])
 def test_a_small_request_goes_between_the_pieces_of_a_batch(server, path, model):
     def send(texts):

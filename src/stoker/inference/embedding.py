@@ -8,7 +8,7 @@ import time
 from array import array
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import msgspec
 
@@ -88,7 +88,9 @@ class Batch:
         # With a cache, the engine keeps the last position free.
         kept_free = 1 if facts.hparams.get("attention.causal", True) else 0
         loaded = self.instance.abilities.context - kept_free
-        return min(self.lease.window.tokens, loaded, facts.context_length or loaded)
+        # No context is launched as small as a request may ask for.
+        asked = cast("int", self.call.options.options.get("num_ctx")) or loaded
+        return min(self.lease.window.tokens, asked, loaded, facts.context_length or loaded)
 
     @property
     def truncates(self) -> bool:

@@ -64,6 +64,8 @@ def parse_name(text: str) -> Name:
     if len(text) > _MAX_LENGTH:
         raise InputError(f"A model name has at most {_MAX_LENGTH} characters. Check the name.")
     bare = re.sub(r"(?i)^https?://", "", text.strip())
+    # Ollama's clients may add `:local` to a tag, to say that it is no cloud model.
+    bare = re.sub(r"(?i)(:[^:/]+):local$", r"\1", bare)
     if is_hub_address(text):
         return _parse_hub_name(text, bare.partition("/")[2])
     match = _NAME.fullmatch(bare)

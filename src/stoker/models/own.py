@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from stoker.errors import StokerError
@@ -96,7 +97,9 @@ class OwnModels:
     ) -> Model:
         """Commits the files. Under the lock, `revise` makes the new manifest from the old."""
         with self._lock():
-            manifest = revise(self.manifests.readable(name))
+            manifest = revise(old := self.manifests.readable(name))
+            if old:  # As in Ollama, a name keeps its first spelling.
+                manifest = replace(manifest, name=old.name)
             released = self._releasable(name)
             try:
                 for file in files:

@@ -27,6 +27,7 @@ RERANK_FIELDS = Fields(
         "texts": list[str | Json],
         "top_n": Count,
         "return_documents": bool,
+        "return_text": bool,
         "raw_scores": bool,
         "max_tokens_per_doc": Positive,
         "max_chunks_per_doc": Positive,
@@ -62,6 +63,8 @@ async def embed_natively(request: web.Request) -> web.Response:
 async def rerank(request: web.Request) -> web.Response:
     call, body = await read_call(request)
     body = RERANK_FIELDS.accept(call, body)
+    for name in sorted(body.keys() - {*RERANK_FIELDS.types, "model", "truncate"}):
+        call.ignore(name)  # No other field reaches the engine.
     field = "texts" if "texts" in body and "documents" not in body else "documents"
     if field not in body:
         raise refuse(field, "is required. Send the texts to rank.")
