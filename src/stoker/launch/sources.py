@@ -141,9 +141,9 @@ def from_section(options: Sequence[Option], engine_flags: Flags) -> ModelConfig:
 def from_flags(options: Iterable[Option], source: Source, engine_flags: Flags) -> ModelConfig:
     """Reads llama-server's flags or variables, but for those that concern the server."""
     for_engine = (option for option in options if option.flag not in OWN_FLAGS)
-    return _with_load_mode(
-        config_of(read_option(option, source, engine_flags) for option in for_engine)
-    )
+    config = config_of(read_option(option, source, engine_flags) for option in for_engine)
+    # Some engines find an empty stop word everywhere, and so write nothing.
+    return _with_load_mode(config.only(lambda c: (c.setting, c.value) != (_C.stop, ("",))))
 
 
 def read_option(option: Option, source: Source, engine_flags: Flags) -> Choice[Any]:

@@ -71,6 +71,8 @@ class Fields:
             if isinstance(body[name], float) and body[name].is_integer() and body[name] < 2**53:
                 body[name] = int(body[name])  # Some JSON writers spell 40 as 40.0.
             typed(body[name], self.types[name], name)
+        if body.get("ignore_eos") and (body.get("grammar") or asked_schema(body) is not None):
+            raise refuse("ignore_eos", "cannot go with a grammar or a schema, which has to end.")
         for name, rule in self.unsupported.items():
             if name in body and body.pop(name) not in rule.harmless:
                 raise refuse(name, f"is not supported. {rule.advice}")
