@@ -20,7 +20,7 @@ MANAGING = {
     *(f"POST /api/{verb}" for verb in ("create", "copy", "pull", "push")),
     *("DELETE /api/delete", "GET /api/blobs/{digest}", "POST /api/blobs/{digest}"),
     *("DELETE /api/user/keys/{key}", "GET /slots", "POST /lora-adapters", "POST /stoker/stop"),
-    "GET /stoker/recommend",
+    *("GET /stoker/recommend", "POST /models/unload"),
     *("GET /stoker/plan", "POST /stoker/doctor/log", "POST /stoker/doctor/machine"),
     "POST /added-without-a-row",
 }

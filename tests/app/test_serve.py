@@ -150,10 +150,10 @@ def test_models_load_on_demand_make_room_and_expire(models_home):
 
 
 def test_origins_and_hosts():
-    with serving("--cors-origins", "https://*.example.org") as server:
+    with serving(env={"STOKER_ORIGINS": "https://*.example.org"}) as server:
         for origin in ("http://localhost:3000", "https://app.example.org", "app://obsidian.md"):
             reply = server.call("/v1/models", headers={"Origin": origin}, method="OPTIONS")
-            assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (204, origin)
+            assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (200, origin)
         for origin in ("https://example.com", "http://localhost.example.com", "null"):
             assert server.call("/v1/models", headers={"Origin": origin}).status == 403
         assert server.call("/v1/models", headers={"Host": "rebound.example.com"}).status == 403

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from stoker.engine.info import RAM
-from stoker.models.store import Store
-from stoker.scheduler.catalog import StoredModels
+from stoker.launch.config import ModelConfig
+from stoker.server.config import ServeConfig
 from stoker.server.ollama.listing import _loaded
+from stoker.server.router import Router
 from stoker.settings import load_settings
 from stoker.telemetry.reports import ModelStatus
 
@@ -15,7 +16,9 @@ from stoker.telemetry.reports import ModelStatus
 @pytest.mark.parametrize(("is_fully_offloaded", "size_vram"), [(True, 100), (False, 83)])
 def test_only_a_fully_offloaded_model_is_all_in_vram(is_fully_offloaded, size_vram):
     settings = load_settings()
-    services = SimpleNamespace(catalog=StoredModels(Store(settings.paths)), settings=settings)
+    services = SimpleNamespace(
+        catalog=Router(ServeConfig(settings, None, ModelConfig())), settings=settings
+    )
     memory = {RAM: 17, "CUDA0": 83}
     status = ModelStatus("any", "id", "loaded", memory, is_fully_offloaded=is_fully_offloaded)
     row = _loaded(services, status)

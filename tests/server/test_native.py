@@ -98,7 +98,7 @@ def test_state_routes(server):
 
 @pytest.mark.parametrize(
     "path",
-    ["/slots/0?action=save", "/props", "/tools", "/cors-proxy", "/models", "/models/load", "/tts"],
+    ["/slots/0?action=save", "/props", "/tools", "/cors-proxy", "/models", "/tts"],
 )
 def test_routes_to_the_engines_files_and_network_do_not_exist(server, path):
     assert server.call(path, {"model": "chat", "filename": "x"}).status in (404, 405)

@@ -58,6 +58,8 @@ def send(described, name, change=None):
         path = path.replace(pattern, value)
     if any(parameter["in"] == "query" for parameter in operation["parameters"]):
         path += "?model=chat"
+    if path == "/models/sse":  # Its body never ends.
+        method = "HEAD"
     return operation["responses"], server.call(
         document["servers"][0]["url"] + path, body, {}, method
     )

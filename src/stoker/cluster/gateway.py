@@ -57,6 +57,7 @@ _CHANGES = (
     "/api/copy",
     "/api/delete",
     "/stoker/stop",
+    "/models/unload",
     "/lora-adapters",
 )
 _NO_UPLOADS = (
@@ -126,13 +127,20 @@ def as_gateway(config: ServeConfig, fleet: Fleet) -> ServeConfig:
             return await handler(request)
         if route.startswith("/api/blobs/"):
             raise ApiError(404 if request.method == "HEAD" else 501, _NO_UPLOADS)
+        if route == "/models/sse":
+            raise ApiError(501, "A cluster sends no events of its models. Poll GET /models.")
         return await _forward(
             Forwarded(request, route, await read_payload(request)), fleet, is_pinned
         )
 
     settings = replace(config.settings, requires_gpu=False)
     return replace(
-        config, settings=settings, model=None, extend=lambda app: app.middlewares.append(forward)
+        config,
+        settings=settings,
+        model=None,
+        models_folder=None,
+        models_preset=None,
+        extend=lambda app: app.middlewares.append(forward),
     )
 
 
@@ -144,6 +152,8 @@ def as_node(config: ServeConfig, key: str) -> ServeConfig:
         settings=replace(config.settings, api_key=None),
         api_keys=(key,),
         tls=None,
+        more_hosts=(),
+        restricts_origins=False,
         is_private=True,
         serves_others=callers.has_several_owners(),
     )

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
+from stoker.errors import InputError
 from stoker.inference.media_urls import MediaSources
 from stoker.kvcache.callers import Caller
 from stoker.launch.config import ModelConfig
@@ -33,6 +34,8 @@ class Call:
     record: RequestRecord
     may_set_keep_alive: bool
     """Whether the caller may unload or pin a model, which affects everybody."""
+    may_wait: bool
+    """False if the model is not loaded, and this request may not load it."""
     ignored: list[str]
     """Collects the names of what the request asked for and did not get."""
     model: Model
@@ -44,6 +47,11 @@ class Call:
 
     def lease(self, slots: int = 1) -> AbstractAsyncContextManager[Lease]:
         """Waits for the model, and reports the options that have no effect on it."""
+        if not self.may_wait:
+            raise InputError(
+                f"{self.model.name} is not loaded. Load it with POST /models/load, or add "
+                "?autoload=true to the request."
+            )
         options = self.options
         for name in self.runtime.overruled(self.model, options):
             self.ignore(name)

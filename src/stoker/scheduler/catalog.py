@@ -1,11 +1,10 @@
 """Which model names a server answers to."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
-from stoker.errors import InputError
+from stoker.engine.protocol import Json
 from stoker.models.model import Model
-from stoker.models.store import Store
 
 
 class Catalog(Protocol):
@@ -13,8 +12,8 @@ class Catalog(Protocol):
     def pinned(self) -> Model | None:
         """The one model of `serve -m`, which stays loaded. None for the whole store."""
 
-    @property
-    def aliases(self) -> tuple[str, ...]: ...
+    def details(self, model: Model) -> Json:
+        """Returns what llama-server's listing says of a model's names and source."""
 
     def find_listed(self, name: str) -> Model:
         """Returns the model under the name that listings give it."""
@@ -36,6 +35,9 @@ class OneModel:
     def pinned(self) -> Model:
         return self.model
 
+    def details(self, model: Model) -> Json:
+        return {"aliases": self.aliases}
+
     def find_listed(self, name: str) -> Model:
         return self.model
 
@@ -44,22 +46,3 @@ class OneModel:
 
     def models(self) -> list[Model]:
         return [self.model]
-
-
-@dataclass(frozen=True)
-class StoredModels:
-    store: Store
-    pinned: None = None
-    aliases: tuple[str, ...] = ()
-
-    def find_listed(self, name: str) -> Model:
-        return self.store.find(name)
-
-    def find(self, name: str | None) -> Model:
-        if not name:
-            raise InputError("`model` is required. GET /v1/models lists the names.")
-        model = self.store.find(name)
-        return replace(model, name=name, stored_name=model.name)
-
-    def models(self) -> list[Model]:
-        return self.store.models()

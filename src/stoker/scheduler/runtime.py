@@ -5,11 +5,11 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from stoker.errors import InputError
+from stoker.errors import InputError, StokerError
 from stoker.kvcache.callers import Caller, label_of
 from stoker.kvcache.snapshots import forget_conversation
 from stoker.launch.config import ModelConfig
@@ -50,6 +50,7 @@ class Runtime:
         self._launcher = launcher
         self.recorder = launcher.recorder
         self.config = launcher.config
+        self.engine = launcher.engine
         self._settings = launcher.settings
         self._loop = asyncio.get_running_loop()
         self._scheduler = Scheduler(self._settings.max_queue)
@@ -61,6 +62,8 @@ class Runtime:
         self._resolved = deque[tuple[Model, LoadOptions, LoadRequest]](maxlen=_RESOLVED_KEPT)
         self._paused_until: dict[str, float] = {}
         """By a model's identity: until when more requests for probabilities are expected."""
+        self.on_change: Callable[[Model, StokerError | None], None] = lambda *_: None
+        """Is called when a model's engine starts, is ready or ends, with a failed load's error."""
         self._timer: asyncio.TimerHandle | None = None
         self._remeasuring: asyncio.TimerHandle | None = None
 
@@ -144,9 +147,18 @@ class Runtime:
         models = (supervisor.model for supervisor in self._supervisors.values())
         return [model for model in models if plain_name(model.name) == plain_name(name)]
 
-    async def unload(self, *identities: str) -> None:
-        """Returns once the requests that are running have ended and the memory is free."""
-        numbers = [n for n, s in self._supervisors.items() if s.launch.model.identity in identities]
+    async def unload(self, *models: Model) -> None:
+        """Returns once the requests that are running have ended and the memory is free.
+
+        An engine that runs the same files for another section of --models-preset stays.
+        """
+        wanted = {(model.identity, model.section) for model in models}
+        serving = list(map(self._supervisor_of, models))
+        numbers = [
+            number
+            for number, s in self._supervisors.items()
+            if s in serving or (s.launch.model.identity, s.launch.model.section) in wanted
+        ]
         for number in numbers:
             self._retire(number)
         if numbers:
@@ -247,7 +259,8 @@ class Runtime:
             and supervisor.launch.request.variant == launch.request.variant
             and supervisor.launch.plan.context < launch.plan.context
         ]
-        return max([self._settings.keep_alive, *earlier])
+        own = launch.request.config.keep_alive
+        return max([self._settings.keep_alive if own is None else own, *earlier])
 
     def _load_request(self, model: Model, options: LoadOptions) -> LoadRequest:
         """Remembers the latest, since resolving a config is on the way to the first token."""
@@ -373,6 +386,7 @@ class Runtime:
 
         def on_loaded(instance: Instance) -> None:
             self.recorder.of(model).load_seconds.add(now() - began)
+            self.on_change(model, None)
             self._apply(scheduler.loaded(number, instance.abilities.slots, now()))
 
         def on_crashed() -> None:
@@ -380,9 +394,11 @@ class Runtime:
             self._apply(scheduler.crashed(number, now()))
 
         try:
+            self.on_change(model, None)
             failure = await supervisor.run(on_loaded, on_crashed)
         finally:
             self.recorder.of(model).failed_loads += failure is not None
             self.recorder.of(model).unloads += supervisor.instance is not None
             del self._supervisors[number], self._tasks[number]
             self._apply(scheduler.ended(number, failure, now()))
+            self.on_change(model, failure)

@@ -19,7 +19,7 @@ from stoker.inference.errors import ApiError
 from stoker.kvcache.callers import Caller
 from stoker.server.errors import QuotaError
 from stoker.server.keys import KeyOwner, Keyring
-from stoker.server.route_table import Permission, permission_for
+from stoker.server.route_table import PREFIX, Permission, permission_for
 from stoker.server.services import CALLER, HOLDER
 
 _APP_ORIGINS = tuple(f"{name}://*" for name in ("app", "tauri", "vscode-webview", "vscode-file"))
@@ -87,13 +87,22 @@ class Quotas:
 class Access:
     keyring: Keyring
     origins: tuple[str, ...] = ()
-    """The origins that may call besides the local ones. `*` is a wildcard."""
+    """The origins that may call. `*` is a wildcard."""
+    is_restricted: bool = False
+    """Whether only those may, as with --cors-origins, and not the local ones too."""
     checks_host: bool = True
     allows_remote_management: bool = False
     quotas: Quotas = field(default_factory=Quotas)
 
     def allows_origin(self, origin: str) -> bool:
-        return _matches(origin, (*_LOCAL_ORIGINS, *self.origins))
+        return _matches(origin, (*self.origins, *(() if self.is_restricted else _LOCAL_ORIGINS)))
+
+    def allows_host(self, host: str) -> bool:
+        """A proxy may keep the name of a site that --cors-origins lists."""
+        if not self.checks_host or _is_local_host(host):
+            return True
+        listed = (each.lower().partition("://")[2].rstrip("/") for each in self.origins)
+        return self.is_restricted and host.lower() in listed
 
     def lets_origin_manage(self, origin: str) -> bool:
         """A bare `*`, which many have set for Ollama, names no origin."""
@@ -107,15 +116,20 @@ _OBJECTION = web.RequestKey("objection", str)
 
 def check_host_and_origin(request: web.Request) -> None:
     access = request.app[ACCESS]
-    if access.checks_host and not _is_local_host(request.headers.get("Host", "")):
+    if not access.allows_host(request.headers.get("Host", "")):
         raise ApiError(
             403,
             "This server listens on loopback and answers only to local names. Have the proxy "
             "send `Host: localhost`, or start stoker with --host 0.0.0.0.",
         )
     origin = request.headers.get("Origin")
+    if access.is_restricted and request.method == "OPTIONS" and origin:
+        return  # As in llama-server. The preflight's reply allows only an origin that is listed.
     if origin and not (access.allows_origin(origin) or _is_own_page(request, origin)):
-        raise ApiError(403, "Pages of this origin may not call. Add it to STOKER_ORIGINS.")
+        where = "--cors-origins" if access.is_restricted else "STOKER_ORIGINS"
+        raise ApiError(403, f"Pages of this origin may not call. Add it to {where}.")
+    if access.is_restricted and not origin and _is_from_another_site(request):
+        raise ApiError(403, "Other sites may only link to the page. See --cors-origins.")
 
 
 def authorize(request: web.Request) -> None:
@@ -150,7 +164,8 @@ def answer_preflight(request: web.Request) -> web.Response:
         "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
         "Access-Control-Max-Age": "43200",
     }
-    return web.Response(status=204, headers=headers)
+    is_ollamas = request.path.startswith(f"{request.app[PREFIX]}/api/")
+    return web.Response(status=204 if is_ollamas else 200, headers=headers)
 
 
 def is_loopback(host: str) -> bool:
@@ -186,7 +201,7 @@ def _objection_to_managing(request: web.Request) -> str | None:
     if origin and not (access.lets_origin_manage(origin) or _is_own_page(request, origin)):
         return (
             "Pages of this origin may use models, but not manage them or the server. "
-            f"Add {origin} to STOKER_ORIGINS."
+            f"Add {origin} to STOKER_ORIGINS, or to --cors-origins if that is given."
         )
     return None
 
@@ -204,6 +219,14 @@ def _is_from_this_machine(request: web.Request) -> bool:
 def _matches(origin: str, patterns: Iterable[str]) -> bool:
     escaped = (each.lower().replace("[", "[[]").removesuffix("/") for each in patterns)
     return any(fnmatch.fnmatchcase(origin.lower(), each) for each in escaped)
+
+
+def _is_from_another_site(request: web.Request) -> bool:
+    """A browser sends no Origin for an image or a link. A link to the page itself is harmless."""
+    is_link = request.method == "GET" and request.headers.get("Sec-Fetch-Mode") == "navigate"
+    if is_link and request.path.rstrip("/") == request.app[PREFIX]:
+        return False
+    return request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
 
 
 def _is_own_page(request: web.Request, origin: str) -> bool:

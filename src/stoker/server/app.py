@@ -48,7 +48,8 @@ def application(config: ServeConfig, services: Services, keyring: Keyring) -> we
     app[access.ACCESS] = access.Access(
         keyring,
         settings.origins,
-        checks_host=access.is_loopback(settings.address.host),
+        config.restricts_origins,
+        checks_host=all(map(access.is_loopback, (settings.address.host, *config.more_hosts))),
         allows_remote_management=settings.allows_remote_management,
     )
     app[ENGINE_METRICS], app[DOCTOR] = EngineMetrics(), DoctorQueue()
@@ -118,7 +119,8 @@ async def listening(
     await runner.setup()
     try:
         address = await _listen(runner, config.settings.address, tls)
-        _announce(config, address, keyring)
+        others = [await _listen(runner, replace(address, host=h), tls) for h in config.more_hosts]
+        _announce(config, [address, *others], keyring)
         with present_at(config.settings.paths, address.port):
             yield address
     finally:
@@ -142,19 +144,20 @@ async def _listen(
         raise StokerError(
             f"Cannot listen on {where}: {cause}. {step} another address with --host and --port."
         ) from error
-    return replace(address, port=runner.addresses[0][1])
+    return replace(address, port=next(a[1] for a in runner.addresses if isinstance(a, tuple)))
 
 
-def _announce(config: ServeConfig, address: Address, keyring: Keyring) -> None:
-    where = address.host if address.is_socket else address.url
-    log.info("Listening on %s%s with the engine %s", where, config.prefix, config.engine.name)
+def _announce(config: ServeConfig, addresses: list[Address], keyring: Keyring) -> None:
+    where = " and ".join((a.host if a.is_socket else a.url) + config.prefix for a in addresses)
+    log.info("Listening on %s with the engine %s", where, config.engine.name)
+    public = [a.host for a in addresses if not (a.is_socket or access.is_loopback(a.host))]
     if keyring.needs_key():
         keyring.announce()
-    elif not (address.is_socket or access.is_loopback(address.host)):
+    elif public:
         is_open = config.settings.allows_remote_management
         log.warning(
             "This server needs no key, so anyone who can reach %s can use %s. "
             "Run `stoker key create NAME`, or set --api-key.",
-            address.host,
+            " or ".join(public),
             "and manage its models" if is_open else "its models, though not manage them",
         )

@@ -18,7 +18,7 @@ from stoker.gguf.model import is_projector, model_facts
 from stoker.inference.media_urls import MediaSources
 from stoker.kvcache.manager import CacheManager
 from stoker.launch.config import ModelConfig, Source
-from stoker.launch.flags import Flag, Flags, Option, last, read_flags
+from stoker.launch.flags import Flags, Option, last, read_flags
 from stoker.launch.gather import plan_model
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.preset.file import NO_PRESET, PresetFile, find_projector, server_options
@@ -31,12 +31,18 @@ from stoker.notes import Note, OnProgress, ignore_progress
 from stoker.scheduler.launch import LoadOptions, LoadRequest
 from stoker.server.keys import KeyFile, Keyring
 from stoker.settings import Settings
+from stoker.settings.values import parse_list
 from stoker.units import MIB
 
 if TYPE_CHECKING:
     from aiohttp import web
 
+NO_MODEL_LIMIT = 2**31
 _ONE_MODEL_ONLY = ("--alias", "--mmproj", "--hf-file")
+_MANY_MODELS_ONLY = ("--models-dir", "--models-preset", "--models-autoload", "--models-max")
+_FOR_THE_DOWNLOAD = ("--hf-token", "--offline")
+_OWN_PAGE_ONLY = "localhost"
+"""llama-server's word, in --cors-origins, for no other origin."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,15 @@ class ServeConfig:
     models: ModelConfig
     """What is asked of every model that is served."""
     model: ModelRequest | None = None
+    models_folder: Path | None = None
+    models_preset: Path | None = None
+    autoloads: bool = True
+    """Whether a request loads its model, or is refused until someone has."""
+    uses_projectors: bool = True
+    more_hosts: tuple[str, ...] = ()
+    """Where it listens besides the address in `settings`, on the same port."""
+    restricts_origins: bool = False
+    """Whether only the origins in `settings` may call, and not the local ones too."""
     api_keys: tuple[str, ...] = ()
     prefix: str = ""
     tls: tuple[Path, Path] | None = None
@@ -103,11 +118,19 @@ def read_command_line(
         from_flags(typed, Source.FLAG, flags),
     )
     keys = _api_keys(given) or tuple(filter(None, [settings.api_key]))
+    model, autoload = model_request(options, settings), given.option("--models-autoload")
+    settings = _override(settings, given)
     return ServeConfig(
-        settings=_override(settings, given),
+        settings=settings,
         engine=engine,
         models=models,
-        model=_model_request(given, settings),
+        model=model,
+        models_folder=given.path("--models-dir"),
+        models_preset=given.path("--models-preset"),
+        autoloads=autoload is None or autoload.flag == "--models-autoload",
+        uses_projectors=given.uses_projectors,
+        more_hosts=_hosts(given)[1:],
+        restricts_origins=bool(given.option("--cors-origins")) and "*" not in settings.origins,
         api_keys=keys,
         prefix=_prefix(given.value("--api-prefix") or ""),
         tls=_tls(given),
@@ -115,10 +138,7 @@ def read_command_line(
         serves_page=(page := given.option("--ui")) is None or not page.flag.startswith("--no-"),
         is_quiet=given.option("--log-disable") is not None,
         logs_json=given.is_on("--log-jsonl"),
-        notes=(
-            *preset.notes,
-            *filter(None, (_note_no_effect(o, OWN_FLAGS.get(o.flag)) for o in options)),
-        ),
+        notes=(*preset.notes, *_without_effect(options, environ, has_model=model is not None)),
     )
 
 
@@ -131,6 +151,28 @@ def with_model_flag(words: Sequence[str], engine: Engine) -> list[str]:
         if flag is None and "=" not in words[index - 1]:
             return list(words)  # An unknown flag may have values.
     return [*words[:index], "-m", *words[index:]] if index < len(words) else list(words)
+
+
+def model_request(options: Sequence[Option], settings: Settings) -> ModelRequest | None:
+    """Returns the model that the options name, if they name one."""
+    given = _ServerFlags(options)
+    reference = _model_reference(given)
+    if reference is None:
+        for name in _ONE_MODEL_ONLY:
+            if option := given.option(name):
+                named = replace(option, flag=name).named
+                raise InputError(f"{named} describes one model. Name that model with -m or -hf.")
+        return None
+    projector = given.value("--mmproj")
+    return ModelRequest(
+        reference=reference,
+        hub_file=given.value("--hf-file"),
+        hub_token=given.value("--hf-token"),
+        offline=given.option("--offline") is not None,
+        projector=find_projector(projector, settings) if projector else None,
+        uses_projector=given.uses_projectors,
+        aliases=given.items("--alias"),
+    )
 
 
 def obtain_model(request: ModelRequest, settings: Settings, on_progress: OnProgress) -> Model:
@@ -175,11 +217,18 @@ class _ServerFlags:
         self._options = options
         self._flags = Flags(SERVER_FLAGS)
 
+    @property
+    def uses_projectors(self) -> bool:
+        return self.option("--mmproj-auto") is None or self.is_on("--mmproj-auto")
+
     def option(self, name: str) -> Option | None:
         return last(self._options, *self._flags.spellings(name))
 
     def value(self, name: str) -> str | None:
         return option.values[0] if (option := self.option(name)) else None
+
+    def path(self, name: str) -> Path | None:
+        return Path(value).expanduser().absolute() if (value := self.value(name)) else None
 
     def is_on(self, name: str) -> bool:
         return (option := self.option(name)) is not None and option.flag == name
@@ -192,29 +241,50 @@ class _ServerFlags:
         return tuple(item.strip() for row in rows for item in row if item.strip())
 
 
-def _note_no_effect(option: Option, flag: Flag | None) -> Note | None:
-    if flag in WITHOUT_EFFECT and flag and option.flag not in flag.negations:
-        return Note("flag-without-effect", f"{option.flag} has no effect: {flag.description}")
-    return None
+def _without_effect(
+    options: Sequence[Option], environ: Mapping[str, str], *, has_model: bool
+) -> list[Note]:
+    texts = []
+    for option in options:
+        if not (flag := OWN_FLAGS.get(option.flag)):
+            continue
+        if flag in WITHOUT_EFFECT and option.flag not in flag.negations:
+            texts.append(f"{option.named} has no effect: {flag.description}")
+        elif has_model and flag.names[-1] in _MANY_MODELS_ONLY:
+            texts.append(f"{option.named} has no effect with -m or -hf.")
+        elif not (has_model or option.origin) and flag.names[-1] in _FOR_THE_DOWNLOAD:
+            texts.append(
+                f"{option.flag} has no effect without -m or -hf, the only download at start."
+            )
+    if environ.get("AIP_MODE") == "PREDICTION":
+        texts.append("AIP_MODE has no effect: stoker has no routes for Vertex AI.")
+    return [Note("flag-without-effect", text) for text in texts]
 
 
 def _override(settings: Settings, given: _ServerFlags) -> Settings:
     address = settings.address
-    if host := given.value("--host"):
-        address = replace(address, host=host.strip("[]"))
+    if hosts := _hosts(given):
+        address = replace(address, host=hosts[0])
     if port := given.option("--port"):
         address = replace(address, port=_whole_number(port, 65535))
     scheme = "https" if given.option("--ssl-cert-file") else "http"
     address = replace(address, scheme=scheme, path="")
-    settings = replace(
-        settings, address=address, origins=settings.origins + given.items("--cors-origins")
-    )
+    settings = replace(settings, address=address)
+    if given.option("--cors-origins"):
+        origins = (each for each in given.items("--cors-origins") if each != _OWN_PAGE_ONLY)
+        settings = replace(settings, origins=tuple(origins))
     if given.option("--require-gpu"):
         settings = replace(settings, requires_gpu=True)
     if limit := given.option("--models-max"):
         # To llama-server 0 is no limit; to the variable it is the default.
-        settings = replace(settings, max_loaded_models=_whole_number(limit, 2**31 - 1) or 2**31)
+        most = _whole_number(limit, NO_MODEL_LIMIT - 1) or NO_MODEL_LIMIT
+        settings = replace(settings, max_loaded_models=most)
     return settings
+
+
+def _hosts(given: _ServerFlags) -> tuple[str, ...]:
+    hosts = (host.strip("[]") for host in parse_list(given.value("--host") or ""))
+    return tuple(dict.fromkeys(hosts))
 
 
 def _whole_number(option: Option, most: int) -> int:
@@ -225,26 +295,6 @@ def _whole_number(option: Option, most: int) -> int:
         raise InputError(
             f"{option.named} is {option.values[0]!r}. Give {number.expected}."
         ) from None
-
-
-def _model_request(given: _ServerFlags, settings: Settings) -> ModelRequest | None:
-    reference = _model_reference(given)
-    if reference is None:
-        for name in _ONE_MODEL_ONLY:
-            if option := given.option(name):
-                named = replace(option, flag=name).named
-                raise InputError(f"{named} describes one model. Name that model with -m or -hf.")
-        return None
-    projector, automatic = given.value("--mmproj"), given.option("--no-mmproj")
-    return ModelRequest(
-        reference=reference,
-        hub_file=given.value("--hf-file"),
-        hub_token=given.value("--hf-token"),
-        offline=given.option("--offline") is not None,
-        projector=find_projector(projector, settings) if projector else None,
-        uses_projector=automatic is None or automatic.flag == "--mmproj-auto",
-        aliases=given.items("--alias"),
-    )
 
 
 def _model_reference(given: _ServerFlags) -> str | None:
@@ -302,4 +352,5 @@ def _as_requested(model: Model, request: ModelRequest) -> Model:
     if request.projector or not request.uses_projector:
         others = {name: value for name, value in model.settings.items() if name != "MMPROJ"}
         model = replace(model, projector=request.projector, settings=others)
-    return replace(model, name=request.aliases[0]) if request.aliases else model
+    # llama-server keeps its aliases sorted, and goes by the first.
+    return replace(model, name=min(request.aliases)) if request.aliases else model

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import itertools
 import re
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from weakref import WeakKeyDictionary
@@ -20,6 +21,7 @@ from stoker.server.services import SERVICES, find_model
 from stoker.telemetry.recorder import Distribution, Tally
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_STARTED_AT = int(time.time())
 _PATIENCE_SECONDS = 0.5
 _COMMENT = re.compile(r"^# (HELP|TYPE) (\S+) .*", re.MULTILINE)
 _SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(?:\{(.*)\})? (\S+)$", re.MULTILINE | re.ASCII)
@@ -107,7 +109,8 @@ async def scrape(request: web.Request) -> web.Response:
     tallies = [recorder.of(chosen)] if chosen else [recorder.unnamed, *recorder.tallies]
     own = render(tallies, instances)
     engines = "".join(reports.values()) if pinned or chosen else labelled(reports)
-    return web.Response(body=(own + engines).encode(), headers={"Content-Type": _CONTENT_TYPE})
+    headers = {"Content-Type": _CONTENT_TYPE, "Process-Start-Time-Unix": str(_STARTED_AT)}
+    return web.Response(body=(own + engines).encode(), headers=headers)
 
 
 def render(tallies: Sequence[Tally], loaded: Collection[str]) -> str:

@@ -29,10 +29,10 @@ from stoker.units import GIB, MIB, format_bytes
 
 Item = TypeVar("Item")
 
-_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _MOST_UNREAD_BYTES = 64 * MIB
 _NEVER_REACHED_BYTES = GIB
-_PING_SECONDS = 30
+PING_SECONDS = 30
 DONE = b"data: [DONE]\n\n"
 """Ends a stream of OpenAI's chat or completions."""
 
@@ -194,7 +194,7 @@ async def _stream(
     request: web.Request, batches: Batches[Item], writer: Writer[Item]
 ) -> web.StreamResponse:
     """The status is sent with the first event, so an early failure is a plain HTTP error."""
-    response = web.StreamResponse(headers={"Content-Type": writer.content_type, **_STREAM_HEADERS})
+    response = web.StreamResponse(headers={"Content-Type": writer.content_type, **STREAM_HEADERS})
     transport = request.transport
     if transport:  # So that no write waits, and a slow client does not hold the model.
         transport.set_write_buffer_limits(high=_NEVER_REACHED_BYTES)
@@ -210,7 +210,7 @@ async def _stream(
         """Some clients give up on a silent stream, as one is during a long prefill."""
         with contextlib.suppress(ConnectionError):
             while writer.ping:
-                await asyncio.sleep(_PING_SECONDS)
+                await asyncio.sleep(PING_SECONDS)
                 await send(writer.ping)
 
     pinger = asyncio.create_task(ping())

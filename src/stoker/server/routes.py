@@ -241,6 +241,21 @@ _LLAMA_SERVER = [
         Operation("Set the adapters' scales", list[Json], [], {"success": bool}, asks_model=True),
     ),
     Route(
+        "POST",
+        ["/models/load"],
+        state.load,
+        _INFER,
+        Operation("Begin to load a model", Fields({}), {"model": "chat"}, {"success": bool}),
+    ),
+    Route(
+        "GET",
+        ["/models/sse"],
+        state.model_events,
+        _INFER,
+        Operation("Follow the models' loads and unloads", gives=_EVENTS),
+        answers_while_starting=True,
+    ),
+    Route(
         "GET",
         ["/metrics"],
         metrics.scrape,
@@ -451,7 +466,7 @@ _STOKER = [
     ),
     Route(
         "POST",
-        ["/stoker/stop"],
+        ["/stoker/stop", "/models/unload"],
         state.unload,
         _MANAGE,
         Operation("Unload a model", Fields({}), {"model": "chat"}, {"model": str, "state": str}),

@@ -21,14 +21,15 @@ from stoker.errors import InputError
 from stoker.kvcache.callers import LOCAL, Caller
 from stoker.kvcache.manager import CacheManager
 from stoker.models.model import Model, Options
-from stoker.models.store import Store
 from stoker.notes import Note
-from stoker.scheduler.catalog import Catalog, OneModel, StoredModels
+from stoker.scheduler.catalog import OneModel
 from stoker.scheduler.launch import LoadOptions
 from stoker.scheduler.launcher import Launcher, require_devices
 from stoker.scheduler.runtime import Runtime
 from stoker.server.config import ServeConfig, read_command_line
 from stoker.server.keys import KeyFile, Keyring
+from stoker.server.loads import Loads
+from stoker.server.router import Router
 from stoker.settings import Address, Settings
 from stoker.telemetry.requests import RequestRecord
 from stoker.units import MIB
@@ -87,7 +88,7 @@ async def running(
     """Runs a server until the block ends.
 
     With a model, its catalog is that one model, which is loaded at once and never expires.
-    Without one, it is the whole store, whose models load on demand.
+    Without one, it is the `Router`, whose models load on demand.
     """
     settings = config.settings
     if settings.requires_gpu and model is None:
@@ -102,7 +103,8 @@ async def running(
     options = LoadOptions(options=config.first_options or {})
     runtime = Runtime(launcher, is_pinned=is_pinned, is_locked=is_locked)
     aliases = config.model.aliases if config.model else ()
-    catalog: Catalog = OneModel(model, aliases) if model else StoredModels(Store(settings.paths))
+    catalog = OneModel(model, aliases) if model else Router(config)
+    loads = Loads(runtime, autoloads=config.autoloads or is_pinned)
     ready = asyncio.Event()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(runtime.close, 0)
@@ -117,11 +119,14 @@ async def running(
         from stoker.server.app import listening
         from stoker.server.services import Services
 
-        services = Services(catalog, runtime, settings, ready, tuple(notes), config.media)
+        services = Services(catalog, runtime, loads, settings, ready, tuple(notes), config.media)
         address = await stack.enter_async_context(listening(config, services, keyring, tls))
         # Engines stop before handlers are cancelled, so an open stream ends with an error event.
         stack.push_async_callback(runtime.close, DRAIN_SECONDS)
         stack.callback(keeper.cancel)
+        stack.callback(loads.close)
+        for wanted in catalog.startup_models() if isinstance(catalog, Router) else ():
+            loads.start(wanted, may_stay=True)
         yield Server(address, keeper, ready)
 
 

@@ -23,16 +23,20 @@ from stoker.scheduler.launch import LoadOptions
 from stoker.scheduler.runtime import Runtime
 from stoker.server.bodies import read_json
 from stoker.server.keys import KeyOwner
+from stoker.server.loads import Loads
 from stoker.settings import Settings, parse_duration
 from stoker.telemetry.requests import RequestRecord
 
 _CONTEXT_HEADER = "X-Stoker-Num-Ctx"
+_RESUMING_HEADER = "X-Conversation-Id"
+"""With it, llama-server goes on with a stream whose client has left."""
 
 
 @dataclass(frozen=True)
 class Services:
     catalog: Catalog
     runtime: Runtime
+    loads: Loads
     settings: Settings
     started: asyncio.Event
     """Set once the model named on the command line, if any, has first loaded."""
@@ -58,6 +62,8 @@ async def read_call(request: web.Request) -> tuple[Call, Json]:
     body = await read_object(request)
     call = open_call(request, find_model(request, body.get("model")))
     require_sizes(body)
+    if _RESUMING_HEADER in request.headers:
+        call.ignore(_RESUMING_HEADER)
     options = {**header_options(request), **_options(call, body.pop("options", {}))}
     if "num_ctx" in body:
         options["num_ctx"] = typed(body.pop("num_ctx"), Count, "num_ctx")
@@ -98,6 +104,7 @@ def open_call(request: web.Request, model: Model) -> Call:
         request[CALLER],
         request[RECORD],
         may_set_keep_alive=holder.manages or holder.owner == LOCAL,
+        may_wait=services.loads.may_serve(model, request.query.get("autoload")),
         ignored=request.setdefault(_IGNORED, []),
         model=model,
     )

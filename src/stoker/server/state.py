@@ -1,6 +1,7 @@
-"""The routes that report on the server and its models, and those that unload and forget."""
+"""The routes that report on the server and its models, and those that load, unload and forget."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -8,24 +9,27 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from stoker import __version__
 from stoker.describe import listed
 from stoker.engine.protocol import Json
 from stoker.errors import InputError, UnavailableError
 from stoker.kvcache.callers import LOCAL
 from stoker.launch.template import template_in_use
 from stoker.models.model import Model
+from stoker.models.names import parse_name
 from stoker.scheduler.instance import Instance
 from stoker.server.access import count_against_quota, require_manager
-from stoker.server.bodies import read_json
+from stoker.server.config import NO_MODEL_LIMIT
+from stoker.server.replies import PING_SECONDS, STREAM_HEADERS
+from stoker.server.route_table import PREFIX
+from stoker.server.router import Router, router_name
 from stoker.server.services import (
-    CALLER,
     HOLDER,
-    RECORD,
     SERVICES,
     Services,
     find_model,
     json_response,
+    open_call,
+    read_object,
 )
 
 _LOADING = "Loading model"
@@ -52,9 +56,16 @@ async def health(request: web.Request) -> web.Response:
 
 async def list_models(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
+    if request.query.get("reload"):
+        await _reload(request)
     models = await asyncio.to_thread(services.catalog.models)
     data = [_describe(services, model) for model in models]
     listing = await asyncio.to_thread(lambda: [_describe_as_ollama(services, m) for m in models])
+    if request.path == f"{request.app[PREFIX]}/models" and not services.catalog.pinned:
+        taken = {model.name for model in models}  # Only llama-server's clients ask here.
+        for row in data:
+            if (name := router_name(row["id"])) not in taken:
+                row["id"] = name
     return json_response({"object": "list", "data": data, "models": listing, "has_more": False})
 
 
@@ -91,14 +102,36 @@ async def forget_conversation(request: web.Request) -> web.Response:
     return json_response({"deleted": await runtime.forget(request.match_info["id"], owner)})
 
 
+async def load(request: web.Request) -> web.Response:
+    """Answers at once, as llama-server does. GET /models and its events tell the outcome."""
+    body = await read_object(request)
+    call = open_call(request, find_model(request, body.pop("model", None)))
+    for name in body:
+        call.ignore(name)
+    request.app[SERVICES].loads.start(call.model, may_stay=call.may_set_keep_alive)
+    return json_response({"success": True})
+
+
+async def model_events(request: web.Request) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", **STREAM_HEADERS})
+    with request.app[SERVICES].loads.listening() as events, contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        while request.method == "GET":
+            try:
+                event = await asyncio.wait_for(events.get(), PING_SECONDS)
+                await response.write(b"data: %b\n\n" % msgspec.json.encode(event))
+            except TimeoutError:
+                await response.write(b":\n\n")
+    return response
+
+
 async def unload(request: web.Request) -> web.Response:
-    body = await read_json(request)
-    name = (body.get("model") if isinstance(body, dict) else None) or request.query.get("model")
+    name = (await read_object(request)).get("model") or request.query.get("model")
     if not (isinstance(name, str) and await unload_shown(request, name)):
         model = find_model(request, name)
         await unload_model(request, model)
         name = model.name
-    return json_response({"model": name, "state": "unloaded"})
+    return json_response({"model": name, "state": "unloaded", "success": True})
 
 
 async def unload_shown(request: web.Request, name: str) -> bool:
@@ -107,7 +140,7 @@ async def unload_shown(request: web.Request, name: str) -> bool:
     if services.catalog.pinned or not (shown := services.runtime.loaded_as(name)):
         return False
     require_manager(request)
-    await services.runtime.unload(*(model.identity for model in shown))
+    await services.loads.unload(*shown)
     return True
 
 
@@ -120,14 +153,21 @@ async def unload_model(request: web.Request, model: Model) -> None:
             "Stop the server instead."
         )
     if not await unload_shown(request, model.name):
-        await services.runtime.unload(model.identity)
+        await services.loads.unload(model)
 
 
 async def props(request: web.Request) -> web.StreamResponse:
-    if "model" in request.query or request.app[SERVICES].catalog.pinned:
+    services = request.app[SERVICES]
+    if "model" in request.query or services.catalog.pinned:
         return await engine_state("/props")(request)
+    engine = services.runtime.engine
     settings = {"params": None, "n_ctx": 0}
-    about = {"role": "router", "models_autoload": True, "build_info": f"stoker {__version__}"}
+    about = {
+        "role": "router",
+        "max_instances": services.settings.max_loaded_models % NO_MODEL_LIMIT,
+        "models_autoload": services.loads.autoloads,
+        "build_info": f"b{engine.build}-{engine.commit}",
+    }
     return json_response({**about, "default_generation_settings": settings})
 
 
@@ -150,11 +190,8 @@ def engine_state(path: str) -> Handler:
         # It takes no lease, so that polling does not keep the model loaded.
         if instance := runtime.running(model):
             return await fetch(request, model, instance)
-        if request.query.get("autoload") in ("false", "0"):
-            raise InputError(f"{model.name} is not loaded. Leave out `autoload` to load it.")
         with count_against_quota(request):
-            caller, record = request[CALLER], request[RECORD]
-            async with runtime.acquire(model, slots=0, caller=caller, record=record) as lease:
+            async with open_call(request, model).lease(slots=0) as lease:
                 return await fetch(request, model, lease.instance)
 
     return handle
@@ -174,22 +211,42 @@ def _with_go_template(services: Services, model: Model, instance: Instance, body
     return msgspec.json.encode(given | {"chat_template": choice.source, "chat_template_caps": caps})
 
 
+async def _reload(request: web.Request) -> None:
+    """Reads --models-preset and --models-dir again, and unloads what has changed or gone."""
+    services = request.app[SERVICES]
+    if isinstance(router := services.catalog, Router) and router.has_sources:
+        require_manager(request)
+        outdated = await asyncio.to_thread(router.reload)
+        services.loads.publish({"model": "*", "event": "models_reload"})
+        await services.loads.unload(*outdated)
+
+
 def _describe(services: Services, model: Model) -> Json:
     """Returns one object that OpenAI's, Anthropic's and llama-server's clients all read."""
     instance = services.runtime.running(model)
+    inputs = ["text", "image"] if model.projector else ["text"]
     return {
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
         **(instance.description if instance else {}),
         "id": model.name,
-        "aliases": services.catalog.aliases,
+        **services.catalog.details(model),
         "object": "model",
         "type": "model",
         "display_name": model.name,
         "created": int(model.modified_at),
         "created_at": _timestamp(model),
-        "owned_by": "llamacpp",
+        "owned_by": "llamacpp" if services.catalog.pinned else _owner(model),
         "kind": instance.launch.plan.facts.kind if instance else None,
-        "status": {"value": services.runtime.state(model)},
+        "status": services.loads.status(model),
     }
+
+
+def _owner(model: Model) -> str:
+    """Ollama gives a name's namespace. What only llama-server would list has its word."""
+    if model.origin in ("store", "ollama"):
+        with contextlib.suppress(InputError):
+            return parse_name(model.listed_name).namespace
+    return "llamacpp"
 
 
 def _describe_as_ollama(services: Services, model: Model) -> Json:

@@ -9,14 +9,14 @@ import msgspec
 from aiohttp import web
 
 from stoker.describe import cached_facts
-from stoker.errors import InputError, NotFoundError
+from stoker.errors import NotFoundError
 from stoker.gguf.header import ModelFacts
 from stoker.inference.call import Call
 from stoker.inference.errors import ApiError
 from stoker.inference.limits import require_sizes
 from stoker.models.model import OPTIONS, RETIRED, read_options, suggest_option
-from stoker.models.names import parse_name
 from stoker.scheduler.launch import LoadOptions
+from stoker.server.ollama.manage import check_name
 from stoker.server.ollama.requests import Generation, Request, quoted
 from stoker.server.services import SERVICES, find_model, header_options, open_call
 
@@ -43,16 +43,12 @@ def open_ollama_call(
     """Ollama's routes differ in how they refuse a request with no model, or a missing one."""
     require_sizes(msgspec.structs.asdict(body))
     options = LoadOptions(keep_alive=body.seconds_to_stay())
-    if not request.app[SERVICES].catalog.pinned:
-        if not body.model.strip():
-            raise ApiError(*unnamed)
-        try:
-            parse_name(body.model)
-        except InputError:
-            raise ApiError(400, "invalid model name") from None
+    if not (body.model.strip() or request.app[SERVICES].catalog.pinned):
+        raise ApiError(*unnamed)
     try:
         model = find_model(request, body.model)
     except NotFoundError:
+        check_name(body.model)  # Only now, since a section or a file may have any name.
         if suggests_pull:
             text = f"model {quoted(body.model)} not found, try pulling it first"
             raise ApiError(404, text) from None

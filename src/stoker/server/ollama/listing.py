@@ -73,11 +73,10 @@ async def refuse_cloud(request: web.Request) -> web.Response:
 
 
 def _show(services: Services, asked: ShowRequest, is_copilot: bool) -> web.Response:
-    if not services.catalog.pinned:
-        check_name(asked.target)
     try:
         model = services.catalog.find_listed(asked.target)
     except NotFoundError:
+        check_name(asked.target)
         raise ApiError(404, f"model '{asked.target}' not found") from None
     try:
         reply = shown(

@@ -219,9 +219,9 @@ async def delete(request: web.Request, store: Store) -> web.Response:
         raise InputError("model is required")
     check_name(asked.target, f"name {quoted(asked.target)} is invalid")
     services = request.app[SERVICES]
-    loaded = (model.identity for model in services.runtime.loaded_as(asked.target))
+    loaded = services.runtime.loaded_as(asked.target)
     with contextlib.suppress(TimeoutError):  # A busy model goes once its requests have ended.
-        await asyncio.wait_for(services.runtime.unload(*loaded), _UNLOAD_SECONDS)
+        await asyncio.wait_for(services.loads.unload(*loaded), _UNLOAD_SECONDS)
     try:
         notes = await asyncio.to_thread(remove_model, services.settings.paths, asked.target)
     except NotFoundError:
