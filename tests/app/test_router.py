@@ -53,7 +53,7 @@ def router(folder):
         *("--no-models-autoload", "--cors-origins", ORIGIN, "--models-max", 0),
         env={
             "STOKER_HOME": folder / ".home",
-            "HF_HUB_CACHE": folder / ".cache",
+            "LLAMA_CACHE": folder / ".cache",
             "OLLAMA_ORIGINS": "*",
         },
     ) as server:

@@ -42,7 +42,7 @@ class Store:
         self.own = OwnModels(self.root, assembler)
         self.ollama = OllamaModels(paths.ollama_stores, self.root / "ollama", assembler)
         self.blobs = self.own.blobs
-        self.hub_cache = HubCache(paths.hub_cache)
+        self.hub_cache = HubCache(*filter(None, (paths.hub_cache, paths.llama_cache)))
         self._foreign_settings = ForeignSettings(self.root)
 
     def find(self, name: str) -> Model:
