@@ -42,9 +42,13 @@ _INSTALL_HINTS = {
     "macos": "`xcode-select --install` and `brew install cmake`",
     "windows": "`winget install Kitware.CMake` and Visual Studio's C++ build tools",
 }
-_GPU_BACKENDS = {"nvidia": "cuda", "apple": "metal"}
-_RAM_PER_JOB = {"cpu": 3 * GIB // 2, "metal": 3 * GIB // 2, "cuda": 3 * GIB}
-_DISK_BYTES = {"cpu": GIB, "metal": GIB, "cuda": 3 * GIB}
+_VULKAN_HINT = (
+    "Vulkan needs glslc and the Vulkan and SPIR-V headers: install the Vulkan SDK, or run "
+    "`sudo apt install glslc libvulkan-dev spirv-headers`. Then build again."
+)
+_GPU_BACKENDS = {"nvidia": "cuda", "apple": "metal", "amd": "vulkan", "intel": "vulkan"}
+_RAM_PER_JOB = {"cpu": 3 * GIB // 2, "metal": 3 * GIB // 2, "cuda": 3 * GIB, "vulkan": 3 * GIB}
+_DISK_BYTES = {"cpu": GIB, "metal": GIB, "cuda": 3 * GIB, "vulkan": 3 * GIB}
 _NINJA_STATUS = "[%f/%t] "
 _STEP = re.compile(r"\[(\d+)/(\d+)\] |\[ *(\d+)%\] ")
 
@@ -86,14 +90,7 @@ def default_jobs(machine: Hardware, backend: str) -> int:
 
 def _backend_for(machine: Hardware) -> str:
     gpu = best_gpu(machine)
-    if gpu is None:
-        return "cpu"
-    if gpu.vendor not in _GPU_BACKENDS:
-        raise EngineError(
-            f"stoker compiles for NVIDIA and Apple GPUs, not for the {gpu.name}. "
-            "Run `stoker engine install` to use it, or pass `--backend cpu`."
-        )
-    return _GPU_BACKENDS[gpu.vendor]
+    return _GPU_BACKENDS[gpu.vendor] if gpu else "cpu"
 
 
 def _cmake_options(machine: Hardware, backend: str, *, is_pinned: bool) -> dict[str, str]:
@@ -103,6 +100,8 @@ def _cmake_options(machine: Hardware, backend: str, *, is_pinned: bool) -> dict[
     if backend == "cuda":
         gpus = [gpu for gpu in machine.gpus if gpu.vendor == "nvidia"]
         options |= cuda.cmake_options(gpus, os.environ)
+    if backend == "vulkan":
+        options["GGML_VULKAN"] = "ON"
     return options
 
 
@@ -169,8 +168,9 @@ def _configure(
     command += [*_generator(), *(f"-D{name}={value}" for name, value in options.items())]
     if not (source / "tools/server").is_dir():
         command.append("-DLLAMA_BUILD_EXAMPLES=ON")  # Where the server was until May 2025.
+    hint = _VULKAN_HINT if "GGML_VULKAN" in options else "Fix that and build again."
     try:
-        log.run("Configuring", command, _environment(source), hint="Fix that and build again.")
+        log.run("Configuring", command, _environment(source), hint=hint)
     except EngineError:
         configured.unlink(missing_ok=True)
         raise
