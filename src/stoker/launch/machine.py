@@ -1,11 +1,13 @@
 """The memory that a machine offers to launches, and what a launch takes of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stoker.engine.info import Device
 
 REMOTE = "RPC"
+# Of the RAM, for the input layer, the engine itself and the margin, which Metal does not count.
+_SHARE_BESIDE_METAL = 0.1
 
 
 def is_remote(device: str) -> bool:
@@ -44,6 +46,12 @@ class Machine:
     """The memory of its NVIDIA cards by the driver, which under Vulkan alone can tell them."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """The GGML_* and CUDA_* variables that an engine inherits."""
+
+    def compressed(self) -> "Machine":
+        """Returns a Mac as it is once other programs are compressed, up to Metal's limit."""
+        limits = [gpu.total for gpu in self.gpus if gpu.id.startswith(("MTL", "Metal"))]
+        most = max(limits) + int(self.ram_total * _SHARE_BESIDE_METAL) if limits else 0
+        return replace(self, ram_free=max(self.ram_free, most))
 
 
 @dataclass(frozen=True)

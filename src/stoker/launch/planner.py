@@ -21,7 +21,7 @@ from stoker.launch.render import checked
 from stoker.launch.sources import by_precedence
 from stoker.launch.tuning import apply_tuned
 from stoker.notes import Note
-from stoker.units import MIB
+from stoker.units import MIB, format_bytes
 
 _C = ModelConfig
 # A source build counts its own commits, so only a release's number says how old it is.
@@ -57,12 +57,17 @@ def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False)
     config, notes = speculation.with_named_draft(config, ruled.notes, inputs, facts)
     workers = checked_workers(config, facts.engine)
 
-    candidates, chosen = _choose(
-        _with_basics(config, facts), inputs, facts, may_use_head=not shrink
-    )
+    config = _with_basics(config, facts)
+    candidates, chosen = _choose(config, inputs, facts, may_use_head=not shrink)
+    free = chosen.budget.capacity[RAM]
+    if _is_cramped(chosen, facts) and (roomier := facts.machine.compressed()) != facts.machine:
+        facts = replace(facts, machine=roomier)
+        candidates, chosen = _choose(config, inputs, facts, may_use_head=False)
     warnings = [*_guard(candidates, chosen, notes), *([UNAUTHENTICATED] if workers else [])]
     if shrink:
         chosen = _shrunk(candidates, chosen)
+    if chosen.fits and (needed := chosen.devices[0].use.total) > free:
+        warnings.append(_memory_pressure(needed, free))
 
     if speculation.can_use_head(chosen, inputs, facts):
         warnings.append(speculation.HEAD_LEFT_OUT)
@@ -181,6 +186,20 @@ def _choose(
         if speculation.head_pays(with_head := context.choose_context(headed), plain):
             return headed, with_head
     return candidates, plain
+
+
+def _is_cramped(chosen: Candidate, facts: LaunchFacts) -> bool:
+    is_automatic = chosen.config.is_open(_C.context) and not chosen.config.request_context
+    useful = min(context.LEAST_ON_GPU, facts.header.context_length) if is_automatic else 0
+    return not chosen.fits or chosen.context.cells < useful
+
+
+def _memory_pressure(needed: int, free: int) -> Note:
+    text = (
+        f"The model takes {format_bytes(needed)} and {format_bytes(free)} is free, so macOS must "
+        "compress or swap other programs. Close some if the Mac becomes slow."
+    )
+    return Note("memory-pressure", text, "warning")
 
 
 def _guard(candidates: Candidates, chosen: Candidate, notes: tuple[Note, ...]) -> list[Note]:
