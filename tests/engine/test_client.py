@@ -34,13 +34,15 @@ def stream(pieces, texts):
     async def exited():
         process.has_exited = True
 
+    symptoms = []
     watchdog = SimpleNamespace(expecting=contextlib.nullcontext, see_tokens=lambda: None)
     process = SimpleNamespace(
         has_exited=False,
         was_stopped=False,
         watchdog=watchdog,
         wait_for_exit=exited,
-        describe_exit=lambda: "",
+        describe_exit=lambda: "".join(symptoms),
+        kill_as_broken=symptoms.append,
     )
 
     async def ask():
@@ -72,6 +74,14 @@ def test_an_error_in_the_stream_comes_after_the_text_before_it():
     with pytest.raises(EngineRefusalError, match="No room") as refusal:
         stream([reply(TEXT + b'data: {"error": {"code": 400, "message": "No room"}}\n\n')], texts)
     assert (texts, refusal.value.status) == (["café"], 400)
+
+
+def test_an_engine_that_has_lost_its_gpu_is_killed_but_not_one_that_quotes_the_words():
+    error = b'data: {"error": {"message": "%s: vk::Queue::submit: ErrorDeviceLost"}}\n\n'
+    with pytest.raises(EngineLostError, match="lost its GPU"):
+        stream([reply(error % b"decode() failed")], [])
+    with pytest.raises(EngineRefusalError):
+        stream([reply(error % b"Failed to parse input")], [])
 
 
 @pytest.mark.parametrize(

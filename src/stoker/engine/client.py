@@ -24,6 +24,8 @@ _TEMPLATE_TRACE = re.compile(
     r"|(?=Jinja Exception: ))(?P<raised>Jinja Exception: )?(?P<reason>.*)",
     re.DOTALL,
 )
+# After this the engine stays up, and fails every request. Under CUDA it aborts instead.
+_DEVICE_LOST = re.compile(r"(\w*decode\(\) failed: )?vk::[\w:]+: ErrorDeviceLost")
 
 
 class EngineLostError(EngineError):
@@ -73,6 +75,11 @@ class EngineClient:
                         raise _refusal(await response.read(), response.status)
                     yield response
         except aiohttp.ClientError as error:
+            raise await self._lost() from error
+        except EngineRefusalError as error:
+            if not _DEVICE_LOST.fullmatch(str(error)):
+                raise
+            process.kill_as_broken("lost its GPU (ErrorDeviceLost)")
             raise await self._lost() from error
 
     async def call(self, path: str, body: object = None) -> Any:

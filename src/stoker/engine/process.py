@@ -59,7 +59,7 @@ class EngineProcess:
         self._loop = asyncio.get_running_loop()
         self._exited = asyncio.Event()
         self.was_stopped = False
-        self._hang_symptom: str | None = None
+        self._symptom: str | None = None
         self._address = _PrivateAddress()
         try:
             self._child = Child(
@@ -74,7 +74,7 @@ class EngineProcess:
                 f"Cannot start {command[0]}: {error}. `stoker engine list` shows the engines."
             ) from error
         self.watchdog = Watchdog(
-            self.pid, hang_seconds, self._is_healthy, self._count_batches, self._kill_as_hung
+            self.pid, hang_seconds, self._is_healthy, self._count_batches, self.kill_as_broken
         )
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -105,8 +105,8 @@ class EngineProcess:
         return usage.resident_bytes - usage.mapped_bytes
 
     def describe_exit(self) -> str:
-        if self._hang_symptom:
-            return f"The engine {self._hang_symptom}, so it was killed. Its log is {self.log.path}"
+        if self._symptom:
+            return f"The engine {self._symptom}, so it was killed. Its log is {self.log.path}"
         return self.log.explain(self._child.process.returncode)
 
     async def wait_until_ready(self, stall_seconds: float) -> None:
@@ -142,14 +142,15 @@ class EngineProcess:
             self.log.close()
             await self.session.close()
 
+    def kill_as_broken(self, symptom: str) -> None:
+        """Kills an engine that runs but cannot work. `symptom` is a predicate of "the engine"."""
+        self._symptom = symptom
+        self._child.process.kill()
+
     def _failure_to_load(self) -> EngineError:
         if self.log.shows_lack_of_memory(self._child.process.returncode):
             return OutOfMemoryError(self.describe_exit())
         return (FaultError if self.has_faulted else EngineError)(self.describe_exit())
-
-    def _kill_as_hung(self, symptom: str) -> None:
-        self._hang_symptom = symptom
-        self._child.process.kill()
 
     def _watch(self) -> None:
         self._child.process.wait()
