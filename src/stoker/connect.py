@@ -113,11 +113,12 @@ class Connector:
     ) -> ModelClient:
         """Returns a client of the model, and starts a private server if it needs one.
 
-        That server first loads the model for `parameters`, on `engine` or the one in use. Any
+        That server first loads the model for `parameters`, on `engine` or the machine's. Any
         earlier one is stopped first, so that two models are never loaded at once.
         """
         self.disconnect()
         if found.local:
+            engine = engine or self._machines_engine()
             client = self._runner.run(self._start_private(found.local, parameters or {}, engine))
             return ModelClient(client, found.name)
         assert self._server, "only a running server finds a model without files"
@@ -134,13 +135,18 @@ class Connector:
         async with self._running:
             await self._private.aclose()
 
-    async def _start_private(
-        self, model: Model, parameters: Options, engine: Engine | None
-    ) -> Client:
-        from stoker.engine.registry import Engines
+    def _machines_engine(self) -> Engine:
+        from stoker.engine.first_run import engine_for_machine
+
+        with self._progress() as on_progress:
+            engine, notes = engine_for_machine(self._settings, on_progress)
+        for note in notes:
+            self._on_note(note)
+        return engine
+
+    async def _start_private(self, model: Model, parameters: Options, engine: Engine) -> Client:
         from stoker.server.serve import private_server
 
-        engine = engine or Engines(self._settings).current()
         server = private_server(
             self._settings, engine, model, parameters, key_in_url=self._key_in_url
         )

@@ -134,3 +134,19 @@ def test_nvidia_smi_answers_when_the_library_does_not(monkeypatch, tmp_path, sta
         Gpu("nvidia", "GB10", 0, 0, (12, 1), (12, 8)),
     ]
     assert gpus.find("", 0, 0) == ([] if status else cards)
+
+
+@pytest.mark.parametrize(("set_aside", "shares_ram"), [(GIB // 2, True), (96 * GIB, False)])
+def test_strix_halo_is_a_real_gpu(set_aside, shares_ram):
+    fields = {"class": "0x038000", "vendor": "0x1002", "device": "0x1586"}
+    fields |= {"uevent": "DRIVER=amdgpu", "mem_info_vram_total": str(set_aside)}
+    files = {f"sys/bus/pci/devices/a/{name}": text for name, text in fields.items()}
+    on_windows = gpus.windows_gpu("PCI\\VEN_1002&DEV_1586&REV_C1", "Radeon 8060S", set_aside)
+    for gpu in (*gpus.on_pci_bus(files.get, ["a"]), on_windows):
+        assert (gpu.integrated, gpu.shares_ram, gpu.total_bytes) == (False, shares_ram, set_aside)
+
+
+def test_other_adapters_on_windows_are_told_by_name():
+    assert gpus.windows_gpu("PCI\\VEN_1002&DEV_15BF", "AMD Radeon 780M", 4 * GIB).integrated
+    assert not gpus.windows_gpu("PCI\\VEN_1002&DEV_744C", "AMD Radeon RX 7900 XT", 0).integrated
+    assert gpus.windows_gpu("ROOT\\BasicDisplay", "Microsoft Basic Display Adapter", 0) is None

@@ -7,7 +7,7 @@ import pytest
 from stoker.engine.info import Device
 from stoker.errors import DoesNotFitError
 from stoker.hardware.types import Gpu
-from stoker.launch.machine import GpuMemory
+from stoker.launch.machine import GpuMemory, Machine
 from stoker.launch.survey import gpu_memory_of
 from stoker.units import GIB, MIB
 from tests.support.planning import (
@@ -224,6 +224,7 @@ def test_each_real_card_counts_once_and_no_integrated_gpu_beside_it(plan, device
         (Device("MTL0", "Apple M3", 21000, 21000), Gpu("apple", "Apple M3", 32 * GIB), True),
         (Device("CUDA0", "NVIDIA GB10", 122000, 9000), Gpu("nvidia", "GB10", 0, 0, (12, 1)), True),
         (*_vulkan(RYZEN), IN_RYZEN, True),
+        (*_vulkan(("Radeon 8060S", 80000)), Gpu("amd", "", GIB, shares_ram=True), True),
         (*_vulkan(("Radeon 8060S (RADV GFX1151)", 114000)), Gpu("amd", "", 96 * GIB), False),
     ],
 )
@@ -271,3 +272,38 @@ def test_ollamas_name_for_an_architecture_is_planned_as_llama_cpps(plan):
         for name in ("gptoss", "gpt-oss")
     )
     assert (theirs.devices, theirs.notes) == (ours.devices, ours.notes)
+
+
+GPT_OSS_20B = model(
+    "gpt-oss",
+    {
+        "block_count": 24,
+        "context_length": 131072,
+        "embedding_length": 2880,
+        "expert_count": 32,
+        "expert_used_count": 4,
+        "expert_feed_forward_length": 2880,
+        "attention.head_count": 64,
+        "attention.head_count_kv": 8,
+        "attention.key_length": 64,
+        "attention.value_length": 64,
+        "attention.sliding_window": 128,
+    },
+    201088,
+    {"attn_q": 28, "ffn_up_exps": 135, "ffn_gate_exps": 135, "ffn_down_exps": 135},
+    {"token_embd": 587, "output": 587},
+)
+
+
+@pytest.mark.parametrize("limit_mib", [12288, 13640])  # By the version of macOS.
+def test_a_mac_loads_what_fits_metals_limit_and_warns_of_the_pressure(plan, limit_mib):
+    metal = GpuMemory("MTL0", limit_mib * MIB, limit_mib * MIB, shares_ram=True)
+    mac = Machine(8, 18 * GIB, 12 * GIB, (metal,))
+    launch = plan(GPT_OSS_20B, mac)
+    assert launch.context >= 8192
+    assert {c for c, n in codes(launch).items() if n.severity == "warning"} == {"memory-pressure"}
+    assert "memory-pressure" not in codes(plan(DENSE_8B, mac))
+    assert plan(DENSE_8B, mac, "-c 2048").devices[0].capacity < mac.ram_free
+    for header, machine in ((DENSE_32B, mac), (GPT_OSS_20B, replace(mac, ram_limit=8 * GIB))):
+        with pytest.raises(DoesNotFitError):
+            plan(header, machine)

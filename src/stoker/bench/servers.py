@@ -120,7 +120,7 @@ def parse_peer(
     if program == "llama-server":
         engine = find_engine(selector or None)
         return ManagedPeer(
-            text, model.name, (*engine.command, *_file_flags(model), *flags), engine, {}
+            text, model.name, (*engine.command, *_file_flags(model), *flags), engine, engine.env
         )
     raise InputError(f"Cannot compare against {text!r}. {_PEER_FORMS}")
 

@@ -132,9 +132,9 @@ def install(tag: str | None, backend: str, model: str | None, force: bool) -> No
 )
 @click.option(
     "--backend",
-    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+    type=click.Choice(["auto", "cpu", "cuda", "vulkan"], case_sensitive=False),
     default="auto",
-    help="By default CUDA for an NVIDIA GPU, Metal on Apple silicon, else the CPU.",
+    help="By default CUDA for NVIDIA, Vulkan for AMD and Intel, Metal for Apple, else the CPU.",
 )
 @click.option(
     "-j", "--jobs", type=click.IntRange(1, 1024), help="By default, what cores and RAM allow."
@@ -171,13 +171,21 @@ def worker(host: str, port: int, threads: int | None, device: str | None, cache:
     run_worker(command)
 
 
-def choose_engine(settings: Settings, *, offer: bool = True) -> Engine:
-    """Returns the engine in use and shows advice on it. In a terminal, offers a faster one."""
+def choose_engine(settings: Settings, *, offer: bool = True, cpu_flag: str | None = None) -> Engine:
+    """Returns the engine in use and shows advice on it.
+
+    With `offer`, a first run gets an engine for the GPU, and a terminal is offered a faster one.
+    """
     from stoker.engine.advisor import FASTER_ENGINE, advice
+    from stoker.engine.first_run import engine_for_machine
     from stoker.engine.registry import Engines
 
-    current = Engines(settings).current()
-    notes = advice(settings, current)
+    if offer:
+        with progress_display() as on_progress:
+            current, notes = engine_for_machine(settings, on_progress, cpu_flag)
+    else:
+        current = Engines(settings).current()
+        notes = advice(settings, current)
     for note in notes:
         show_note(note)
     is_faster_one = any(note.code == FASTER_ENGINE for note in notes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
     from stoker.server.config import ServeConfig
     from stoker.server.keys import KeyFile
 
+_CPU_FLAG = re.compile(
+    r"(?<!\S)((-ngl|--(n-)?gpu-layers|LLAMA_ARG_N_GPU_LAYERS)[ =]0"
+    r"|(-dev|--device|LLAMA_ARG_DEVICE)[ =]none)(?!\S)"
+)
 _CLUSTER_OPTIONS = (
     ("--ray ADDRESS", "An existing Ray cluster: HOST:PORT, or auto. By default, a local one."),
     ("--nodes N", "By default, one on each Ray node that can take one."),
@@ -88,9 +93,15 @@ def configure(words: Sequence[str], *, is_serving: bool) -> ServeConfig:
 
     words, name = take_option(words, "--preset", "FILE")
     settings, preset = with_preset_engine(load_settings(), read_preset(name))
-    engine = choose_engine(settings, offer=is_serving)
+    engine = choose_engine(settings, offer=is_serving, cpu_flag=_cpu_flag(words))
     words = words if is_serving else with_model_flag(words, engine)
     return read_command_line(words, os.environ, settings, engine, preset)
+
+
+def _cpu_flag(words: Sequence[str]) -> str | None:
+    """Finds a request for the CPU before the engine, and so the grammar of flags, is known."""
+    found = _CPU_FLAG.search(" ".join([*words, *map("=".join, os.environ.items())]))
+    return found[0] if found else None
 
 
 @click.command(cls=EngineWordsCommand, options_metavar="")

@@ -31,10 +31,9 @@ from stoker.cluster.wire import (
     NodeContact,
     NodeStatus,
 )
-from stoker.engine.advisor import advice
-from stoker.engine.registry import Engines
+from stoker.engine.first_run import engine_for_machine
 from stoker.errors import DoesNotFitError, StokerError
-from stoker.notes import ignore_progress
+from stoker.notes import Note, ignore_progress
 from stoker.server import app as server_app
 from stoker.server import keys
 from stoker.server.config import ServeConfig, obtain_model
@@ -75,11 +74,11 @@ class Node:
             self.contact = NodeContact(self.contact.name, failure=failure)
 
     async def _serve(self) -> None:
-        config = await asyncio.to_thread(self._own_config)
+        config, advised = await asyncio.to_thread(self._own_config)
         settings, model = config.settings, None
         if config.model:
             model = await asyncio.to_thread(obtain_model, config.model, settings, ignore_progress)
-        notes = [note for note in advice(settings, config.engine) if note.severity == "warning"]
+        notes = [note for note in advised if note.severity == "warning"]
         async with contextlib.AsyncExitStack() as stack:
             with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
                 pem = Path(folder, "node.pem")
@@ -89,8 +88,8 @@ class Node:
             self.contact = NodeContact(self.contact.name, server.address.url, fingerprint)
             await server.keeper
 
-    def _own_config(self) -> ServeConfig:
-        """Returns the gateway's config, with this machine's folders and engine."""
+    def _own_config(self) -> tuple[ServeConfig, list[Note]]:
+        """Returns the gateway's config with this machine's folders and engine, and any advice."""
         if self._deployment.version != __version__:
             raise StokerError(
                 f"It has stoker {__version__}. Install {self._deployment.version} there."
@@ -102,8 +101,8 @@ class Node:
             engine=own.engine or config.settings.engine,
             address=Address(self._host, 0, "https"),
         )
-        engine = Engines(settings).current()
-        return replace(config, settings=settings, engine=engine, extend=self._extend)
+        engine, notes = engine_for_machine(settings, ignore_progress)
+        return replace(config, settings=settings, engine=engine, extend=self._extend), notes
 
     def _extend(self, app: web.Application) -> None:
         app.middlewares.insert(0, self._admit_gateway)

@@ -72,7 +72,7 @@ def unpack(archive: Path, folder: Path) -> None:
     Links are made last and may only point downwards, so nothing is written or reached through one.
     tarfile's own filters are missing before Python 3.11.4, and zipfile drops links and modes.
     """
-    read = _zip_members if archive.suffix == ".zip" else _tar_members
+    read = _zip_members if archive.suffix in (".zip", ".whl") else _tar_members
     try:
         with ExitStack() as opened:
             members = list(_within_limits(read(archive, opened), archive.stat().st_size))

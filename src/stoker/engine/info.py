@@ -1,6 +1,7 @@
 """What is known of an engine and its devices, as plain values."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 RAM = "RAM"
@@ -53,3 +54,10 @@ class Engine:
     help: str
     kernels: Kernels = Kernels()
     """The kernels that it runs when stoker starts it. They are no part of its identity."""
+    env: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The variables that `command` needs to find its libraries."""
+
+    @property
+    def is_wheel(self) -> bool:
+        """Whether Python runs it from a wheel of xllamacpp: the embedded one, or one for a GPU."""
+        return self.kind == "embedded" or "PYTHONPATH" in self.env

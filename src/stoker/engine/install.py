@@ -1,15 +1,20 @@
-"""Installs one of llama.cpp's own release archives, as GitHub's API lists them.
+"""Installs one of llama.cpp's release archives, or a GPU wheel of xllamacpp, from GitHub's API.
 
 Programs are attached to prereleases tagged `b1234`. A stable release (`v1.2.3`) has none: it names
 the prerelease of the same commit in the file nightly-tag.txt.
+
+The wheels are for systems that are too old for the archives. Each has a release of its own, tagged
+with its version and variant. It is unpacked as an archive is, and never enters the environment.
 """
 
 import ctypes.util
+import importlib.metadata
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
@@ -21,7 +26,7 @@ from stoker.download.transfer import bytes_kept, download
 from stoker.engine.archives import unpack
 from stoker.engine.backends import BACKENDS_FOR_VENDOR, best_gpu, can_use, has_no_driver
 from stoker.engine.info import Engine
-from stoker.engine.programs import SERVER
+from stoker.engine.programs import SERVER, WHEEL_MODULE
 from stoker.engine.registry import Engines
 from stoker.engine.tools import exclusive
 from stoker.errors import EngineError, InputError, NotFoundError
@@ -46,6 +51,21 @@ _VARIANTS = {
     "rocm": r"-(?:rocm-[\d.]+|hip-radeon)",
     "cuda": r"-cuda-(?P<major>\d{1,3})\.(?P<minor>\d{1,3})",
 }
+# What a program needs that was built on Ubuntu 22.04, and on 24.04.
+_OLD_GLIBC, _NEW_GLIBC = (2, 34), (2, 38)
+_BUILT_ON_OLD_UBUNTU = {("cpu", "x64"), ("vulkan", "x64")}
+
+_REPOSITORY, _WHEEL_REPOSITORY = "ggml-org/llama.cpp", "xorbitsai/xllamacpp"
+_WHEEL_GLIBC = (2, 35)
+_WHEEL_CUDA = ((13, 2), (12, 8))
+_WHEEL_VULKAN = {"linux": "vulkan-ubuntu-22.04", "windows": "vulkan-windows-2022"}
+_WHEEL_PLATFORMS = {
+    ("linux", "x64"): "_x86_64.whl",
+    ("linux", "arm64"): "_aarch64.whl",
+    ("windows", "x64"): "win_amd64.whl",
+}
+
+_Version = tuple[int, int]
 _OLDEST_GPU = {12: (5, 0), 13: (7, 5)}
 # The GPUs for which the archives hold machine code, and since which CUDA version. The others
 # get PTX, which a driver can only compile if it is at least as new as the archive's toolkit.
@@ -56,6 +76,7 @@ _MACHINE_CODE = {
     (12, 0): (12, 8),
     (12, 1): (12, 9),
 }
+_IN_WHEELS = {gpu: since for gpu, since in _MACHINE_CODE.items() if gpu != (10, 3)}
 
 
 class Asset(msgspec.Struct, frozen=True):
@@ -79,10 +100,11 @@ class Package:
     backend: str
     archives: tuple[Asset, ...]
     """The programs, then any libraries that belong beside them."""
+    program: str = SERVER
 
 
-class _UnsuitableError(EngineError):
-    """This back end's archive does not serve this machine; another's may."""
+class UnsuitableError(EngineError):
+    """What is published does not serve this machine, so asking again would not help."""
 
 
 def install_engine(
@@ -103,18 +125,27 @@ def install_engine(
     backends = backends_for(gpu, has_rocm=_has_rocm()) if backend == "auto" else [backend]
     release = find_release(settings.releases_url, tag)
     downloads = settings.paths.cache / "engine-downloads"
-    installer = _Installer(Engines(settings), release, machine, gpu, downloads, on_progress)
+    installer = _Installer(Engines(settings), machine, gpu, downloads, on_progress)
+    wheels_api = settings.releases_url.rstrip("/").replace(_REPOSITORY, _WHEEL_REPOSITORY)
     faults: list[str] = []
     with exclusive(downloads, "installation", on_progress):
         for name in backends:
             if faults:
                 on_progress(Progress(f"{faults[-1]} Trying {name} instead."))
             try:
-                return installer.install(name)
-            except _UnsuitableError as error:
+                if not tag:  # Earlier releases were built on other systems.
+                    _require_glibc(machine, name)
+                return installer.install_archive(release, name)
+            except UnsuitableError as error:
                 faults.append(str(error))
-    otherwise = "" if backends == ["cpu"] else ", or pass `--backend cpu`"
-    raise EngineError(
+            if not tag and (wheel := _find_wheel(wheels_api, release, machine, name)):
+                on_progress(Progress(f"{faults[-1]} Trying xllamacpp's {name} wheel instead."))
+                try:
+                    return installer.install(wheel, f"xllamacpp-{_wheel_version()}-{name}")
+                except UnsuitableError as error:
+                    faults.append(str(error))
+    otherwise = "" if backends == ["cpu"] else ", or `stoker engine install --backend cpu`"
+    raise UnsuitableError(
         "\n".join([*faults, f"Nothing was installed. Run `stoker engine build`{otherwise}."])
     )
 
@@ -161,7 +192,7 @@ def choose_package(assets: Sequence[Asset], machine: Hardware, backend: str) -> 
     for match, asset in matches:
         version = int(match["major"]), int(match["minor"])
         runtime = re.compile(rf"cudart-llama[\w.-]*{re.escape(match['platform'])}")
-        if all(_cuda_runs_on(version, gpu) for gpu in gpus):
+        if all(_cuda_runs_on(version, gpu, _MACHINE_CODE) for gpu in gpus):
             libraries = [other for other in assets if runtime.fullmatch(other.name)]
             packages[version] = Package(backend, (asset, *libraries[:1]))
     # With no driver to ask, the oldest runs on the most machines.
@@ -171,26 +202,27 @@ def choose_package(assets: Sequence[Asset], machine: Hardware, backend: str) -> 
 @dataclass(frozen=True)
 class _Installer:
     engines: Engines
-    release: Release
     machine: Hardware
     gpu: Gpu | None
     """The GPU that the engine must find."""
     downloads: Path
     on_progress: OnProgress
 
-    def install(self, backend: str) -> Engine:
-        package = choose_package(self.release.assets, self.machine, backend)
+    def install_archive(self, release: Release, backend: str) -> Engine:
+        package = choose_package(release.assets, self.machine, backend)
         if package is None:
-            raise _UnsuitableError(
-                f"Release {self.release.tag_name} has no {backend} archive for "
+            raise UnsuitableError(
+                f"Release {release.tag_name} has no {backend} archive for "
                 f"{_describe(self.machine, backend)}."
             )
-        name = f"installed-{self.release.tag_name}-{backend}"
+        return self.install(package, f"installed-{release.tag_name}-{backend}")
+
+    def install(self, package: Package, name: str) -> Engine:
         if (known := self.engines.working(name)) and self._finds_gpu(known):
             return known
         archives = self._download(package)
         with self.engines.staging() as staged:
-            server = self._unpack(archives, staged)
+            server = self._unpack(archives, package.program, staged)
             name = self.engines.adopt(staged, self._check(server, package), "installed", name)
         return self.engines.get(name, refresh=True)
 
@@ -210,12 +242,12 @@ class _Installer:
             )
         return paths
 
-    def _unpack(self, archives: list[Path], staged: Path) -> Path:
+    def _unpack(self, archives: list[Path], program: str, staged: Path) -> Path:
         self.on_progress(Progress(f"Unpacking {archives[0].name}"))
         unpack(archives[0], staged / "files")
-        server = next((path for path in staged.rglob(SERVER) if path.is_file()), None)
+        server = next((path for path in staged.rglob(program) if path.is_file()), None)
         if server is None:
-            raise _UnsuitableError(f"{archives[0].name} holds no {SERVER}.")
+            raise UnsuitableError(f"{archives[0].name} holds no {program}.")
         server.chmod(0o755)
         for archive in archives[1:]:
             unpack(archive, libraries := staged / "libraries")
@@ -231,15 +263,49 @@ class _Installer:
             engine = self.engines.examine(server)
         except EngineError as error:
             reason = str(error).replace(f"{server.parent}{os.sep}", "")
-            raise _UnsuitableError(f"{archive} does not run here: {reason}") from error
+            raise UnsuitableError(f"{archive} does not run here: {reason}") from error
         if self.gpu and not self._finds_gpu(engine):
-            raise _UnsuitableError(
+            raise UnsuitableError(
                 f"{archive} does not find the {self.gpu.name}: check its driver and libraries."
             )
         return engine
 
     def _finds_gpu(self, engine: Engine) -> bool:
         return self.gpu is None or can_use(engine, self.gpu)
+
+
+def _require_glibc(machine: Hardware, backend: str) -> None:
+    needed = _OLD_GLIBC if (backend, machine.architecture) in _BUILT_ON_OLD_UBUNTU else _NEW_GLIBC
+    if machine.glibc and machine.glibc < needed:
+        raise UnsuitableError(
+            f"llama.cpp's {backend} archive needs glibc {format_version(needed)}, and this system "
+            f"has {format_version(machine.glibc)}."
+        )
+
+
+def _wheel_version() -> str:
+    """Returns the embedded engine's version, the only one whose argument parser stoker calls."""
+    return importlib.metadata.version("xllamacpp")
+
+
+def _find_wheel(api: str, release: Release, machine: Hardware, backend: str) -> Package | None:
+    """On Linux a CUDA wheel lacks NVIDIA's libraries, so those of llama.cpp's `release` go too."""
+    gpus = [gpu for gpu in machine.gpus if gpu.driver_cuda]
+    usable = [v for v in _WHEEL_CUDA if all(_cuda_runs_on(v, gpu, _IN_WHEELS) for gpu in gpus)]
+    variant = _WHEEL_VULKAN.get(machine.system) if backend == "vulkan" else None
+    libraries = []
+    if backend == "cuda" and usable:
+        major, minor = (max if gpus else min)(usable)
+        variant = f"cu{major}{minor}"
+        system = _SYSTEMS[machine.system]
+        runtime = f"cudart-llama*-{system}-cuda-{major}.*-{machine.architecture}.tar.gz"
+        libraries = [asset for asset in release.assets if fnmatchcase(asset.name, runtime)]
+    suffix = _WHEEL_PLATFORMS.get((machine.system, machine.architecture))
+    if not (suffix and variant) or (machine.glibc and machine.glibc < _WHEEL_GLIBC):
+        return None
+    published = _get(f"{api}/tags/v{_wheel_version()}-{variant}", Release)
+    wheels = [a for a in published.assets if a.name.endswith(suffix)] if published else []
+    return Package(backend, (wheels[0], *libraries[-1:]), WHEEL_MODULE) if wheels else None
 
 
 def _with_programs(api: str, release: Release) -> Release:
@@ -279,11 +345,11 @@ def _get(url: str, kind: type[Document]) -> Document | None:
         ) from error
 
 
-def _cuda_runs_on(version: tuple[int, int], gpu: Gpu) -> bool:
+def _cuda_runs_on(version: _Version, gpu: Gpu, machine_code: Mapping[_Version, _Version]) -> bool:
     driver, capability = gpu.driver_cuda or (0, 0), gpu.compute_capability or (0, 0)
     if capability < _OLDEST_GPU.get(version[0], max(_OLDEST_GPU.values())):
         return False
-    has_machine_code = capability in _MACHINE_CODE and version >= _MACHINE_CODE[capability]
+    has_machine_code = capability in machine_code and version >= machine_code[capability]
     return version[0] <= driver[0] if has_machine_code else version <= driver
 
 

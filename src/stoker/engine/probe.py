@@ -33,6 +33,8 @@ _VERSIONS = (
 _DEVICE = re.compile(r"([A-Za-z]+\d*): (.*) \((\d{1,12}) MiB, (\d{1,12}) MiB free\)")
 _SYSTEM_INFO = re.compile(r"system_info: [^|\n]*\|(.*)")
 _FEATURE = re.compile(r"(?:(\w+) : )?(\w+) = (.*)")
+_CUDA_ARCHITECTURES = re.compile(r"CUDA : ARCHS = (\d+(?:,\d+)*)")
+_COMPUTE_CAPABILITY = re.compile(r"Device \d+: .*, compute capability (\d+)\.(\d+)")
 _BUILD_OPTIONS = {
     *("LLAMAFILE", "OPENMP", "REPACK", "AARCH64_REPACK", "ACCELERATE", "KLEIDIAI", "BLAS"),
     "CPU_HBM",
@@ -45,7 +47,11 @@ _LOADED_LIBRARY = re.compile(
 TIMEOUT_SECONDS = 60
 _SERVER_FLAGS = ("--model", "--ctx-size", "--host", "--port")
 _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 128 + signal.SIGILL, 0xC000001D)
-_LOADER_FAULT = re.compile(r"error while loading|version `\w+_[\d.]+' not found|Library not loaded")
+_DLL_NOT_FOUND = 0xC0000135
+_LOADER_FAULT = re.compile(
+    r"error while loading|cannot open shared object|version `\w+_[\d.]+' not found"
+    r"|Library not loaded"
+)
 _LOADER_TRACE = {"LD_DEBUG": "files", "DYLD_PRINT_LIBRARIES": "1"}
 _TRACED = re.compile(r" *\d+:\t|dyld\[")
 _ABSENT_MODEL = "absent.gguf"
@@ -81,6 +87,8 @@ class ProbeResult:
     help: str
     files: tuple[str, ...]
     kernels: Kernels = NO_LOADER
+    is_too_new: bool = False
+    """Whether it lists a GPU that is older than any it was compiled for."""
 
 
 @dataclass(frozen=True)
@@ -130,12 +138,13 @@ def probe(program: Program, offered: Kernels) -> ProbeResult:
         help=usage.output,
         files=tuple(map(str, files)),
         kernels=kernels,
+        is_too_new=_is_too_new(log.output + listing.output),
     )
 
 
 def startup_output(engine: Engine) -> StartupOutput:
     """Runs the engine now, and returns what it prints on its way to a load."""
-    program = Program(engine.command, (), engine.name)
+    program = Program(engine.command, (), engine.name, engine.env)
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         launch = _launch_without_a_model(engine.help, Path(scratch))
         (log,) = _run(program, [launch], _LOADER_TRACE)
@@ -214,13 +223,21 @@ def parse_loaded_files(log: str) -> list[str]:
     return _LOADED_LIBRARY.findall(log)
 
 
+def _is_too_new(log: str) -> bool:
+    """CUDA 13 still lists a GTX 1080, and fails only at the first kernel."""
+    compiled = _CUDA_ARCHITECTURES.search(log)
+    oldest = min(map(int, compiled[1].split(","))) if compiled else 0
+    capabilities = _COMPUTE_CAPABILITY.findall(log)
+    return any(100 * int(major) + 10 * int(minor) < oldest for major, minor in capabilities)
+
+
 def _run(
     program: Program, arguments: list[list[str]], extra: dict[str, str]
 ) -> list[CommandResult]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     commands = [[*program.command, *words] for words in arguments]
     try:
-        return capture(commands, TIMEOUT_SECONDS, env | extra)
+        return capture(commands, TIMEOUT_SECONDS, {**env, **program.env, **extra})
     except OSError as error:
         raise EngineError(
             f"{program.label} cannot be run ({error.strerror}). "
@@ -252,6 +269,12 @@ def _failure(program: Program, result: CommandResult) -> EngineError:
     build_one = "Run `stoker engine build` to compile one for this machine."
     if result.status in _ILLEGAL_INSTRUCTION:
         return EngineError(f"{program.label} needs instructions that this CPU lacks. {build_one}")
+    if result.status == _DLL_NOT_FOUND or "DLL load failed" in result.output:
+        return EngineError(
+            f"{program.label} cannot start because a DLL is missing, most likely one of the "
+            "Microsoft Visual C++ runtime. Install that with `winget install "
+            "Microsoft.VCRedist.2015+.x64`, or from https://aka.ms/vs/17/release/vc_redist.x64.exe."
+        )
     if fault := next(filter(_LOADER_FAULT.search, result.output.splitlines()), None):
         return EngineError(
             f"{program.label} cannot start: {fault.strip()}. Install that library. {build_one}"
@@ -284,7 +307,7 @@ def _backends(reported: list[str], devices: Iterable[Device], files: list[Path])
 
 def _key(program: Program, offered: Kernels) -> str:
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_DEVICE_VARIABLES))
-    key = (__version__, program.command, variables, offered)
+    key = (__version__, program.command, program.env, variables, offered)
     return hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
 
 

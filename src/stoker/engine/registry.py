@@ -22,7 +22,7 @@ from stoker.engine.programs import (
     is_ollamas,
     locate_server,
     server_program,
-    ways_to_run,
+    with_gpu_backends,
 )
 from stoker.errors import EngineError, InputError, NotFoundError, StokerError
 from stoker.files import load_record, save_record
@@ -40,11 +40,13 @@ _ABANDONED_SECONDS = 86_400
 
 @dataclass(frozen=True)
 class Selection:
-    """The engine that the user chose, with those chosen before it."""
+    """The engine that was chosen, with those chosen before it."""
 
     name: str = EMBEDDED
     earlier: tuple[str, ...] = ()
     """The earlier choices, the latest first."""
+    is_automatic: bool = False
+    """Whether stoker chose it, and not the user."""
 
     @classmethod
     def load(cls, path: Path) -> "Selection":
@@ -53,10 +55,9 @@ class Selection:
     def save(self, path: Path) -> None:
         save_record(path, self, _FORMAT)
 
-    def followed_by(self, name: str) -> "Selection":
-        return (
-            self if name == self.name else Selection(name, (self.name, *self.earlier)[:_REMEMBERED])
-        )
+    def followed_by(self, name: str, *, is_automatic: bool) -> "Selection":
+        earlier = self.earlier if name == self.name else (self.name, *self.earlier)
+        return Selection(name, earlier[:_REMEMBERED], is_automatic)
 
     def undone(self) -> list["Selection"]:
         """Returns what going back one step leads to, then two steps, and so on."""
@@ -156,10 +157,16 @@ class Engines:
                 raise type(error)(f"STOKER_ENGINE: {error}") from error
             if name == EMBEDDED:
                 raise
+            if not self.has_users_choice():  # As when Ollama has been uninstalled.
+                return self.get(EMBEDDED)
             raise EngineError(
                 f"The engine in use, {name}, does not work. {error} "
                 f"`stoker engine use {EMBEDDED}` goes back to the one that comes with stoker."
             ) from error
+
+    def has_users_choice(self) -> bool:
+        stored = load_record(self._selection_path, Selection, _FORMAT)
+        return bool(self._override or (stored and not stored.is_automatic))
 
     def get(self, name_or_path: str, *, refresh: bool = False) -> Engine:
         """Returns an engine. Without `refresh`, its devices' free memory is an earlier probe's."""
@@ -169,11 +176,11 @@ class Engines:
         if record := self._folders.record(name):
             if not (path := Path(record.program)).is_file():
                 raise EngineError(f"{path} is gone. Put it back, or remove the engine.")
-            return self._describe(name, record.kind, server_program(path), refresh)
+            return self._describe_server(name, record.kind, path, refresh)
         if NAME.fullmatch(name) and not Path(name_or_path).exists():
             raise self._unknown(name_or_path)
         path = locate_server(name_or_path)
-        return self._describe(str(path), "added", server_program(path), refresh)
+        return self._describe_server(str(path), "added", path, refresh)
 
     def working(self, name: str) -> Engine | None:
         return self._listing(name).engine if name in self.names() else None
@@ -183,12 +190,7 @@ class Engines:
         records = filter(None, map(self._folders.record, self._folders.names()))
         added = (path for record in records if is_ollamas(path := Path(record.program)))
         server = next(filter(Path.is_file, added), None) or find_ollamas_server()
-        engine = None
-        for program in ways_to_run(server) if server else ():
-            engine = self._describe("ollama", "added", program, False)
-            if engine.devices:
-                break
-        return engine
+        return self._describe_server("ollama", "added", server, False) if server else None
 
     def listings(self) -> list[EngineListing]:
         """Probes every engine afresh."""
@@ -209,9 +211,10 @@ class Engines:
         engine = self.get(name_or_path, refresh=True)
         return engine if engine.name in self.names() else self.add(name_or_path)
 
-    def use(self, name_or_path: str) -> Engine:
+    def use(self, name_or_path: str, *, is_automatic: bool = False) -> Engine:
         engine = self.register(name_or_path)
-        self._readable_selection().followed_by(engine.name).save(self._selection_path)
+        selection = self._readable_selection().followed_by(engine.name, is_automatic=is_automatic)
+        selection.save(self._selection_path)
         return engine
 
     def rollback(self) -> tuple[Engine, list[str]]:
@@ -235,10 +238,11 @@ class Engines:
                 f"underscores, and not `{EMBEDDED}`."
             )
         server = locate_server(path)
-        engine = self._describe(str(server), "added", server_program(server), True)
+        engine = self._describe_server(str(server), "added", server, True)
         record = EngineRecord("added", str(server))
         known = [n for n in self._folders.names() if not name and self._has_record(n, record)]
-        candidates = [name] if name else known or _numbered(f"added-{version_label(engine)}")
+        default = "ollama" if is_ollamas(server) else f"added-{version_label(engine)}"
+        candidates = [name] if name else known or _numbered(default)
         with self.staging() as staged:
             for candidate in candidates:
                 is_new = self._folders.publish(staged, record, candidate)
@@ -259,7 +263,7 @@ class Engines:
 
     def adopt(self, staged: Path, examined: Engine, kind: EngineKind, name: str) -> str:
         """Keeps a staged engine and gives its name. An earlier one is never overwritten."""
-        record = EngineRecord(kind, Path(examined.command[0]).relative_to(staged).as_posix())
+        record = EngineRecord(kind, Path(examined.name).relative_to(staged).as_posix())
         candidates = _numbered(name)
         while not self._folders.publish(staged, record, name := next(candidates)):
             if (twin := self.working(name)) and twin.identity == examined.identity:
@@ -280,6 +284,15 @@ class Engines:
     def _describe(self, name: str, kind: EngineKind, program: Program, refresh: bool) -> Engine:
         probed = probe_cached(program, self._offered, self._probes, refresh=refresh)
         return _engine(name, kind, program, probed)
+
+    def _describe_server(self, name: str, kind: EngineKind, server: Path, refresh: bool) -> Engine:
+        """Describes a llama-server, and Ollama's with the first back end that can use a GPU."""
+        for program in with_gpu_backends(server) if is_ollamas(server) else ():
+            with contextlib.suppress(EngineError):
+                probed = probe_cached(program, self._offered, self._probes, refresh=refresh)
+                if probed.findings.devices and not probed.findings.is_too_new:
+                    return _engine(name, kind, program, probed)
+        return self._describe(name, kind, server_program(server), refresh)
 
     def _chosen_name(self) -> str:
         return Selection.load(self._selection_path).name
@@ -332,6 +345,7 @@ def _engine(name: str, kind: EngineKind, program: Program, probed: CachedProbe) 
         devices=found.devices,
         help=found.help,
         kernels=found.kernels,
+        env=program.env,
     )
 
 

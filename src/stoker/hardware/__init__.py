@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 from typing import Literal
 
@@ -21,6 +22,7 @@ def detect() -> Hardware:
     machine = platform.machine().lower()
     name, simd = cpu.describe()
     total, free = _memory()
+    library, version = platform.libc_ver() if sys.platform == "linux" else ("", "")
     return Hardware(
         system=_SYSTEMS.get(sys.platform, "linux"),
         architecture=_ARCHITECTURES.get(machine, machine),
@@ -28,6 +30,7 @@ def detect() -> Hardware:
         ram_total_bytes=total,
         ram_free_bytes=free,
         gpus=gpus.not_hidden(gpus.find(name, total, free), os.environ),
+        glibc=tuple(map(int, re.findall(r"\d+", version)[:2])) if library == "glibc" else (),
     )
 
 

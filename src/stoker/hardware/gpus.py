@@ -1,6 +1,7 @@
 """GPUs that could run a model, whether or not their driver works."""
 
 import platform
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -24,6 +25,10 @@ _COMPUTE_DRIVERS = {"amd": {"amdgpu"}, "intel": {"i915", "xe"}}
 _PASSED_TO_A_VIRTUAL_MACHINE = {"vfio-pci", "pci-stub"}
 _INTEL_INTEGRATED_ADDRESS = "0000:00:02."
 _AMD_INTEGRATED_MAX_BYTES = 2 * GIB
+_STRIX_HALO = "0x1586"
+"""The device id of the Radeon 8040S to 8060S, which are integrated but as fast as a card."""
+_WINDOWS_ID = re.compile(r"pci\\ven_(\w{4})&dev_(\w{4})")
+_DISCRETE_NAME = re.compile(r"NVIDIA|\bRX\b|Radeon.* Pro|Instinct|Arc.* [AB]\d+", re.IGNORECASE)
 HIDING_VARIABLES = {
     "nvidia": ("CUDA_VISIBLE_DEVICES",),
     "amd": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES"),
@@ -39,7 +44,7 @@ def find(cpu_name: str, ram_total: int, ram_free: int) -> list[Gpu]:
     if sys.platform == "win32":
         from stoker.hardware.windows import display_adapters
 
-        on_bus = display_adapters()
+        on_bus = [gpu for each in display_adapters() if (gpu := windows_gpu(*each))]
     else:
         addresses = sorted(path.name for path in Path("/", _PCI_DEVICES).glob("*"))
         on_bus = on_pci_bus(read_system_file, addresses)
@@ -49,6 +54,15 @@ def find(cpu_name: str, ram_total: int, ram_free: int) -> list[Gpu]:
 
 def on_pci_bus(read: ReadFile, addresses: Iterable[str]) -> list[Gpu]:
     return [gpu for address in addresses if (gpu := _pci_gpu(read, address))]
+
+
+def windows_gpu(device_id: str, name: str, dedicated_bytes: int) -> Gpu | None:
+    ids = _WINDOWS_ID.match(device_id.lower())
+    if not ids or not (vendor := _VENDORS.get(f"0x{ids[1]}")):
+        return None
+    if (vendor, f"0x{ids[2]}") == ("amd", _STRIX_HALO):
+        return _strix_halo(name, dedicated_bytes, dedicated_bytes)
+    return Gpu(vendor, name, integrated=not _DISCRETE_NAME.search(name))
 
 
 def not_hidden(gpus: Iterable[Gpu], environ: Mapping[str, str]) -> tuple[Gpu, ...]:
@@ -95,4 +109,10 @@ def _pci_gpu(read: ReadFile, address: str) -> Gpu | None:
         return Gpu(vendor, f"Intel GPU at {address}", integrated=integrated)
     total, used = (int(field(f"mem_info_vram_{name}") or 0) for name in ("total", "used"))
     name = field("product_name") or f"AMD GPU at {address}"
+    if field("device") == _STRIX_HALO:
+        return _strix_halo(name, total, total - used)
     return Gpu(vendor, name, total, total - used, integrated=total <= _AMD_INTEGRATED_MAX_BYTES)
+
+
+def _strix_halo(name: str, total: int, free: int) -> Gpu:
+    return Gpu("amd", name, total, free, shares_ram=total <= _AMD_INTEGRATED_MAX_BYTES)

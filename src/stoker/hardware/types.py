@@ -24,6 +24,8 @@ class Gpu:
     """The newest CUDA version that the driver supports."""
     integrated: bool = False
     """A small GPU inside an Intel or AMD processor, which is often no faster than its cores."""
+    shares_ram: bool = False
+    """A fast GPU inside a processor, for which the firmware has set little memory aside."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,10 @@ class Hardware:
     ram_total_bytes: int
     ram_free_bytes: int
     gpus: tuple[Gpu, ...]
+    glibc: tuple[int, ...] = ()
+    """The version of the C library, where that is glibc."""
 
 
-def format_version(version: tuple[int, int]) -> str:
-    """Writes a CUDA version or a compute capability, as in `12.8`."""
+def format_version(version: tuple[int, ...]) -> str:
+    """Writes a version or a compute capability, as in `12.8`."""
     return f"{version[0]}.{version[1]}"

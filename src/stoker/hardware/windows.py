@@ -2,21 +2,11 @@
 
 import ctypes
 import itertools
-import re
 import sys
+import winreg
 from ctypes import wintypes
-from typing import Literal
-
-from stoker.hardware.types import Gpu
 
 assert sys.platform == "win32"
-
-_VENDORS: dict[str, Literal["nvidia", "amd", "intel"]] = {
-    "PCI\\VEN_10DE": "nvidia",
-    "PCI\\VEN_1002": "amd",
-    "PCI\\VEN_8086": "intel",
-}
-_DISCRETE = re.compile(r"NVIDIA|\bRX\b|Radeon.* Pro|Instinct|Arc.* [AB]\d+", re.IGNORECASE)
 
 
 class _DisplayDevice(ctypes.Structure):
@@ -30,13 +20,22 @@ class _DisplayDevice(ctypes.Structure):
     )
 
 
-def display_adapters() -> list[Gpu]:
-    gpus: dict[str, Gpu] = {}  # An adapter is listed once for each of its outputs.
+def display_adapters() -> list[tuple[str, str, int]]:
+    """Returns each adapter's device id, its name and the bytes of its dedicated memory."""
+    adapters = {}  # An adapter is listed once for each of its outputs.
     for index in itertools.count():
         device = _DisplayDevice(size=ctypes.sizeof(_DisplayDevice))
         if not ctypes.windll.user32.EnumDisplayDevicesW(None, index, ctypes.byref(device), 0):
             break
-        if vendor := _VENDORS.get(device.id.upper().partition("&")[0]):
-            integrated = not _DISCRETE.search(device.description)
-            gpus[device.id] = Gpu(vendor, device.description, integrated=integrated)
-    return list(gpus.values())
+        adapters[device.id] = (device.id, device.description, _dedicated_bytes(device.key))
+    return list(adapters.values())
+
+
+def _dedicated_bytes(key: str) -> int:
+    path = key.lower().removeprefix("\\registry\\machine\\")
+    try:
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as opened:
+            size, _ = winreg.QueryValueEx(opened, "HardwareInformation.qwMemorySize")
+    except OSError:
+        return 0
+    return size if isinstance(size, int) else int.from_bytes(size, "little")

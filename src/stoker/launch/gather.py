@@ -6,6 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
+from stoker import hardware
+from stoker.engine.advisor import GPU_UNUSED
+from stoker.engine.backends import best_gpu, can_use
 from stoker.engine.info import Engine
 from stoker.engine.kernels import variables_for
 from stoker.engine.programs import is_ollamas
@@ -82,7 +85,8 @@ def plan_model(
     plan = corrected(plan_launch(config, facts, shrink=shrink), model)
     plan = with_published_template(plan, model, settings.paths)
     plan = without_known_failures(settings.paths, model, plan)
-    return replace(plan, env={**plan.env, **variables_for(engine.kernels)}).noting(*notes)
+    env = {**plan.env, **engine.env, **variables_for(engine.kernels)}
+    return replace(plan, env=env).noting(*notes)
 
 
 def engine_for(model: Model, engine: Engine, settings: Settings) -> tuple[Engine, list[Note]]:
@@ -95,7 +99,14 @@ def engine_for(model: Model, engine: Engine, settings: Settings) -> tuple[Engine
         raise EngineError(
             f"{reason} Or install Ollama 0.30 or later, whose engine stoker then uses for it."
         )
-    return patched, [Note("ollama-engine", f"It runs on {patched.command[-1]}. {reason}")]
+    notes = [Note("ollama-engine", f"It runs on {patched.command[-1]}. {reason}")]
+    if (gpu := best_gpu(hardware.detect())) and not can_use(patched, gpu):
+        text = (
+            f"THE GPU IS NOT USED ({gpu.name}): Ollama's engine, which this model needs, cannot "
+            "use it. Update Ollama and the driver, or pull a GGUF that llama.cpp reads."
+        )
+        notes.append(Note(GPU_UNUSED, text, "warning"))
+    return patched, notes
 
 
 def find_projector(

@@ -73,7 +73,7 @@ def fresh_devices(engine: Engine, variables: Mapping[str, str]) -> tuple[Device,
         return ()
     env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     (listing,) = capture(
-        [[*engine.command, "--list-devices"]], TIMEOUT_SECONDS, {**env, **variables}
+        [[*engine.command, "--list-devices"]], TIMEOUT_SECONDS, {**env, **engine.env, **variables}
     )
     return tuple(device for device in parse_devices(listing.output) if device.total_mib)
 
@@ -136,4 +136,4 @@ def _of_its_vendor(device: Device, gpus: Sequence[Gpu]) -> list[Gpu]:
 def _has_no_memory(gpu: Gpu) -> bool:
     """NVML reports none for a chip that has only the system's."""
     is_nvidias = bool(gpu.compute_capability) and not gpu.total_bytes
-    return gpu.integrated or gpu.vendor == "apple" or is_nvidias
+    return gpu.integrated or gpu.shares_ram or gpu.vendor == "apple" or is_nvidias

@@ -30,7 +30,7 @@ class Workers:
         """Returns their devices under the names that the engine gives them. It blocks."""
         idle = [address for address in addresses if not self._is_lent(address)]
         commands = [[*engine.command, "--rpc", address, "--list-devices"] for address in idle]
-        outcomes = capture(commands, _PATIENCE_SECONDS, inherited(os.environ))
+        outcomes = capture(commands, _PATIENCE_SECONDS, {**inherited(os.environ), **engine.env})
         for address, outcome in zip(idle, outcomes, strict=True):
             listed = parse_devices(outcome.output)
             if found := [device for device in listed if is_remote(device.id) and device.total_mib]:

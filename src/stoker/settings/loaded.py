@@ -121,13 +121,13 @@ class Settings:
     hub_url: Annotated[str, Variable(URL, "HF_ENDPOINT")] = "https://huggingface.co"
     """The Hugging Face Hub that [`hf.co/` models](models.md) come from."""
     hub_offline: Annotated[bool, Variable(HUB_SWITCH, "HF_HUB_OFFLINE")] = False
-    """Use only what has been downloaded from the Hub."""
+    """Use only what has been downloaded from the Hub, and download no engine unasked."""
     max_transfer_streams: Annotated[int, shared("MAX_TRANSFER_STREAMS", AT_LEAST_ONE)] = 4
     """Connections for one download."""
     releases_url: Annotated[str, own("RELEASES_URL", TEXT)] = (
         "https://api.github.com/repos/ggml-org/llama.cpp/releases"
     )
-    """The releases API that `engine install` asks."""
+    """The releases API that engines are [downloaded](performance.md#installing-a-release) from."""
 
     editor: Annotated[str, shared("EDITOR", TEXT, "VISUAL", "EDITOR")] = ""
     """The editor for a message in `stoker run`."""

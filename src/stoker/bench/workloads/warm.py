@@ -61,7 +61,7 @@ _PREAMBLE_BYTES = 24
 
 
 def has_router(peer: ManagedPeer) -> bool:
-    return peer.is_stoker or (peer.engine.kind != "embedded" and "--models-max" in peer.engine.help)
+    return peer.is_stoker or (not peer.engine.is_wheel and "--models-max" in peer.engine.help)
 
 
 async def restart(session: BenchSession, workload: Workload) -> Samples:

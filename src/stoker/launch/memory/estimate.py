@@ -86,7 +86,7 @@ class ModelLayout:
         self.embeds_with_logits = _SKIPS_LOGITS not in engine.help
         self.limits_logits = _LIMITS_LOGITS in engine.help
         self.overhead = _ENGINE + _PER_TOKEN_OR_MERGE * (facts.vocabulary + facts.merges)
-        self.overhead += _PYTHON if engine.kind == "embedded" else 0
+        self.overhead += _PYTHON if engine.is_wheel else 0
         self._weights: dict[object, Weights] = {}
 
     def weights(self, load: Load) -> Weights:
