@@ -126,11 +126,11 @@ def test_no_slot_is_saved_while_the_engine_may_give_it_to_a_stray():
     assert world.admit(words(2, 2000)).steps == ()
 
 
-def test_a_prompt_that_was_copied_to_every_slot_stays_in_each_and_is_not_saved():
+def test_a_prompt_is_saved_before_a_request_that_forbids_saving_and_reaches_other_slots():
     world, shared = World(), words(0, 500)
-    world.run(shared, is_unpinned=True, choices=4)
-    assert world.table.saves() == []
-    assert [world.admit(shared + words(n, 20)).steps for n in range(1, 5)] == [()] * 4
+    world.run(shared + words(1, 20))
+    admitted = [world.admit(shared + words(n, 20), may_be_saved=False) for n in range(1, 5)]
+    assert [list(map(type, each.steps)) for each in admitted] == [[Save], *[[Restore]] * 3]
 
 
 def test_a_restore_must_beat_computing():

@@ -15,7 +15,6 @@ from stoker.engine.protocol import (
     UNPINNED_ROUTES,
     Chunk,
     Json,
-    choice_count,
     slots_needed,
     split_prompts,
 )
@@ -146,7 +145,6 @@ class SlotAllocator:
             caller,
             is_cached=body.get("cache_prompt") is not False,
             is_unpinned=slots_needed(body) > 1,
-            choices=choice_count(body),
         )
 
     def _scope(self, body: Json, caller: Caller) -> str:

@@ -7,7 +7,7 @@ request, and calls `finish`. It does one admission's steps before it asks for th
 A *scope* is who may reuse a slot's tokens: an owner, with the scales of any adapters. Where the
 table isolates scopes, a request never gets a prefix from another's. An *unpinned* request is one
 for which the engine picks the slots (several choices or prompts, embeddings, audio), so after it
-the table knows no slot's content, unless it had a choice in every one.
+the table knows no slot's content.
 """
 
 import itertools
@@ -41,8 +41,6 @@ class SlotRequest:
     is_cached: bool = True
     """False for `cache_prompt: false`."""
     is_unpinned: bool = False
-    choices: int = 1
-    """The replies to its prompt. The engine prefills once, and copies that to a slot for each."""
 
 
 @dataclass(frozen=True)
@@ -238,8 +236,6 @@ class SlotTable:
         if request.is_unpinned:
             for each in self.slots:
                 each.hold(request.scope if each.scope in (None, request.scope) else UNKNOWN, None)
-            if reply is not None and request.choices == len(self.slots) > 1:
-                self._note_copies(request, tokens)
         elif reply is None and slot.scope not in (None, request.scope):
             slot.hold(UNKNOWN, None)
         elif tokens:
@@ -314,7 +310,8 @@ class SlotTable:
     ) -> Iterator[Step]:
         """Saves the conversation that the request would overwrite, if that is worth the wait."""
         is_lost = not _continues(request, slot) and slot.tokens - reuse >= _WORTH_KEEPING
-        saves = (is_lost or request.is_unpinned) and self._is_worth_waiting(slot)
+        is_last_chance = request.is_unpinned or not request.caller.allows_saving
+        saves = (is_lost or is_last_chance) and self._is_worth_waiting(slot)
         if saves:
             yield _save(slot)
         is_on_disk = self.persists and slot.tokens >= SHORT and not slot.is_unsaved
@@ -360,14 +357,6 @@ class SlotTable:
         """Whether a request should wait for the slot to be saved."""
         is_returning = slot.content and slot.content.is_returning
         return self._is_worth_saving(slot, 1 if is_returning else _ODDS_OF_NO_RETURN)
-
-    def _note_copies(self, request: SlotRequest, tokens: int) -> None:
-        """Every slot holds the prompt, and a reply that is not known, so none can be saved."""
-        for slot in self.slots:
-            if slot.scope == request.scope:
-                content = Content(request.prompt.answered(""), tokens, request.caller)
-                slot.hold(request.scope, content, is_unsaved=True)
-                slot.can_be_saved = False
 
     def _note_purges(self, finished: Slot) -> None:
         """When the pool fills, the engine silently empties idle slots, the lowest first."""
