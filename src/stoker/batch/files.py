@@ -37,7 +37,6 @@ class _Named(msgspec.Struct):
 class _Request(_Named):
     url: Literal["/v1/chat/completions", "/v1/embeddings"]
     body: dict[str, Any]
-    method: Literal["POST"] = "POST"
 
 
 class Response(msgspec.Struct):

@@ -2,14 +2,15 @@
 
 A slot reuses only its own last prompt. So the requests are sorted by prompt and divided into one
 lane for each slot, and a lane's requests go one after the other: each finds its neighbour's slot
-free. A prefix that all lanes begin with is prefilled once, and copied to every slot.
+free. A prefix that spans lanes is prefilled first, and reaches the other slots as a snapshot.
 """
 
 import asyncio
 import itertools
+import operator
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -20,8 +21,9 @@ from stoker.client.wire import ContextFullError, ServerError, reported_losses
 from stoker.errors import StokerError
 from stoker.notes import Note, OnProgress, Progress
 
-_BLOCKS_WORTH_COPYING = 8
+_BLOCKS_WORTH_RESTORING = 8
 """About 128 tokens."""
+_ONLY_PREFILL = {"n": 1, "max_completion_tokens": 1}
 _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _BUSY_SECONDS = 300
 _FATAL = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND, *_BUSY)
@@ -46,15 +48,18 @@ class BatchRunner:
         self._told = set[Note]()
 
     async def run(self) -> None:
-        self._model.client.forbid_saving()
         slots = await self._model.slots()
         jobs = sorted(self._files.jobs, key=lambda job: (job.url, job.prompt))
         # Embeddings reuse nothing and are quick, so one more waits for each slot.
         lanes = _divide(jobs, slots if any(job.url == CHAT for job in jobs) else 2 * slots)
         self._tell(await self._model.client.notes(self._model.name))
         self._report()
-        if slots > 1 and all(lanes) and _share_a_prefix(lanes[0][0], lanes[-1][0]):
-            await self._fill_slots(lanes[0][0], slots)
+        for job in _prefix_holders(lanes):
+            with suppress(ServerError):  # The job's own turn reports what is wrong with it.
+                await self._post(job, self._files.body(job) | _ONLY_PREFILL)
+        # The rest would crowd users' conversations off the disk. The server saves a slot's prompt
+        # before a request that forbids saving takes it.
+        self._model.client.forbid_saving()
         workers = [asyncio.create_task(self._work(lane, lanes)) for lane in lanes]
         try:
             await asyncio.gather(*workers)
@@ -62,12 +67,6 @@ class BatchRunner:
             for worker in workers:
                 worker.cancel()
             await asyncio.wait(workers)
-
-    async def _fill_slots(self, job: Job, slots: int) -> None:
-        """Asks for a choice in each slot, since the engine copies one prefill to them all."""
-        one_token = {"n": slots, "max_completion_tokens": 1}
-        with suppress(ServerError):  # The job's own turn reports what is wrong with it.
-            await self._post(job, self._files.body(job) | one_token)
 
     async def _work(self, lane: deque[Job], lanes: Sequence[deque[Job]]) -> None:
         """Runs a lane, and then takes over the second half of the longest one."""
@@ -120,9 +119,19 @@ def _divide(jobs: Sequence[Job], count: int) -> list[deque[Job]]:
     return [deque(jobs[start:end]) for start, end in itertools.pairwise(bounds)]
 
 
-def _share_a_prefix(first: Job, last: Job) -> bool:
-    start = first.prompt[:_BLOCKS_WORTH_COPYING]
-    return len(start) == _BLOCKS_WORTH_COPYING and start == last.prompt[:_BLOCKS_WORTH_COPYING]
+def _prefix_holders(lanes: Sequence[deque[Job]]) -> Iterator[Job]:
+    """Yields one job for each long prefix that neighbouring lanes share."""
+    held: Sequence[int] = ()
+    for before, lane in itertools.pairwise(filter(None, lanes)):
+        prompt = lane[0].prompt
+        if _shared(before[-1].prompt, prompt) - _shared(held, prompt) >= _BLOCKS_WORTH_RESTORING:
+            held = prompt
+            yield lane[0]
+
+
+def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+    """Returns how many blocks two prompts begin with. A checksum covers all before its block."""
+    return sum(map(operator.eq, one, other))
 
 
 def _code_of(error: ServerError) -> str:

@@ -56,6 +56,8 @@ def batch(model: str, source: Path, output: Path, host: str | None, port: int | 
             found = connector.find_or_pull(model, server_pulls=remote is not None)
             engine = choose_engine(settings) if found.local else None
             client = connector.connect(found, engine=engine)
+            if settings.no_history:
+                client.client.forbid_saving()
             with progress_display() as on_progress:
                 runner.run(BatchRunner(client, files, on_progress, show_note).run())
     earlier = f", {files.kept} kept from before" if files.kept else ""
