@@ -120,7 +120,15 @@ def test_the_prompt_cache_and_checkpoints_are_bounded_by_free_ram(plan):
     growth = int(plan.value(small, "--cache-ram")) * MIB + checkpoints
     assert small.use.total + growth <= small.devices[0].capacity
     assert plan.value(large, "--cache-ram") == "8192"
-    assert plan.option(large, "--ctx-checkpoints") is None
+
+
+@pytest.mark.parametrize("ram", [32, 512])
+@pytest.mark.parametrize("flags", ["-c 8192", "-c 131072", "-c 65536 --ctx-checkpoints 6"])
+def test_a_full_list_of_checkpoints_covers_the_context_and_keeps_its_first(plan, ram, flags):
+    launch = plan(MOE_35B, computer(ram), flags)
+    count, step = launch.config.checkpoints, launch.config.checkpoint_step
+    assert (count - 4) * step >= launch.request_context
+    assert count * launch.checkpoint <= GIB or (count - 5) * step < launch.request_context
 
 
 def test_weights_are_read_once_where_the_mapped_file_would_crowd_the_machine(plan):

@@ -1,6 +1,7 @@
 """The planner: it completes a resolved config for one model, engine and machine."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,14 +15,14 @@ from stoker.launch.config import Choice, ModelConfig, Source, unread_choice
 from stoker.launch.placement import UNAUTHENTICATED, checked_workers, with_placement
 from stoker.launch.plan import LaunchFacts, LaunchPlan
 from stoker.launch.preset import rules
-from stoker.launch.preset.caches import larger_cache_ram
+from stoker.launch.preset.caches import EVICTION_FIXED_IN, larger_cache_ram
 from stoker.launch.preset.facts import PresetFacts, shape_of
 from stoker.launch.preset.inputs import Inputs, is_key
 from stoker.launch.render import checked
 from stoker.launch.sources import by_precedence
 from stoker.launch.tuning import apply_tuned
 from stoker.notes import Note
-from stoker.units import MIB, format_bytes
+from stoker.units import GIB, MIB, format_bytes
 
 _C = ModelConfig
 # A source build counts its own commits, so only a release's number says how old it is.
@@ -34,6 +35,9 @@ _TRACE_LEVEL = re.compile(r"\b4: trace\b")
 _SHARE_AFTER_FAILURE = 0.8
 _ENGINE_CACHE_MIB = 8192
 _FEWEST_CHECKPOINTS = 2
+# One at the end of the system prompt, and the three that a request adds.
+_CHECKPOINTS_AT_THE_ENDS = 4
+_CHECKPOINT_BYTES_SAVED = GIB
 # For each of the prompt cache and the checkpoints, which grow with use; other models need RAM too.
 _SHARE_OF_SPARE_RAM = 1 / 4
 _SHARE_WHEN_MAPPED = 1 / 2
@@ -92,6 +96,7 @@ def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False)
         is_context_fixed=not config.is_open(_C.context),
         growth_limit=context.growth_limit(candidates, chosen),
         workers=workers,
+        checkpoint=chosen.estimate.checkpoint,
     )
 
 
@@ -250,11 +255,29 @@ def _bound_caches(chosen: Candidate, inputs: Inputs) -> Candidate:
     size = min(allowance // MIB, _ENGINE_CACHE_MIB)
     config = chosen.config.add(*larger.choices)
     config = config.choose(_C.cache_ram, size, "MiB for idle prompts, within free RAM")
-    each = chosen.estimate.checkpoint * chosen.context.slots
-    if each * _C.checkpoints.default > allowance:
-        count = max(allowance // each, _FEWEST_CHECKPOINTS)
-        config = config.choose(_C.checkpoints, count, "for each slot, within free RAM")
+    if chosen.estimate.checkpoint:
+        config = _bound_checkpoints(replace(chosen, config=config), inputs, allowance)
     return replace(chosen, config=config, notes=(*chosen.notes, *larger.notes))
+
+
+def _bound_checkpoints(chosen: Candidate, inputs: Inputs, allowance: int) -> ModelConfig:
+    """The engine writes all of a slot's checkpoints at each save, and serves nobody meanwhile.
+
+    A full list loses those within a step of an earlier one, and failing that its first, which a
+    new conversation with the same system prompt needs. So the steps must cover the context.
+    """
+    config, size, cells = chosen.config, chosen.estimate.checkpoint, chosen.context.cells
+    usual_step = _C.checkpoint_step.default
+    count = max(allowance // (size * chosen.context.slots), _FEWEST_CHECKPOINTS)
+    if is_current := not 0 < inputs.facts.engine_build < EVICTION_FIXED_IN:
+        covering = _CHECKPOINTS_AT_THE_ENDS + math.ceil(cells / usual_step)
+        count = min(count, max(covering, _CHECKPOINT_BYTES_SAVED // size))
+    if count < _C.checkpoints.default:
+        config = config.choose(_C.checkpoints, count, "for each slot, to spare RAM and saving time")
+    step = math.ceil(cells / max(config.checkpoints - _CHECKPOINTS_AT_THE_ENDS, 1))
+    if is_current and config.checkpoints >= _CHECKPOINTS_AT_THE_ENDS and step > usual_step:
+        config = config.choose(_C.checkpoint_step, step, "so that the system prompt's is kept")
+    return config
 
 
 def _choose_mapping(candidates: Candidates, chosen: Candidate) -> Candidate:
