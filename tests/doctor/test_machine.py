@@ -226,7 +226,7 @@ def test_the_disk(monkeypatch, tmp_path, free, kind, found):
 
 
 def test_a_speed_far_below_the_limit_is_folded_under_its_cause(check, models, monkeypatch):
-    monkeypatch.setattr(checks, "_WORK", checks.Work(8, 2))
+    monkeypatch.setattr(checks, "_WORK", checks.TrialSize(8, 2))
     monkeypatch.setattr(checks, "_bandwidth", lambda *_: 1e18)
     monkeypatch.setattr(checks, "_SECONDS_PER_LAYER", 0)
     monkeypatch.setenv("LLAMA_ARG_THREADS", str(4 * os.cpu_count()))

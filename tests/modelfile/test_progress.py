@@ -9,10 +9,13 @@ from aiohttp.test_utils import TestClient, TestServer
 from stoker.errors import StokerError
 from stoker.notes import Progress
 from stoker.server.ollama.manage import report_work
+from stoker.server.services import RECORD
+from stoker.telemetry.requests import RequestRecord
 
 
 def call(work, read):
     async def handle(request):
+        request[RECORD] = RequestRecord.unreported()
         return await report_work(request, work, stream=True)
 
     async def run():

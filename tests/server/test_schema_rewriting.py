@@ -136,7 +136,7 @@ def test_a_departure_is_named(keyword, schema, fits, departs):
 
 
 def test_a_check_that_would_never_end_is_stopped(monkeypatch):
-    monkeypatch.setattr("stoker.server.schemas.validation._MOST_SECONDS", 0.05)
+    monkeypatch.setattr("stoker.inference.schemas.validation._MOST_SECONDS", 0.05)
     assert "too involved" in departure("a" * 60 + "!", {"pattern": "^(a|aa)+$"})
     twice = {"allOf": [{"items": {"$ref": "#"}}] * 2}
     assert "too involved" in departure(json.loads("[" * 40 + "]" * 40), twice)
