@@ -99,5 +99,4 @@ def test_help_and_the_verbs_that_are_not_offered():
     assert "Usage: stoker engine list" in stoker("help", "engine", "list").stdout.replace(
         "python -m ", ""
     )
-    assert "does not offer `launch`" in stoker("launch", "x", "--model", "y", status=1).stderr
     assert "does not offer `signin`" in stoker("login", status=1).stderr

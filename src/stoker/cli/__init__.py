@@ -21,6 +21,7 @@ _COMMANDS = {
     "run": "run:run",
     "batch": "batch:batch",
     "serve": "serve:serve",
+    "launch": "launch:launch",
     "ps": "running:ps",
     "stop": "running:stop",
     "create": "adding:create",
@@ -114,11 +115,6 @@ def _not_offered(verb: str, reason: str) -> None:
 
 _not_offered("signin", _NO_ACCOUNT)
 _not_offered("signout", _NO_ACCOUNT)
-_not_offered(
-    "launch",
-    "it does not set up other programs. Run `stoker serve`, and give the program its address as "
-    "that of an Ollama, OpenAI or Anthropic server.",
-)
 
 
 def _describe(error: OSError) -> str:

@@ -103,6 +103,7 @@ class Client:
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
         self.url = endpoint.url
         key = endpoint.api_key
         if key and not key.isprintable():

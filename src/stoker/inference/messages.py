@@ -34,11 +34,16 @@ _MEDIA_PARTS = {
 
 
 def repaired(messages: list[Message]) -> list[Message]:
-    """Drops Claude Code's billing line, and gives every tool call its arguments."""
-    opening = messages[:1]
+    """Lets Claude Code's conversations share the cache, and gives every tool call its arguments."""
+    opening, rest = messages[:1], messages[1:]
     if opening and opening[0].role in SYSTEM_ROLES:
         opening = _without_billing_line(opening[0])
-    return [_with_arguments(message) for message in opening + messages[1:]]
+    is_claude_code = opening != messages[:1]
+    if is_claude_code and [message.role for message in rest[:2]] == ["user", "system"]:
+        # Version 2.1.358 lists its skills after the task: 2,000 tokens that rarely change. They
+        # end with the date, so in the system prompt they would cost the tools that follow it.
+        rest[:2] = structs.replace(rest[1], role="user"), rest[0]
+    return [_with_arguments(message) for message in opening + rest]
 
 
 def with_instructions(chat: ChatRequest, instructions: ModelfileInstructions) -> list[Message]:
