@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import json
 import logging
 from dataclasses import replace
 
@@ -80,6 +81,37 @@ def test_a_node_that_is_too_small_or_gone_is_passed_over(tmp_path, monkeypatch):
                 await cancel(lives[name])
             reply = await client.post(CHAT.path, json=body)
             assert "STOKER_MAX_MEMORY" in CHAT.ending(await reply.text())
+
+    asyncio.run(scenario())
+
+
+def test_a_stored_response_outlives_the_node_that_wrote_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.cluster.node.log", logging.getLogger("a node's own"))
+    stoker("import", write_tiny_model(tmp_path / "tiny.gguf"), "tiny")
+
+    async def scenario():
+        async with (
+            cluster_of({"first": None, "second": None}) as (url, lives),
+            aiohttp.ClientSession(url, headers={"X-Stoker-Conversation": "mine"}) as client,
+        ):
+
+            async def ask(previous, stream=False):
+                body = {"model": "tiny", "input": "Hi", "max_output_tokens": 3, "stream": stream}
+                body["previous_response_id"] = previous
+                reply = await client.post("/v1/responses", json=body)
+                last = json.loads((await reply.text()).rpartition("data: ")[2])
+                return last.get("response", last), reply.headers.get(NODE)
+
+            first, node = await ask(None)
+            second, warm = await ask(first["id"], stream=True)
+            await cancel(lives[node])
+            third, other = await ask(second["id"])
+            assert warm == node != other
+            sizes = [each["usage"]["input_tokens"] for each in (first, second, third)]
+            assert sizes[2] - sizes[1] == sizes[1] - sizes[0] > 0
+            assert await (await client.get(f"/v1/responses/{second['id']}")).json() == second
+            await client.delete("/stoker/conversations/mine")
+            assert (await ask(third["id"]))[0]["error"]["code"] == "previous_response_not_found"
 
     asyncio.run(scenario())
 

@@ -58,7 +58,7 @@ def prompt(server, messages, **fields):
         (CHAT, {"store": True, "verbosity": "low"}, "store, verbosity"),
         (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
-        (RESPONSES, {"store": True, "text": {"verbosity": "low"}}, "store, text.verbosity"),
+        (RESPONSES, {"user": "u", "text": {"verbosity": "low"}}, "user, text.verbosity"),
         (RESPONSES, {"reasoning": {"effort": "low"}}, "reasoning.effort"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools.web_search"),
         (RESPONSES, {"input": [{"type": "web_search_call"}, *user("Hi")]}, "input.web_search_call"),

@@ -54,6 +54,8 @@ def send(described, name, change=None):
         holds(document, content, body := body | change if change else body)
     elif method == "POST":
         body = body.encode() if body else BLOB
+    if "responses/{id}" in path:
+        path = path.format(id=send(described, "POST /v1/responses")[1].json["id"])
     for pattern, value in IN_PATHS.items():
         path = path.replace(pattern, value)
     if any(parameter["in"] == "query" for parameter in operation["parameters"]):

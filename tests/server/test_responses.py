@@ -47,12 +47,15 @@ def test_a_cut_reply_is_incomplete_and_has_logprobs(ask):
 def test_tool_round_trip(ask, tool_server, openai_for):
     choice = {"type": "function", "name": "get_time"}
     with openai_for(tool_server).responses.stream(**DEFAULTS, tools=TOOLS, tool_choice=choice) as s:
-        (call,) = s.get_final_response().output
+        (call,) = (called := s.get_final_response()).output
     assert (call.name, json.loads(call.arguments)) == ("get_time", {"zone": "UTC"})
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "noon " * 50}
     before = ask(tool_server, tools=TOOLS, max_output_tokens=1)
     after = ask(tool_server, input=[*user(CAPITAL), call, result], tools=TOOLS, max_output_tokens=1)
     assert after.usage.input_tokens > before.usage.input_tokens + 50
+    stored = {"previous_response_id": called.id, "input": [result]}
+    again = ask(tool_server, **stored, tools=TOOLS, max_output_tokens=1).usage
+    assert again.input_tokens_details.cached_tokens == after.usage.input_tokens - 1
 
 
 def test_thinking(ask, tool_server):
@@ -70,12 +73,13 @@ def test_image(ask, red_png):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"previous_response_id": "resp_1"},
+        {"previous_response_id": 1},
+        {"conversation": "conv_1"},
         {"background": True},
         {"truncation": "middle"},
         {"tool_choice": {"type": "web_search"}, "tools": [{"type": "web_search"}]},
         {"tools": TOOLS},
-        {"input": [{"type": "item_reference", "id": "msg_1"}]},
+        {"input": [{"type": "item_reference"}]},
         {"input": user([{"type": "input_file", "file_id": "f"}])},
     ],
 )

@@ -26,6 +26,7 @@ from stoker.cluster import broadcast
 from stoker.cluster.broadcast import change_everywhere, list_everywhere
 from stoker.cluster.fleet import Fleet
 from stoker.cluster.relay import Forwarded, relay
+from stoker.cluster.responses import with_conversation
 from stoker.cluster.routing import read_routing_key
 from stoker.cluster.wire import ClusterOptions, Deployment, Roster
 from stoker.errors import InputError, StokerError
@@ -34,6 +35,7 @@ from stoker.server.access import require_manager
 from stoker.server.bodies import read_payload
 from stoker.server.config import ServeConfig
 from stoker.server.keys import KeyFile, Keyring
+from stoker.server.responses.store import STORE
 from stoker.server.route_table import PREFIX, Permission, permission_for
 from stoker.server.serve import DRAIN_SECONDS, running
 from stoker.server.services import HOLDER
@@ -60,6 +62,7 @@ _CHANGES = (
     "/models/unload",
     "/lora-adapters",
 )
+_GATEWAYS_OWN = ("/stoker/key", "/responses/{id}")
 _NO_UPLOADS = (
     "A cluster takes no uploads. Push the model to a registry and pull it, or run `stoker import` "
     "on each node."
@@ -123,7 +126,7 @@ def as_gateway(config: ServeConfig, fleet: Fleet) -> ServeConfig:
         route = resource.canonical.removeprefix(request.app[PREFIX])
         if route.endswith("/health"):
             fleet.ready()
-        if permission_for(request) is Permission.PUBLIC or route == "/stoker/key":
+        if permission_for(request) is Permission.PUBLIC or route.endswith(_GATEWAYS_OWN):
             return await handler(request)
         if route.startswith("/api/blobs/"):
             raise ApiError(404 if request.method == "HEAD" else 501, _NO_UPLOADS)
@@ -164,7 +167,10 @@ async def _forward(forwarded: Forwarded, fleet: Fleet, is_pinned: bool) -> web.S
     if merge := _LISTINGS.get(forwarded.route):
         return await list_everywhere(forwarded, fleet, merge)
     if forwarded.route == "/stoker/conversations/{id}":
+        request.app[STORE].forget(request.match_info["id"], request[HOLDER].owner)
         return await change_everywhere(forwarded, fleet, broadcast.deletions)
+    if "/responses" in forwarded.route:
+        forwarded = await with_conversation(forwarded)
     named = request.match_info.get("name") or request.query.get("model")
     routing = read_routing_key(
         forwarded.route, forwarded.body, named, request[HOLDER].owner, is_pinned=is_pinned

@@ -38,6 +38,7 @@ from stoker.server import app as server_app
 from stoker.server import keys
 from stoker.server.config import ServeConfig, obtain_model
 from stoker.server.keys import KeyOwner
+from stoker.server.responses.store import STORE
 from stoker.server.serve import running
 from stoker.server.services import CALLER, HOLDER, SERVICES, Services, json_response
 from stoker.settings import Address, load_settings
@@ -105,6 +106,7 @@ class Node:
         return replace(config, settings=settings, engine=engine, extend=self._extend), notes
 
     def _extend(self, app: web.Application) -> None:
+        del app[STORE]
         app.middlewares.insert(0, self._admit_gateway)
         app.middlewares.append(_act_for_caller)
         app.cleanup_ctx.append(self._relisting)

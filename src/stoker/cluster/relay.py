@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -43,6 +43,8 @@ class Forwarded:
     route: str
     """The route's pattern, without the prefix."""
     body: bytes
+    on_reply: Callable[[bytes], None] = lambda reply: None
+    """Sees a successful reply before the client does: its body, or some whole events at a time."""
 
     def send(
         self, node: NodeClient
@@ -113,12 +115,15 @@ async def _attempt(
                 headers, end = headers_of(reply, node), _EVENT_ENDS.get(reply.content_type)
                 if end is None or not reply.ok:
                     body = await reply.read()
+                    if reply.ok:
+                        forwarded.on_reply(body)
                     response = web.Response(status=reply.status, headers=headers, body=body)
                 else:
                     response = web.StreamResponse(status=reply.status, headers=headers)
                     async for events in whole_events(reply, end):
                         if not events.startswith(b":") or events.count(end) > 1:  # Not a ping.
                             first, last = first or events, events
+                        forwarded.on_reply(events)
                         await forwarded.write(response, events)
         if reply.ok:
             node.has_answered(routing.model)

@@ -192,6 +192,14 @@ class Folder:
     def has_given_up(self, key: str) -> bool:
         return (self._marks / label_of(f"launch {key}")).exists()
 
+    def marks(self) -> dict[str, float]:
+        """Returns when each topic was last forgotten, by its `label_of`."""
+        times = {}
+        for mark in self._marks.glob("*"):
+            with contextlib.suppress(OSError):
+                times[mark.name] = mark.stat().st_mtime
+        return times
+
     def clear(self) -> list[Snapshot]:
         """Forgets everything, with what is being written or cannot be read."""
         removed = self.forget(EVERYTHING)

@@ -28,6 +28,7 @@ from stoker.server.errors import render_errors
 from stoker.server.keys import Keyring
 from stoker.server.metrics import ENGINE_METRICS, EngineMetrics
 from stoker.server.request_log import RequestLog, add_id_header
+from stoker.server.responses.store import STORE, ResponseStore
 from stoker.server.route_table import PREFIX, ROWS, add_routes, route_of
 from stoker.server.routes import routes_by_dialect
 from stoker.server.services import SERVICES, Services, add_report_headers
@@ -53,6 +54,8 @@ def application(config: ServeConfig, services: Services, keyring: Keyring) -> we
         allows_remote_management=settings.allows_remote_management,
     )
     app[ENGINE_METRICS], app[DOCTOR] = EngineMetrics(), DoctorQueue()
+    app[STORE] = ResponseStore(settings)
+    app.cleanup_ctx.append(app[STORE].tidying)
     app.on_response_prepare.extend([_add_headers, timeouts.drop_stalled_reader])
     routes = routes_by_dialect(serves_page=config.serves_page, has_prefix=bool(config.prefix))
     for dialect, rows in routes.items():

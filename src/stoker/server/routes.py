@@ -98,6 +98,20 @@ _OPENAI = [
         Operation("Count a response's input tokens", RESPONSES_FIELDS, _INPUT, _COUNT),
     ),
     Route(
+        "GET",
+        ["/v1/responses/{id}", "/responses/{id}"],
+        responses.retrieve,
+        _INFER,
+        Operation("Get a stored response", gives={"id": str, "status": str, "output": list[Json]}),
+    ),
+    Route(
+        "DELETE",
+        ["/v1/responses/{id}", "/responses/{id}"],
+        responses.delete,
+        _INFER,
+        Operation("Delete a stored response", gives={"id": str, "deleted": bool}),
+    ),
+    Route(
         "POST",
         ["/v1/embeddings"],
         vectors.embed,

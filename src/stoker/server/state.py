@@ -20,6 +20,7 @@ from stoker.scheduler.instance import Instance
 from stoker.server.access import count_against_quota, require_manager
 from stoker.server.config import NO_MODEL_LIMIT
 from stoker.server.replies import PING_SECONDS, STREAM_HEADERS
+from stoker.server.responses.store import STORE
 from stoker.server.route_table import PREFIX
 from stoker.server.router import Router, router_name
 from stoker.server.services import (
@@ -99,6 +100,8 @@ async def describe_key(request: web.Request) -> web.Response:
 
 async def forget_conversation(request: web.Request) -> web.Response:
     runtime, owner = request.app[SERVICES].runtime, request[HOLDER].owner
+    if store := request.app.get(STORE):
+        store.forget(request.match_info["id"], owner)
     return json_response({"deleted": await runtime.forget(request.match_info["id"], owner)})
 
 

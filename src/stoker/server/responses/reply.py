@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from stoker.engine.protocol import Json
 from stoker.errors import StokerError
@@ -18,7 +18,9 @@ _ECHOED: Json = {
     "max_output_tokens": None,
     "metadata": {},
     "parallel_tool_calls": True,
+    "previous_response_id": None,
     "reasoning": None,
+    "store": True,
     "temperature": None,
     "text": {"format": {"type": "text"}},
     "tool_choice": "auto",
@@ -36,8 +38,17 @@ _PREFIXES = {
 
 
 class ResponseWriter(Writer[Event]):
-    def __init__(self, model: str, request: Json, chat: ChatRequest, tools: Toolbox) -> None:
+    def __init__(
+        self,
+        model: str,
+        request: Json,
+        chat: ChatRequest,
+        tools: Toolbox,
+        on_finish: Callable[[Json], None],
+    ) -> None:
+        """`on_finish` gets the whole response before the client does."""
         self.model = model
+        self._on_finish = on_finish
         self._tools = tools
         self._token = secrets.token_hex(12)
         self._created_at = int(time.time())
@@ -94,14 +105,13 @@ class ResponseWriter(Writer[Event]):
             "error": None,
             "incomplete_details": None,
             "output": [],
-            "store": False,
             **self._echo,
         }
 
     def _finished(self) -> Json:
         transcript = self._transcript
         is_cut = transcript.finish_reason == "length"
-        return {
+        response = {
             **self._response("incomplete" if is_cut else "completed"),
             "completed_at": int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
@@ -116,6 +126,8 @@ class ResponseWriter(Writer[Event]):
             },
             "timings": transcript.timings,
         }
+        self._on_finish(response)
+        return response
 
     def _translate(self, pieces: Iterable[Piece]) -> Iterator[Json]:
         for piece in pieces:

@@ -7,7 +7,7 @@ import msgspec
 
 from stoker.engine.protocol import Json
 from stoker.inference.call import Call
-from stoker.inference.errors import refuse, typed
+from stoker.inference.errors import typed
 from stoker.inference.messages import unseen
 from stoker.inference.request import (
     Attachment,
@@ -33,13 +33,14 @@ from stoker.server.fields import (
 from stoker.server.openai.tools import custom_arguments
 from stoker.server.responses.tools import SEARCH, Toolbox
 
-_STATELESS = Unsupported("No state is kept; send the whole conversation in `input`.", ("",))
 FIELDS = Fields(
     required=("input",),
     types={
         **SAMPLING,
         "input": str | list[Json],
         "instructions": str,
+        "previous_response_id": str,
+        "store": bool,
         "truncation": Literal["auto", "disabled"],
         "max_output_tokens": Positive,
         "parallel_tool_calls": bool,
@@ -49,8 +50,7 @@ FIELDS = Fields(
         "chat_template_kwargs": dict,
     },
     unsupported={
-        "previous_response_id": _STATELESS,
-        "conversation": _STATELESS,
+        "conversation": Unsupported("Use `previous_response_id`.", ("",)),
         "background": Unsupported("Use `stream` for a long reply.", (False,)),
         "prompt": Unsupported("There are no stored prompts; use `instructions`."),
         "moderation": NOT_OFFERED,
@@ -58,7 +58,7 @@ FIELDS = Fields(
     },
     # max_tool_calls limits built-in tools, of which there are none.
     hints=(
-        *ACCOUNT_HINTS,
+        *(name for name in ACCOUNT_HINTS if name != "store"),
         "max_tool_calls",
         "storage_routing",
         "background_options",
@@ -171,8 +171,10 @@ _Item = _Message | _Reasoning | _Calling | _MoreTools | _Hosted
 
 
 def parse(call: Call, body: Json) -> tuple[ChatRequest, Toolbox]:
-    """Also returns the request's tools, wherever it names them, for the way back."""
+    """Takes a body that the store has expanded. Also returns its tools, for the way back."""
     body, tools = FIELDS.accept(call, body), Toolbox(call.ignore)
+    body.pop("previous_response_id", None)
+    body.pop("store", None)
     tools.add(body.get("tools", []), "tools")
     messages = parse_input(body.pop("instructions", ""), body.pop("input"), tools)
     if "max_output_tokens" in body:
@@ -200,9 +202,8 @@ def parse(call: Call, body: Json) -> tuple[ChatRequest, Toolbox]:
     return chat, tools
 
 
-def parse_input(instructions: str, given: str | list[Json], tools: Toolbox) -> list[Message]:
+def parse_input(instructions: str, items: list[Json], tools: Toolbox) -> list[Message]:
     """Adds to `tools` those that the items bring."""
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     runs = [[Message("system", instructions)]] if instructions else []
     for item in typed([_tagged(item, tools) for item in items], list[_Item], "input"):
         if (message := _message(item, tools)) is None:
@@ -225,8 +226,6 @@ def _move_format(call: Call, body: Json) -> None:
 
 def _tagged(item: Json, tools: Toolbox) -> Json:
     kind = str(item.get("type") or "message")
-    if kind == "item_reference":
-        raise refuse("input", "refers to a stored item, and none is kept. Set `store` to false.")
     stem = kind.removesuffix("_output")
     if stem not in _OWN_CALLS and (stem.endswith("_call") or stem.startswith(("mcp_", "program"))):
         tools.ignore(f"input.{kind}")
