@@ -18,7 +18,7 @@ from stoker.client.http import OnText
 from stoker.client.loop import LoopThread
 from stoker.client.model import CallOptions, ModelClient
 from stoker.client.names import anchored
-from stoker.client.wire import Usage, reported_losses
+from stoker.client.wire import ServerError, Usage, reported_losses
 from stoker.connect import Connector
 from stoker.errors import InputError, StokerError
 from stoker.models.model import read_options
@@ -239,10 +239,12 @@ def load(model: str | os.PathLike[str], *, num_ctx: int | None = None) -> Loaded
 
 async def _load_on_server(model: ModelClient, options: CallOptions) -> None:
     """Loads it now, so that a model that does not fit fails here, as on a private server."""
-    if options.parameters:
+    try:
         await model.load(options, embeds="completion" not in (await model.describe()).capabilities)
-    else:
-        await model.slots()
+    except ServerError as error:
+        if error.code != "reranker":
+            raise
+        await model.context()  # Ollama's routes load no reranker.
     for note in await model.client.notes(model.name):
         _log_note(note)
 

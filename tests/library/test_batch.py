@@ -2,13 +2,14 @@
 
 import json
 import random
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from tests.support.commands import STOKER, stoker
-from tests.support.server import wait_until
+from tests.support.server import serving, wait_until
 
 
 def chat(name, system="Be brief.", **body):
@@ -85,6 +86,34 @@ def test_after_a_kill_only_what_is_missing_is_done(batch, joined):
     assert f"{40 - kept} answered, {kept} kept" in stoker(*batch.words()).stderr
     assert batch.target.read_bytes().startswith(torn.rpartition(b"\n")[0])
     assert sorted(r["custom_id"] for r in batch.results()) == sorted(f"q{n}" for n in range(40))
+
+
+def all_slots_work(server):
+    return all(slot["is_processing"] for slot in server.call("/slots?model=tiny").json)
+
+
+def test_every_slot_works_until_ctrl_c(batch, joined):
+    batch.write(chat(f"q{n}", max_tokens=-1) for n in range(8))  # This model never ends a reply.
+    with subprocess.Popen([*STOKER, *batch.words()], stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: all_slots_work(joined), 60)
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert (process.returncode, batch.results()) == (130, [])
+
+
+@pytest.mark.full
+def test_a_lost_server_ends_the_batch_and_fails_no_line(batch, tiny_home):
+    batch.write(chat(f"q{n}", max_tokens=-1) for n in range(8))
+    with serving(env={"STOKER_HOME": tiny_home}) as server:
+        command = [*STOKER, *batch.words(), "--host", server.url]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                wait_until(lambda: all_slots_work(server), 60)
+            finally:
+                server.process.kill()
+            assert process.stderr.read().endswith("The same command goes on from here.\n")
+    assert (process.returncode, batch.results()) == (1, [])
 
 
 def test_embeddings_on_a_private_server(batch, tiny_home):

@@ -17,7 +17,8 @@ import pytest
 import stoker
 from tests.support import hub
 from tests.support.chatting import ending, event, piece, scripted_server
-from tests.support.server import wait_until
+from tests.support.granite import granite_gguf
+from tests.support.server import serving, wait_until
 
 FRANCE = "What is the capital of France?"
 
@@ -101,6 +102,15 @@ def test_embeddings_and_scores_come_in_the_order_given(real):
     assert right > wrong
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["embed", "rerank"])
+def test_a_running_server_loads_any_kind_of_model_at_once(models_home, monkeypatch, name):
+    with serving(env={"STOKER_HOME": models_home}) as server:
+        monkeypatch.setenv("STOKER_HOST", server.url)
+        with stoker.load(name, num_ctx=256):
+            assert len(server.call("/api/ps").json["models"]) == 1
+
+
 def test_a_missing_model_is_pulled_inside_a_running_loop_as_in_a_notebook(tiny, monkeypatch):
     async def cell():
         with stoker.load("hf.co/some/tiny") as model:
@@ -175,6 +185,20 @@ def test_tool_calls_are_put_together_and_can_be_sent_back(monkeypatch, caplog):
     sent = second["messages"][0]["tool_calls"][0]
     assert (sent["id"], json.loads(sent["function"]["arguments"])) == ("c0", {"city": "Oslo"})
     assert ("stoker", logging.WARNING, "The server ignored think.") in caplog.record_tuples
+
+
+@pytest.mark.full
+def test_a_real_model_calls_a_tool_and_uses_its_result():
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}}
+    function = {"name": "get_weather", "description": "A city's weather", "parameters": parameters}
+    options = {"tools": [{"type": "function", "function": function}], "temperature": 0}
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    with stoker.load(granite_gguf()) as model:
+        reply = model.chat(messages, **options)
+        (call,) = reply.tool_calls
+        assert (call.name, call.arguments) == ("get_weather", {"city": "Oslo"})
+        messages += [reply.message, {"role": "tool", "tool_call_id": call.id, "content": "17 °C"}]
+        assert "17" in model.chat(messages, max_tokens=24, **options).text
 
 
 _PROGRAM = """
