@@ -182,10 +182,21 @@ def test_a_shorthand_that_would_replace_every_model_is_refused():
 
 @pytest.fixture(scope="module")
 def single(folder):
-    flags = ("-m", folder / "a.gguf", "-c", 256, "--alias", "z,a", "--reverse-prompt", "")
+    flags = (
+        "-m",
+        folder / "a.gguf",
+        "-c",
+        256,
+        "--alias",
+        "z,a",
+        "--reverse-prompt",
+        "",
+        "--no-jinja",
+    )
     env = {"STOKER_HOME": folder / ".home", "LLAMA_ARG_TIMEOUT": 5, "AIP_MODE": "PREDICTION"}
+    legacy = ("--no-jinja", "--chat-template", "chatml")
     hosts = f"127.0.0.1,{folder}/s.sock" if sys.platform == "linux" else "127.0.0.1"
-    with serving(*flags, "--host", hosts, "--no-models-autoload", env=env) as server:
+    with serving(*flags, "--host", hosts, "--no-models-autoload", *legacy, env=env) as server:
         yield server
 
 
@@ -210,6 +221,14 @@ def test_an_empty_reverse_prompt_stops_nothing(single):
 def test_a_constrained_reply_must_be_able_to_end(single, constraint):
     reply = single.call("/completion", {"prompt": "a", "ignore_eos": True, **constraint})
     assert (reply.status, reply.json["error"]["param"]) == (400, "ignore_eos")
+
+
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions", "/v1/chat/completions"])
+def test_a_schema_holds_with_a_sentencepiece_tokenizer(single, path):
+    said = {"messages": [{"role": "user", "content": "a"}]} if "chat" in path else {"prompt": "a"}
+    reply = single.call(path, {**said, "max_tokens": 9, "json_schema": {"const": 4200}}).json
+    choice = reply.get("choices", [reply])[0]
+    assert (choice.get("text") or choice.get("message", choice)["content"]) == "4200"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The socket's path may be too long")

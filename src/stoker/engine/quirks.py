@@ -89,6 +89,16 @@ QUIRKS = (
         "inference.schemas._for_native_route",
     ),
     Quirk(
+        EMBEDDED,
+        "llguidance drops a schema midway if the tokenizer puts a space before a text.",
+        "inference.schemas.native_fields",
+    ),
+    Quirk(
+        EMBEDDED,
+        "`ignore_eos` with a grammar fails with the status 500.",
+        "server.fields.Fields.accept",
+    ),
+    Quirk(
         ANY,
         "Some valid schemas fail, and of keywords that combine or refer only one is read.",
         "inference.schemas.rewriting.Rewriter",

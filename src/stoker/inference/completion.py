@@ -74,7 +74,8 @@ async def generate_completion(
         await require_media_room(lease.instance, prompt, "prompt")
         request = await renderer().request(inputs)
         if schema and not grammar:
-            request = request | {"json_schema": await schemas.for_native_route(schema)}
+            request = {name: value for name, value in request.items() if name != "json_schema"}
+            request |= await schemas.native_fields(schema, lease.instance)
         check_choices(request, lease.instance.added_bos)
         yield []
         async with aclosing(_reply(lease, path, request, None if grammar else schema)) as batches:

@@ -30,7 +30,7 @@ from stoker.inference.events import (
 from stoker.inference.generation import generate
 from stoker.inference.request import ChatRequest
 from stoker.inference.sampling import check_choices
-from stoker.inference.schemas import for_native_route
+from stoker.inference.schemas import native_fields
 from stoker.scheduler.lease import Lease
 from stoker.templates.output import OutputParser, Parsed
 from stoker.templates.template import Template
@@ -147,7 +147,7 @@ class NativeChat:
         if chat.grammar:
             request["grammar"] = chat.grammar
         elif chat.schema:
-            request["json_schema"] = await for_native_route(chat.schema)
+            request |= await native_fields(chat.schema, self.lease.instance)
         if chat.logprobs is not None:
             request["n_probs"] = max(chat.logprobs, 1)
         if self.template:

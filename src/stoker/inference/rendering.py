@@ -36,7 +36,7 @@ from stoker.inference.request import (
     ToolCall,
 )
 from stoker.inference.roles import arrange
-from stoker.inference.schemas import Rewritten
+from stoker.inference.schemas import Rewritten, native_fields
 from stoker.inference.truncation import PromptInputs
 from stoker.launch.template import configured_template, template_in_use
 from stoker.scheduler.control_tokens import NO_CONTROL_TOKENS
@@ -100,7 +100,9 @@ class JinjaRenderer:
         arguments = deferred_tools.template_arguments(instance, tools)
         chat = replace(self.chat, template_arguments=arguments | self.chat.template_arguments)
         body = _chat_body(chat, messages, tools)
-        if self.chat.schema is not None:
+        if chat.schema and not chat.grammar and self.lease.config.unread("--no-jinja"):
+            body |= await native_fields(chat.schema, instance)
+        elif chat.schema is not None:
             body["response_format"] = self.rewritten.response_format
         return body, escaped is not None
 

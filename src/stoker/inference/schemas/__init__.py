@@ -19,10 +19,12 @@ from stoker.inference.events import Batches, Item
 from stoker.inference.request import Tool
 from stoker.inference.schemas.cost import check_cost
 from stoker.inference.schemas.rewriting import Rewriter, Use
+from stoker.scheduler.instance import Instance
 
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 # llguidance has no bound on white space, so a model that dislikes the next value would never end.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_SPACES = {"whitespace_flexible": False}
+_ONE_LINE = {**_NO_SPACES, "item_separator": ", ", "key_separator": ": "}
 _BY_NAME = ("properties", "$defs", "definitions")
 _COMBINED = ("anyOf", "oneOf", "allOf")
 _NESTED = (*_COMBINED, "items", "prefixItems", "additionalProperties")
@@ -77,8 +79,17 @@ async def for_chat_route(schema: Json | None, tools: Sequence[Tool]) -> Rewritte
     return await asyncio.to_thread(_for_chat_route, schema, tools)
 
 
-async def for_native_route(schema: Json) -> Json:
-    return await asyncio.to_thread(_for_native_route, schema)
+async def native_fields(schema: Json, instance: Instance) -> Json:
+    """Returns the fields that hold a reply to the schema, where no Jinja template is used.
+
+    llguidance sees a SentencePiece token without its leading space. It gives up at a text that
+    the schema fixes, unless the model is left to choose that text's tokens too.
+    """
+    held = await asyncio.to_thread(_for_native_route, schema)
+    if instance.launch.plan.engine.kind == "embedded" and await _adds_space(instance):
+        text = msgspec.json.encode(held | {"x-guidance": _LENIENT | _NO_SPACES}).decode()
+        return {"grammar": f'%llguidance {{"no_forcing": true}}\nstart: %json {text}'}
+    return {"json_schema": held | {"x-guidance": _LENIENT | _ONE_LINE}}
 
 
 def checked(
@@ -168,7 +179,12 @@ def _for_native_route(schema: Json) -> Json:
             is_listed = isinstance(named, dict) and isinstance(required, list)
             if is_listed and all(str(name) in node["properties"] for name in required):
                 node.setdefault("additionalProperties", False)
-    return schema | {"x-guidance": _LENIENT | _ONE_LINE}
+    return schema
+
+
+async def _adds_space(instance: Instance) -> bool:
+    reply = await instance.call("/tokenize", {"content": "a", "with_pieces": True})
+    return bool(reply["tokens"][0]["piece"] != "a")
 
 
 def _nodes(schema: Json) -> Iterator[Json]:
