@@ -72,6 +72,23 @@ def test_a_long_prompt_gets_the_pool_to_itself_and_the_other_comes_back():
     assert world.run(first + words(2, 20)) == [Save, Erase, Restore]
 
 
+@pytest.mark.parametrize("speed", [CPU, GPU])
+def test_a_side_request_leaves_an_agents_conversation_in_its_slot(speed):
+    world, agent = World(speed=speed), words(0, 6000)
+    world.run(agent)
+    assert world.run(words(1, 500)) == []
+    admission = world.admit(agent + words(2, 20))
+    assert admission.slot.tokens == 6000
+    assert all(step.slot is not admission.slot for step in admission.steps)
+
+
+def test_a_short_conversation_that_goes_on_gets_the_pool_to_itself():
+    world = World()
+    world.run(words(0, 6000))
+    world.run(words(1, 500))
+    assert world.run(words(1, 500) + words(2, 20)) == [Save, Erase]
+
+
 def test_slots_with_contexts_of_their_own_are_left_alone():
     world = World(pool=0)
     assert [world.run(words(seed % 4, 2000)) for seed in range(8)] == [[]] * 8

@@ -28,6 +28,7 @@ _WORTH_RESTORING = 64
 # Most prompts never get a second turn, so a request waits for their save only if it is cheap.
 _ODDS_OF_NO_RETURN = 10
 _REPLY_ROOM = 256
+_SIDE_REQUEST_SHARE = 1 / 4
 # Below these, fixed costs hide the rate.
 _TELLING_TOKENS = 32
 _TELLING_BYTES = 32 * MIB
@@ -182,7 +183,7 @@ class SlotTable:
         is_returning = is_continued or bool(snapshot and request.prompt.continues(snapshot.trace))
         steps = (
             *self._vacate(request, slot, reuse, is_restoring=snapshot is not None),
-            *self._make_room(request, slot, snapshot.tokens if snapshot else 0),
+            *self._make_room(request, slot, snapshot.tokens if snapshot else 0, is_returning),
             *([Restore(slot, snapshot)] if snapshot else []),
         )
         slot.is_busy = True
@@ -302,7 +303,7 @@ class SlotTable:
         must_save, is_long = self._is_worth_waiting(slot), slot.tokens >= SHORT
         # Overwritten, it moves to the engine's RAM cache; left, it would crowd the pool.
         is_cheap = is_long and slot.is_unsaved and slot.can_be_saved and not must_save
-        crowds = is_cheap and self._clears(request) and not self._isolates
+        crowds = is_cheap and self._clears(request, slot) and not self._isolates
         return not crowds, must_save, is_long, slot.scope is not None, slot.used
 
     def _vacate(
@@ -319,7 +320,9 @@ class SlotTable:
         if not (reuse or is_restoring) and (saves or (is_on_disk and _is_long(request))):
             yield Erase(slot)
 
-    def _make_room(self, request: SlotRequest, taken: Slot, restored: int) -> Iterator[Step]:
+    def _make_room(
+        self, request: SlotRequest, taken: Slot, restored: int, is_returning: bool
+    ) -> Iterator[Step]:
         """Moves other idle conversations out of a shared cache, the least recently used first.
 
         Attention runs over every cell of that cache, and a full one loses idle slots unsaved.
@@ -330,7 +333,7 @@ class SlotTable:
         for slot in sorted(others, key=lambda slot: -slot.used):
             cells = slot.tokens if slot.content else SHORT
             lacks_room = bool(self._pool) and cells > room
-            is_clutter = self._clears(request) and clutter + cells >= SHORT
+            is_clutter = self._clears(request, slot, is_returning) and clutter + cells >= SHORT
             if lacks_room:
                 saves = self._is_worth_saving(slot)
             else:
@@ -344,9 +347,15 @@ class SlotTable:
             else:
                 room, clutter = room - cells, clutter + cells
 
-    def _clears(self, request: SlotRequest) -> bool:
-        """Whether idle slots are emptied for it. A save would stall any running request."""
-        return bool(self._pool) and self.persists and _is_long(request) and not self.running
+    def _clears(self, request: SlotRequest, idle: Slot, is_returning: bool = False) -> bool:
+        """Whether the idle slot is emptied for it. A save would stall any running request.
+
+        A much shorter first turn, such as an agent's request for a title, is not worth writing the
+        long conversation out and reading it back.
+        """
+        is_aside = not is_returning and request.prompt.tokens < idle.tokens * _SIDE_REQUEST_SHARE
+        may_clear = bool(self._pool) and self.persists and not self.running
+        return may_clear and _is_long(request) and not is_aside
 
     def _is_worth_saving(self, slot: Slot, times: float = 1) -> bool:
         is_known = slot.can_be_saved and not self._has_unpinned()
