@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks.tiny_model import write_tiny_model
 from tests.support.commands import stoker
 
 TINY = ("--conversation-tokens", "320", "--turn-tokens", "320", "--system-tokens", "300")
@@ -55,6 +56,20 @@ def test_every_warm_workload_against_the_router(models, built_engine):
         check_restored(results[name], tokens)
     check_restored(results["shared-prompt"], 320)
     assert [len(sample["requests"]) for sample in results["turns"][0]["samples"]] == [4, 4]
+    assert report["notes"] == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [(), ("--chat-template", "chatml")], ids=["tools", "as-text"])
+def test_an_agent_is_warm_at_every_step(flags, tmp_path):
+    asked = ("--against", "llama-server", "--workload", "agent", "--rounds", 2, "--json")
+    model = write_tiny_model(tmp_path / "tiny.gguf")
+    report = json.loads(stoker("bench", model, *asked, "--agent-tokens", 3000, "--", *flags).stdout)
+    whole, restart = (each["series"] for each in report["results"])
+    assert [len(sample["requests"]) for sample in whole[0]["samples"]] == [4, 4]
+    assert all(r["prompt_tokens"] - r["cached_tokens"] < 200 for r in requests_of(whole[0]))
+    assert [r["cached_tokens"] for r in requests_of(restart[1])] == [0, 0]
+    assert all(total["median"] > last["median"] for total, last in zip(whole, restart, strict=True))
     assert report["notes"] == []
 
 

@@ -33,6 +33,7 @@ class Sizes:
     conversation_tokens: int
     turn_tokens: int
     system_tokens: int
+    agent_tokens: int = 6000
 
 
 @dataclass(frozen=True)

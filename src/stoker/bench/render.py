@@ -100,7 +100,7 @@ def detail(result: Result) -> str:
     ours = result.series[0]
     samples = f"{len(ours.samples)} samples"
     tokens = statistics.fmean(request.prompt_tokens for request in ours.requests)
-    if result.workload in ("deep-prefill", "deep-decode"):
+    if result.workload in ("deep-prefill", "deep-decode", "agent-total"):
         return f"{tokens:,.0f} tokens, {samples}"
     return f"first token at {tokens:,.0f} tokens, {samples}" if result.unit == "s" else samples
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from stoker.bench.prompts import BenchPrompt
 from stoker.client.http import Client, OnText, stream_chat
@@ -15,7 +15,7 @@ from stoker.client.wire import (
 from stoker.models.model import OPTIONS
 
 Api = Literal["openai", "ollama"]
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
 _Counts = tuple[int, int | None, int, int]
 """Tokens of the prompt, the cached ones of those, tokens of the reply, and the drafted ones."""
 
@@ -93,6 +93,7 @@ async def timed_chat(
     messages: Sequence[Message],
     reply_tokens: int,
     sampling: Mapping[str, float] = SAMPLING,
+    tools: Sequence[object] = (),
 ) -> tuple[TimedRequest, str]:
     """Returns the timings, and the reply as a client would send it back: without thinking."""
     ask = _ask_ollama if api == "ollama" else _ask_openai
@@ -103,7 +104,7 @@ async def timed_chat(
         arrivals.append(time.perf_counter())
         pieces.append("" if is_thinking else text)
 
-    request = {"model": model, "messages": messages}
+    request = {"model": model, "messages": messages, **({"tools": tools} if tools else {})}
     sent = time.perf_counter()
     prompt, cached, reply, drafted = await ask(client, request, sampling, reply_tokens, on_text)
     finished = time.perf_counter()

@@ -45,7 +45,7 @@ def _size_option(name: str, default: int, least: int, most: int, text: str) -> C
     "--rounds",
     type=click.IntRange(2, 1000),
     metavar="N",
-    help="Repetitions: by default 5, and fewer for warm and memory.",
+    help="Repetitions: by default 5, and fewer for warm, agent and memory.",
 )
 @_size_option(
     "--reply-tokens", 64, 8, 32768, "Length of a prose reply; the other replies grow with it."
@@ -60,6 +60,7 @@ def _size_option(name: str, default: int, least: int, most: int, text: str) -> C
 @_size_option(
     "--system-tokens", 2000, 300, _LONGEST, "Length of the system prompt in shared-prompt."
 )
+@_size_option("--agent-tokens", 6000, 300, _LONGEST, "Length of the first prompt in agent.")
 @click.option("--second-model", metavar="MODEL", help="For swap and turns; by default a copy.")
 @click.option(
     "--output",
@@ -93,6 +94,7 @@ def bench(
       default       prose, edit, prefill, 4-clients, first-token, cold-start
       depth         deep-prefill, follow-up, deep-decode
       warm          restart, unload, swap, turns, shared-prompt
+      agent         agent-total, agent-restart
       llama-bench   pp512, tg128
       all           these, rename and memory
 

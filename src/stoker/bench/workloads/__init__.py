@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from stoker.bench.benchmark import Sizes, Workload
-from stoker.bench.workloads import depth, memory, steady, warm
+from stoker.bench.workloads import agent, depth, memory, steady, warm
 from stoker.errors import InputError
 
 __all__ = ["WORKLOADS", "Sizes", "choose_workloads"]
 
 _warm = partial(Workload, group="warm", rounds=3)
 _routed = partial(_warm, needs_router=True)
+_agent = partial(Workload, sample=agent.sample, group="agent", rounds=3)
 _deep = partial(Workload, sample=depth.sample, group="depth", takes_urls=True)
 _steady = partial(Workload, group="default", shares_servers=True, takes_urls=True)
 _llama_bench = partial(Workload, group="llama-bench", shares_servers=True)
@@ -25,6 +26,8 @@ WORKLOADS = (
     _routed("swap", "s", "A conversation after a model swap", warm.swap),
     _routed("turns", "s", "Four conversations on two models", warm.turns, rounds=4),
     _warm("shared-prompt", "s", "A shared system prompt after a restart", warm.shared_prompt),
+    _agent("agent-total", "s", "An agent's whole session"),
+    _agent("agent-restart", "s", "An agent's new task after a restart"),
     _deep("deep-prefill", "tokens/s", "Prefill of a long conversation"),
     _deep("follow-up", "s", "A follow-up in a long conversation"),
     _deep("deep-decode", "tokens/s", "Decoding in a long conversation"),

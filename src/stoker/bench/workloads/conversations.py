@@ -54,13 +54,13 @@ def short_system(random: Random) -> Message:
 
 
 async def long_system(server: LiveServer, model: str, random: Random, tokens: int) -> Message:
-    notes = await _notes(server, model, random, tokens - _SHORT_SYSTEM_TOKENS)
+    notes = await delivery_notes(server, model, random, tokens - _SHORT_SYSTEM_TOKENS)
     return {"role": "system", "content": f"{short_system(random)['content']} {notes}"}
 
 
 async def long_chat(server: LiveServer, random: Random, tokens: int) -> list[Message]:
     """Returns a chat of about that many tokens, which is the same for every server."""
-    notes = await _notes(server, server.peer.model, random, tokens - _TURN_TOKENS)
+    notes = await delivery_notes(server, server.peer.model, random, tokens - _TURN_TOKENS)
     return [
         short_system(random),
         {"role": "user", "content": notes},
@@ -68,7 +68,7 @@ async def long_chat(server: LiveServer, random: Random, tokens: int) -> list[Mes
     ]
 
 
-async def _notes(server: LiveServer, model: str, random: Random, tokens: int) -> str:
+async def delivery_notes(server: LiveServer, model: str, random: Random, tokens: int) -> str:
     """Returns text of about that many tokens."""
     if tokens < 1:
         return ""
@@ -105,7 +105,9 @@ class Conversation:
         for turn in range(_OPENING_TURNS):
             if turn == len(self._questions):
                 share = (tokens - _TURN_TOKENS // 2 - held) // (_OPENING_TURNS - turn)
-                self.add_question(await _notes(server, model, self._random, share - _TURN_TOKENS))
+                self.add_question(
+                    await delivery_notes(server, model, self._random, share - _TURN_TOKENS)
+                )
             timed = await self._take_turn(server, model, turn)
             held = timed.prompt_tokens + timed.reply_tokens
 
