@@ -21,7 +21,8 @@ def tiny_home(tiny):
 
 @pytest.fixture(scope="module")
 def server(tiny_home):
-    with serving(env={"STOKER_HOME": tiny_home}) as running:
+    # The engine's RAM cache would hide a bad order of requests.
+    with serving("--cache-ram", 0, env={"STOKER_HOME": tiny_home}) as running:
         yield running
 
 

@@ -50,9 +50,10 @@ def test_a_prefix_is_prefilled_once_for_all_slots(batch, models, prefixes):
     assert min(cached(batch)) >= 300
 
 
+@pytest.mark.full
 def test_requests_are_ordered_by_their_prefixes(batch, joined):
     systems = [random.Random(n).randbytes(300).hex() for n in range(1, 9)]
-    batch.write(chat(f"q{n}", systems[n % 8]) for n in range(48))
+    batch.write(chat(f"q{n}", systems[n % 8], max_tokens=1) for n in range(48))
     stoker(*batch.words())
     # Once each, and again where a slot that has run out of work helps another.
     assert sum(tokens < 600 for tokens in cached(batch)) <= 16
@@ -92,6 +93,7 @@ def all_slots_work(server):
     return all(slot["is_processing"] for slot in server.call("/slots?model=tiny").json)
 
 
+@pytest.mark.full
 def test_every_slot_works_until_ctrl_c(batch, joined):
     batch.write(chat(f"q{n}", max_tokens=-1) for n in range(8))  # This model never ends a reply.
     with subprocess.Popen([*STOKER, *batch.words()], stderr=subprocess.DEVNULL) as process:
