@@ -29,6 +29,8 @@ class Work:
     accepted_tokens: int = 0
     timed_tokens: int = 0
     """Those generated in `decode_seconds`. A reply's first token comes from the prefill."""
+    pooled_tokens: int = 0
+    """The part of `prefill_tokens` that was embedded or ranked, which no cache can serve."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -52,6 +54,7 @@ class Work:
         self.drafted_tokens += other.drafted_tokens
         self.accepted_tokens += other.accepted_tokens
         self.timed_tokens += other.timed_tokens
+        self.pooled_tokens += other.pooled_tokens
 
 
 @dataclass(slots=True)
@@ -97,7 +100,7 @@ class History:
             decode_rate=[step.work.decode_rate for step in steps],
             prefill_rate=[step.work.prefill_rate for step in steps],
             generated_tokens=[step.work.generated_tokens for step in steps],
-            prompt_tokens=[step.work.prompt_tokens for step in steps],
+            prompt_tokens=[step.work.prompt_tokens - step.work.pooled_tokens for step in steps],
             cached_tokens=[step.work.cached_tokens for step in steps],
             running=[step.running for step in steps],
             waiting=[step.waiting for step in steps],

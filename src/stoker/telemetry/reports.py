@@ -18,7 +18,7 @@ class ModelActivity:
     generated_tokens: list[int]
     """By all requests together."""
     prompt_tokens: list[int]
-    """Of the prompts whose replies began in the step."""
+    """Of the prompts whose replies began in the step, so not of texts to embed or rank."""
     cached_tokens: list[int]
     """The part of `prompt_tokens` that was not computed again."""
     running: list[int]

@@ -71,7 +71,8 @@ class RequestRecord:
 
     def add_prefill(self, tokens: int, since: float) -> None:
         """Counts an embedding or a ranking, for which the engine gives no timings."""
-        self.add(Work(prefill_tokens=tokens, prefill_seconds=time.monotonic() - since))
+        seconds = time.monotonic() - since
+        self.add(Work(prefill_tokens=tokens, prefill_seconds=seconds, pooled_tokens=tokens))
 
     def restored(self, tokens: int) -> None:
         self.restored_tokens += tokens
