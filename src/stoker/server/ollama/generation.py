@@ -133,6 +133,7 @@ def _chat_request(body: requests.Generation, messages: list[Message]) -> ChatReq
         truncation=Truncation(body.truncate, drops_turns_unasked=True),
         schema=_schema(body.format),
         defaults=OLLAMA_DEFAULTS,
+        extra={"return_progress": True} if body.reports_progress and body.stream else {},
         streams=body.stream,
         logprobs=body.top_logprobs if body.logprobs else None,
         fallback_template=BARE_TEMPLATE,

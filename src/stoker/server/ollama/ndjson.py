@@ -34,4 +34,7 @@ async def stream_lines(request: web.Request) -> AsyncIterator[Lines]:
     try:
         yield lines
     except Exception as error:
-        await lines.send({"error": str(failure_in_stream(request, lines.response, error))})
+        failure = failure_in_stream(request, lines.response, error)
+        # Where clients match Ollama's words, the explanation is a note on the error.
+        advice = " ".join(getattr(failure, "__notes__", ()))
+        await lines.send({"error": str(failure), **({"advice": advice} if advice else {})})

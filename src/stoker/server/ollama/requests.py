@@ -88,6 +88,8 @@ class Generation(Request):
     renders_only: bool = msgspec.field(default=False, name="_debug_render_only")
     counts_cached: bool = msgspec.field(default=False, name="_count_cached")
     """Asks for `prompt_eval_cached_count`, without which no prefill speed can be computed."""
+    reports_progress: bool = msgspec.field(default=False, name="_report_progress")
+    """Asks a stream for lines with the engine's `prompt_progress` during the prefill."""
 
     def __post_init__(self) -> None:
         if isinstance(self.think, str) and self.think not in _THINK_LEVELS:

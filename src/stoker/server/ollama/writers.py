@@ -67,7 +67,8 @@ class GenerationWriter(Writer[Event]):
     def write(self, item: Event) -> Iterable[Json]:
         pieces = [piece for piece in self._read(item) if _is_shown(piece)]
         logprobs = self._logprobs([item])
-        return [self._line(pieces, logprobs)] if pieces or logprobs else []
+        progress = _present(prompt_progress=item.extra.get("prompt_progress"))
+        return [self._line(pieces, logprobs) | progress] if pieces or logprobs or progress else []
 
     def finish(self) -> Iterable[Json]:
         if pieces := list(filter(_is_shown, self._transcript.close())):
