@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 
 from playwright.sync_api import sync_playwright
@@ -42,11 +43,13 @@ def chromium():
             yield browser
 
 
-def adjust(page, **values):
+def adjust(page, *, for_new_chats=False, **values):
     """Sets the chat settings that are named by their labels, such as `reply_limit=8`."""
     page.get_by_role("button", name="Chat settings").click()
+    page.get_by_label("Begin new chats").set_checked(for_new_chats)
     for name, value in values.items():
-        page.get_by_label(name.replace("_", " ").capitalize(), exact=True).fill(str(value))
+        label = re.compile(f"^{name.replace('_', '.')}", re.IGNORECASE)
+        page.get_by_role("dialog").get_by_label(label).fill(str(value))
     page.get_by_role("button", name="Save").click()
     page.get_by_role("dialog").wait_for(state="detached")
 
@@ -54,7 +57,32 @@ def adjust(page, **values):
 def say(page, text):
     """Returns the turn that this begins."""
     page.get_by_role("combobox", name="Model").wait_for()
+    page.get_by_role("button", name="Send", exact=True).wait_for()
     earlier = page.locator(".turn").count()
     page.get_by_role("textbox", name="Message").fill(text)
     page.keyboard.press("Enter")
     return page.locator(".turn").nth(earlier)
+
+
+def converse(page, *texts):
+    """Says each text, and waits for its whole reply."""
+    for text in texts:
+        say(page, text).locator("footer .figures").wait_for()
+
+
+def act_on_chat(page, verb):
+    """Presses a button of the open chat's row in the list."""
+    row = page.get_by_role("listitem").filter(has=page.locator("[aria-current=true]"))
+    row.hover()
+    row.get_by_role("button", name=f"{verb} the chat").click()
+
+
+def delete_chat(page):
+    act_on_chat(page, "Delete")
+    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
+
+
+def attach(page, name, kind, data):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Attach").click()
+    chooser.value.set_files({"name": name, "mimeType": kind, "buffer": data})

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
+from tests.support.browser import adjust, chromium
 from tests.support.registry import running_registry
 from tests.support.server import serving
 
@@ -25,12 +25,19 @@ def page(browser):
     with browser.new_context() as context:
         context.set_default_timeout(PATIENCE_MS)
         context.on("request", lambda request: hosts.add(request.url.split("/")[2]))
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
-        yield page
+        context.on("weberror", lambda thrown: faults.append(thrown.error.stack))
+        context.on("console", lambda x: "Security Policy" in x.text and faults.append(x.text))
+        yield context.new_page()
     assert not faults
     assert len(hosts) <= 1
+
+
+@pytest.fixture
+def chat(page, server):
+    page.goto(server.url)
+    page.get_by_role("combobox", name="Model").select_option("chat:latest")
+    adjust(page, temperature=0, reply_limit=8, for_new_chats=True)
+    return page
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,27 @@ def test_what_is_too_long_or_not_text_is_refused(server):
     assert "not text" in binary.error
 
 
+def test_rendering_is_bounded_and_seldom_logged(server):
+    assert "over the limit of 1" in server.call("/stoker/markdown", b"a" * (2**20 + 1)).error
+    for _ in range(3):
+        assert server.call("/stoker/markdown", b"*a\xff*").json["blocks"] == [
+            ["p", {}, ["em", {}, "a\N{REPLACEMENT CHARACTER}"]]
+        ]
+    assert server.log.count("route=/stoker/markdown status=200") <= 2
+
+
+@pytest.mark.full
+def test_a_slow_rendering_is_ended_and_holds_up_nobody(server):
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(server.call, "/stoker/markdown", b"\\(" * 2**19)
+        answers = 0
+        while not wait([slow], timeout=0.1).done:
+            answers += server.call("/health").status == 200
+    assert "takes over 5 s" in slow.result().error
+    assert answers > 5
+    assert server.call("/stoker/markdown", b"a").json["blocks"] == [["p", {}, "a"]]
+
+
 def test_a_public_name_is_the_pages_own_only_with_a_key():
     """Without one, it could be a stranger's name, rebound to this server."""
 
@@ -82,7 +104,7 @@ def test_a_wheel_holds_the_page(tmp_path):
     command = [sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     [wheel] = tmp_path.glob("stoker-*.whl")
-    paths = (ROOT / "src/stoker/web/static").rglob("*.*")
+    paths = (ROOT / "src/stoker/server/web/static").rglob("*.*")
     wanted = {path.relative_to(ROOT / "src").as_posix() for path in paths}
-    assert "stoker/web/static/index.html" in wanted
+    assert "stoker/server/web/static/index.html" in wanted
     assert wanted <= set(zipfile.ZipFile(wheel).namelist())

@@ -3,6 +3,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from tests.support.browser import adjust, converse
+
 FIRST = Path(__file__).parents[1] / "data/formats/1/browser.json"
 STORE = """async ({preferences, chats}) => {
     for (const [key, value] of Object.entries(preferences))
@@ -25,5 +27,18 @@ def test_what_an_earlier_release_kept_in_the_browser_opens(page, server):
     expect(page.locator(".turn .reply")).to_contain_text("Hello.")
     expect(page.locator(".turn")).to_contain_text("20 of 31 prompt tokens cached")
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
-    page.get_by_role("button", name="Chat settings").click()
-    expect(page.get_by_label("Temperature", exact=True)).to_have_value("0.5")
+    page.get_by_text("Thoughts").click()
+    expect(page.locator(".thinking")).to_contain_text("A greeting.")
+
+    expect(page.get_by_text("This chat's model, base, is no longer available")).to_be_visible()
+    page.get_by_role("textbox", name="Message").fill("More")
+    expect(page.get_by_role("button", name="Send")).to_be_disabled()
+    page.get_by_role("combobox", name="Model").select_option("chat:latest")
+    adjust(page, reply_limit=2)
+    with page.expect_request("**/api/chat") as sent:
+        converse(page, "More")
+    body = sent.value.post_data_json
+    assert [m["content"] for m in body["messages"]] == ["Be brief.", "Hi there", "Hello.", "More"]
+    assert body["options"] == {"temperature": 0.5, "num_predict": 2}
+    page.reload()
+    expect(page.locator(".asked")).to_have_text(["Hi there", "More"])

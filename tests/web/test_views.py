@@ -9,7 +9,9 @@ from stoker.models.store import Store
 from stoker.settings import load_settings
 from tests.support import ggufs
 from tests.support.faults import OLD_DRIVER, ON_THE_CPU
+from tests.support.ollama_stores import OllamaFolder
 from tests.support.requests import CAPITAL, user
+from tests.support.server import serving
 
 VIEWS = ("Chat", "Models", "Activity", "Doctor")
 LOG = "\n".join((f"{OLD_DRIVER} <b>!</b>", *ON_THE_CPU))
@@ -33,11 +35,14 @@ def test_a_model_is_pulled_with_progress_and_deleted_after_a_question(page, serv
     box = page.get_by_role("textbox", name="Model to pull")
     box.fill("absent")
     box.press("Enter")
-    expect(page.get_by_role("alert")).to_contain_text("does not exist")
+    expect(page.get_by_role("alert")).to_contain_text("has no library/absent:latest. Check the")
     box.fill("ollama run fresh")
     box.press("Enter")
     expect(page.get_by_role("progressbar", name="Pulling fresh")).to_be_visible()
     expect(page.locator(".pull").last).to_contain_text(re.compile(r"B of [\d.]+ (Mi)?B"))
+    page.reload()
+    expect(page.get_by_role("progressbar", name="Pulling fresh")).to_be_visible()
+    expect(page.locator(".pull")).to_have_count(1)
     library.resume.set()
 
     card = page.get_by_role("article", name="fresh")
@@ -70,6 +75,90 @@ def test_a_model_is_planned_loaded_and_unloaded(page, server):
     assert "embed" not in server.call("/stoker/ps").text
 
 
+def test_models_that_share_weights_count_their_memory_once(page, server):
+    page.goto(f"{server.url}/#models")
+    page.get_by_role("article", name="chat").wait_for()
+    server.call("/api/copy", {"source": "chat", "destination": "twin"})
+    server.call("/api/create", {"model": "kin", "from": "chat", "system": "Hm.", "stream": False})
+    server.call("/stoker/stop", {"model": "chat"})
+    cards = page.get_by_role("article", name=re.compile("chat|twin|kin"))
+    expect(cards.locator(".state")).to_have_text([""] * 3)
+    page.get_by_role("article", name="kin").get_by_role("button", name="Load").click()
+    expect(cards.locator(".state")).to_have_text(["Loaded"] * 3)
+    expect(cards.filter(has_text="Holds")).to_have_count(1)
+    expect(cards.filter(has_text="shares the engine that is loaded as kin")).to_have_count(2)
+    for name in ("twin", "kin"):
+        server.call("/api/delete", {"model": name}, method="DELETE")
+    expect(cards).to_have_count(1)
+
+
+def test_an_outages_errors_go_when_it_ends(page, server):
+    page.goto(f"{server.url}/#models")
+    card = page.get_by_role("article", name="rerank")
+    card.wait_for()
+    page.route("**/*", lambda route: route.abort())
+    card.get_by_role("button", name="Load").click()
+    card.get_by_text("Plan and memory").click()
+    expect(card.get_by_role("alert")).to_have_count(2)
+    expect(page.locator(".banner")).to_contain_text("The server does not answer")
+    page.unroute_all()
+    expect(page.get_by_role("alert")).to_have_count(0)
+    expect(card.locator(".choices")).to_be_visible()
+
+
+def test_what_deleting_does_and_why_a_model_is_damaged(page, home, tmp_path):
+    theirs = OllamaFolder(tmp_path / "ollama")
+    theirs.name("theirs/latest")
+    theirs.name("unreadable/latest", theirs.manifest(("model", b"GGUF?")))
+    with serving(env={"OLLAMA_MODELS": theirs.root}) as server:
+        server.call("/api/copy", {"source": "theirs", "destination": "mine"})
+        for blob in (home / "models/blobs").iterdir():
+            blob.unlink()
+        page.goto(f"{server.url}/#models")
+        unreadable = page.get_by_role("article", name="unreadable")
+        expect(unreadable.get_by_role("alert")).to_contain_text("is truncated")
+        mine = page.get_by_role("article", name="mine")
+        expect(mine.get_by_role("alert")).to_contain_text("mine:latest cannot be used")
+        expect(mine.get_by_role("button")).to_have_count(1)
+        for verb, name, said in [
+            ("Delete", "mine", "leave the server's disk"),
+            ("Hide", "theirs", "frees no space"),
+            ("Hide", "unreadable", "frees no space"),
+        ]:
+            page.get_by_role("button", name=f"{verb} {name}").click()
+            expect(page.get_by_role("dialog")).to_contain_text(said)
+            page.get_by_role("dialog").get_by_role("button", name=verb).click()
+            expect(page.get_by_role("article", name=name)).to_have_count(0)
+        assert theirs.blob_path(ggufs.model()).exists()
+
+
+@pytest.mark.full
+def test_an_empty_store_offers_the_recommended_models(page):
+    with serving() as server:
+        page.route("**/api/pull", lambda route: route.fulfill(body='{"error": "Not now"}\n'))
+        with page.expect_response("**/stoker/recommend") as answer:
+            page.goto(f"{server.url}/#models")
+        names = [model["name"] for model in answer.value.json()["models"] if model["fits"]]
+        expect(page.get_by_role("article")).to_have_count(len(names))
+        with page.expect_request("**/api/pull") as sent:
+            page.get_by_role("article").first.get_by_role("button", name="Pull").click()
+        assert sent.value.post_data_json == {"model": names[0]}
+
+
+def test_on_a_phone_new_chat_closes_the_list_and_names_are_short(page, server):
+    name = "hf.co/HuggingFaceTB/SmolLM2-135M:Q8_0"
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.goto(f"{server.url}/#chat/new")
+    page.get_by_role("button", name="Earlier chats").click()
+    page.get_by_role("link", name="New chat").click()
+    expect(page.get_by_role("textbox", name="Message")).to_be_visible()
+    server.call("/api/copy", {"source": "chat", "destination": name})
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    option = page.get_by_role("option", name="SmolLM2")
+    expect(option).to_have_text("SmolLM2-135M:Q8_0")
+    server.call("/api/delete", {"model": name}, method="DELETE")
+
+
 def test_the_charts_follow_another_clients_requests(page, server):
     page.goto(f"{server.url}/#activity")
     for _ in range(2):
@@ -77,6 +166,14 @@ def test_the_charts_follow_another_clients_requests(page, server):
         assert server.call("/v1/chat/completions", body).status == 200
     for name in (r"Writing speed: [\d.,]+ tokens", "Queue: 0 waiting", r"Cache hits: [1-9]\d? %"):
         expect(page.get_by_role("img", name=re.compile(name))).to_be_visible()
+
+    hits = page.get_by_role("figure").filter(has_text="Cache hits").locator("figcaption b")
+    page.reload()
+    before = hits.inner_text()
+    assert server.call("/api/embed", {"model": "embed", "input": "word " * 200}).status == 200
+    server.call("/stoker/stop", {"model": "embed"})
+    expect(page.get_by_role("figure").first).to_contain_text("embed")
+    expect(hits).to_have_text(before)
 
 
 def test_the_doctor_checks_the_machine_and_reads_logs(page, server):

@@ -29,11 +29,11 @@ from stoker.server.keys import Keyring
 from stoker.server.metrics import ENGINE_METRICS, EngineMetrics
 from stoker.server.request_log import RequestLog, add_id_header
 from stoker.server.responses.store import STORE, ResponseStore
-from stoker.server.route_table import PREFIX, ROWS, add_routes, route_of
+from stoker.server.route_table import PREFIX, ROWS, add_routes, only_reads, route_of
 from stoker.server.routes import routes_by_dialect
 from stoker.server.services import SERVICES, Services, add_report_headers
 from stoker.server.state import require_started
-from stoker.server.web.page import DOCTOR, DoctorQueue
+from stoker.server.web.page import add_workers
 from stoker.settings import Address
 
 log = logging.getLogger("stoker")
@@ -53,9 +53,9 @@ def application(config: ServeConfig, services: Services, keyring: Keyring) -> we
         checks_host=all(map(access.is_loopback, (settings.address.host, *config.more_hosts))),
         allows_remote_management=settings.allows_remote_management,
     )
-    app[ENGINE_METRICS], app[DOCTOR] = EngineMetrics(), DoctorQueue()
-    app[STORE] = ResponseStore(settings)
+    app[ENGINE_METRICS], app[STORE] = EngineMetrics(), ResponseStore(settings)
     app.cleanup_ctx.append(app[STORE].tidying)
+    add_workers(app)
     app.on_response_prepare.extend([_add_headers, timeouts.drop_stalled_reader])
     routes = routes_by_dialect(serves_page=config.serves_page, has_prefix=bool(config.prefix))
     for dialect, rows in routes.items():
@@ -74,9 +74,7 @@ async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
     route = route_of(request)
     if not (route and route.answers_while_starting):
         require_started(request)
-    # Reading the server's state is free, since pages and scrapers poll it.
-    is_free = request.method in ("GET", "HEAD")
-    with contextlib.nullcontext() if is_free else access.count_against_quota(request):
+    with contextlib.nullcontext() if only_reads(request) else access.count_against_quota(request):
         async with timeouts.limit_body(request, any_size=bool(route and route.takes_any_size)):
             try:
                 response = await handler(request)

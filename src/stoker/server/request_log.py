@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from stoker.server.route_table import only_reads
 from stoker.server.services import HOLDER, RECORD, SERVICES
 from stoker.telemetry.requests import Failure, RequestRecord
 
@@ -16,7 +17,6 @@ log = logging.getLogger("stoker.requests")
 
 _ID_HEADER = "X-Request-Id"
 _SANE_ID = re.compile(r"[\w.:/+-]{1,128}", re.ASCII)
-_READING = ("GET", "HEAD", "OPTIONS")
 _QUIET_SECONDS = 600
 _CLIENT_LEFT = Failure(499, "client_left")
 _SHUT_DOWN = Failure(503, "unavailable_error")
@@ -61,7 +61,7 @@ class RequestLog:
         resource = request.match_info.route.resource
         route = resource.canonical if resource else "unknown"
         seconds, skipped = record.end(route, status), 0
-        if request.method in _READING and record.queue_seconds is None and not self._logs_polls:
+        if only_reads(request) and record.queue_seconds is None and not self._logs_polls:
             poll = self._polls.setdefault((route, status), _Poll())
             if record.began < poll.quiet_until:
                 poll.skipped += 1

@@ -47,6 +47,8 @@ class Route:
     """Other routes answer 503 until the model of `serve -m` has first loaded."""
     takes_any_size: bool = False
     """The handler reads the body as a stream, so the limit on its size does not apply."""
+    only_reads: bool = False
+    """It counts as a GET does, although it takes a body."""
     dialect: str = ""
     """`add_routes` fills it in."""
 
@@ -65,6 +67,12 @@ def add_routes(app: web.Application, dialect: str, rows: Iterable[Route]) -> Non
 
 def route_of(request: web.Request) -> Route | None:
     return request.app[ROWS].get(request.match_info.route)
+
+
+def only_reads(request: web.Request) -> bool:
+    """Pages and scrapers poll, so such a request is free of quotas and seldom logged."""
+    route = route_of(request)
+    return request.method in ("GET", "HEAD", "OPTIONS") or bool(route and route.only_reads)
 
 
 def permission_for(request: web.Request) -> Permission:

@@ -16,6 +16,7 @@ from stoker.server.recommend import list_recommended
 from stoker.server.responses.request import FIELDS as RESPONSES_FIELDS
 from stoker.server.route_table import Operation, Permission, Route
 from stoker.server.web import page
+from stoker.server.web.overview import Overview
 from stoker.telemetry.reports import Activity, ModelStatus
 
 _PUBLIC, _INFER, _MANAGE = Permission.PUBLIC, Permission.INFER, Permission.MANAGE
@@ -495,6 +496,28 @@ _PAGE = [
         _PUBLIC,
         Operation("A file of the page", gives="*/*"),
         answers_while_starting=True,
+    ),
+    Route(
+        "GET",
+        ["/stoker/overview"],
+        page.show_overview,
+        _INFER,
+        Operation("For the page: the models, each with its engine or its damage", gives=Overview),
+        answers_while_starting=True,
+    ),
+    Route(
+        "POST",
+        ["/stoker/markdown"],
+        page.render_markdown,
+        _INFER,
+        Operation(
+            "For the page: Markdown as a tree of elements",
+            "text/plain",
+            "**Hello**",
+            {"blocks": list, "settled_blocks": int, "settled_lines": int},
+        ),
+        answers_while_starting=True,
+        only_reads=True,
     ),
     Route(
         "GET",

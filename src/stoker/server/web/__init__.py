@@ -1,1 +1,5 @@
-"""The page: static files, and the routes that only it needs."""
+"""The browser page.
+
+`page` has its routes, and `static/` its files. `overview` is what it polls. `markdown/` turns
+replies into trees for it.
+"""

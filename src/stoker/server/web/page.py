@@ -1,4 +1,4 @@
-"""The browser page: its static files, and `stoker plan` and `stoker doctor` as routes for it.
+"""The browser page: its static files, and the routes that only it needs.
 
 The files hold nothing of this server, so they need no key.
 """
@@ -17,8 +17,10 @@ from stoker.inference.errors import ApiError
 from stoker.inference.limits import LOG_BYTES
 from stoker.server import state
 from stoker.server.bodies import read_payload
-from stoker.server.services import SERVICES, find_model, json_response
-from stoker.units import format_bytes
+from stoker.server.services import HOLDER, SERVICES, find_model, json_response
+from stoker.server.web.markdown import Renderer
+from stoker.server.web.overview import overview
+from stoker.units import MIB, format_bytes
 
 _FOLDER = Path(__file__).with_name("static")
 # Not from `mimetypes`: a Windows registry may call scripts text, and browsers then refuse them.
@@ -40,24 +42,32 @@ _HEADERS = {
     "Cache-Control": "no-cache",
     "Vary": "Accept",
 }
-_QUEUED_DIAGNOSES = 4
+_MARKDOWN_BYTES = MIB
 
 
-class DoctorQueue:
-    """Runs one diagnosis at a time, in a thread that no request for a model waits for."""
+class _Queue:
+    """Runs one job at a time, in a thread that no request for a model waits for."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: str, places: int) -> None:
+        self._worker = worker
         self._thread = ThreadPoolExecutor(1)
-        self._places = asyncio.Semaphore(_QUEUED_DIAGNOSES)
+        self._places = asyncio.Semaphore(places)
 
     async def run(self, work: Callable[[], object]) -> web.Response:
         if self._places.locked():
-            raise UnavailableError("The doctor is busy with other requests. Try again.")
+            raise UnavailableError(f"The {self._worker} is busy with other requests. Try again.")
         async with self._places:
             return json_response(await asyncio.wrap_future(self._thread.submit(work)))
 
 
-DOCTOR = web.AppKey("doctor", DoctorQueue)
+DOCTOR = web.AppKey("doctor", _Queue)
+_RENDERINGS = web.AppKey("renderings", _Queue)
+_RENDERER = web.AppKey("renderer", Renderer)
+
+
+def add_workers(app: web.Application) -> None:
+    app[DOCTOR] = _Queue("doctor", places=4)
+    app[_RENDERINGS], app[_RENDERER] = _Queue("renderer", places=32), Renderer()
 
 
 async def home(request: web.Request) -> web.StreamResponse:
@@ -79,6 +89,16 @@ async def add_slash(request: web.Request) -> web.Response:
     return web.Response(status=307, headers={"Location": f"{request.url.name}/"})
 
 
+async def show_overview(request: web.Request) -> web.Response:
+    return json_response(await overview(request.app[SERVICES], request[HOLDER]))
+
+
+async def render_markdown(request: web.Request) -> web.Response:
+    data = await _read(request, "text", _MARKDOWN_BYTES, "Show it as plain text.")
+    renderer, text = request.app[_RENDERER], data.decode(errors="replace")
+    return await request.app[_RENDERINGS].run(lambda: renderer.render(text))
+
+
 async def plan(request: web.Request) -> web.Response:
     services, model = request.app[SERVICES], await asyncio.to_thread(find_model, request)
     planned = await services.runtime.plan(model)
@@ -86,7 +106,8 @@ async def plan(request: web.Request) -> web.Response:
 
 
 async def diagnose_log(request: web.Request) -> web.Response:
-    data = await _read_log(request)
+    advice = "Send a part of it, or run `stoker doctor FILE`, which reads any size."
+    data = await _read(request, "log", LOG_BYTES, advice)
 
     def work() -> object:
         from stoker.doctor.diagnosis import diagnose_text
@@ -105,15 +126,12 @@ async def check_machine(request: web.Request) -> web.Response:
     return await request.app[DOCTOR].run(work)
 
 
-async def _read_log(request: web.Request) -> bytes:
+async def _read(request: web.Request, what: str, limit: int, advice: str) -> bytes:
     try:
-        return await read_payload(request, LOG_BYTES)
+        return await read_payload(request, limit)
     except web.HTTPRequestEntityTooLarge:
-        raise ApiError(
-            413,
-            f"The log is over the limit of {format_bytes(LOG_BYTES)}. Send a part of it, or "
-            "run `stoker doctor FILE`, which reads any size.",
-        ) from None
+        text = f"The {what} is over the limit of {format_bytes(limit)}. {advice}"
+        raise ApiError(413, text) from None
 
 
 def _response(path: Path) -> web.FileResponse:

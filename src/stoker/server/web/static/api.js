@@ -2,13 +2,17 @@
 
 import { currentKey, replaceKey } from "./key.js";
 
-const UNREACHABLE = "The server does not answer. Check that `stoker serve` is running.";
-const BROKEN_OFF = "The connection broke off. Check that `stoker serve` is running.";
+// These may be read long after, so they say what happened. The banner says how things stand.
+const UNREACHABLE = "The server could not be reached.";
+const BROKEN_OFF = "The connection broke off.";
+/** No answer at all, or a proxy's for a server that is down. */
+const OUTAGES = [0, 502, 504];
 
 export class ApiError extends Error {
   constructor(message, status = 0) {
     super(message);
     this.status = status;
+    this.isOutage = OUTAGES.includes(status);
   }
 }
 
@@ -47,7 +51,7 @@ export async function* events(response, isLast) {
     const lines = (rest + value).split("\n");
     rest = lines.pop();
     for (const event of lines.filter(Boolean).map((line) => JSON.parse(line))) {
-      if (event.error) throw new ApiError(event.error);
+      if (event.error) throw new ApiError([event.error, event.advice].filter(Boolean).join(". "), 500);
       yield event;
       if (isLast(event)) return;
     }

@@ -20,8 +20,8 @@ export function ask({ title, body, action, kind = "primary", cancel = "Cancel" }
   });
 }
 
-export function confirmDeletion(title, text) {
-  return ask({ title, body: h("p", text), action: "Delete", kind: "danger" });
+export function confirmDeletion(title, text, action = "Delete") {
+  return ask({ title, body: h("p", text), action, kind: "danger" });
 }
 
 export function field(label, control) {

@@ -1,6 +1,7 @@
 // Every node of the page is made here. Strings become text nodes, so none is ever read as HTML.
 
 const SVG = "http://www.w3.org/2000/svg";
+const MATHML = "http://www.w3.org/1998/Math/MathML";
 
 /** `h("a.quiet", { href, onclick }, "text", node, list)`. False, null and "" leave no trace. */
 export function h(selector, ...rest) {
@@ -9,6 +10,10 @@ export function h(selector, ...rest) {
 
 export function svg(selector, ...rest) {
   return build((tag) => document.createElementNS(SVG, tag), selector, rest);
+}
+
+export function mathml(selector, ...rest) {
+  return build((tag) => document.createElementNS(MATHML, tag), selector, rest);
 }
 
 export function fill(node, ...children) {
@@ -22,7 +27,7 @@ export function patch(node, ...children) {
   wanted.forEach((child, index) => {
     const old = node.childNodes[index];
     if (!old) node.append(child);
-    else if (!(child instanceof Node && old.isEqualNode(child))) old.replaceWith(child);
+    else if (old !== child && !(child instanceof Node && old.isEqualNode(child))) old.replaceWith(child);
   });
   while (node.childNodes.length > wanted.length) node.lastChild.remove();
 }

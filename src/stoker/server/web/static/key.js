@@ -1,9 +1,9 @@
 // The API key, asked for once however many requests were refused.
 
-import { ask, field } from "./dialogs.js";
+import { ask, confirmDeletion, field } from "./dialogs.js";
 import { h } from "./dom.js";
-import { recall, remember } from "./preferences.js";
-import { notice } from "./widgets.js";
+import { onRemembered, recall, remember } from "./preferences.js";
+import { iconButton, notice } from "./widgets.js";
 
 let asking = null;
 
@@ -20,6 +20,18 @@ export async function replaceKey(refused) {
 
 export async function changeKey() {
   keep(await dialog("Use another key", false, "Cancel"));
+}
+
+/** It shows while the page has a key. */
+export function forgetKeyButton() {
+  const node = iconButton("key", "Forget the key", async () => {
+    const text = "The page will ask for a key again. Your chats stay in this browser.";
+    if (await confirmDeletion("Forget the key?", text, "Forget")) remember("key", null);
+  });
+  const update = () => (node.hidden = !currentKey());
+  onRemembered("key", update);
+  update();
+  return node;
 }
 
 async function askForKey(wasRefused) {

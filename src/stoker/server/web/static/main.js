@@ -4,14 +4,15 @@ import { activityView } from "./activity/view.js";
 import { chatView } from "./chat/view.js";
 import { doctorView } from "./doctor/view.js";
 import { fill, h, patch } from "./dom.js";
-import { count, shortName } from "./format.js";
+import { count } from "./format.js";
 import { icon } from "./icons.js";
+import { forgetKeyButton } from "./key.js";
 import { modelsView } from "./models/view.js";
-import { onChange, server, watchClosely } from "./server.js";
+import { labelOf, onChange, server, watchClosely } from "./server.js";
 import { themeButton } from "./theme.js";
 import { logo, notice } from "./widgets.js";
 
-// A view is `{ node, isLive, shown(argument) }`. Hidden ones stay, so replies and pulls go on.
+// A view is `{ node, isLive, isOffered(), shown(argument) }`. Hidden ones stay, so replies and pulls go on.
 const views = Object.entries({
   chat: { title: "Chat", ...chatView() },
   models: { title: "Models", ...modelsView() },
@@ -41,15 +42,16 @@ function summary() {
   const { phase, loaded } = server;
   if (phase === "away") return ["away", "Not connected"];
   const loading = loaded.find((model) => model.state === "loading");
-  if (loading) return ["loading", `Loading ${shortName(loading.name)}`];
+  if (loading) return ["loading", `Loading ${labelOf(loading.name)}`];
   if (!loaded.length) return ["idle", "No model loaded"];
-  return ["loaded", `${loaded.length > 1 ? count(loaded.length, "model") : shortName(loaded[0].name)} loaded`];
+  return ["loaded", `${loaded.length > 1 ? count(loaded.length, "model") : labelOf(loaded[0].name)} loaded`];
 }
 
 onChange(() => {
   const [state, text] = summary();
   patch(status, h(`i.dot.${state}`), h("span", text));
   patch(banner, server.problem && notice("fault", server.problem));
+  for (const { link, isOffered } of views) link.hidden = isOffered?.() === false;
 });
 
 fill(
@@ -59,6 +61,7 @@ fill(
     h("span.brand", logo(), "stoker"),
     h("nav", { "aria-label": "Views" }, views.map((view) => view.link)),
     status,
+    forgetKeyButton(),
     themeButton(),
   ),
   banner,

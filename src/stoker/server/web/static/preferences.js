@@ -1,20 +1,30 @@
 // Small values that the browser keeps. Where it refuses to, they last until a reload.
 
 const FORMAT = 1;
-const known = new Map();
+const unstored = new Map();
+const changes = new EventTarget();
 
 export function recall(name) {
-  return known.get(name) ?? read("sessionStorage", name) ?? read("localStorage", name);
+  return unstored.get(name) ?? read("sessionStorage", name) ?? read("localStorage", name);
 }
 
+/** Null forgets it. */
 export function remember(name, value, { forThisTab = false } = {}) {
-  known.set(name, value);
+  unstored.delete(name);
   try {
-    for (const storage of [sessionStorage, localStorage]) storage.removeItem(keyOf(name));
-    (forThisTab ? sessionStorage : localStorage).setItem(keyOf(name), JSON.stringify(value));
+    const [kept, other] = forThisTab ? [sessionStorage, localStorage] : [localStorage, sessionStorage];
+    other.removeItem(keyOf(name));
+    if (value === null) kept.removeItem(keyOf(name));
+    else kept.setItem(keyOf(name), JSON.stringify(value));
   } catch {
-    // Storage is blocked or full.
+    unstored.set(name, value); // Storage is blocked or full.
   }
+  changes.dispatchEvent(new Event(keyOf(name)));
+}
+
+/** Calls `listener` when this tab or another changes the value. */
+export function onRemembered(name, listener) {
+  changes.addEventListener(keyOf(name), () => listener());
 }
 
 function read(storage, name) {
@@ -29,3 +39,5 @@ function read(storage, name) {
 function keyOf(name) {
   return `stoker:${FORMAT}:${location.pathname}:${name}`;
 }
+
+addEventListener("storage", ({ key }) => changes.dispatchEvent(new Event(key)));

@@ -1,9 +1,13 @@
 // What the server holds, for every view. Nothing is asked while the tab is hidden.
 
 import { json } from "./api.js";
+import { shortName } from "./format.js";
+import { onRemembered } from "./preferences.js";
+import { notice } from "./widgets.js";
 
 const SOON_MS = 2000;
-const SELDOM_MS = 15000;
+const SELDOM_MS = 5000;
+const AWAY = "The server does not answer. Check that `stoker serve` is running.";
 
 export const server = {
   /** `connecting`, `starting` (the model of `serve -m` is loading), `ready` or `away`. */
@@ -11,16 +15,18 @@ export const server = {
   problem: "",
   /** False under `serve -m`, which neither pulls nor unloads. */
   keepsStore: false,
-  /** What `stoker/key` says of this page. Its `owner` is `local` if the server has no key. */
-  caller: { manages: true },
+  /** What this page may do. Its `owner` is `local` if the server has no key. */
+  caller: { manages: false },
   get manages() {
     return this.keepsStore && this.caller.manages;
   },
+  /** Each has the `status` of its engine, which is one of `loaded`, or null. */
   models: [],
   loaded: [],
 };
 
 const listeners = [];
+const awaitingReturn = [];
 let isWatched = false;
 let latest = 0;
 let timer;
@@ -31,42 +37,56 @@ export function onChange(listener) {
 
 export function watchClosely(wanted) {
   isWatched = wanted;
-  refresh({ listing: true });
-}
-
-export function statusOf(model) {
-  return server.loaded.find((status) => status.id === model.digest);
+  refresh();
 }
 
 export function can(model, capability) {
-  return Boolean(model?.capabilities?.includes(capability));
+  return Boolean(model?.capabilities.includes(capability));
 }
 
-/** The `listing` of stored models reads files, so polls leave it out. */
-export async function refresh({ listing = false } = {}) {
+/** Leaves out the registry and the owner, unless only they tell two models apart. */
+export function labelOf(name) {
+  const last = (whole) => shortName(whole.slice(whole.lastIndexOf("/") + 1));
+  const isAmbiguous = server.models.some((other) => other.name !== name && last(other.name) === last(name));
+  return isAmbiguous ? shortName(name) : last(name);
+}
+
+/** A notice of the error. If an outage caused it, it goes when that ends, and `retry` is called. */
+export function failure(error, retry) {
+  const node = notice("fault", error.message);
+  if (error.isOutage) {
+    awaitingReturn.push(() => {
+      if (!node.isConnected) return;
+      node.remove();
+      retry?.();
+    });
+    refresh();
+  }
+  return node;
+}
+
+export async function refresh() {
   clearTimeout(timer);
   const turn = ++latest;
-  const found = await look(listing || server.phase !== "ready");
-  // An overtaken answer may still hold the only listing.
-  if (turn === latest) Object.assign(server, found);
-  else if (found.models) Object.assign(server, { models: found.models, caller: found.caller });
+  const found = await look();
+  if (turn !== latest) return;
+  const isBack = server.phase === "away" && found.phase !== "away";
+  Object.assign(server, found);
+  if (!document.hidden) timer = setTimeout(refresh, isWatched || server.phase !== "ready" ? SOON_MS : SELDOM_MS);
+  if (isBack) for (const resume of awaitingReturn.splice(0)) resume();
   for (const listener of listeners) listener();
-  if (turn !== latest || document.hidden) return;
-  timer = setTimeout(refresh, isWatched || server.phase !== "ready" ? SOON_MS : SELDOM_MS);
 }
 
-async function look(listing) {
-  const found = { phase: "ready", problem: "" };
+async function look() {
   try {
-    found.loaded = (await json("stoker/ps")).models;
-    if (listing) found.caller = await json("stoker/key");
-    if (listing) found.models = (await json("api/tags")).models;
-    if (server.phase !== "ready") found.keepsStore = (await json("props")).role === "router";
-    return found;
+    const { is_starting: isStarting, keeps_store: keepsStore, ...rest } = await json("stoker/overview");
+    return { phase: isStarting ? "starting" : "ready", problem: "", keepsStore, ...rest };
   } catch (error) {
-    if (error.status === 503 && found.loaded) return { ...found, phase: "starting" };
-    return { phase: "away", problem: error.message, loaded: [] };
+    const models = server.models.map((model) => ({ ...model, status: null }));
+    return { phase: "away", problem: error.isOutage ? AWAY : error.message, models, loaded: [] };
   }
 }
 
-document.addEventListener("visibilitychange", () => document.hidden || refresh({ listing: true }));
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+addEventListener("focus", refresh);
+onRemembered("key", refresh);

@@ -1,4 +1,4 @@
-import { recall, remember } from "./preferences.js";
+import { onRemembered, recall, remember } from "./preferences.js";
 import { iconButton } from "./widgets.js";
 
 const system = matchMedia("(prefers-color-scheme: dark)");
@@ -6,9 +6,9 @@ const system = matchMedia("(prefers-color-scheme: dark)");
 /** Switching back to the system's theme follows the system again. */
 export function themeButton() {
   apply();
+  onRemembered("theme", apply);
   return iconButton("theme", "Switch between light and dark", () => {
     remember("theme", isOverridden() ? "" : system.matches ? "light" : "dark");
-    apply();
   });
 }
 

@@ -4,18 +4,27 @@ const FORMAT = 1;
 const STORE = "chats";
 let database;
 
-/** The newest first. */
-export async function savedChats() {
-  const chats = await transact("readonly", (store) => store.getAll());
-  return chats.sort((one, other) => other.changed - one.changed);
+export function savedChats() {
+  return transact("readonly", (store) => store.getAll());
 }
 
-export function saveChat(chat) {
-  return transact("readwrite", (store) => store.put(chat));
+export function savedChat(id) {
+  return transact("readonly", (store) => store.get(id));
 }
 
-export function deleteChat(chat) {
-  return transact("readwrite", (store) => store.delete(chat.id));
+/** Stores what `revise` makes of the stored chat, or deletes it for null, with no other tab in between. */
+export async function reviseChat(id, revise) {
+  let revised;
+  await transact("readwrite", (store) => {
+    const request = store.get(id);
+    request.onsuccess = () => {
+      revised = revise(request.result);
+      if (revised) store.put(revised);
+      else store.delete(id);
+    };
+    return request;
+  });
+  return revised;
 }
 
 async function transact(mode, act) {

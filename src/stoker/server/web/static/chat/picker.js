@@ -1,36 +1,38 @@
 // Which model answers.
 
 import { h, patch } from "../dom.js";
-import { shortName } from "../format.js";
 import { recall, remember } from "../preferences.js";
-import { can, server, statusOf } from "../server.js";
+import { can, labelOf, server } from "../server.js";
 
-/** The one last chosen, else one that is loaded, else the first. */
-export function chosenModel() {
+/** A chat keeps its model. A new one takes the last chosen, else one that is loaded, else the first. */
+export function modelOf(chat) {
   const models = chatModels();
-  return models.find(({ name }) => name === recall("model")) ?? models.find(statusOf) ?? models[0];
+  const named = models.find(({ name }) => name === chat.model);
+  return chat.turns.length ? named : (named ?? models.find(({ status }) => status) ?? models[0]);
 }
 
-export function chooseModel(name) {
+export function preferredModel() {
+  return recall("model");
+}
+
+export function preferModel(name) {
   remember("model", name);
 }
 
-export function modelPicker(changed) {
-  const onchange = () => {
-    chooseModel(node.value);
-    changed();
-  };
-  const node = h("select.picker", { "aria-label": "Model", onchange });
+export function modelPicker(chosen) {
+  const node = h("select.picker", { "aria-label": "Model", onchange: () => chosen(node.value) });
 
-  function update() {
-    patch(node, chatModels().map(({ name }) => h("option", { value: name }, shortName(name))));
-    node.hidden = !chosenModel();
-    node.value = chosenModel()?.name ?? "";
+  function update(chat) {
+    const options = chatModels().map(({ name }) => h("option", { value: name }, labelOf(name)));
+    patch(node, options, !modelOf(chat) && h("option", { value: "", disabled: true }, "Choose a model"));
+    node.hidden = !options.length;
+    node.title = modelOf(chat)?.name ?? "";
+    if (node.value !== node.title) node.value = node.title;
   }
 
   return { node, update };
 }
 
 function chatModels() {
-  return server.models.filter((model) => can(model, "completion"));
+  return server.phase === "starting" ? [] : server.models.filter((model) => can(model, "completion"));
 }

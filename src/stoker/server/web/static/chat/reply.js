@@ -2,28 +2,26 @@
 
 import { call, events } from "../api.js";
 import { can } from "../server.js";
+import { textOf } from "./attachments.js";
 
 const NANOSECONDS = 1e9;
 
-export function newTurn({ prompt, images }, model) {
-  return { prompt, images, model: model.name, reply: "", thinking: "" };
-}
-
-/** Fills in the chat's last turn, and calls `changed` as it grows. A failure is kept in the turn. */
-export async function generate({ id, turns }, model, settings, signal, changed) {
+/** Fills in the last turn, and calls `changed(progress)` as it grows. A failure is kept in the turn. */
+export async function generate(id, turns, model, settings, signal, changed) {
   const turn = turns.at(-1);
   const started = performance.now();
   let wait;
+  turn.unseen = can(model, "vision") ? 0 : turns.flatMap(({ images }) => images).length;
   try {
     const headers = { "X-Stoker-Conversation": id };
     const response = await call("api/chat", { body: requestFor(turns, model, settings), headers, signal });
     turn.dropped = Number(response.headers.get("X-Stoker-Truncated"));
     for await (const event of events(response, (event) => event.done)) {
-      wait ??= (performance.now() - started) / 1000;
+      if (!event.prompt_progress) wait ??= (performance.now() - started) / 1000;
       turn.reply += event.message.content;
       turn.thinking += event.message.thinking ?? "";
       if (event.done) turn.figures = figuresOf(event, wait);
-      changed();
+      changed(event.prompt_progress);
     }
   } catch (error) {
     if (!signal.aborted) turn.error = error.message;
@@ -31,20 +29,20 @@ export async function generate({ id, turns }, model, settings, signal, changed) 
 }
 
 function requestFor(turns, model, { system, thinks = true, ...options }) {
-  const asked = (turn) => ({
-    role: "user",
-    content: turn.prompt,
-    images: turn.images.map((address) => address.split(",")[1]),
-  });
-  // Many templates refuse two user messages in a row, so a turn without a reply is left out.
-  const earlier = turns.slice(0, -1).filter((turn) => turn.reply);
-  const messages = [
-    ...(system ? [{ role: "system", content: system }] : []),
-    ...earlier.flatMap((turn) => [asked(turn), { role: "assistant", content: turn.reply }]),
-    asked(turns.at(-1)),
-  ];
+  const messages = system ? [{ role: "system", content: system }] : [];
+  let unanswered = [];
+  // Many templates refuse two user messages in a row, so one without a reply joins the next.
+  for (const turn of turns) {
+    unanswered.push(turn);
+    if (!turn.reply && turn !== turns.at(-1)) continue;
+    const images = can(model, "vision") ? unanswered.flatMap((each) => each.images) : [];
+    const content = unanswered.map(textOf).filter(Boolean).join("\n\n");
+    messages.push({ role: "user", content, images: images.map((address) => address.split(",")[1]) });
+    if (turn.reply) messages.push({ role: "assistant", content: turn.reply });
+    unanswered = [];
+  }
   const think = can(model, "thinking") && !thinks ? false : undefined;
-  return { model: model.name, messages, think, options, _count_cached: true };
+  return { model: model.name, messages, think, options, _count_cached: true, _report_progress: true };
 }
 
 function figuresOf(event, wait) {

@@ -1,110 +1,142 @@
 import { fill, h, patch } from "../dom.js";
-import { onChange, refresh, server, statusOf } from "../server.js";
+import { recall, remember } from "../preferences.js";
+import { labelOf, onChange, refresh, server } from "../server.js";
 import { notice } from "../widgets.js";
 import { Chats } from "./chats.js";
 import { composerView } from "./composer.js";
 import { historyView } from "./history.js";
-import { chooseModel, chosenModel } from "./picker.js";
+import { modelOf, preferModel, preferredModel } from "./picker.js";
+import { askForSettings, settingsOf } from "./settings.js";
 import { turnView } from "./turn.js";
 import { welcome } from "./welcome.js";
 
 const FOLLOWING_PIXELS = 60;
 
 export function chatView() {
-  let chat = Chats.blank();
+  let blank = { ...Chats.blank(), model: preferredModel(), settings: recall("new-chat") };
+  let id = blank.id;
   let frame = 0;
-  const turnViews = new WeakMap();
-  const chats = new Chats({ changed: draw, grew: (grown) => grown === chat && drawSoon() });
+  const turnViews = new Map();
+  const problem = h("div");
+  const chats = new Chats({ changed: draw, grew: (grown) => grown === id && drawSoon(), failed: (why) => fill(problem, why) });
+  const current = () => chats.find(id) ?? blank;
   const earlier = historyView(chats);
-  const composer = composerView({ send, stop: () => chats.stop(chat), modelChanged: drawSurroundings });
+  const composer = composerView({ send, stop: () => chats.stop(current()), chooseModel, editSettings });
   const turns = h("div.turns", { role: "log", "aria-label": "Conversation" });
   const greeting = h("div.welcome");
-  const warnings = h("div.warnings");
+  const remarks = h("div.remarks");
   const scroller = h("div.scroller", greeting, turns);
-  const node = h("section.chat", earlier.node, h("div.stage", earlier.bar, scroller, warnings, composer.node));
+  const follow = follower(scroller, turns);
+  const stage = h("div.stage", earlier.bar, scroller, h("div.warnings", problem, remarks), composer.node);
+  const node = h("section.chat", earlier.node, stage);
 
-  async function send(message) {
-    const model = chosenModel();
-    chooseModel(model.name);
-    history.replaceState(null, "", `#chat/${chat.id}`);
-    const reply = chats.ask(chat, message, model);
-    scroller.scrollTop = scroller.scrollHeight;
-    await reply;
+  async function send(message, from) {
+    const chat = current();
+    const model = modelOf(chat);
+    preferModel(model.name);
+    if (chat === blank) {
+      blank = Chats.blank();
+      remember("new-chat", null);
+    }
+    history.replaceState(null, "", `#chat/${id}`);
+    follow();
+    const givenUp = await chats.ask(chat, message, model, from);
     refresh();
+    return givenUp;
   }
 
-  function retry() {
-    if (chosenModel()) send(chat.turns.pop());
+  function chooseModel(model) {
+    preferModel(model);
+    chats.amend(current(), () => ({ model }));
   }
 
-  /** The turn stays in the saved chat until the next message replaces it. */
-  function edit() {
-    composer.set(chat.turns.pop());
-    composer.focus();
-    draw();
+  async function editSettings() {
+    const changes = await askForSettings(current());
+    if (!Object.keys(changes).length) return;
+    chats.amend(current(), (chat) => ({ settings: { ...settingsOf(chat), ...changes } }));
+    remember("new-chat", blank.settings ?? null, { forThisTab: true });
   }
 
   function viewOf(turn) {
-    if (!turnViews.has(turn)) turnViews.set(turn, turnView(turn, { retry, edit }));
-    return turnViews.get(turn);
+    if (!turnViews.has(turn.id)) turnViews.set(turn.id, turnView(turn, { model: () => modelOf(current()), resend: send }));
+    return turnViews.get(turn.id);
   }
 
-  function drawTurn(turn) {
-    const isLast = turn === chat.turns.at(-1);
-    const model = server.models.find(({ name }) => name === turn.model);
-    const waitingFor = model && statusOf(model)?.state === "loaded" ? "Reading" : "Loading the model";
-    viewOf(turn).update({ waitingFor, isLast, isRunning: isLast && chats.isRunning(chat) });
-  }
-
-  /** The view follows a reply only while the reader is at its end. */
-  function following(change) {
-    const below = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
-    change();
-    if (below < FOLLOWING_PIXELS) scroller.scrollTop = scroller.scrollHeight;
+  /** The newest go first, since they are the ones in sight. */
+  function drawTurns(isWanted = () => true) {
+    const chat = current();
+    const run = chats.runOf(chat);
+    const canSend = !run && Boolean(modelOf(chat));
+    chats.turnsOf(chat).toReversed().forEach((turn, later) => {
+      const own = turn.id === run?.turn.id ? run : null;
+      if (isWanted(own)) viewOf(turn).update(turn, { run: own, later, canSend });
+    });
   }
 
   function drawSoon() {
     frame ||= requestAnimationFrame(() => {
       frame = 0;
-      following(() => chat.turns.slice(-1).forEach(drawTurn));
+      drawTurns((run) => run);
     });
   }
 
   function draw() {
-    if (chat.turns.length && !chats.all.includes(chat)) return location.replace("#chat/new");
-    following(() => {
-      const nodes = chat.turns.map((turn) => viewOf(turn).node);
-      if (nodes.length !== turns.children.length || nodes.at(-1) !== turns.lastChild) fill(turns, nodes);
-      chat.turns.forEach(drawTurn);
-      drawSurroundings();
-    });
+    if (!chats.find(id) && id !== blank.id) {
+      id = blank.id; // It has been deleted.
+      if (!node.hidden) history.replaceState(null, "", "#chat/new");
+    }
+    const chat = current();
+    const nodes = chats.turnsOf(chat).map((turn) => viewOf(turn).node);
+    if (nodes.length !== turns.children.length || nodes.some((turn, index) => turn !== turns.children[index])) fill(turns, nodes);
+    drawTurns();
+    patch(remarks, warningsOf(chat).map((text) => notice("warning", text)));
+    patch(greeting, !nodes.length && welcome(modelOf(chat), send));
+    composer.update(chat, Boolean(chats.runOf(chat)));
     earlier.update(chat);
   }
 
-  function drawSurroundings() {
-    const notes = (chosenModel() && statusOf(chosenModel())?.notes) ?? [];
-    const texts = [chats.problem, ...notes.filter((note) => note.severity === "warning").map((note) => note.text)];
-    patch(warnings, texts.map((text) => text && notice("warning", text)));
-    patch(greeting, !chat.turns.length && welcome(send));
-    composer.update(chats.isRunning(chat));
-  }
-
   /** `#chat` is the chat that was open, and any unknown id a new one. */
-  async function shown(id) {
+  async function shown(wanted) {
     await chats.loaded;
     if (node.hidden) return;
-    const wanted = id ? (chats.all.find((saved) => saved.id === id) ?? Chats.blank()) : chat;
-    if (wanted !== chat && wanted.turns.length) chooseModel(wanted.turns.at(-1).model);
-    chat = wanted;
-    if (chat.turns.length) history.replaceState(null, "", `#chat/${chat.id}`);
+    if (wanted) id = chats.find(wanted) ? wanted : blank.id;
+    if (id === blank.id) blank.model = preferredModel();
+    else history.replaceState(null, "", `#chat/${id}`);
     draw();
-    scroller.scrollTop = scroller.scrollHeight;
+    follow();
     composer.focus();
   }
 
-  addEventListener("keydown", ({ key }) => {
-    if (key === "Escape" && !node.hidden && !document.querySelector("dialog")) chats.stop(chat);
+  addEventListener("keydown", ({ key, target }) => {
+    if (key === "Escape" && !node.hidden && !target.closest("dialog, .editing, .history")) chats.stop(current());
   });
-  onChange(drawSurroundings);
+  onChange(draw);
+  draw();
   return { node, shown };
+}
+
+function warningsOf(chat) {
+  const model = modelOf(chat);
+  if (model) return (model.status?.notes ?? []).filter((note) => note.severity === "warning").map((note) => note.text);
+  if (!chat.turns.length || server.phase !== "ready") return [];
+  return [`This chat's model, ${labelOf(chat.model)}, is no longer available. Choose another to go on.`];
+}
+
+/** Keeps the end in sight as it grows, until the reader scrolls up. What it returns goes there again. */
+function follower(scroller, content) {
+  let follows = true;
+  let top = 0;
+  const toEnd = () => {
+    follows = true;
+    scroller.scrollTop = scroller.scrollHeight;
+    top = scroller.scrollTop;
+  };
+  scroller.addEventListener("scroll", () => {
+    const below = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
+    follows = below < FOLLOWING_PIXELS || (follows && scroller.scrollTop >= top);
+    top = scroller.scrollTop;
+  });
+  const observer = new ResizeObserver(() => follows && toEnd());
+  for (const part of [scroller, content]) observer.observe(part);
+  return toEnd;
 }

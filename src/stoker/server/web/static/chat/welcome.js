@@ -1,10 +1,8 @@
 // What a chat shows before its first message.
 
 import { h } from "../dom.js";
-import { shortName } from "../format.js";
-import { can, server } from "../server.js";
+import { can, labelOf, server } from "../server.js";
 import { button, emptyState, logo } from "../widgets.js";
-import { chosenModel } from "./picker.js";
 
 const OPENERS = [
   "Why is the sky blue?",
@@ -12,15 +10,14 @@ const OPENERS = [
   "Give me three ideas for a rainy Sunday",
 ];
 
-export function welcome(send) {
-  const model = chosenModel();
+export function welcome(model, send) {
   if (server.phase === "starting") {
     return emptyState(logo(), "Lighting the fire", h("p", "The model is loading. You can write in the meantime."));
   }
   if (model) {
     const invitation = can(model, "vision") ? "Write, or paste an image." : "Write, or try one of these.";
-    const openers = OPENERS.map((prompt) => button(prompt, () => send({ prompt, images: [] })));
-    const about = h("p", h("b", shortName(model.name)), ` answers from this server. ${invitation}`);
+    const openers = OPENERS.map((prompt) => button(prompt, () => send({ prompt, images: [], files: [] })));
+    const about = h("p", h("b", labelOf(model.name)), ` answers from this server. ${invitation}`);
     return emptyState(logo(), "What shall we work on?", about, h("div.openers", openers));
   }
   if (server.phase !== "ready") return null;

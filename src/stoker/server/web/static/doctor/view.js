@@ -1,12 +1,25 @@
 import { json } from "../api.js";
 import { acceptDrops, chooseFiles, fill, h } from "../dom.js";
+import { failure, onChange, server } from "../server.js";
 import { button, heading, notice, withCode } from "../widgets.js";
 import { diagnosisView } from "./diagnosis.js";
+
+const ONLY_MANAGERS = "The doctor is for those who may manage this server.";
 
 export function doctorView() {
   const top = heading("Doctor", "Why a model is slow or fails, and what to do about it.");
   const machine = machinePanel();
-  return { node: h("section.sheet", h("div.stack", top, logPanel(), machine.node)), shown: machine.checkOnce };
+  const panels = h("div.stack", { hidden: true }, logPanel(), machine.node);
+  const refusal = h("div", { hidden: true }, notice("info", ONLY_MANAGERS));
+  const node = h("section.sheet", h("div.stack", top, refusal, panels));
+  const isOffered = () => server.caller.manages;
+
+  onChange(() => {
+    panels.hidden = !isOffered();
+    refusal.hidden = isOffered() || server.phase === "away";
+    if (isOffered() && !node.hidden) machine.checkOnce();
+  });
+  return { node, isOffered };
 }
 
 function machinePanel() {
@@ -51,7 +64,8 @@ function resultArea() {
   let latest;
 
   async function ask(path, options, waiting, name) {
-    const answer = json(path, options).then(diagnosisView, (error) => notice("fault", error.message));
+    const again = () => ask(path, options, waiting, name);
+    const answer = json(path, options).then(diagnosisView, (error) => failure(error, again));
     latest = answer;
     fill(node, h("p.waiting", h("i.dot.loading"), waiting));
     const view = await answer;

@@ -1,28 +1,35 @@
 // One stored model: its state, what can be done with it, and its plan.
 
 import { about, call, json } from "../api.js";
-import { chooseModel } from "../chat/picker.js";
+import { preferModel } from "../chat/picker.js";
 import { confirmDeletion } from "../dialogs.js";
 import { fill, h, patch } from "../dom.js";
 import { bytes, duration, number, rate, shortName } from "../format.js";
-import { can, refresh, server, statusOf } from "../server.js";
-import { button, facts, iconButton, notice } from "../widgets.js";
+import { can, failure, refresh, server } from "../server.js";
+import { button, facts, iconButton, notice, withCode } from "../widgets.js";
 import { planView } from "./plan.js";
 
 const STATES = { loading: "Loading", loaded: "Loaded", stopping: "Unloading" };
+const PLACES = { ollama: "in Ollama's store", "hf-cache": "in Hugging Face's cache" };
+/** By origin. stoker never changes another program's files. */
+const REMOVALS = {
+  store: ["Delete", "Its files leave the server's disk, except those that another model uses. Getting it back takes a download or an import."],
+  ollama: ["Hide", "This only hides it from stoker, and frees no space. Its files stay in Ollama's store, where `ollama rm` deletes them, with Ollama as the server."],
+};
 
 export function modelCard(model) {
-  const { name } = model;
+  const { name, damage } = model;
+  const [verb, consequence] = REMOVALS[model.origin] ?? [];
   let working = null;
   let plannedFor = null;
   const state = h("span.state");
   const live = h("div.live");
   const problem = h("div");
   const plan = h("div.plan");
-  const details = h("details", { ontoggle: update }, h("summary", "Plan and memory"), plan);
-  const toggle = button("Load", () => (statusOf(model) ? unload() : load()));
-  const chat = h("a.button.plain", { href: "#chat/new", onclick: () => chooseModel(name) }, "Chat");
-  const trash = iconButton("remove", `Delete ${shortName(name)}`, remove);
+  const details = h("details", { ontoggle: () => update() }, h("summary", "Plan and memory"), plan);
+  const toggle = button("Load", () => (model.status ? unload() : load()));
+  const chat = h("a.button.plain", { href: "#chat/new", onclick: () => preferModel(name) }, "Chat");
+  const trash = verb && iconButton("remove", `${verb} ${shortName(name)}`, remove);
   const node = h(
     "article.card.model",
     { "aria-label": shortName(name) },
@@ -31,6 +38,7 @@ export function modelCard(model) {
       h("div", h("div.title", h("h2", shortName(name)), state), h("ul.figures", traitsOf(model))),
       h("div.actions", can(model, "completion") && chat, toggle, trash),
     ),
+    damage && notice("fault", damage),
     live,
     problem,
     details,
@@ -41,9 +49,8 @@ export function modelCard(model) {
   const unload = () => act("stopping", () => call("stoker/stop", { body: { model: name } }));
 
   async function remove() {
-    const text = `This removes it from the server's disk. Getting it back takes a download or an import of ${bytes(model.size)}.`;
-    if (!(await confirmDeletion(`Delete ${shortName(name)}?`, text))) return;
-    await act(statusOf(model) && "stopping", () => call("api/delete", { method: "DELETE", body: { model: name } }));
+    if (!(await confirmDeletion(`${verb} ${shortName(name)}?`, withCode(consequence), verb))) return;
+    await act(model.status && !model.is_shared ? "stopping" : null, () => call("api/delete", { method: "DELETE", body: { model: name } }));
   }
 
   async function act(meanwhile, request) {
@@ -51,8 +58,8 @@ export function modelCard(model) {
     working = meanwhile;
     fill(problem);
     update();
-    await request().catch((error) => fill(problem, notice("fault", error.message)));
-    await refresh({ listing: true });
+    await request().catch((error) => fill(problem, failure(error)));
+    await refresh();
     working = null;
     update();
   }
@@ -61,20 +68,22 @@ export function modelCard(model) {
     const wanted = plannedFor;
     const view = await json(about("stoker/plan", name)).then(
       (found) => planView(found, notes),
-      (error) => notice("fault", error.message),
+      (error) => failure(error, () => showPlan(notes)),
     );
     if (wanted === plannedFor) fill(plan, view);
   }
 
-  function update() {
-    const status = statusOf(model);
+  function update(latest = model) {
+    model = latest;
+    const { status } = model;
     const current = working ?? status?.state;
     patch(state, current && [h(`i.dot.${current}`), h("span", STATES[current])]);
-    patch(live, status?.state === "loaded" && liveView(status));
+    patch(live, status?.state === "loaded" && (model.is_shared ? sharedView(status) : liveView(status)));
     toggle.textContent = status && current !== "loading" ? "Unload" : "Load";
     toggle.ariaDisabled = Boolean(current) && current !== "loaded";
-    toggle.hidden = trash.hidden = !server.manages;
-    details.hidden = !server.caller.manages;
+    toggle.hidden = !server.manages || Boolean(damage);
+    if (trash) trash.hidden = !server.manages;
+    details.hidden = !server.caller.manages || Boolean(damage);
     const launch = details.open && !details.hidden ? `context ${status?.context}` : null;
     if (launch === plannedFor) return;
     plannedFor = launch;
@@ -85,10 +94,14 @@ export function modelCard(model) {
   return { node, update };
 }
 
-function traitsOf({ details, size, capabilities = [] }) {
+function traitsOf({ details, size, capabilities, origin }) {
   const abilities = capabilities.filter((capability) => capability !== "completion");
-  const traits = [details.family, details.parameter_size, details.quantization_level, bytes(size)];
-  return [...traits, ...abilities].filter(Boolean).map((trait) => h("li", trait));
+  const traits = [details?.family, details?.parameter_size, details?.quantization_level, size && bytes(size)];
+  return [...traits, ...abilities, PLACES[origin]].filter(Boolean).map((trait) => h("li", trait));
+}
+
+function sharedView(status) {
+  return notice("info", `It shares the engine that is loaded as ${shortName(status.name)}, and takes no more memory.`);
 }
 
 function liveView(status) {

@@ -1,17 +1,22 @@
 // The form that pulls a model, and each pull's progress.
+//
+// The server stops a pull when its client leaves, so the tab resumes its own after a reload.
 
 import { call, events } from "../api.js";
 import { fill, h } from "../dom.js";
 import { bytes, duration, percent } from "../format.js";
 import { icon } from "../icons.js";
-import { refresh } from "../server.js";
-import { iconButton, notice } from "../widgets.js";
+import { recall, remember } from "../preferences.js";
+import { failure, refresh } from "../server.js";
+import { iconButton } from "../widgets.js";
 
 // What people copy from a model's page is often the whole command.
 const COMMAND = /^(ollama|stoker)\s+(run|pull)\s+/;
 
 export function pullView() {
   const pulls = h("div.pulls");
+  const dismissals = new Map();
+  const unfinished = new Set();
   const input = h("input", {
     required: true,
     "aria-label": "Model to pull",
@@ -22,21 +27,31 @@ export function pullView() {
   const onsubmit = (event) => {
     event.preventDefault();
     const name = input.value.trim().replace(COMMAND, "");
+    input.value = "";
     if (name) pull(name);
   };
 
+  function mark(name, isUnfinished) {
+    unfinished[isUnfinished ? "add" : "delete"](name);
+    remember("pulls", [...unfinished], { forThisTab: true });
+  }
+
   async function pull(name) {
-    input.value = "";
     const controller = new AbortController();
     const dismiss = () => {
       controller.abort();
+      mark(name, false);
       node.remove();
     };
     const bar = h("progress", { "aria-label": `Pulling ${name}` });
     const figures = h("p.figures", "Starting");
     const body = h("div", bar, figures);
     const node = h("div.card.pull", h("header", h("b", name), iconButton("close", `Dismiss ${name}`, dismiss)), body);
+    dismissals.get(name)?.();
+    dismissals.set(name, dismiss);
+    mark(name, true);
     pulls.append(node);
+    node.scrollIntoView({ block: "nearest" });
     try {
       const response = await call("api/pull", { body: { model: name }, signal: controller.signal });
       const describe = progressText();
@@ -45,15 +60,19 @@ export function pullView() {
         else bar.removeAttribute("value");
         figures.textContent = describe(event);
       }
-      await refresh({ listing: true });
-      node.remove();
+      await refresh();
+      if (!controller.signal.aborted) dismiss();
     } catch (error) {
-      fill(body, notice("fault", error.message));
-      input.value ||= controller.signal.aborted ? "" : name;
+      if (controller.signal.aborted) return;
+      fill(body, failure(error, () => pull(name)));
+      if (error.isOutage) return;
+      mark(name, false);
+      input.value ||= name;
     }
   }
 
   const form = h("form.pulling", { onsubmit }, input, h("button.primary", icon("pull"), "Pull"));
+  for (const name of recall("pulls") ?? []) pull(name);
   return { node: h("div", form, pulls), pull };
 }
 
