@@ -41,7 +41,6 @@ def entry(shape, begin, end):
     [
         ({"architectures": ["Gemma3ForCausalLM"]}, "Gemma3ForCausalLM"),
         ({"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
-        ({"architectures": None}, "names no architecture"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantised.*awq"),
         ({"quantization": {"bits": 4}}, "already quantised"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),

@@ -1,14 +1,16 @@
 """Parses and checks config.json, and translates its RoPE settings for llama.cpp."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
+import gguf
 import msgspec
 import numpy as np
 
-from stoker.convert.files import unsupported
+from stoker.convert.files import NotBuiltInError, unsupported
 from stoker.convert.tensors import Metadata, TensorSpec, Value, prefixed
 from stoker.errors import InputError
 
@@ -22,6 +24,14 @@ _GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 # "dynamic" changes nothing within the trained context.
 _ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 _DEFAULT_WINDOW = 4096
+# llama.cpp's converter names any other method only once it has the weights.
+_READ_BY_LLAMA_CPP = ("bitnet", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8")
+_TASK = re.compile(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)$")
+# Families that llama.cpp runs under another name than transformers gives them.
+_RENAMED = frozenset({
+    *("cohere", "deepseekv2", "deepseekv3", "distilbert", "granitemoehybrid", "mixtral", "olmo3"),
+    *("phi", "qwen25vl", "roberta", "xlmroberta"),
+})  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -172,6 +182,7 @@ class _TopLevel(msgspec.Struct):
     quantization_config: dict[str, Any] | None = None
     # MLX's spelling.
     quantization: Any = None
+    is_encoder_decoder: bool | None = None
     per_layer_config: Any = None
     text_config: dict[str, Any] | None = None
     vision_config: dict[str, Any] | None = None
@@ -253,22 +264,38 @@ def _section(document: Mapping[str, Any], kind: type[Section]) -> Section:
 
 def _family(top_level: _TopLevel) -> ModelFamily:
     if not top_level.architectures:
-        raise unsupported("a model whose config.json names no architecture")
-    name = top_level.architectures[0]
-    if name not in _FAMILIES:
-        raise unsupported(
-            f"the architecture {name[:80]!r} (it converts Llama, Mistral, Qwen2, Qwen3, BERT "
-            "and SmolVLM)"
+        raise InputError(
+            "config.json names no architecture, so this is no language model that stoker can "
+            "convert. Check the repository or the folder."
         )
+    name = top_level.architectures[0]
+    if top_level.is_encoder_decoder and name.endswith("ForConditionalGeneration"):
+        what = f"{name[:80]!r}, since llama-server runs no encoder-decoder model"
+        raise unsupported(what, llama_cpp_runs_it=False)
+    runs = name in _FAMILIES or _is_in_llama_cpp(name)
     if top_level.quantization_config or top_level.quantization:
         method = str((top_level.quantization_config or {}).get("quant_method", "unnamed method"))
-        raise unsupported(f"a checkpoint that is already quantised ({method[:40]!r})")
+        refusal = NotBuiltInError if method in _READ_BY_LLAMA_CPP else unsupported
+        what = f"a checkpoint that is already quantised ({method[:40]!r})"
+        raise refusal(what, llama_cpp_runs_it=runs)
+    if name not in _FAMILIES:
+        raise NotBuiltInError(
+            f"the architecture {name[:80]!r} (it converts Llama, Mistral, Qwen2, Qwen3, BERT "
+            "and SmolVLM)",
+            llama_cpp_runs_it=runs,
+        )
     if top_level.per_layer_config:
         raise unsupported("a model whose layers have settings of their own")
     inner = (top_level.text_config or {}).get("model_type", "llama")
     if inner not in ("llama", "vllama3"):
-        raise unsupported(f"a vision model built on {str(inner)[:40]!r}")
+        raise NotBuiltInError(f"a vision model built on {str(inner)[:40]!r}")
     return _FAMILIES[name]
+
+
+def _is_in_llama_cpp(architecture: str) -> bool:
+    """Tells by the name, so a family that llama.cpp has may be missed."""
+    known = {re.sub("[-_]", "", name) for name in gguf.MODEL_ARCH_NAMES.values()} - {"clip"}
+    return _TASK.sub("", architecture).replace("_", "").lower() in known | _RENAMED
 
 
 def _decoder(document: Mapping[str, Any], family: ModelFamily) -> DecoderConfig:

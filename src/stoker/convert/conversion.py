@@ -3,10 +3,11 @@
 import os
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +15,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.convert import architectures, behaviour
 from stoker.convert.architectures import (
     bert_spec,
     decoder_spec,
@@ -28,7 +30,14 @@ from stoker.convert.behaviour import (
     refuse_reranker,
 )
 from stoker.convert.config import BertConfig, parse_config
-from stoker.convert.files import read_checkpoint, read_json, read_optional_json, unsupported
+from stoker.convert.files import (
+    INDEX,
+    read_checkpoint,
+    read_json,
+    read_optional_json,
+    unsupported,
+    weight_files,
+)
 from stoker.convert.quantize import (
     default_quantization,
     encode,
@@ -38,6 +47,7 @@ from stoker.convert.quantize import (
     tensor_types,
 )
 from stoker.convert.tensors import Checkpoint, GgufSpec, Metadata, TensorSpec
+from stoker.convert.tokenizer import files as tokenizer_files
 from stoker.convert.tokenizer import spacing_notes, tokenizer_metadata
 from stoker.convert.tokenizer.files import read_tokenizer_files
 from stoker.errors import InputError, StokerError
@@ -52,6 +62,26 @@ _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 _SIGNED_KEYS = ("general.sampling.top_k",)
 
 CONFIG = "config.json"
+_SMALL_FILES = (
+    CONFIG,
+    behaviour.GENERATION,
+    INDEX,
+    tokenizer_files.TOKENIZER,
+    tokenizer_files.SETTINGS,
+    tokenizer_files.SPECIAL_TOKENS,
+    tokenizer_files.ADDED_TOKENS,
+    tokenizer_files.SENTENCEPIECE,
+    tokenizer_files.WORD_LIST,
+    tokenizer_files.TEMPLATE,
+    tokenizer_files.TEMPLATE_JSON,
+    f"{tokenizer_files.MORE_TEMPLATES}/*.jinja",
+    behaviour.MODULES,
+    behaviour.MODEL_SETTINGS,
+    behaviour.INPUT_SETTINGS,
+    "[0-9]_Pooling/config.json",
+    architectures.PREPROCESSOR,
+    architectures.PROCESSOR,
+)
 # Room for the vocabulary, its merges and the rest of the header.
 _HEADER_ALLOWANCE = 32 * 2**20
 
@@ -61,6 +91,35 @@ class Converted:
     weights: Path
     projector: Path | None
     quantization: str
+
+
+def wanted_files(names: Iterable[str], also: Sequence[str] = ()) -> list[str]:
+    """Returns those of a repository's files that a conversion reads, the small ones first."""
+    listed, patterns = sorted(names), (*_SMALL_FILES, *also)
+    small = [name for name in listed if any(fnmatchcase(name, known) for known in patterns)]
+    return small + weight_files(listed)
+
+
+def inspect_config(config: Mapping[str, Any]) -> None:
+    """Raises if config.json alone shows that the model cannot be converted."""
+    parse_config(config)
+
+
+def inspect_small_files(folder: Path) -> None:
+    """Raises if the tokenizer or the settings show that. The weights need not be there yet."""
+    document = _read_config(folder)
+    config = parse_config(document)
+    generation = read_optional_json(folder / GENERATION, GenerationConfig)
+    metadata = generation.metadata()
+    metadata |= tokenizer_metadata(read_tokenizer_files(folder), config, generation)
+    if behaviour.declared_pooling(folder) or config.family.task != "generate":
+        metadata[f"{config.family.architecture}.context_length"] = (
+            config.text.max_position_embeddings
+        )
+        embedder_notes(folder, GgufSpec(config.family.architecture, metadata, []))
+    else:
+        refuse_reranker(folder, document)
+        generation_notes(read_optional_json(folder / GENERATION, dict[str, Any]))
 
 
 def convert(

@@ -20,6 +20,12 @@ Document = TypeVar("Document")
 
 _LFS_POINTER = b"version https://git-lfs"
 
+_USE_A_GGUF = (
+    'Use a GGUF of this model instead: look under "Quantizations" on its Hugging Face page, then '
+    "run `stoker pull hf.co/ORG/REPO-GGUF`."
+)
+CHOOSE_ANOTHER = "Choose another model: `stoker recommend` shows some."
+
 Floats = NDArray[np.float32]
 
 INDEX = "model.safetensors.index.json"
@@ -38,11 +44,21 @@ _STORAGE: dict[str, np.dtype[np.generic]] = {
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
-def unsupported(what: str) -> InputError:
-    return InputError(
-        f"stoker cannot convert {what}. Use a GGUF of this model instead: look under "
-        '"Quantizations" on its Hugging Face page, then run `stoker pull hf.co/ORG/REPO-GGUF`.'
-    )
+class NotBuiltInError(InputError):
+    """stoker's converter lacks something that llama.cpp's may have."""
+
+    def __init__(self, what: str, *, llama_cpp_runs_it: bool = True) -> None:
+        self.llama_cpp_runs_it = llama_cpp_runs_it
+        advice = f"{_USE_A_GGUF} Or" if llama_cpp_runs_it else "llama.cpp may lack it too. To try,"
+        super().__init__(
+            f"stoker cannot convert {what}. {advice} install the `convert` extra, which adds "
+            """llama.cpp's own converter: run `pip install ".[convert]"` in stoker's folder."""
+        )
+
+
+def unsupported(what: str, *, llama_cpp_runs_it: bool = True) -> InputError:
+    advice = _USE_A_GGUF if llama_cpp_runs_it else CHOOSE_ANOTHER
+    return InputError(f"stoker cannot convert {what}. {advice}")
 
 
 def damaged(path: Path, fault: object) -> InputError:

@@ -42,14 +42,18 @@ def parse_quantization(name: str) -> str:
 
 
 def default_quantization(model: GgufSpec) -> str:
+    embeds = f"{model.architecture}.pooling_type" in model.metadata
+    return default_for(model.architecture, embeds, model.parameters)
+
+
+def default_for(architecture: str, embeds: bool, parameters: int) -> str:
     """Keeps small models and embedders above four bits.
 
     Small models lose the most quality and save the least memory, and embedders feed stored indexes.
     """
-    if model.architecture == "bert":
+    if architecture == "bert":
         return "F16"
-    embeds = f"{model.architecture}.pooling_type" in model.metadata
-    if embeds or model.parameters < _SMALL_MODEL_PARAMETERS or _ggml_quantizer() is None:
+    if embeds or parameters < _SMALL_MODEL_PARAMETERS or _ggml_quantizer() is None:
         return "Q8_0"
     return "Q4_K_M"
 
@@ -104,7 +108,7 @@ def encode(values: Floats, kind: Type, name: str) -> NDArray[np.generic]:
 def _mix(model: GgufSpec, tensor: TensorSpec, quantization: str) -> Type:
     """Gives more bits to the value and down projections of some layers."""
     parts = tensor.name.split(".")
-    if parts[-2] not in ("attn_v", "ffn_down"):
+    if parts[0] != "blk" or parts[-2] not in ("attn_v", "ffn_down"):
         return Type.Q4_K
     layer, count = int(parts[1]), model.metadata[f"{model.architecture}.block_count"]
     assert isinstance(count, int)

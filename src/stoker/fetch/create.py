@@ -233,8 +233,9 @@ class _LayerBuilder:
 
     def _convert(self, paths: Mapping[str, Path], quantization: str | None) -> list[Staged]:
         """Converts safetensors, through a folder that holds links to just the given files."""
-        from stoker.convert import convert, wanted_files
+        from stoker.convert import wanted_files
         from stoker.convert.behaviour import MODULES
+        from stoker.convert.llama_cpp import TOKENIZER_FILES, convert_any
 
         if paths.get(MODULES) in self._names and not any("/" in name for name in paths):
             raise InputError(
@@ -245,11 +246,12 @@ class _LayerBuilder:
         folder, output = self.workspace / "source" / "model", self.workspace / "converted"
         folder.mkdir(parents=True)
         self._names[folder] = "the model"
-        for name in wanted_files(filter(_RELATIVE_NAME.fullmatch, paths)):
+        for name in wanted_files(filter(_RELATIVE_NAME.fullmatch, paths), TOKENIZER_FILES):
             link(folder / name, paths[name])
             self._names[folder / name] = name
         output.mkdir()
-        result = convert(folder, output, quantization or _UNQUANTIZED, self.on_progress)
+        chosen = quantization or _UNQUANTIZED
+        result = convert_any(folder, output, chosen, self.store.paths, self.on_progress)
         made = with_kinds((result.weights,), result.projector)
         return [stage_own(kind, file, self.on_progress) for kind, file in made]
 

@@ -93,13 +93,13 @@ class Conversion:
         return None
 
     def run(self, folder: Path, workspace: Path, on_progress: OnProgress) -> Model:
-        from stoker.convert import convert
+        from stoker.convert.llama_cpp import convert_any
 
         output = workspace / "converted"
         shutil.rmtree(output, ignore_errors=True)
         output.mkdir()
         try:
-            result = convert(folder, output, self.quantization, on_progress)
+            result = convert_any(folder, output, self.quantization, self.store.paths, on_progress)
             files = [
                 stage_own(kind, file, on_progress)
                 for kind, file in with_kinds((result.weights,), result.projector)

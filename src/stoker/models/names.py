@@ -31,6 +31,9 @@ _HUB_NAME = re.compile(
     r"|/(?:tree|blob|resolve)/(?P<revision>[^/]+)(?:/(?P<path>.+))?)?",
     re.ASCII,
 )
+_HUB_REPOSITORY = re.compile(
+    r"(?!library/|converted/|hf\.co/)\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?(?<!\.gguf)", re.ASCII
+)
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,13 @@ def plain_name(name: str) -> str:
 def is_hub_address(text: str) -> bool:
     host, slash, _ = re.sub(r"^https?://", "", text.strip().lower()).partition("/")
     return bool(slash) and canonical_host(host) == HUB_HOST
+
+
+def with_hub_hint(message: str, reference: str) -> str:
+    """Adds to a failure's message the host that `ORG/REPO`, as copied from Hugging Face, lacks."""
+    if not _HUB_REPOSITORY.fullmatch(reference):
+        return message
+    return f"{message.rstrip('.')}. If it is on Hugging Face, its name is hf.co/{reference}."
 
 
 def canonical_host(host: str) -> str:

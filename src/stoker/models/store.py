@@ -21,7 +21,7 @@ from stoker.models.layers import (
 )
 from stoker.models.manifests import CONFIG, Layer, Manifest, Manifests, Source
 from stoker.models.model import Model, ModelfileInstructions
-from stoker.models.names import Name, parse_name
+from stoker.models.names import Name, parse_name, with_hub_hint
 from stoker.models.oci import Export, ExportedBlob, RegistryManifest, parse_digest, registry_form
 from stoker.models.ollama import OllamaModels
 from stoker.models.own import OwnModels, Watch
@@ -37,7 +37,7 @@ _SEE_LIST = "Run `stoker list` to see the models, or `stoker pull NAME` to add o
 class Store:
     def __init__(self, paths: Paths) -> None:
         assembler = ModelAssembler()
-        self._paths = paths
+        self.paths = paths
         self.root = paths.data / "models"
         self.own = OwnModels(self.root, assembler)
         self.ollama = OllamaModels(paths.ollama_stores, self.root / "ollama", assembler)
@@ -222,7 +222,7 @@ class Store:
         parsed = parse_name(name)
         notes, tuned = [], None
         with suppress(StokerError):  # A damaged model can be removed.
-            tuned = tuning_folder(self._paths, self.find(name).identity)
+            tuned = tuning_folder(self.paths, self.find(name).identity)
         if entry := self.ollama.entry(parsed):
             self.ollama.hide(entry)
             text = (
@@ -260,21 +260,21 @@ class Store:
         return record(name) or (record(parse_name(cached.name)) if cached else None)
 
     def _remove_unless_shared(self, tuned: Path) -> None:
-        if all(tuning_folder(self._paths, model.identity) != tuned for model in self.models()):
+        if all(tuning_folder(self.paths, model.identity) != tuned for model in self.models()):
             shutil.rmtree(tuned, ignore_errors=True)
 
     def _find(self, name: str) -> StoredModel | Model:
         try:
             parsed = parse_name(name)
         except InputError as error:
-            raise NotFoundError(str(error)) from None
+            raise NotFoundError(with_hub_hint(str(error), name)) from None
         if stored := self.own.open(parsed):
             return stored
         if entry := self.ollama.entry(parsed):
             stored = self.ollama.open(entry)
             return replace(stored, model=self._foreign_settings.applied(stored.model))
         if not parsed.is_on_hub:
-            raise self._not_found(parsed)
+            raise self._not_found(parsed, with_hub_hint(_SEE_LIST, name))
         if model := self.hub_cache.find(parsed):
             return self._foreign_settings.applied(model)
         raise self._not_found(parsed, f"Run `stoker pull {parsed}` to download it.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gguf import TokenType
 
-from stoker.convert.files import check_downloaded, damaged, missing, unsupported
+from stoker.convert.files import NotBuiltInError, check_downloaded, damaged, missing, unsupported
 from stoker.convert.tensors import Value
 from stoker.convert.tokenizer.files import (
     SENTENCEPIECE,
@@ -67,11 +67,11 @@ def pre_tokenizer_name(pipeline: Pipeline) -> str:
     """
     for step in flatten(pipeline.normalizer):
         if step.type != "NFC":
-            raise unsupported(f"a byte-level tokenizer with the normaliser {step.type[:40]!r}")
+            raise NotBuiltInError(f"a byte-level tokenizer with the normaliser {step.type[:40]!r}")
     steps = [step for step in flatten(pipeline.pre_tokenizer) if not _only_maps_bytes(step)]
     name = _NAMES.get((tuple(map(_pattern, steps)), bool(pipeline.model.ignore_merges)))
     if name is None:
-        raise unsupported("this tokenizer, which splits text in a way that it does not know")
+        raise NotBuiltInError("this tokenizer, which splits text in a way that it does not know")
     return name
 
 
