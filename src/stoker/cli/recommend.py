@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stoker.cli.terminal import decimal_size, json_option, show_json, show_status, show_table
+from stoker.cli.terminal import (
+    decimal_size,
+    json_option,
+    progress_display,
+    show_json,
+    show_note,
+    show_status,
+    show_table,
+)
 
 if TYPE_CHECKING:
     from stoker.recommend import Recommendation
@@ -16,10 +24,16 @@ if TYPE_CHECKING:
 @json_option
 def recommend(as_json: bool) -> None:
     """Show which good current models fit this machine, and how fast they would run."""
+    from stoker.engine.first_run import engine_for_machine
     from stoker.recommend import recommend_models
     from stoker.settings import load_settings
 
-    table = recommend_models(load_settings())
+    settings = load_settings()
+    with progress_display() as on_progress:  # The answer depends on having the GPU's engine.
+        _, notes = engine_for_machine(settings, on_progress)
+    for note in notes:
+        show_note(note)
+    table = recommend_models(settings)
     if as_json:
         show_json(table)
         return
