@@ -12,11 +12,12 @@ import click
 from stoker.cli.arguments import complete_model
 from stoker.cli.serve import EngineWordsCommand, configure
 from stoker.cli.terminal import one_line, printable, report_width, show_json, show_note
-from stoker.errors import InputError, StokerError
+from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.notes import Note
 from stoker.units import format_bytes
 
 if TYPE_CHECKING:
+    from stoker.bench.prediction import DecodeSpeed
     from stoker.launch.machine import DeviceUse
     from stoker.launch.plan import LaunchPlan, ReportedOption
     from stoker.models.model import Model
@@ -81,9 +82,12 @@ class _PlanCommand(EngineWordsCommand):
     shell_complete=complete_model,
 )
 def plan(words: tuple[str, ...]) -> None:
-    """Show how a model would be started, and why. Loads nothing."""
+    """Show how a model would be started, and why. Loads nothing.
+
+    Of a model that is not here, only the header or the config is downloaded.
+    """
+    from stoker.bench.prediction import SpeedPredictor
     from stoker.launch.preset.file import take_option
-    from stoker.server.config import find_model, preview
 
     rest, vram = take_option([word for word in words if word != "--json"], "--vram", "8G")
     rest, ram = take_option(rest, "--ram", "64G")
@@ -93,20 +97,44 @@ def plan(words: tuple[str, ...]) -> None:
         raise InputError("--ram is 0. Give a size such as 64G.")
     config = configure(rest, is_serving=False)
     try:
-        if config.model is None:
-            raise InputError(
-                "Name a model first, as in `stoker plan MODEL`. `stoker list` shows them."
-            )
-        model = find_model(config.model, config.settings)
-        launch = preview(config, model, vram=gpus and [s for s in gpus if s], ram=ram_bytes)
+        model, launch, download = _plan(config, gpus and [s for s in gpus if s], ram_bytes)
     except StokerError:
         for note in config.notes:  # A mistyped key may be the cause.
             show_note(note)
         raise
+    is_here = vram is None and ram is None
+    speed = SpeedPredictor(config.settings.paths).predict(launch) if is_here else None
     if "--json" in words:
-        show_json(launch.report(model, config.notes))
+        show_json(launch.report(model, config.notes) | {"download_bytes": download, "speed": speed})
     else:
-        _show_plan(model, config, launch)
+        _show_plan(model, config, launch, download, speed)
+
+
+def _plan(
+    config: ServeConfig, vram: Sequence[int] | None, ram: int | None
+) -> tuple[Model, LaunchPlan, int | None]:
+    """Returns the model and its plan, with the download's size if it is not here."""
+    from dataclasses import replace
+
+    from stoker.fetch.pull import preview_pull
+    from stoker.launch.sketch import absent_model
+    from stoker.server.config import find_model, preview
+
+    request, settings = config.model, config.settings
+    if request is None:
+        raise InputError("Name a model first, as in `stoker plan MODEL`. `stoker list` shows them.")
+    try:
+        model = find_model(request, settings)
+    except NotFoundError as missing:
+        if request.offline:
+            raise
+        found = preview_pull(
+            request.reference, missing, settings, file=request.hub_file, token=request.hub_token
+        )
+        found = found if request.uses_projector else replace(found, projector=None)
+        launch = found.plan(config.models, config.engine, settings, vram=vram, ram=ram)
+        return absent_model(found.name), launch, found.download_bytes
+    return model, preview(config, model, vram=vram, ram=ram), None
 
 
 def _size(flag: str, text: str) -> int:
@@ -118,15 +146,23 @@ def _size(flag: str, text: str) -> int:
         raise InputError(f"{flag} is {text!r}. Give a size with its unit, such as 8G.") from None
 
 
-def _show_plan(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
+def _show_plan(
+    model: Model,
+    config: ServeConfig,
+    launch: LaunchPlan,
+    download: int | None,
+    speed: DecodeSpeed | None,
+) -> None:
     width = report_width(_NARROWEST) - 2
     notes = (*config.notes, *launch.notes)
     sections = {
+        "Download": [] if download is None else [format_bytes(download)],
         "Memory": _memory_lines(launch.devices, width),
         "Context": _context_lines(launch),
+        "Speed": _wrapped(_speed_text(speed), width) if speed else [],
         "CPU kernels": _wrapped(str(launch.engine.kernels), width),
-        "Choices": _choice_lines(launch.options, width),
-        "Command": _command_lines(launch, width),
+        "Choices": _choice_lines(launch.options, width) if download is None else [],
+        "Command": _command_lines(launch, width) if download is None else [],
         "Notes": (line for note in notes for line in _note_lines(note, width)),
     }
     about = f"{launch.facts.architecture}, {launch.facts.quantization}, on {launch.engine.name}"
@@ -134,6 +170,10 @@ def _show_plan(model: Model, config: ServeConfig, launch: LaunchPlan) -> None:
     for title, section in sections.items():
         if lines := [f"  {line}" for line in section]:
             click.echo("\n".join(["", click.style(title, bold=True), *lines]))
+
+
+def _speed_text(speed: DecodeSpeed) -> str:
+    return f"{speed} in a short chat; each token reads {format_bytes(speed.bytes_per_token)}"
 
 
 def _context_lines(launch: LaunchPlan) -> Iterator[str]:

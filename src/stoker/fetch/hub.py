@@ -1,22 +1,30 @@
 """Pulls a model from Hugging Face: lists the repository, then downloads or converts its files."""
 
-import json
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from urllib.parse import quote
 
 import httpx2
 import msgspec
 
-from stoker.download.http import StatusError, fetch_with_headers
+from stoker.download.http import Response, StatusError, fetch_with_headers, request
 from stoker.download.transfer import bytes_kept, download
 from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.fetch.preflight import (
+    ESTIMATED,
+    SMALLEST_CHECKED,
+    Preview,
+    RemoteGguf,
+    preview_gguf,
+    require_known,
+)
 from stoker.fetch.staging import (
     Conversion,
     check_quantization,
@@ -25,7 +33,7 @@ from stoker.fetch.staging import (
     stage_own,
     with_kinds,
 )
-from stoker.files import read_text, require_space
+from stoker.files import require_space
 from stoker.models.blobs import MismatchError, Staged, stage_layer
 from stoker.models.hub_cache import Variant, choose_variant, find_variants
 from stoker.models.in_place import check_model, identity_of
@@ -34,7 +42,11 @@ from stoker.models.model import Model
 from stoker.models.names import HUB_HOST, Name
 from stoker.models.store import Store
 from stoker.notes import OnProgress, ignore_progress
-from stoker.units import MIB
+from stoker.settings import Settings
+from stoker.units import MIB, format_bytes
+
+if TYPE_CHECKING:
+    from stoker.launch.sketch import Sketch
 
 Reply = TypeVar("Reply")
 
@@ -44,8 +56,6 @@ _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 _CONFIG = "config.json"
 _SMALLEST_WITH_PROGRESS = MIB
-# A little over each type's own width: embeddings and odd-sized rows are stored wider.
-_BITS_PER_WEIGHT = {"F16": 16.1, "Q8_0": 8.6, "Q4_K_M": 5.5, "Q4_K_S": 5.3, "Q4_0": 5.0}
 
 
 @dataclass(frozen=True)
@@ -117,7 +127,7 @@ class HubRepository:
 
     def listing(self, revision: str | None) -> Listing:
         at = f"/revision/{quote(revision, safe='')}" if revision else ""
-        with self._explained(revision):
+        with self.explained(revision):
             info, _ = self._ask(f"{at}?blobs=true", _ModelInfo)
             siblings = info.siblings
             # Mirrors pass over `blobs`, and then only the tree gives sizes and checksums.
@@ -128,9 +138,9 @@ class HubRepository:
 
     def download(self, commit: str, file: RemoteFile, to: Path, on_progress: OnProgress) -> None:
         """Downloads by commit, so that a push during the pull cannot mix two revisions."""
-        with self._explained(commit):
+        with self.explained(commit):
             download(
-                f"{self._hub_url}/{self.name}/resolve/{commit}/{quote(file.path)}",
+                self._url(commit, file),
                 to,
                 sha256=file.sha256,
                 size=file.size,
@@ -139,6 +149,15 @@ class HubRepository:
                 on_progress=on_progress,
                 streams=self._streams,
             )
+
+    def remote_gguf(self, commit: str, file: RemoteFile) -> RemoteGguf:
+        def get(headers: Mapping[str, str]) -> Response:
+            return request(self._url(commit, file), {**self._headers, **headers})
+
+        return RemoteGguf(f"{HUB_HOST}/{self.name}/{file.path}", file.size or 0, get)
+
+    def _url(self, commit: str, file: RemoteFile) -> str:
+        return f"{self._hub_url}/{self.name}/resolve/{commit}/{quote(file.path)}"
 
     def _tree(self, commit: str) -> list[_Sibling]:
         entries, query = [], "recursive=true"
@@ -164,7 +183,7 @@ class HubRepository:
             ) from error
 
     @contextmanager
-    def _explained(self, revision: str | None) -> Iterator[None]:
+    def explained(self, revision: str | None) -> Iterator[None]:
         try:
             yield
         except StatusError as error:
@@ -206,12 +225,28 @@ class HubPull:
     name: Name
     repository: HubRepository
     listing: Listing
+    settings: Settings
     on_progress: OnProgress
 
     def run(self) -> Model:
+        variant = self._variant()
+        return self._pull_gguf(variant) if variant else self._pull_safetensors()
+
+    def preview(self) -> Preview:
+        """Describes what `run` would store, from the headers or the config alone."""
+        variant = self._variant()
+        return self._preview_gguf(variant) if variant else self._preview_safetensors()
+
+    def _variant(self) -> Variant | None:
+        """Returns the GGUF to pull, or None where there are safetensors to convert."""
         variants = find_variants(self.listing.files)
         if variant := choose_variant(variants, self.name.chosen_tag):
-            return self._pull_gguf(variant)
+            if variant.missing:
+                raise StokerError(
+                    f"Missing shard: {self._location} does not have {variant.missing[0]}. Choose "
+                    "another quantisation, or try again once its upload is complete."
+                )
+            return variant
         if variants:
             raise NotFoundError(
                 f"{self._location} has no {self.name.tag}. Choose one of: "
@@ -219,22 +254,26 @@ class HubPull:
             )
         if not has_safetensors(self.listing.files) or _CONFIG not in self.listing.files:
             raise NotFoundError(
-                f"{self._location} has no GGUF model, and no safetensors with a {_CONFIG}. Look "
-                f"for a GGUF of it: https://huggingface.co/models?library=gguf&search="
-                f"{self.name.model}"
+                f"{self._location} has no GGUF model, and no safetensors with a {_CONFIG}. If "
+                "llama.cpp has its architecture, look for a GGUF of it: "
+                f"https://huggingface.co/models?library=gguf&search={self.name.model}"
             )
-        return self._pull_safetensors()
+        return None
 
     @property
     def _location(self) -> str:
         return f"{HUB_HOST}/{self.repository.name}"
 
+    def _preview_gguf(self, variant: Variant) -> Preview:
+        commit, listed = self.listing.commit, self.listing.files
+        paths = [path for _, path in with_kinds(variant.weights, variant.projector)]
+        files = [self.repository.remote_gguf(commit, listed[path]) for path in paths]
+        weights, projector = files[: len(variant.weights)], files[-1] if variant.projector else None
+        size = sum(file.size for file in files)
+        with self.repository.explained(commit):
+            return preview_gguf(str(self.name), size, weights, projector, self.settings)
+
     def _pull_gguf(self, variant: Variant) -> Model:
-        if variant.missing:
-            raise StokerError(
-                f"Missing shard: {self._location} does not have {variant.missing[0]}. Choose "
-                "another quantisation, or try again once its upload is complete."
-            )
         parts = [
             (kind, self.listing.files[path])
             for kind, path in with_kinds(variant.weights, variant.projector)
@@ -243,6 +282,8 @@ class HubPull:
             stored = [self._reuse(workspace, kind, file) for kind, file in parts]
             absent = [file for (_, file), found in zip(parts, stored, strict=True) if not found]
             self._require_space(folder, absent)
+            if _size(absent) >= SMALLEST_CHECKED:
+                self._preview_gguf(variant)
             files = [
                 found or self._stage(folder, kind, file)
                 for (kind, file), found in zip(parts, stored, strict=True)
@@ -272,7 +313,8 @@ class HubPull:
         return Staged(Layer(kind, file.sha256, path.stat().st_size), path)
 
     def _pull_safetensors(self) -> Model:
-        from stoker.convert import wanted_files
+        from stoker.convert.conversion import inspect_config, inspect_small_files, wanted_files
+        from stoker.fetch.checkpoint import is_built_in, read_config
 
         quantization = check_quantization(self.name.chosen_tag, self._location)
         files = [self.listing.files[path] for path in wanted_files(list(self.listing.files))]
@@ -283,18 +325,54 @@ class HubPull:
         with self._workspace(files) as (workspace, folder):
             if model := conversion.reuse(workspace):
                 return model
-            _inspect(self._fetch(folder, self.listing.files[_CONFIG]))
+            config = read_config(self._fetch(folder, self.listing.files[_CONFIG]))
+            is_own = is_built_in(inspect_config, config)
             absent = [file for file in files if not self._cached(file)]
-            self._require_space(folder, absent, self._converted_size(files, quantization))
+            # llama.cpp's converter writes the model in 16 bits before it is quantised.
+            result = self._sketch(config, files).size + (0 if is_own else _size(files))
+            self._require_space(folder, absent, result)
+            weights = [file for file in files if file.path.endswith(".safetensors")]
             for file in files:
-                if file.path != _CONFIG:
+                if file.path != _CONFIG and file not in weights:
                     self._fetch(folder, file)
+            if not (is_own and is_built_in(inspect_small_files, folder)):
+                self._check_with_llama_cpp(folder)
+            for file in weights:
+                self._fetch(folder, file)
             return conversion.run(folder, workspace, self.on_progress)
 
-    def _converted_size(self, files: Sequence[RemoteFile], quantization: str | None) -> int:
-        parameters = self.listing.parameters or sum(file.size or 0 for file in files) // 2
-        bits = _BITS_PER_WEIGHT.get(quantization or "Q8_0", _BITS_PER_WEIGHT["F16"])
-        return int(parameters * bits / 8)
+    def _check_with_llama_cpp(self, folder: Path) -> None:
+        from stoker.convert.llama_cpp import TOKENIZER_FILES, convert_metadata
+
+        for file in filter(None, map(self.listing.files.get, TOKENIZER_FILES)):
+            self._fetch(folder, file)
+        if metadata := convert_metadata(folder, self.settings.paths, self.on_progress):
+            require_known(str(self.name), [metadata], self.settings)
+
+    def _preview_safetensors(self) -> Preview:
+        from stoker.convert import wanted_files
+        from stoker.fetch.checkpoint import notes_on, read_config
+
+        files = [self.listing.files[path] for path in wanted_files(self.listing.files)]
+        with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
+            config = read_config(self._fetch(Path(folder), self.listing.files[_CONFIG]))
+        notes = (ESTIMATED, *notes_on(config))
+        facts = self._sketch(config, files).facts()
+        if not facts.hparams.keys() >= {"block_count", "embedding_length"}:
+            raise StokerError(
+                f"{self.name} is a download of {format_bytes(_size(files))}. Its {_CONFIG} does "
+                "not give the layers of a language model, so it cannot be planned before a pull."
+            )
+        return Preview(str(self.name), _size(files), facts, notes=notes)
+
+    def _sketch(self, config: Mapping[str, Any], files: Sequence[RemoteFile]) -> "Sketch":
+        from stoker.convert.behaviour import MODULES
+        from stoker.fetch.checkpoint import sketch_checkpoint
+
+        quantization = check_quantization(self.name.chosen_tag, self._location)
+        parameters = self.listing.parameters or _size(files) // 2
+        has_pooling = MODULES in self.listing.files
+        return sketch_checkpoint(config, parameters, quantization, has_pooling=has_pooling)
 
     def _fingerprint(self, files: Sequence[RemoteFile]) -> str:
         """Hashes the files' identities, which a commit to other files does not change."""
@@ -367,14 +445,5 @@ def _remote_file(sibling: _Sibling) -> RemoteFile:
     return RemoteFile(sibling.rfilename, sibling.size, blob if sibling.lfs and blob else None, blob)
 
 
-def _inspect(config_path: Path) -> None:
-    from stoker.convert import inspect_config
-
-    try:
-        # Python's own parser, since transformers writes Infinity and NaN into some configs.
-        config = json.loads(read_text(config_path))
-    except (ValueError, RecursionError):
-        config = None
-    if not isinstance(config, dict):
-        raise InputError(f"{config_path} is not a JSON object. Look for a GGUF of the model.")
-    inspect_config(config)
+def _size(files: Sequence[RemoteFile]) -> int:
+    return sum(file.size or 0 for file in files)

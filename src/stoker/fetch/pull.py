@@ -6,18 +6,32 @@ it is needed, so that finding a model does not pay for it.
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.fetch.importing import convert_folder, open_folder
 from stoker.fetch.staging import has_safetensors
 from stoker.models.in_place import identity_of, list_files, open_file
 from stoker.models.model import Model
-from stoker.models.names import DEFAULT_HOST, Name, file_tag, is_hub_address, parse_name
+from stoker.models.names import (
+    DEFAULT_HOST,
+    Name,
+    file_tag,
+    is_hub_address,
+    parse_name,
+    with_hub_hint,
+)
 from stoker.models.store import DamagedModelError, Store
-from stoker.notes import OnProgress, Progress
+from stoker.notes import OnProgress, Progress, ignore_progress
 from stoker.settings import Settings
+
+if TYPE_CHECKING:
+    from stoker.fetch.hub import HubPull
+    from stoker.fetch.preflight import Preview
 
 _CONVERTED_NAMESPACE = "converted"
 _PATH_SIGNS = re.compile(r"^([./~\\]|\w:[/\\])|\.(gguf|safetensors|bin)$", re.IGNORECASE)
@@ -36,20 +50,37 @@ def pull_model(
 
     If `on_progress` raises, the pull stops and what has arrived is kept for the next.
     """
-    name = parse_name(reference)
-    if name.is_on_hub:
-        return _pull_from_hub(name, settings, on_progress, token, revision)
-    from stoker.fetch.registry.pull import pull
-    from stoker.fetch.registry.repository import Repository
-    from stoker.launch.template import fetch_ahead
+    if is_hub_address(reference):
+        return _hub_pull(parse_name(reference), settings, on_progress, token, revision).run()
+    with _hinting(reference):
+        name = parse_name(reference)
+        if revision:
+            raise InputError(
+                f"Only hf.co names have revisions. Choose a version of {name} by its tag."
+            )
+        return _pull_from_registry(reference, settings, on_progress, insecure=insecure)
 
-    if revision:
-        raise InputError(f"Only hf.co names have revisions. Choose a version of {name} by its tag.")
-    _check_scheme(reference, insecure)
-    repository = Repository(name, settings, insecure=insecure)
-    model = pull(Store(settings.paths), repository, settings.max_transfer_streams, on_progress)
-    fetch_ahead(model, settings.paths, on_progress)
-    return model
+
+def preview_pull(
+    reference: str,
+    missing: NotFoundError,
+    settings: Settings,
+    *,
+    file: str | None,
+    token: str | None,
+) -> "Preview":
+    """Describes what `obtain` would pull for a missing model, and raises if it would refuse."""
+    from stoker.fetch.registry.pull import preview
+    from stoker.fetch.registry.repository import Repository
+
+    if is_hub_address(reference):
+        name = _hub_name(reference, file)
+        return _hub_pull(name, settings, ignore_progress, token, None).preview()
+    if looks_like_path(reference) or not is_pullable(reference):
+        raise missing
+    with _instead_of(missing):
+        _check_scheme(reference, insecure=False)
+        return preview(Repository(parse_name(reference), settings, insecure=False), settings)
 
 
 def push_model(
@@ -92,8 +123,7 @@ def obtain(
     """
     store = Store(settings.paths)
     if is_hub_address(reference):
-        name = parse_name(reference)
-        name = replace(name, tag=file_tag(file)) if file else name
+        name = _hub_name(reference, file)
         try:
             return store.find(str(name))
         except (NotFoundError, DamagedModelError):
@@ -107,10 +137,8 @@ def obtain(
     except NotFoundError as missing:
         if offline or not is_pullable(reference):
             raise
-        try:
-            return pull_model(reference, settings, on_progress)
-        except StokerError as error:  # The name may be a stored one, mistyped.
-            raise NotFoundError(f"{missing} It could not be pulled: {error}") from error
+        with _instead_of(missing):
+            return _pull_from_registry(reference, settings, on_progress, insecure=False)
     if isinstance(found, Model):
         return found
     if found.is_dir() and has_safetensors(list_files(found)):
@@ -161,9 +189,48 @@ def _check_scheme(reference: str, insecure: bool) -> None:
         raise refusal
 
 
-def _pull_from_hub(
-    name: Name, settings: Settings, on_progress: OnProgress, token: str | None, revision: str | None
+@contextmanager
+def _hinting(reference: str) -> Iterator[None]:
+    try:
+        yield
+    except StokerError as error:
+        message = ". ".join([str(error), *getattr(error, "__notes__", ())])
+        if (hinted := with_hub_hint(message, reference)) != message:
+            error.args, error.__notes__ = (hinted,), []
+        raise
+
+
+@contextmanager
+def _instead_of(missing: NotFoundError) -> Iterator[None]:
+    """Keeps the store's answer in a failure, since the name may be a stored one, mistyped."""
+    try:
+        yield
+    except StokerError as error:
+        raise NotFoundError(f"{missing} It could not be pulled: {error}") from error
+
+
+def _pull_from_registry(
+    reference: str, settings: Settings, on_progress: OnProgress, *, insecure: bool
 ) -> Model:
+    from stoker.fetch.registry.pull import pull
+    from stoker.fetch.registry.repository import Repository
+    from stoker.launch.template import fetch_ahead
+
+    _check_scheme(reference, insecure)
+    repository = Repository(parse_name(reference), settings, insecure=insecure)
+    model = pull(repository, settings, on_progress)
+    fetch_ahead(model, settings.paths, on_progress)
+    return model
+
+
+def _hub_name(reference: str, file: str | None) -> Name:
+    name = parse_name(reference)
+    return replace(name, tag=file_tag(file)) if file else name
+
+
+def _hub_pull(
+    name: Name, settings: Settings, on_progress: OnProgress, token: str | None, revision: str | None
+) -> "HubPull":
     from stoker.fetch.hub import HubPull, HubRepository
 
     if settings.hub_offline:
@@ -173,7 +240,7 @@ def _pull_from_hub(
         settings.hub_url, name.repository, token, settings.max_transfer_streams
     )
     listing = repository.listing(revision)
-    return HubPull(Store(settings.paths), name, repository, listing, on_progress).run()
+    return HubPull(Store(settings.paths), name, repository, listing, settings, on_progress)
 
 
 def _name_or_path(store: Store, reference: str) -> Model | Path:

@@ -1,5 +1,6 @@
 """Parses a GGUF header that may lie about any length, and says what is wrong with a bad file."""
 
+import io
 import math
 import re
 import stat
@@ -199,22 +200,28 @@ def read_header(path: Path) -> Header:
     try:
         size = _regular_size(path)
         with path.open("rb") as file:
-            head = file.read(HEAD_BYTES)
-            if not head.startswith(_SIGNATURES):
-                raise InputError(f"{path} {describe_lookalike(head)}")
-            header = _parse(Cursor(file, size))
+            return parse_header(file, size, str(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def parse_header(file: BinaryIO, size: int, name: str) -> Header:
+    """Works like `read_header` on an open file of `size` bytes, which errors call `name`."""
+    head = file.read(HEAD_BYTES)
+    if not head.startswith(_SIGNATURES):
+        raise InputError(f"{name} {describe_lookalike(head)}")
+    try:
+        header = _parse(Cursor(file, size))
     except TruncatedError:
         raise InputError(
-            f"{path} is truncated: it ends inside its header. Download it again."
+            f"{name} is truncated: it ends inside its header. Download it again."
         ) from None
     except MalformedError as error:
-        raise InputError(f"{path} is damaged: its header {error}. Download it again.") from None
+        raise InputError(f"{name} is damaged: its header {error}. Download it again.") from None
     ends = (header.data_offset + t.offset + (t.size or 0) for t in header.tensors)
     if size < (needed := max(ends, default=0)):
         raise InputError(
-            f"{path} is truncated: it has {size:,} bytes, and its tensors need {needed:,}. "
+            f"{name} is truncated: it has {size:,} bytes, and its tensors need {needed:,}. "
             "Download it again."
         )
     return header
@@ -240,16 +247,15 @@ def read_skipped(path: Path, skipped: Skipped) -> str | tuple[Scalar, ...]:
 def encoded_metadata(path: Path) -> dict[str, bytes]:
     """Returns the raw bytes of each key and value, for a file that `read_header` accepts."""
     with path.open("rb") as file:
-        cursor = Cursor(file, path.stat().st_size)
-        cursor.skip(len(_SIGNATURES[0]) + 8)
-        spans = {}
-        for _ in range(cursor.uint64()):
-            start, key = cursor.position, _name(cursor)
-            _value(cursor)
-            spans[key] = slice(start, cursor.position)
-        file.seek(0)
-        data = file.read(cursor.position)
-    return {key: data[span] for key, span in spans.items()}
+        return _encoded_pairs(file, path.stat().st_size)
+
+
+def without_tensors(start: bytes) -> bytes:
+    """Returns a GGUF with only the metadata of the one whose valid header is in `start`."""
+    pairs = _encoded_pairs(io.BytesIO(start), len(start))
+    kept = [pair for key, pair in pairs.items() if not key.startswith("split.")]
+    data = _SIGNATURES[-1] + struct.pack("<QQ", 0, len(kept)) + b"".join(kept)
+    return data + bytes(-len(data) % _DEFAULT_ALIGNMENT)
 
 
 def describe_lookalike(head: bytes) -> str:
@@ -397,6 +403,19 @@ def _parse(cursor: Cursor) -> Header:
     if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
         raise MalformedError("gives an alignment that is not a power of two")
     return Header(metadata, tensors, cursor.position + -cursor.position % alignment)
+
+
+def _encoded_pairs(file: BinaryIO, size: int) -> dict[str, bytes]:
+    cursor = Cursor(file, size)
+    cursor.skip(len(_SIGNATURES[0]) + 8)
+    spans = {}
+    for _ in range(cursor.uint64()):
+        start, key = cursor.position, _name(cursor)
+        _value(cursor)
+        spans[key] = slice(start, cursor.position)
+    file.seek(0)
+    data = file.read(cursor.position)
+    return {key: data[span] for key, span in spans.items()}
 
 
 def _count(count: int, limit: int, things: str) -> int:

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,28 +31,40 @@ _ENCODER_ARCHITECTURES = frozenset({"t5encoder", "gemma-embedding", "gemma-embed
 _SHARD_NAME = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 
 
+class Shard(NamedTuple):
+    name: str
+    header: Header
+    size: int
+
+
 def model_facts(weights: Sequence[Path]) -> ModelFacts:
     """Describes the model. Raises InputError unless `weights` are all its shards, intact."""
-    first = read_header(weights[0])
+    shards = (Shard(str(path), read_header(path), path.stat().st_size) for path in weights)
+    return describe_shards(shards, len(weights))
+
+
+def describe_shards(shards: Iterable[Shard], total: int) -> ModelFacts:
+    """Takes one shard at a time, so that the limit on tensors bounds the memory."""
+    others = iter(shards)
+    name, first, _ = leader = next(others)
     tensors: list[Tensor] = []
     sizes: dict[str, int] = {}
-    for index, path in enumerate(weights):
-        header = read_header(path) if index else first
-        _check_place(path, header, index, len(weights))
-        tensors += header.tensors
+    for index, shard in enumerate(chain([leader], others)):
+        _check_place(shard.name, shard.header, index, total)
+        tensors += shard.header.tensors
         if len(tensors) > MAX_TENSORS:
             raise InputError(
-                f"The shards of {weights[0]} are over the limit of {MAX_TENSORS:,} tensors. "
+                f"The shards of {name} are over the limit of {MAX_TENSORS:,} tensors. "
                 "Download them again."
             )
-        sizes |= _sizes(path, header)
+        sizes |= _sizes(shard.header, shard.size)
     if first.integer("split.tensors.count", len(tensors)) != len(tensors):
         raise InputError(
-            f"The shards of {weights[0]} do not belong together: they hold {len(tensors)} tensors "
+            f"The shards of {name} do not belong together: they hold {len(tensors)} tensors "
             f"in place of {first.integer('split.tensors.count')}. Download them again."
         )
     architecture = first.text("general.architecture")
-    _check_is_model(weights[0], first, architecture, tensors)
+    _check_is_model(name, first, architecture, tensors)
     prefix = f"{architecture}."
     return ModelFacts(
         architecture=architecture,
@@ -117,10 +130,10 @@ def find_shards(path: Path) -> tuple[Path, ...]:
     return shards
 
 
-def _sizes(path: Path, header: Header) -> dict[str, int]:
+def _sizes(header: Header, file_size: int) -> dict[str, int]:
     """Returns each tensor's bytes. One of an unknown type is taken to reach to the next."""
     sizes = {}
-    end = path.stat().st_size - header.data_offset
+    end = file_size - header.data_offset
     for tensor in sorted(header.tensors, key=lambda tensor: -tensor.offset):
         sizes[tensor.name] = end - tensor.offset if tensor.size is None else tensor.size
         end = tensor.offset
@@ -134,7 +147,7 @@ def _length(header: Header, key: str) -> int:
     return len(items) if isinstance(items, tuple) else 0
 
 
-def _check_place(path: Path, header: Header, index: int, total: int) -> None:
+def _check_place(path: str, header: Header, index: int, total: int) -> None:
     claimed = header.integer("split.no"), max(header.integer("split.count"), 1)
     if claimed == (index, total):
         return
@@ -149,7 +162,7 @@ def _check_place(path: Path, header: Header, index: int, total: int) -> None:
     )
 
 
-def _check_is_model(path: Path, header: Header, architecture: str, tensors: list[Tensor]) -> None:
+def _check_is_model(path: str, header: Header, architecture: str, tensors: list[Tensor]) -> None:
     if header.text("general.type") == "adapter":
         raise InputError(
             f"{path} is a LoRA adapter, not a model. Serve its base model with `--lora {path}`."

@@ -158,10 +158,16 @@ _EMBEDDING_GEMMA = _Family(
 def patch_needed(model: Model) -> str | None:
     """Returns why only Ollama's engine can read the model and what to pull instead, or None."""
     try:
-        first, *others = map(read_header, model.weights)
+        shards = list(map(read_header, model.weights))
         projector = read_header(model.projector) if model.projector else None
     except InputError:
         return None  # Whoever launches it names that fault.
+    return ollama_form(model.name, shards, projector)
+
+
+def ollama_form(name: str, shards: Sequence[Header], projector: Header | None) -> str | None:
+    """Works like `patch_needed`, from the headers alone."""
+    first, *others = shards
     header = replace(first, tensors=sum((shard.tensors for shard in others), first.tensors))
     family = _family(header)
     cause = next(
@@ -173,7 +179,7 @@ def patch_needed(model: Model) -> str | None:
         return None
     example = f", such as hf.co/{family.example}" if family.example else ""
     return (
-        f"{model.name} is in a form that only Ollama's patched engine reads: {cause}. Pull a GGUF "
+        f"{name} is in a form that only Ollama's patched engine reads: {cause}. Pull a GGUF "
         f"of {family.name} that was made for llama.cpp, with `stoker pull hf.co/ORG/REPO`{example}."
     )
 

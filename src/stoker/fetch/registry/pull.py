@@ -11,15 +11,17 @@ from pathlib import Path
 from stoker.download.http import NetworkError, StatusError, read_body, with_retries
 from stoker.download.transfer import ChecksumError, bytes_kept, download
 from stoker.errors import NotFoundError, StokerError
+from stoker.fetch.preflight import SMALLEST_CHECKED, Preview, RemoteGguf, preview_gguf
 from stoker.fetch.registry.repository import OCI_MANIFEST_TYPE, Repository, blob_progress
 from stoker.files import require_space
 from stoker.models import oci
 from stoker.models.blobs import Staged
 from stoker.models.layers import excess_text
-from stoker.models.manifests import Layer, Source
+from stoker.models.manifests import PROJECTOR, WEIGHTS, Layer, Source
 from stoker.models.model import Model
 from stoker.models.store import Store
 from stoker.notes import OnProgress, Progress
+from stoker.settings import Settings
 from stoker.units import MIB
 
 _ACCEPTED = (
@@ -34,9 +36,15 @@ _SMALLEST_SHARED = MIB
 """Two pulls would rather each fetch a smaller blob, such as a licence, than wait for the other."""
 
 
-def pull(store: Store, repository: Repository, streams: int, on_progress: OnProgress) -> Model:
+def pull(repository: Repository, settings: Settings, on_progress: OnProgress) -> Model:
     on_progress(Progress("pulling manifest"))
-    return _Pull(store, repository, _manifest(repository), streams, on_progress).run()
+    store = Store(settings.paths)
+    return _Pull(store, repository, _manifest(repository), settings, on_progress).run()
+
+
+def preview(repository: Repository, settings: Settings) -> Preview:
+    """Describes what `pull` would store, from the manifest and the headers alone."""
+    return _preview(repository, _manifest(repository).layers, settings)
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class _Pull:
     store: Store
     repository: Repository
     manifest: oci.RegistryManifest
-    streams: int
+    settings: Settings
     on_progress: OnProgress
     _shown: dict[Layer, int] = field(default_factory=dict)
 
@@ -73,6 +81,8 @@ class _Pull:
             paths = {x: shared.get(x, workspace) / x.sha256 for x in held if held[x] is None}
             to_come = sum(max(layer.size - bytes_kept(path), 0) for layer, path in paths.items())
             require_space(self.store.root, to_come, f"Pulling {name}")
+            if sum(layer.size for layer in paths if layer.kind == WEIGHTS) >= SMALLEST_CHECKED:
+                _preview(self.repository, self.manifest.layers, self.settings)
             files = []
             for layer, staged in held.items():
                 files.append(staged or self._download(layer, paths[layer]))
@@ -115,7 +125,7 @@ class _Pull:
                     size=layer.size,
                     task=layer.digest,
                     on_progress=lambda progress: self._report(layer, progress.completed),
-                    streams=self.streams,
+                    streams=self.settings.max_transfer_streams,
                     get=self.repository.request,
                 )
             except ChecksumError as error:
@@ -135,6 +145,18 @@ class _Pull:
         self.on_progress(Progress("writing manifest"))
 
 
+def _preview(repository: Repository, layers: Sequence[Layer], settings: Settings) -> Preview:
+    def remote(layer: Layer) -> RemoteGguf:
+        get = functools.partial(repository.request, repository.address(f"blobs/{layer.digest}"))
+        return RemoteGguf(f"{repository.name}'s {layer.kind} file", layer.size, get)
+
+    weights = [remote(layer) for layer in layers if layer.kind == WEIGHTS]
+    projector = next((remote(layer) for layer in layers if layer.kind == PROJECTOR), None)
+    size = sum(layer.size for layer in layers)
+    with repository.explained():
+        return preview_gguf(str(repository.name), size, weights, projector, settings)
+
+
 def _manifest(repository: Repository) -> oci.RegistryManifest:
     name = repository.name
 
@@ -149,10 +171,7 @@ def _manifest(repository: Repository) -> oci.RegistryManifest:
         data = _document(repository, f"manifests/{name.tag}")
     if data is None:
         missing = NotFoundError("pull model manifest: file does not exist")
-        missing.add_note(
-            f"{repository.url} has no {name.repository}:{name.tag}. Check the name; a model on "
-            "Hugging Face is named hf.co/ORG/REPO."
-        )
+        missing.add_note(f"{repository.url} has no {name.repository}:{name.tag}. Check the name.")
         raise missing
     try:
         manifest = oci.parse_manifest(data, listed)
