@@ -111,7 +111,7 @@ def test_a_key_has_its_own_responses_and_forgets_only_its_own(shared, ann):
 
 
 def caller(owner):
-    return Caller.of(owner, {})
+    return Caller.of(owner, {"X-Stoker-Conversation": "mine"})
 
 
 def answer(store, owner, number, **body):
@@ -193,6 +193,16 @@ def test_a_revoked_key_leaves_nothing_even_of_a_reply_that_was_being_written(hom
     echoed = {"model": "m", "store": True, "instructions": None, "tools": []}
     store.keep(running, {"id": "resp_2", "output": [], **echoed})
     assert store.size == 0
+
+
+def test_responses_are_kept_and_forgotten_where_the_cache_folder_is_unusable(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path / "file/conversations"))
+    store = ResponseStore(load_settings())
+    answer(store, "ann", 1, input="Hi")
+    assert holds(store, "ann", 1)
+    store.forget("mine", "ann")
+    assert not holds(store, "ann", 1)
 
 
 def test_a_response_expires_after_its_last_use(monkeypatch):

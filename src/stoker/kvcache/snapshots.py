@@ -180,7 +180,7 @@ class Folder:
     def has_forgotten(self, topics: Iterable[str], asked_at: float) -> bool:
         """Whether a topic was forgotten since `asked_at`. What predates all marks was."""
         for topic in topics:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 if (self._marks / label_of(topic)).stat().st_mtime >= asked_at:
                     return True
         return time.time() - asked_at > _MARK_SECONDS
@@ -195,9 +195,10 @@ class Folder:
     def marks(self) -> dict[str, float]:
         """Returns when each topic was last forgotten, by its `label_of`."""
         times = {}
-        for mark in self._marks.glob("*"):
-            with contextlib.suppress(OSError):
-                times[mark.name] = mark.stat().st_mtime
+        with contextlib.suppress(OSError):
+            for mark in self._marks.iterdir():
+                with contextlib.suppress(FileNotFoundError):  # A sweep has just removed it.
+                    times[mark.name] = mark.stat().st_mtime
         return times
 
     def clear(self) -> list[Snapshot]:
