@@ -148,6 +148,7 @@ def test_allowing_urls_and_a_folder_allows_no_more(models_home, site, folder):
         for name in ("../shared.png", "%2e%2e/shared.png", f"{folder}.png", "link.png", "", "\0"):
             assert "no file in --media-path" in cause(f"file://{name}")
         assert "unknown type" in cause("file://notes.txt")
+        assert "unknown type" in cause("file:////notes.txt")
         assert "64.0 MiB read from URLs" in cause("file://large.png")
     assert site.visits == before
 

@@ -52,7 +52,8 @@ def is_public(address: str) -> bool:
 
 def _read_file(folder: Path, name: str, field: str, most: int) -> bytes:
     """The refusal is the same whatever the cause, so that it tells nothing of other files."""
-    for spelling in (name, unquote(name)):
+    # To llama-server, a name that begins with a slash is below the folder too.
+    for spelling in (name, unquote(name), name.lstrip("/")):
         try:
             path = (folder / spelling).resolve()
             if path.is_relative_to(folder.resolve()) and path.is_file():
