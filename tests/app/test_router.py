@@ -231,6 +231,11 @@ def test_a_schema_holds_with_a_sentencepiece_tokenizer(single, path):
     assert (choice.get("text") or choice.get("message", choice)["content"]) == "4200"
 
 
+def test_a_schema_with_items_and_no_type_is_of_an_array(single):
+    body = {"prompt": "a", "n_predict": 1, "json_schema": {"items": {"type": "integer"}}}
+    assert single.call("/completion", body).json["content"] == "["
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="The socket's path may be too long")
 def test_it_listens_on_every_host(single, folder):
     with socket.socket(socket.AF_UNIX) as connection:

@@ -171,6 +171,8 @@ def _for_native_route(schema: Json) -> Json:
     for node in nodes:
         if "properties" in node:
             node.setdefault("type", "object")
+        elif node.keys() & {"items", "prefixItems"}:
+            node.setdefault("type", "array")
         if not isinstance(node.get("required", []), list):
             del node["required"]
     if not any(map(_merges_objects, nodes)):
