@@ -92,6 +92,7 @@ def test_what_llama_cpp_lacks_is_refused_before_the_weights(extra, hub, file, ol
 def test_a_checkpoints_code_is_not_run(extra, tmp_path):
     """For GLM-4, llama.cpp's converter loads the tokenizer with `trust_remote_code=True`."""
     files = checkpoint_files("llama3", architectures=["Glm4ForCausalLM"], model_type="glm4")
+    files["weights"] = {"model.norm.weight": files["weights"]["model.norm.weight"]}
     own_code = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     files["tokenizer_config.json"] |= own_code
     files["own.py"] = f"open({json.dumps(str(tmp_path / 'ran'))}, 'w').close()".encode()

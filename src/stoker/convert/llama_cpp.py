@@ -28,7 +28,7 @@ from stoker.convert.quantize import default_for, parse_quantization
 from stoker.convert.requantize import quantize_gguf
 from stoker.engine.source import PINNED_COMMIT, pinned_source
 from stoker.engine.tools import BuildLog, exclusive
-from stoker.errors import EngineError, InputError
+from stoker.errors import EngineError, InputError, StokerError
 from stoker.files import read_text, require_space
 from stoker.models.in_place import list_files
 from stoker.notes import OnProgress, Progress
@@ -51,7 +51,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 _TRACEBACK_LINES = 200
 _LACKS_ARCHITECTURE = re.compile(r"^ERROR:.*Model (.+) is not supported", re.MULTILINE)
-_EXCEPTION = re.compile(r"^(\w*(?:Error|Exception)): (.+?)(?: - update .*)?$", re.MULTILINE)
+_EXCEPTION = re.compile(r"^([\w.]*(?:Error|Exception))\b:? ?(.*?)(?: - update .*)?$", re.MULTILINE)
 
 
 class _RefusedError(InputError):
@@ -149,25 +149,24 @@ class _Script:
         lines: deque[str] = deque(maxlen=_TRACEBACK_LINES)
         self.on_progress(Progress(task))
         try:
-            hint = "Check that the checkpoint is whole."
-            self.log.run(task, command, env, hint=hint, on_line=lines.append)
+            self.log.run(task, command, env, hint="", on_line=lines.append)
         except EngineError:
-            if reason := _refusal("\n".join(lines)):
-                raise _RefusedError(f"{reason.rstrip('.')}. {CHOOSE_ANOTHER}") from None
-            raise
+            raise self._failure(task, "\n".join(lines)) from None
         return next(output.glob("*.gguf"))
 
-
-def _refusal(output: str) -> str | None:
-    """Returns the reason for a failure that the weights have no part in."""
-    if lacked := _LACKS_ARCHITECTURE.search(output):
-        return f"llama.cpp {PINNED_COMMIT} lacks the architecture {lacked[1][:80]!r}"
-    kind, message = (_EXCEPTION.findall(output) or [("", "it gives no reason")])[-1]
-    if ", in set_vocab\n" in output:
-        return f"llama.cpp's converter cannot read this model's tokenizer: {message[:200]}"
-    if kind == "NotImplementedError":
-        return f"llama.cpp's converter cannot convert this model: {message[:200]}"
-    return None
+    def _failure(self, task: str, output: str) -> StokerError:
+        """Reads the script's traceback, and tells a refusal from a fault of the weights."""
+        kind, cause = (_EXCEPTION.findall(output) or [("", "it was ended, perhaps for memory")])[-1]
+        cause = (cause or kind)[:200].rstrip(".")
+        if lacked := _LACKS_ARCHITECTURE.search(output):
+            reason = f"llama.cpp {PINNED_COMMIT} lacks the architecture {lacked[1][:80]!r}"
+        elif ", in set_vocab\n" in output:
+            reason = f"llama.cpp's converter cannot read this model's tokenizer: {cause}"
+        elif kind == "NotImplementedError":
+            reason = f"llama.cpp's converter cannot convert this model: {cause}"
+        else:
+            return EngineError(f"{task} failed: {cause}. The whole log is {self.log.path}.")
+        return _RefusedError(f"{reason}. {CHOOSE_ANOTHER}")
 
 
 @contextmanager
