@@ -117,8 +117,11 @@ def test_the_printed_command_runs_on_the_running_server(tiny):
     assert (told["url"], told["arguments"]) == (f"{server.url}/v1/messages", ["it's"])
 
 
-def test_ctrl_c_is_the_agents_and_leaves_the_server_running(tiny):
+def test_a_warning_waits_for_an_answer_and_ctrl_c_is_then_the_agents(tiny, monkeypatch):
+    monkeypatch.setenv("STOKER_CONTEXT_LENGTH", "4096")
     with Terminal("launch", "claude", "--model", tiny, "wait") as terminal:
+        assert "has a context of 4,096 tokens" in terminal.expect("Start Claude Code anyway")
+        terminal.type("y\r")
         terminal.expect("waiting")
         terminal.type("\x03")
         terminal.expect("output_tokens")

@@ -12,6 +12,8 @@ from http import HTTPStatus
 from urllib.parse import urlsplit
 from urllib.request import getproxies_environment
 
+import click
+
 from stoker.cli.engine import choose_engine
 from stoker.cli.launch.agents import AGENTS, Agent, Backend
 from stoker.cli.terminal import progress_display, show, show_note
@@ -46,6 +48,9 @@ def run_agent(
         asyncio.Runner() as runner,
         _serving(agent, model, settings, runner, server_pulls) as backend,
     ):
+        if any(warnings(agent, backend)) and os.isatty(0) and os.isatty(2):
+            # The agent's screen would hide the warning at once.
+            click.confirm(f"Start {agent.title} anyway?", default=True, abort=True, err=True)
         setup = agent.setup(backend)
         env = {**os.environ, **_past_proxies(backend.url), **setup.variables}
         return runner.run(run_in_foreground([program, *setup.arguments, *arguments], env))
@@ -83,7 +88,7 @@ def warnings(agent: Agent, backend: Backend) -> Iterator[Note]:
         text = (
             f"{backend.model} has a context of {backend.context:,} tokens, and {agent.title} "
             f"sends about {agent.prompt_tokens:,} before your first word and needs room to reply. "
-            f"`stoker plan {backend.model}` says what limits the context."
+            "`stoker plan MODEL` says what limits the context."
         )
         yield Note("small-context", text, "warning")
 
