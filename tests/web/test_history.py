@@ -206,6 +206,7 @@ def test_chats_are_searched_renamed_and_exported(chat, echo):
     assert [len(x["turns"]) for x in json.loads(every.value.path().read_text())["chats"]] == [2, 1]
 
 
+@pytest.mark.full
 def test_without_storage_a_chat_goes_on_and_says_so(chat, echo):
     chat.evaluate("IDBObjectStore.prototype.put = function () { this.transaction.abort() }; 0")
     converse(chat, "one", "two")

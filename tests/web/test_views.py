@@ -106,6 +106,7 @@ def test_an_outages_errors_go_when_it_ends(page, server):
     expect(card.locator(".choices")).to_be_visible()
 
 
+@pytest.mark.full
 def test_what_deleting_does_and_why_a_model_is_damaged(page, home, tmp_path):
     theirs = OllamaFolder(tmp_path / "ollama")
     theirs.name("theirs/latest")

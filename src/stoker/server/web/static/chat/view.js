@@ -11,11 +11,13 @@ import { turnView } from "./turn.js";
 import { welcome } from "./welcome.js";
 
 const FOLLOWING_PIXELS = 60;
+/** Painting a long reply for each token would take a core from a model on the same machine. */
+const DRAW_EVERY_MS = 80;
 
 export function chatView() {
   let blank = { ...Chats.blank(), model: preferredModel(), settings: recall("new-chat") };
   let id = blank.id;
-  let frame = 0;
+  let timer = 0;
   const turnViews = new Map();
   const problem = h("div");
   const chats = new Chats({ changed: draw, grew: (grown) => grown === id && drawSoon(), failed: (why) => fill(problem, why) });
@@ -74,10 +76,10 @@ export function chatView() {
   }
 
   function drawSoon() {
-    frame ||= requestAnimationFrame(() => {
-      frame = 0;
+    timer ||= setTimeout(() => {
+      timer = 0;
       drawTurns((run) => run);
-    });
+    }, DRAW_EVERY_MS);
   }
 
   function draw() {
