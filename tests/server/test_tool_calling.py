@@ -5,6 +5,7 @@ import json
 import ollama
 import pytest
 
+from benchmarks import tiny_model
 from tests.support.granite import granite_gguf
 from tests.support.server import serving
 
@@ -79,3 +80,22 @@ def test_ollama(granite):
     assert (call.function.name, call.function.arguments) == CALL
     result = {"role": "tool", "tool_name": call.function.name, "content": RESULT}
     assert "17" in ask(QUESTION, first, result).message.content
+
+
+def test_a_template_that_asks_for_calls_and_renders_none_is_completed(tmp_path, monkeypatch):
+    template = (
+        "{% if tools %}{{ tools | tojson }} Call them in <tool_call> tags.\n{% endif %}"
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    monkeypatch.setattr(tiny_model, "_TEMPLATE", template)
+    schema = {**SCHEMA, "properties": {"city": {"const": "Oslo"}}, "additionalProperties": False}
+    tools = [{"type": "function", "function": {**NAMED, "parameters": schema}}]
+    with serving("-m", tiny_model.write_tiny_model(tmp_path / "tiny.gguf")) as server:
+        forced = {"tool_choice": {"type": "function", "function": {"name": "get_weather"}}}
+        body = {"messages": [QUESTION], "tools": tools, "max_tokens": 200, **forced}
+        message = server.call("/v1/chat/completions", body).json["choices"][0]["message"]
+        result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": RESULT}
+        body = {"messages": [QUESTION, message, result], "tools": tools}
+        prompt = server.call("/apply-template", body).json["prompt"]
+    assert '<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</tool_call>' in prompt

@@ -25,7 +25,7 @@ from stoker.launch.plan import LaunchFacts, LaunchPlan
 from stoker.launch.planner import plan_launch
 from stoker.launch.preset.facts import DraftFile, shape_of
 from stoker.launch.survey import survey
-from stoker.launch.template import with_published_template
+from stoker.launch.template import with_template
 from stoker.launch.workers import Workers
 from stoker.models.compatibility import patch_needed
 from stoker.models.in_place import open_file
@@ -83,7 +83,7 @@ def plan_model(
         machine = replace(machine, gpus=(*remote, *machine.gpus))
     facts = LaunchFacts(model, header, engine, machine, projector, draft, draft_file)
     plan = corrected(plan_launch(config, facts, shrink=shrink), model)
-    plan = with_published_template(plan, model, settings.paths)
+    plan = with_template(plan, model, settings.paths)
     plan = without_known_failures(settings.paths, model, plan)
     env = {**plan.env, **engine.env, **variables_for(engine.kernels)}
     return replace(plan, env=env).noting(*notes)

@@ -21,6 +21,27 @@ from stoker.templates.choice import Published, TemplateChoice, choose, published
 
 log = logging.getLogger("stoker")
 
+# It goes before a template, and writes each earlier call into its message's text. The engine would
+# insist on any line break after the tag, and SmolLM3 writes none.
+_CALLS_AS_TEXT = r"""
+{%- set with_calls = namespace(messages=[], text="") -%}
+{%- for message in messages -%}
+  {%- if message.tool_calls -%}
+    {%- set with_calls.text = message.content if message.content is string else "" -%}
+    {%- for call in message.tool_calls -%}
+      {%- set with_calls.text = with_calls.text ~ ("\n" if with_calls.text else "")
+        ~ '<tool_call>{"name": "' ~ call.function.name ~ '", "arguments": '
+        ~ (call.function.arguments | tojson) ~ '}</tool_call>' -%}
+    {%- endfor -%}
+    {%- set turn = {"role": message.role, "content": with_calls.text} -%}
+    {%- set with_calls.messages = with_calls.messages + [turn] -%}
+  {%- else -%}
+    {%- set with_calls.messages = with_calls.messages + [message] -%}
+  {%- endif -%}
+{%- endfor -%}
+{%- set messages = with_calls.messages -%}
+"""
+
 
 def template_in_use(
     model: Model, header: ModelFacts, go_template: bool | None, config: ModelConfig
@@ -70,12 +91,17 @@ def published_file(published: Published, paths: Paths, on_progress: OnProgress) 
     return edited
 
 
-def with_published_template(plan: LaunchPlan, model: Model, paths: Paths) -> LaunchPlan:
-    """Offline, the GGUF's own template serves. Without one the launch is refused."""
+def with_template(plan: LaunchPlan, model: Model, paths: Paths) -> LaunchPlan:
+    """Gives the engine a published template, or a completed one, where the model needs that.
+
+    Offline, the GGUF's own template serves. Without one the launch is refused.
+    """
     config = plan.config
     published = published_for(renderer_of(model.instructions), plan.facts)
-    if not published or config.unread("--no-jinja") or configured_template(config) is not None:
+    if config.unread("--no-jinja") or configured_template(config) is not None:
         return plan
+    if not published:
+        return _with_calls_rendered(plan, paths)
     try:
         path = published_file(published, paths, lambda progress: log.info("%s", progress.task))
     except EngineError as error:
@@ -91,4 +117,20 @@ def with_published_template(plan: LaunchPlan, model: Model, paths: Paths) -> Lau
         )
         return plan.noting(Note("template-not-fetched", text, "warning"))
     reason = "the format that Ollama has built in"
+    return plan.putting(Choice(ModelConfig.chat_template_file, str(path), Source.STOKER, reason))
+
+
+def _with_calls_rendered(plan: LaunchPlan, paths: Paths) -> LaunchPlan:
+    """Completes a template that asks for `<tool_call>` and renders none, as SmolLM3's does.
+
+    The engine learns to parse calls from how they are rendered, so it would return them as text.
+    """
+    source = plan.facts.chat_template or ""
+    if "<tool_call>" not in source or "tool_calls" in source or plan.facts.has_tool_template:
+        return plan
+    data = (_CALLS_AS_TEXT + source).encode()
+    path = paths.cache / "templates" / f"{hashlib.sha256(data).hexdigest()[:16]}.jinja"
+    if not path.exists():
+        write_atomically(path, data)
+    reason = "the model's own, which lacks earlier tool calls"
     return plan.putting(Choice(ModelConfig.chat_template_file, str(path), Source.STOKER, reason))
