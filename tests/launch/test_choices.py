@@ -127,8 +127,8 @@ def test_the_prompt_cache_and_checkpoints_are_bounded_by_free_ram(plan):
 def test_a_full_list_of_checkpoints_covers_the_context_and_keeps_its_first(plan, ram, flags):
     launch = plan(MOE_35B, computer(ram), flags)
     count, step = launch.config.checkpoints, launch.config.checkpoint_step
-    assert (count - 4) * step >= launch.request_context
-    assert count * launch.checkpoint <= GIB or (count - 5) * step < launch.request_context
+    assert (count - 4) * step >= launch.context_per_request
+    assert count * launch.checkpoint <= GIB or (count - 5) * step < launch.context_per_request
 
 
 def test_weights_are_read_once_where_the_mapped_file_would_crowd_the_machine(plan):

@@ -146,7 +146,7 @@ async def _measure(
     rates: dict[Phase, float] = {}
     prompt = f"{_PASSAGE}\n\n{_PASSAGE}\n\n{_OPENING}"
     copy, rates["repetition"] = await _complete(engine, prompt, work.reply_tokens, _GREEDY)
-    room = launch.request_context - work.reply_tokens - _TOKENS_AROUND_PROMPT
+    room = launch.context_per_request - work.reply_tokens - _TOKENS_AROUND_PROMPT
     tokens = await _random_prompt(engine, max(min(work.prompt_tokens, room), 1), seed)
     sampling = {**_PROSE, "seed": seed}
     prose, rates["decode"] = await _complete(engine, tokens, work.reply_tokens, sampling)

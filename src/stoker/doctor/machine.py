@@ -37,9 +37,9 @@ from stoker.hardware.cpu import cpu_quota, cpus_left_by_others, read_system_file
 from stoker.hardware.nvidia import memory_bandwidths
 from stoker.hardware.types import Gpu, Hardware, format_version
 from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.gather import plan_as_tuned
 from stoker.launch.memory.layers import Hparams
 from stoker.launch.plan import LaunchPlan
-from stoker.launch.profiles import plan_as_tuned
 from stoker.launch.sources import resolve
 from stoker.models.model import Model
 from stoker.scheduler.launcher import CPU_FALLBACK, fell_back

@@ -1,8 +1,8 @@
 """Turns a request into a prompt that fits, runs it on an engine, and yields the reply as events.
 
-Nothing here knows HTTP or a dialect. A dialect in `server/` parses a body into a `ChatRequest`
-(`request`) and a `Call` (`call`: who asks, and for which model), and writes its reply from the
-events (`events`) that `chat.generate_chat` yields. That function takes these steps:
+Nothing here reads an HTTP request or writes a response. A dialect in `server/` parses a body into a
+`ChatRequest` (`request`) and a `Call` (`call`: who asks, and for which model), and writes its reply
+from the events (`events`) that `chat.generate_chat` yields. That function takes these steps:
 
 1. `messages` repairs the chat, `tools` resolves the tool choice, and `schemas`, `media` and
    `limits` validate what an engine must not see unchecked.

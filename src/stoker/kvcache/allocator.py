@@ -71,7 +71,7 @@ class SlotAllocator:
         """`separates` gives each key its own scope; `isolates` says that several are in use."""
         pool = plan.context if plan.is_unified and plan.slots > 1 else 0
         self.transfers = transfers
-        self._table = SlotTable(plan.slots, plan.request_context, pool, costs, isolates)
+        self._table = SlotTable(plan.slots, plan.context_per_request, pool, costs, isolates)
         self._call = call
         self._separates = separates
         self._has_adapters = plan.config.has_adapters

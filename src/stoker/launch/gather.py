@@ -1,5 +1,6 @@
 """Gathers the facts about a model, its engine and the machine, and has the launch planned."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ from stoker.launch.placement import checked_workers
 from stoker.launch.plan import LaunchFacts, LaunchPlan
 from stoker.launch.planner import plan_launch
 from stoker.launch.preset.facts import DraftFile, shape_of
+from stoker.launch.profiles import Profile, Profiles
 from stoker.launch.survey import survey
 from stoker.launch.template import with_template
 from stoker.launch.workers import Workers
@@ -48,6 +50,43 @@ GPU_LOST = Note(
     "CUDA_VISIBLE_DEVICES.",
     "warning",
 )
+
+
+def plan_as_tuned(
+    model: Model,
+    config: ModelConfig,
+    engine: Engine,
+    settings: Settings,
+    *,
+    held: Mapping[str, int] | None = None,
+    shrink: bool = False,
+    workers: Workers | None = None,
+) -> LaunchPlan:
+    """Calls `plan_model` with the tuned values, if any. A bad profile never stops a launch."""
+
+    def plan(chosen: Engine, profile: Profile) -> LaunchPlan:
+        tuned = config.add(*profile.choices)
+        return plan_model(
+            model, tuned, chosen, settings, held=held or {}, shrink=shrink, workers=workers
+        )
+
+    profiles = Profiles(model, settings)
+    if not profiles.exist():
+        return plan(engine, Profile())
+    needed, _ = engine_for(model, engine, settings)
+    try:
+        profile = profiles.load(needed)
+    except (StokerError, OSError) as error:
+        note = Note("profile-unreadable", f"The tuned settings are not used. {error}", "warning")
+        return plan(engine, Profile()).noting(note)
+    if profile.better_engine and (better := profiles.better_engine(profile)):
+        text = (
+            f"It runs on {better.name}, which `stoker tune` measured "
+            f"{profile.better_engine.gain:.2f}x as fast. STOKER_ENGINE={engine.name} prevents that."
+        )
+        with contextlib.suppress(StokerError, OSError):  # It may lack one of the user's flags.
+            return plan(better, profiles.load(better)).noting(Note("tuned-engine", text))
+    return plan(engine, profile)
 
 
 def plan_model(

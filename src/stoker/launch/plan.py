@@ -81,7 +81,7 @@ class LaunchPlan:
     """The bytes of a slot's state that cannot be rewound: its windows and recurrent state."""
 
     @property
-    def request_context(self) -> int:
+    def context_per_request(self) -> int:
         return self.context if self.is_unified else self.context // self.slots
 
     @property

@@ -1,8 +1,6 @@
-"""What `stoker tune` found for a model, by engine and hardware, and the plans that use it."""
+"""What `stoker tune` found for a model, by engine and hardware."""
 
-import contextlib
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,15 +11,11 @@ from stoker.engine.info import Engine
 from stoker.engine.registry import Engines
 from stoker.errors import StokerError
 from stoker.files import load_record, save_record
-from stoker.launch.config import Choice, ModelConfig, Source
+from stoker.launch.config import Choice, Source
 from stoker.launch.flags import NO_FLAGS, Option
-from stoker.launch.gather import engine_for, plan_model
-from stoker.launch.plan import LaunchPlan
 from stoker.launch.sources import from_flags
-from stoker.launch.workers import Workers
 from stoker.models.in_place import tuning_folder
 from stoker.models.model import Model
-from stoker.notes import Note
 from stoker.settings import Settings
 
 _FORMAT = 1
@@ -99,40 +93,3 @@ class Profiles:
         kernels = "" if engine.kernels.are_stock else f" {engine.kernels.name}"
         key = hashlib.sha256(f"{engine.identity} {self._hardware}{kernels}".encode()).hexdigest()
         return self._folder / _PATTERN.replace("*", key[:24])
-
-
-def plan_as_tuned(
-    model: Model,
-    config: ModelConfig,
-    engine: Engine,
-    settings: Settings,
-    *,
-    held: Mapping[str, int] | None = None,
-    shrink: bool = False,
-    workers: Workers | None = None,
-) -> LaunchPlan:
-    """Plans with the model's tuned profile. One that cannot be used never stops a launch."""
-
-    def plan(chosen: Engine, profile: Profile) -> LaunchPlan:
-        tuned = config.add(*profile.choices)
-        return plan_model(
-            model, tuned, chosen, settings, held=held or {}, shrink=shrink, workers=workers
-        )
-
-    profiles = Profiles(model, settings)
-    if not profiles.exist():
-        return plan(engine, Profile())
-    needed, _ = engine_for(model, engine, settings)
-    try:
-        profile = profiles.load(needed)
-    except (StokerError, OSError) as error:
-        note = Note("profile-unreadable", f"The tuned settings are not used. {error}", "warning")
-        return plan(engine, Profile()).noting(note)
-    if profile.better_engine and (better := profiles.better_engine(profile)):
-        text = (
-            f"It runs on {better.name}, which `stoker tune` measured "
-            f"{profile.better_engine.gain:.2f}x as fast. STOKER_ENGINE={engine.name} prevents that."
-        )
-        with contextlib.suppress(StokerError, OSError):  # It may lack one of the user's flags.
-            return plan(better, profiles.load(better)).noting(Note("tuned-engine", text))
-    return plan(engine, profile)

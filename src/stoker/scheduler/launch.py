@@ -84,7 +84,7 @@ class LoadRequest:
     def needs_context(self, plan: LaunchPlan) -> int:
         """Returns the tokens that a loaded launch must give one request, to serve this one."""
         if plan.is_context_fixed:
-            return plan.request_context
+            return plan.context_per_request
         if asked := self.config.request_context:
             return min(asked, plan.facts.context_length or asked)
         # Any loaded context serves an automatic one, until it has to grow.
@@ -96,9 +96,9 @@ class LoadRequest:
         if asked and (asked.source is Source.REQUEST or not plan.is_context_fixed):
             tokens = min(asked.value, loaded)
         elif plan.is_context_fixed:
-            tokens = min(plan.request_context, loaded)
+            tokens = min(plan.context_per_request, loaded)
         else:
-            return Window(loaded, max(plan.growth_limit, loaded), plan.request_context)
+            return Window(loaded, max(plan.growth_limit, loaded), plan.context_per_request)
         return Window(tokens, tokens, tokens)
 
 
@@ -155,7 +155,7 @@ class Launch:
     def can_stand_in_for(self, other: "Launch", context: int) -> bool:
         """Whether each has all that the other was asked for, and this one `context` tokens."""
         ours, theirs = self.plan, other.plan
-        if ours.request_context < context:
+        if ours.context_per_request < context:
             return False
         if self.request.variant == other.request.variant:
             return other.drafts or not self.drafts
@@ -171,7 +171,7 @@ class Launch:
     def replaces(self, other: "Launch") -> bool:
         """A model is loaded once, and no launch is kept beside one that can serve for it."""
         is_same_model = self.request.base == other.request.base
-        return is_same_model or self.can_stand_in_for(other, other.plan.request_context)
+        return is_same_model or self.can_stand_in_for(other, other.plan.context_per_request)
 
     def is_twin_of(self, other: "Launch") -> bool:
         """Whether one has the drafts that the other has paused, so that each is of use."""

@@ -14,8 +14,8 @@ from stoker.kvcache.manager import CacheManager
 from stoker.launch import failures
 from stoker.launch.config import ModelConfig
 from stoker.launch.drafts import draft_kinds
+from stoker.launch.gather import plan_as_tuned
 from stoker.launch.plan import LaunchPlan
-from stoker.launch.profiles import plan_as_tuned
 from stoker.launch.speculation import breaks_probabilities, without_speculation
 from stoker.launch.workers import Workers
 from stoker.notes import Note

@@ -55,7 +55,7 @@ class Lease:
 
     async def acquire_slots(self, slots: int = 1) -> None:
         """Joins the back of the queue, giving up any slots that it holds."""
-        await self.queue(slots, self.instance.launch.plan.request_context)
+        await self.queue(slots, self.instance.launch.plan.context_per_request)
 
     async def release_slots(self) -> None:
         if self.slots:

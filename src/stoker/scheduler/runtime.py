@@ -194,7 +194,7 @@ class Runtime:
         if slots and self._launcher.cache_manager.requires_reload(caller.owner):
             for number in list(self._supervisors):
                 self._retire(number)
-        return await self._prepare(self._load_request(model, options))
+        return await self._find_or_plan(self._load_request(model, options))
 
     @contextlib.contextmanager
     def ticket(
@@ -318,7 +318,7 @@ class Runtime:
             return best if is_paused and not self._has_room_for(own) else None
         return best
 
-    async def _prepare(self, wanted: LoadRequest) -> Launch:
+    async def _find_or_plan(self, wanted: LoadRequest) -> Launch:
         """Returns a launch that serves already, or else a new one, for which others make way."""
         if found := self._stand_in(wanted):
             return found

@@ -19,10 +19,9 @@ from stoker.inference.media_urls import MediaSources
 from stoker.kvcache.manager import CacheManager
 from stoker.launch.config import ModelConfig, Source
 from stoker.launch.flags import Flags, Option, last, read_flags
-from stoker.launch.gather import plan_model
+from stoker.launch.gather import plan_as_tuned, plan_model
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.preset.file import NO_PRESET, PresetFile, find_projector, server_options
-from stoker.launch.profiles import plan_as_tuned
 from stoker.launch.server_flags import OWN_FLAGS, SERVER_FLAGS, WITHOUT_EFFECT, beneath
 from stoker.launch.sources import for_server, from_flags, from_preset, grammar, parse_command_line
 from stoker.launch.values import whole

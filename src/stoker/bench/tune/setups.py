@@ -106,10 +106,10 @@ class SetupPlanner:
             name = next((change.engine for change in reversed(setup) if change.engine), "")
             target = self._target.without(by_knob(choices))
             launch = self._plan(target, self._engines.get(name, self._engine), choices)
-            least = min(self._launches[()].request_context, self.default.request_context)
-            if name and launch.request_context < least:
+            least = min(self._launches[()].context_per_request, self.default.context_per_request)
+            if name and launch.context_per_request < least:
                 raise DoesNotFitError(
-                    f"Its context would be {launch.request_context} tokens instead of {least}."
+                    f"Its context would be {launch.context_per_request} tokens instead of {least}."
                 )
             self._launches[setup] = launch
         return self._launches[setup]
