@@ -20,6 +20,7 @@ from tests.support.commands import stoker
 from tests.support.engines import write_program
 from tests.support.server import serving, wait_until
 
+NO_AUTO_MODE = ["--settings", '{"disableAutoMode": "disable"}']
 # It asks as Claude Code would, and then reports what it was told.
 STAND_IN = f"""#!{sys.executable}
 import json, os, signal, sys, urllib.request
@@ -99,7 +100,7 @@ def test_a_private_server_keeps_the_prompt_for_the_next_launch(tiny, tmp_path):
         return json.loads(result.stdout)
 
     first, second = launch("--model", "a b"), launch("Another task")
-    assert (first["arguments"], first["context"]) == (["--model", "a b"], 32768)
+    assert (first["arguments"], first["context"]) == ([*NO_AUTO_MODE, "--model", "a b"], 32768)
     assert second["cache_read_input_tokens"] > first["input_tokens"] - 32
     assert not (tmp_path / "user").exists()
 
@@ -114,7 +115,8 @@ def test_the_printed_command_runs_on_the_running_server(tiny):
     assert "secret-key" not in printed.stdout
     assert "has a context of 8,192 tokens" in printed.stderr
     told = json.loads(shell.stdout)
-    assert (told["url"], told["arguments"]) == (f"{server.url}/v1/messages", ["it's"])
+    assert told["url"] == f"{server.url}/v1/messages"
+    assert told["arguments"] == [*NO_AUTO_MODE, "it's"]
 
 
 def test_a_warning_waits_for_an_answer_and_ctrl_c_is_then_the_agents(tiny, monkeypatch):

@@ -87,7 +87,8 @@ def _claude(backend: Backend) -> AgentSetup:
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(backend.reply_tokens),
         **dict.fromkeys(timeouts, str(_TIMEOUT_MS)),
     }
-    return AgentSetup(variables)
+    # In auto mode the model judges which commands are safe, and a small one is no judge.
+    return AgentSetup(variables, ["--settings", json.dumps({"disableAutoMode": "disable"})])
 
 
 def _codex(backend: Backend) -> AgentSetup:
