@@ -4,15 +4,21 @@ import asyncio
 import struct
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 
+from stoker.engine.protocol import Chunk
+from stoker.kvcache.allocator import SlotAllocator
+from stoker.kvcache.callers import Caller, of_model
 from stoker.kvcache.checkpoints import thin_checkpoints
 from stoker.kvcache.prompts import PromptDigest
 from stoker.kvcache.slots import Costs
 from stoker.kvcache.snapshots import Snapshot
 from stoker.kvcache.transfers import SnapshotStore, Transfers
+from stoker.launch.config import ModelConfig
 from stoker.settings import load_settings
+from stoker.telemetry.requests import RequestRecord
 from stoker.units import MIB
 from tests.support.conversations import Conversation, saved, text
 from tests.support.server import serving
@@ -105,9 +111,11 @@ def test_a_file_of_another_layout_is_left_as_it_is(change, tmp_path):
     assert path.read_bytes() == data
 
 
-def _transfers():
+def _transfers(isolates=False):
     store = SnapshotStore(load_settings())
-    return Transfers(store, "key", SimpleNamespace(name="m"), None, Costs(1))
+    return Transfers(
+        store, "key", SimpleNamespace(name="m", identity="w"), None, Costs(1), isolates
+    )
 
 
 def _prompt(*texts):
@@ -152,3 +160,44 @@ def test_the_next_server_knows_an_engine_that_cannot_use_snapshots(reused, is_re
         transfers.judge(SNAPSHOT, _prompt(SYSTEM, "Go on."), reused)
     assert not transfers.are_useful
     assert _transfers().are_useful != is_remembered
+
+
+@pytest.mark.parametrize("topic", ["everything", of_model("m")])
+def test_clearing_the_cache_has_snapshots_tried_again(topic):
+    transfers = _transfers()
+    for _ in range(3):
+        transfers.judge(SNAPSHOT, _prompt(SYSTEM, "Go on."), 0)
+    assert not transfers.are_useful
+    SnapshotStore(load_settings()).folder.forget(topic)
+    assert transfers.are_useful
+    assert _transfers().are_useful
+
+
+def test_one_keys_misses_cost_another_key_nothing(monkeypatch):
+    async def listed():
+        return [SNAPSHOT, others]
+
+    others, prompt = replace(SNAPSHOT, scope="bob"), _prompt(SYSTEM, "Go on.")
+    monkeypatch.setattr(transfers := _transfers(isolates=True), "snapshots", listed)
+    for _ in range(3):
+        transfers.judge(SNAPSHOT, prompt, 0)
+    assert asyncio.run(transfers.snapshots_for(prompt)) == [others]
+    assert transfers.are_useful
+    assert _transfers().are_useful
+
+
+@pytest.mark.parametrize("choices", [1, 2])
+def test_a_miss_counts_only_if_the_request_was_bound_to_the_restored_slot(choices):
+    async def ask():
+        plan = SimpleNamespace(
+            slots=2, context_per_request=4096, is_unified=False, config=ModelConfig()
+        )
+        slots = SlotAllocator(plan, None, Costs(1), transfers, separates=True, isolates=True)
+        body = {"prompt": SYSTEM + "Go on.", "n": choices}
+        async with slots.use("/completion", body, Caller("ada"), RequestRecord.unreported()) as use:
+            use.see([Chunk.of({"content": "a", "stop": True, "timings": {"cache_n": 0}})])
+
+    transfers = create_autospec(Transfers, instance=True)
+    transfers.snapshots_for.return_value = [SNAPSHOT]
+    asyncio.run(ask())
+    assert (transfers.restore.called, transfers.judge.called) == (True, choices == 1)

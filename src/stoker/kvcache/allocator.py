@@ -170,10 +170,12 @@ class SlotAllocator:
         sent["id_slot"] = admission.slot.number if len(split_prompts(sent)) == 1 else -1
         if not table.may_reuse(admission):
             sent["cache_prompt"] = False
+        # Or else a miss says nothing of the engine.
+        could_reuse = sent.get("cache_prompt") is not False and not request.is_unpinned
 
         def leave(tokens: int) -> None:
             if admission in table.running:
-                self._learn(outcome.timings, request, restored)
+                self._learn(outcome.timings, request, restored if could_reuse else None)
                 self._leave(admission, outcome.reply, outcome.tokens or tokens)
 
         def see(chunks: list[Chunk]) -> None:

@@ -70,7 +70,11 @@ class CacheSetup:
         plan, model = self.plan, self.model
         fixed = plan.checkpoint * (1 + FEWEST_KEPT)
         costs = Costs(plan.use.kv / plan.context, fixed, has_checkpoints=fixed > 0)
-        transfers = Transfers(self.store, self.key, model, call, costs) if self.store else None
+        transfers = (
+            Transfers(self.store, self.key, model, call, costs, self.isolates)
+            if self.store
+            else None
+        )
         return SlotAllocator(plan, call, costs, transfers, self.separates, self.isolates)
 
 

@@ -189,8 +189,8 @@ class Folder:
         """Notes that the engine of such a launch cannot use snapshots, until the mark is swept."""
         self._mark(f"launch {key}")
 
-    def has_given_up(self, key: str) -> bool:
-        return (self._marks / label_of(f"launch {key}")).exists()
+    def given_up_at(self, key: str) -> float | None:
+        return self.marks().get(label_of(f"launch {key}"))
 
     def marks(self) -> dict[str, float]:
         """Returns when each topic was last forgotten, by its `label_of`."""

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import EngineError, StokerError
-from stoker.kvcache.callers import covering
+from stoker.kvcache.callers import EVERYTHING, covering, of_model, of_weights
 from stoker.kvcache.prompts import PromptDigest
 from stoker.kvcache.slots import SHORT, Costs, Restore, Save, Slot
 from stoker.kvcache.snapshots import Folder, Snapshot, surplus
@@ -48,6 +48,8 @@ class SnapshotStore:
         self.lifetime = settings.cache_expiry
         self.misses = Counter[tuple[str, int | None]]()
         """The restores in a row that the engine made no use of, by key and `branch_from`."""
+        self.given_up_at: dict[str, float] = {}
+        """When each key's snapshots proved to be of no use."""
         self._listed: list[Snapshot] = []
         self._listed_at: int | None = None
         self._commits: dict[str, tuple[Snapshot, asyncio.Task[Snapshot | None]]] = {}
@@ -157,8 +159,16 @@ class Transfers:
     """Carries out the slot table's steps. Each returns whether it was done."""
 
     def __init__(
-        self, store: SnapshotStore, key: str, model: Model, call: Call, costs: Costs
+        self,
+        store: SnapshotStore,
+        key: str,
+        model: Model,
+        call: Call,
+        costs: Costs,
+        isolates: bool = False,
     ) -> None:
+        """`isolates` says that the engine serves several scopes."""
+        self._isolates = isolates
         self.model = model
         self._store = store
         self._key = key
@@ -167,13 +177,18 @@ class Transfers:
         self._is_supported = True
         self._checks: dict[str, tuple[object, asyncio.Future[bool]]] = {}
         self._last_complaint = ""
-        if store.folder.has_given_up(key):
-            store.misses[key, None] = _MOST_MISSES
+        if at := store.folder.given_up_at(key):
+            store.given_up_at.setdefault(key, at)
+        if not self.are_useful:
             self._complain(_OF_NO_USE)
 
     @property
     def are_useful(self) -> bool:
-        return self._is_supported and self._store.misses[self._key, None] < _MOST_MISSES
+        """After giving up, it tries again in a day, or once the model's cache is cleared."""
+        if at := self._store.given_up_at.get(self._key):
+            topics = EVERYTHING, of_model(self.model.name), of_weights(self.model.identity)
+            return self._is_supported and self._store.folder.has_forgotten(topics, at)
+        return self._is_supported
 
     async def snapshots(self) -> list[Snapshot]:
         return await self._store.snapshots(self._key) if self.are_useful else []
@@ -181,7 +196,7 @@ class Transfers:
     async def snapshots_for(self, prompt: PromptDigest) -> list[Snapshot]:
         """Leaves out those that it branches from where restores have been of no use."""
         misses, listed = self._store.misses, await self.snapshots()
-        return [s for s in listed if misses[self._key, prompt.branch_from(s.trace)] < _MOST_MISSES]
+        return [s for s in listed if misses[self._case(s, prompt)] < _MOST_MISSES]
 
     async def check_ahead(self) -> None:
         """Checksums the latest snapshots while the engine loads, which also caches them."""
@@ -249,19 +264,26 @@ class Transfers:
         """Counts useless restores: with no checkpoint in the shared text, a prefill begins anew.
 
         Misses on later turns end all saving. Those on a shared prefix count for that prefix alone.
+        A client can word a prompt so that it misses, so among several scopes each counts alone.
         """
-        misses, case = self._store.misses, (self._key, prompt.branch_from(restored.trace))
+        misses, case = self._store.misses, self._case(restored, prompt)
         if reused >= restored.tokens * prompt.share_of(restored.trace) * _LEAST_USE:
             del misses[case]
             return
         misses[case] += 1
-        if not self.are_useful:
+        if case == (self._key, None) and misses[case] >= _MOST_MISSES:
+            del misses[case]
+            self._store.given_up_at[self._key] = time.time()
             self._complain(_OF_NO_USE)
             if not reused:  # Or else the prompts are at fault, and the next server's may not be.
                 self._store.folder.give_up(self._key)
 
     async def quarantine(self, snapshot: Snapshot) -> None:
         await self._store.drop(snapshot, "the engine died after restoring it")
+
+    def _case(self, snapshot: Snapshot, prompt: PromptDigest) -> tuple[str, int | None]:
+        key = f"{self._key} {snapshot.scope}" if self._isolates else self._key
+        return key, prompt.branch_from(snapshot.trace)
 
     def _check(self, snapshot: Snapshot) -> asyncio.Future[bool]:
         folder = self._store.folder
