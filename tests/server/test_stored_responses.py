@@ -5,13 +5,15 @@ import contextlib
 import time
 import tracemalloc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import openai
 import pytest
 
 from benchmarks.tiny_model import write_tiny_model
 from stoker.inference.errors import ApiError
-from stoker.kvcache.callers import Caller
+from stoker.kvcache.callers import Caller, of_model
+from stoker.kvcache.snapshots import Folder
 from stoker.server.keys import KeyOwner
 from stoker.server.responses.store import ResponseStore
 from stoker.settings import load_settings
@@ -211,3 +213,17 @@ def test_a_response_expires_after_its_last_use(monkeypatch):
     for seconds, is_held in ((90, True), (180, True), (290, False)):
         monkeypatch.setattr(time, "time", lambda seconds=seconds: now + seconds)
         assert holds(store, "ann", 1) == is_held
+
+
+@pytest.mark.parametrize("topic", [of_model("listed"), "weights w"])
+def test_a_response_goes_with_its_model_whatever_the_request_called_it(topic):
+    store, model = (
+        ResponseStore(load_settings()),
+        SimpleNamespace(listed_name="listed", identity="w"),
+    )
+    turn = asyncio.run(store.expand(caller("ann"), {"input": "Hi"}))
+    echoed = {"model": "alias", "store": True, "instructions": None, "tools": []}
+    store.keep(turn, {"id": "resp_1", "output": [], **echoed}, model)
+    assert holds(store, "ann", 1)
+    Folder(load_settings().paths).forget(topic)
+    assert not holds(store, "ann", 1)

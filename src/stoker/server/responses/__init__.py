@@ -57,4 +57,4 @@ async def _read(request: web.Request) -> tuple[Call, Json, Callable[[Json], None
     if (store := request.app.get(STORE)) is None:
         return call, body, lambda response: None
     turn = await store.expand(call.caller, body)
-    return call, turn.body, partial(store.keep, turn)
+    return call, turn.body, partial(store.keep, turn, model=call.model)

@@ -22,6 +22,7 @@ from stoker.inference.errors import ApiError, over_limit, typed
 from stoker.kvcache import callers
 from stoker.kvcache.callers import Caller, label_of
 from stoker.kvcache.snapshots import Folder
+from stoker.models.model import Model
 from stoker.settings import Settings
 from stoker.units import MIB, format_bytes
 
@@ -188,11 +189,12 @@ class ResponseStore:
         limits.require_sizes(expanded)
         return Turn(caller, expanded, frozenset(topics))
 
-    def keep(self, turn: Turn, response: Json) -> None:
+    def keep(self, turn: Turn, response: Json, model: Model | None = None) -> None:
         """Past the budget, the owner who holds the most loses what it has used least recently."""
         caller = turn.caller
+        name, weights = (model.listed_name, model.identity) if model else (response["model"], "")
         topics = turn.topics.union(
-            callers.covering(response["model"], "", caller.owner, caller.conversation)
+            callers.covering(name, weights, caller.owner, caller.conversation)
         )
         if not response["store"] or self._folder.has_forgotten(topics, caller.asked_at):
             return
