@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from stoker.inference.errors import ApiError
 from stoker.inference.request import Tool
-from stoker.inference.schemas import for_chat_route, validate
+from stoker.inference.schemas import for_chat_route, native_fields, validate
 from stoker.inference.schemas.patterns import PatternError, compiled, for_grammar
 from stoker.inference.schemas.validation import departure
 
@@ -140,3 +141,9 @@ def test_a_check_that_would_never_end_is_stopped(monkeypatch):
     assert "too involved" in departure("a" * 60 + "!", {"pattern": "^(a|aa)+$"})
     twice = {"allOf": [{"items": {"$ref": "#"}}] * 2}
     assert "too involved" in departure(json.loads("[" * 40 + "]" * 40), twice)
+
+
+def test_an_installed_wheel_gets_the_embedded_engines_grammar():
+    instance = Mock(call=AsyncMock(return_value={"tokens": [{"piece": " a"}]}))
+    instance.launch.plan.engine = Mock(kind="installed", is_wheel=True)
+    assert "no_forcing" in asyncio.run(native_fields({"type": "object"}, instance))["grammar"]

@@ -86,7 +86,7 @@ async def native_fields(schema: Json, instance: Instance) -> Json:
     the schema fixes, unless the model is left to choose that text's tokens too.
     """
     held = await asyncio.to_thread(_for_native_route, schema)
-    if instance.launch.plan.engine.kind == "embedded" and await _adds_space(instance):
+    if instance.launch.plan.engine.is_wheel and await _adds_space(instance):
         text = msgspec.json.encode(held | {"x-guidance": _LENIENT | _NO_SPACES}).decode()
         return {"grammar": f'%llguidance {{"no_forcing": true}}\nstart: %json {text}'}
     return {"json_schema": held | {"x-guidance": _LENIENT | _ONE_LINE}}
