@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 
+import gguf
 import pytest
 
 from tests.support.commands import stoker
@@ -178,3 +179,22 @@ def test_a_restored_conversation_is_drafted_for(models):
     assert restored["timings"]["cache_n"] > 350
     assert accepted(restored) == accepted(resident) > 0
     assert restored["choices"] == resident["choices"]
+
+
+def test_a_twin_takes_over_the_keep_alive_and_the_adapters_scales(tmp_path):
+    stoker("import", write_tiny_model("gemma3", tmp_path / "tiny.gguf"), "tiny")
+    writer = gguf.GGUFWriter(adapter := tmp_path / "adapter.gguf", "gemma3")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    body = {"model": "tiny", "prompt": "abc", "n_predict": 8}
+    with serving("-c", 512, "--lora", adapter, env={"STOKER_MAX_LOADED_MODELS": 1}) as server:
+        server.call("/completion", body | {"keep_alive": -1})
+        server.call("/lora-adapters?model=tiny", [{"id": 0, "scale": 0.5}])
+        server.call("/completion", body | {"n_probs": 1})
+        assert "speculation-paused" in notes(server)
+        assert server.call("/lora-adapters?model=tiny").json[0]["scale"] == 0.5
+        assert server.call("/api/ps").json["models"][0]["expires_at"] > "2200"

@@ -93,6 +93,8 @@ class Instance:
     added_bos: str
     """The text of the token that the engine puts before every prompt, if there is one."""
     media_marker: str
+    scales: object = None
+    """The adapters' scales that it was last given."""
 
     def __init__(
         self,

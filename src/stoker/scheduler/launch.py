@@ -15,6 +15,8 @@ from stoker.launch.speculation import Probabilities
 from stoker.models.model import Model, Options
 from stoker.templates.choice import renderer_of
 
+ScalesKey = tuple[str, Hashable, tuple[str, ...]]
+
 _C = ModelConfig
 _SIZES = (_C.context, _C.request_context, _C.min_context)
 _UNASKED = (Source.AUTO, Source.TUNED, Source.STOKER)
@@ -119,6 +121,12 @@ class Launch:
     @cached_property
     def key(self) -> Hashable:
         return self.request.variant, self.plan.context, self.drafts
+
+    @cached_property
+    def scales_key(self) -> ScalesKey:
+        """Equal for the launches that share their adapters' scales."""
+        adapters = self.plan.config.unread("--lora", "--lora-scaled")
+        return self.model.identity, self.model.section, tuple(adapters)
 
     @cached_property
     def drafts(self) -> bool:

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from stoker.engine.protocol import Chunk, Json, chunks_of_whole
+from stoker.engine.protocol import ADAPTERS, Chunk, Json, chunks_of_whole
 from stoker.kvcache.allocator import SlotUse
 from stoker.kvcache.callers import Caller
 from stoker.kvcache.pool import Claim, Reservation
@@ -78,6 +78,17 @@ class Lease:
         self.slots = slots
         self._held.enter_context(record.running(holds_slot=slots > 0))
         self._held.enter_context(runtime.using(self.instance, self.model))
+        key = self.instance.launch.scales_key
+        while (scales := runtime.scales.get(key)) not in (None, self.instance.scales):
+            await self.call(ADAPTERS, scales)
+            self.instance.scales = scales
+
+    async def set_scales(self, scales: object) -> Any:
+        """Sets the adapters' scales. The model's other engines take them before they next serve."""
+        reply = await self.call(ADAPTERS, scales)
+        if scales is not None:
+            self._runtime.scales[self.instance.launch.scales_key] = self.instance.scales = scales
+        return reply
 
     def close(self) -> None:
         self._held.close()

@@ -18,7 +18,7 @@ from stoker.launch.sources import from_request
 from stoker.models.model import Model
 from stoker.models.names import plain_name
 from stoker.scheduler.instance import Instance
-from stoker.scheduler.launch import Launch, LoadOptions, LoadRequest, Window
+from stoker.scheduler.launch import Launch, LoadOptions, LoadRequest, ScalesKey, Window
 from stoker.scheduler.launcher import Launcher, PlanCache
 from stoker.scheduler.lease import Lease
 from stoker.scheduler.state import Demand, Effect, Grant, Load, Refuse, Scheduler, Stop
@@ -62,6 +62,8 @@ class Runtime:
         self._resolved = deque[tuple[Model, LoadOptions, LoadRequest]](maxlen=_RESOLVED_KEPT)
         self._paused_until: dict[str, float] = {}
         """By a model's identity: until when more requests for probabilities are expected."""
+        self.scales: dict[ScalesKey, object] = {}
+        """The adapters' scales that were set. They hold until the model is unloaded on request."""
         self.on_change: Callable[[Model, StokerError | None], None] = lambda *_: None
         """Is called when a model's engine starts, is ready or ends, with a failed load's error."""
         self._timer: asyncio.TimerHandle | None = None
@@ -153,6 +155,7 @@ class Runtime:
         An engine that runs the same files for another section of --models-preset stays.
         """
         wanted = {(model.identity, model.section) for model in models}
+        self.scales = {key: each for key, each in self.scales.items() if key[:2] not in wanted}
         serving = list(map(self._supervisor_of, models))
         numbers = [
             number
@@ -251,13 +254,16 @@ class Runtime:
         return self._scheduler.has_room(launch.needs, launch.capacity)
 
     def _default_keep_alive(self, launch: Launch) -> float:
-        """A model that was told to stay still does when it is reloaded for a larger context."""
+        """A model that was told to stay still does when it is reloaded, larger or as its twin."""
         earlier = [
             self._scheduler.keep_alive(number)
             for number, supervisor in self._supervisors.items()
             if supervisor.is_retired
             and supervisor.launch.request.variant == launch.request.variant
-            and supervisor.launch.plan.context < launch.plan.context
+            and (
+                supervisor.launch.plan.context < launch.plan.context
+                or launch.is_twin_of(supervisor.launch)
+            )
         ]
         own = launch.request.config.keep_alive
         return max([self._settings.keep_alive if own is None else own, *earlier])

@@ -55,7 +55,7 @@ def vocabulary(path: str, fields: Fields) -> Handler:
 async def set_adapter_scales(request: web.Request) -> web.Response:
     scales = await read_json(request)
     async with open_call(request, find_model(request)).lease(slots=0) as lease:
-        return json_response(await lease.call("/lora-adapters", scales))
+        return json_response(await lease.set_scales(scales))
 
 
 class _NativeWriter(ChunkWriter):
