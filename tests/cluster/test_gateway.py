@@ -189,3 +189,22 @@ def test_a_node_that_answers_503_is_passed_over(tmp_path, monkeypatch):
             assert (reply.status, refusals) == (503, [])
 
     asyncio.run(scenario())
+
+
+def test_a_load_reaches_every_node_and_the_page_sees_them_all(tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.cluster.node.log", logging.getLogger("a node's own"))
+    stoker("import", write_tiny_model(tmp_path / "tiny.gguf"), "tiny")
+
+    async def scenario():
+        async with (
+            cluster_of({"first": None, "second": None}) as (url, _),
+            aiohttp.ClientSession(url) as client,
+            asyncio.timeout(60),
+        ):
+            await client.post("/models/load", json={"model": "tiny"})
+            while len((seen := await (await client.get("/stoker/overview")).json())["loaded"]) < 2:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+            assert {row["node"] for row in seen["loaded"]} == {"first", "second"}
+            assert [bool(model["status"]) for model in seen["models"]] == [True]
+
+    asyncio.run(scenario())

@@ -103,6 +103,21 @@ def loaded_models(bodies: Mapping[str, bytes]) -> bytes:
     )
 
 
+def overview(bodies: Mapping[str, bytes]) -> bytes:
+    """Each model is shown as on the node where it is nearest to answering."""
+
+    def readiness(row: Json) -> tuple[bool, ...]:
+        state = row["status"] and row["status"]["state"]
+        return bool(state), state != "loading", not row["damage"]
+
+    by_name: dict[str, list[Json]] = {}
+    for _, row in _rows(bodies, "models"):
+        by_name.setdefault(row["name"], []).append(row)
+    models = [max(rows, key=readiness) for rows in by_name.values()]
+    loaded = [row | {"node": node} for node, row in _rows(bodies, "loaded")]
+    return _first_with(bodies, models=models, loaded=loaded)
+
+
 def activity(bodies: Mapping[str, bytes]) -> bytes:
     """Counts are added up. Rates are of one request, and so are averaged."""
     by_name: dict[str, list[Json]] = {}

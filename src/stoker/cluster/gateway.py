@@ -51,6 +51,7 @@ _LISTINGS: dict[str, broadcast.Merge] = {
     "/api/ps": broadcast.ollama_models,
     "/stoker/ps": broadcast.loaded_models,
     "/stoker/activity": broadcast.activity,
+    "/stoker/overview": broadcast.overview,
     "/metrics": broadcast.metrics,
 }
 _CHANGES = (
@@ -59,6 +60,7 @@ _CHANGES = (
     "/api/copy",
     "/api/delete",
     "/stoker/stop",
+    "/models/load",
     "/models/unload",
     "/lora-adapters",
 )
