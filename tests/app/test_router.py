@@ -129,6 +129,10 @@ def test_a_failed_load_is_listed_and_spares_the_other_sections_of_its_file(route
     router.call("/models/load", {"model": "broken"})
     wait_for(router, "broken", "unloaded")
     assert listing(router)["broken"]["status"]["failed"]
+    for headers, sees_paths in (({}, True), ({"X-Forwarded-For": "192.0.2.7"}, False)):
+        status = router.call("/v1/models/broken", headers=headers).json["status"]
+        assert ("missing" in status["error"]) == sees_paths
+        assert ("gone.gguf" in router.call("/v1/models/gone", headers=headers).error) == sees_paths
     router.call("/models/unload", {"model": "broken"})
     assert listing(router)["long"]["status"] == {"value": "loaded"}
 
@@ -240,5 +244,6 @@ def test_a_schema_with_items_and_no_type_is_of_an_array(single):
 def test_it_listens_on_every_host(single, folder):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(str(folder / "s.sock"))
-        connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+        connection.sendall(b"GET /health HTTP/1.0\r\nHost: chat.example\r\n\r\n")
         assert b" 200 " in connection.recv(64)
+    assert single.call("/health", headers={"Host": "chat.example"}).status == 403

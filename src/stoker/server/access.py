@@ -116,7 +116,7 @@ _OBJECTION = web.RequestKey("objection", str)
 
 def check_host_and_origin(request: web.Request) -> None:
     access = request.app[ACCESS]
-    if not access.allows_host(request.headers.get("Host", "")):
+    if _came_by_loopback(request) and not access.allows_host(request.headers.get("Host", "")):
         raise ApiError(
             403,
             "This server listens on loopback and answers only to local names. Have the proxy "
@@ -143,6 +143,10 @@ def authorize(request: web.Request) -> None:
 
 def count_against_quota(request: web.Request) -> AbstractContextManager[None]:
     return request.app[ACCESS].quotas.counted(request[HOLDER], time.monotonic())
+
+
+def may_manage(request: web.Request) -> bool:
+    return HOLDER in request and request[HOLDER].manages
 
 
 def require_manager(request: web.Request) -> None:
@@ -204,6 +208,12 @@ def _objection_to_managing(request: web.Request) -> str | None:
             f"Add {origin} to STOKER_ORIGINS, or to --cors-origins if that is given."
         )
     return None
+
+
+def _came_by_loopback(request: web.Request) -> bool:
+    """A server may listen on a Unix socket or a public address too. No answer counts as yes."""
+    local = request.get_extra_info("sockname")
+    return is_loopback(local[0]) if isinstance(local, tuple) else not isinstance(local, str)
 
 
 def _is_from_this_machine(request: web.Request) -> bool:

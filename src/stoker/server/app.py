@@ -30,6 +30,7 @@ from stoker.server.metrics import ENGINE_METRICS, EngineMetrics
 from stoker.server.request_log import RequestLog, add_id_header
 from stoker.server.responses.store import STORE, ResponseStore
 from stoker.server.route_table import PREFIX, ROWS, add_routes, only_reads, route_of
+from stoker.server.router import UnservableError
 from stoker.server.routes import routes_by_dialect
 from stoker.server.services import SERVICES, Services, add_report_headers
 from stoker.server.state import require_started
@@ -50,7 +51,7 @@ def application(config: ServeConfig, services: Services, keyring: Keyring) -> we
         keyring,
         settings.origins,
         config.restricts_origins,
-        checks_host=all(map(access.is_loopback, (settings.address.host, *config.more_hosts))),
+        checks_host=any(map(access.is_loopback, (settings.address.host, *config.more_hosts))),
         allows_remote_management=settings.allows_remote_management,
     )
     app[ENGINE_METRICS], app[STORE] = EngineMetrics(), ResponseStore(settings)
@@ -82,6 +83,8 @@ async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
                 # Only once, since the request may be the cause. A stream that has begun ends
                 # with an error event instead, and does not get here.
                 response = await handler(request)
+            except UnservableError as error:
+                raise error if access.may_manage(request) else error.without_cause() from None
     timeouts.send_in_pieces(request, response)
     return response
 

@@ -28,8 +28,20 @@ from stoker.units import MIB
 
 log = logging.getLogger("stoker")
 
+ASK_A_MANAGER = "Whoever manages the server can see the cause."
 _HUB_PREFIX = f"{HUB_HOST}/"
 _NO_PROJECTOR: Section = {"--mmproj-auto": Option("--no-mmproj")}
+
+
+class UnservableError(NotFoundError):
+    """A section's model cannot be opened. The cause names the server's files."""
+
+    def __init__(self, name: str, cause: object) -> None:
+        super().__init__(f"The model [{name}] cannot be served. {cause}")
+        self._name = name
+
+    def without_cause(self) -> "UnservableError":
+        return UnservableError(self._name, ASK_A_MANAGER)
 
 
 @dataclass
@@ -155,7 +167,7 @@ class Router:
             model = self._find_files(entry)
             entry.opened = (_signatures(model), model) if model.origin == "file" else None
         except (StokerError, OSError) as error:
-            raise NotFoundError(f"The model [{entry.name}] cannot be served. {error}") from error
+            raise UnservableError(entry.name, error) from error
         return model
 
     def _find_files(self, entry: _Entry) -> Model:

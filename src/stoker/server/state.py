@@ -17,8 +17,9 @@ from stoker.launch.template import template_in_use
 from stoker.models.model import Model
 from stoker.models.names import parse_name
 from stoker.scheduler.instance import Instance
-from stoker.server.access import count_against_quota, require_manager
+from stoker.server.access import count_against_quota, may_manage, require_manager
 from stoker.server.config import NO_MODEL_LIMIT
+from stoker.server.loads import status_for
 from stoker.server.replies import PING_SECONDS, STREAM_HEADERS
 from stoker.server.responses.store import STORE
 from stoker.server.route_table import PREFIX
@@ -60,7 +61,7 @@ async def list_models(request: web.Request) -> web.Response:
     if request.query.get("reload"):
         await _reload(request)
     models = await asyncio.to_thread(services.catalog.models)
-    data = [_describe(services, model) for model in models]
+    data = [_describe(request, model) for model in models]
     listing = await asyncio.to_thread(lambda: [_describe_as_ollama(services, m) for m in models])
     if request.path == f"{request.app[PREFIX]}/models" and not services.catalog.pinned:
         taken = {model.name for model in models}  # Only llama-server's clients ask here.
@@ -72,7 +73,7 @@ async def list_models(request: web.Request) -> web.Response:
 
 async def show_model(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
-    return json_response(_describe(services, services.catalog.find(request.match_info["name"])))
+    return json_response(_describe(request, services.catalog.find(request.match_info["name"])))
 
 
 async def notes(request: web.Request) -> web.Response:
@@ -122,6 +123,8 @@ async def model_events(request: web.Request) -> web.StreamResponse:
         while request.method == "GET":
             try:
                 event = await asyncio.wait_for(events.get(), PING_SECONDS)
+                if "data" in event:
+                    event = event | {"data": status_for(event["data"], may_manage(request))}
                 await response.write(b"data: %b\n\n" % msgspec.json.encode(event))
             except TimeoutError:
                 await response.write(b":\n\n")
@@ -224,8 +227,9 @@ async def _reload(request: web.Request) -> None:
         await services.loads.unload(*outdated)
 
 
-def _describe(services: Services, model: Model) -> Json:
+def _describe(request: web.Request, model: Model) -> Json:
     """Returns one object that OpenAI's, Anthropic's and llama-server's clients all read."""
+    services = request.app[SERVICES]
     instance = services.runtime.running(model)
     inputs = ["text", "image"] if model.projector else ["text"]
     return {
@@ -240,7 +244,7 @@ def _describe(services: Services, model: Model) -> Json:
         "created_at": _timestamp(model),
         "owned_by": "llamacpp" if services.catalog.pinned else _owner(model),
         "kind": instance.launch.plan.facts.kind if instance else None,
-        "status": services.loads.status(model),
+        "status": status_for(services.loads.status(model), may_manage(request)),
     }
 
 
