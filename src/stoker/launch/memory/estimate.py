@@ -181,8 +181,9 @@ class Estimate:
         size = self._gpu_working
         is_split = placement.layers < self.layers or self.weights.overridden[RAM]
         if index == 0 and (is_split or placement.cpu_experts or placement.cpu_feed_forward):
-            # For a long prompt, weights in RAM are copied to the first card a layer at a time.
-            size += max(self._largest_part, self.weights.overridden[RAM] // self.layers)
+            # For a long prompt, weights in RAM are copied to the first card a matrix at a time.
+            # A layer has three. Room is left for two, since gate and up may be one tensor.
+            size += max(self._largest_part, self.weights.overridden[RAM] // self.layers) * 2 // 3
         return max(size, self._logits) if self.layers - 1 in span else size
 
     def _in_ram(self, placement: Placement) -> Use:
