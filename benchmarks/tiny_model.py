@@ -20,7 +20,7 @@ _MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", 
 _LETTER_LOGIT = 30
 
 
-def write_tiny_model(path: Path, seed: int = 0, *, embeds: bool = False) -> Path:
+def write_tiny_model(path: Path, seed: int = 0, *, embeds: bool = False, experts: int = 0) -> Path:
     """Models with another `seed` have other weights, and so engines of their own."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(_CONTEXT)
@@ -31,6 +31,9 @@ def write_tiny_model(path: Path, seed: int = 0, *, embeds: bool = False) -> Path
     writer.add_layer_norm_rms_eps(1e-5)
     if embeds:
         writer.add_pooling_type(gguf.PoolingType.MEAN)
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(2)
     tokens = [*_CONTROLS, *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
     kinds = [gguf.TokenType.CONTROL] * len(_CONTROLS) + [gguf.TokenType.BYTE] * 256
     writer.add_tokenizer_model("llama")
@@ -38,7 +41,7 @@ def write_tiny_model(path: Path, seed: int = 0, *, embeds: bool = False) -> Path
     writer.add_token_types([*kinds, gguf.TokenType.NORMAL])
     writer.add_token_scores([0.0] * len(tokens))
     writer.add_chat_template(_TEMPLATE)
-    _add_weights(writer, len(tokens), seed)
+    _add_weights(writer, len(tokens), seed, experts)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -46,7 +49,7 @@ def write_tiny_model(path: Path, seed: int = 0, *, embeds: bool = False) -> Path
     return path
 
 
-def _add_weights(writer: gguf.GGUFWriter, tokens: int, seed: int) -> None:
+def _add_weights(writer: gguf.GGUFWriter, tokens: int, seed: int, experts: int) -> None:
     random = np.random.default_rng(seed)
     inputs, outputs = random.normal(0, 0.1, (2, tokens, _WIDTH))
     # Every token has the first feature, and only the letters answer to it.
@@ -56,5 +59,10 @@ def _add_weights(writer: gguf.GGUFWriter, tokens: int, seed: int) -> None:
     writer.add_tensor("output.weight", outputs.astype(np.float16))
     for name in ("output", *(f"blk.{n}.{part}" for n in (0, 1) for part in ("attn", "ffn"))):
         writer.add_tensor(f"{name}_norm.weight", np.ones(_WIDTH, np.float32))
-    for name in (f"blk.{n}.{matrix}.weight" for n in (0, 1) for matrix in _MATRICES):
-        writer.add_tensor(name, random.normal(0, 0.01, (_WIDTH, _WIDTH)).astype(np.float16))
+    for name in (f"blk.{n}.{matrix}" for n in (0, 1) for matrix in _MATRICES):
+        suffix, stack = ("_exps", [experts]) if experts and "ffn" in name else ("", [])
+        values = random.normal(0, 0.01, (*stack, _WIDTH, _WIDTH))
+        writer.add_tensor(f"{name}{suffix}.weight", values.astype(np.float16))
+    for n in (0, 1) if experts else ():
+        router = random.normal(0, 1, (experts, _WIDTH))
+        writer.add_tensor(f"blk.{n}.ffn_gate_inp.weight", router.astype(np.float32))

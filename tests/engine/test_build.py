@@ -14,6 +14,7 @@ import pytest
 from stoker.engine import build, source
 from stoker.errors import EngineError
 from stoker.hardware import detect
+from stoker.hardware.types import Gpu
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.commands import STOKER, stoker
@@ -140,6 +141,16 @@ def test_a_gpu_that_cannot_be_built_for_stops_the_build_before_it_starts(home):
     with pytest.raises(EngineError, match="--backend cpu"):
         build.build_engine(load_settings(), machine(nvidia((2, 0))), ignore_progress)
     assert not home.exists()
+
+
+@needs_tools
+def test_an_amd_gpu_gets_vulkan_and_is_told_what_that_needs(tmp_path):
+    miniature(tmp_path)
+    with (tmp_path / "CMakeLists.txt").open("a") as lists:
+        lists.write('if(GGML_VULKAN)\nmessage(FATAL_ERROR "Could NOT find Vulkan")\nendif()\n')
+    radeon = machine(Gpu("amd", "Radeon RX 7900 XT"))
+    with pytest.raises(EngineError, match="Vulkan needs glslc"):
+        build.build_engine(load_settings(), radeon, ignore_progress, source=tmp_path)
 
 
 def test_jobs_fit_the_cores_and_the_memory():

@@ -9,11 +9,15 @@ from tests.support.models import TEST_CACHE, filling_cache
 
 
 def conda_program(name, package, version):
-    prefix = TEST_CACHE / f"{package}-{version}"
-    with filling_cache(prefix.name):
-        if not (prefix / "bin" / name).exists():
+    return conda_prefix(f"{package}-{version}", name, f"{package}={version}=cpu*") / "bin" / name
+
+
+def conda_prefix(folder, program, *packages):
+    prefix = TEST_CACHE / folder
+    with filling_cache(folder):
+        if not (prefix / "bin" / program).exists():
             if not shutil.which("micromamba"):
-                pytest.skip(f"conda-forge's {package} takes micromamba, which is not on PATH")
-            command = ["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge"]
-            subprocess.run([*command, f"{package}={version}=cpu*"], check=True, capture_output=True)
-    return prefix / "bin" / name
+                pytest.skip(f"conda-forge's {program} takes micromamba, which is not on PATH")
+            command = ["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", *packages]
+            subprocess.run(command, check=True, capture_output=True)
+    return prefix
