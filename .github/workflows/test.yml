@@ -70,7 +70,7 @@ jobs:
       # Some test modules import what only Unix has, such as `pty`.
       - run: python -m pytest -n 2 --dist loadfile --pure -rfE
         if: runner.os == 'macOS'
-      - run: python -m pytest -n 2 --dist loadfile --pure -rfE tests/{gguf,launch,presets,templates}
+      - run: python -m pytest -n 2 --dist loadfile --pure -rfE tests/{gguf,launch,templates}
         if: runner.os == 'Windows'
 
   full:

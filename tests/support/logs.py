@@ -21,7 +21,7 @@ class Case(NamedTuple):
 
 
 def written_cases(file):
-    _, *sections = (ROOT / "tests/diagnose/logs" / file).read_text("utf-8").split("\n=== ")
+    _, *sections = (ROOT / "tests/doctor/logs" / file).read_text("utf-8").split("\n=== ")
     for section in sections:
         heading, _, text = section.partition("\n")
         yield Case(heading, set(heading.partition(":")[0].split()), text)

@@ -10,5 +10,5 @@ Evidence becomes facts, and facts become findings:
 model's speed against its own history.
 
 To teach it a new message, add a pattern to `patterns/messages.py` or `patterns/gpu_messages.py`,
-and a log that shows it to `tests/diagnose/logs/`.
+and a log that shows it to `tests/doctor/logs/`.
 """

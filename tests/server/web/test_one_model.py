@@ -13,7 +13,7 @@ KEY = "s3cret"
 NAME = "<img src=x onerror=alert(1)>"
 HTML = "<script>alert(2)</script><img src=x>"
 REPLY = f"{HTML} **bold** ![cat](http://a.test/c.png)"
-TEMPLATE = Path(__file__).parents[1] / "data/tools-and-thinking.jinja"
+TEMPLATE = Path(__file__).parents[2] / "data/tools-and-thinking.jinja"
 
 
 def unlock(page, key):

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.ollama_api.differences import DIFFERENCES
+from tests.server.ollama.differences import DIFFERENCES
 from tests.support.exchanges import exchange
 from tests.support.ollama import real_ollama
 from tests.support.ollama_cases import CASES, LONG_TEXT, ORIGINS, create_derived
 from tests.support.server import serving
 
 RECORDING = Path(__file__).with_name("ollama-0.24.jsonl")
-DOCUMENT = Path(__file__).parents[2] / "docs/from-ollama.md"
+DOCUMENT = Path(__file__).parents[3] / "docs/from-ollama.md"
 
 
 def forms_from(server):

@@ -8,8 +8,8 @@ from stoker.launch.flags import words_of
 from stoker.launch.preset.facts import DraftFile, Listener
 from stoker.launch.render import as_option
 from stoker.units import GIB
-from tests.presets.test_golden_notes import CODES
-from tests.presets.test_rules import DENSE, HELP, HYBRID, MTP, OLD_HYBRID, planned
+from tests.launch.preset.test_golden_notes import CODES
+from tests.launch.preset.test_rules import DENSE, HELP, HYBRID, MTP, OLD_HYBRID, planned
 
 OLD = {"help": ""}
 NO_HEADER = {"shape": None}

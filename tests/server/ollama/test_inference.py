@@ -13,7 +13,7 @@ from tests.support.ollama_cases import AFTER_A_CALL, LONG_TEXT, SHORT, WEATHER, 
 from tests.support.requests import CAPITAL, CITY_SCHEMA, user
 from tests.support.server import serving, wait_until
 
-TEMPLATE = Path(__file__).parents[1] / "data/tools-and-thinking.jinja"
+TEMPLATE = Path(__file__).parents[2] / "data/tools-and-thinking.jinja"
 DOCUMENTS = ["Bananas are yellow.", "Paris is the capital of France.", "Cats sleep a lot."]
 
 

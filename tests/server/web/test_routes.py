@@ -12,7 +12,7 @@ import pytest
 from tests.support.commands import stoker
 from tests.support.server import serving
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 
 

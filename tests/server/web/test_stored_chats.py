@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import adjust, converse
 
-FIRST = Path(__file__).parents[1] / "data/formats/1/browser.json"
+FIRST = Path(__file__).parents[2] / "data/formats/1/browser.json"
 STORE = """async ({preferences, chats}) => {
     for (const [key, value] of Object.entries(preferences))
         localStorage.setItem(key, JSON.stringify(value));
