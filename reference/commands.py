@@ -8,7 +8,7 @@ _WIDTH = 100
 
 
 def command_sections() -> str:
-    root = click.Context(main, info_name="stoker", terminal_width=_WIDTH)
+    root = click.Context(main, info_name="stoker", terminal_width=_WIDTH, **main.context_settings)
     return "\n\n".join(
         f"## {context.command_path}\n\n```text\n{context.get_help()}\n```"
         for context in _with_those_below(root)

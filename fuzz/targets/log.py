@@ -9,7 +9,7 @@ from stoker.doctor.reading import read_log, read_runs
 
 _SEEDS = [
     section.partition(b"\n")[2]
-    for path in sorted(TESTS.glob("diagnose/logs/*.txt"))
+    for path in sorted(TESTS.glob("doctor/logs/*.txt"))
     for section in path.read_bytes().split(b"\n=== ")[1:]
 ]
 _WORDS = ['{"log":"', '"}', "\x1b[0m", "&#10;", "&#x0;", "\\n", "\r", "<br>", "ollama[7]: ", "N/A"]

@@ -38,6 +38,7 @@ SAMPLES = (
     "tuning/*/speeds.json",
     "cache/bandwidth.json",
     "cache/conversations/*.json",
+    "cache/engine-downloads/failure.json",
     "cache/engine-probes/*.json",
     "cache/failed-speculation/*.json",
 )
