@@ -41,6 +41,7 @@ def check(monkeypatch):
     return run
 
 
+@pytest.mark.full
 def test_a_model_is_run_and_held_against_the_speed_of_memory(models):
     result = stoker("doctor", "--model", models["chat"].weights[0], "--json", env=NO_GPUS)
     facts = json.loads(result.stdout)["facts"]

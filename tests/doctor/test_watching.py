@@ -30,6 +30,7 @@ def write(server, count):
         assert server.call("/completion", body).status == 200
 
 
+@pytest.mark.full
 def test_a_drop_in_speed_is_told_once_and_everywhere(models, home):
     with serving("-m", models["chat"].weights[0], "-a", "chat", env=NO_GPUS) as server:
         write(server, 3)
@@ -65,6 +66,7 @@ def test_a_rule_that_breaks_fails_no_load(monkeypatch, tmp_path, caplog):
     assert f"could not read {path}" in caplog.text
 
 
+@pytest.mark.full
 def test_too_many_threads_are_told_before_the_first_request(models):
     threads = 2 * os.cpu_count() + 2
     with serving("-m", models["chat"].weights[0], "-a", "chat", "-t", threads) as server:
@@ -80,6 +82,7 @@ def test_too_many_threads_are_told_before_the_first_request(models):
         assert not refusal.stdout
 
 
+@pytest.mark.full
 def test_a_fall_to_the_cpu_and_its_cause_are_one_warning_or_a_refusal(models, tmp_path):
     env = {"STOKER_ENGINE": engine_with_a_gpu(tmp_path, OLD_DRIVER, *ON_THE_CPU)}
     model = models["chat"].weights[0]
@@ -94,6 +97,7 @@ def test_a_fall_to_the_cpu_and_its_cause_are_one_warning_or_a_refusal(models, tm
     assert not refusal.stdout
 
 
+@pytest.mark.full
 def test_a_model_on_the_gpu_is_served_and_a_plan_for_the_cpu_is_not(models, tmp_path):
     env = {"STOKER_ENGINE": engine_with_a_gpu(tmp_path, *ON_THE_GPU)}
     model = models["chat"].weights[0]

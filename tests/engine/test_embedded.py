@@ -63,6 +63,7 @@ def serving(command, *arguments):
 
 
 @both_parsers
+@pytest.mark.full
 def test_serves_with_llama_servers_defaults_and_dies_on_sigterm(command, models):
     weights = models["chat"].weights[0]
     with serving(command, "-m", weights, "-c", 1024) as (process, path):

@@ -40,6 +40,7 @@ def install_and_answer(releases, program, model):
     assert "Paris" in capital_of_france(model)
 
 
+@pytest.mark.full
 def test_an_installed_engine_answers(releases, models):
     wrapper = f'#!/bin/sh\nexec {shlex.join(embedded_program().command)} "$@"\n'
     install_and_answer(releases, wrapper.encode(), models["chat"])

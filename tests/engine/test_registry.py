@@ -33,6 +33,7 @@ def test_the_embedded_engine_is_in_use_at_first(engines):
     assert "(env: LLAMA_ARG_CTX_SIZE)" in engine.help
 
 
+@pytest.mark.full
 def test_add_use_list_and_remove(tmp_path):
     server = fake_server(tmp_path / "my llama/build/bin", devices=[RTX_4090])
     assert "Added mine" in stoker("engine", "add", "my llama", "Mine", cwd=tmp_path).stdout

@@ -86,6 +86,7 @@ def test_an_equal_engine_is_taken_with_its_figures(models, tmp_path):
         ('set -- "$@" --rope-freq-base 2', "gives wrong output"),
     ],
 )
+@pytest.mark.full
 def test_a_broken_engine_is_kept_but_needs_force(on_launch, message, models, tmp_path):
     stoker("engine", "add", wrapper(tmp_path, on_launch), "new")
     refused = stoker("engine", "use", "new", "--model", models["chat"].weights[0], status=1).stderr
@@ -106,6 +107,7 @@ def test_an_engine_that_hangs_is_given_up(models, tmp_path, monkeypatch):
     assert comparison.fault.startswith("hangs or is far slower")
 
 
+@pytest.mark.full
 def test_an_install_that_cannot_serve_is_not_made_the_default(models, monkeypatch):
     with release_server(monkeypatch) as releases:
         releases.publish("b9000", {"ubuntu-x64": {}})
@@ -142,7 +144,7 @@ def test_rollback_walks_back_through_the_choices(tmp_path, home):
         engines.use(str(fake_server(tmp_path / str(build), build=build)))
     stored = json.loads((home / "engine-in-use.json").read_text())
     earlier = ["added-b8000", "added-b7000", "embedded"]
-    assert stored == {"format": 1, "name": "added-b9000", "earlier": earlier}
+    assert stored == {"format": 1, "name": "added-b9000", "earlier": earlier, "is_automatic": False}
     engines.remove("added-b8000")
     assert "Skipped added-b8000" in stoker("engine", "rollback").stderr
     assert in_use() == "added-b7000"

@@ -82,6 +82,7 @@ def test_a_conversion_over_an_older_model(kill_at_each_step, tmp_path):
     kill_at_each_step("import", write_case(tmp_path / "checkpoint", "mistral"), "tiny")
 
 
+@pytest.mark.full
 def test_a_copy_of_ollamas_model(kill_at_each_step, newer, tmp_path, monkeypatch, start):
     ollama = OllamaFolder(tmp_path / "ollama")
     ollama.name("theirs/latest", ollama.manifest(("model", newer)))

@@ -57,6 +57,7 @@ def test_a_ggufs_plan_is_the_same_before_the_download(hub, models):
     assert store().models() == []
 
 
+@pytest.mark.full
 def test_a_checkpoints_plan_is_close_to_its_conversions(hub, models):
     folder = safetensors_folder("chat")
     hub.push("Org/Repo", {name: (folder / name).read_bytes() for name in list_files(folder)})

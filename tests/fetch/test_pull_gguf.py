@@ -292,6 +292,7 @@ def test_two_pulls_of_one_file_download_it_once(hub):
     assert [found.weights[0].read_bytes() == LARGE for found in stored()] == [True, True]
 
 
+@pytest.mark.full
 def test_serve_pulls_what_hf_names_and_answers(hub, models):
     hub.push("Org/Repo", {"m-Q8_0.gguf": models["chat"].weights[0].read_bytes()})
     with stoker_server("-hf", "Org/Repo:q8_0", "-c", 512) as server:

@@ -269,6 +269,7 @@ def test_an_added_token_is_text_from_a_user_and_a_token_from_the_model(server):
     assert count(*user("a"), {"role": "assistant", "content": "<tag>b"}) == 1
 
 
+@pytest.mark.full
 def test_offline_with_a_template_for_the_whole_server_and_without(tmp_path):
     _, create = make_home(tmp_path)
     create("bare", renderer="gemma4")

@@ -70,6 +70,7 @@ def test_conversations_take_turns_on_two_models_where_one_fits(weights, stored, 
     assert saved() == []
 
 
+@pytest.mark.full
 def test_a_new_conversation_borrows_a_system_prompt_and_leaves_the_snapshot(start):
     older, newer = (Conversation(seed, system=text(0), words=6) for seed in (1, 2))
     with start() as server:
@@ -85,6 +86,7 @@ def test_a_new_conversation_borrows_a_system_prompt_and_leaves_the_snapshot(star
     "flags",
     [("-np", 1), *(pytest.param(f, marks=pytest.mark.full) for f in (("-np", 2), ("-c", 768)))],
 )
+@pytest.mark.full
 def test_a_slot_is_saved_before_it_is_overwritten(start, flags):
     talks = [Conversation(seed) for seed in range(3)]
     with start("--cache-ram", 0, *flags) as server:

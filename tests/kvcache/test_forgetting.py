@@ -27,6 +27,7 @@ from tests.support.server import wait_until
     ],
     ids=" ".join,
 )
+@pytest.mark.full
 def test_a_server_does_not_write_again_what_a_command_deleted(stored, start, home, command):
     key = stoker("key", "create", "ada").stdout.strip()
     talk = Conversation(1, key=key)

@@ -183,6 +183,7 @@ def test_switched_off_nothing_is_written(start, home):
     assert files(home) == []
 
 
+@pytest.mark.full
 def test_run_saves_unless_it_keeps_no_history(stored, home):
     stoker("run", "chat", text(1), "--max-tokens", 2, "--no-history")
     assert files(home) == []
@@ -203,6 +204,7 @@ def test_run_without_history_leaves_nothing_with_a_server(stored, home):
     assert files(home) == []
 
 
+@pytest.mark.full
 def test_the_oldest_go_to_keep_the_budget_and_the_rest_expire(start, home):
     talks = [Conversation(seed) for seed in range(3)]
     with start("--cache-ram", 0, STOKER_CACHE_SIZE="20M") as server:

@@ -61,6 +61,7 @@ def request_for(name, context):
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(("engine", "name", "context"), CASES)
+@pytest.mark.full
 def test_the_total_is_within_a_tenth_of_the_peak(request, models_home, engine, name, context):
     program = request.getfixturevalue("built_engine") if engine == "built" else engine
     env = {**NO_GPUS, "STOKER_HOME": models_home, "STOKER_ENGINE": program}

@@ -34,6 +34,7 @@ def test_imported_shards_answer(shards):
     assert stoker("run", "split", PROMPT).stdout.strip()
 
 
+@pytest.mark.full
 def test_shards_in_the_hub_cache_answer(shards, tmp_path):
     fill_cache(tmp_path / "hub", "Org/Repo", {path.name: path.read_bytes() for path in shards})
     env = {"HF_HUB_CACHE": tmp_path / "hub", "HF_HUB_OFFLINE": 1}

@@ -35,6 +35,7 @@ def own_chat(models):
         stoker("import", models["chat"].weights[0], name)
 
 
+@pytest.mark.full
 def test_sixteen_clients_mix_three_models_under_a_budget_for_two(models_home):
     env = {"STOKER_HOME": models_home}
     sizes = [
@@ -94,6 +95,7 @@ def test_ps_without_a_server():
     assert "stoker serve" in stoker("ps", status=1).stderr
 
 
+@pytest.mark.full
 def test_only_a_change_that_needs_a_reload_gets_one(own_chat):
     stoker("config", "chat", "CTX=1024")
     with serving() as server:
@@ -117,6 +119,7 @@ def test_a_full_queue_answers_503_with_retry_after(own_chat):
         assert waiting.result().status == 200
 
 
+@pytest.mark.full
 def test_a_client_that_stops_reading_does_not_hold_the_model(own_chat):
     body = {"model": "chat", "prompt": "Hi", "n_predict": 100, "ignore_eos": True, "n_probs": 1000}
     with (
@@ -127,6 +130,7 @@ def test_a_client_that_stops_reading_does_not_hold_the_model(own_chat):
         assert b'"stop":true' in stream.read()
 
 
+@pytest.mark.full
 def test_a_request_in_flight_survives_a_crash(own_chat):
     with serving("-c", 512) as server, ThreadPoolExecutor() as threads:
         ask(server, "chat")
@@ -137,6 +141,7 @@ def test_a_request_in_flight_survives_a_crash(own_chat):
 
 
 @pytest.mark.parametrize(("failures", "status"), [(1, 200), (9, 500)])
+@pytest.mark.full
 def test_out_of_memory_is_retried_once_with_less(own_chat, tmp_path, failures, status):
     launches, engine = tmp_path / "launches", tmp_path / "llama-server"
     engine.write_text(f"""#!/bin/sh

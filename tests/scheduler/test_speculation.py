@@ -126,6 +126,7 @@ def test_a_newer_engine_drafts_and_reports_probabilities(models_home, built_engi
     assert logprobs(reply) == pytest.approx(logprobs(undrafted), abs=0.15)
 
 
+@pytest.mark.full
 def test_a_request_can_turn_it_off_for_itself(models_home):
     with serving(env={"STOKER_HOME": models_home, "OLLAMA_CONTEXT_LENGTH": 512}) as server:
         for options, drafts in (({}, True), ({"draft_num_predict": 0}, False), ({}, True)):
@@ -147,6 +148,7 @@ def test_a_draft_model_of_another_vocabulary_is_dropped(models):
         assert accepted(server.call(CHAT, EDIT).json) > 0
 
 
+@pytest.mark.full
 def test_a_launch_that_fails_with_it_goes_on_without_and_remembers(models, tmp_path):
     engine, refusals = tmp_path / "llama-server", tmp_path / "refusals"
     engine.write_text(

@@ -77,7 +77,9 @@ def test_mmproj(models):
 
 @pytest.mark.parametrize("fields", [{"stream": True}, {}, {"logprobs": True}])
 def test_a_client_that_leaves_stops_its_generation(weights, fields):
-    with serving("-m", weights, "-c", 4096) as server:
+    # With drafts, logprobs would run on a second engine, whose slots are not listed.
+    drafts = ("--spec-type", "none") if "logprobs" in fields else ()
+    with serving("-m", weights, "-c", 4096, *drafts) as server:
         body = json.dumps(ENDLESS | fields).encode()
         head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as client:
@@ -118,6 +120,7 @@ def test_sigterm_ends_open_streams_with_an_error(weights):
         assert is_gone(engine)
 
 
+@pytest.mark.full
 def test_a_failed_load_gives_the_engines_reason(weights, tmp_path):
     unknown = tmp_path / "unknown.gguf"
     unknown.write_bytes(weights.read_bytes().replace(b"llama", b"lluma", 1))

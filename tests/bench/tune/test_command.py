@@ -89,6 +89,7 @@ def test_a_bad_start_is_recovered_stored_and_forgotten(made_up_speeds, home, mon
     ("setting", "left"),
     [("UBATCH=16", {}), ("EXTRA_ARGS=-ub 16 --seed 1", {"EXTRA_ARGS": "--seed 1"})],
 )
+@pytest.mark.full
 def test_a_stored_setting_is_replaced_only_on_request(made_up_speeds, setting, left):
     before = report("config", "smol", "CTX=4096", setting)["settings"]
     result = report("tune", "smol")
@@ -99,6 +100,7 @@ def test_a_stored_setting_is_replaced_only_on_request(made_up_speeds, setting, l
     assert tuned() == RECOVERED
 
 
+@pytest.mark.full
 def test_a_better_engine_is_used_unless_one_is_named(made_up_speeds, tmp_path, monkeypatch):
     add_engine(tmp_path, "broken")
     fast = add_engine(tmp_path, "fast")
@@ -113,6 +115,7 @@ def test_a_better_engine_is_used_unless_one_is_named(made_up_speeds, tmp_path, m
     assert report("plan", "smol")["engine"] == "embedded"
 
 
+@pytest.mark.full
 def test_a_profile_stays_until_the_last_name_goes_and_damage_stops_no_launch(made_up_speeds, home):
     run("tune", "smol", "--", "-ub", "16")
     run("cp", "smol", "twin")
@@ -130,6 +133,7 @@ def test_wrong_usage(words):
     assert words[-1] in run("tune", "smol", *words, status=2).stderr
 
 
+@pytest.mark.full
 def test_traffic_is_counted_without_its_text(smol, home):
     def ask(server, **more):
         body = {"messages": [{"role": "user", "content": "Zanzibar"}], "max_tokens": 3, **more}
@@ -148,6 +152,7 @@ def test_traffic_is_counted_without_its_text(smol, home):
     assert all(isinstance(value, int | float) for value in reply.values())
 
 
+@pytest.mark.full
 def test_real_trials_leave_no_traffic_and_no_snapshots(smol, home):
     result = json.loads(stoker("tune", "smol", "--json", "--budget", "20s").stdout)
     assert set(result["before"]) == set(PHASES)

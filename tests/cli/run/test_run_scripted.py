@@ -141,6 +141,7 @@ def test_a_path_in_piped_text_opens_no_file(server, tmp_path):
     assert contents(server) == [f"Describe {image}"]
 
 
+@pytest.mark.full
 def test_continue_brings_back_messages_images_and_settings(server, tmp_path):
     Image.new("RGB", (2, 2)).save(image := tmp_path / "a.png")
     settings = ("--system", "Be kind.", "--seed", "7", "--temperature", "0", "--format", "json")

@@ -39,6 +39,7 @@ def questions(model):
     [True, pytest.param(False, marks=pytest.mark.full)],
     ids=["running server", "private server"],
 )
+@pytest.mark.full
 def test_a_saved_model_keeps_what_it_inherited(models, monkeypatch, has_server):
     files = {"chat.gguf": models["chat"].weights[0]}
     creation = Creation(files=files, instructions=TUTOR, settings={"THREADS": "1"})

@@ -30,6 +30,7 @@ def asked(server):
     return [request["messages"][-1]["content"] for request in server.requests]
 
 
+@pytest.mark.full
 def test_ctrl_c_stops_a_real_reply_and_the_chat_with_a_file_goes_on_and_is_saved(models):
     with Terminal("run", models["chat"].weights[0], "--temperature", "0") as terminal:
         terminal.prompt()
@@ -47,6 +48,7 @@ def test_ctrl_c_stops_a_real_reply_and_the_chat_with_a_file_goes_on_and_is_saved
     assert (len(saved.messages), saved.parameters) == (4, {"temperature": 0, "num_predict": 16})
 
 
+@pytest.mark.full
 def test_a_chat_that_outgrows_its_context_is_cut_and_told_once(models):
     options = ("--temperature", "0", "--ctx-size", "256", "--max-tokens", "4")
     with Terminal("run", models["chat"].weights[0], *options) as terminal:
@@ -107,6 +109,7 @@ def test_commands(server):
     assert last_chat() is None
 
 
+@pytest.mark.full
 def test_clear_deletes_the_record_and_the_snapshot_of_a_resumed_chat(models, home):
     for seed in (1, 2):
         stoker("run", models["chat"].weights[0], text(seed), "--max-tokens", 1)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from stoker.models.names import parse_name
 from tests.support.commands import stoker
 from tests.support.ggufs import model
@@ -37,6 +39,7 @@ def test_a_shutdown_ends_a_pull_with_an_error_and_the_next_goes_on(registry):
     assert sum(x.moved for x in registry.seen("GET", digest(weights))) < len(weights)
 
 
+@pytest.mark.full
 def test_serve_pulls_the_model_that_it_is_given(registry, models):
     registry.publish("library/small", {"model": models["embed"].weights[0].read_bytes()})
     env = {"STOKER_REGISTRY": registry.url}

@@ -56,6 +56,7 @@ def test_a_chat_shows_speed_and_cached_tokens_and_survives_a_reload(chat):
     expect(chat.get_by_text("Your chats are kept in this browser")).to_be_visible()
 
 
+@pytest.mark.full
 def test_deleting_a_chat_deletes_its_snapshots_or_keeps_the_chat(chat, server, served_home):
     def snapshots():
         return {path for path in files(served_home) if path.is_file()}
@@ -73,6 +74,7 @@ def test_deleting_a_chat_deletes_its_snapshots_or_keeps_the_chat(chat, server, s
     assert not snapshots() & made
 
 
+@pytest.mark.full
 def test_stopping_keeps_the_text_and_frees_the_slot(chat, server):
     adjust(chat, reply_limit=4000)
     turn = say(chat, "Write a very long story about a dragon.")
@@ -83,6 +85,7 @@ def test_stopping_keeps_the_text_and_frees_the_slot(chat, server):
     wait_until(lambda: not any(m["slots_in_use"] for m in server.call("/stoker/ps").json["models"]))
 
 
+@pytest.mark.full
 def test_a_cut_prompt_and_a_cut_reply_say_so(chat):
     adjust(chat, context=128, reply_limit=2)
     for animals in ("cats", "dogs"):
@@ -124,6 +127,7 @@ def test_images_are_attached_pasted_and_seen(chat):
     expect(turn.get_by_role("img", name="An attached image")).to_have_count(1)
 
 
+@pytest.mark.full
 def test_a_model_without_vision_is_sent_no_image(chat):
     picker = chat.get_by_role("combobox", name="Model")
     picker.select_option("vision:latest")
@@ -143,6 +147,7 @@ def test_a_model_without_vision_is_sent_no_image(chat):
     expect(turn).to_contain_text("chat cannot see images, so it answers without 1 image")
 
 
+@pytest.mark.full
 def test_a_text_file_is_attached_and_read(chat):
     attach(chat, "paper.pdf", "application/pdf", b"%PDF-1.7")
     expect(chat.get_by_role("alert")).to_contain_text("paper.pdf is neither an image nor text")
@@ -158,6 +163,7 @@ def test_a_text_file_is_attached_and_read(chat):
     expect(chat.locator(".asked .file")).to_have_text("notes.md")
 
 
+@pytest.mark.full
 def test_top_p_and_the_seed_reach_the_model(chat):
     adjust(chat, temperature=2, top_p=0.95, seed=7)
     with chat.expect_request("**/api/chat") as sent:

@@ -80,6 +80,7 @@ def test_tabs_follow_each_other(chat, echo):
     expect(chat.get_by_text("Your chats are kept in this browser")).to_be_visible()
 
 
+@pytest.mark.full
 def test_a_tab_that_heard_nothing_erases_nothing(chat, echo):
     converse(chat, "one")
     chat.context.add_init_script("window.BroadcastChannel = class { postMessage() {} }")
@@ -165,6 +166,7 @@ def test_a_double_click_on_send_does_not_stop_the_reply(chat, echo):
     expect_turns(chat, "one", "Reply 1")
 
 
+@pytest.mark.full
 def test_each_chat_has_its_own_draft_system_message_and_model(chat, echo):
     draft, picker = chat.get_by_role("textbox", name="Message"), chat.get_by_role("combobox")
     adjust(chat, system="Rhyme.")
@@ -183,6 +185,7 @@ def test_each_chat_has_its_own_draft_system_message_and_model(chat, echo):
     expect(picker).to_have_value("chat:latest")
 
 
+@pytest.mark.full
 def test_chats_are_searched_renamed_and_exported(chat, echo):
     converse(chat, "About cats")
     chat.get_by_role("link", name="New chat").click()

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import say
@@ -21,6 +22,7 @@ def unlock(page, key):
     page.keyboard.press("Enter")
 
 
+@pytest.mark.full
 def test_from_the_key_to_a_reply(page, models, tmp_path):
     gate = tmp_path / "gate"
     said = json.dumps(f"<i>hm</i>\n</think>\n\n{REPLY}")

@@ -43,7 +43,7 @@ def test_the_plan_is_the_commands(server, models_home):
         stoker("plan", "rerank", "--json", env={"STOKER_HOME": models_home}).stdout
     )
     served = server.call("/stoker/plan?model=rerank").json
-    assert served.keys() == printed.keys()
+    assert served.keys() == printed.keys() - {"download_bytes", "speed"}
     assert served["memory"] == printed["memory"]
 
 

@@ -17,6 +17,7 @@ VIEWS = ("Chat", "Models", "Activity", "Doctor")
 LOG = "\n".join((f"{OLD_DRIVER} <b>!</b>", *ON_THE_CPU))
 
 
+@pytest.mark.full
 def test_a_loaded_model_whose_name_is_gone_can_be_unloaded(page, server, served_home):
     server.call("/api/create", {"model": "gone", "from": "chat", "system": "Hm.", "stream": False})
     server.call("/stoker/stop", {"model": "chat"})
@@ -75,6 +76,7 @@ def test_a_model_is_planned_loaded_and_unloaded(page, server):
     assert "embed" not in server.call("/stoker/ps").text
 
 
+@pytest.mark.full
 def test_models_that_share_weights_count_their_memory_once(page, server):
     page.goto(f"{server.url}/#models")
     page.get_by_role("article", name="chat").wait_for()
@@ -160,6 +162,7 @@ def test_on_a_phone_new_chat_closes_the_list_and_names_are_short(page, server):
     server.call("/api/delete", {"model": name}, method="DELETE")
 
 
+@pytest.mark.full
 def test_the_charts_follow_another_clients_requests(page, server):
     page.goto(f"{server.url}/#activity")
     for _ in range(2):
