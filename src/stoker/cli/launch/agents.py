@@ -19,8 +19,10 @@ _LONGEST_REPLY = 32_000
 _TIMEOUT_SECONDS = 3600
 _TIMEOUT_MS = 1000 * _TIMEOUT_SECONDS
 
+# The extension reads the key, since pi 0.74 and 1.11 spell a reference to a variable differently.
 _PI_EXTENSION = """\
-export default (pi) => pi.registerProvider("stoker", JSON.parse(process.env.STOKER_PI_PROVIDER));
+const { STOKER_PI_PROVIDER: provider, STOKER_AGENT_KEY: apiKey } = process.env;
+export default (pi) => pi.registerProvider("stoker", { ...JSON.parse(provider), apiKey });
 """
 
 
@@ -148,7 +150,6 @@ def _pi(backend: Backend) -> AgentSetup:
     provider = {
         "api": "openai-completions",
         "baseUrl": backend.openai_url,
-        "apiKey": f"${_KEY}",
         "models": [model],
     }
     extension = backend.file(".js", _PI_EXTENSION)

@@ -66,7 +66,7 @@ def print_settings(
         _serving(agent, model, settings, runner, server_pulls) as backend,
     ):
         if backend.url != url:
-            text = f"No server at {url} has {backend.model}. Start one with `stoker serve` first."
+            text = f"These settings need `stoker serve` at {url}. Without --print, none is needed."
             show_note(Note("no-server", text))
         key = _USERS_KEY if settings.api_key else _NO_KEY
         setup = agent.setup(replace(backend, url=url, key=key))
