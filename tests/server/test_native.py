@@ -179,7 +179,8 @@ def shape(value):
 )
 def test_a_whole_reply_is_the_one_that_the_engine_itself_would_give(tool_server, path, fields):
     body = {"grammar": 'root ::= "three four five six"', **fields}
-    (engine,) = tool_server.engines()
+    # An earlier request for logprobs may have started a second one.
+    engine = min(tool_server.engines(), key=lambda process: process.create_time())
 
     async def ask_the_engine():
         connector = aiohttp.UnixConnector(engine.cmdline()[-1])
