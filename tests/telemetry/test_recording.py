@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stoker.models.model import Model
 from stoker.server.metrics import labelled, render
-from stoker.telemetry.recorder import MOST_MODELS, STEP_SECONDS, STEPS, History, Recorder, Work
+from stoker.telemetry.requests import MOST_MODELS, STEP_SECONDS, STEPS, History, Recorder, Work
 
 
 def model(name):

@@ -23,7 +23,7 @@ from stoker.scheduler import control_tokens
 from stoker.scheduler.instance import Instance, Watcher
 from stoker.scheduler.launch import Launch, LoadRequest
 from stoker.settings import Settings
-from stoker.telemetry.recorder import Recorder
+from stoker.telemetry.requests import Recorder
 from stoker.telemetry.timings import Occupancy, TimingStore
 
 CPU_FALLBACK = "cpu-fallback"

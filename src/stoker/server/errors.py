@@ -19,7 +19,7 @@ from stoker.errors import (
 from stoker.inference.errors import ApiError, PromptTooLongError, TooLongError
 from stoker.server.route_table import PREFIX
 from stoker.server.services import RECORD, json_response
-from stoker.telemetry.requests import Failure
+from stoker.telemetry.requests import RequestFailure
 
 log = logging.getLogger("stoker")
 
@@ -115,7 +115,7 @@ def in_dialect(request: web.Request, error: StokerError) -> StokerError:
 def record_failure(request: web.Request, error: StokerError, status: int | None = None) -> None:
     """Leaves out the error's message, which may quote the request."""
     described = describe(error)
-    request[RECORD].failure = Failure(status or described["code"], described["type"])
+    request[RECORD].failure = RequestFailure(status or described["code"], described["type"])
 
 
 def failure_in_stream(

@@ -18,7 +18,7 @@ from stoker import __version__
 from stoker.errors import StokerError
 from stoker.scheduler.instance import Instance
 from stoker.server.services import SERVICES, find_model
-from stoker.telemetry.recorder import Distribution, Tally
+from stoker.telemetry.requests import Distribution, Tally
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _STARTED_AT = int(time.time())

@@ -11,15 +11,15 @@ from aiohttp.typedefs import Handler
 
 from stoker.server.route_table import only_reads
 from stoker.server.services import HOLDER, RECORD, SERVICES
-from stoker.telemetry.requests import Failure, RequestRecord
+from stoker.telemetry.requests import RequestFailure, RequestRecord
 
 log = logging.getLogger("stoker.requests")
 
 _ID_HEADER = "X-Request-Id"
 _SANE_ID = re.compile(r"[\w.:/+-]{1,128}", re.ASCII)
 _QUIET_SECONDS = 600
-_CLIENT_LEFT = Failure(499, "client_left")
-_SHUT_DOWN = Failure(503, "unavailable_error")
+_CLIENT_LEFT = RequestFailure(499, "client_left")
+_SHUT_DOWN = RequestFailure(503, "unavailable_error")
 
 
 @dataclass
