@@ -14,12 +14,18 @@ from stoker.engine.info import Device
 from stoker.errors import InputError
 from stoker.files import read_text
 from stoker.launch.config import Source, config_of
-from stoker.launch.flags import NO_FLAGS, parse_variables, parse_words, split_words, words_of
+from stoker.launch.flags import (
+    NO_FLAGS,
+    OWN_FLAGS,
+    parse_variables,
+    parse_words,
+    split_words,
+    words_of,
+)
+from stoker.launch.plan import LOAD_SWITCHES, as_option
 from stoker.launch.preset import rules
-from stoker.launch.preset.facts import DraftFile, Listener, PresetFacts, Shape
+from stoker.launch.preset.inputs import DraftFile, Listener, PresetFacts, Shape
 from stoker.launch.preset.keys import from_keys
-from stoker.launch.render import LOAD_SWITCHES, as_option
-from stoker.launch.server_flags import OWN_FLAGS
 from stoker.launch.sources import by_precedence, from_flags, grammar, read_option
 
 Record = Mapping[str, Any]

@@ -15,8 +15,7 @@ from stoker.engine.info import Device, Engine
 from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Source
 from stoker.launch.flags import read_flags
-from stoker.launch.machine import GpuMemory, Machine
-from stoker.launch.plan import LaunchFacts
+from stoker.launch.plan import GpuMemory, LaunchFacts, Machine
 from stoker.launch.planner import plan_launch
 from stoker.launch.preset.keys import Preset
 from stoker.launch.sources import from_preset

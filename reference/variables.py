@@ -2,9 +2,18 @@ import ast
 import inspect
 import itertools
 
-from stoker.settings import Address, Settings
-from stoker.settings.paths import PathVariables
-from stoker.settings.values import BYTES, DURATION, HUB_SWITCH, SWITCH, TIMEOUT, Kind, declared_in
+from stoker.settings import (
+    BYTES,
+    DURATION,
+    HUB_SWITCH,
+    SWITCH,
+    TIMEOUT,
+    Address,
+    Kind,
+    PathVariables,
+    Settings,
+    declared_in,
+)
 
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _UNITS = {DURATION: _SECONDS, TIMEOUT: _SECONDS, BYTES: {"G": 2**30, "M": 2**20}}

@@ -9,7 +9,7 @@ from stoker.engine.advisor import advice, assess
 from stoker.engine.info import Device, Engine, Kernels
 from stoker.engine.kernels import NO_LOADER
 from stoker.engine.registry import Engines
-from stoker.hardware.types import Gpu
+from stoker.hardware import Gpu
 from stoker.settings import load_settings
 from tests.support.engines import RTX_4090, fake_server, machine, nvidia
 from tests.support.releases import release_server

@@ -1,7 +1,7 @@
 import pytest
 
 from stoker.engine.install import Asset, backends_for, choose_package
-from stoker.hardware.types import Gpu
+from stoker.hardware import Gpu
 from tests.support.engines import machine, nvidia
 
 UNIX = """macos-arm64 macos-x64 ubuntu-x64 ubuntu-arm64 ubuntu-s390x ubuntu-26.04-s390x

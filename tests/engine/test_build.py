@@ -13,8 +13,7 @@ import pytest
 
 from stoker.engine import build, source
 from stoker.errors import EngineError
-from stoker.hardware import detect
-from stoker.hardware.types import Gpu
+from stoker.hardware import Gpu, detect
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.commands import STOKER, stoker

@@ -2,7 +2,7 @@ import pytest
 
 from stoker.engine import cuda
 from stoker.errors import EngineError
-from stoker.hardware.types import Gpu
+from stoker.hardware import Gpu
 from tests.support.engines import nvidia, write_program
 
 ARCHITECTURES = {

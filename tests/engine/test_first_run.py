@@ -19,7 +19,7 @@ from stoker.engine import first_run, programs, registry
 from stoker.engine.install import install_engine
 from stoker.engine.registry import Engines
 from stoker.errors import EngineError
-from stoker.hardware.types import Gpu
+from stoker.hardware import Gpu
 from stoker.launch import gather
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings

@@ -9,7 +9,7 @@ from stoker.engine.install import install_engine
 from stoker.engine.programs import embedded_program
 from stoker.engine.registry import Engines
 from stoker.errors import StokerError
-from stoker.hardware.types import Gpu
+from stoker.hardware import Gpu
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.commands import stoker

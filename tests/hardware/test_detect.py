@@ -9,8 +9,7 @@ import xllamacpp
 
 from stoker import hardware
 from stoker.engine.probe import parse_system_info
-from stoker.hardware import cpu, gpus, nvidia
-from stoker.hardware.types import Gpu
+from stoker.hardware import Gpu, cpu, gpus, nvidia
 from stoker.units import GIB
 
 
@@ -110,10 +109,10 @@ def test_nvml(three_cards):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the PCI bus")
 def test_the_bus_shows_a_card_only_when_its_driver_does_not(three_cards, monkeypatch):
     monkeypatch.setattr(gpus, "on_pci_bus", lambda *_: [Gpu("nvidia", "on the bus")])
-    assert [gpu.name for gpu in gpus.find("", 0, 0)] == ["card 0", "card 2"]
+    assert [gpu.name for gpu in hardware.detect().gpus] == ["card 0", "card 2"]
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
     monkeypatch.setenv("PATH", "")
-    assert [gpu.name for gpu in gpus.find("", 0, 0)] == ["on the bus"]
+    assert [gpu.name for gpu in hardware.detect().gpus] == ["on the bus"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a shell script")
@@ -133,7 +132,7 @@ def test_nvidia_smi_answers_when_the_library_does_not(monkeypatch, tmp_path, sta
         Gpu("nvidia", "Big, fast", 24 * GIB, 20 * GIB, (8, 9), (12, 8)),
         Gpu("nvidia", "GB10", 0, 0, (12, 1), (12, 8)),
     ]
-    assert gpus.find("", 0, 0) == ([] if status else cards)
+    assert hardware.detect().gpus == (() if status else tuple(cards))
 
 
 @pytest.mark.parametrize(("set_aside", "shares_ram"), [(GIB // 2, True), (96 * GIB, False)])

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from stoker.launch.memory.architectures import KNOWN
-from stoker.launch.memory.buffers import Context, cache_size
+from stoker.launch.architectures import KNOWN
+from stoker.launch.memory import Context, cache_size
 from stoker.units import MIB
 from tests.support import architectures
 

@@ -6,7 +6,7 @@ from stoker.engine.info import Engine
 from stoker.errors import InputError
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.flags import parse_words, read_flags, words_of
-from stoker.launch.render import checked, render
+from stoker.launch.plan import checked, render
 from stoker.launch.sources import from_flags
 from tests.support.planning import config_for
 

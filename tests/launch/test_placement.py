@@ -6,8 +6,8 @@ import pytest
 
 from stoker.engine.info import Device
 from stoker.errors import DoesNotFitError
-from stoker.hardware.types import Gpu
-from stoker.launch.machine import GpuMemory, Machine
+from stoker.hardware import Gpu
+from stoker.launch.plan import GpuMemory, Machine
 from stoker.launch.survey import gpu_memory_of
 from stoker.units import GIB, MIB
 from tests.support.planning import (

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker.errors import DoesNotFitError, StokerError
-from stoker.launch.memory.architectures import INDEX_KEYS, RECURRENCES, WINDOWS
+from stoker.launch.architectures import INDEX_KEYS, RECURRENCES, WINDOWS
 from tests.support import architectures
 from tests.support.planning import (
     DENSE_8B,

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 from stoker.launch.config import SETTINGS, ModelConfig
-from stoker.launch.flags import read_flags
+from stoker.launch.flags import OWN_FLAGS, read_flags
 from stoker.launch.preset.file import PresetFile
 from stoker.launch.preset.keys import KEY_OF, KEYS
 from stoker.launch.sections import for_engine, parse_sections
-from stoker.launch.server_flags import OWN_FLAGS
 from stoker.launch.values import SWITCH
 from stoker.models.model import ModelfileInstructions
 from stoker.scheduler.launch import LoadOptions, LoadRequest

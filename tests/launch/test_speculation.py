@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.launch.drafts import draft_kinds, has_drafter
+from stoker.launch.config import draft_kinds, has_drafter
 from stoker.launch.planner import plan_launch
 from stoker.launch.speculation import after_failure
 from stoker.notes import Note

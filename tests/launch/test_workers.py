@@ -6,7 +6,7 @@ import pytest
 
 from stoker.engine.info import RAM
 from stoker.errors import DoesNotFitError, InputError
-from stoker.launch.machine import GpuMemory
+from stoker.launch.plan import GpuMemory
 from stoker.units import GIB
 from tests.support.planning import DENSE_32B, MOE_35B, Planner, card, codes, computer, use_of
 

@@ -3,8 +3,7 @@ import math
 import pytest
 
 from stoker.errors import InputError
-from stoker.settings import Settings, load_settings
-from stoker.settings.values import SWITCH, declared_in
+from stoker.settings import SWITCH, Settings, declared_in, load_settings
 
 SWITCHES = {
     field: variable.names[0]

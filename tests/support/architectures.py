@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from stoker.gguf.model import model_facts
-from stoker.launch.memory.buffers import Context
+from stoker.launch.memory import Context
 from tests.support.commands import stoker
 from tests.support.models import TEST_CACHE
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.hardware.types import Cpu, Gpu, Hardware
+from stoker.hardware import Cpu, Gpu, Hardware
 from stoker.units import GIB
 from tests.support.commands import stoker
 from tests.support.models import TEST_CACHE

@@ -252,7 +252,7 @@ def _show_benchmark(report: BenchReport) -> None:
 
 def _reset_tuning(reference: str, as_json: bool) -> None:
     from stoker.fetch.pull import find_local
-    from stoker.launch.profiles import Profiles
+    from stoker.launch.tuning import Profiles
     from stoker.settings import load_settings
 
     settings = load_settings()

@@ -18,7 +18,7 @@ from stoker.units import format_bytes
 
 if TYPE_CHECKING:
     from stoker.bench.prediction import DecodeSpeed
-    from stoker.launch.machine import DeviceUse
+    from stoker.launch.memory import DeviceUse
     from stoker.launch.plan import LaunchPlan, ReportedOption
     from stoker.models.model import Model
     from stoker.server.config import ServeConfig
@@ -214,7 +214,7 @@ def _command_lines(launch: LaunchPlan, width: int) -> Iterator[str]:
     """Yields the command for a POSIX shell, as one line unless in a terminal."""
     import shlex
 
-    from stoker.launch.render import render
+    from stoker.launch.plan import render
 
     variables = (f"{name}={shlex.quote(value)}" for name, value in sorted(launch.env.items()))
     flags = (shlex.join(option.words) for option, _ in render(launch.config.for_launch()))

@@ -55,7 +55,7 @@ class EngineWordsCommand(click.Command):
         return super().parse_args(ctx, ["--", *args])
 
     def option_rows(self) -> list[tuple[str, str]]:
-        from stoker.launch.server_flags import SERVER_FLAGS
+        from stoker.launch.flags import SERVER_FLAGS
 
         rows = [
             (f"{', '.join(flag.names + flag.negations[-1:])} {flag.hint}", flag.description)

@@ -8,8 +8,8 @@ from stoker.engine.backends import BACKENDS_FOR_VENDOR, can_use, has_no_driver
 from stoker.engine.info import Engine
 from stoker.engine.kernels import NO_LOADER
 from stoker.engine.registry import EMBEDDED
+from stoker.hardware import Gpu, Hardware
 from stoker.hardware.gpus import HIDING_VARIABLES
-from stoker.hardware.types import Gpu, Hardware
 from stoker.notes import Note
 from stoker.settings import Settings
 

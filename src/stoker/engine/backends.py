@@ -1,7 +1,7 @@
 """Which of llama.cpp's back ends can drive which GPU."""
 
 from stoker.engine.info import Device, Engine
-from stoker.hardware.types import Gpu, Hardware
+from stoker.hardware import Gpu, Hardware
 
 # Vendors and their back ends, each best first.
 BACKENDS_FOR_VENDOR = {

@@ -18,7 +18,7 @@ from stoker.engine.source import PINNED_COMMIT, pinned_source
 from stoker.engine.tools import BuildLog, exclusive
 from stoker.errors import EngineError, InputError
 from stoker.files import require_space
-from stoker.hardware.types import Hardware
+from stoker.hardware import Hardware
 from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
 from stoker.units import GIB

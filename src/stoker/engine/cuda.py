@@ -9,7 +9,7 @@ from pathlib import Path
 from stoker.engine.programs import SUFFIX
 from stoker.engine.tools import capture
 from stoker.errors import EngineError
-from stoker.hardware.types import Gpu, format_version
+from stoker.hardware import Gpu, format_version
 
 _ROOT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDAToolkit_ROOT")
 _USUAL_ROOTS = (

@@ -11,7 +11,7 @@ from stoker.engine.info import Engine
 from stoker.engine.registry import EMBEDDED, Engines
 from stoker.errors import StokerError
 from stoker.files import load_renewable, save_record
-from stoker.hardware.types import Gpu, Hardware
+from stoker.hardware import Gpu, Hardware
 from stoker.notes import Note, OnProgress, Progress
 from stoker.settings import Settings
 

@@ -31,7 +31,7 @@ from stoker.engine.registry import Engines
 from stoker.engine.tools import exclusive
 from stoker.errors import EngineError, InputError, NotFoundError
 from stoker.files import decode_text, require_space
-from stoker.hardware.types import Gpu, Hardware, format_version
+from stoker.hardware import Gpu, Hardware, format_version
 from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
 from stoker.units import MIB

@@ -16,7 +16,7 @@ from stoker.engine.archives import unpack
 from stoker.engine.tools import BuildLog, exclusive
 from stoker.errors import EngineError
 from stoker.notes import OnProgress, Progress
-from stoker.settings.paths import Paths
+from stoker.settings import Paths
 
 PINNED_COMMIT = "f5e6915"
 _PACKAGE = "llama-cpp-python"

@@ -12,7 +12,7 @@ from stoker.convert.quantize import default_for
 from stoker.errors import InputError
 from stoker.files import read_text
 from stoker.gguf.header import ModelKind, Scalar
-from stoker.launch.memory.layers import MOST_LAYERS
+from stoker.launch.architectures import MOST_LAYERS
 from stoker.launch.sketch import Sketch
 from stoker.notes import Note
 

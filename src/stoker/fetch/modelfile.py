@@ -27,8 +27,7 @@ from stoker.models.model import suggest_option
 from stoker.models.names import parse_name
 from stoker.models.store import Store
 from stoker.notes import Note
-from stoker.settings import Settings
-from stoker.settings.values import parse_switch
+from stoker.settings import Settings, parse_switch
 from stoker.templates.modelfile import Statement, parse_modelfile
 from stoker.units import MIB, format_bytes
 

@@ -9,11 +9,10 @@ from stoker.errors import InputError, StokerError
 from stoker.fetch.pull import find_local
 from stoker.gguf.model import is_projector, model_facts
 from stoker.launch.config import Source
-from stoker.launch.flags import last, read_flags, words_of
+from stoker.launch.flags import OWN_FLAGS, last, read_flags, words_of
+from stoker.launch.plan import checked
 from stoker.launch.preset.file import find_projector, locate_files, parse_assignments, read_preset
 from stoker.launch.preset.keys import KEYS, SERVER_KEYS, Preset, unknown_key
-from stoker.launch.render import checked
-from stoker.launch.server_flags import OWN_FLAGS
 from stoker.launch.sources import from_flags, parse_extra_args
 from stoker.models.model import Model
 from stoker.models.store import Store

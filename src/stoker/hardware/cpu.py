@@ -57,6 +57,15 @@ _EXTENSIONS = {
 
 
 @dataclass(frozen=True)
+class Cpu:
+    name: str
+    cores: int
+    """Physical cores that this process may use, after affinity and the container's quota."""
+    simd: frozenset[str]
+    """In llama.cpp's spelling: AVX2, AVX512, AVX512_VNNI, NEON, DOTPROD."""
+
+
+@dataclass(frozen=True)
 class Cores:
     usable: int
     engine_default: int

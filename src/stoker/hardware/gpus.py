@@ -1,15 +1,15 @@
 """GPUs that could run a model, whether or not their driver works."""
 
-import platform
+import ctypes
+import itertools
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stoker.hardware import nvidia
 from stoker.hardware.cpu import ReadFile, read_system_file
-from stoker.hardware.types import Gpu
 from stoker.units import GIB, MIB
 
 _PCI_DEVICES = "sys/bus/pci/devices"
@@ -37,19 +37,27 @@ HIDING_VARIABLES = {
 _NO_DEVICES = {"", "-1", "none", "nodevfiles"}
 
 
-def find(cpu_name: str, ram_total: int, ram_free: int) -> list[Gpu]:
-    if sys.platform == "darwin":
-        is_apple_silicon = platform.machine() == "arm64"
-        return [Gpu("apple", cpu_name, ram_total, ram_free)] if is_apple_silicon else []
-    if sys.platform == "win32":
-        from stoker.hardware.windows import display_adapters
+@dataclass(frozen=True)
+class Gpu:
+    vendor: Literal["nvidia", "amd", "intel", "apple"]
+    name: str
+    total_bytes: int = 0
+    free_bytes: int = 0
+    compute_capability: tuple[int, int] | None = None
+    driver_cuda: tuple[int, int] | None = None
+    """The newest CUDA version that the driver supports."""
+    integrated: bool = False
+    """A small GPU inside an Intel or AMD processor, which is often no faster than its cores."""
+    shares_ram: bool = False
+    """A fast GPU inside a processor, for which the firmware has set little memory aside."""
 
-        on_bus = [gpu for each in display_adapters() if (gpu := windows_gpu(*each))]
-    else:
-        addresses = sorted(path.name for path in Path("/", _PCI_DEVICES).glob("*"))
-        on_bus = on_pci_bus(read_system_file, addresses)
-    driven = nvidia.query() or nvidia.query_nvidia_smi()
-    return driven + [gpu for gpu in on_bus if not (driven and gpu.vendor == "nvidia")]
+
+def installed() -> list[Gpu]:
+    """Lists the GPUs that the system knows of, without asking their drivers."""
+    if sys.platform == "win32":
+        return [gpu for adapter in _display_adapters() if (gpu := windows_gpu(*adapter))]
+    addresses = sorted(path.name for path in Path("/", _PCI_DEVICES).glob("*"))
+    return on_pci_bus(read_system_file, addresses)
 
 
 def on_pci_bus(read: ReadFile, addresses: Iterable[str]) -> list[Gpu]:
@@ -116,3 +124,37 @@ def _pci_gpu(read: ReadFile, address: str) -> Gpu | None:
 
 def _strix_halo(name: str, total: int, free: int) -> Gpu:
     return Gpu("amd", name, total, free, shares_ram=total <= _AMD_INTEGRATED_MAX_BYTES)
+
+
+if sys.platform == "win32":
+    import winreg
+    from ctypes import wintypes
+
+    class _DisplayDevice(ctypes.Structure):
+        _fields_ = (
+            ("size", wintypes.DWORD),
+            ("name", wintypes.WCHAR * 32),
+            ("description", wintypes.WCHAR * 128),
+            ("state", wintypes.DWORD),
+            ("id", wintypes.WCHAR * 128),
+            ("key", wintypes.WCHAR * 128),
+        )
+
+    def _display_adapters() -> list[tuple[str, str, int]]:
+        """Returns each adapter's device id, its name and the bytes of its dedicated memory."""
+        adapters = {}  # An adapter is listed once for each of its outputs.
+        for index in itertools.count():
+            device = _DisplayDevice(size=ctypes.sizeof(_DisplayDevice))
+            if not ctypes.windll.user32.EnumDisplayDevicesW(None, index, ctypes.byref(device), 0):
+                break
+            adapters[device.id] = (device.id, device.description, _dedicated_bytes(device.key))
+        return list(adapters.values())
+
+    def _dedicated_bytes(key: str) -> int:
+        path = key.lower().removeprefix("\\registry\\machine\\")
+        try:
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as opened:
+                size, _ = winreg.QueryValueEx(opened, "HardwareInformation.qwMemorySize")
+        except OSError:
+            return 0
+        return size if isinstance(size, int) else int.from_bytes(size, "little")

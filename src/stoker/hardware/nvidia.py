@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stoker.hardware.types import Gpu
+from stoker.hardware.gpus import Gpu
 from stoker.units import MIB
 
 SLOWDOWN_REASONS = {

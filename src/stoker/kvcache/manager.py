@@ -15,8 +15,7 @@ from stoker.kvcache.slots import Costs
 from stoker.kvcache.transfers import Call, SnapshotStore, Transfers
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.flags import Option, read_flags
-from stoker.launch.plan import LaunchPlan
-from stoker.launch.render import render
+from stoker.launch.plan import LaunchPlan, render
 from stoker.models.in_place import file_signature, identity_of
 from stoker.models.model import Model
 from stoker.notes import Note

@@ -1,21 +1,30 @@
 """A candidate launch: one context size, slots and batches to suit it, and the memory they take."""
 
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 from stoker.gguf.header import ModelFacts
-from stoker.launch.config import Choice, ModelConfig, Source
-from stoker.launch.drafts import longest_draft
-from stoker.launch.machine import DeviceUse, Use
-from stoker.launch.memory.buffers import Context
-from stoker.launch.memory.estimate import Estimate, Load, ModelLayout, Placement
+from stoker.launch.config import Choice, ModelConfig, Source, longest_draft
+from stoker.launch.memory import (
+    CELL_PADDING,
+    Context,
+    DeviceUse,
+    Estimate,
+    Load,
+    ModelLayout,
+    Placement,
+    Use,
+)
 from stoker.launch.placement import Budget, Placer, allowed_gpus
-from stoker.launch.plan import LaunchFacts
-from stoker.launch.render import as_option
+from stoker.launch.plan import LaunchFacts, as_option
 from stoker.notes import Note
 
 _C = ModelConfig
+SMALLEST, LARGEST = 2048, 2**24
+"""The range of the context sizes that are tried."""
 _LAST_TOKEN_POOLING = 3
 # N-gram drafts are chosen after the context, so the estimate allows for the longest of them.
 _AUTOMATIC_DRAFT = 15
@@ -127,6 +136,38 @@ class Candidates:
         )
         uses, is_reduced = estimate.use(placement), shape != BATCH_SHAPES[0]
         return Candidate(config, notes, estimate, placement, budget, uses, is_spilled, is_reduced)
+
+
+def largest_context(
+    candidates: Candidates, *changes: Choice[Any], placed_as: Candidate | None = None
+) -> int:
+    """Returns the largest --ctx-size that fits and that the slots can use; 0 if none fits.
+
+    With `placed_as`, it must also leave as much of the model on the GPUs as that one does.
+    """
+    trained = min(candidates.facts.header.context_length or LARGEST, LARGEST)
+    most = min(trained * candidates.at(SMALLEST, *changes).context.streams, 2**31 - 1)
+    sizes = range(CELL_PADDING, most + CELL_PADDING, CELL_PADDING)
+
+    def fits(size: int) -> bool:
+        forced = Choice(ModelConfig.context, min(size, most), Source.FLAG)
+        found = candidates.at(SMALLEST, *changes, forced)
+        return found.fits and (placed_as is None or _on_gpus(found) >= _on_gpus(placed_as))
+
+    return min(largest_that(sizes, fits), most)
+
+
+def _on_gpus(candidate: Candidate) -> int:
+    return sum(candidate.uses[card].weights for card in candidate.placement.gpus)
+
+
+def largest_that(sizes: Sequence[int], holds: Callable[[int], bool]) -> int:
+    """Returns the largest size that holds, or 0, by binary search."""
+    if holds(sizes[-1]):
+        return sizes[-1]
+    if not holds(sizes[0]):
+        return 0
+    return sizes[bisect_left(sizes, True, 1, len(sizes) - 1, key=lambda size: not holds(size)) - 1]
 
 
 def may_unmap(config: ModelConfig) -> bool:

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from stoker.engine.info import RAM
-from stoker.launch.candidates import BATCH_SHAPES, Candidate, Candidates
+from stoker.launch.architectures import KNOWN
+from stoker.launch.candidates import BATCH_SHAPES, SMALLEST, Candidate, Candidates, largest_context
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
-from stoker.launch.context import SMALLEST, largest_context
 from stoker.launch.flags import words_of
-from stoker.launch.memory.architectures import KNOWN
-from stoker.launch.render import as_option
+from stoker.launch.plan import as_option
 from stoker.notes import Note
 from stoker.units import format_bytes
 

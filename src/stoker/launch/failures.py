@@ -14,10 +14,9 @@ from stoker.engine.info import Engine, Kernels
 from stoker.errors import StokerError
 from stoker.files import load_record, save_record
 from stoker.kernels.libraries import library_of
-from stoker.launch.drafts import draft_kinds
+from stoker.launch.config import draft_kinds
 from stoker.launch.flags import words_of
-from stoker.launch.plan import LaunchPlan
-from stoker.launch.render import render
+from stoker.launch.plan import LaunchPlan, render
 from stoker.launch.speculation import after_failure, is_about_drafts
 from stoker.models.model import Model
 from stoker.notes import Note

@@ -9,8 +9,8 @@ from itertools import compress
 from stoker.engine.info import RAM, Engine
 from stoker.errors import InputError
 from stoker.launch.config import ModelConfig
-from stoker.launch.machine import DeviceUse, GpuMemory, Machine, Use, is_remote
-from stoker.launch.memory.estimate import Estimate, Placement
+from stoker.launch.memory import DeviceUse, Estimate, Placement, Use, is_remote
+from stoker.launch.plan import GpuMemory, Machine
 from stoker.notes import Note
 from stoker.units import GIB, MIB
 

@@ -5,20 +5,27 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.engine.info import RAM
 from stoker.errors import DoesNotFitError
-from stoker.launch import context, explain, speculation
-from stoker.launch.candidates import Candidate, Candidates, may_unmap
+from stoker.launch import explain, speculation
+from stoker.launch.candidates import (
+    LARGEST,
+    SMALLEST,
+    Candidate,
+    Candidates,
+    largest_context,
+    largest_that,
+    may_unmap,
+)
 from stoker.launch.config import Choice, ModelConfig, Source, unread_choice
+from stoker.launch.memory import CELL_PADDING
 from stoker.launch.placement import UNAUTHENTICATED, checked_workers, with_placement
-from stoker.launch.plan import LaunchFacts, LaunchPlan
+from stoker.launch.plan import LaunchFacts, LaunchPlan, checked
 from stoker.launch.preset import rules
 from stoker.launch.preset.caches import EVICTION_FIXED_IN, larger_cache_ram
-from stoker.launch.preset.facts import PresetFacts, shape_of
-from stoker.launch.preset.inputs import Inputs, is_key
-from stoker.launch.render import checked
+from stoker.launch.preset.inputs import Inputs, PresetFacts, is_key, shape_of
 from stoker.launch.sources import by_precedence
 from stoker.launch.tuning import apply_tuned
 from stoker.notes import Note
@@ -81,7 +88,7 @@ def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False)
 
     config = chosen.config.choose(_C.context, chosen.context.tokens, _context_reason(chosen, facts))
     config = with_placement(config, chosen.placement, chosen.estimate.layers, facts.machine.gpus)
-    largest = context.largest_context(candidates)
+    largest = largest_context(candidates)
     return LaunchPlan(
         config,
         ruled.env,
@@ -94,7 +101,7 @@ def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False)
         is_unified=chosen.context.is_unified,
         largest_context=largest,
         is_context_fixed=not config.is_open(_C.context),
-        growth_limit=context.growth_limit(candidates, chosen),
+        growth_limit=growth_limit(candidates, chosen),
         workers=workers,
         checkpoint=chosen.estimate.checkpoint,
     )
@@ -128,7 +135,7 @@ def _rule_inputs(config: ModelConfig, facts: LaunchFacts) -> Inputs:
         drafts_beside_projector=True,
     )
     # A key that needs room is judged at a small context; the memory model bounds the rest.
-    stand_in = config.context or config.request_context or context.LEAST_ON_GPU
+    stand_in = config.context or config.request_context or LEAST_ON_GPU
     return rules.inputs_for(config, preset_facts, stand_in)
 
 
@@ -185,17 +192,17 @@ def _choose(
     config: ModelConfig, inputs: Inputs, facts: LaunchFacts, *, may_use_head: bool
 ) -> tuple[Candidates, Candidate]:
     candidates = Candidates(config, facts)
-    plain = context.choose_context(candidates)
+    plain = choose_context(candidates)
     if may_use_head and speculation.can_use_head(plain, inputs, facts):
         headed = Candidates(speculation.with_head(config, inputs), facts)
-        if speculation.head_pays(with_head := context.choose_context(headed), plain):
+        if speculation.head_pays(with_head := choose_context(headed), plain):
             return headed, with_head
     return candidates, plain
 
 
 def _is_cramped(chosen: Candidate, facts: LaunchFacts) -> bool:
     is_automatic = chosen.config.is_open(_C.context) and not chosen.config.request_context
-    useful = min(context.LEAST_ON_GPU, facts.header.context_length) if is_automatic else 0
+    useful = min(LEAST_ON_GPU, facts.header.context_length) if is_automatic else 0
     return not chosen.fits or chosen.context.cells < useful
 
 
@@ -230,12 +237,12 @@ def _shrunk(candidates: Candidates, failed: Candidate) -> Candidate:
         for card in facts.machine.gpus
     )
     tighter = replace(facts, machine=replace(facts.machine, gpus=cards))
-    half = max(failed.context.tokens // 2, min(failed.context.tokens, context.SMALLEST))
+    half = max(failed.context.tokens // 2, min(failed.context.tokens, SMALLEST))
     for attempt in (Candidates(config, tighter), candidates):
         if config.request_context:  # Nobody gets less than they asked for.
-            smaller = context.choose_context(attempt)
+            smaller = choose_context(attempt)
         else:
-            smaller = context.automatic_context(attempt, half)
+            smaller = automatic_context(attempt, half)
         # What left a GPU is in RAM now, so RAM counts only where no GPU was used.
         devices = failed.placement.gpus or (RAM,)
         held = [sum(c.uses[d].total for d in devices if d in c.uses) for c in (smaller, failed)]
@@ -309,3 +316,101 @@ def _context_reason(chosen: Candidate, facts: LaunchFacts) -> str:
     if chosen.context.cells >= facts.header.context_length > 0:
         return "as trained"
     return "as much as leaves room for the weights and for other work"
+
+
+class _Tier(NamedTuple):
+    """Up to so many tokens, the cache may take these shares of the memory that is left for it."""
+
+    tokens: int
+    ram: float
+    gpu: float
+    crowded_gpu: float
+    """Of a whole card from which weights have had to move."""
+
+
+_TIERS = (_Tier(8192, 1, 1, 1), _Tier(32768, 1 / 2, 1, 1 / 4), _Tier(LARGEST, 1 / 8, 1 / 2, 0))
+_STEP = 1024
+_LARGEST_EMBEDDING = 8192
+_WHEN_UNKNOWN = 8192
+# Below these, moving weights off the GPU is the lesser harm. Moving experts costs little.
+LEAST_ON_GPU = 4096
+_LEAST_ON_GPU_WITH_EXPERTS = 16384
+
+
+def choose_context(candidates: Candidates) -> Candidate:
+    """Returns the candidate with the context that the config asks for, or with an automatic one.
+
+    A `context` from a flag or a key is in every candidate already, whatever size is tried.
+    """
+    config = candidates.config
+    if config.request_context:
+        trained = candidates.facts.header.context_length or LARGEST
+        return _for_each_request(candidates, min(config.request_context, trained))
+    automatic = automatic_context(candidates, _ceiling(candidates))
+    if config.min_context <= automatic.context.cells:
+        return automatic
+    doubled = 1 << (config.min_context - 1).bit_length()  # Each step is a reload.
+    grown = min(doubled, growth_limit(candidates, automatic))
+    return _for_each_request(candidates, grown) if grown > automatic.context.cells else automatic
+
+
+def _for_each_request(candidates: Candidates, tokens: int) -> Candidate:
+    padded = tokens + -tokens % CELL_PADDING
+    return candidates.at(min(padded * candidates.at(SMALLEST).context.streams, LARGEST))
+
+
+def _ceiling(candidates: Candidates) -> int:
+    """Returns what llama-server takes by itself: the trained length, for a pool or each slot."""
+    smallest = candidates.at(SMALLEST)
+    if limit := smallest.config.slot_context:
+        return min(max(limit, 1) * smallest.context.slots, LARGEST)
+    trained = candidates.facts.header.context_length or _WHEN_UNKNOWN
+    useful = min(trained, _LARGEST_EMBEDDING) if smallest.config.embeds else trained
+    return min(useful * smallest.context.streams, LARGEST)
+
+
+def automatic_context(candidates: Candidates, most: int) -> Candidate:
+    """Returns the best candidate of up to `most` tokens in all, or the smallest if none fits."""
+    if not candidates.config.is_open(ModelConfig.context):
+        return candidates.at(SMALLEST)
+    sizes = [*range(SMALLEST, most, _STEP), most]
+    least = min(most, _LEAST_ON_GPU_WITH_EXPERTS if candidates.has_experts else LEAST_ON_GPU)
+
+    def stays_whole(size: int) -> bool:
+        candidate = candidates.at(size)
+        return _is_worthwhile(candidate) and not candidate.is_spilled
+
+    def spills_little(size: int) -> bool:
+        candidate = candidates.at(size)
+        is_cheap = candidates.has_experts or candidate.spills_little_more_than(candidates.at(least))
+        return _is_worthwhile(candidate) and is_cheap
+
+    size = largest_that(sizes, stays_whole)
+    if size < least:
+        size = largest_that(sizes, spills_little)
+    return candidates.at(size or sizes[0])
+
+
+def growth_limit(candidates: Candidates, chosen: Candidate) -> int:
+    """Returns the most tokens for one request that leave the weights where they are."""
+    now, config = chosen.context.cells, chosen.config
+    if config.request_context or not config.is_open(ModelConfig.context) or config.embeds:
+        return now
+    return max(largest_context(candidates, placed_as=chosen) // chosen.context.streams, now)
+
+
+def _is_worthwhile(candidate: Candidate) -> bool:
+    tier = next((t for t in _TIERS if candidate.context.tokens <= t.tokens), _TIERS[-1])
+    if not candidate.fits or tier is _TIERS[0]:
+        return candidate.fits
+    ram, *cards = candidate.devices
+    cards = [card for card in cards if card.use.total]
+    cache, room = sum(c.use.kv for c in cards), sum(c.capacity for c in cards)
+    if candidate.is_spilled and cache + ram.use.kv > tier.crowded_gpu * (room or ram.capacity):
+        return False
+    spare = room - sum(card.use.total for card in cards)
+    return (
+        not candidate.is_reduced
+        and cache <= tier.gpu * (spare + cache)
+        and ram.use.kv <= tier.ram * (ram.capacity - ram.use.total + ram.use.kv)
+    )

@@ -10,13 +10,20 @@ from pathlib import Path
 
 from stoker.engine.info import Engine
 from stoker.errors import InputError
-from stoker.launch.flags import Flag, Flags, Option, read_flags, split_words
-from stoker.launch.render import checked
-from stoker.launch.server_flags import OWN_FLAGS, refuse_unoffered
+from stoker.launch.flags import (
+    OWN_FLAGS,
+    Flag,
+    Flags,
+    Option,
+    read_flags,
+    refuse_unoffered,
+    split_words,
+)
+from stoker.launch.plan import checked
 from stoker.launch.sources import KEEP_ALIVE, from_section, grammar
 from stoker.models.hub_cache import find_variants
 from stoker.notes import Note
-from stoker.settings.values import parse_switch
+from stoker.settings import parse_switch
 
 Section = Mapping[str, Option | None]
 """Options by their flag's long name. None turns off a switch that has no flag for off."""

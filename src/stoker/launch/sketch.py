@@ -7,10 +7,9 @@ from pathlib import Path
 
 from stoker.engine.info import Engine
 from stoker.gguf.header import ModelFacts, ModelKind, Scalar
+from stoker.launch.architectures import Hparams
 from stoker.launch.config import ModelConfig
-from stoker.launch.machine import Machine
-from stoker.launch.memory.layers import Hparams
-from stoker.launch.plan import LaunchFacts, LaunchPlan
+from stoker.launch.plan import LaunchFacts, LaunchPlan, Machine
 from stoker.launch.planner import plan_launch
 from stoker.launch.sources import resolve
 from stoker.models.model import Model

@@ -19,18 +19,19 @@ from stoker.launch.config import (
 )
 from stoker.launch.flags import (
     NO_FLAGS,
+    OWN_FLAGS,
     Flag,
     Flags,
     Option,
     last,
     parse_variables,
     parse_words,
+    refuse_unoffered,
     split_words,
 )
+from stoker.launch.plan import checked
 from stoker.launch.preset.inputs import is_key
 from stoker.launch.preset.keys import STRICT_KEYS, Preset, from_keys, tidy_value, value_fault
-from stoker.launch.render import checked
-from stoker.launch.server_flags import OWN_FLAGS, refuse_unoffered
 from stoker.launch.values import SWITCH
 from stoker.models.model import OPTIONS, Model, Options, range_fault
 from stoker.settings import Settings

@@ -6,14 +6,19 @@ from typing import Any, Literal
 
 from stoker.engine.info import RAM
 from stoker.launch.candidates import Candidate
-from stoker.launch.config import Choice, ModelConfig, Source
-from stoker.launch.drafts import NGRAM_LENGTHS, draft_kinds, has_drafter
+from stoker.launch.config import (
+    NGRAM_LENGTHS,
+    Choice,
+    ModelConfig,
+    Source,
+    draft_kinds,
+    has_drafter,
+)
 from stoker.launch.plan import LaunchFacts, LaunchPlan
 from stoker.launch.preset import rules
 from stoker.launch.preset import speculation as preset
-from stoker.launch.preset.facts import shape_of
 from stoker.launch.preset.gpus import offload_threshold
-from stoker.launch.preset.inputs import Inputs, Obstacle, warning
+from stoker.launch.preset.inputs import Inputs, Obstacle, shape_of, warning
 from stoker.notes import Note
 
 _C = ModelConfig

@@ -3,17 +3,20 @@
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from stoker import hardware
 from stoker.engine.backends import vendor_of
+from stoker.engine.environment import inherited
 from stoker.engine.info import RAM, Device, Engine
 from stoker.engine.probe import TIMEOUT_SECONDS, parse_devices
-from stoker.engine.tools import capture
-from stoker.hardware.types import Gpu, Hardware
+from stoker.engine.tools import CommandResult, capture
+from stoker.errors import EngineError
+from stoker.hardware import Gpu, Hardware
 from stoker.launch.config import ModelConfig
-from stoker.launch.machine import GpuMemory, Machine
+from stoker.launch.memory import REMOTE, is_remote
+from stoker.launch.plan import GpuMemory, Machine
 from stoker.launch.preset.gpus import visibility_variables
 from stoker.settings import Settings
 from stoker.units import MIB
@@ -28,6 +31,10 @@ _INTEGRATED_NAME = re.compile(
     r"|Intel(?!.*(\b[AB]\d{2,3}|DG[12]|BMG|Data Center|\[0x))"
 )
 _SAME_SIZE_TOLERANCE = 0.05
+
+_PATIENCE_SECONDS = 10
+# A worker on a CPU calls all of its RAM free, of which its system needs some.
+_USABLE_SHARE_OF_RAM = 7 / 8
 
 
 def survey(
@@ -137,3 +144,50 @@ def _has_no_memory(gpu: Gpu) -> bool:
     """NVML reports none for a chip that has only the system's."""
     is_nvidias = bool(gpu.compute_capability) and not gpu.total_bytes
     return gpu.integrated or gpu.shares_ram or gpu.vendor == "apple" or is_nvidias
+
+
+class Workers:
+    """A worker answers nobody else while an engine uses it, so its last answer is kept."""
+
+    def __init__(self) -> None:
+        self._answers: dict[str, list[Device]] = {}
+        self._is_in_use: dict[str, Callable[[], bool]] = {}
+
+    def lend(self, addresses: Sequence[str], is_in_use: Callable[[], bool]) -> None:
+        self._is_in_use.update(dict.fromkeys(addresses, is_in_use))
+
+    def gpus(self, engine: Engine, addresses: Sequence[str]) -> tuple[GpuMemory, ...]:
+        """Returns their devices under the names that the engine gives them. It blocks."""
+        idle = [address for address in addresses if not self._is_lent(address)]
+        commands = [[*engine.command, "--rpc", address, "--list-devices"] for address in idle]
+        outcomes = capture(commands, _PATIENCE_SECONDS, {**inherited(os.environ), **engine.env})
+        for address, outcome in zip(idle, outcomes, strict=True):
+            listed = parse_devices(outcome.output)
+            if found := [device for device in listed if is_remote(device.id) and device.total_mib]:
+                self._answers[address] = found
+            elif not self._is_lent(address):
+                raise EngineError(f"The RPC worker {address} {_explain(outcome)}")
+        devices = (device for address in addresses for device in self._answers[address])
+        return tuple(_card(f"{REMOTE}{n}", device) for n, device in enumerate(devices))
+
+    def _is_lent(self, address: str) -> bool:
+        return address in self._is_in_use and self._is_in_use[address]()
+
+
+def _card(name: str, device: Device) -> GpuMemory:
+    share = _USABLE_SHARE_OF_RAM if device.free_mib >= device.total_mib else 1
+    return GpuMemory(name, device.total_mib * MIB, int(device.free_mib * MIB * share))
+
+
+def _explain(outcome: CommandResult) -> str:
+    if outcome.status is None:
+        return (
+            f"gave no answer in {_PATIENCE_SECONDS} s. A worker serves one engine at a time: "
+            "unload the model that uses it, or check the network."
+        )
+    if "Failed to connect" in outcome.output:
+        return "cannot be reached. Start it with `stoker engine worker`, or correct --rpc."
+    return (
+        "does not speak this engine's version of the protocol. Check the port, and build both "
+        "from the same llama.cpp."
+    )

@@ -16,7 +16,7 @@ from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.plan import LaunchPlan
 from stoker.models.model import Model
 from stoker.notes import Note, OnProgress
-from stoker.settings.paths import Paths
+from stoker.settings import Paths
 from stoker.templates.choice import Published, TemplateChoice, choose, published_for, renderer_of
 
 log = logging.getLogger("stoker")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from stoker.engine.info import RAM
-from stoker.launch.memory.buffers import Override
-from stoker.settings.values import parse_duration, parse_switch
+from stoker.launch.memory import Override
+from stoker.settings import parse_duration, parse_switch
 
 T = TypeVar("T")
 INT32 = 2**31 - 1

@@ -13,7 +13,7 @@ from stoker.engine.protocol import CHAT, Json, takes_slot
 from stoker.errors import EngineError
 from stoker.kvcache.manager import CacheSetup
 from stoker.kvcache.pool import SharedContext
-from stoker.launch.drafts import longest_draft
+from stoker.launch.config import longest_draft
 from stoker.launch.plan import LaunchPlan
 from stoker.notes import Note
 from stoker.scheduler.launch import Launch

@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from stoker.engine.info import RAM
-from stoker.launch.config import Choice, ModelConfig, Setting, Source
-from stoker.launch.drafts import draft_kinds
-from stoker.launch.machine import DeviceUse, is_remote
+from stoker.launch.config import Choice, ModelConfig, Setting, Source, draft_kinds
+from stoker.launch.memory import DeviceUse, is_remote
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.sources import from_request, resolve
 from stoker.launch.speculation import Probabilities

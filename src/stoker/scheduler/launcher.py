@@ -12,12 +12,11 @@ from stoker.engine.process import EngineProcess
 from stoker.errors import StokerError
 from stoker.kvcache.manager import CacheManager
 from stoker.launch import failures
-from stoker.launch.config import ModelConfig
-from stoker.launch.drafts import draft_kinds
+from stoker.launch.config import ModelConfig, draft_kinds
 from stoker.launch.gather import plan_as_tuned
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.speculation import breaks_probabilities, without_speculation
-from stoker.launch.workers import Workers
+from stoker.launch.survey import Workers
 from stoker.notes import Note
 from stoker.scheduler import control_tokens
 from stoker.scheduler.instance import Instance, Watcher

@@ -16,7 +16,7 @@ from stoker.engine.process import FaultError, OutOfMemoryError, StalledError
 from stoker.errors import EngineError, StokerError
 from stoker.hardware import nvidia
 from stoker.launch import failures
-from stoker.launch.drafts import has_drafter
+from stoker.launch.config import has_drafter
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.speculation import after_failure
 from stoker.scheduler.instance import Instance

@@ -9,8 +9,8 @@ from stoker.bench.tune.mix import TrafficMix
 from stoker.engine.registry import Engines
 from stoker.launch.config import ModelConfig, Source
 from stoker.launch.flags import parse_words, read_flags
+from stoker.launch.plan import as_option
 from stoker.launch.planner import plan_launch
-from stoker.launch.render import as_option
 from stoker.launch.sources import from_flags
 from stoker.settings import load_settings
 from stoker.units import GIB

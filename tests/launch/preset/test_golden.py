@@ -7,7 +7,7 @@ import pytest
 from conformance.planner import extra_words, read_shape, run_rules
 from stoker.engine.probe import parse_devices, parse_version
 from stoker.hardware import cpu, nvidia, nvidia_vram_mib
-from stoker.launch.preset.facts import PresetFacts, state_size
+from stoker.launch.preset.inputs import PresetFacts, state_size
 from stoker.units import MIB
 from tests.support.golden import ROOT, golden, needs_golden
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from stoker.launch.flags import words_of
-from stoker.launch.preset.facts import DraftFile, Listener
-from stoker.launch.render import as_option
+from stoker.launch.plan import as_option
+from stoker.launch.preset.inputs import DraftFile, Listener
 from stoker.units import GIB
 from tests.launch.preset.test_golden_notes import CODES
 from tests.launch.preset.test_rules import DENSE, HELP, HYBRID, MTP, OLD_HYBRID, planned

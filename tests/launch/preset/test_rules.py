@@ -12,9 +12,9 @@ from stoker.engine.info import Device
 from stoker.gguf.model import model_facts
 from stoker.launch.config import Source
 from stoker.launch.flags import split_words, words_of
-from stoker.launch.preset.facts import DraftFile, Listener, PresetFacts, Shape, shape_of
+from stoker.launch.plan import as_option
+from stoker.launch.preset.inputs import DraftFile, Listener, PresetFacts, Shape, shape_of
 from stoker.launch.preset.keys import KEYS
-from stoker.launch.render import as_option
 from stoker.units import GIB
 from tests.support.ggufs import gguf
 

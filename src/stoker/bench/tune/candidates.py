@@ -9,8 +9,7 @@ from stoker.bench.tune.mix import TrafficMix
 from stoker.bench.tune.search import LEAST_WORK
 from stoker.engine.info import RAM
 from stoker.launch import tuning
-from stoker.launch.config import Choice, ModelConfig, Source
-from stoker.launch.drafts import draft_kinds, has_drafter
+from stoker.launch.config import Choice, ModelConfig, Source, draft_kinds, has_drafter
 from stoker.launch.flags import read_flags
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.tuning import Knob

@@ -13,13 +13,11 @@ from stoker.errors import DoesNotFitError, StokerError
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.flags import NO_FLAGS, Flags, Option, words_of
 from stoker.launch.gather import plan_model
-from stoker.launch.plan import LaunchPlan
+from stoker.launch.plan import LaunchPlan, as_option
 from stoker.launch.preset.inputs import is_key
 from stoker.launch.preset.keys import KEYS
-from stoker.launch.profiles import Profiles
-from stoker.launch.render import as_option
 from stoker.launch.sources import parse_extra_args, read_option, resolve
-from stoker.launch.tuning import KNOBS, Knob, by_knob
+from stoker.launch.tuning import KNOBS, Knob, Profiles, by_knob
 from stoker.models.model import Model
 from stoker.scheduler.launch import PLACEHOLDER_TEMPLATE
 from stoker.settings import Settings

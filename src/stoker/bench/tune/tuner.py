@@ -22,9 +22,8 @@ from stoker.errors import StokerError
 from stoker.files import locked
 from stoker.launch.flags import read_flags
 from stoker.launch.gather import engine_for
-from stoker.launch.profiles import BetterEngine, Profiles, TunedValue
-from stoker.launch.render import as_option
-from stoker.launch.tuning import by_knob
+from stoker.launch.plan import as_option
+from stoker.launch.tuning import BetterEngine, Profiles, TunedValue, by_knob
 from stoker.models.store import Store
 from stoker.notes import Note, OnProgress, Progress
 from stoker.settings import Settings

@@ -3,10 +3,10 @@
 import math
 
 from stoker.launch.config import Choice, ModelConfig, Source
-from stoker.launch.preset.facts import Listener
 from stoker.launch.preset.inputs import (
     Decisions,
     Inputs,
+    Listener,
     Obstacle,
     first_obstacle,
     fits_vram,

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from stoker.errors import InputError, NotFoundError
 from stoker.files import read_text
-from stoker.launch.flags import Flags, Option
+from stoker.launch.flags import OWN_FLAGS, Flags, Option, beneath
 from stoker.launch.preset import keys
 from stoker.launch.preset.keys import Preset
-from stoker.launch.server_flags import OWN_FLAGS, beneath
 from stoker.launch.sources import parse_extra_args
 from stoker.models.store import Store
 from stoker.notes import Note

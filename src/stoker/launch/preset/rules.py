@@ -9,8 +9,7 @@ from typing import Any
 
 from stoker.launch.config import Choice, ModelConfig, Source, unread_choice
 from stoker.launch.preset import caches, gpus, speculation
-from stoker.launch.preset.facts import PresetFacts
-from stoker.launch.preset.inputs import Decisions, Inputs, Variable, warning
+from stoker.launch.preset.inputs import Decisions, Inputs, PresetFacts, Variable, warning
 from stoker.notes import Note
 from stoker.units import MIB, format_bytes
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
-from stoker.launch.preset.facts import Shape
 from stoker.launch.preset.gpus import fit_disabled, offload_threshold
-from stoker.launch.preset.inputs import Decisions, Inputs, Obstacle, first_obstacle, warning
+from stoker.launch.preset.inputs import Decisions, Inputs, Obstacle, Shape, first_obstacle, warning
 from stoker.launch.preset.keys import MOST_DRAFTED
 from stoker.notes import Note
 
