@@ -20,6 +20,7 @@ _INLINE_MATHS = re.compile(
       \\\( (?P<round> [^`]{1,2000}? ) \\\)
     | \\\[ (?P<square> [^`]{1,2000}? ) \\\]
     | (?<![$\w]) \$ (?! \d[\d,.]* \s+ [a-z(] )  # Not a price: $5 or $6
+      (?! \d[\d.]* [,;] \s+ \d[\d,.]* \$ )  # Nor two, with the second sign behind: $6, 5$
       (?: (?P<tight> (?!\s) [^$`]{1,2000} (?<![\s\\]) ) | [ ] (?P<spaced> [^$`\n]{1,2000} ) [ ] )
       \$ (?! [$\w{] )  # Not variables: $HOME/$USER
     | (?<!\$) \$\$ (?P<double> [^$`]{1,2000} ) \$\$ (?!\$)
