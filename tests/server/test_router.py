@@ -21,6 +21,7 @@ load-on-startup = true
 [brief]
 model = {folder}/b/weights.gguf
 keep-alive = 0.2
+tags = small, quick
 [any name]
 model = {folder}/a.gguf
 [org/repo:F16]
@@ -83,6 +84,12 @@ def test_the_three_sources_are_listed_once_each(router):
     assert (props["models_autoload"], props["max_instances"]) == (False, 0)
 
 
+def test_a_section_lists_its_aliases_and_tags(router):
+    rows = listing(router)
+    assert (rows["long"]["aliases"], rows["long"]["tags"]) == (["large"], [])
+    assert (rows["brief"]["aliases"], rows["brief"]["tags"]) == ([], ["small", "quick"])
+
+
 def test_a_section_configures_its_model_under_every_name(router):
     wait_for(router, "long", "loaded")
     assert [context_of(router, name) for name in ("long", "large", "LONG:latest")] == [512] * 3
@@ -141,7 +148,7 @@ def test_a_reload_unloads_what_has_changed_and_a_fault_changes_nothing(router, f
     wait_for(router, "long", "loaded")
     file, text = folder / "models.ini", INI.format(folder=folder)
     file.write_text(text + "ctx = 1")
-    assert "line 20" in router.call("/models?reload=1").error
+    assert "line 21" in router.call("/models?reload=1").error
     assert listing(router)["long"]["status"] == {"value": "loaded"}
     file.write_text(text.replace("c = 512", "c = 1024"))
     assert listing(router, "/models?reload=1")["long"]["status"] == {"value": "unloaded"}

@@ -56,9 +56,12 @@ class _Entry:
     opened: tuple[list[str], Model] | None = None
     """Its files' signatures with the model, since reading a header would delay each request."""
 
+    def items(self, flag: str) -> tuple[str, ...]:
+        return parse_list(option.values[0]) if (option := self.section.get(flag)) else ()
+
     @property
     def aliases(self) -> tuple[str, ...]:
-        return parse_list(option.values[0]) if (option := self.section.get("--alias")) else ()
+        return self.items("--alias")
 
 
 class Router:
@@ -112,8 +115,7 @@ class Router:
 
     def details(self, model: Model) -> Json:
         entry = self._entries.get(model.listed_name) or _Entry(model.name, self._shared)
-        tags = parse_list(option.values[0]) if (option := entry.section.get("--tags")) else ()
-        return {"aliases": entry.aliases, "tags": tags, "source": entry.source}
+        return {"aliases": entry.aliases, "tags": entry.items("--tags"), "source": entry.source}
 
     def _read(self) -> tuple[Section, dict[str, _Entry]]:
         """Returns the section for every model, and the entries. One without its files is logged."""
