@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from benchmarks.tiny_model import write_tiny_model
+from tests.support.access import CHATS, chat_for, refusal
 from tests.support.commands import stoker
 from tests.support.server import serving, wait_until
 
@@ -142,6 +143,15 @@ def test_a_failed_load_is_listed_and_spares_the_other_sections_of_its_file(route
         assert ("gone.gguf" in router.call("/v1/models/gone", headers=headers).error) == sees_paths
     router.call("/models/unload", {"model": "broken"})
     assert listing(router)["long"]["status"] == {"value": "loaded"}
+
+
+@pytest.mark.parametrize("path", CHATS)
+def test_only_a_manager_is_told_why_its_own_request_could_not_load_a_model(router, folder, path):
+    asked = (f"{path}?autoload=true", chat_for(path, "broken", stream=path != CHATS[0]))
+    whole = router.call(*asked)
+    assert str(folder) in whole.text
+    hidden = refusal(router.call(*asked, {"X-Forwarded-For": "192.0.2.7"}), path, whole.status)
+    assert hidden == "Cannot load broken. Whoever manages the server can see the cause."
 
 
 def test_a_reload_unloads_what_has_changed_and_a_fault_changes_nothing(router, folder):

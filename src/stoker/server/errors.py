@@ -1,6 +1,12 @@
-"""Gives every failure the error shape of the dialect that was spoken."""
+"""Gives every failure the shape of the dialect that was spoken, and the words its caller may see.
+
+The engine's log and the server's paths are only for a caller who may manage.
+"""
 
 import logging
+import re
+from collections.abc import Iterable
+from dataclasses import replace
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -10,6 +16,7 @@ from stoker.engine.client import EngineRefusalError
 from stoker.engine.protocol import Json
 from stoker.errors import (
     DoesNotFitError,
+    EngineError,
     InputError,
     NotFoundError,
     QueueFullError,
@@ -17,8 +24,11 @@ from stoker.errors import (
     UnavailableError,
 )
 from stoker.inference.errors import ApiError, PromptTooLongError, TooLongError
+from stoker.models.layers import DamagedModelError
+from stoker.notes import Note
 from stoker.server.route_table import PREFIX
-from stoker.server.services import RECORD, json_response
+from stoker.server.router import UnservableError
+from stoker.server.services import HOLDER, RECORD, json_response
 from stoker.telemetry.requests import RequestFailure
 
 log = logging.getLogger("stoker")
@@ -40,6 +50,9 @@ _TYPES = {
     503: ("unavailable_error", "overloaded_error"),
 }
 _LABEL_HEADER = "X-Stoker-Error"
+_PATH = re.compile(r"""(?<![^\s'"(=])(?:/(?!v1/|api/|models/load )[^\s/]+[/.]\w|[A-Z]:\\)""")
+"""The start of an absolute path, but not of a route that a message may recommend."""
+_CLAUSE_END = re.compile(r"[.:](?:\s|$)|\n")
 
 
 class QuotaError(ApiError):
@@ -86,7 +99,7 @@ def describe_for_anthropic(error: StokerError) -> Json:
     return {"type": "error", "error": {**described, "type": kind}}
 
 
-def in_dialect(request: web.Request, error: StokerError) -> StokerError:
+def _in_dialect(request: web.Request, error: StokerError) -> StokerError:
     """Rewords an input that is too long, since each dialect's agents look for their own words."""
     if not isinstance(error, TooLongError):
         return error
@@ -112,6 +125,23 @@ def in_dialect(request: web.Request, error: StokerError) -> StokerError:
     return ApiError(400, f"{text} {error.advice}", label=error.label, **details)
 
 
+def without_cause(text: str) -> str:
+    """Keeps the first clause, which says what failed, unless even that names a file."""
+    opening = _CLAUSE_END.split(text, 1)[0]
+    opening = "A file of the server's cannot be used" if _PATH.search(opening) else opening
+    return f"{opening}. Whoever manages the server can see the cause."
+
+
+def notes_for(manages: bool, notes: Iterable[Note]) -> tuple[Note, ...]:
+    """A note may quote the failed load that the model's launch has worked around."""
+    return tuple(
+        replace(note, text=without_cause(note.text))
+        if not manages and _PATH.search(note.text)
+        else note
+        for note in notes
+    )
+
+
 def record_failure(request: web.Request, error: StokerError, status: int | None = None) -> None:
     """Leaves out the error's message, which may quote the request."""
     described = describe(error)
@@ -127,9 +157,23 @@ def failure_in_stream(
     if not isinstance(error, StokerError):
         log.error("The request %s failed", request[RECORD].id, exc_info=error)
         error = StokerError("stoker failed; its log has the details.")
-    error = in_dialect(request, error)
+    error = _for_caller(request, error)
     record_failure(request, error)
     return error
+
+
+def _for_caller(request: web.Request, error: StokerError) -> StokerError:
+    if _exposes_server(error) and not (HOLDER in request and request[HOLDER].manages):
+        return ApiError(describe(error)["code"], without_cause(str(error)))
+    return _in_dialect(request, error)
+
+
+def _exposes_server(error: StokerError) -> bool:
+    """Any error may name a file, but a path in a refusal of the request is the caller's own."""
+    if isinstance(error, EngineError | DamagedModelError | UnservableError):
+        return True
+    is_refusal = isinstance(error, ApiError | EngineRefusalError) and error.status < 500
+    return not (is_refusal or isinstance(error, NotFoundError)) and bool(_PATH.search(str(error)))
 
 
 def _explain(request: web.Request, error: web.HTTPError) -> str:
@@ -141,13 +185,13 @@ def _explain(request: web.Request, error: web.HTTPError) -> str:
 
 
 def _respond(request: web.Request, error: StokerError) -> web.Response:
-    error = in_dialect(request, error)
+    error = _for_caller(request, error)
     described = describe(error)
     body: Json = {"error": described}
     status = error.status if isinstance(error, ApiError) else described["code"]
     if request.path.startswith(request.app[PREFIX] + "/api/"):
         body = {"error": _OLLAMA_BUSY if isinstance(error, QueueFullError) else str(error)}
-        status = 500 if isinstance(error, DoesNotFitError) else status
+        status = 500 if status == _STATUSES[DoesNotFitError] else status
     elif "/v1/messages" in request.path:
         body = describe_for_anthropic(error)
     record_failure(request, error, status)

@@ -12,7 +12,7 @@ from stoker.kvcache.callers import LOCAL, Caller
 from stoker.models.model import Model
 from stoker.scheduler.launch import LoadOptions
 from stoker.scheduler.runtime import Runtime
-from stoker.server.router import ASK_A_MANAGER, router_name
+from stoker.server.router import router_name
 from stoker.telemetry.requests import RequestRecord
 
 log = logging.getLogger("stoker")
@@ -123,10 +123,3 @@ class Loads:
             data |= {"exit_code": 1, "error": error} if error else {"exit_code": 0}
         event = "model_status" if state == "loading" else "status_change"
         return {"model": name, "event": event, "data": data}
-
-
-def status_for(status: Json, manages: bool) -> Json:
-    """A failure's cause has the engine's log lines and paths, so only a manager sees it."""
-    if manages or "error" not in status:
-        return status
-    return status | {"error": f"The model failed to load. {ASK_A_MANAGER}"}

@@ -28,7 +28,6 @@ from stoker.units import MIB
 
 log = logging.getLogger("stoker")
 
-ASK_A_MANAGER = "Whoever manages the server can see the cause."
 _HUB_PREFIX = f"{HUB_HOST}/"
 _NO_PROJECTOR: Section = {"--mmproj-auto": Option("--no-mmproj")}
 
@@ -41,7 +40,7 @@ class UnservableError(NotFoundError):
         self._name = name
 
     def without_cause(self) -> "UnservableError":
-        return UnservableError(self._name, ASK_A_MANAGER)
+        return UnservableError(self._name, "")
 
 
 @dataclass

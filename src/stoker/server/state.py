@@ -19,7 +19,7 @@ from stoker.models.names import parse_name
 from stoker.scheduler.instance import Instance
 from stoker.server.access import count_against_quota, may_manage, require_manager
 from stoker.server.config import NO_MODEL_LIMIT
-from stoker.server.loads import status_for
+from stoker.server.errors import notes_for, without_cause
 from stoker.server.replies import PING_SECONDS, STREAM_HEADERS
 from stoker.server.responses.store import STORE
 from stoker.server.route_table import PREFIX
@@ -33,6 +33,7 @@ from stoker.server.services import (
     open_call,
     read_object,
 )
+from stoker.telemetry.reports import ModelStatus
 
 _LOADING = "Loading model"
 _SLOT_TEXTS = ("params", "prompt", "generated")
@@ -79,16 +80,19 @@ async def show_model(request: web.Request) -> web.Response:
 async def notes(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
     instance = services.runtime.running(find_model(request))
-    if instance is None:
-        return json_response({"notes": services.notes})
-    await instance.watch.catch_up()
-    return json_response({"notes": services.notes + instance.watch.notes})
+    if instance:
+        await instance.watch.catch_up()
+    found = services.notes + (instance.watch.notes if instance else ())
+    return json_response({"notes": notes_for(may_manage(request), found)})
 
 
 async def list_loaded(request: web.Request) -> web.Response:
-    services = request.app[SERVICES]
-    statuses = services.runtime.statuses()
-    return json_response({"models": [replace(s, notes=services.notes + s.notes) for s in statuses]})
+    return json_response({"models": loaded_models(request.app[SERVICES], may_manage(request))})
+
+
+def loaded_models(services: Services, manages: bool) -> list[ModelStatus]:
+    rows = services.runtime.statuses()
+    return [replace(row, notes=notes_for(manages, services.notes + row.notes)) for row in rows]
 
 
 async def activity(request: web.Request) -> web.Response:
@@ -124,7 +128,7 @@ async def model_events(request: web.Request) -> web.StreamResponse:
             try:
                 event = await asyncio.wait_for(events.get(), PING_SECONDS)
                 if "data" in event:
-                    event = event | {"data": status_for(event["data"], may_manage(request))}
+                    event = event | {"data": _status_for(request, event["data"])}
                 await response.write(b"data: %b\n\n" % msgspec.json.encode(event))
             except TimeoutError:
                 await response.write(b":\n\n")
@@ -244,8 +248,14 @@ def _describe(request: web.Request, model: Model) -> Json:
         "created_at": _timestamp(model),
         "owned_by": "llamacpp" if services.catalog.pinned else _owner(model),
         "kind": instance.launch.plan.facts.kind if instance else None,
-        "status": status_for(services.loads.status(model), may_manage(request)),
+        "status": _status_for(request, services.loads.status(model)),
     }
+
+
+def _status_for(request: web.Request, status: Json) -> Json:
+    if "error" in status and not may_manage(request):
+        return status | {"error": without_cause(status["error"])}
+    return status
 
 
 def _owner(model: Model) -> str:

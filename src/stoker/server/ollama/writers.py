@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from stoker.engine.protocol import Json
-from stoker.errors import EngineError, StokerError
+from stoker.errors import StokerError
 from stoker.inference.events import ContextTokens, Event
 from stoker.server.ollama import ndjson
 from stoker.server.ollama.requests import Generation, quoted
@@ -105,7 +105,7 @@ class GenerationWriter(Writer[Event]):
         try:
             arguments = msgspec.json.decode(block.text.strip() or "{}", type=Json)
         except msgspec.DecodeError:
-            raise EngineError(
+            raise StokerError(
                 f"The model wrote invalid tool call arguments for {quoted(block.name)}. If the "
                 "reply was cut short, raise num_predict or num_ctx; else try again."
             ) from None

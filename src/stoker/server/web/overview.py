@@ -12,6 +12,7 @@ from stoker.models.store import DamagedModelError, Store
 from stoker.scheduler.runtime import Runtime
 from stoker.server.keys import KeyOwner
 from stoker.server.services import Services
+from stoker.server.state import loaded_models
 from stoker.telemetry.reports import ModelStatus
 
 
@@ -47,7 +48,7 @@ async def overview(services: Services, caller: KeyOwner) -> Overview:
     entries = await asyncio.to_thread(lambda: [_entry(services, model) for model in models])
     runtime, keeps_store = services.runtime, not services.catalog.pinned
     damaged = await asyncio.to_thread(list, _damaged(services, models)) if keeps_store else []
-    loaded = [replace(row, notes=services.notes + row.notes) for row in runtime.statuses()]
+    loaded = loaded_models(services, caller.manages)
     entries = [_with_status(*pair, runtime, loaded) for pair in zip(entries, models, strict=True)]
     shown = [entry for entry in (*entries, *damaged) if caller.manages or not entry.damage]
     return Overview(not services.started.is_set(), keeps_store, caller, shown, loaded)
