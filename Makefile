@@ -4,7 +4,7 @@ PROMPT ?= In two sentences, why is the sky blue?
 BIN := .venv/bin
 LOCK := requirements-dev.txt
 KERNELS := $(wildcard src/stoker/kernels/*.cpp src/stoker/kernels/*.h)
-KERNEL_INPUTS := $(KERNELS) $(addprefix src/stoker/kernels/,compiling.py libraries.py)
+KERNEL_INPUTS := $(KERNELS) src/stoker/kernels/libraries.py
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 # Installing, compiling, type checking and downloading each keep at most one core busy.
 IN_PARALLEL := --no-print-directory --jobs 3
@@ -38,7 +38,7 @@ style: .venv/installed-dev
 
 kernels: .venv/locked
 ifeq ($(shell uname -sm),Linux x86_64)
-	PYTHONPATH=src $(BIN)/python -m stoker.kernels.compiling -Wall -Wextra -Werror
+	PYTHONPATH=src $(BIN)/python -m stoker.kernels.libraries -Wall -Wextra -Werror
 endif
 
 types: .venv/locked

@@ -15,7 +15,7 @@ class KernelsHook(BuildHookInterface[Any]):
         if not is_supported:
             return
         sys.path.insert(0, str(Path(self.root, "src")))
-        from stoker.kernels.compiling import GLIBC, compile_all
+        from stoker.kernels.libraries import GLIBC, compile_all
 
         build_data["artifacts"] += [f"/src/stoker/kernels/{path.name}" for path in compile_all()]
         build_data["pure_python"] = False

@@ -136,7 +136,7 @@ class Connector:
             await self._private.aclose()
 
     def _machines_engine(self) -> Engine:
-        from stoker.engine.first_run import engine_for_machine
+        from stoker.engine.advisor import engine_for_machine
 
         with self._progress() as on_progress:
             engine, notes = engine_for_machine(self._settings, on_progress)

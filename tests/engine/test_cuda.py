@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.engine import cuda
+from stoker.engine import build
 from stoker.errors import EngineError
 from stoker.hardware import Gpu
 from tests.support.engines import nvidia, write_program
@@ -16,7 +16,7 @@ ARCHITECTURES = {
 @pytest.fixture
 def toolkit(tmp_path, monkeypatch):
     """Installs a stand-in nvcc, by default in the one usual folder."""
-    monkeypatch.setattr(cuda, "_USUAL_ROOTS", [(tmp_path, "cuda*")])
+    monkeypatch.setattr(build, "_CUDA_FOLDERS", [(tmp_path, "cuda*")])
 
     def install(version, folder=None):
         root = tmp_path / (folder or f"cuda-{version}")
@@ -31,7 +31,7 @@ def toolkit(tmp_path, monkeypatch):
 
 
 def chosen(cards, **environ):
-    return cuda.cmake_options(cards, environ)["CUDAToolkit_ROOT"].rpartition("/")[2]
+    return build.cuda_options(cards, environ)["CUDAToolkit_ROOT"].rpartition("/")[2]
 
 
 @pytest.mark.parametrize(
@@ -97,5 +97,5 @@ def test_a_broken_nvcc_counts_as_none(toolkit):
 def test_architectures_are_the_cards_own_or_the_users(toolkit):
     toolkit("12.8")
     cards = [nvidia((8, 9)), nvidia((6, 1)), nvidia((8, 9))]
-    assert cuda.cmake_options(cards, {})["CMAKE_CUDA_ARCHITECTURES"] == "61-real;89-real"
-    assert cuda.cmake_options([], {"CUDAARCHS": "90"})["CMAKE_CUDA_ARCHITECTURES"] == "90"
+    assert build.cuda_options(cards, {})["CMAKE_CUDA_ARCHITECTURES"] == "61-real;89-real"
+    assert build.cuda_options([], {"CUDAARCHS": "90"})["CMAKE_CUDA_ARCHITECTURES"] == "90"

@@ -15,7 +15,7 @@ from stoker import hardware
 from stoker.cli.engine import choose_engine
 from stoker.cli.serve import configure
 from stoker.connect import Connector, FoundModel
-from stoker.engine import first_run, programs, registry
+from stoker.engine import advisor, programs, registry
 from stoker.engine.install import install_engine
 from stoker.engine.registry import Engines
 from stoker.errors import EngineError
@@ -212,7 +212,7 @@ def test_a_failed_download_is_tried_again_a_day_later(releases, monkeypatch, cap
     assert (start().name, releases.requested) == ("embedded", [])
     assert "At an earlier start" in capsys.readouterr().err
     tomorrow = time.time() + 86_401
-    monkeypatch.setattr(first_run.time, "time", lambda: tomorrow)
+    monkeypatch.setattr(advisor.time, "time", lambda: tomorrow)
     assert start().name == "installed-b9000-cuda"
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.kernels.compiling import compile_library
+from stoker.kernels.libraries import compile_library
 from tests.support.ggml import RUNNABLE
 
 SANITIZERS = ("-O1", "-g1", "-w", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")

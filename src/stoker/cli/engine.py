@@ -176,8 +176,7 @@ def choose_engine(settings: Settings, *, offer: bool = True, cpu_flag: str | Non
 
     With `offer`, a first run gets an engine for the GPU, and a terminal is offered a faster one.
     """
-    from stoker.engine.advisor import FASTER_ENGINE, advice
-    from stoker.engine.first_run import engine_for_machine
+    from stoker.engine.advisor import FASTER_ENGINE, advice, engine_for_machine
     from stoker.engine.registry import Engines
 
     if offer:

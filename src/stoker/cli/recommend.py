@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @json_option
 def recommend(as_json: bool) -> None:
     """Show which good current models fit this machine, and how fast they would run."""
-    from stoker.engine.first_run import engine_for_machine
+    from stoker.engine.advisor import engine_for_machine
     from stoker.recommend import recommend_models
     from stoker.settings import load_settings
 

@@ -5,20 +5,18 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.engine import cuda
-from stoker.engine.backends import best_gpu
-from stoker.engine.info import Engine
+from stoker.engine.info import Engine, best_gpu
 from stoker.engine.programs import RPC_WORKERS, SERVER, SUFFIX, find_server
 from stoker.engine.registry import Engines, version_label
 from stoker.engine.source import PINNED_COMMIT, pinned_source
-from stoker.engine.tools import BuildLog, exclusive
+from stoker.engine.tools import BuildLog, capture, exclusive
 from stoker.errors import EngineError, InputError
 from stoker.files import require_space
-from stoker.hardware import Hardware
+from stoker.hardware import Gpu, Hardware, format_version
 from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
 from stoker.units import GIB
@@ -49,8 +47,20 @@ _VULKAN_HINT = (
 _GPU_BACKENDS = {"nvidia": "cuda", "apple": "metal", "amd": "vulkan", "intel": "vulkan"}
 _RAM_PER_JOB = {"cpu": 3 * GIB // 2, "metal": 3 * GIB // 2, "cuda": 3 * GIB, "vulkan": 3 * GIB}
 _DISK_BYTES = {"cpu": GIB, "metal": GIB, "cuda": 3 * GIB, "vulkan": 3 * GIB}
-_NINJA_STATUS = "[%f/%t] "
 _STEP = re.compile(r"\[(\d+)/(\d+)\] |\[ *(\d+)%\] ")
+
+_CUDA_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDAToolkit_ROOT")
+_CUDA_FOLDERS = (
+    ("/usr/local", "cuda*"),
+    ("/opt", "cuda*"),
+    ("/opt/nvidia/hpc_sdk", "*/*/cuda/*"),
+    ("/usr/lib", "nvidia-cuda-toolkit"),
+    ("C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA", "v*"),
+)
+_NVCC_SECONDS = 30
+_OTHER_WAYS = (
+    "`stoker engine install` needs no toolkit, and `stoker engine build --backend cpu` no GPU."
+)
 
 
 def build_engine(
@@ -66,7 +76,8 @@ def build_engine(
     if source:
         _rpc_target(source := source.resolve())
     _require_tools(machine.system)
-    backend = _backend_for(machine) if backend == "auto" else backend
+    if backend == "auto":
+        backend = _GPU_BACKENDS[gpu.vendor] if (gpu := best_gpu(machine)) else "cpu"
     options = _cmake_options(machine, backend, is_pinned=source is None)
     takes_kernels = source is None and (machine.system, machine.architecture) == ("linux", "x64")
     work_folder = settings.paths.cache / "engine-build"
@@ -79,18 +90,12 @@ def build_engine(
         if takes_kernels:  # The loader is not in the folder's name: it changes no object file.
             options |= _LOADER
         _configure(source, folder, options, log, on_progress)
-        jobs = jobs or default_jobs(machine, backend)
-        _compile(source, folder, jobs, log, on_progress)
+        _compile(source, folder, jobs or default_jobs(machine, backend), log, on_progress)
         return _register(Engines(settings), folder, backend)
 
 
 def default_jobs(machine: Hardware, backend: str) -> int:
     return max(1, min(machine.cpu.cores, machine.ram_free_bytes // _RAM_PER_JOB[backend]))
-
-
-def _backend_for(machine: Hardware) -> str:
-    gpu = best_gpu(machine)
-    return _GPU_BACKENDS[gpu.vendor] if gpu else "cpu"
 
 
 def _cmake_options(machine: Hardware, backend: str, *, is_pinned: bool) -> dict[str, str]:
@@ -99,7 +104,7 @@ def _cmake_options(machine: Hardware, backend: str, *, is_pinned: bool) -> dict[
         options["LLAMA_BUILD_COMMIT"] = PINNED_COMMIT
     if backend == "cuda":
         gpus = [gpu for gpu in machine.gpus if gpu.vendor == "nvidia"]
-        options |= cuda.cmake_options(gpus, os.environ)
+        options |= cuda_options(gpus, os.environ)
     if backend == "vulkan":
         options["GGML_VULKAN"] = "ON"
     return options
@@ -108,7 +113,7 @@ def _cmake_options(machine: Hardware, backend: str, *, is_pinned: bool) -> dict[
 def _environment(source: Path | None = None) -> dict[str, str]:
     # `pip install cmake ninja` puts them beside Python, which need not be on PATH.
     path = os.pathsep.join((os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)))
-    env = {**os.environ, "PATH": path, "NINJA_STATUS": _NINJA_STATUS}
+    env = {**os.environ, "PATH": path, "NINJA_STATUS": "[%f/%t] "}
     if source:  # Or a tree without .git would take its version from a repository around it.
         env["GIT_CEILING_DIRECTORIES"] = str(source.parent)
     return env
@@ -178,17 +183,15 @@ def _configure(
 
 
 def _compile(source: Path, folder: Path, jobs: int, log: BuildLog, on_progress: OnProgress) -> None:
+    def report(line: str) -> None:
+        if step := _STEP.match(line):
+            done, total = (step[1], step[2]) if step[1] else (step[3], "100")
+            on_progress(Progress("Compiling", int(done), int(total), "steps"))
+
     command = [_cmake(), "--build", str(folder), "--config", "Release", "--parallel", str(jobs)]
     command += ["--target", "llama-server", _rpc_target(source)]
     hint = "Fix that and build again: what has been compiled is kept."
-    report = partial(_report_step, on_progress)
     log.run("Compiling", command, _environment(source), hint=hint, on_line=report)
-
-
-def _report_step(on_progress: OnProgress, line: str) -> None:
-    if step := _STEP.match(line):
-        done, total = (step[1], step[2]) if step[1] else (step[3], "100")
-        on_progress(Progress("Compiling", int(done), int(total), "steps"))
 
 
 def _register(engines: Engines, folder: Path, backend: str) -> Engine:
@@ -200,5 +203,117 @@ def _register(engines: Engines, folder: Path, backend: str) -> Engine:
             if (program := server.with_name(name)).is_file():
                 shutil.copy(program, staged)
         engine = engines.examine(staged / SERVER)
-        name = engines.adopt(staged, engine, "built", f"built-{version_label(engine)}-{backend}")
-    return engines.get(name, refresh=True)
+        return engines.adopt(staged, engine, "built", f"built-{version_label(engine)}-{backend}")
+
+
+@dataclass(frozen=True)
+class _Toolkit:
+    nvcc: Path
+    version: tuple[int, int]
+    architectures: frozenset[int]
+    """What it can compile for: 86 stands for compute capability 8.6."""
+    named_by_user: bool
+
+
+def cuda_options(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns cmake's options for CUDA, with a toolkit that suits the driver and the GPUs.
+
+    Without a GPU, as on a cluster's login node, CUDAARCHS says what to compile for.
+    """
+    driven = [gpu for gpu in gpus if gpu.driver_cuda]
+    architectures = environ.get("CUDAARCHS") or ";".join(
+        # Machine code only: a driver cannot compile the PTX of a toolkit newer than itself.
+        f"{number}-real"
+        for number in sorted({_architecture(gpu) for gpu in driven})
+    )
+    if not architectures:
+        cause = "The NVIDIA driver does not answer" if gpus else "No NVIDIA card is visible"
+        raise EngineError(
+            f"{cause}, so there is nothing to check CUDA against. Make `nvidia-smi` work, set "
+            "CUDAARCHS (such as 86) to build for another machine, or pass `--backend cpu`."
+        )
+    nvcc = _choose_toolkit(_find_toolkits(environ), driven).nvcc
+    return {
+        "GGML_CUDA": "ON",
+        "CMAKE_CUDA_COMPILER": nvcc.as_posix(),
+        "CUDAToolkit_ROOT": nvcc.parent.parent.as_posix(),
+        "CMAKE_CUDA_ARCHITECTURES": architectures,
+        # cmake's own build path to the toolkit's libraries ends in an empty entry, which the
+        # loader reads as the working directory. Its install path does not.
+        "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+        "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
+    }
+
+
+def _find_toolkits(environ: Mapping[str, str]) -> list[_Toolkit]:
+    found: dict[Path, _Toolkit | None] = {}
+    for path, named_by_user in _nvcc_candidates(environ):
+        if path.is_file() and (nvcc := path.resolve()) not in found:
+            found[nvcc] = _examine_nvcc(nvcc, named_by_user)
+    return [toolkit for toolkit in found.values() if toolkit]
+
+
+def _choose_toolkit(toolkits: Sequence[_Toolkit], gpus: Sequence[Gpu]) -> _Toolkit:
+    if not toolkits:
+        raise EngineError(
+            "No working nvcc was found on PATH, in CUDA_HOME or in the usual folders. Install the "
+            f"CUDA toolkit, or set CUDA_HOME to it. {_OTHER_WAYS}"
+        )
+    faults = {toolkit: _mismatch(toolkit, gpus) for toolkit in toolkits}
+    if suitable := [toolkit for toolkit, fault in faults.items() if not fault]:
+        # A newer minor version than the driver's works, but lacks some features.
+        def rank(toolkit: _Toolkit) -> tuple[bool, bool, tuple[int, int]]:
+            within = all(toolkit.version <= (gpu.driver_cuda or (0, 0)) for gpu in gpus)
+            return toolkit.named_by_user, within, toolkit.version
+
+        return max(suitable, key=rank)
+    lines = [f"  {t.nvcc} is CUDA {format_version(t.version)}: {why}." for t, why in faults.items()]
+    raise EngineError("\n".join(["No CUDA toolkit here suits this machine.", *lines, _OTHER_WAYS]))
+
+
+def _mismatch(toolkit: _Toolkit, gpus: Sequence[Gpu]) -> str | None:
+    for gpu in gpus:
+        if gpu.driver_cuda and toolkit.version[0] > gpu.driver_cuda[0]:
+            limit = format_version(gpu.driver_cuda)
+            return f"the driver runs CUDA up to {limit}. Upgrade it, or install toolkit {limit}"
+        if (architecture := _architecture(gpu)) not in toolkit.architectures:
+            which = "a newer" if architecture > min(toolkit.architectures) else "an older"
+            return (
+                f"it cannot compile for the {gpu.name} (compute capability {architecture / 10}). "
+                f"Install {which} toolkit"
+            )
+    return None
+
+
+def _architecture(gpu: Gpu) -> int:
+    major, minor = gpu.compute_capability or (0, 0)
+    return 10 * major + minor
+
+
+def _nvcc_candidates(environ: Mapping[str, str]) -> Iterator[tuple[Path, bool]]:
+    def in_root(root: str | Path) -> Path:
+        return Path(root, "bin", f"nvcc{SUFFIX}")
+
+    search_path = environ.get("PATH", "")
+    if compiler := environ.get("CUDACXX"):
+        yield Path(shutil.which(compiler, path=search_path) or compiler), True
+    yield from ((in_root(root), True) for name in _CUDA_VARIABLES if (root := environ.get(name)))
+    if on_path := shutil.which("nvcc", path=search_path):
+        yield Path(on_path), False
+    if conda := environ.get("CONDA_PREFIX"):
+        yield from ((in_root(root), False) for root in (conda, Path(conda, "Library")))
+    for folder, pattern in _CUDA_FOLDERS:
+        yield from ((in_root(root), False) for root in sorted(Path(folder).glob(pattern)))
+
+
+def _examine_nvcc(nvcc: Path, named_by_user: bool) -> _Toolkit | None:
+    commands = [[str(nvcc), "--version"], [str(nvcc), "--list-gpu-arch"]]
+    try:
+        about, listing = capture(commands, _NVCC_SECONDS)
+    except OSError:
+        return None
+    release = re.search(r"release (\d+)\.(\d+)", about.output)
+    architectures = frozenset(map(int, re.findall(r"compute_(\d+)", listing.output)))
+    if not release or not architectures:
+        return None
+    return _Toolkit(nvcc, (int(release[1]), int(release[2])), architectures, named_by_user)

@@ -24,8 +24,7 @@ import msgspec
 from stoker.download.http import StatusError, fetch
 from stoker.download.transfer import bytes_kept, download
 from stoker.engine.archives import unpack
-from stoker.engine.backends import BACKENDS_FOR_VENDOR, best_gpu, can_use, has_no_driver
-from stoker.engine.info import Engine
+from stoker.engine.info import BACKENDS_FOR_VENDOR, Engine, best_gpu, can_use, has_no_driver
 from stoker.engine.programs import SERVER, WHEEL_MODULE
 from stoker.engine.registry import Engines
 from stoker.engine.tools import exclusive
@@ -97,7 +96,6 @@ class Release(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Package:
-    backend: str
     archives: tuple[Asset, ...]
     """The programs, then any libraries that belong beside them."""
     program: str = SERVER
@@ -115,7 +113,10 @@ def install_engine(
     tag: str | None = None,
     backend: str = "auto",
 ) -> Engine:
-    """Installs an engine. With the back end on auto, it keeps only one that finds the GPU."""
+    """Installs the first that works of each back end's archive and wheel.
+
+    With the back end on auto, it keeps only an engine that finds the GPU.
+    """
     gpu = best_gpu(machine) if backend == "auto" else None
     if gpu and has_no_driver(gpu):
         raise EngineError(
@@ -123,10 +124,11 @@ def install_engine(
             "Make `nvidia-smi` work first, or pass `--backend cpu`."
         )
     backends = backends_for(gpu, has_rocm=_has_rocm()) if backend == "auto" else [backend]
-    release = find_release(settings.releases_url, tag)
+    api = settings.releases_url.rstrip("/")
+    release = _find_release(api, tag)
     downloads = settings.paths.cache / "engine-downloads"
-    installer = _Installer(Engines(settings), machine, gpu, downloads, on_progress)
-    wheels_api = settings.releases_url.rstrip("/").replace(_REPOSITORY, _WHEEL_REPOSITORY)
+    installer = _Installer(Engines(settings), gpu, downloads, on_progress)
+    wheels_api = api.replace(_REPOSITORY, _WHEEL_REPOSITORY)
     faults: list[str] = []
     with exclusive(downloads, "installation", on_progress):
         for name in backends:
@@ -135,7 +137,8 @@ def install_engine(
             try:
                 if not tag:  # Earlier releases were built on other systems.
                     _require_glibc(machine, name)
-                return installer.install_archive(release, name)
+                archive = _find_archive(release, machine, name)
+                return installer.install(archive, f"installed-{release.tag_name}-{name}")
             except UnsuitableError as error:
                 faults.append(str(error))
             if not tag and (wheel := _find_wheel(wheels_api, release, machine, name)):
@@ -150,9 +153,8 @@ def install_engine(
     )
 
 
-def find_release(api: str, tag: str | None) -> Release:
+def _find_release(api: str, tag: str | None) -> Release:
     """Returns the release with that tag, or else the latest stable one."""
-    api = api.rstrip("/")
     if tag:
         return _with_programs(api, _tagged(api, tag))
     latest = _get(f"{api}/latest", Release)
@@ -186,7 +188,7 @@ def choose_package(assets: Sequence[Asset], machine: Hardware, backend: str) -> 
     )
     matches = [(match, asset) for asset in assets if (match := pattern.fullmatch(asset.name))]
     if backend != "cuda":
-        return Package(backend, (matches[-1][1],)) if matches else None
+        return Package((matches[-1][1],)) if matches else None
     gpus = [gpu for gpu in machine.gpus if gpu.driver_cuda]
     packages = {}
     for match, asset in matches:
@@ -194,7 +196,7 @@ def choose_package(assets: Sequence[Asset], machine: Hardware, backend: str) -> 
         runtime = re.compile(rf"cudart-llama[\w.-]*{re.escape(match['platform'])}")
         if all(_cuda_runs_on(version, gpu, _MACHINE_CODE) for gpu in gpus):
             libraries = [other for other in assets if runtime.fullmatch(other.name)]
-            packages[version] = Package(backend, (asset, *libraries[:1]))
+            packages[version] = Package((asset, *libraries[:1]))
     # With no driver to ask, the oldest runs on the most machines.
     return packages[(max if gpus else min)(packages)] if packages else None
 
@@ -202,20 +204,10 @@ def choose_package(assets: Sequence[Asset], machine: Hardware, backend: str) -> 
 @dataclass(frozen=True)
 class _Installer:
     engines: Engines
-    machine: Hardware
     gpu: Gpu | None
     """The GPU that the engine must find."""
     downloads: Path
     on_progress: OnProgress
-
-    def install_archive(self, release: Release, backend: str) -> Engine:
-        package = choose_package(release.assets, self.machine, backend)
-        if package is None:
-            raise UnsuitableError(
-                f"Release {release.tag_name} has no {backend} archive for "
-                f"{_describe(self.machine, backend)}."
-            )
-        return self.install(package, f"installed-{release.tag_name}-{backend}")
 
     def install(self, package: Package, name: str) -> Engine:
         if (known := self.engines.working(name)) and self._finds_gpu(known):
@@ -223,8 +215,7 @@ class _Installer:
         archives = self._download(package)
         with self.engines.staging() as staged:
             server = self._unpack(archives, package.program, staged)
-            name = self.engines.adopt(staged, self._check(server, package), "installed", name)
-        return self.engines.get(name, refresh=True)
+            return self.engines.adopt(staged, self._check(server, package), "installed", name)
 
     def _download(self, package: Package) -> list[Path]:
         digests = [_sha256(asset) for asset in package.archives]
@@ -283,6 +274,21 @@ def _require_glibc(machine: Hardware, backend: str) -> None:
         )
 
 
+def _find_archive(release: Release, machine: Hardware, backend: str) -> Package:
+    if package := choose_package(release.assets, machine, backend):
+        return package
+    gpus = {
+        f", {gpu.name} (compute capability {format_version(gpu.compute_capability)}, "
+        f"driver for CUDA {format_version(gpu.driver_cuda)})"
+        for gpu in machine.gpus
+        if backend == "cuda" and gpu.compute_capability and gpu.driver_cuda
+    }
+    raise UnsuitableError(
+        f"Release {release.tag_name} has no {backend} archive for "
+        f"{machine.system} {machine.architecture}{''.join(sorted(gpus))}."
+    )
+
+
 def _wheel_version() -> str:
     """Returns the embedded engine's version, the only one whose argument parser stoker calls."""
     return importlib.metadata.version("xllamacpp")
@@ -305,7 +311,7 @@ def _find_wheel(api: str, release: Release, machine: Hardware, backend: str) -> 
         return None
     published = _get(f"{api}/tags/v{_wheel_version()}-{variant}", Release)
     wheels = [a for a in published.assets if a.name.endswith(suffix)] if published else []
-    return Package(backend, (wheels[0], *libraries[-1:]), WHEEL_MODULE) if wheels else None
+    return Package((wheels[0], *libraries[-1:]), WHEEL_MODULE) if wheels else None
 
 
 def _with_programs(api: str, release: Release) -> Release:
@@ -360,16 +366,6 @@ def _sha256(asset: Asset) -> str:
         f"The release gives no SHA-256 for {asset.name}, so it cannot be verified. Install a newer "
         "release, or unpack this one yourself and run `stoker engine add`."
     )
-
-
-def _describe(machine: Hardware, backend: str) -> str:
-    gpus = {
-        f", {gpu.name} (compute capability {format_version(gpu.compute_capability)}, "
-        f"driver for CUDA {format_version(gpu.driver_cuda)})"
-        for gpu in machine.gpus
-        if backend == "cuda" and gpu.compute_capability and gpu.driver_cuda
-    }
-    return f"{machine.system} {machine.architecture}{''.join(sorted(gpus))}"
 
 
 def _has_rocm() -> bool:

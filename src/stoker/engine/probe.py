@@ -17,8 +17,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from stoker import __version__
-from stoker.engine.backends import GPU_BACKENDS
-from stoker.engine.info import Device, Engine, Kernels
+from stoker.engine.info import GPU_BACKENDS, Device, Engine, EngineKind, Kernels
 from stoker.engine.kernels import NO_LOADER, is_fault, read_report, variables_for
 from stoker.engine.programs import Program, identity, is_engine_file, rpc_worker_beside
 from stoker.engine.tools import CommandResult, capture
@@ -78,7 +77,7 @@ _NO_DEVICE_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class ProbeResult:
+class Findings:
     build: int
     commit: str
     backends: tuple[str, ...]
@@ -99,47 +98,62 @@ class StartupOutput:
 
 
 @dataclass(frozen=True)
-class CachedProbe:
-    findings: ProbeResult
+class Probe:
+    """The findings, with what tells whether they still hold."""
+
+    findings: Findings
     identity: str
     file_stamps: list[str]
     machine_stamps: list[str]
     probed_at: float
 
+    def engine(self, name: str, kind: EngineKind, program: Program) -> Engine:
+        found = self.findings
+        return Engine(
+            name=name,
+            kind=kind,
+            command=program.command,
+            identity=self.identity,
+            build=found.build,
+            commit=found.commit,
+            backends=found.backends,
+            simd=found.simd,
+            devices=found.devices,
+            help=found.help,
+            kernels=found.kernels,
+            env=program.env,
+        )
 
-def probe(program: Program, offered: Kernels) -> ProbeResult:
-    """Runs the program four times: for its help, its version, its devices, and a load.
 
-    The load is of a file that does not exist. On the way to that error the engine prints its SIMD
-    and its kernels, and the dynamic loader names its libraries. If it crashes with stoker's
-    kernels, it is run again without them.
+def probe_cached(
+    program: Program, offered: Kernels, folder: Path, *, refresh: bool = False
+) -> Probe:
+    path = folder / f"{_key(program, offered)}.json"
+    try:
+        known = load_record(path, Probe, _FORMAT)
+    except (StokerError, OSError):
+        known = None
+    if known and not refresh and _is_current(known, program, offered):
+        return known
+    probed = probe(program, offered, known)
+    with contextlib.suppress(OSError):  # A read-only or full disk only costs the next probe.
+        save_record(path, probed, _FORMAT)
+    return probed
+
+
+def probe(program: Program, offered: Kernels, earlier: Probe | None = None) -> Probe:
+    """Probes without the cache.
+
+    GPU libraries reach a gigabyte, so files unchanged since `earlier` are not hashed again.
     """
-    usage, version = _run(program, [["--help"], ["--version"]], {})
-    _require_llama_server(program, usage)
-    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        launch = _launch_without_a_model(usage.output, Path(scratch))
-        runs = [launch, ["--list-devices"]]
-        log, listing = _run(program, runs, _LOADER_TRACE | variables_for(offered))
-        kernels = offered if offered.are_stock else read_report(log.output) or NO_LOADER
-        if is_fault(log.status) and not offered.are_stock:
-            log, listing = _run(program, runs, _LOADER_TRACE)
-            kernels = kernels if is_fault(log.status) else _CRASHING
-    if log.status in _ILLEGAL_INSTRUCTION:
-        raise _failure(program, log)
-    loaded = map(Path, parse_loaded_files(log.output))
-    files = list(dict.fromkeys([*program.files, *filter(is_engine_file, loaded)]))
-    reported, simd = parse_system_info(log.output)
-    devices = parse_devices(listing.output)
-    return ProbeResult(
-        *parse_version(version.output),
-        backends=_backends(reported, devices, files),
-        simd=tuple(simd),
-        devices=tuple(device for device in devices if device.total_mib),  # BLAS is listed too.
-        help=usage.output,
-        files=tuple(map(str, files)),
-        kernels=kernels,
-        is_too_new=_is_too_new(log.output + listing.output),
-    )
+    machine_stamps = _machine_stamps(offered)
+    found = _ask(program, offered)
+    file_stamps = _stamps(found.files)
+    if earlier and earlier.file_stamps == file_stamps:
+        digest = earlier.identity
+    else:
+        digest = identity(map(Path, found.files))
+    return Probe(found, digest, file_stamps, machine_stamps, time.time())
 
 
 def startup_output(engine: Engine) -> StartupOutput:
@@ -151,39 +165,6 @@ def startup_output(engine: Engine) -> StartupOutput:
     lines = (line for line in log.output.splitlines() if not _TRACED.match(line))
     startup = takewhile(lambda line: _ABSENT_MODEL not in line, lines)
     return StartupOutput("\n".join(startup), tuple(map(Path, parse_loaded_files(log.output))))
-
-
-def probe_cached(
-    program: Program, offered: Kernels, folder: Path, *, refresh: bool = False
-) -> CachedProbe:
-    path = folder / f"{_key(program, offered)}.json"
-    try:
-        known = load_record(path, CachedProbe, _FORMAT)
-    except (StokerError, OSError):
-        known = None
-    if known and not refresh and _is_current(known, program, offered):
-        return known
-    probed = probe_afresh(program, offered, known)
-    with contextlib.suppress(OSError):  # A read-only or full disk only costs the next probe.
-        save_record(path, probed, _FORMAT)
-    return probed
-
-
-def probe_afresh(
-    program: Program, offered: Kernels, earlier: CachedProbe | None = None
-) -> CachedProbe:
-    """Probes without the cache.
-
-    GPU libraries reach a gigabyte, so files unchanged since `earlier` are not hashed again.
-    """
-    machine_stamps = _machine_stamps(offered)
-    result = probe(program, offered)
-    file_stamps = _stamps(result.files)
-    if earlier and earlier.file_stamps == file_stamps:
-        digest = earlier.identity
-    else:
-        digest = identity(map(Path, result.files))
-    return CachedProbe(result, digest, file_stamps, machine_stamps, time.time())
 
 
 def parse_version(text: str) -> tuple[int, str]:
@@ -223,6 +204,42 @@ def parse_loaded_files(log: str) -> list[str]:
     return _LOADED_LIBRARY.findall(log)
 
 
+def _ask(program: Program, offered: Kernels) -> Findings:
+    """Runs the program four times: for its help, its version, its devices, and a load.
+
+    The load is of a file that does not exist. On the way to that error the engine prints its SIMD
+    and its kernels, and the dynamic loader names its libraries. If it crashes with stoker's
+    kernels, it is run again without them.
+    """
+    usage, version = _run(program, [["--help"], ["--version"]], {})
+    if usage.status is None or not all(flag in usage.output for flag in _SERVER_FLAGS):
+        raise _failure(program, usage)
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        launch = _launch_without_a_model(usage.output, Path(scratch))
+        runs = [launch, ["--list-devices"]]
+        log, listing = _run(program, runs, _LOADER_TRACE | variables_for(offered))
+        kernels = offered if offered.are_stock else read_report(log.output) or NO_LOADER
+        if is_fault(log.status) and not offered.are_stock:
+            log, listing = _run(program, runs, _LOADER_TRACE)
+            kernels = kernels if is_fault(log.status) else _CRASHING
+    if log.status in _ILLEGAL_INSTRUCTION:
+        raise _failure(program, log)
+    loaded = map(Path, parse_loaded_files(log.output))
+    files = list(dict.fromkeys([*program.files, *filter(is_engine_file, loaded)]))
+    reported, simd = parse_system_info(log.output)
+    devices = parse_devices(listing.output)
+    return Findings(
+        *parse_version(version.output),
+        backends=_backends(reported, devices, files),
+        simd=tuple(simd),
+        devices=tuple(device for device in devices if device.total_mib),  # BLAS is listed too.
+        help=usage.output,
+        files=tuple(map(str, files)),
+        kernels=kernels,
+        is_too_new=_is_too_new(log.output + listing.output),
+    )
+
+
 def _is_too_new(log: str) -> bool:
     """CUDA 13 still lists a GTX 1080, and fails only at the first kernel."""
     compiled = _CUDA_ARCHITECTURES.search(log)
@@ -259,13 +276,8 @@ def _launch_without_a_model(usage: str, scratch: Path) -> list[str]:
     return words
 
 
-def _require_llama_server(program: Program, usage: CommandResult) -> None:
-    if usage.status is None or not all(flag in usage.output for flag in _SERVER_FLAGS):
-        raise _failure(program, usage)
-
-
 def _failure(program: Program, result: CommandResult) -> EngineError:
-    lines = [line.strip()[:200] for line in result.output.splitlines() if line.strip()]
+    lines = [line.strip() for line in result.output.splitlines() if line.strip()]
     build_one = "Run `stoker engine build` to compile one for this machine."
     if result.status in _ILLEGAL_INSTRUCTION:
         return EngineError(f"{program.label} needs instructions that this CPU lacks. {build_one}")
@@ -275,16 +287,15 @@ def _failure(program: Program, result: CommandResult) -> EngineError:
             "Microsoft Visual C++ runtime. Install that with `winget install "
             "Microsoft.VCRedist.2015+.x64`, or from https://aka.ms/vs/17/release/vc_redist.x64.exe."
         )
-    if fault := next(filter(_LOADER_FAULT.search, result.output.splitlines()), None):
+    if fault := next(filter(_LOADER_FAULT.search, lines), None):
         return EngineError(
-            f"{program.label} cannot start: {fault.strip()}. Install that library. {build_one}"
+            f"{program.label} cannot start: {fault}. Install that library. {build_one}"
         )
     if result.status is None:
         evidence = "its --help does not end"
     elif result.status:
-        evidence = f"--help ended with status {result.status}" + "".join(
-            f": {line}" for line in lines[-1:]
-        )
+        last = [line[:200] for line in lines[-1:]]
+        evidence = ": ".join([f"--help ended with status {result.status}", *last])
     else:
         evidence = f"its --help does not list {', '.join(_SERVER_FLAGS)}"
     return EngineError(
@@ -311,12 +322,12 @@ def _key(program: Program, offered: Kernels) -> str:
     return hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
 
 
-def _is_current(known: CachedProbe, program: Program, offered: Kernels) -> bool:
-    result = known.findings
-    in_doubt = not result.devices and not GPU_BACKENDS.isdisjoint(result.backends)
+def _is_current(known: Probe, program: Program, offered: Kernels) -> bool:
+    found = known.findings
+    in_doubt = not found.devices and not GPU_BACKENDS.isdisjoint(found.backends)
     return (
-        set(map(str, program.files)) <= set(result.files)
-        and known.file_stamps == _stamps(result.files)
+        set(map(str, program.files)) <= set(found.files)
+        and known.file_stamps == _stamps(found.files)
         and known.machine_stamps == _machine_stamps(offered)
         and not (in_doubt and abs(time.time() - known.probed_at) > _NO_DEVICE_SECONDS)
     )

@@ -111,7 +111,7 @@ QUIRKS = (
     Quirk(
         EMBEDDED,
         "A tool's `defer_loading` is dropped, and a `tool_reference` is refused.",
-        "inference.deferred_tools",
+        "inference.jinja.without_references",
     ),
     Quirk(
         ANY,
@@ -141,7 +141,7 @@ QUIRKS = (
     Quirk(
         ANY,
         "WebP is not read, and neither is a picture's EXIF orientation.",
-        "inference.pictures.for_engine",
+        "inference.media.for_engine",
     ),
     Quirk(
         "Older builds, which answer 404 on /v1/chat/completions/input_tokens",

@@ -8,10 +8,9 @@ from the events (`events`) that `chat.generate_chat` yields. That function takes
    `limits` validate what an engine must not see unchecked.
 2. `admission` takes the one lease, and makes the prompt fit: it grows the context, has
    `truncation` drop or shorten messages, or refuses.
-3. `rendering` makes the engine's request. A Jinja template is the engine's to render, once `roles`
-   has put the messages in an order that it takes, and `deferred_tools` has written out the
-   references to tools. A Go template is rendered here, and `native_chat` parses the reply. Either
-   way `escaping` keeps control tokens in messages as text.
+3. `rendering` makes the engine's request. A Jinja template is the engine's to render, once `jinja`
+   has fitted the messages to it. A Go template is rendered here, and `native_chat` parses the
+   reply. Either way `escaping` keeps control tokens in messages as text.
 4. `generation` streams the engine's chunks. Where slots share a KV cache it may be preempted,
    and `continuation` makes the resumed reply read as one.
 

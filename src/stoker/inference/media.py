@@ -1,21 +1,36 @@
-"""Finds the media in a request, checks and loads them, and counts their tokens."""
+"""Finds the media in a request, checks and loads them, and counts their tokens.
+
+No engine reads a URL: stoker reads it, as far as the operator allows, and passes on the file. A
+picture is measured before it is decoded, and converted if the engine would misread it.
+"""
 
 import asyncio
 import base64
+import contextlib
+import errno
+import io
+import ipaddress
+import re
+import socket
+import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
+from stoker import __version__
 from stoker.engine.client import EngineRefusalError
 from stoker.engine.protocol import CHAT, Json
 from stoker.inference import limits
-from stoker.inference.errors import over_limit, refuse
-from stoker.inference.limits import check_media_count
-from stoker.inference.media_urls import MediaSources, read_url
-from stoker.inference.pictures import for_engine, pixels_of, type_of
+from stoker.inference.errors import ApiError, over_limit, refuse
 from stoker.inference.request import Attachment
 from stoker.scheduler.instance import Abilities, Instance
 from stoker.units import format_bytes
+
+# Pillow and aiohttp are imported late, since a server imports this before its engine starts.
+if TYPE_CHECKING:
+    from PIL import Image
 
 # The keys under which the engine looks for media, and what the model must be able to do.
 _MEDIA_KEYS = {
@@ -25,14 +40,55 @@ _MEDIA_KEYS = {
     "input_video": "video",
     "video_url": "video",
 }
-BARE_KEYS = ("multimodal_data", "speaker_ref_b64")
+_BARE_KEYS = ("multimodal_data", "speaker_ref_b64")
 """They hold base64 and never a URL, of any kind of file."""
 
 _OLLAMAS_ESTIMATE = 768
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_INLINE = "Send the file as a base64 data: URI, or have the server started with"
+
+_JPEG, _WEBP = "image/jpeg", "image/webp"
+# An engine that has ffmpeg gives it every other file, and a playlist names files and URLs.
+_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    _JPEG: rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8",
+    "image/bmp": rb"BM",
+    "image/x-portable-anymap": rb"P[56]\s",
+    _WEBP: rb"RIFF....WEBP",
+    "audio/wav": rb"RIFF....WAVE",
+    "audio/mp3": rb"ID3|\xff[\xe0-\xff]",
+    "audio/flac": rb"fLaC",
+    "audio/ogg": rb"OggS",
+    "video/mp4": rb"\0...ftyp",
+    "video/webm": rb"\x1a\x45\xdf\xa3",
+    "video/x-msvideo": rb"RIFF....AVI ",
+}
+
+# By type: the name of the format, which in capitals is Pillow's.
+_FORMATS = {
+    "image/png": "PNG",
+    _JPEG: "JPEG",
+    "image/gif": "GIF",
+    "image/bmp": "BMP",
+    "image/x-portable-anymap": "PPM",
+    _WEBP: "WebP",
+}
+_ORIENTATION = 0x0112
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error)
 
 
 @dataclass(frozen=True)
-class Place:
+class MediaSources:
+    """Where a request's pictures, audio and video may be, besides in the request."""
+
+    folder: Path | None = None
+    fetches: bool = False
+    fetches_private: bool = False
+
+
+@dataclass(frozen=True)
+class _Place:
     """Where a request holds one file's base64 or URL."""
 
     key: str
@@ -45,16 +101,16 @@ class Place:
         return text
 
     def put(self, data: bytes, kind: str) -> None:
-        opening = "" if self.key in BARE_KEYS else f"data:{kind};base64,"
+        opening = "" if self.key in _BARE_KEYS else f"data:{kind};base64,"
         self.holder[self.index] = opening + base64.b64encode(data).decode()
 
 
 async def load_media(parts: object, allowed: MediaSources, field: str) -> None:
     """Checks every file, in place: a URL gives way to its file, a picture to a readable one."""
-    places: list[Place] = []
-    for place in places_in(parts):
+    places: list[_Place] = []
+    for place in _places_in(parts):
         places.append(place)
-        check_media_count(len(places), field)
+        limits.check_media_count(len(places), field)
     if places:
         files = await _read_urls(allowed, places, field)
         await asyncio.to_thread(_check_and_inline, places, files, field)
@@ -62,7 +118,7 @@ async def load_media(parts: object, allowed: MediaSources, field: str) -> None:
 
 def find_media(parts: object, field: str) -> set[str]:
     """Returns the abilities that the parts call for. Refuses a URL: the engine would fetch it."""
-    if any(is_url(place.source) for place in places_in(parts)):
+    if any(_is_url(place.source) for place in _places_in(parts)):
         raise refuse(field, "has a URL, and stoker fetches none. Send a base64 data: URI.")
     return {_MEDIA_KEYS[key] for _, key in _holders(parts) if key in _MEDIA_KEYS}
 
@@ -82,7 +138,7 @@ async def require_media_room(instance: Instance, prompts: object, field: str) ->
     The engine enlarges every picture to the projector's tiles, as floats, and only then measures
     the prompt. That is 100 MiB for a thumbnail with SmolVLM. Counting takes one picture at a time.
     """
-    sources = [place.source for place in places_in(prompts)]
+    sources = [place.source for place in _places_in(prompts)]
     if len(sources) < 2:
         return
     context, total, counts = instance.abilities.context, 0, dict[str, int]()
@@ -127,22 +183,22 @@ def check_encoded_size(encoded: str, field: str) -> None:
         _check_size(type_of(base64.b64decode(encoded[:16] + "==")), least_size, field)
 
 
-def is_url(source: str) -> bool:
+def _is_url(source: str) -> bool:
     """It is wider than the engine's own test, which is for the prefixes `http` and `file://`."""
     return source[:64].lstrip().lower().startswith(("http", "file:"))
 
 
-def places_in(parts: object) -> Iterator[Place]:
+def _places_in(parts: object) -> Iterator[_Place]:
     for part, key in _holders(parts):
         value = part[key]
         if isinstance(value, dict):
             # Of an object the engine reads `data` or `url`, except among bare files.
-            names = value.keys() if key in BARE_KEYS else value.keys() & {"data", "url"}
-            places: Iterable[Place] = (Place(key, value, name) for name in names)
+            names = value.keys() if key in _BARE_KEYS else value.keys() & {"data", "url"}
+            places: Iterable[_Place] = (_Place(key, value, name) for name in names)
         elif isinstance(value, list):
-            places = (Place(key, value, index) for index in range(len(value)))
+            places = (_Place(key, value, index) for index in range(len(value)))
         else:
-            places = [Place(key, part, key)]
+            places = [_Place(key, part, key)]
         yield from (place for place in places if isinstance(place.source, str))
 
 
@@ -153,7 +209,7 @@ def _holders(value: object) -> Iterator[tuple[dict[str, Any], str]]:
         if isinstance(item, list):
             pending += [each for each in item if isinstance(each, (list, dict))]
         elif isinstance(item, dict):
-            keys = (*_MEDIA_KEYS, *BARE_KEYS)
+            keys = (*_MEDIA_KEYS, *_BARE_KEYS)
             yield from ((item, key) for key in keys if item.get(key) is not None)
             pending.append(item.get("content"))
 
@@ -164,26 +220,7 @@ def _check_size(kind: str | None, size: int, field: str) -> None:
         raise over_limit(f"An image in `{field}`", limit, "Shrink it.", field)
 
 
-async def _read_urls(allowed: MediaSources, places: list[Place], field: str) -> list[bytes | None]:
-    files: list[bytes | None] = []
-    room = limits.FETCHED_BYTES
-    try:
-        async with asyncio.timeout(limits.FETCH_SECONDS):
-            for place in places:
-                data = None
-                if place.key not in BARE_KEYS and is_url(place.source):
-                    data = await read_url(place.source, allowed, field, room)
-                    if (room := room - len(data)) < 0:
-                        limit = f"{format_bytes(limits.FETCHED_BYTES)} read from URLs"
-                        raise over_limit(f"`{field}`", limit, "Name smaller files.", field)
-                files.append(data)
-    except TimeoutError:
-        limit = f"{limits.FETCH_SECONDS} s for reading its URLs"
-        raise over_limit(f"`{field}`", limit, "Send the files as base64.", field) from None
-    return files
-
-
-def _check_and_inline(places: list[Place], read: list[bytes | None], field: str) -> None:
+def _check_and_inline(places: list[_Place], read: list[bytes | None], field: str) -> None:
     files = [
         _decoded(place.source, field) if data is None else data
         for place, data in zip(places, read, strict=True)
@@ -195,7 +232,7 @@ def _check_and_inline(places: list[Place], read: list[bytes | None], field: str)
     for place, data, (kind, _) in zip(places, files, checked, strict=True):
         if converted := for_engine(data, kind, field):
             place.put(*converted)
-        elif is_url(place.source):
+        elif _is_url(place.source):
             place.put(data, kind)
 
 
@@ -209,3 +246,162 @@ def _decoded(source: str, field: str) -> bytes:
     except ValueError:
         pass
     raise refuse(field, "has an image or other file that is not valid base64. Encode it again.")
+
+
+def type_of(data: bytes) -> str | None:
+    return next((k for k, start in _SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
+
+
+def pixels_of(data: bytes, kind: str, field: str) -> int:
+    """Reads the header alone. Returns 0 for what is no picture."""
+    if kind not in _FORMATS:
+        return 0
+    with _opened(data, kind, field) as picture:
+        return picture.width * picture.height
+
+
+def for_engine(data: bytes, kind: str, field: str) -> tuple[bytes, str] | None:
+    """Returns an upright file that is not WebP and its type, or None if it can go as it is."""
+    if kind not in _FORMATS:
+        return None
+    with _opened(data, kind, field) as picture:
+        turn = _turn_upright(picture)
+        if turn is None and kind != _WEBP:
+            return None
+        upright = (picture if turn is None else picture.transpose(turn)).convert("RGB")
+        upright.info.clear()
+        file = io.BytesIO()
+        if kind == _JPEG:  # As a PNG a photo is ten times the size.
+            upright.save(file, "JPEG", quality=95, subsampling=0)
+            return file.getvalue(), kind
+        upright.save(file, "PNG", compress_level=1)
+        return file.getvalue(), "image/png"
+
+
+def _turn_upright(picture: "Image.Image") -> "Image.Transpose | None":
+    from PIL import Image
+
+    turns = Image.Transpose
+    by_orientation = {
+        2: turns.FLIP_LEFT_RIGHT,
+        3: turns.ROTATE_180,
+        4: turns.FLIP_TOP_BOTTOM,
+        5: turns.TRANSPOSE,
+        6: turns.ROTATE_270,
+        7: turns.TRANSVERSE,
+        8: turns.ROTATE_90,
+    }
+    # A PNG's own `getexif`, and so `ImageOps.exif_transpose`, decodes every picture to look.
+    with contextlib.suppress(*_DAMAGE):
+        return by_orientation.get(Image.Image.getexif(picture).get(_ORIENTATION, 1))
+    return None
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, kind: str, field: str) -> Iterator["Image.Image"]:
+    from PIL import Image
+
+    try:
+        with Image.open(io.BytesIO(data), formats=[_FORMATS[kind].upper()]) as picture:
+            if picture.width * picture.height > limits.IMAGE_PIXELS:
+                raise _too_large(field)
+            yield picture
+    except Image.DecompressionBombError:
+        raise _too_large(field) from None
+    except _DAMAGE:
+        raise refuse(field, f"has a damaged {_FORMATS[kind]} picture. Save it again.") from None
+
+
+def _too_large(field: str) -> ApiError:
+    limit = f"{limits.IMAGE_PIXELS:,} pixels"
+    return over_limit(f"An image in `{field}`", limit, "Shrink it.", field)
+
+
+async def _read_urls(allowed: MediaSources, places: list[_Place], field: str) -> list[bytes | None]:
+    files: list[bytes | None] = []
+    room = limits.FETCHED_BYTES
+    try:
+        async with asyncio.timeout(limits.FETCH_SECONDS):
+            for place in places:
+                data = None
+                if place.key not in _BARE_KEYS and _is_url(place.source):
+                    data = await read_url(place.source, allowed, field, room)
+                    if (room := room - len(data)) < 0:
+                        limit = f"{format_bytes(limits.FETCHED_BYTES)} read from URLs"
+                        raise over_limit(f"`{field}`", limit, "Name smaller files.", field)
+                files.append(data)
+    except TimeoutError:
+        limit = f"{limits.FETCH_SECONDS} s for reading its URLs"
+        raise over_limit(f"`{field}`", limit, "Send the files as base64.", field) from None
+    return files
+
+
+async def read_url(url: str, allowed: MediaSources, field: str, most: int) -> bytes:
+    """Returns the whole file, or else more than `most` bytes of it."""
+    if url[:7].lower() == "file://":
+        if allowed.folder is None:
+            raise refuse(field, f"has a file's URL, and stoker reads none. {_INLINE} --media-path.")
+        return await asyncio.to_thread(_read_file, allowed.folder, url[7:], field, most)
+    if not allowed.fetches:
+        raise refuse(field, f"has a URL, and stoker fetches none. {_INLINE} --media-allow-urls.")
+    import aiohttp
+
+    try:
+        return await _fetch(url, allowed.fetches_private, most)
+    except (aiohttp.ClientError, ValueError) as error:
+        raise refuse(field, f"has a URL that {_failure(error)}") from None
+
+
+def is_public(address: str) -> bool:
+    found = ipaddress.ip_address(address)
+    if isinstance(found, ipaddress.IPv6Address):
+        if found.ipv4_mapped or found in _NAT64:
+            return is_public(str(ipaddress.IPv4Address(found.packed[-4:])))
+        if found.sixtofour or found.is_site_local:
+            return False
+    return found.is_global and not (found.is_multicast or found.is_reserved)
+
+
+def _read_file(folder: Path, name: str, field: str, most: int) -> bytes:
+    """The refusal is the same whatever the cause, so that it tells nothing of other files."""
+    # To llama-server, a name that begins with a slash is below the folder too.
+    for spelling in (name, unquote(name), name.lstrip("/")):
+        try:
+            path = (folder / spelling).resolve()
+            if path.is_relative_to(folder.resolve()) and path.is_file():
+                with path.open("rb") as file:
+                    return file.read(most + 1)
+        except (OSError, ValueError, RuntimeError):
+            continue
+    raise refuse(field, f"names {name[:200]!r}, which is no file in --media-path. Check the name.")
+
+
+async def _fetch(url: str, allows_private: bool, most: int) -> bytes:
+    import aiohttp
+
+    def open_socket(target: aiohttp.AddrInfoType) -> socket.socket:
+        """Here the address is final, whatever redirects and name servers have done."""
+        if not (allows_private or is_public(target[4][0])):
+            raise OSError(errno.EACCES, "not a public address")
+        return socket.socket(*target[:3])
+
+    connector = aiohttp.TCPConnector(socket_factory=open_socket)
+    headers = {"User-Agent": f"stoker/{__version__}"}
+    async with (
+        aiohttp.ClientSession(connector=connector, headers=headers) as session,
+        session.get(url, raise_for_status=True, max_redirects=5) as response,
+    ):
+        data = bytearray()
+        while len(data) <= most and (more := await response.content.readany()):
+            data += more
+        return bytes(data)
+
+
+def _failure(error: Exception) -> str:
+    import aiohttp
+
+    if isinstance(error, OSError) and error.errno == errno.EACCES:
+        return f"leads to a private address. {_INLINE} --media-allow-private-urls."
+    if isinstance(error, aiohttp.ClientResponseError) and error.status >= 400:
+        return f"was answered with status {error.status}. Check it."
+    return f"could not be fetched ({type(error).__name__}). Check it."

@@ -9,8 +9,7 @@ from types import MappingProxyType
 
 from stoker import hardware
 from stoker.engine.advisor import GPU_UNUSED
-from stoker.engine.backends import best_gpu, can_use
-from stoker.engine.info import Engine
+from stoker.engine.info import Engine, best_gpu, can_use
 from stoker.engine.kernels import variables_for
 from stoker.engine.programs import is_ollamas
 from stoker.engine.registry import Engines

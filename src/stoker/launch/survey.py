@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from stoker import hardware
-from stoker.engine.backends import vendor_of
 from stoker.engine.environment import inherited
-from stoker.engine.info import RAM, Device, Engine
+from stoker.engine.info import RAM, Device, Engine, vendor_of
 from stoker.engine.probe import TIMEOUT_SECONDS, parse_devices
 from stoker.engine.tools import CommandResult, capture
 from stoker.errors import EngineError

@@ -15,9 +15,15 @@ from PIL import Image, ImageOps
 
 from stoker.inference import limits
 from stoker.inference.errors import ApiError
-from stoker.inference.media import check_encoded_size
-from stoker.inference.media_urls import MediaSources, is_public, read_url
-from stoker.inference.pictures import for_engine, pixels_of, type_of
+from stoker.inference.media import (
+    MediaSources,
+    check_encoded_size,
+    for_engine,
+    is_public,
+    pixels_of,
+    read_url,
+    type_of,
+)
 from tests.support.access import CHATS, bearer, chat_for, refusal
 from tests.support.ollama_cases import picture
 from tests.support.requests import COLOUR, user
@@ -168,7 +174,7 @@ def test_the_address_is_checked_again_after_a_redirect(site, folder, monkeypatch
 
     def fetch(*verdicts):
         left = iter(verdicts)
-        monkeypatch.setattr("stoker.inference.media_urls.is_public", lambda _: next(left))
+        monkeypatch.setattr("stoker.inference.media.is_public", lambda _: next(left))
         return asyncio.run(read_url(f"{site.url}/moved", MediaSources(fetches=True), "url", 99))
 
     assert fetch(True, True) == b"here"

@@ -16,6 +16,7 @@ import click
 
 from stoker.cli.engine import choose_engine
 from stoker.cli.launch.agents import AGENTS, Agent, Backend
+from stoker.cli.launch.foreground import run_in_foreground
 from stoker.cli.terminal import progress_display, show, show_note
 from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client
@@ -27,7 +28,6 @@ from stoker.describe import listed
 from stoker.errors import InputError, NotFoundError
 from stoker.models.store import Store
 from stoker.notes import Note
-from stoker.processes.foreground import run_in_foreground
 from stoker.settings import Settings
 
 _PROBE_SECONDS = 2
