@@ -29,6 +29,8 @@ _TAIL_BYTES = 64 * 1024
 _READ_BYTES = MIB
 """No less than a pipe holds, so that a read never splits a bookmark."""
 _FLUSH_SECONDS = 2
+_GATHER_SECONDS = 0.25
+_FEW_LINES_BYTES = 4096
 _QUOTED_LINES = 4
 _LINE = re.compile(rb".+\n")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -87,6 +89,7 @@ class EngineLog:
         self._bookmark = os.urandom(16).hex().encode()
         """It is sent down the pipe, to learn when the thread has got that far."""
         self._has_caught_up = threading.Event()
+        self._is_awaited = threading.Event()
 
     def open(self, command: Sequence[str]) -> IO[bytes]:
         """Returns what the engine writes to, which stays open until `close`."""
@@ -146,14 +149,20 @@ class EngineLog:
     def _pass_through(self, data: bytes) -> None:
         if self._inlet and not self._inlet.closed:
             self._has_caught_up.clear()
+            self._is_awaited.set()
             self._inlet.write(data)
             self._has_caught_up.wait(_FLUSH_SECONDS)
+            self._is_awaited.clear()
 
     def _copy(self, outlet: IO[bytes], file: IO[bytes]) -> None:
         """Keeps reading the pipe whatever becomes of the file, or the engine would block."""
         unfinished = bytearray()
         with outlet, file:
             while data := outlet.read(_READ_BYTES):
+                # The engine logs as each request begins. Copying that at once would take a core
+                # from the prefill, and the GIL from the first token.
+                if self._redactor and len(data) < _FEW_LINES_BYTES:
+                    self._is_awaited.wait(_GATHER_SECONDS)
                 output = data.replace(self._bookmark, b"")
                 redactor, searched = self._redactor, len(unfinished)
                 unfinished += output
