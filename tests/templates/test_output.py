@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.templates.output import OutputParser, Parsed, ToolCall
+from stoker.templates.output import OutputParser, Parsed, ParsedCall
 from stoker.templates.template import Template
 from tests.templates.cases import ARGUMENTS, CALLS, FAMILIES, TOOLS, say
 
 SOURCES = FAMILIES | {"list": "{{ range .Messages }}{{ if .ToolCalls }}[{}]{{ end }}{{ end }}"}
-NOW, NOW_TEXT = ToolCall("now", {}), '{"name": "now", "arguments": {}}'
-OSLO = ToolCall("get_weather", {"city": 'O"}\\'})
+NOW, NOW_TEXT = ParsedCall("now", {}), '{"name": "now", "arguments": {}}'
+OSLO = ParsedCall("get_weather", {"city": 'O"}\\'})
 OSLO_TEXT = r'{"parameters": {"city": "O\"}\\"}, "name": "get_weather"}'
 
 
@@ -67,7 +67,7 @@ def test_calls_are_read_as_their_template_writes_them(family, before, after):
     messages = [say("user", "?"), say("assistant", tool_calls=CALLS)]
     prompt = Template(FAMILIES[family]).render(messages, today=datetime.date.min)
     reply = prompt.partition(before)[2].split(after or "\0")[0]
-    calls = ToolCall("get_weather", ARGUMENTS), NOW
+    calls = ParsedCall("get_weather", ARGUMENTS), NOW
     assert parse_both_ways(family, reply) == Parsed(calls=calls)
 
 
@@ -102,7 +102,7 @@ def test_calls_are_read_as_their_template_writes_them(family, before, after):
             "mistral",
             '[TOOL_CALLS]get_weather[ARGS]{"name": "now"}',
             "",
-            [ToolCall("get_weather", {"name": "now"})],
+            [ParsedCall("get_weather", {"name": "now"})],
         ),
         ("llama", f"{NOW_TEXT}; {OSLO_TEXT}", "", [NOW, OSLO]),
         ("llama", f"{NOW_TEXT} and now {OSLO_TEXT}", "and now", [NOW, OSLO]),

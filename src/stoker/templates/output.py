@@ -24,7 +24,7 @@ _LONGEST_MARKUP = 1024
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class ParsedCall:
     name: str
     arguments: dict[str, Any]
 
@@ -33,7 +33,7 @@ class ToolCall:
 class Parsed:
     thinking: str = ""
     content: str = ""
-    calls: tuple[ToolCall, ...] = ()
+    calls: tuple[ParsedCall, ...] = ()
 
 
 class OutputParser:
@@ -137,7 +137,7 @@ class _CallFinder:
         self._objects = _ObjectScanner(prefix, self._held)
         self._calling = self._called = self._given_up = False
 
-    def feed(self, text: str) -> tuple[str, list[ToolCall]]:
+    def feed(self, text: str) -> tuple[str, list[ParsedCall]]:
         if self._given_up:
             return text, []
         held = self._held
@@ -146,7 +146,7 @@ class _CallFinder:
         if is_waiting and not text.strip():  # White space after a [ decides nothing.
             return "", []
         content = [] if self._calling else [self._seek_prefix()]
-        calls: list[ToolCall] = []
+        calls: list[ParsedCall] = []
         for start, end in self._objects.new_spans() if self._calling else ():
             begin, found = self._read(start, end)
             if found:
@@ -182,7 +182,7 @@ class _CallFinder:
             )
         return self._held.take(self._held.start + start)
 
-    def _read(self, start: int, end: int) -> tuple[int, list[ToolCall]]:
+    def _read(self, start: int, end: int) -> tuple[int, list[ParsedCall]]:
         """Returns where an object's calls begin, with any name written before it, and the calls."""
         value = _decoded(self._held.between(start, end))
         if value is None:
@@ -192,7 +192,7 @@ class _CallFinder:
         name, position = self._name_ending(before)
         if not name or (calls and (calls[0].name == name or self._prefix in _BARE_PREFIXES)):
             return start, calls
-        return start - len(before) + position, [ToolCall(name, value)]
+        return start - len(before) + position, [ParsedCall(name, value)]
 
     def _name_ending(self, text: str) -> tuple[str, int]:
         """Finds a name that stands outside the JSON, as in `get_weather[ARGS]{…}`."""
@@ -206,7 +206,7 @@ class _CallFinder:
                 return name, position
         return "", 0
 
-    def _calls_in(self, value: Any) -> Iterator[ToolCall]:
+    def _calls_in(self, value: Any) -> Iterator[ParsedCall]:
         pending = [value]
         while pending:
             item = pending.pop()
@@ -218,7 +218,7 @@ class _CallFinder:
                 elif not any(key in item for key in _NAME_KEYS):
                     pending += reversed(item.values())
 
-    def _call(self, item: dict[str, Any]) -> ToolCall | None:
+    def _call(self, item: dict[str, Any]) -> ParsedCall | None:
         name = next((item[key] for key in _NAME_KEYS if key in item), None)
         arguments = next((item[key] for key in _ARGUMENT_KEYS if key in item), None)
         if name is None and arguments is not None:
@@ -230,7 +230,7 @@ class _CallFinder:
         if isinstance(arguments, str):
             arguments = _decoded(arguments)
         if name in self._names and isinstance(arguments, dict):
-            return ToolCall(str(name), arguments)
+            return ParsedCall(str(name), arguments)
         return None
 
 

@@ -10,12 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from stoker.templates.data import Json, message_values, tool_values, typescript_type
-from stoker.templates.go import nodes
+from stoker.templates.go import syntax
 from stoker.templates.go.functions import BUILT_IN, Functions, to_json
 from stoker.templates.go.limits import TemplateError
-from stoker.templates.go.nodes import Body, Branch, Field, Pipeline, Text, Tree
-from stoker.templates.go.parser import parse
 from stoker.templates.go.program import SHORT_CIRCUITS, CompiledTree, RenderState
+from stoker.templates.go.syntax import Body, Branch, Field, Pipeline, Text, Tree, parse
 from stoker.templates.go.values import Map, Slice, valid_utf8
 
 __all__ = ["BARE_TEMPLATE", "Template", "TemplateError"]
@@ -45,8 +44,8 @@ class Template:
     @property
     def tool_markup(self) -> list[str]:
         """The fixed text that it writes around and between tool calls."""
-        block = nodes.walk(self._compiled.calls_block)
-        return [node.text for node in block if isinstance(node, nodes.Text)]
+        block = syntax.walk(self._compiled.calls_block)
+        return [node.text for node in block if isinstance(node, Text)]
 
     @property
     def keeps_system(self) -> bool:
@@ -101,8 +100,8 @@ class _Compiled:
         self.names = _mentioned_names(tree)
         self.has_turns = "messages" in self.names or not _ends_with_prompt(tree.body)
         if not self.names & {"messages", "response"}:
-            response = nodes.Pipeline(((nodes.Field(("Response",)),),))
-            tree = replace(tree, body=(*tree.body, nodes.Action(source.count("\n") + 1, response)))
+            response = Pipeline(((Field(("Response",)),),))
+            tree = replace(tree, body=(*tree.body, syntax.Action(source.count("\n") + 1, response)))
         self.thinking_tags = _thinking_tags(tree.body)
         self.calls_block = _calls_block(tree.body)
         self.whole = CompiledTree(tree, signatures)
@@ -145,19 +144,19 @@ def _mentioned_names(tree: Tree) -> set[str]:
     return {
         name.lower()
         for body in (tree.body, *tree.definitions.values())
-        for node in nodes.walk(body)
+        for node in syntax.walk(body)
         for operand in _operands(node)
-        if isinstance(operand, Field | nodes.Variable)
+        if isinstance(operand, Field | syntax.VariableRef)
         for name in operand.names
     }
 
 
-def _operands(node: nodes.Node) -> Iterator[nodes.Operand]:
-    if not isinstance(node, Text | nodes.Jump):
-        yield from nodes.operands(node.pipeline)
+def _operands(node: syntax.Node) -> Iterator[syntax.Operand]:
+    if not isinstance(node, Text | syntax.Jump):
+        yield from syntax.operands(node.pipeline)
 
 
-def _reads(node: nodes.Node, name: str) -> bool:
+def _reads(node: syntax.Node, name: str) -> bool:
     return any(isinstance(found, Field) and found.names[:1] == (name,) for found in _operands(node))
 
 
@@ -166,7 +165,7 @@ def _ends_with_prompt(body: Body) -> bool:
     match [node for node in body if not isinstance(node, Text) or node.text.strip()]:
         case [*_, Branch(keyword="if") as choice] if _reads(choice, "Suffix"):
             return _ends_with_prompt(choice.otherwise)
-        case [*_, nodes.Action() as last]:
+        case [*_, syntax.Action() as last]:
             return _reads(last, "Prompt")
     return False
 
@@ -195,7 +194,7 @@ def _thinking_blocks(body: Body, over_messages: bool) -> Iterator[Body]:
 
 def _calls_block(body: Body) -> Body:
     """Returns the nodes that write tool calls: the body of the first `if .ToolCalls`."""
-    for node in nodes.walk(body):
+    for node in syntax.walk(body):
         if isinstance(node, Branch) and node.keyword == "if":
             tested = (operand for command in node.pipeline.commands for operand in command)
             if any(isinstance(found, Field) and "ToolCalls" in found.names for found in tested):
@@ -213,7 +212,7 @@ def _first_text(body: Body) -> str:
             return node.text
         if isinstance(node, Branch):
             return _first_text(node.body) or _first_text(node.otherwise)
-        if isinstance(node, nodes.Action):
+        if isinstance(node, syntax.Action):
             break
     return ""
 
@@ -226,7 +225,7 @@ def _through_response(body: Body) -> tuple[Body, bool]:
             otherwise, found = ((), True) if found else _through_response(node.otherwise)
             if found:
                 return (*body[:index], replace(node, body=kept, otherwise=otherwise)), True
-        elif isinstance(node, nodes.Action):
+        elif isinstance(node, syntax.Action):
             pipeline, found = _pipeline_through_response(node.pipeline)
             if found:
                 cut = (replace(node, pipeline=pipeline),) if pipeline else ()
@@ -237,10 +236,10 @@ def _through_response(body: Body) -> tuple[Body, bool]:
 def _pipeline_through_response(pipeline: Pipeline) -> tuple[Pipeline | None, bool]:
     """Does the same for a pipeline, which is None if that leaves a command empty."""
     *before, last = pipeline.commands
-    if any(map(_is_response, nodes.operands(Pipeline(tuple(before))))):
+    if any(map(_is_response, syntax.operands(Pipeline(tuple(before))))):
         return None, True
     for index, operand in enumerate(last):
-        end: nodes.Operand | None = operand
+        end: syntax.Operand | None = operand
         if isinstance(operand, Pipeline):
             end, found = _pipeline_through_response(operand)
         else:
@@ -251,5 +250,5 @@ def _pipeline_through_response(pipeline: Pipeline) -> tuple[Pipeline | None, boo
     return pipeline, False
 
 
-def _is_response(operand: nodes.Operand) -> bool:
+def _is_response(operand: syntax.Operand) -> bool:
     return isinstance(operand, Field) and "Response" in operand.names

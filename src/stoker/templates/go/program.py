@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from stoker.templates.go import limits, nodes
+from stoker.templates.go import limits, syntax
 from stoker.templates.go.functions import Functions, action_text
 from stoker.templates.go.limits import ActionError, TemplateError
 from stoker.templates.go.values import (
@@ -83,12 +83,12 @@ class _Scope:
 class CompiledTree:
     """A compiled template. `functions` gives only the signatures; a rendering has its own."""
 
-    def __init__(self, tree: nodes.Tree, functions: Functions) -> None:
+    def __init__(self, tree: syntax.Tree, functions: Functions) -> None:
         self._functions = functions
         self._definitions = {name: self._template(body) for name, body in tree.definitions.items()}
         self.execute = self._template(tree.body)
 
-    def _template(self, body: nodes.Body) -> Callable[[Any, RenderState], None]:
+    def _template(self, body: syntax.Body) -> Callable[[Any, RenderState], None]:
         scope = _Scope(self._functions)
         statement = self._body(body, scope)
 
@@ -99,7 +99,7 @@ class CompiledTree:
 
         return execute
 
-    def _body(self, body: nodes.Body, scope: _Scope) -> _Statement:
+    def _body(self, body: syntax.Body, scope: _Scope) -> _Statement:
         with scope.inner():
             statements = [(node.line, self._node(node, scope)) for node in body]
 
@@ -117,30 +117,29 @@ class CompiledTree:
 
         return execute
 
-    def _node(self, node: nodes.Node, scope: _Scope) -> _Statement:
+    def _node(self, node: syntax.Node, scope: _Scope) -> _Statement:
         match node:
-            case nodes.Text(_, text):
+            case syntax.Text(_, text):
                 return lambda dot, run: run.write(text)
-            case nodes.Action():
+            case syntax.Action():
                 return _action(node, scope)
-            case nodes.Jump(_, keyword):
+            case syntax.Jump(_, keyword):
                 return lambda dot, run: keyword
-            case nodes.Include():
+            case syntax.Include():
                 return self._include(node, scope)
-            case nodes.Branch():
+            case syntax.Branch():
+                compile_branch = self._loop if node.keyword == "range" else self._conditional
                 with scope.inner():
-                    return (self._loop if node.keyword == "range" else self._conditional)(
-                        node, scope
-                    )
+                    return compile_branch(node, scope)
 
-    def _conditional(self, node: nodes.Branch, scope: _Scope) -> _Statement:
+    def _conditional(self, node: syntax.Branch, scope: _Scope) -> _Statement:
         test = _pipeline(node.pipeline, scope)
         body, otherwise = self._body(node.body, scope), self._body(node.otherwise, scope)
         if node.keyword == "if":
             return lambda dot, run: body(dot, run) if test(dot, run) else otherwise(dot, run)
         return lambda dot, run: body(it, run) if (it := test(dot, run)) else otherwise(dot, run)
 
-    def _loop(self, node: nodes.Branch, scope: _Scope) -> _Statement:
+    def _loop(self, node: syntax.Branch, scope: _Scope) -> _Statement:
         subject = _pipeline(node.pipeline, scope)
         # The element's slot comes first, and then the key's.
         slots = [scope.slot(name) or 0 for name in reversed(node.pipeline.variables)]
@@ -161,7 +160,7 @@ class CompiledTree:
 
         return loop
 
-    def _include(self, node: nodes.Include, scope: _Scope) -> _Statement:
+    def _include(self, node: syntax.Include, scope: _Scope) -> _Statement:
         argument = _pipeline(node.pipeline, scope)
 
         def include(dot: Any, run: RenderState) -> None:
@@ -176,7 +175,7 @@ class CompiledTree:
         return include
 
 
-def _action(node: nodes.Action, scope: _Scope) -> _Statement:
+def _action(node: syntax.Action, scope: _Scope) -> _Statement:
     evaluate = _pipeline(node.pipeline, scope)
 
     def assign(dot: Any, run: RenderState) -> None:
@@ -205,7 +204,7 @@ def _iterations(value: Any, variables: int) -> Iterable[tuple[Any, Any]]:
     raise ActionError(f"range can't iterate over {type_name(value)}")
 
 
-def _pipeline(pipeline: nodes.Pipeline, scope: _Scope) -> _Expression:
+def _pipeline(pipeline: syntax.Pipeline, scope: _Scope) -> _Expression:
     piped: list[_Expression] = []
     for command in pipeline.commands:
         piped = [_command(command[0], [*(_operand(o, scope) for o in command[1:]), *piped], scope)]
@@ -241,35 +240,33 @@ def _stored(evaluate: _Expression, name: str, slot: int | None) -> _Expression:
     return store
 
 
-def _command(first: nodes.Operand, arguments: Sequence[_Expression], scope: _Scope) -> _Expression:
-    if isinstance(first, nodes.Function):
+def _command(first: syntax.Operand, arguments: Sequence[_Expression], scope: _Scope) -> _Expression:
+    if isinstance(first, syntax.FunctionRef):
         return _call(first.name, arguments, scope)
     if arguments:
         return _failing("only a function takes arguments; is a function's name or a ( missing?")
-    return (
-        _failing("nil is not a command")
-        if first == nodes.Constant(None)
-        else _operand(first, scope)
-    )
+    if first == syntax.Constant(None):
+        return _failing("nil is not a command")
+    return _operand(first, scope)
 
 
-def _operand(operand: nodes.Operand, scope: _Scope) -> _Expression:
+def _operand(operand: syntax.Operand, scope: _Scope) -> _Expression:
     match operand:
-        case nodes.Constant(value):
+        case syntax.Constant(value):
             return lambda dot, run: value
-        case nodes.Field((name,)):
+        case syntax.Field((name,)):
             return lambda dot, run: _member(dot, name)
-        case nodes.Field(names):
+        case syntax.Field(names):
             return _members(lambda dot, run: dot, names)
-        case nodes.Variable(name, names):
+        case syntax.VariableRef(name, names):
             if (slot := scope.slot(name)) is None:
                 return _undefined(name)
             return _members(lambda dot, run: run.variables[slot], names)
-        case nodes.Chain(base, names):
+        case syntax.Chain(base, names):
             return _members(_operand(base, scope), names)
-        case nodes.Function(name):
+        case syntax.FunctionRef(name):
             return _call(name, (), scope)
-        case nodes.Pipeline():
+        case syntax.Pipeline():
             return _pipeline(operand, scope)
 
 

@@ -1,17 +1,16 @@
-"""Parses a Go template into a tree, and refuses what Go's parser refuses."""
+"""The syntax tree of a Go template, and its parser, which refuses what Go's parser refuses."""
 
 import math
 import re
 from collections import ChainMap
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
-from stoker.templates.go import limits, nodes
+from stoker.templates.go import limits
 from stoker.templates.go.limits import ActionError, TemplateError
-from stoker.templates.go.nodes import Body, Node, Operand, Pipeline, Tree
 from stoker.templates.go.values import ESCAPES, from_bytes, valid_utf8
 
 _SPACE = " \t\r\n"
@@ -35,20 +34,123 @@ _TOKEN = re.compile(
 
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[0-3][0-7]{2}|.)")
 _COMPLEX = re.compile(r"(.*[^eEpP](?=[+-]))?(.+)i")
-_DOT = nodes.Field(())
 _KEYWORDS = {
-    "block",
-    "break",
-    "continue",
-    "define",
-    "else",
-    "end",
-    "if",
-    "range",
-    "template",
-    "with",
+    *("if", "range", "with", "else", "end", "break", "continue"),
+    *("define", "template", "block"),
 }
 _CONSTANTS = {"true": True, "false": False, "nil": None}
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: str | bool | int | float | complex | None
+
+
+@dataclass(frozen=True)
+class Field:
+    """A field of the dot, as in `.A.B`. With no names, it is the dot itself."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class VariableRef:
+    name: str
+    names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FunctionRef:
+    name: str
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A field of another operand, as in `(pipeline).A.B`."""
+
+    base: "Operand"
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    commands: tuple[tuple["Operand", ...], ...]
+    variables: tuple[str, ...] = ()
+    assigns: bool = False
+    """Whether the variables are assigned with `=`, rather than declared with `:=`."""
+
+
+Operand = Constant | Field | VariableRef | FunctionRef | Chain | Pipeline
+_DOT = Field(())
+
+
+@dataclass(frozen=True)
+class Text:
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Action:
+    line: int
+    pipeline: Pipeline
+
+
+@dataclass(frozen=True)
+class Branch:
+    """An `if`, `with` or `range`. An `else if` is the only node of `otherwise`."""
+
+    line: int
+    keyword: str
+    pipeline: Pipeline
+    body: "Body"
+    otherwise: "Body"
+
+
+@dataclass(frozen=True)
+class Jump:
+    """A `break` or `continue`."""
+
+    line: int
+    keyword: str
+
+
+@dataclass(frozen=True)
+class Include:
+    """A `template` or `block` action."""
+
+    line: int
+    name: str
+    pipeline: Pipeline
+
+
+Node = Text | Action | Branch | Jump | Include
+Body = tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Tree:
+    body: Body
+    definitions: Mapping[str, Body]
+
+
+def walk(body: Body) -> Iterator[Node]:
+    """Yields every node, in the order of the source."""
+    pending = list(reversed(body))
+    while pending:
+        yield (node := pending.pop())
+        if isinstance(node, Branch):
+            pending += reversed(node.body + node.otherwise)
+
+
+def operands(pipeline: Pipeline) -> Iterator[Operand]:
+    """Yields the operands in no order, with those in parentheses unless they are in a `Chain`."""
+    pending: list[Operand] = [pipeline]
+    while pending:
+        if isinstance(operand := pending.pop(), Pipeline):
+            pending += (inner for command in operand.commands for inner in command)
+        else:
+            yield operand
 
 
 def parse(source: str, functions: Container[str]) -> Tree:
@@ -119,7 +221,7 @@ class _Parser:
         while self._peek().kind != "end":
             token = self._take()
             if token.kind == "text":
-                body.append(nodes.Text(token.line, token.text))
+                body.append(Text(token.line, token.text))
             elif self._peek().text in ("else", "end"):
                 break
             elif not self._depth and self._skip("define"):
@@ -139,9 +241,9 @@ class _Parser:
             self._take("close")
             if not self._loops:
                 raise ActionError(f"{{{{ {word} }}}} is outside a range")
-            return nodes.Jump(line, word)
+            return Jump(line, word)
         if word not in ("template", "block"):
-            return nodes.Action(line, self._pipeline("the action"))
+            return Action(line, self._pipeline("the action"))
         self._take()
         name = _string(self._take("string").text)
         if self._peek().kind == "close":
@@ -150,9 +252,9 @@ class _Parser:
         pipeline = self._pipeline(word)
         if word == "block":
             self._define(name, word, line)
-        return nodes.Include(line, name, pipeline)
+        return Include(line, name, pipeline)
 
-    def _branch(self, keyword: str, line: int) -> nodes.Branch:
+    def _branch(self, keyword: str, line: int) -> Branch:
         self._variables = self._variables.new_child()
         pipeline = self._pipeline(keyword)
         otherwise: Body = ()
@@ -169,7 +271,7 @@ class _Parser:
                 otherwise = self._body()
                 self._end(keyword, line)
         self._variables = self._variables.parents
-        return nodes.Branch(line, keyword, pipeline, body, otherwise)
+        return Branch(line, keyword, pipeline, body, otherwise)
 
     def _end(self, keyword: str, line: int) -> None:
         token = self._take()
@@ -198,7 +300,7 @@ class _Parser:
         commands: list[tuple[Operand, ...]] = []
         while self._peek().kind not in ("close", ")"):
             command = self._command()
-            if commands and (isinstance(command[0], nodes.Constant) or command[0] == _DOT):
+            if commands and (isinstance(command[0], Constant) or command[0] == _DOT):
                 raise ActionError("only a function can follow |")
             commands.append(command)
         if self._peek().kind == "close" != closer:
@@ -236,36 +338,36 @@ class _Parser:
             names.append(self._take().text[1:])
         if not names:
             return term
-        if isinstance(term, nodes.Constant) or term == _DOT:
+        if isinstance(term, Constant) or term == _DOT:
             raise ActionError(f"unexpected .{names[0]} after a value that has no fields")
-        if isinstance(term, nodes.Field | nodes.Variable):
+        if isinstance(term, Field | VariableRef):
             return replace(term, names=(*term.names, *names))
-        return nodes.Chain(term, tuple(names))
+        return Chain(term, tuple(names))
 
     def _term(self, token: _Token) -> Operand:
         kind, text = token.kind, token.text
         if kind in _LITERALS:
-            return nodes.Constant(_LITERALS[kind](text))
+            return Constant(_LITERALS[kind](text))
         if kind in ("field", "dot"):
-            return nodes.Field((text[1:],)) if kind == "field" else _DOT
+            return Field((text[1:],)) if kind == "field" else _DOT
         if kind == "variable":
             if text not in self._variables:
                 raise ActionError(f'undefined variable "{text}"; declare it with :=')
-            return nodes.Variable(text)
+            return VariableRef(text)
         if kind == "(":
             with self._deeper():
                 return self._pipeline("the parentheses", ")")
         if kind != "word" or text in _KEYWORDS:
             raise _unexpected(token)
         if text in _CONSTANTS:
-            return nodes.Constant(_CONSTANTS[text])
+            return Constant(_CONSTANTS[text])
         if text not in self._functions:
             raise ActionError(f'function "{text}" not defined; a field starts with a dot')
-        return nodes.Function(text)
+        return FunctionRef(text)
 
 
 def _is_blank(body: Body) -> bool:
-    return all(isinstance(node, nodes.Text) and node.text.isspace() for node in body)
+    return all(isinstance(node, Text) and node.text.isspace() for node in body)
 
 
 def _unexpected(token: _Token) -> ActionError:
