@@ -8,7 +8,8 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from benchmarks.dialects import DIALECTS
 from stoker.engine.protocol import Chunk
-from stoker.server.ollama.ndjson import stream_lines
+from stoker.notes import Progress
+from stoker.server.ollama.ndjson import report_work
 from stoker.server.replies import ChunkWriter, respond
 from stoker.server.services import RECORD
 from stoker.telemetry.requests import RequestRecord
@@ -25,11 +26,12 @@ async def generation(request):
 
 
 async def progress(request):
-    request[RECORD] = RequestRecord.unreported()
-    async with stream_lines(request) as lines:
-        await lines.send({"status": "pulling"})
+    def work(on_progress):
+        on_progress(Progress("pulling"))
         raise KeyError("secret")
-    return lines.response
+
+    request[RECORD] = RequestRecord.unreported()
+    return await report_work(request, work, stream=True)
 
 
 @pytest.mark.parametrize("handler", [generation, progress])

@@ -23,9 +23,9 @@ IN_PATHS = {
 # No small model has audio, or tokens for the middle of a file.
 REFUSED = ("POST /v1/audio/transcriptions", "POST /v1/audio/speech", "POST /infill")
 NAMES = [
-    f"{route.method} {route.paths[0].replace(':.+', '')}"
+    " ".join(key.split()[:2]).replace(":.+", "")
     for routes in routes_by_dialect(serves_page=True, has_prefix=False).values()
-    for route in routes
+    for key in routes
 ]
 
 

@@ -15,7 +15,7 @@ from stoker.inference.errors import ApiError
 from stoker.kvcache.callers import Caller, of_model
 from stoker.kvcache.snapshots import Folder
 from stoker.server.keys import KeyOwner
-from stoker.server.responses.store import ResponseStore
+from stoker.server.openai.responses_store import ResponseStore
 from stoker.settings import load_settings
 from stoker.units import MIB
 from tests.support.access import key_file, new_key
@@ -178,7 +178,7 @@ def test_references_cannot_multiply_a_request_past_its_limits():
 
 
 def test_a_revoked_key_leaves_nothing_even_of_a_reply_that_was_being_written(home, monkeypatch):
-    monkeypatch.setattr("stoker.server.responses.store._TIDY_SECONDS", 0.01)
+    monkeypatch.setattr("stoker.server.openai.responses_store._TIDY_SECONDS", 0.01)
     new_key(home, "ann")
     owner = KeyOwner.of(key_file(home).valid_keys()[0]).owner
     store = ResponseStore(load_settings())

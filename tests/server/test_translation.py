@@ -8,10 +8,9 @@ from stoker.inference.events import End, TextDelta
 from stoker.inference.messages import repaired
 from stoker.inference.request import Message, TextPart
 from stoker.inference.tools import as_forced_call
-from stoker.server.anthropic.request import parse_messages
+from stoker.server.anthropic import parse_messages
+from stoker.server.openai.responses_request import Toolbox, parse_input
 from stoker.server.openai.tools import CallShapes, custom_input
-from stoker.server.responses.request import parse_input
-from stoker.server.responses.tools import Toolbox
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a":1}'}}
 

@@ -35,7 +35,7 @@ from stoker.server.access import require_manager
 from stoker.server.bodies import read_payload
 from stoker.server.config import ServeConfig
 from stoker.server.keys import KeyFile, Keyring
-from stoker.server.responses.store import STORE
+from stoker.server.openai.responses_store import STORE
 from stoker.server.route_table import PREFIX, Permission, permission_for
 from stoker.server.serve import DRAIN_SECONDS, running
 from stoker.server.services import HOLDER

@@ -38,7 +38,7 @@ from stoker.server import app as server_app
 from stoker.server import keys
 from stoker.server.config import ServeConfig, obtain_model
 from stoker.server.keys import KeyOwner
-from stoker.server.responses.store import STORE
+from stoker.server.openai.responses_store import STORE
 from stoker.server.serve import running
 from stoker.server.services import CALLER, HOLDER, SERVICES, Services, json_response
 from stoker.settings import Address, load_settings

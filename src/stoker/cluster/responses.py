@@ -13,7 +13,7 @@ import msgspec
 from stoker.cluster.relay import Forwarded
 from stoker.engine.protocol import Json
 from stoker.errors import StokerError
-from stoker.server.responses.store import STORE
+from stoker.server.openai.responses_store import STORE
 from stoker.server.services import CALLER, SERVICES, read_object
 
 _FINAL_EVENT = re.compile(rb"^event: response\.(?:completed|incomplete)\ndata: (.*)", re.MULTILINE)

@@ -10,7 +10,7 @@ from aiohttp import web
 from stoker import __version__
 from stoker.engine.protocol import Json
 from stoker.server.fields import Fields
-from stoker.server.route_table import PREFIX, ROWS, Operation, Permission, Route
+from stoker.server.route_table import PATHS, PREFIX, Permission, Route
 from stoker.server.services import json_response
 
 _PARAMETER = re.compile(r"\{(\w+)(?::[^}]*)?\}")
@@ -67,48 +67,46 @@ class _Schemas:
 
 
 async def describe(request: web.Request) -> web.Response:
-    return json_response(_document(request.app[ROWS].values(), request.app[PREFIX]))
-
-
-def _document(rows: Iterable[Route], prefix: str) -> Json:
     schemas, paths = _Schemas(), dict[str, Json]()
-    for row in dict.fromkeys(rows):
-        for path in (_PARAMETER.sub(r"{\1}", path) or "/" for path in row.paths):
-            described = _describe(row.operation, path, row.permission, schemas)
-            paths.setdefault(path, {})[row.method.lower()] = {"tags": [row.dialect], **described}
-    return {
+    for dialect, method, pattern, route in request.app[PATHS]:
+        path = _PARAMETER.sub(r"{\1}", pattern) or "/"
+        operation = {"tags": [dialect], **_operation(route, path, schemas)}
+        paths.setdefault(path, {})[method.lower()] = operation
+    document = {
         "openapi": "3.1.0",
         "info": {"title": "stoker", "version": __version__, "description": _ABOUT},
-        "servers": [{"url": prefix or "/"}],
+        "servers": [{"url": request.app[PREFIX] or "/"}],
         "paths": paths,
         "components": {"schemas": schemas.named, "securitySchemes": _KEYS},
     }
+    return json_response(document)
 
 
-def _describe(operation: Operation, path: str, permission: Permission, schemas: _Schemas) -> Json:
+def _operation(route: Route, path: str, schemas: _Schemas) -> Json:
     failure = schemas.content({"error": str if path.startswith("/api/") else Failure})
-    reply = schemas.content(operation.gives) | schemas.content(operation.streams or None)
+    reply = schemas.content(route.gives) | schemas.content(route.streams or None)
+    keys = [{name: [route.permission]} for name in _KEYS]
     described = {
-        "summary": operation.summary,
-        "parameters": _parameters(operation, path),
-        "security": [] if permission is Permission.PUBLIC else [{k: [permission]} for k in _KEYS],
+        "summary": route.summary,
+        "parameters": _parameters(route, path),
+        "security": [] if route.permission is Permission.PUBLIC else keys,
         "responses": {
-            str(operation.status): {
-                "description": operation.summary,
-                "content": failure if operation.status >= 400 else reply,
+            str(route.status): {
+                "description": route.summary,
+                "content": failure if route.status >= 400 else reply,
             },
             "default": {"description": "The cause, and the next step", "content": failure},
         },
     }
-    if body := schemas.content(operation.takes):
-        example = {} if operation.example is None else {"example": operation.example}
+    if body := schemas.content(route.takes):
+        example = {} if route.example is None else {"example": route.example}
         content = {media: each | example for media, each in body.items()}
         described["requestBody"] = {"required": True, "content": content}
     return described
 
 
-def _parameters(operation: Operation, path: str) -> list[Json]:
-    query = [{"name": "model", "in": "query", "schema": _STRING}] if operation.asks_model else []
+def _parameters(route: Route, path: str) -> list[Json]:
+    query = [{"name": "model", "in": "query", "schema": _STRING}] if route.asks_model else []
     return query + [
         {"name": name, "in": "path", "required": True, "schema": _STRING}
         for name in _PARAMETER.findall(path)

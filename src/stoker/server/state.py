@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -20,8 +21,8 @@ from stoker.scheduler.instance import Instance
 from stoker.server.access import count_against_quota, may_manage, require_manager
 from stoker.server.config import NO_MODEL_LIMIT
 from stoker.server.errors import notes_for, without_cause
+from stoker.server.openai.responses_store import STORE
 from stoker.server.replies import PING_SECONDS, STREAM_HEADERS
-from stoker.server.responses.store import STORE
 from stoker.server.route_table import PREFIX
 from stoker.server.router import Router, router_name
 from stoker.server.services import (
@@ -136,34 +137,29 @@ async def model_events(request: web.Request) -> web.StreamResponse:
 
 
 async def unload(request: web.Request) -> web.Response:
-    name = (await read_object(request)).get("model") or request.query.get("model")
-    if not (isinstance(name, str) and await unload_shown(request, name)):
-        model = find_model(request, name)
-        await unload_model(request, model)
-        name = model.name
+    given = (await read_object(request)).get("model") or request.query.get("model")
+    name = await unload_named(request, given, lambda: find_model(request, given))
     return json_response({"model": name, "state": "unloaded", "success": True})
 
 
-async def unload_shown(request: web.Request, name: str) -> bool:
-    """Unloads what `ps` shows under the name, which may have other weights by now, or none."""
-    services = request.app[SERVICES]
-    if services.catalog.pinned or not (shown := services.runtime.loaded_as(name)):
-        return False
-    require_manager(request)
-    await services.loads.unload(*shown)
-    return True
+async def unload_named(request: web.Request, name: object, find: Callable[[], Model]) -> str:
+    """Unloads what `ps` shows under the name, or else the model from `find`, and returns its name.
 
-
-async def unload_model(request: web.Request, model: Model) -> None:
+    The name of a loaded model may have other weights by now, or none.
+    """
     services = request.app[SERVICES]
+    runtime, pinned = services.runtime, services.catalog.pinned
+    if pinned or not (isinstance(name, str) and (models := runtime.loaded_as(name))):
+        model = find()
+        name, models = model.name, runtime.loaded_as(model.name) or [model]
     require_manager(request)
-    if services.catalog.pinned:
+    if pinned:
         raise InputError(
-            f"This server was started for {model.name} alone, and keeps it loaded. "
+            f"This server was started for {name} alone, and keeps it loaded. "
             "Stop the server instead."
         )
-    if not await unload_shown(request, model.name):
-        await services.loads.unload(model)
+    await services.loads.unload(*models)
+    return name
 
 
 async def props(request: web.Request) -> web.StreamResponse:

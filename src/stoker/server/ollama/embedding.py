@@ -20,15 +20,19 @@ from stoker.inference.embedding import (
 from stoker.inference.errors import RERANKER, ApiError
 from stoker.inference.limits import check_batch
 from stoker.inference.request import Truncation
-from stoker.server.ollama.calls import (
+from stoker.server.ollama.requests import (
     MODEL_REQUIRED,
     UNNAMED_NOT_FOUND,
+    EmbedBody,
+    EmbeddingsBody,
+    Request,
+    Stopwatch,
     header_of,
     open_ollama_call,
+    quoted,
+    read_body,
     with_options,
 )
-from stoker.server.ollama.requests import EmbedBody, EmbeddingsBody, quoted, read_body
-from stoker.server.ollama.writers import Stopwatch
 from stoker.server.services import SERVICES, json_response
 from stoker.server.vectors import vector_json
 
@@ -38,8 +42,7 @@ async def embed(request: web.Request) -> web.Response:
     body, unknown = await read_body(request, EmbedBody)
     check_batch(body.input, "input")
     texts = body.texts()
-    call = open_ollama_call(request, body, UNNAMED_NOT_FOUND, suggests_pull=True)
-    call = await _for_embedding(request, with_options(request, call, body, unknown))
+    call = await _open(request, body, unknown, UNNAMED_NOT_FOUND)
     async with open_batch(call, texts, Truncation(body.truncate)) as batch:
         stopwatch.loaded()
         if not texts:
@@ -53,8 +56,7 @@ async def embed(request: web.Request) -> web.Response:
 
 async def embed_one(request: web.Request) -> web.Response:
     body, unknown = await read_body(request, EmbeddingsBody)
-    call = open_ollama_call(request, body, MODEL_REQUIRED, suggests_pull=True)
-    call = await _for_embedding(request, with_options(request, call, body, unknown))
+    call = await _open(request, body, unknown, MODEL_REQUIRED)
     texts = [body.prompt] if body.prompt else []
     async with open_batch(call, texts, Truncation(body.truncate)) as batch:
         if not texts:
@@ -67,8 +69,12 @@ async def embed_one(request: web.Request) -> web.Response:
     return json_response({"embedding": vector_json(read.vectors[0])})
 
 
-async def _for_embedding(request: web.Request, call: Call) -> Call:
+async def _open(
+    request: web.Request, body: Request, unknown: list[str], unnamed: tuple[int, str]
+) -> Call:
     """A model that generates is launched a second way, to give its last token's state."""
+    call = open_ollama_call(request, body, unnamed, suggests_pull=True)
+    call = with_options(request, call, body, unknown)
     kind = (await header_of(call)).kind
     if kind == "rerank":
         text = f"{quoted(call.model.name)} is a reranker. Use it with /api/rerank."

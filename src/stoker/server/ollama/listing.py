@@ -13,8 +13,8 @@ from stoker.engine.info import RAM
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.inference.errors import ApiError
 from stoker.models.model import Model, read_options
-from stoker.server.ollama.manage import Named, check_name
-from stoker.server.ollama.requests import read_body
+from stoker.server.ollama.manage import Named
+from stoker.server.ollama.requests import check_name, read_body
 from stoker.server.services import SERVICES, Services, json_response
 from stoker.telemetry.reports import ModelStatus
 

@@ -1,18 +1,16 @@
-"""Ollama's routes that create, copy, delete, pull and push models, and their progress streams."""
+"""Ollama's routes that create, copy, delete, pull and push models."""
 
 import asyncio
 import contextlib
 import logging
-import threading
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from stoker.errors import InputError, NotFoundError, StokerError, UnavailableError
+from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.fetch.create import Creation, create_model
 from stoker.fetch.pull import pull_model, push_model
 from stoker.inference.errors import ApiError
@@ -24,13 +22,11 @@ from stoker.models.model import (
     read_options,
     suggest_option,
 )
-from stoker.models.names import parse_name
 from stoker.models.store import Store
 from stoker.notes import OnProgress, Progress
-from stoker.server.ollama.ndjson import stream_lines
-from stoker.server.ollama.requests import quoted, read_body
-from stoker.server.services import SERVICES, json_response
-from stoker.settings import Settings
+from stoker.server.ollama.ndjson import disk_failure, report_work
+from stoker.server.ollama.requests import MOST_EXPLAINED, check_name, quoted, read_body
+from stoker.server.services import SERVICES
 from stoker.templates.modelfile import cautions, retirement, with_plain_newlines
 from stoker.templates.template import TemplateError
 from stoker.units import MIB
@@ -38,14 +34,7 @@ from stoker.units import MIB
 log = logging.getLogger("stoker")
 
 _UNLOAD_SECONDS = 5
-_MOST_EXPLAINED = 32
 _WRITE_BYTES = 4 * MIB
-_SECONDS_BETWEEN_LINES = 0.06
-_SECONDS_BETWEEN_CHECKS = 0.2
-_SUCCESS = {"status": "success"}
-
-Work = Callable[[OnProgress], object]
-_Event = Progress | Exception | None
 
 
 class Named(msgspec.Struct):
@@ -118,13 +107,6 @@ class CreateRequest(Named):
         return instructions, unknown
 
 
-def check_name(text: str, refusal: str = "invalid model name") -> None:
-    try:
-        parse_name(text)
-    except InputError:
-        raise InputError(refusal) from None
-
-
 def _on_store(change: Callable[[web.Request, Store], Awaitable[web.StreamResponse]]) -> Handler:
     """Makes a handler of a change to the store, which a server of one model refuses."""
 
@@ -141,7 +123,7 @@ def _on_store(change: Callable[[web.Request, Store], Awaitable[web.StreamRespons
         except ConnectionError:
             raise
         except OSError as error:
-            raise _disk_failure(error) from error
+            raise disk_failure(error) from error
 
     return handle
 
@@ -165,13 +147,20 @@ async def create(request: web.Request, store: Store) -> web.StreamResponse:
         quantization=asked.quantize or asked.quantization or None,
         draft_quantization=asked.draft_quantize or None,
     )
-    left_out = list(_left_out(unknown_parameters, unknown_fields))
     settings = request.app[SERVICES].settings
-    return await report_work(
-        request,
-        lambda on_progress: _create(asked.target, creation, left_out, settings, on_progress),
-        stream=asked.stream,
-    )
+
+    def work(on_progress: OnProgress) -> None:
+        try:
+            doubts = [note.text for _, note in cautions(instructions)]
+        except TemplateError as error:
+            raise InputError(f"template error: {error}") from error
+        create_model(asked.target, creation, settings, on_progress)
+        # Warnings come last: a stream's first line fixes its status, which a refusal has to set.
+        for text in (*_left_out(unknown_parameters, unknown_fields), *doubts):
+            log.warning("%s: %s", asked.target, text)
+            on_progress(Progress(f"warning: {text}"))
+
+    return await report_work(request, work, stream=asked.stream)
 
 
 @_on_store
@@ -260,31 +249,13 @@ async def _transfer(
         raise ApiError(500, str(error)) from error
 
 
-def _create(
-    name: str,
-    creation: Creation,
-    left_out: Sequence[str],
-    settings: Settings,
-    on_progress: OnProgress,
-) -> None:
-    try:
-        doubts = [note.text for _, note in cautions(creation.instructions)]
-    except TemplateError as error:
-        raise InputError(f"template error: {error}") from error
-    create_model(name, creation, settings, on_progress)
-    # Warnings come last: a stream's first line fixes its status, which a refusal has to set.
-    for text in (*left_out, *doubts):
-        log.warning("%s: %s", name, text)
-        on_progress(Progress(f"warning: {text}"))
-
-
 def _left_out(parameters: Sequence[str], fields: Sequence[str]) -> Iterator[str]:
-    for name in parameters[:_MOST_EXPLAINED]:
+    for name in parameters[:MOST_EXPLAINED]:
         meant = suggest_option(name)
         advice = f"Did you mean {meant}?" if meant else "Engine flags are set by `stoker create`."
         unknown = f"{name[:80]!r} is not a parameter, and is left out. {advice}"
         yield retirement(name) if name in RETIRED else unknown
-    for name in fields[:_MOST_EXPLAINED]:
+    for name in fields[:MOST_EXPLAINED]:
         yield f"the field {name[:80]!r} is ignored."
 
 
@@ -298,90 +269,3 @@ def _plain_parameters(parameters: Options) -> Options:
 def _plain_message(message: _Message) -> Mapping[str, Any]:
     plain = {"role": message.role.lower(), "content": with_plain_newlines(message.content)}
     return {**msgspec.to_builtins(message), **plain}
-
-
-async def report_work(request: web.Request, work: Work, *, stream: bool) -> web.StreamResponse:
-    """Runs blocking work, such as a pull, and answers with Ollama's stream of progress."""
-    async with contextlib.aclosing(_reports(request, work)) as reports:
-        if not stream:
-            async for _ in reports:
-                pass
-            return json_response(_SUCCESS)
-        async with stream_lines(request) as lines:
-            async for progress in reports:
-                await lines.send(_line(progress))
-            await lines.send(_SUCCESS)
-        return lines.response
-
-
-def _disk_failure(error: OSError) -> StokerError:
-    """Logs the error, and returns one for the caller that does not show the path."""
-    log.error("%s", error)
-    return StokerError(
-        f"The server cannot use its files: {error.strerror or error}. Its log says which."
-    )
-
-
-def _line(progress: Progress) -> dict[str, object]:
-    amounts = {"digest": progress.digest, "total": progress.total, "completed": progress.completed}
-    return {"status": progress.task, **{name: value for name, value in amounts.items() if value}}
-
-
-async def _reports(request: web.Request, work: Work) -> AsyncGenerator[Progress]:
-    worker = _Worker(work)
-    # In the loop's executor, hours of downloads would hold up its short jobs, and the exit.
-    threading.Thread(target=worker.run, daemon=True).start()
-    try:
-        # At a shutdown, aiohttp fails the request's body a while before it cuts the connection.
-        while not request.content.exception():
-            try:
-                async with asyncio.timeout(_SECONDS_BETWEEN_CHECKS):
-                    event = await worker.events.get()
-            except TimeoutError:
-                continue
-            if isinstance(event, Exception):
-                raise event
-            if event is None:
-                return
-            yield event
-        raise UnavailableError("The server is stopping. Try again once it is back.")
-    finally:
-        worker.is_abandoned = True
-
-
-class _AbandonedError(Exception):
-    """Stops the work at its next progress report, once nobody waits for it."""
-
-
-class _Worker:
-    """Runs blocking work. Its events are the progress, thinned, and then a failure or None."""
-
-    def __init__(self, work: Work) -> None:
-        self.events: asyncio.Queue[_Event] = asyncio.Queue()
-        self.is_abandoned = False
-        self._work = work
-        self._loop = asyncio.get_running_loop()
-        self._due: dict[str, float] = {}
-
-    def run(self) -> None:
-        try:
-            self._work(self._report)
-        except OSError as error:
-            self._send(_disk_failure(error))
-        except Exception as error:
-            self._send(error)
-        else:
-            self._send(None)
-
-    def _report(self, progress: Progress) -> None:
-        if self.is_abandoned:
-            raise _AbandonedError
-        now = time.monotonic()
-        is_midway = progress.completed < (progress.total or 0)
-        if not is_midway or now >= self._due.get(progress.task, now):
-            self._due[progress.task] = now + _SECONDS_BETWEEN_LINES
-            self._send(progress)
-
-    def _send(self, event: _Event) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self.events.put_nowait, event)

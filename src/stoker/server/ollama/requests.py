@@ -1,22 +1,37 @@
-"""The bodies of Ollama's inference routes, under Ollama's names, and how any body is read.
+"""Reads a request of Ollama's: its body, under Ollama's names, and then its model and options.
 
 A body is read as Go reads it, which Ollama's clients have come to rely on: field names match in any
 case, null means absent, and whatever follows the value is ignored.
 """
 
+import asyncio
 import functools
 import json
+import logging
 import math
+import time
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from aiohttp import web
 from msgspec import inspect
 
+from stoker.describe import cached_facts
 from stoker.engine.protocol import Json
-from stoker.errors import InputError
+from stoker.errors import InputError, NotFoundError
+from stoker.gguf.header import ModelFacts
+from stoker.inference.call import Call
+from stoker.inference.errors import ApiError
+from stoker.inference.limits import require_sizes
+from stoker.models.model import OPTIONS, RETIRED, read_options, suggest_option
+from stoker.models.names import parse_name
+from stoker.scheduler.launch import LoadOptions
 from stoker.server.bodies import decode_json, read_payload
+from stoker.server.services import SERVICES, find_model, header_options, open_call
 from stoker.settings import parse_duration
+
+log = logging.getLogger("stoker")
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 
@@ -25,6 +40,19 @@ _Layout = dict[str, "_Layout"]
 
 _MOST_LOGPROBS = 20
 _THINK_LEVELS = ("high", "medium", "low", "max")
+MODEL_REQUIRED = (400, "model is required")
+UNNAMED_NOT_FOUND = (404, "model '' not found")
+MOST_EXPLAINED = 32
+# What people write who come from OpenAI's or llama-server's API.
+_FOREIGN_NAMES = {
+    "max_tokens": "num_predict",
+    "max_completion_tokens": "num_predict",
+    "max_new_tokens": "num_predict",
+    "n_predict": "num_predict",
+    "n_ctx": "num_ctx",
+    "context_length": "num_ctx",
+    "repetition_penalty": "repeat_penalty",
+}
 
 
 class CalledFunction(msgspec.Struct):
@@ -132,6 +160,29 @@ class EmbeddingsBody(Request):
     prompt: str = ""
 
 
+class Stopwatch:
+    """Times a request from its arrival, for the durations that Ollama's replies have."""
+
+    def __init__(self) -> None:
+        self._started = self._loaded = time.perf_counter_ns()
+
+    def loaded(self) -> None:
+        self._loaded = time.perf_counter_ns()
+
+    def durations(self) -> Json:
+        return {
+            "total_duration": time.perf_counter_ns() - self._started,
+            "load_duration": self._loaded - self._started,
+        }
+
+
+def check_name(text: str, refusal: str = "invalid model name") -> None:
+    try:
+        parse_name(text)
+    except InputError:
+        raise InputError(refusal) from None
+
+
 def quoted(text: str) -> str:
     """Quotes a text as Ollama's errors do."""
     return json.dumps(text, ensure_ascii=False)
@@ -175,3 +226,63 @@ def _fold(value: Any, layout: _Layout) -> Any:
             known = name.lower() if name.lower() in layout else name
             folded[known] = _fold(item, layout.get(known, {}))
     return folded
+
+
+def open_ollama_call(
+    request: web.Request, body: Request, unnamed: tuple[int, str], *, suggests_pull: bool = False
+) -> Call:
+    """Ollama's routes differ in how they refuse a request with no model, or a missing one."""
+    require_sizes(msgspec.structs.asdict(body))
+    options = LoadOptions(keep_alive=body.seconds_to_stay())
+    if not (body.model.strip() or request.app[SERVICES].catalog.pinned):
+        raise ApiError(*unnamed)
+    try:
+        model = find_model(request, body.model)
+    except NotFoundError:
+        check_name(body.model)  # Only now, since a section or a file may have any name.
+        if suggests_pull:
+            text = f"model {quoted(body.model)} not found, try pulling it first"
+            raise ApiError(404, text) from None
+        raise ApiError(404, f"model '{body.model}' not found") from None
+    return replace(open_call(request, model), options=options)
+
+
+def with_options(
+    request: web.Request, call: Call, body: Request, unknown_fields: list[str]
+) -> Call:
+    """Takes up the request's options, and reports all that it has no use for."""
+    options, unknown_options = read_options(body.options)
+    for name in unknown_options[:MOST_EXPLAINED]:
+        is_field = name in body.__struct_fields__
+        advice = "It belongs beside `options`, not in it." if is_field else _advise(name, "")
+        _ignore(call, name, "option", advice)
+    for name in unknown_fields[:MOST_EXPLAINED]:
+        _ignore(call, name, "field", _advise(name, "options."))
+    options = {**header_options(request), **options}
+    shifts = isinstance(body, Generation) and body.shift
+    return replace(call, options=replace(call.options, options=options, shifts=shifts))
+
+
+async def header_of(call: Call) -> ModelFacts:
+    if instance := call.runtime.running(call.model):
+        return instance.launch.plan.facts
+    return await asyncio.to_thread(cached_facts, call.model.identity, call.model.weights)
+
+
+def _advise(name: str, place: str) -> str:
+    if name in RETIRED:
+        return "Ollama has retired it too; leave it out."
+    if name in OPTIONS:
+        return "It belongs in `options`."
+    meant = _FOREIGN_NAMES.get(name) or suggest_option(name)
+    return f"Did you mean `{place}{meant}`?" if meant else "Ollama's API has none of that name."
+
+
+def _ignore(call: Call, name: str, what: str, advice: str) -> None:
+    call.ignore(name)
+    _warn_once(f"Ignored the {what} {name[:64]!r} in a request to {call.route}. {advice}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)

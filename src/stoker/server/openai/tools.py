@@ -65,7 +65,7 @@ class _ChosenCustom(msgspec.Struct, tag="custom"):
 _Chosen = _ChosenFunction | _ChosenCustom
 
 
-class _Allowed(msgspec.Struct):
+class AllowedTools(msgspec.Struct):
     tools: list[Json]
     mode: Literal["auto", "required"] = "auto"
 
@@ -83,9 +83,9 @@ def parse_tools(call: Call, body: Json) -> tuple[list[Tool], ToolChoice]:
     )
     if "tool_choice" in body:
         return tools, _choice(body["tool_choice"])
-    return tools, ToolChoice("required", [chosen.name]) if isinstance(
-        chosen, _Name
-    ) else ToolChoice(chosen)
+    if isinstance(chosen, _Name):
+        return tools, ToolChoice("required", [chosen.name])
+    return tools, ToolChoice(chosen)
 
 
 def parse_call(given: Json) -> ToolCall:
@@ -142,9 +142,8 @@ class CallShapes:
         said = choice["message"] if "message" in choice else choice["delta"]
         calls = said.pop("tool_calls", None) or []
         if not self._is_older:
-            if ready := self._ready(
-                calls, choice.get("index", 0), bool(choice.get("finish_reason"))
-            ):
+            is_last = bool(choice.get("finish_reason"))
+            if ready := self._ready(calls, choice.get("index", 0), is_last):
                 said["tool_calls"] = ready
             return
         if first := [call["function"] for call in calls if not call.get("index")]:
@@ -215,5 +214,5 @@ def _choice(given: object) -> ToolChoice:
         return ToolChoice(choice)
     if choice.get("type") != "allowed_tools":
         return ToolChoice("required", [name(choice)])
-    allowed = typed(choice.get("allowed_tools"), _Allowed, "tool_choice")
+    allowed = typed(choice.get("allowed_tools"), AllowedTools, "tool_choice")
     return ToolChoice(allowed.mode, list(map(name, allowed.tools)))

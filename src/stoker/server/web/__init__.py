@@ -1,5 +1,1 @@
-"""The browser page.
-
-`page` has its routes, and `static/` its files. `overview` is what it polls. `markdown/` turns
-replies into trees for it.
-"""
+"""The browser page: `page` has its routes, `static/` its files, and `markdown` parses for it."""

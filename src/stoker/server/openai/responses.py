@@ -1,16 +1,31 @@
-"""Writes a chat's events as a response of the Responses API."""
+"""OpenAI's Responses API: its routes, and the writer of its replies.
+
+`responses_store` adds a request's earlier turns, and `responses_request` parses it.
+
+It is translated here rather than relayed: the engine's own translation skips tools that it does
+not know, and depending on its age drops `text.format`, logprobs and `timings`, and calls a reply
+that was cut short completed.
+"""
 
 import itertools
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from aiohttp import web
 
 from stoker.engine.protocol import Json
 from stoker.errors import StokerError
+from stoker.inference.call import Call
+from stoker.inference.chat import count_tokens, generate_chat
+from stoker.inference.errors import refuse
 from stoker.inference.events import Event
 from stoker.inference.request import ChatRequest
-from stoker.server.replies import Block, Piece, Transcript, Writer, named_frame
-from stoker.server.responses.tools import Toolbox
+from stoker.server.openai.responses_request import Toolbox, parse
+from stoker.server.openai.responses_store import STORE
+from stoker.server.replies import Block, Piece, Transcript, Writer, named_frame, respond
+from stoker.server.services import CALLER, json_response, read_call
 
 # A response repeats these fields of its request; here with the values that apply when absent.
 _ECHOED: Json = {
@@ -35,6 +50,45 @@ _PREFIXES = {
     "custom_tool_call": "ctc",
     "tool_search_call": "tsc",
 }
+
+
+async def create(request: web.Request) -> web.StreamResponse:
+    call, body, keep = await _read(request)
+    chat, tools = parse(call, body)
+    if not (call.caller.allows_saving and call.settings.cache_expiry):
+        if body.get("store"):
+            call.ignore("store")
+        body = body | {"store": False}
+    writer = ResponseWriter(call.model.name, body, chat, tools, keep)
+    return await respond(request, generate_chat(call, chat), writer, chat.streams)
+
+
+async def count_input(request: web.Request) -> web.Response:
+    call, body, _ = await _read(request)
+    count = await count_tokens(call, parse(call, body)[0])
+    return json_response({"input_tokens": count, "object": "response.input_tokens"})
+
+
+async def retrieve(request: web.Request) -> web.Response:
+    if request.query.get("stream") == "true":
+        raise refuse("stream", "is not supported here. Leave it out to get the whole response.")
+    response = await request.app[STORE].retrieve(request[CALLER], request.match_info["id"])
+    return json_response(response)
+
+
+async def delete(request: web.Request) -> web.Response:
+    response_id = request.match_info["id"]
+    await request.app[STORE].delete(request[CALLER], response_id)
+    return json_response({"id": response_id, "object": "response", "deleted": True})
+
+
+async def _read(request: web.Request) -> tuple[Call, Json, Callable[[Json], None]]:
+    """Returns the call, the body with its whole conversation, and what keeps the response."""
+    call, body = await read_call(request)
+    if (store := request.app.get(STORE)) is None:
+        return call, body, lambda response: None
+    turn = await store.expand(call.caller, body)
+    return call, turn.body, partial(store.keep, turn, model=call.model)
 
 
 class ResponseWriter(Writer[Event]):
