@@ -18,19 +18,18 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from stoker.batch.files import CHAT
 from stoker.bench import prompts
 from stoker.bench.compare import paired_ratio, paired_rounds
-from stoker.bench.report import choose_peers
 from stoker.bench.servers import (
+    SAMPLING,
     STOKER_COMMAND,
     LiveServer,
     ManagedPeer,
+    choose_peers,
     scratch_folder,
     serving,
-    with_own_caches,
 )
-from stoker.bench.timing import SAMPLING
+from stoker.engine.protocol import CHAT
 from stoker.engine.registry import Engines
 from stoker.errors import StokerError
 from stoker.fetch.pull import find_local
@@ -61,9 +60,9 @@ def _batches(options: argparse.Namespace) -> Iterator[list[Json]]:
     sampling = {**SAMPLING, "max_tokens": options.reply_tokens}
     for _ in range(options.rounds):
         shared = prompts.long_list(random, options.system_tokens)
-        system = {"role": "system", "content": f"{shared.system} {shared.user}"}
-        questions = (f"{n}. {prompts.essay(random).user}" for n in range(options.requests))
-        yield [{"messages": [system, {"role": "user", "content": q}]} | sampling for q in questions]
+        system = prompts.system(" ".join(message["content"] for message in shared))
+        questions = (f"{n}. {prompts.essay(random)[1]['content']}" for n in range(options.requests))
+        yield [{"messages": [system, prompts.user(text)]} | sampling for text in questions]
 
 
 async def _loop(server: LiveServer, bodies: list[Json]) -> Run:
@@ -98,16 +97,14 @@ async def _measure(side: Callable[[list[Json]], Awaitable[Run]], bodies: list[Js
 async def _compare(options: argparse.Namespace) -> None:
     settings, ours, theirs = load_settings(), list[float](), list[float]()
     model, engine = find_local(options.model, settings), Engines(settings).current()
-    peers = choose_peers(settings, engine, model, [options.against], (), "openai")
     with scratch_folder(settings) as folder:
-        stoker_peer, other_peer = with_own_caches(peers, folder)
+        peers = choose_peers(settings, engine, model, [options.against], (), "openai", folder)
         async with (
-            serving(stoker_peer, settings.load_timeout) as stoker,
-            serving(other_peer, settings.load_timeout) as other,
+            serving(peers[0], settings.load_timeout) as stoker,
+            serving(peers[1], settings.load_timeout) as other,
         ):
             for server in (stoker, other):  # The first request reads the weights from disk.
-                greeting = [{"role": "user", "content": "Hello"}]
-                await _loop(server, [{"messages": greeting, "max_tokens": 2}])
+                await _loop(server, [{"messages": [prompts.user("Hello")], "max_tokens": 2}])
             sides = (partial(_batch, stoker, folder), partial(_loop, other))
             async for batch, loop in paired_rounds(sides, _measure, _batches(options)):
                 print(f"stoker batch: {batch}\n{other.label}: {loop}\n", flush=True)

@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from stoker.bench.bandwidth import bytes_per_token, cache_bytes, read_speed
+from stoker.bench.memory import cached_share, resident_once
 from stoker.bench.servers import scratch_folder
-from stoker.bench.workloads.memory import cached_share, resident_once
 from stoker.bench.workloads.warm import twin_of
 from stoker.gguf.header import ModelFacts
 from stoker.gguf.model import model_facts
-from stoker.hardware.types import Cpu, Hardware
+from stoker.hardware import Cpu, Hardware
 from stoker.settings import load_settings
 from stoker.units import MIB
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stoker.bench import prediction
+from stoker.bench import bandwidth
 from stoker.bench.bandwidth import bytes_per_token
 from stoker.engine.info import Device
 from stoker.engine.registry import Engines
@@ -28,16 +28,16 @@ def machine(monkeypatch):
         state.measurements += 1
         return RAM
 
-    monkeypatch.setattr(prediction, "read_speed", read_speed)
-    monkeypatch.setattr(prediction, "cpus_left_by_others", lambda: state)
-    monkeypatch.setattr(prediction, "memory_bandwidths", lambda: {"known": CARD})
+    monkeypatch.setattr(bandwidth, "read_speed", read_speed)
+    monkeypatch.setattr(bandwidth, "cpus_left_by_others", lambda: state)
+    monkeypatch.setattr(bandwidth, "memory_bandwidths", lambda: {"known": CARD})
     monkeypatch.setattr("stoker.hardware.usable_cores", lambda: 8)
     return state
 
 
 def predict(launch, gpu="known"):
     engine = replace(launch.engine, devices=(Device("CUDA0", gpu, 1, 1),))
-    return prediction.SpeedPredictor(load_settings().paths).predict(replace(launch, engine=engine))
+    return bandwidth.SpeedPredictor(load_settings().paths).predict(replace(launch, engine=engine))
 
 
 def rate(launch):

@@ -7,11 +7,17 @@ from xml.etree import ElementTree
 import pytest
 
 from stoker.bench.render import save_json
-from stoker.bench.report import BenchReport, ModelUsed, ServerUsed
-from stoker.bench.results import PageCache, Sample
-from stoker.bench.timing import TimedRequest
-from stoker.bench.workloads import Sizes, choose_workloads
-from stoker.hardware.types import Cpu, Hardware
+from stoker.bench.report import (
+    BenchReport,
+    ModelUsed,
+    PageCache,
+    Sample,
+    ServerUsed,
+    Sizes,
+    TimedRequest,
+)
+from stoker.bench.workloads import choose_workloads
+from stoker.hardware import Cpu, Hardware
 from tests.support.commands import stoker
 
 RESTART, PROSE, PP512 = choose_workloads(["restart,prose,pp512"])

@@ -2,8 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.bench.results import Sample, fairness_notes
-from stoker.bench.timing import TimedRequest
+from stoker.bench.report import Sample, TimedRequest, fairness_notes
 from stoker.bench.workloads import choose_workloads
 from stoker.bench.workloads.steady import first_token_ms, total_rate
 

@@ -16,8 +16,16 @@ from xml.sax.saxutils import escape
 import msgspec
 
 from stoker.bench.compare import MeanEstimate
-from stoker.bench.report import FORMAT, BenchReport, ModelUsed
-from stoker.bench.results import FAIRNESS_CODES, Result, Series, Unit, fairness_notes
+from stoker.bench.report import (
+    FAIRNESS_CODES,
+    FORMAT,
+    BenchReport,
+    ModelUsed,
+    Result,
+    Series,
+    Unit,
+    fairness_notes,
+)
 from stoker.bench.workloads import WORKLOADS
 from stoker.errors import InputError
 from stoker.files import read_text

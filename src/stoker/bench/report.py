@@ -1,52 +1,167 @@
-"""Runs a benchmark, and gathers its results with all that is needed to repeat it.
+"""A benchmark's report, from the timings of one request up to the comparison of the servers.
 
-`BenchReport` is stored as JSON, so its fields and those of its parts are keys that must not change.
+The report is stored as JSON, so the fields of these classes are keys that must not change.
 """
 
-import asyncio
+import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, fields, replace
-from datetime import UTC, datetime
-from random import Random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from stoker import __version__
-from stoker.bench import prompts
-from stoker.bench.bandwidth import Bandwidth, read_speed, share_of
-from stoker.bench.benchmark import Benchmark, BenchSession, Sizes, Workload
-from stoker.bench.results import Result, fairness_notes
-from stoker.bench.servers import (
-    ExternalPeer,
-    LiveServer,
-    Peer,
-    naming_errors,
-    parse_peer,
-    scratch_folder,
-    serving,
-    stoker_peer,
-    with_own_caches,
-)
-from stoker.bench.timing import Api, timed_request
-from stoker.bench.workloads.depth import check_room
-from stoker.bench.workloads.memory import Footprint, measure_footprint
-from stoker.bench.workloads.steady import decode_sample
-from stoker.bench.workloads.warm import announce_duration, has_router
-from stoker.engine.info import Device, Engine, Kernels
-from stoker.engine.registry import Engines
-from stoker.errors import InputError, StokerError
-from stoker.gguf.header import ModelFacts
-from stoker.gguf.model import model_facts
-from stoker.hardware import detect
-from stoker.hardware.types import Hardware
-from stoker.launch import failures
-from stoker.models.model import Model
-from stoker.notes import Note, OnProgress, Progress
-from stoker.settings import Settings
+from stoker.bench.compare import MeanEstimate, paired_difference, paired_ratio
+from stoker.bench.prompts import FOLLOW_UP_TOKENS
+from stoker.engine.info import Device, Kernels
+from stoker.hardware import Hardware
+from stoker.notes import Note
 
 FORMAT = 1
-_CONTACT_SECONDS = 10
-_BARE = Kernels(reason="the engine was started bare")
+
+Api = Literal["openai", "ollama"]
+Unit = Literal["tokens/s", "bytes", "ms", "s"]
+"""Servers are compared by ratio, except in `ms`: those times are close, so they are subtracted."""
+
+_WARNINGS = {
+    "prompt-skipped": (
+        "{server} reused or cut part of a prompt in {workloads}, so it did less work there. "
+        "Give it a context that holds the prompt, and turn off any reuse of chunks."
+    ),
+    "prompt-differs": (
+        "{server} counted other prompt lengths than stoker in {workloads}. "
+        "Check that it has the same model and chat template."
+    ),
+    "reply-differs": (
+        "{server} wrote replies of other lengths than stoker in {workloads}. "
+        "Its rates use its own token counts; a smaller --reply-tokens evens them out."
+    ),
+    "not-restored": (
+        "{server} read most of a conversation again in {workloads}. It does not keep short ones, "
+        "nor any when its conversation cache is off, too small, or on a full disk."
+    ),
+    "not-cached": (
+        "{server} read more than the new question in {workloads}, or reports no cached tokens. "
+        "Check that its prompt cache is on, and that its context holds the conversation."
+    ),
+    "drafted": (
+        "{server} drafted tokens in {workloads}. They are not counted, so its rate there is too "
+        "low. Add -- --spec-type none."
+    ),
+}
+FAIRNESS_CODES = frozenset(_WARNINGS)
+_MOST_NEW_TOKENS = 2 * FOLLOW_UP_TOKENS
+
+
+@dataclass(frozen=True)
+class TimedRequest:
+    """A request's times in seconds, and its token counts as the server reported them."""
+
+    sent: float
+    first_token: float
+    finished: float
+    prompt_tokens: int
+    cached_tokens: int | None
+    reply_tokens: int
+    read_whole_prompt: bool
+    drafted_tokens: int = 0
+    """The tokens of the reply that speculation supplied. It is 0 where drafts count as speed."""
+
+    @property
+    def new_tokens(self) -> int:
+        return self.prompt_tokens - (self.cached_tokens or 0)
+
+    @property
+    def prefill_rate(self) -> float:
+        return self.prompt_tokens / (self.first_token - self.sent)
+
+    @property
+    def decode_rate(self) -> float:
+        """The first token comes out of the prefill, so it is not counted."""
+        seconds = self.finished - self.first_token
+        return (self.reply_tokens - self.drafted_tokens - 1) / seconds if seconds else 0
+
+    def since(self, origin: float) -> "TimedRequest":
+        return replace(
+            self,
+            sent=self.sent - origin,
+            first_token=self.first_token - origin,
+            finished=self.finished - origin,
+        )
+
+
+@dataclass(frozen=True)
+class PageCache:
+    """The share of the files' pages that are in memory, or None where that is not known."""
+
+    weights: float | None
+    snapshots: float | None
+
+
+@dataclass(frozen=True)
+class Sample:
+    value: float
+    requests: Sequence[TimedRequest]
+    page_cache: PageCache | None = None
+
+
+@dataclass(frozen=True)
+class Series:
+    """One server's samples in one workload, and how stoker compares with it."""
+
+    server: str
+    median: float
+    samples: Sequence[Sample]
+    """The nth sample of every server had the same prompts."""
+    ratio: MeanEstimate | None = None
+    """stoker's rate or memory over this server's."""
+    difference: MeanEstimate | None = None
+    """stoker's time minus this server's."""
+    sooner: MeanEstimate | None = None
+    """This server's wait over stoker's."""
+
+    @property
+    def requests(self) -> list[TimedRequest]:
+        return [request for sample in self.samples for request in sample.requests]
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    title: str
+    unit: Unit
+    series: Sequence[Series]
+    """stoker's series comes first."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    reply_tokens: int
+    prompt_words: int
+    conversation_tokens: int
+    turn_tokens: int
+    system_tokens: int
+    agent_tokens: int = 6000
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    read_bytes_per_second: float
+    cores: int
+    bytes_per_token: int
+    tokens_per_second: float
+    """stoker's decode rate, without drafted tokens."""
+    share: float
+    depth: int = 0
+    """The tokens in the context, whose cache is part of `bytes_per_token`."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What stoker itself costs beside its engine."""
+
+    resident_bytes: int
+    idle_cpu_percent: float
+    """100 is one whole core."""
+    help_ms: float
 
 
 @dataclass(frozen=True)
@@ -100,174 +215,58 @@ class BenchReport:
     bandwidth_at_depth: Bandwidth | None = None
 
 
-def choose_peers(
-    settings: Settings,
-    engine: Engine,
-    model: Model,
-    against: Sequence[str],
-    flags: Sequence[str],
-    api: Api,
-) -> list[Peer]:
-    """Returns stoker and then the servers of `--against`, each with a distinct label."""
+def compare_servers(unit: Unit, samples: Mapping[str, Sequence[Sample]]) -> list[Series]:
+    """Compares the first server with each of the others."""
+    values = {server: [sample.value for sample in taken] for server, taken in samples.items()}
+    stoker, *others = (Series(s, statistics.median(values[s]), samples[s]) for s in samples)
 
-    def find_engine(selector: str | None) -> Engine:
-        return Engines(settings).get(selector) if selector else engine
+    def compared(series: Series) -> Series:
+        ours, theirs = values[stoker.server], values[series.server]
+        if unit == "ms":
+            return replace(series, difference=paired_difference(ours, theirs))
+        if unit == "s":
+            return replace(series, sooner=paired_ratio(theirs, ours))
+        return replace(series, ratio=paired_ratio(ours, theirs))
 
-    peers: list[Peer] = [stoker_peer("stoker", model, engine, flags, api)]
-    for text in against:
-        peer = parse_peer(text, model, flags, api, find_engine)
-        if any(other.label == peer.label for other in peers):
-            peer = replace(peer, label=f"{peer.label}#{len(peers) + 1}")
-        peers.append(peer)
-    return peers
+    return [stoker, *map(compared, others)]
 
 
-def run_benchmark(bench: Benchmark, settings: Settings, on_progress: OnProgress) -> BenchReport:
-    model, second = bench.model, bench.second_model
-    facts = _chat_facts(model)
-    check_room(bench, facts)
-    if second:
-        _chat_facts(second)
-        if second.identity == model.identity or second.weights[0].samefile(model.weights[0]):
-            raise InputError("--second-model is the first model again. Leave it out for a copy.")
-    hardware = detect()
-    with scratch_folder(settings) as scratch:
-        bench = replace(bench, peers=with_own_caches(bench.peers, scratch))
-        session = BenchSession(bench, facts, scratch, on_progress)
-        measured = asyncio.run(_measure(session))
-    notes = [*fairness_notes(measured.results), *session.notes, *_left_out(bench)]
-    rates, shares = _decode_rates(measured), []
-    if rates and bench.managed[0].engine.devices:
-        notes.append(Note("no-bandwidth", "Memory bandwidth is not measured on a GPU."))
-    elif rates:
-        on_progress(Progress("Measuring the memory's bandwidth"))
-        limit, cores = read_speed(hardware), hardware.cpu.cores
-        shares = [share_of(limit, cores, facts, rate, depth) for depth, rate in rates.items()]
-    return BenchReport(
-        format=FORMAT,
-        version=__version__,
-        date=datetime.now(UTC).isoformat(timespec="seconds"),
-        hardware=hardware,
-        model=ModelUsed(
-            model.name, facts.architecture, facts.parameters, facts.quantization, model.size
-        ),
-        second_model=second.name if second else None,
-        servers=[_describe(peer, model, settings) for peer in bench.peers],
-        sizes=bench.sizes,
-        results=measured.results,
-        bandwidth=next((share for share in shares if not share.depth), None),
-        footprint=measured.footprint,
-        notes=notes,
-        bandwidth_at_depth=next((share for share in shares if share.depth), None),
-    )
+def fairness_notes(results: Sequence[Result]) -> list[Note]:
+    """Returns warnings about the servers that did other work than was meant."""
+    affected: dict[tuple[str, str], list[str]] = {}
+    for result in results:
+        for series in result.series:
+            for code in _unequal_work(result, series):
+                affected.setdefault((code, series.server), []).append(result.workload)
+    return [
+        Note(code, _WARNINGS[code].format(server=server, workloads=", ".join(names)), "warning")
+        for (code, server), names in affected.items()
+    ]
 
 
-@dataclass(frozen=True)
-class _Measured:
-    results: list[Result]
-    footprint: Footprint | None
-    decode_rate: float | None
-    """stoker's rate in a short context, without drafted tokens."""
+def _unequal_work(result: Result, series: Series) -> Iterator[str]:
+    """Yields the code of each warning that this server's requests call for."""
+    pairs = list(zip(result.series[0].requests, series.requests, strict=True))
+    # Conversations hold replies, which can differ.
+    tolerance = 0.02 if result.unit == "s" else 0
+    if not all(math.isclose(a.prompt_tokens, b.prompt_tokens, rel_tol=tolerance) for a, b in pairs):
+        yield "prompt-differs"
+    if result.workload == "follow-up":
+        if any(request.new_tokens > _MOST_NEW_TOKENS for request in series.requests):
+            yield "not-cached"
+        return
+    if result.unit == "s":
+        if series is result.series[0] and any(map(_was_prefilled_again, series.requests)):
+            yield "not-restored"
+        return
+    is_fresh = result.workload != "deep-decode"
+    if is_fresh and not all(request.read_whole_prompt for request in series.requests):
+        yield "prompt-skipped"
+    if any(request.drafted_tokens for request in series.requests):
+        yield "drafted"
+    if any(a.reply_tokens != b.reply_tokens for a, b in pairs):
+        yield "reply-differs"
 
 
-async def _measure(session: BenchSession) -> _Measured:
-    """Runs the workloads, and then measures stoker at rest.
-
-    Those that start their own servers go first, while no other copy of the model holds memory.
-    External peers are checked before that, so that a wrong URL costs no time.
-    """
-    bench, results = session.bench, dict[str, Result]()
-    footprint = decode_rate = None
-    async with AsyncExitStack() as stack:
-
-        async def start(peers: Iterable[Peer]) -> None:
-            for peer in peers:
-                session.on_progress(Progress(f"Checking {peer.label}"))
-                server = await stack.enter_async_context(serving(peer, bench.load_timeout))
-                await _check(server, bench.load_timeout)
-                session.servers[peer.label] = server
-
-        async def run(workloads: Iterable[Workload]) -> None:
-            for workload in workloads:
-                results[workload.name] = workload.result(await workload.sample(session, workload))
-
-        await start(peer for peer in bench.peers if isinstance(peer, ExternalPeer))
-        await announce_duration(session)
-        await run(each for each in bench.workloads if not each.shares_servers)
-        shared = [each for each in bench.workloads if each.shares_servers]
-        if shared or bench.includes("cold-start"):
-            await start(bench.managed)
-            await run(shared)
-            stoker = session.servers[bench.peers[0].label]
-            if "tg128" in results:
-                decode_rate = results["tg128"].series[0].median
-            elif "prose" in results:
-                decode_rate = (await decode_sample(stoker, [0], bench.sizes.reply_tokens)).value
-            session.on_progress(Progress("Measuring stoker at rest"))
-            assert stoker.process_id is not None
-            footprint = measure_footprint(stoker.process_id)
-    return _Measured([results[each.name] for each in bench.workloads], footprint, decode_rate)
-
-
-async def _check(server: LiveServer, load_timeout: float) -> None:
-    """Sends one real request, which also loads the model where that happens on demand."""
-    peer = server.peer
-    if await server.client.health(_CONTACT_SECONDS) is None:
-        raise StokerError(
-            f"Nothing answers HTTP at {server.client.url}. Start that server, or correct the URL."
-        )
-    try:
-        async with naming_errors(server), asyncio.timeout(load_timeout):
-            await timed_request(server.client, peer.api, peer.model, prompts.greeting(Random()), 1)
-    except TimeoutError:
-        raise StokerError(
-            f"{peer.label} gave no token within STOKER_LOAD_TIMEOUT. See its log."
-        ) from None
-
-
-def _decode_rates(measured: _Measured) -> dict[int, float]:
-    """Returns stoker's rates by the tokens in the context halfway through the reply."""
-    rates = {0: measured.decode_rate} if measured.decode_rate else {}
-    for ours in (r.series[0] for r in measured.results if r.workload == "deep-decode"):
-        depths = (request.prompt_tokens + request.reply_tokens / 2 for request in ours.requests)
-        rates[round(statistics.fmean(depths))] = ours.median
-    return rates
-
-
-def _chat_facts(model: Model) -> ModelFacts:
-    facts = model_facts(model.weights)
-    if facts.kind != "generation":
-        raise InputError(f"{model.name} does not generate text. Benchmark a chat model.")
-    return facts
-
-
-def _describe(peer: Peer, model: Model, settings: Settings) -> ServerUsed:
-    if isinstance(peer, ExternalPeer):
-        return ServerUsed(peer.label, peer.api, url=peer.endpoint.url, model=peer.model)
-    engine = peer.engine
-    if not peer.is_stoker:
-        engine = replace(engine, kernels=_BARE)
-    elif failures.kernel_failure(settings.paths, model, engine):
-        engine = failures.as_stock(engine)
-    shown = {each.name: getattr(engine, each.name) for each in fields(EngineUsed)}
-    return ServerUsed(peer.label, peer.api, peer.command, EngineUsed(**shown))
-
-
-def _left_out(bench: Benchmark) -> Iterator[Note]:
-    """Yields notes on the servers that some workloads cannot measure."""
-    running = ", ".join(peer.label for peer in bench.peers if isinstance(peer, ExternalPeer))
-    started = ", ".join(each.name for each in bench.workloads if not each.takes_urls)
-    if running and started:
-        yield Note(
-            "not-started",
-            f"{running} is left out of {started}: that takes a server which the benchmark starts, "
-            "as with --against llama-server.",
-        )
-    single = ", ".join(peer.label for peer in bench.managed if not has_router(peer))
-    routed = ", ".join(each.name for each in bench.workloads if each.needs_router)
-    if single and routed:
-        yield Note(
-            "no-router",
-            f"{single} is left out of {routed}: its engine has no router, so it cannot load and "
-            "unload models. `stoker engine build` gives one that has.",
-        )
+def _was_prefilled_again(request: TimedRequest) -> bool:
+    return (request.cached_tokens or 0) < request.prompt_tokens / 2

@@ -1,4 +1,7 @@
-"""The servers in a benchmark: parsing `--against`, and starting and stopping them."""
+"""The servers in a benchmark, from `--against` to a running one whose requests are timed.
+
+A `Peer` says how to start or reach a server. `serving` turns it into a `LiveServer`.
+"""
 
 import asyncio
 import os
@@ -10,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
@@ -18,14 +21,25 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
-from stoker.bench.timing import Api
+import msgspec
+
+from stoker.bench.prompts import Message
+from stoker.bench.report import Api, TimedRequest
 from stoker.client.endpoint import Endpoint
-from stoker.client.http import Client
-from stoker.client.wire import ContextFullError, ServerError
+from stoker.client.http import Client, stream_chat
+from stoker.client.wire import (
+    ContextFullError,
+    PromptDetails,
+    Report,
+    ServerError,
+    Usage,
+    raise_reported,
+)
 from stoker.engine.info import Engine
+from stoker.engine.registry import Engines
 from stoker.errors import EngineError, InputError, StokerError
 from stoker.files import locked
-from stoker.models.model import Model
+from stoker.models.model import OPTIONS, Model
 from stoker.processes import Child
 from stoker.settings import CACHE_DIR, Settings
 
@@ -36,33 +50,52 @@ _PEER_FORMS = "Give a URL such as http://127.0.0.1:8080, llama-server[:ENGINE] o
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.005
 _STOP_SECONDS = 60
+_UNLOAD_POLL_SECONDS = 0.02
 _QUOTED_LINES = 8
 _SCRATCH_PREFIX = "stoker-bench-"
 _CACHE_VARIABLE = CACHE_DIR.names[0]
 
+# Servers have different defaults, so nothing is left to them.
+SAMPLING = {
+    "temperature": 0,
+    "top_k": 1,
+    "top_p": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "repeat_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "dry_multiplier": 0,
+    "xtc_probability": 0,
+    "mirostat": 0,
+    "seed": 1,
+    "ignore_eos": True,
+}
+# Text that never repeats itself gives n-gram speculation nothing to draft.
+_UNPREDICTABLE = {**SAMPLING, "temperature": 10, "top_k": 40}
+
 
 @dataclass(frozen=True)
 class ExternalPeer:
-    """A server that someone else started."""
+    """A server that someone else started. Even a stoker is then treated as any other server."""
 
     label: str
     model: str
     endpoint: Endpoint
     api: Api
-
-    @property
-    def is_stoker(self) -> bool:
-        """Even a stoker counts as any other server when the benchmark did not start it."""
-        return False
+    is_stoker = False
 
 
 @dataclass(frozen=True)
 class ManagedPeer:
-    """A server that the benchmark starts. The command lacks only the address."""
+    """A server that the benchmark starts."""
 
     label: str
     model: str
-    command: tuple[str, ...]
+    program: tuple[str, ...]
+    """The start of the command."""
+    flags: Sequence[str]
+    """The user's engine flags. They come last, so they win."""
     engine: Engine
     variables: Mapping[str, str]
     api: Api = "openai"
@@ -70,100 +103,24 @@ class ManagedPeer:
     """It is the same at every start, since stoker keeps conversations apart by key."""
 
     @property
+    def command(self) -> tuple[str, ...]:
+        """The command, which lacks only the address."""
+        return (*self.program, *self.flags)
+
+    @property
     def is_stoker(self) -> bool:
-        return self.command[: len(STOKER_COMMAND)] == STOKER_COMMAND
+        return self.program[: len(STOKER_COMMAND)] == STOKER_COMMAND
+
+    @property
+    def has_router(self) -> bool:
+        """Whether it can load and unload models."""
+        return self.is_stoker or (not self.engine.is_wheel and "--models-max" in self.engine.help)
+
+    def snapshot_files(self) -> list[Path]:
+        return list(Path(self.variables[_CACHE_VARIABLE]).rglob("*")) if self.is_stoker else []
 
 
 Peer = ExternalPeer | ManagedPeer
-
-
-@dataclass(frozen=True)
-class LiveServer:
-    """A peer that is ready for requests."""
-
-    peer: Peer
-    client: Client
-    process_id: int | None
-    started: float
-    """The time of its start, by `time.perf_counter`."""
-
-    @property
-    def label(self) -> str:
-        return self.peer.label
-
-
-def stoker_peer(
-    label: str, model: Model, engine: Engine, flags: Sequence[str], api: Api
-) -> ManagedPeer:
-    # The model is given by name where it has one, so that its stored settings apply.
-    source = _file_flags(model) if model.origin == "file" else ("-m", model.name)
-    # Otherwise a tuned profile could choose another engine than the peers have.
-    variables = {"STOKER_ENGINE": engine.name}
-    command = (*STOKER_COMMAND, "serve", *source, *flags)
-    return ManagedPeer(label, model.name, command, engine, variables, api)
-
-
-def parse_peer(
-    text: str,
-    model: Model,
-    flags: Sequence[str],
-    api: Api,
-    find_engine: Callable[[str | None], Engine],
-) -> Peer:
-    """Parses one value of `--against`."""
-    if "://" in text:
-        return _external_peer(text, model.name, api)
-    program, _, selector = text.partition(":")
-    if program == "stoker":
-        engine = find_engine(selector or None)
-        return stoker_peer(text, model, engine, flags, api)
-    if program == "llama-server":
-        engine = find_engine(selector or None)
-        return ManagedPeer(
-            text, model.name, (*engine.command, *_file_flags(model), *flags), engine, engine.env
-        )
-    raise InputError(f"Cannot compare against {text!r}. {_PEER_FORMS}")
-
-
-@asynccontextmanager
-async def serving(peer: Peer, load_timeout: float) -> AsyncIterator[LiveServer]:
-    """Starts a managed peer on a free loopback port, or connects to an external one."""
-    if isinstance(peer, ExternalPeer):
-        async with Client(peer.endpoint) as client:
-            yield LiveServer(peer, client, None, time.perf_counter())
-        return
-    port, key = _free_port(), peer.key
-    command = (*peer.command, "--host", _LOOPBACK, "--port", str(port))
-    async with Client(Endpoint(f"http://{_LOOPBACK}:{port}", key)) as client:
-        with tempfile.TemporaryFile() as log:
-            started = time.perf_counter()
-            with closing(Child(command, output=log, env=_environment(peer, key))) as child:
-                try:
-                    if failure := await _wait_until_ready(client, child, started + load_timeout):
-                        raise EngineError(f"{peer.label} {failure}. It said:\n{_tail(log)}")
-                    yield LiveServer(peer, client, child.process.pid, started)
-                finally:
-                    _stop(child)
-
-
-@asynccontextmanager
-async def naming_errors(server: LiveServer) -> AsyncIterator[None]:
-    """Adds the server's label, and a hint, to the error of a failed request."""
-    try:
-        yield
-    except ServerError as error:
-        said, hint = str(error).rstrip("."), await _hint(server, error)
-        raise StokerError(f"{server.label} failed: {said}. {hint}".strip()) from error
-
-
-def require_timed(label: str, workload: str, value: float) -> float:
-    """Returns the value if it is above 0, as a ratio needs it to be."""
-    if value <= 0:
-        raise StokerError(
-            f"{label} ended its reply in {workload} too soon to be timed. "
-            "Check that it has a chat model, or leave that workload out with --workload."
-        )
-    return value
 
 
 @contextmanager
@@ -186,26 +143,46 @@ def scratch_folder(settings: Settings) -> Iterator[Path]:
         yield Path(name)
 
 
-def with_own_caches(peers: Sequence[Peer], scratch: Path) -> list[Peer]:
-    """Gives each stoker a snapshot folder of its own, away from the user's conversations."""
-
-    def apart(peer: ManagedPeer, number: int) -> ManagedPeer:
-        own = {_CACHE_VARIABLE: str(scratch / f"snapshots-{number}")}
-        return replace(peer, variables={**peer.variables, **own})
-
-    return [
-        apart(peer, number) if isinstance(peer, ManagedPeer) and peer.is_stoker else peer
-        for number, peer in enumerate(peers)
-    ]
-
-
-def snapshot_files(peer: ManagedPeer) -> list[Path]:
-    return list(Path(peer.variables[_CACHE_VARIABLE]).rglob("*")) if peer.is_stoker else []
-
-
-def _file_flags(model: Model) -> tuple[str, ...]:
+def choose_peers(
+    settings: Settings,
+    engine: Engine,
+    model: Model,
+    against: Sequence[str],
+    flags: Sequence[str],
+    api: Api,
+    scratch: Path,
+) -> list[Peer]:
+    """Returns stoker and then the servers of `--against`, each with a distinct label."""
     projector = ("--mmproj", str(model.projector)) if model.projector else ()
-    return ("-m", str(model.weights[0]), *projector)
+    files = ("-m", str(model.weights[0]), *projector)
+
+    def parse(text: str, number: int) -> Peer:
+        if "://" in text:
+            return _external_peer(text, model.name, api)
+        program, _, selector = text.partition(":")
+        if program not in ("stoker", "llama-server"):
+            raise InputError(f"Cannot compare against {text!r}. {_PEER_FORMS}")
+        own = Engines(settings).get(selector) if selector else engine
+        if program == "llama-server":
+            return ManagedPeer(text, model.name, (*own.command, *files), flags, own, own.env)
+        # The model is given by name where it has one, so that its stored settings apply.
+        source = files if model.origin == "file" else ("-m", model.name)
+        serve = (*STOKER_COMMAND, "serve", *source)
+        variables = {
+            # Otherwise a tuned profile could choose another engine than the peers have.
+            "STOKER_ENGINE": own.name,
+            # Each stoker keeps its snapshots away from the others' and from the user's.
+            _CACHE_VARIABLE: str(scratch / f"snapshots-{number}"),
+        }
+        return ManagedPeer(text, model.name, serve, flags, own, variables, api)
+
+    peers: list[Peer] = []
+    for number, text in enumerate(("stoker", *against)):
+        peer = parse(text, number)
+        if any(other.label == peer.label for other in peers):
+            peer = replace(peer, label=f"{peer.label}#{number + 1}")
+        peers.append(peer)
+    return peers
 
 
 def _external_peer(text: str, model: str, api: Api) -> ExternalPeer:
@@ -245,17 +222,193 @@ def _base_url(address: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path}"
 
 
-async def _hint(server: LiveServer, error: ServerError) -> str:
-    if isinstance(error, ContextFullError):
-        return "Lower the workload's sizes or --rounds, or give it a larger context."
-    if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        return "Put its key in a variable, and add ,key-env=VARIABLE to its URL."
-    if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST):
-        with suppress(ServerError):
-            names = [model.id for model in await server.client.models()]
-            if server.peer.model not in names and isinstance(server.peer, ExternalPeer):
-                return f"Add ,model=NAME to its URL. It has: {', '.join(names) or 'no model'}."
-    return ""
+class _Timings(msgspec.Struct):
+    prompt_n: int
+    predicted_n: int
+    draft_n_accepted: int = 0
+
+
+class _Event(Report):
+    stop: bool = False
+    timings: _Timings | None = None
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class _Status(msgspec.Struct):
+    value: str
+
+
+class _Listed(msgspec.Struct):
+    id: str
+    status: _Status
+
+
+class _Listing(msgspec.Struct):
+    data: list[_Listed]
+
+
+@dataclass(frozen=True)
+class LiveServer:
+    """A peer that is ready for requests, which it times by the client's clock."""
+
+    peer: Peer
+    client: Client
+    process_id: int | None
+    started: float
+    """The time of its start, by `time.perf_counter`."""
+
+    @property
+    def label(self) -> str:
+        return self.peer.label
+
+    def for_model(self, name: str) -> "LiveServer":
+        return replace(self, peer=replace(self.peer, model=name))
+
+    async def ask(self, prompt: Sequence[Message], reply_tokens: int) -> TimedRequest:
+        """Times a chat in which drafted tokens count as speed, as they do for a user."""
+        timed, _ = await self.chat(prompt, reply_tokens)
+        return replace(timed, drafted_tokens=0)
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        reply_tokens: int,
+        sampling: Mapping[str, float] = SAMPLING,
+        tools: Sequence[object] = (),
+    ) -> tuple[TimedRequest, str]:
+        """Returns the timings, and the reply as a client would send it back: without thinking."""
+        arrivals: list[float] = []
+        pieces: list[str] = []
+
+        def on_text(text: str, is_thinking: bool) -> None:
+            arrivals.append(time.perf_counter())
+            pieces.append("" if is_thinking else text)
+
+        body: dict[str, object] = {"model": self.peer.model, "messages": messages}
+        if tools:
+            body["tools"] = tools
+        async with self.naming_errors():
+            sent = time.perf_counter()
+            if self.peer.api == "ollama":
+                options = {name: value for name, value in sampling.items() if name in OPTIONS}
+                body["options"] = {**options, "num_predict": reply_tokens}
+                summary = await stream_chat(self.client, body, on_text)
+                prompt, cached = summary.prompt_eval_count, summary.prompt_eval_cached_count
+                reply, drafted = summary.eval_count, 0
+            else:
+                body |= {**sampling, "max_tokens": reply_tokens}
+                ending = await self.client.chat(body, on_text)
+                usage = ending.usage or Usage()
+                details = usage.prompt_tokens_details or PromptDetails()
+                prompt, cached = usage.prompt_tokens, details.cached_tokens
+                reply, drafted = usage.completion_tokens, ending.drafted_tokens
+            finished = time.perf_counter()
+            if prompt < 1:
+                raise ServerError("It reports no token counts, so it cannot be measured.")
+        # A word is a token or more, so a server that counted fewer skipped part of the prompt.
+        words = sum(len(message["content"].split()) for message in messages)
+        timed = TimedRequest(
+            sent=sent,
+            # A single token may have no text: half a character, or the tag that opens thinking.
+            first_token=arrivals[0] if arrivals else finished,
+            finished=finished,
+            prompt_tokens=prompt,
+            cached_tokens=cached,
+            reply_tokens=reply,
+            read_whole_prompt=prompt - (cached or 0) >= words,
+            drafted_tokens=drafted,
+        )
+        return timed, "".join(pieces)
+
+    async def complete(self, prompt: Sequence[int], reply_tokens: int) -> TimedRequest:
+        """Times tokens that go in with no chat template and no cache. Drafts do not count."""
+        client = self.client
+        body = {"model": self.peer.model, "prompt": prompt, "n_predict": reply_tokens}
+        body |= {**_UNPREDICTABLE, "stream": True, "cache_prompt": False}
+        sent, first_token = time.perf_counter(), None
+        async with self.naming_errors(), client.request("/completion", body) as response:
+            async for data in client.events(response):
+                elapsed = time.perf_counter() - sent
+                first_token = first_token or elapsed
+                event = client.decoded(_Event, data, "/completion")
+                raise_reported(event)
+                if event.stop and (counts := event.timings):
+                    return TimedRequest(
+                        sent=0,
+                        first_token=first_token,
+                        finished=elapsed,
+                        prompt_tokens=counts.prompt_n,
+                        cached_tokens=None,
+                        reply_tokens=counts.predicted_n,
+                        read_whole_prompt=counts.prompt_n >= len(prompt),
+                        drafted_tokens=counts.draft_n_accepted,
+                    )
+            raise client.cut_short()
+
+    async def count_tokens(self, text: str) -> int:
+        async with self.naming_errors():
+            body = {"model": self.peer.model, "content": text}
+            return len((await self.client.fetch(_Tokens, "/tokenize", body)).tokens)
+
+    async def unload(self) -> None:
+        """Returns when the model's process has ended. llama-server's router answers sooner."""
+        client, model = self.client, self.peer.model
+        async with self.naming_errors():
+            if self.peer.is_stoker:
+                await client.unload(model)
+                return
+            await client.fetch(dict, "/models/unload", {"model": model})
+            for _ in range(round(_STOP_SECONDS / _UNLOAD_POLL_SECONDS)):
+                listing = await client.fetch(_Listing, "/models")
+                if _Listed(model, _Status("unloaded")) in listing.data:
+                    return
+                await asyncio.sleep(_UNLOAD_POLL_SECONDS)
+        raise EngineError(f"{self.label} did not unload its model. Run the benchmark again.")
+
+    @asynccontextmanager
+    async def naming_errors(self) -> AsyncIterator[None]:
+        """Adds the server's label, and a hint, to the error of a failed request."""
+        try:
+            yield
+        except ServerError as error:
+            said, hint = str(error).rstrip("."), await self._hint(error)
+            raise StokerError(f"{self.label} failed: {said}. {hint}".strip()) from error
+
+    async def _hint(self, error: ServerError) -> str:
+        if isinstance(error, ContextFullError):
+            return "Lower the workload's sizes or --rounds, or give it a larger context."
+        if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            return "Put its key in a variable, and add ,key-env=VARIABLE to its URL."
+        if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST):
+            with suppress(ServerError):
+                names = [model.id for model in await self.client.models()]
+                if self.peer.model not in names and isinstance(self.peer, ExternalPeer):
+                    return f"Add ,model=NAME to its URL. It has: {', '.join(names) or 'no model'}."
+        return ""
+
+
+@asynccontextmanager
+async def serving(peer: Peer, load_timeout: float) -> AsyncIterator[LiveServer]:
+    """Starts a managed peer on a free loopback port, or connects to an external one."""
+    if isinstance(peer, ExternalPeer):
+        async with Client(peer.endpoint) as client:
+            yield LiveServer(peer, client, None, time.perf_counter())
+        return
+    port = _free_port()
+    command = (*peer.command, "--host", _LOOPBACK, "--port", str(port))
+    async with Client(Endpoint(f"http://{_LOOPBACK}:{port}", peer.key)) as client:
+        with tempfile.TemporaryFile() as log:
+            started = time.perf_counter()
+            with closing(Child(command, output=log, env=_environment(peer))) as child:
+                try:
+                    if failure := await _wait_until_ready(client, child, started + load_timeout):
+                        raise EngineError(f"{peer.label} {failure}. It said:\n{_tail(log)}")
+                    yield LiveServer(peer, client, child.process.pid, started)
+                finally:
+                    _stop(child)
 
 
 def _free_port() -> int:
@@ -265,12 +418,12 @@ def _free_port() -> int:
         return port
 
 
-def _environment(peer: ManagedPeer, key: str) -> dict[str, str]:
+def _environment(peer: ManagedPeer) -> dict[str, str]:
     """Drops llama-server's variables, so that the command in the report says everything."""
     inherited = {
         name: text for name, text in os.environ.items() if not name.startswith("LLAMA_ARG")
     }
-    own = {"LLAMA_API_KEY": key, "STOKER_API_KEY": key, "STOKER_TRAFFIC": "off"}
+    own = {"LLAMA_API_KEY": peer.key, "STOKER_API_KEY": peer.key, "STOKER_TRAFFIC": "off"}
     # Another server's turn can outlast the time for which stoker keeps an idle model.
     own["STOKER_KEEP_ALIVE"] = "-1"
     return {**inherited, **peer.variables, **own}

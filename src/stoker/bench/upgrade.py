@@ -28,7 +28,6 @@ from stoker.errors import StokerError
 from stoker.gguf.model import model_facts
 from stoker.launch.config import Source
 from stoker.launch.gather import plan_model
-from stoker.launch.plan import LaunchPlan
 from stoker.launch.preset.keys import from_keys
 from stoker.launch.sources import for_server, resolve
 from stoker.models.in_place import open_file
@@ -105,10 +104,10 @@ def compare_engines(
     reasons = []
     for model in models:
         on_progress(Progress(f"Comparing {candidate.name} with {current.name} on {model.name}"))
+        comparison = EngineComparison(model, current, candidate)
         try:
-            return asyncio.run(
-                _EngineTest(EngineComparison(model, current, candidate), settings).run()
-            )
+            comparison.fault = asyncio.run(_run_rounds(comparison, settings))
+            return comparison
         except NoBaselineError as error:
             reasons.append(f"{current.name} cannot run {model.name}. {error}")
     raise NoBaselineError("\n".join(reasons) or "There is no model to run.")
@@ -149,68 +148,50 @@ def _turn_seconds(rates: Rates) -> float:
     return sum(tokens / rates[phase] for phase, tokens in _TYPICAL_TURN.items() if phase in rates)
 
 
-class _EngineTest:
-    def __init__(self, comparison: EngineComparison, settings: Settings) -> None:
-        self._comparison = comparison
-        self._settings = settings
-        self._work = _WORK_ON_GPU if comparison.current.devices else _WORK_ON_CPU
-        self._current_seconds = 0.0
+async def _run_rounds(comparison: EngineComparison, settings: Settings) -> str:
+    """Fills the comparison's `pairs`, and returns the candidate's first fault, or else ""."""
+    current, candidate, pairs = comparison.current, comparison.candidate, comparison.pairs
+    model = replace(comparison.model, projector=None, draft=None)
+    work = _WORK_ON_GPU if current.devices else _WORK_ON_CPU
+    patience = _PATIENCE_SECONDS_ON_GPU if candidate.devices else _PATIENCE_SECONDS
+    current_seconds, deadline = 0.0, time.monotonic() + _SECONDS_FOR_ROUNDS
 
-    async def run(self) -> EngineComparison:
-        comparison = self._comparison
+    async def trial(engine: Engine, seconds: float, seed: int) -> TrialResult:
+        config = resolve(for_server(settings, engine, _CONFIG), model)
+        launch = plan_model(model, config, engine, settings)
+        if launch.engine.identity != engine.identity:
+            raise NoBaselineError("The model needs Ollama's engine, whichever is in use.")
+        return await run_trial(launch, work, settings.paths.logs, seconds=seconds, seed=seed)
+
+    async def run_current(seed: int) -> TrialResult:
+        nonlocal current_seconds
+        began = time.monotonic()
         try:
-            comparison.fault = await self._first_fault()
-        except NoBaselineError:
-            raise
-        except TrialTimeoutError as error:
-            comparison.fault = (
-                f"hangs or is far slower. {error} "
-                f"{comparison.current.name} took {self._current_seconds:.1f} s."
-            )
+            result = await trial(current, _LONGEST_TRIAL_SECONDS, seed)
         except StokerError as error:
-            comparison.fault = f"fails. {error}"
-        return comparison
+            raise NoBaselineError(str(error)) from error
+        current_seconds = max(current_seconds, time.monotonic() - began)
+        return result
 
-    async def _first_fault(self) -> str:
-        pairs, deadline = self._comparison.pairs, time.monotonic() + _SECONDS_FOR_ROUNDS
-        sides = self._run_current, self._run_candidate
-        rounds = paired_rounds(sides, lambda run, seed: run(seed), range(_MOST_ROUNDS))
-        async for current, candidate in rounds:
-            pairs.append(Pair(current.rates, candidate.rates))
-            if fault := sanity_fault(candidate, current):
+    async def run_candidate(seed: int) -> TrialResult:
+        seconds = max(_TIMES_AS_LONG * current_seconds, patience)
+        return await trial(candidate, min(seconds, _LONGEST_TRIAL_SECONDS + current_seconds), seed)
+
+    rounds = paired_rounds(
+        (run_current, run_candidate), lambda run, seed: run(seed), range(_MOST_ROUNDS)
+    )
+    try:
+        async for old, new in rounds:
+            pairs.append(Pair(old.rates, new.rates))
+            if fault := sanity_fault(new, old):
                 return f"gives wrong output: {fault}."
             is_late = len(pairs) >= _FEWEST_ROUNDS and time.monotonic() > deadline
             if is_late or is_settled(pairs):
                 break
-        return speed_fault(pairs, self._comparison.current.name)
-
-    async def _run_current(self, seed: int) -> TrialResult:
-        began = time.monotonic()
-        try:
-            sample = await self._trial(self._comparison.current, _LONGEST_TRIAL_SECONDS, seed)
-        except StokerError as error:
-            raise NoBaselineError(str(error)) from error
-        self._current_seconds = max(self._current_seconds, time.monotonic() - began)
-        return sample
-
-    async def _run_candidate(self, seed: int) -> TrialResult:
-        engine, seconds = self._comparison.candidate, _TIMES_AS_LONG * self._current_seconds
-        patience = _PATIENCE_SECONDS_ON_GPU if engine.devices else _PATIENCE_SECONDS
-        most = _LONGEST_TRIAL_SECONDS + self._current_seconds
-        return await self._trial(engine, min(max(seconds, patience), most), seed)
-
-    async def _trial(self, engine: Engine, seconds: float, seed: int) -> TrialResult:
-        logs = self._settings.paths.logs
-        return await run_trial(self._plan(engine), self._work, logs, seconds=seconds, seed=seed)
-
-    def _plan(self, engine: Engine) -> LaunchPlan:
-        model = replace(self._comparison.model, projector=None, draft=None)
-        launch = plan_model(
-            model,
-            resolve(for_server(self._settings, engine, _CONFIG), model),
-            engine,
-            self._settings,
-        )
-        if launch.engine.identity != engine.identity:
-            raise NoBaselineError("The model needs Ollama's engine, whichever is in use.")
-        return launch
+    except NoBaselineError:
+        raise
+    except TrialTimeoutError as error:
+        return f"hangs or is far slower. {error} {current.name} took {current_seconds:.1f} s."
+    except StokerError as error:
+        return f"fails. {error}"
+    return speed_fault(pairs, current.name)

@@ -14,8 +14,7 @@ from stoker.cli.arguments import complete_model
 from stoker.cli.terminal import json_option, show, show_json, show_note, show_status, show_table
 
 if TYPE_CHECKING:
-    from stoker.bench.report import BenchReport
-    from stoker.bench.timing import Api
+    from stoker.bench.report import Api, BenchReport
     from stoker.bench.tune.mix import TrafficMix
     from stoker.bench.tune.tuner import TuneReport
 
@@ -202,9 +201,10 @@ def _measure(
     second_model: str | None,
     **sizes: int,
 ) -> BenchReport:
-    from stoker.bench.benchmark import Benchmark
-    from stoker.bench.report import choose_peers, run_benchmark
-    from stoker.bench.workloads import Sizes, choose_workloads
+    from stoker.bench.benchmark import Benchmark, run_benchmark
+    from stoker.bench.report import Sizes
+    from stoker.bench.servers import choose_peers, scratch_folder
+    from stoker.bench.workloads import choose_workloads
     from stoker.cli.engine import choose_engine
     from stoker.cli.terminal import progress_display
     from stoker.fetch.pull import obtain
@@ -212,27 +212,23 @@ def _measure(
 
     if flags and not flags[0].startswith("-"):
         raise click.UsageError(f"{flags[0]!r} is not a flag. Name a peer with --against.")
-    chosen = choose_workloads(workloads)
+    chosen = choose_workloads(workloads, rounds)
     settings = load_settings()
     engine = choose_engine(settings, offer=False)
     with progress_display() as on_progress:
         model = obtain(reference, settings, on_progress)
-        benchmark = Benchmark(
-            model=model,
-            second_model=obtain(second_model, settings, on_progress) if second_model else None,
-            peers=choose_peers(settings, engine, model, against, flags, api),
-            flags=flags,
-            workloads=chosen,
-            rounds=rounds,
-            sizes=Sizes(**sizes),
-            load_timeout=settings.load_timeout,
-        )
-        return run_benchmark(benchmark, settings, on_progress)
+        second = obtain(second_model, settings, on_progress) if second_model else None
+        with scratch_folder(settings) as scratch:
+            peers = choose_peers(settings, engine, model, against, flags, api, scratch)
+            return run_benchmark(
+                Benchmark(
+                    model, second, peers, chosen, Sizes(**sizes), settings, scratch, on_progress
+                )
+            )
 
 
 def _show_benchmark(report: BenchReport) -> None:
     from stoker.bench import render
-    from stoker.bench.render import llama_bench_table
 
     show(f"{render.subject(report)}\n{render.machine(report)}")
     if results := render.compared(report):
@@ -245,7 +241,7 @@ def _show_benchmark(report: BenchReport) -> None:
                 for s in r.series
             ],
         )
-    for lines in (llama_bench_table(report), list(render.remarks(report))):
+    for lines in (render.llama_bench_table(report), list(render.remarks(report))):
         if lines:
             show("\n" + "\n".join(lines))
 

@@ -17,7 +17,7 @@ from stoker.notes import Note
 from stoker.units import format_bytes
 
 if TYPE_CHECKING:
-    from stoker.bench.prediction import DecodeSpeed
+    from stoker.bench.bandwidth import DecodeSpeed
     from stoker.launch.memory import DeviceUse
     from stoker.launch.plan import LaunchPlan, ReportedOption
     from stoker.models.model import Model
@@ -86,7 +86,7 @@ def plan(words: tuple[str, ...]) -> None:
 
     Of a model that is not here, only the header or the config is downloaded.
     """
-    from stoker.bench.prediction import SpeedPredictor
+    from stoker.bench.bandwidth import SpeedPredictor
     from stoker.launch.preset.file import take_option
 
     rest, vram = take_option([word for word in words if word != "--json"], "--vram", "8G")

@@ -1,19 +1,18 @@
 """The table of workloads.
 
-To add one, write an async function that takes the session and the row and returns each server's
-samples, usually from `BenchSession.interleave`. Then give it a row here. Reports keep this order.
+To add one, write an async function that takes the benchmark and the row and returns each server's
+samples, usually from `Benchmark.interleave`. Then give it a row here. Reports keep this order.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from stoker.bench.benchmark import Sizes, Workload
-from stoker.bench.workloads import agent, depth, memory, steady, warm
+from stoker.bench.benchmark import Workload
+from stoker.bench.workloads import agent, depth, steady, warm
 from stoker.errors import InputError
 
-__all__ = ["WORKLOADS", "Sizes", "choose_workloads"]
-
-_warm = partial(Workload, group="warm", rounds=3)
+_warm = partial(Workload, group="warm", rounds=3, prepare=warm.announce_duration)
 _routed = partial(_warm, needs_router=True)
 _agent = partial(Workload, sample=agent.sample, group="agent", rounds=3)
 _deep = partial(Workload, sample=depth.sample, group="depth", takes_urls=True)
@@ -38,18 +37,22 @@ WORKLOADS = (
     _steady("4-clients", "tokens/s", "Four clients at once", steady.four_clients),
     _steady("first-token", "ms", "First token", steady.first_token),
     Workload("cold-start", "ms", "Cold start", steady.cold_start, group="default"),
-    Workload("memory", "bytes", "Peak memory", memory.peak_memory, rounds=2),
+    Workload("memory", "bytes", "Peak memory", steady.peak_memory, rounds=2),
     _llama_bench("pp512", "tokens/s", "llama-bench pp512", steady.pp512),
     _llama_bench("tg128", "tokens/s", "llama-bench tg128", steady.tg128),
 )
 
 
-def choose_workloads(lists: Sequence[str]) -> list[Workload]:
-    """Returns the workloads and groups named in the comma-separated lists, or the default group."""
+def choose_workloads(lists: Sequence[str], rounds: int | None = None) -> list[Workload]:
+    """Returns the workloads and groups named in the comma-separated lists, or the default group.
+
+    Without `rounds`, each keeps its own number.
+    """
     names = {name.strip().lower() for listed in lists for name in listed.split(",")} - {""}
     groups = dict.fromkeys(["default", *(each.group for each in WORKLOADS if each.group), "all"])
     known = [*(each.name for each in WORKLOADS), *groups]
     if unknown := sorted(names.difference(known)):
         raise InputError(f"There is no workload {unknown[0]!r}. Choose from {', '.join(known)}.")
     names = names or {"default"}
-    return [each for each in WORKLOADS if names & {each.name, each.group, "all"}]
+    chosen = (each for each in WORKLOADS if names & {each.name, each.group, "all"})
+    return [replace(each, rounds=rounds or each.rounds) for each in chosen]

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from itertools import count
 from random import Random
 
-from stoker.bench.benchmark import BenchSession, Samples, Workload
-from stoker.bench.results import Sample
-from stoker.bench.servers import LiveServer, ManagedPeer, naming_errors, serving
-from stoker.bench.timing import SAMPLING, Api, Message, TimedRequest, timed_chat
-from stoker.bench.workloads.conversations import delivery_notes, short_system
+from stoker.bench.benchmark import Benchmark, Samples, Workload
+from stoker.bench.prompts import Message, assistant, shop_notes, shop_system, user
+from stoker.bench.report import Api, Sample, TimedRequest
+from stoker.bench.servers import SAMPLING, LiveServer, ManagedPeer
 from stoker.client.model import ModelClient
 from stoker.engine.protocol import Json
 from stoker.notes import Note
@@ -40,19 +39,17 @@ class _Script:
     side_request: Sequence[Message]
 
 
-async def sample(session: BenchSession, workload: Workload) -> Samples:
+async def sample(bench: Benchmark, workload: Workload) -> Samples:
     """Returns one of the two figures, which come from the same sessions."""
-    taken = await session.once(_measure)
+    taken = await bench.once(_measure)
     return {label: [each[workload.name] for each in rounds] for label, rounds in taken.items()}
 
 
-async def _measure(session: BenchSession) -> dict[str, list[dict[str, Sample]]]:
-    bench = session.bench
-
+async def _measure(bench: Benchmark) -> dict[str, list[dict[str, Sample]]]:
     async def run(peer: ManagedPeer, script: _Script) -> dict[str, Sample]:
-        messages = [script.system, _user("Which deliveries are late?")]
+        messages = [script.system, user("Which deliveries are late?")]
         resumed = []
-        async with serving(peer, bench.load_timeout) as server, naming_errors(server):
+        async with bench.serving(peer) as server:
             began = server.started
             await _ask(server, messages, script.tools)
             for number in range(_TOOL_ROUNDS):
@@ -60,8 +57,8 @@ async def _measure(session: BenchSession) -> dict[str, list[dict[str, Sample]]]:
                     await _ask(server, script.side_request)
                 messages += _tool_round(peer.api, script, number)
                 resumed.append(await _ask(server, messages, script.tools))
-        messages = [script.system, _user("What should we order next?")]
-        async with serving(peer, bench.load_timeout) as server, naming_errors(server):
+        messages = [script.system, user("What should we order next?")]
+        async with bench.serving(peer) as server:
             # A call's tokens are not streamed as text, so only a reply of one token can be timed.
             fresh = await _ask(server, messages, script.tools, reply_tokens=1)
             seconds = time.perf_counter() - began
@@ -71,50 +68,43 @@ async def _measure(session: BenchSession) -> dict[str, list[dict[str, Sample]]]:
             "agent-restart": Sample(after_restart.first_token, [after_restart]),
         }
 
-    rounds = next(bench.rounds_of(each) for each in bench.workloads if each.sample is sample)
-    return await session.interleave("agent", bench.managed, run, await _scripts(session), rounds)
+    rounds = bench.group("agent")[0].rounds
+    return await bench.interleave("agent", bench.managed, run, await _scripts(bench), rounds)
 
 
-async def _scripts(session: BenchSession) -> Iterator[_Script]:
-    peer, random = session.bench.managed[0], session.random
-    async with serving(peer, session.bench.load_timeout) as server, naming_errors(server):
+async def _scripts(bench: Benchmark) -> Iterator[_Script]:
+    peer, random = bench.managed[0], bench.random
+    async with bench.serving(peer) as server, server.naming_errors():
         model = ModelClient(server.client, peer.model)
         takes_tools = "tools" in (await model.describe()).capabilities
-        tokens = _first_prompt_tokens(session, await model.context())
+        tokens = _first_prompt_tokens(bench, await model.context())
         tool_count = max(round(tokens * _TOOL_SHARE / _TOKENS_PER_TOOL), 1)
         lengths = [tokens - tool_count * _TOKENS_PER_TOOL - _OTHER_TOKENS, tokens * _SIDE_SHARE]
         lengths += [tokens * _RESULT_SHARE] * _TOOL_ROUNDS
         notes, to_name, *results = [
-            await delivery_notes(server, peer.model, random, round(length)) for length in lengths
+            await shop_notes(random, round(length), server.count_tokens) for length in lengths
         ]
 
     def script() -> _Script:
         tools = [_tool(random) for _ in range(tool_count)]
         as_text = "" if takes_tools else f"\nYour tools: {json.dumps(tools)}"
-        system = {
-            "role": "system",
-            "content": f"{short_system(random)['content']} {notes}{as_text}",
-        }
-        side_request = [short_system(random), _user(f"{to_name}\n\nGive these notes a title.")]
+        system = shop_system(random, notes + as_text)
+        side_request = [shop_system(random), user(f"{to_name}\n\nGive these notes a title.")]
         return _Script(system, tools if takes_tools else (), results, side_request)
 
     return (script() for _ in count())
 
 
-def _first_prompt_tokens(session: BenchSession, context: int) -> int:
-    asked, most = session.bench.sizes.agent_tokens, int(context * _MOST_OF_CONTEXT)
+def _first_prompt_tokens(bench: Benchmark, context: int) -> int:
+    asked, most = bench.sizes.agent_tokens, int(context * _MOST_OF_CONTEXT)
     if asked > most:
         text = f"The agent's prompt was cut to {most:,} tokens, since the context is {context:,}."
-        session.notes.append(Note("agent-shortened", text, "warning"))
+        bench.notes.append(Note("agent-shortened", text, "warning"))
     return min(asked, most)
 
 
-def _user(text: str) -> Message:
-    return {"role": "user", "content": text}
-
-
 def _tool(random: Random) -> Json:
-    """Its name is new, since many templates put the tools before the system prompt."""
+    """Returns a tool with a new name, since many templates put tools before the system prompt."""
     page = {"type": "integer", "description": "The page to read, counted from the newest."}
     function = {
         "name": f"read_ledger_{random.randrange(10**5, 10**6)}",
@@ -127,7 +117,7 @@ def _tool(random: Random) -> Json:
 def _tool_round(api: Api, script: _Script, number: int) -> list[Message]:
     arguments, result = {"page": number}, script.results[number]
     if not script.tools:
-        return [{"role": "assistant", "content": json.dumps(arguments)}, _user(result)]
+        return [assistant(json.dumps(arguments)), user(result)]
     function = {
         "name": script.tools[0]["function"]["name"],
         "arguments": arguments if api == "ollama" else json.dumps(arguments),
@@ -146,8 +136,5 @@ async def _ask(
     tools: Sequence[Json] = (),
     reply_tokens: int = _REPLY_TOKENS,
 ) -> TimedRequest:
-    peer = server.peer
-    timed, _ = await timed_chat(
-        server.client, peer.api, peer.model, messages, reply_tokens, _SAMPLING, tools
-    )
+    timed, _ = await server.chat(messages, reply_tokens, _SAMPLING, tools)
     return timed

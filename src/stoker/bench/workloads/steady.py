@@ -1,25 +1,30 @@
 """Workloads of single requests with fresh prompts, which no cache holds.
 
-All but `cold_start` run on the servers that stay up for the whole session. `pp512` and `tg128` are
+All but `cold_start` and `peak_memory` run on the servers that stay up. `pp512` and `tg128` are
 llama-bench's tests through a server: random tokens go in, with no chat template.
 """
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
-
-import msgspec
+from random import Random
 
 from stoker.bench import prompts
-from stoker.bench.benchmark import WARM_UP_TOKENS, BenchSession, Samples, Workload, settle
-from stoker.bench.prompts import BenchPrompt
-from stoker.bench.results import Sample
-from stoker.bench.servers import LiveServer, Peer, naming_errors, require_timed, serving
-from stoker.bench.timing import SAMPLING, TimedRequest, timed_request
-from stoker.client.wire import Report, raise_reported
+from stoker.bench.benchmark import (
+    SETTLE_SECONDS,
+    WARM_UP_TOKENS,
+    Benchmark,
+    Samples,
+    Workload,
+    require_timed,
+)
+from stoker.bench.memory import with_peak
+from stoker.bench.prompts import Prompt
+from stoker.bench.report import Sample, TimedRequest
+from stoker.bench.servers import LiveServer, ManagedPeer, Peer
 from stoker.kvcache.slots import SHORT
 
 _CLIENTS = 4
@@ -29,78 +34,71 @@ _FIRST_TOKENS_PER_ROUND = 12
 _BRIEF_SECONDS = 1
 _SAVE_SECONDS = 2.5
 _PP_TOKENS, _TG_TOKENS = 512, 128
-# Text that never repeats itself gives n-gram speculation nothing to draft.
-_UNPREDICTABLE = {**SAMPLING, "temperature": 10, "top_k": 40}
+_MEMORY_CONTEXT, _MEMORY_REPLY_TOKENS = 8192, 16
+
+_Score = Callable[[Sequence[TimedRequest]], float]
+"""It turns the requests of a sample into its value. Their times count from the sample's start."""
 
 
-@dataclass(frozen=True)
-class _Load:
-    """The requests of one sample, and how their timings become its value."""
-
-    make_prompt: Callable[[], BenchPrompt]
-    reply_tokens: int
-    score: Callable[[Sequence[TimedRequest]], float]
-    """It gets times that count from the start of the sample."""
-    clients: int = 1
-    samples_per_round: int = 1
+async def prose(bench: Benchmark, workload: Workload) -> Samples:
+    return await _sample(bench, workload, prompts.essay, bench.sizes.reply_tokens, _decode_rate)
 
 
-async def prose(session: BenchSession, workload: Workload) -> Samples:
-    essay = partial(prompts.essay, session.random)
-    load = _Load(essay, session.bench.sizes.reply_tokens, _decode_rate)
-    return await _interleave(session, workload, load)
+async def edit(bench: Benchmark, workload: Workload) -> Samples:
+    return await _changing_a_file(bench, workload, prompts.edit)
 
 
-async def edit(session: BenchSession, workload: Workload) -> Samples:
-    tokens = session.bench.sizes.reply_tokens * 3 // 2
-    load = _Load(partial(prompts.edit, session.random, tokens), tokens, _decode_rate)
-    return await _interleave(session, workload, load)
+async def rename(bench: Benchmark, workload: Workload) -> Samples:
+    return await _changing_a_file(bench, workload, prompts.rename)
 
 
-async def rename(session: BenchSession, workload: Workload) -> Samples:
-    tokens = session.bench.sizes.reply_tokens * 3 // 2
-    load = _Load(partial(prompts.rename, session.random, tokens), tokens, _decode_rate)
-    return await _interleave(session, workload, load)
+async def prefill(bench: Benchmark, workload: Workload) -> Samples:
+    words = partial(prompts.long_list, words=bench.sizes.prompt_words)
+    return await _sample(bench, workload, words, 1, _prefill_rate)
 
 
-async def prefill(session: BenchSession, workload: Workload) -> Samples:
-    words = partial(prompts.long_list, session.random, session.bench.sizes.prompt_words)
-    return await _interleave(session, workload, _Load(words, 1, lambda sent: sent[0].prefill_rate))
+async def four_clients(bench: Benchmark, workload: Workload) -> Samples:
+    tokens = bench.sizes.reply_tokens // 2
+    return await _sample(bench, workload, prompts.essay, tokens, total_rate, clients=_CLIENTS)
 
 
-async def four_clients(session: BenchSession, workload: Workload) -> Samples:
-    essay = partial(prompts.essay, session.random)
-    load = _Load(essay, session.bench.sizes.reply_tokens // 2, total_rate, clients=_CLIENTS)
-    return await _interleave(session, workload, load)
+async def first_token(bench: Benchmark, workload: Workload) -> Samples:
+    workload = replace(workload, rounds=workload.rounds * _FIRST_TOKENS_PER_ROUND)
+    return await _sample(bench, workload, prompts.greeting, 1, first_token_ms)
 
 
-async def first_token(session: BenchSession, workload: Workload) -> Samples:
-    greeting = partial(prompts.greeting, session.random)
-    load = _Load(greeting, 1, first_token_ms, samples_per_round=_FIRST_TOKENS_PER_ROUND)
-    return await _interleave(session, workload, load)
+async def cold_start(bench: Benchmark, workload: Workload) -> Samples:
+    return await _sample(bench, workload, prompts.greeting, 1, first_token_ms)
 
 
-async def cold_start(session: BenchSession, workload: Workload) -> Samples:
-    load = _Load(partial(prompts.greeting, session.random), 1, first_token_ms)
-    return await _interleave(session, workload, load)
+async def peak_memory(bench: Benchmark, workload: Workload) -> Samples:
+    """Samples the most memory that a server's processes hold together, from start to exit."""
+    context = min(bench.facts.context_length or _MEMORY_CONTEXT, _MEMORY_CONTEXT)
+
+    def make_batch() -> list[Prompt]:
+        """Returns prompts that fill a batch, invite drafts, and keep every slot busy."""
+        batch = [prompts.long_list(bench.random, bench.sizes.prompt_words)]
+        batch += [prompts.edit(bench.random, _MEMORY_REPLY_TOKENS)]
+        return batch + [prompts.essay(bench.random) for _ in range(_CLIENTS - len(batch))]
+
+    async def measure(peer: ManagedPeer, batch: list[Prompt]) -> Sample:
+        equal_cache = ["--ctx-size", str(context), "--parallel", str(_CLIENTS)]
+        equal_cache += ["--kv-unified"] if "--kv-unified" in peer.engine.help else []
+        peer = replace(peer, program=(*peer.program, *equal_cache))
+        requests, peak = await with_peak(_start_and_send(bench, peer, batch, _MEMORY_REPLY_TOKENS))
+        return Sample(peak, requests)
+
+    batches = (make_batch() for _ in count())
+    return await bench.interleave(workload.name, bench.managed, measure, batches, workload.rounds)
 
 
-async def pp512(session: BenchSession, workload: Workload) -> Samples:
-    async def measure(server: LiveServer, prompt: Sequence[int]) -> Sample:
-        timed = await _complete(server, prompt, 1)
-        return Sample(timed.prefill_rate, [timed])
-
-    return await _llama_bench(session, workload, measure, _PP_TOKENS)
+async def pp512(bench: Benchmark, workload: Workload) -> Samples:
+    return await _llama_bench(bench, workload, _PP_TOKENS, 1, _prefill_rate)
 
 
-async def tg128(session: BenchSession, workload: Workload) -> Samples:
-    return await _llama_bench(session, workload, partial(decode_sample, tokens=_TG_TOKENS), 1)
-
-
-async def decode_sample(server: LiveServer, prompt: Sequence[int], tokens: int) -> Sample:
-    """Measures forward passes a second, so a drafted token adds nothing to the rate."""
-    timed = await _complete(server, prompt, tokens + 1)
-    return Sample(timed.decode_rate, [timed])
+async def tg128(bench: Benchmark, workload: Workload) -> Samples:
+    # The first token comes out of the prefill.
+    return await _llama_bench(bench, workload, 1, _TG_TOKENS + 1, _decode_rate)
 
 
 def total_rate(requests: Sequence[TimedRequest]) -> float:
@@ -115,42 +113,60 @@ def _decode_rate(requests: Sequence[TimedRequest]) -> float:
     return requests[0].decode_rate
 
 
-async def _interleave(session: BenchSession, workload: Workload, load: _Load) -> Samples:
-    """Sends each round's prompts to every server, after a short round that is not counted."""
-    bench = session.bench
+def _prefill_rate(requests: Sequence[TimedRequest]) -> float:
+    return requests[0].prefill_rate
 
-    async def measure(peer: Peer, task: tuple[list[BenchPrompt], int]) -> Sample:
-        await settle()
+
+async def _changing_a_file(
+    bench: Benchmark, workload: Workload, ask: Callable[[Random, int], Prompt]
+) -> Samples:
+    tokens = bench.sizes.reply_tokens * 3 // 2
+    return await _sample(bench, workload, lambda random: ask(random, tokens), tokens, _decode_rate)
+
+
+async def _sample(
+    bench: Benchmark,
+    workload: Workload,
+    make_prompt: Callable[[Random], Prompt],
+    reply_tokens: int,
+    score: _Score,
+    clients: int = 1,
+) -> Samples:
+    """Sends each round's prompts to every server, after a short round that is not counted."""
+
+    async def measure(peer: Peer, task: tuple[list[Prompt], int]) -> Sample:
+        await asyncio.sleep(SETTLE_SECONDS)
         if workload.shares_servers:
-            requests = await _send(session.servers[peer.label], *task, time.perf_counter())
+            requests = await _send(bench.servers[peer.label], *task, time.perf_counter())
         else:
-            async with serving(peer, bench.load_timeout) as server:
-                requests = await _send(server, *task, server.started)
-        value = require_timed(peer.label, workload.name, load.score(requests))
+            requests = await _start_and_send(bench, peer, *task)
+        value = require_timed(peer.label, workload.name, score(requests))
         if peer.is_stoker and len(bench.peers) > 1 and any(map(_will_be_saved, requests)):
             await asyncio.sleep(_SAVE_SECONDS)
         return Sample(value, requests)
 
-    def tasks() -> Iterator[tuple[list[BenchPrompt], int]]:
+    def tasks() -> Iterator[tuple[list[Prompt], int]]:
         for number in count():
-            tokens = load.reply_tokens if number else min(load.reply_tokens, WARM_UP_TOKENS)
-            yield [load.make_prompt() for _ in range(load.clients)], tokens
+            tokens = reply_tokens if number else min(reply_tokens, WARM_UP_TOKENS)
+            yield [make_prompt(bench.random) for _ in range(clients)], tokens
 
     peers: Sequence[Peer] = bench.peers if workload.shares_servers else bench.managed
-    rounds = bench.rounds_of(workload) * load.samples_per_round + 1
-    samples = await session.interleave(workload.name, peers, measure, tasks(), rounds)
+    samples = await bench.interleave(workload.name, peers, measure, tasks(), workload.rounds + 1)
     return {label: taken[1:] for label, taken in samples.items()}
 
 
+async def _start_and_send(
+    bench: Benchmark, peer: Peer, batch: Sequence[Prompt], tokens: int
+) -> list[TimedRequest]:
+    async with bench.serving(peer) as server:
+        return await _send(server, batch, tokens, server.started)
+
+
 async def _send(
-    server: LiveServer, batch: Sequence[BenchPrompt], tokens: int, began: float
+    server: LiveServer, batch: Sequence[Prompt], tokens: int, began: float
 ) -> list[TimedRequest]:
     """Sends the prompts at the same time, and returns timings that count from `began`."""
-    peer = server.peer
-    async with naming_errors(server):
-        requests = await asyncio.gather(
-            *(timed_request(server.client, peer.api, peer.model, each, tokens) for each in batch)
-        )
+    requests = await asyncio.gather(*(server.ask(prompt, tokens) for prompt in batch))
     return [request.since(began) for request in requests]
 
 
@@ -160,51 +176,15 @@ def _will_be_saved(request: TimedRequest) -> bool:
 
 
 async def _llama_bench(
-    session: BenchSession,
-    workload: Workload,
-    measure: Callable[[LiveServer, Sequence[int]], Awaitable[Sample]],
-    prompt_tokens: int,
+    bench: Benchmark, workload: Workload, prompt_tokens: int, reply_tokens: int, score: _Score
 ) -> Samples:
-    servers = [session.servers[peer.label] for peer in session.bench.managed]
-    random, vocabulary = session.random, range(session.facts.vocabulary)
+    async def measure(server: LiveServer, prompt: Sequence[int]) -> Sample:
+        requests = [await server.complete(prompt, reply_tokens)]
+        return Sample(score(requests), requests)
+
+    servers = [bench.servers[peer.label] for peer in bench.managed]
+    random, vocabulary = bench.random, range(bench.facts.vocabulary)
     for server in servers:
-        await decode_sample(server, [random.choice(vocabulary)], WARM_UP_TOKENS)
+        await server.complete([random.choice(vocabulary)], WARM_UP_TOKENS + 1)
     inputs = (random.choices(vocabulary, k=prompt_tokens) for _ in count())
-    rounds = session.bench.rounds_of(workload)
-    return await session.interleave(workload.name, servers, measure, inputs, rounds)
-
-
-class _Timings(msgspec.Struct):
-    prompt_n: int
-    predicted_n: int
-    draft_n_accepted: int = 0
-
-
-class _Event(Report):
-    stop: bool = False
-    timings: _Timings | None = None
-
-
-async def _complete(server: LiveServer, prompt: Sequence[int], reply_tokens: int) -> TimedRequest:
-    client = server.client
-    body = {"model": server.peer.model, "prompt": prompt, "n_predict": reply_tokens}
-    body |= {**_UNPREDICTABLE, "stream": True, "cache_prompt": False}
-    sent, first_token = time.perf_counter(), None
-    async with naming_errors(server), client.request("/completion", body) as response:
-        async for data in client.events(response):
-            elapsed = time.perf_counter() - sent
-            first_token = first_token or elapsed
-            event = client.decoded(_Event, data, "/completion")
-            raise_reported(event)
-            if event.stop and (counts := event.timings):
-                return TimedRequest(
-                    sent=0,
-                    first_token=first_token,
-                    finished=elapsed,
-                    prompt_tokens=counts.prompt_n,
-                    cached_tokens=None,
-                    reply_tokens=counts.predicted_n,
-                    read_whole_prompt=counts.prompt_n >= len(prompt),
-                    drafted_tokens=counts.draft_n_accepted,
-                )
-        raise client.cut_short()
+    return await bench.interleave(workload.name, servers, measure, inputs, workload.rounds)
