@@ -61,6 +61,11 @@ class TrialSize:
     clients: int = 1
     """With more than one, concurrency is measured too."""
 
+    def at_least(self, *others: "TrialSize") -> "TrialSize":
+        """Returns this size with a prompt and a reply that are as long as any of the others'."""
+        prompt = max(size.prompt_tokens for size in (self, *others))
+        return TrialSize(prompt, max(size.reply_tokens for size in (self, *others)), self.clients)
+
 
 @dataclass(frozen=True)
 class TrialResult:

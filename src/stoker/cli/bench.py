@@ -15,7 +15,7 @@ from stoker.cli.terminal import json_option, show, show_json, show_note, show_st
 
 if TYPE_CHECKING:
     from stoker.bench.report import Api, BenchReport
-    from stoker.bench.tune.mix import TrafficMix
+    from stoker.bench.tune.search import TrafficMix
     from stoker.bench.tune.tuner import TuneReport
 
 _LONGEST = 1_000_000

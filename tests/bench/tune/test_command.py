@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from stoker import hardware
 from stoker.bench.trials import TrialResult
-from stoker.bench.tune import harness
+from stoker.bench.tune import tuner
 from stoker.cli import main
 from stoker.engine.registry import Engines
 from stoker.settings import load_settings
@@ -64,7 +64,7 @@ def made_up_speeds(smol, monkeypatch):
         speed *= 3 if launch.engine.name in ("fast", "broken") else 1
         return TrialResult(dict.fromkeys(PHASES, speed), can_copy=launch.engine.name != "broken")
 
-    monkeypatch.setattr(harness, "run_trial", run_trial)
+    monkeypatch.setattr(tuner, "run_trial", run_trial)
 
 
 RECOVERED = {"--ubatch-size": ("512", "measured 2.00x as fast")}

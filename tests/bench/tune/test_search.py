@@ -7,8 +7,7 @@ from random import Random
 import pytest
 
 from stoker.bench.trials import TrialTimeoutError
-from stoker.bench.tune.mix import TrafficMix, mix_of
-from stoker.bench.tune.search import SetupChange, search
+from stoker.bench.tune.search import SetupChange, TrafficMix, mix_of, search
 from stoker.errors import EngineError
 from stoker.telemetry.timings import Reply
 

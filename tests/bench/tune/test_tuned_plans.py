@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.bench.tune.candidates import candidates
-from stoker.bench.tune.mix import TrafficMix
+from stoker.bench.tune.search import TrafficMix
+from stoker.bench.tune.setups import candidates
 from stoker.engine.registry import Engines
 from stoker.launch.config import ModelConfig, Source
 from stoker.launch.flags import parse_words, read_flags

@@ -1,25 +1,90 @@
-"""A greedy search: it tests one change after another against the best setup so far.
+"""A greedy search for the setup that most shortens the model's typical request.
 
-It knows nothing of engines or of the clock. Both come from a `Harness`, which tests simulate.
+It tests one change after another against the best setup so far. It knows nothing of engines or of
+the clock: both come from a `Harness`, which tests simulate.
 """
 
-from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, Literal, Protocol
 
 from stoker.bench.compare import MeanEstimate, Thresholds, judge, paired_rounds
-from stoker.bench.trials import Rates, TrialSize, TrialTimeoutError
-from stoker.bench.tune.mix import TrafficMix
+from stoker.bench.trials import Phase, Rates, TrialSize, TrialTimeoutError
 from stoker.errors import StokerError
 from stoker.launch.config import Choice
+from stoker.telemetry.timings import Reply
 
-FEWEST_ROUNDS = 3
+_FEWEST_ROUNDS = 3
 # The confidence is high because there are many tests, and each is judged after every round.
-_GAIN = Thresholds(least_mean=1.03, least_low=1.01, confidence=0.99, fewest_rounds=FEWEST_ROUNDS)
+_GAIN = Thresholds(least_mean=1.03, least_low=1.01, confidence=0.99, fewest_rounds=_FEWEST_ROUNDS)
 LEAST_WORK = TrialSize(prompt_tokens=64, reply_tokens=16)
 # A hung engine gets this long to stop before it is killed.
 STOP_SECONDS = 3.5
-_ROUNDS_KEPT_FOR_CONFIRMATION = FEWEST_ROUNDS + 1
+_ROUNDS_KEPT_FOR_CONFIRMATION = _FEWEST_ROUNDS + 1
+_FEWEST_REPLIES = 10
+_MOST_CLIENTS = 8
+
+
+@dataclass(frozen=True)
+class TrafficMix:
+    """The typical request; by default that of a model with little traffic. It is in `--json`."""
+
+    read_tokens: float = 500
+    """The tokens that are prefilled, since no cache held them."""
+    written_tokens: float = 300
+    depth: float = 2000
+    """The tokens in the context when decoding begins."""
+    repeated_share: float = 0.15
+    concurrent_share: float = 0.1
+    clients: int = 4
+    """How many requests decode at once, when several do."""
+    replies: int = 0
+    """The number of recorded replies that it is drawn from."""
+
+    def seconds_by_phase(self, rates: Rates) -> dict[Phase, float]:
+        """Returns the request's time in each phase that was measured."""
+        together = self.written_tokens * self.concurrent_share * ("concurrency" in rates)
+        alone = self.written_tokens - together
+        tokens: dict[Phase, float] = {
+            "prefill": self.read_tokens,
+            "decode": alone * (1 - self.repeated_share),
+            "repetition": alone * self.repeated_share,
+            "concurrency": together,
+        }
+        return {phase: tokens[phase] / rate for phase, rate in rates.items()}
+
+    def seconds(self, rates: Rates) -> float:
+        return sum(self.seconds_by_phase(rates).values())
+
+
+def mix_of(replies: Sequence[Reply]) -> TrafficMix:
+    """Returns the typical request in the recorded replies."""
+    if len(replies) < _FEWEST_REPLIES:
+        return TrafficMix()
+    written = max(sum(reply.written_tokens for reply in replies), 1)
+    overlapping = [
+        (reply, count) for reply in replies if (count := _decoding_at_once(reply, replies)) > 1
+    ]
+    clients = math.ceil(fmean(count for _, count in overlapping)) if overlapping else 1
+    watched = sum(reply.written_tokens for reply in replies if reply.repeated_tokens is not None)
+    repeated = sum(reply.repeated_tokens or 0 for reply in replies)
+    return TrafficMix(
+        read_tokens=max(fmean(reply.read_tokens for reply in replies), 1),
+        written_tokens=written / len(replies),
+        depth=fmean(reply.cached_tokens + reply.read_tokens for reply in replies),
+        repeated_share=min(repeated / watched, 1) if watched else TrafficMix.repeated_share,
+        concurrent_share=sum(reply.written_tokens for reply, _ in overlapping) / written,
+        clients=min(clients, _MOST_CLIENTS),
+        replies=len(replies),
+    )
+
+
+def _decoding_at_once(reply: Reply, replies: Sequence[Reply]) -> int:
+    """Returns how many replies were being decoded halfway through this one, itself included."""
+    middle = reply.ended - reply.written_seconds / 2
+    return sum(other.ended - other.written_seconds < middle < other.ended for other in replies)
 
 
 @dataclass(frozen=True)
@@ -137,7 +202,7 @@ async def search(
     confirmation = None
     if best != (start := _start_of(best)):
         work = _work_for(best)
-        confirmation = await ab_test(harness, mix, best, start, work, _CONFIRMATION, deadline)
+        confirmation = await _ab_test(harness, mix, best, start, work, _CONFIRMATION, deadline)
     return SearchResult(tuple(steps.values()), confirmation)
 
 
@@ -159,11 +224,11 @@ async def _try(
     if final != (start := _start_of(final)):
         each = _round_seconds(harness, final, start, _work_for(final))
         deadline -= _ROUNDS_KEPT_FOR_CONFIRMATION * each
-    needed = FEWEST_ROUNDS * _round_seconds(harness, candidate, best, change.work)
+    needed = _FEWEST_ROUNDS * _round_seconds(harness, candidate, best, change.work)
     if harness.now() + needed > deadline:
         return ABResult("out-of-time")
     limits = _RESET if change.is_reset else _STEP
-    return await ab_test(harness, mix, candidate, best, change.work, limits, deadline)
+    return await _ab_test(harness, mix, candidate, best, change.work, limits, deadline)
 
 
 def _round_seconds(harness: Harness, ours: Setup, theirs: Setup, work: TrialSize) -> float:
@@ -171,14 +236,11 @@ def _round_seconds(harness: Harness, ours: Setup, theirs: Setup, work: TrialSize
 
 
 def _work_for(setup: Setup) -> TrialSize:
-    return replace(
-        LEAST_WORK,
-        prompt_tokens=max(change.work.prompt_tokens for change in setup),
-        reply_tokens=max(change.work.reply_tokens for change in setup),
-    )
+    """Returns the smallest trial in which all the setup's changes show."""
+    return LEAST_WORK.at_least(*(change.work for change in setup))
 
 
-async def ab_test(
+async def _ab_test(
     harness: Harness,
     mix: TrafficMix,
     candidate: Setup,
@@ -230,4 +292,4 @@ def _gain(mix: TrafficMix, candidate: Measurement, baseline: Measurement) -> flo
 
 
 class _OutOfTimeError(Exception):
-    pass
+    """The next trial would not end before the deadline."""

@@ -6,28 +6,57 @@ Nothing is written before the end, so an interrupted run changes nothing.
 import asyncio
 import contextlib
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median
 
-from stoker.bench.trials import Phase, TrialTimeoutError
-from stoker.bench.tune.harness import EngineHarness, TrialTiming, first_trial
-from stoker.bench.tune.mix import TrafficMix, mix_of
-from stoker.bench.tune.search import STOP_SECONDS, ABResult, SearchResult, Step, Verdict, search
-from stoker.bench.tune.setups import SetupPlanner, TuneTarget
+import psutil
+
+from stoker import hardware
+from stoker.bench.trials import (
+    Phase,
+    Rates,
+    TrialResult,
+    TrialSize,
+    TrialTimeoutError,
+    run_trial,
+    sanity_fault,
+)
+from stoker.bench.tune.search import (
+    LEAST_WORK,
+    STOP_SECONDS,
+    ABResult,
+    SearchResult,
+    Setup,
+    SetupChange,
+    Step,
+    TrafficMix,
+    Verdict,
+    mix_of,
+    search,
+)
+from stoker.bench.tune.setups import SetupPlanner, TuneTarget, candidates
 from stoker.engine.info import Engine
 from stoker.engine.registry import Engines
-from stoker.errors import StokerError
+from stoker.errors import EngineError, StokerError
 from stoker.files import locked
 from stoker.launch.flags import read_flags
 from stoker.launch.gather import engine_for
-from stoker.launch.plan import as_option
+from stoker.launch.plan import LaunchPlan, as_option
 from stoker.launch.tuning import BetterEngine, Profiles, TunedValue, by_knob
 from stoker.models.store import Store
 from stoker.notes import Note, OnProgress, Progress
 from stoker.settings import Settings
 from stoker.telemetry.timings import recorded_replies
+
+_MOST_WORK = TrialSize(prompt_tokens=8192, reply_tokens=128)
+_TRIALS_IN_BUDGET = 150
+_LONGEST_WORK_SECONDS = 4
+_TIMEOUT_FACTOR = 4
+_TIMEOUT_EXTRA_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -103,6 +132,105 @@ class TuneReport:
     """Tokens a second. It is empty if the start always timed out; `gain` is then a lower bound."""
     after: dict[Phase, float]
     notes: list[Note]
+
+
+@dataclass(frozen=True)
+class TrialTiming:
+    """A finished trial, from which the duration of others is predicted."""
+
+    sample: TrialResult
+    fixed_seconds: float
+    """The time for loading, stopping and the fixed prompts, whatever the size of the work."""
+
+    def seconds(self, work: TrialSize) -> float:
+        return self.fixed_seconds + _seconds_of(work, self.sample.rates)
+
+
+class EngineHarness:
+    """Runs the search's trials on real engines, sized to the model's speed and to the budget."""
+
+    def __init__(
+        self, setups: SetupPlanner, mix: TrafficMix, logs: Path, default: TrialTiming, budget: float
+    ) -> None:
+        self._setups, self._mix, self._logs, self._default = setups, mix, logs, default
+        self._work = _sized(default, mix, setups.default, budget)
+        self._timings: dict[Setup, TrialTiming] = {}
+        self._stopped: set[Setup] = set()
+        cores = hardware.usable_cores()
+        self._cpus = cores, _logical_cpus(cores)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def changes(self, setup: Setup) -> Iterator[SetupChange]:
+        shares = self._mix.seconds_by_phase(self._timing(setup).sample.rates)
+        found = candidates(self._setups.launch(setup), self._cpus, self._mix, shares)
+        return self._setups.changes(setup, found)
+
+    def expected_seconds(self, setup: Setup, work: TrialSize) -> float:
+        if setup in self._stopped:
+            return self.longest_seconds(work)
+        return self._timing(setup).seconds(self._work.at_least(work))
+
+    def longest_seconds(self, work: TrialSize) -> float:
+        usual = self._default.seconds(self._work.at_least(work))
+        return _TIMEOUT_FACTOR * usual + _TIMEOUT_EXTRA_SECONDS
+
+    async def measure(self, setup: Setup, work: TrialSize, seed: int, seconds: float) -> Rates:
+        launch = self._setups.launch(setup)
+        try:
+            timing = await _timed(launch, self._work.at_least(work), self._logs, seconds, seed)
+        except TrialTimeoutError:
+            self._stopped.add(setup)
+            raise
+        self._stopped.discard(setup)
+        if setup and (fault := sanity_fault(timing.sample, self._default.sample)):
+            raise EngineError(f"Its output is not sane: {fault}.")
+        self._timings[setup] = timing
+        return timing.sample.rates
+
+    def _timing(self, setup: Setup) -> TrialTiming:
+        """Returns the last trial of the setup, or else of the nearest one that it comes from."""
+        known = (self._timings.get(setup[:length]) for length in range(len(setup), 0, -1))
+        return next(filter(None, known), None) or self._timings.get(setup, self._default)
+
+
+async def _timed(
+    launch: LaunchPlan, work: TrialSize, logs: Path, seconds: float, seed: int
+) -> TrialTiming:
+    began = time.monotonic()
+    sample = await run_trial(launch, work, logs, seconds=seconds, seed=seed)
+    return TrialTiming(sample, max(time.monotonic() - began - _seconds_of(work, sample.rates), 0))
+
+
+def _seconds_of(work: TrialSize, rates: Rates) -> float:
+    tokens = {"prefill": work.prompt_tokens, "concurrency": work.clients * work.reply_tokens}
+    return sum(tokens.get(phase, work.reply_tokens) / rate for phase, rate in rates.items())
+
+
+def _sized(default: TrialTiming, mix: TrafficMix, launch: LaunchPlan, budget: float) -> TrialSize:
+    """Returns work that is half prefill and half decode, and longer where loading is slow."""
+    seconds = max(min(budget / _TRIALS_IN_BUDGET, _LONGEST_WORK_SECONDS), default.fixed_seconds / 2)
+    rates, clients = default.sample.rates, _clients(mix, launch)
+    per_token = _seconds_of(TrialSize(0, 1, clients), rates)
+    prompt = min(seconds / 2 * rates["prefill"], mix.depth, _MOST_WORK.prompt_tokens)
+    reply = min(seconds / 2 / per_token, _MOST_WORK.reply_tokens) if per_token else 0
+    return TrialSize(
+        max(round(prompt), LEAST_WORK.prompt_tokens),
+        max(round(reply), LEAST_WORK.reply_tokens),
+        clients,
+    )
+
+
+def _clients(mix: TrafficMix, launch: LaunchPlan) -> int:
+    return min(mix.clients, launch.slots)
+
+
+def _logical_cpus(cores: int) -> int:
+    """Returns the usable cores' logical CPUs: none beyond an affinity mask or a quota."""
+    is_whole_machine = cores == psutil.cpu_count(logical=False)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(allowed or cores, cores) if is_whole_machine else cores
 
 
 def tune(
@@ -220,8 +348,10 @@ async def _measure(
     ticking, logs = asyncio.create_task(_tick(budget, on_progress)), settings.paths.logs
     try:
         left = max(budget.seconds - budget.spent - STOP_SECONDS, 0)
+        work = replace(LEAST_WORK, clients=_clients(mix, setups.default))
         try:
-            first = await first_trial(setups.default, mix, logs, left)
+            # This trial brings the weights into memory, and gives the reference output.
+            first = await _timed(setups.default, work, logs, left, seed=0)
         except TrialTimeoutError:
             raise StokerError(
                 f"Not even one trial ended within the budget of {budget.seconds:g} s, so nothing "
