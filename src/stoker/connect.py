@@ -5,25 +5,26 @@ caller gets a `ModelClient`, so there is one path to inference. Nothing here use
 """
 
 import asyncio
+import os
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
+from contextlib import AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client, explaining_refused_key
 from stoker.client.management import follow
 from stoker.client.model import ModelClient
-from stoker.client.names import canonical, is_path
 from stoker.client.wire import ServerError
 from stoker.engine.info import Engine
-from stoker.errors import NotFoundError
+from stoker.errors import NotFoundError, StokerError
 from stoker.models.model import Model, Options
-from stoker.models.names import is_hub_address
-from stoker.models.store import DamagedModelError
-from stoker.notes import Note, OnProgress, ignore_progress
+from stoker.models.names import is_hub_address, plain_name
+from stoker.models.store import DamagedModelError, Store
+from stoker.notes import Note, OnProgress
 from stoker.settings import DEFAULT_HOST, Settings
 
 Result = TypeVar("Result")
@@ -49,6 +50,22 @@ class FoundModel:
     """The files for a private server to load. It is None if the running server has the model."""
 
 
+def anchored(reference: str, settings: Settings) -> str:
+    """Makes a path absolute and leaves a name as it is. A stored name outranks a file."""
+    path = os.path.expanduser(reference)  # noqa: PTH111 - it leaves an unknown ~user be
+    if not is_stored(reference, settings) and (os.path.lexists(path) or path.startswith(".")):
+        return str(Path(path).absolute())
+    return path
+
+
+def is_stored(reference: str, settings: Settings) -> bool:
+    try:
+        Store(settings.paths).find(reference)
+    except StokerError:
+        return False
+    return True
+
+
 class Connector:
     """Finds models, and holds the connection to one at a time.
 
@@ -60,15 +77,20 @@ class Connector:
         self,
         settings: Settings,
         runner: Runner,
-        on_note: Callable[[Note], None] = lambda note: None,
-        progress: ProgressScope = lambda: nullcontext(ignore_progress),
+        on_note: Callable[[Note], None],
+        progress: ProgressScope,
         *,
+        server_pulls: bool = False,
         key_in_url: bool = False,
     ) -> None:
-        """With `key_in_url`, a private server's URL is all that another client needs."""
+        """With `server_pulls`, the running server pulls a missing model, if it keeps a store.
+
+        With `key_in_url`, a private server's URL is all that another client needs.
+        """
+        self.settings = settings
+        self.runner = runner
+        self._server_pulls = server_pulls
         self._key_in_url = key_in_url
-        self._settings = settings
-        self._runner = runner
         self._on_note = on_note
         self._progress = progress
         self._running = AsyncExitStack()
@@ -81,13 +103,11 @@ class Connector:
         from stoker.fetch.pull import obtain
 
         with self._progress() as on_progress:
-            model = obtain(reference, self._settings, on_progress, offline=True)
+            model = obtain(reference, self.settings, on_progress, offline=True)
         return self._served_or_local(model, reference)
 
-    def find_or_pull(
-        self, reference: str, *, insecure: bool = False, server_pulls: bool = False
-    ) -> FoundModel:
-        """Pulls what `find` misses: here, or with `server_pulls` on the running server."""
+    def find_or_pull(self, reference: str, *, insecure: bool = False) -> FoundModel:
+        """Pulls what `find` misses."""
         try:
             return self.find(reference)
         except DamagedModelError:
@@ -100,12 +120,13 @@ class Connector:
                 raise
         from stoker.fetch.pull import pull_model
 
+        puller = self._server if self._server_pulls else None
         with self._progress() as on_progress:
-            if server_pulls and self._server and self._runner.run(self._server.keeps_a_store()):
+            if puller and self.runner.run(puller.keeps_a_store()):
                 body = {"model": reference, "insecure": insecure}
-                self._runner.run(follow(self._server, "/api/pull", body, on_progress))
+                self.runner.run(follow(puller, "/api/pull", body, on_progress))
                 return FoundModel(reference)
-            model = pull_model(reference, self._settings, on_progress, insecure=insecure)
+            model = pull_model(reference, self.settings, on_progress, insecure=insecure)
         return self._served_or_local(model, reference)
 
     def connect(
@@ -119,17 +140,17 @@ class Connector:
         self.disconnect()
         if found.local:
             engine = engine or self._machines_engine()
-            client = self._runner.run(self._start_private(found.local, parameters or {}, engine))
-            return ModelClient(client, found.name)
-        assert self._server, "only a running server finds a model without files"
-        return ModelClient(self._server, found.name)
+            client = self.runner.run(self._start_private(found.local, parameters or {}, engine))
+        else:
+            assert self._server, "only a running server finds a model without files"
+            client = self._server
+        if self.settings.no_history:
+            client.forbid_saving()
+        return ModelClient(client, found.name)
 
     def disconnect(self) -> None:
         """Stops the private server, if there is one."""
-        self._runner.run(self._private.aclose())
-
-    def close(self) -> None:
-        self._runner.run(self.aclose())
+        self.runner.run(self._private.aclose())
 
     async def aclose(self) -> None:
         async with self._running:
@@ -139,7 +160,7 @@ class Connector:
         from stoker.engine.advisor import engine_for_machine
 
         with self._progress() as on_progress:
-            engine, notes = engine_for_machine(self._settings, on_progress)
+            engine, notes = engine_for_machine(self.settings, on_progress)
         for note in notes:
             self._on_note(note)
         return engine
@@ -148,35 +169,34 @@ class Connector:
         from stoker.server.serve import private_server
 
         server = private_server(
-            self._settings, engine, model, parameters, key_in_url=self._key_in_url
+            self.settings, engine, model, parameters, key_in_url=self._key_in_url
         )
         endpoint = await self._private.enter_async_context(server)
         return await self._private.enter_async_context(Client(endpoint))
 
     def _served_or_local(self, model: Model, reference: str) -> FoundModel:
         """Asks the server again: it may share the store, and so have what was just pulled."""
-        if not is_path(reference) and self._server:
+        if not Path(reference).is_absolute() and self._server:
             if served := self._served(model.name):
                 return served
             self._note_private(f"The server at {self._server.url} does not serve it")
         return FoundModel(model.name, model)
 
     def _served(self, reference: str) -> FoundModel | None:
-        if is_path(reference) or not self._server:
+        if Path(reference).is_absolute() or not self._server:
             return None
         with explaining_refused_key(self._server.url):
-            name = self._runner.run(_served_name(self._server, reference))
+            name = self.runner.run(_served_name(self._server, reference))
         return FoundModel(name) if name else None
 
     @cached_property
     def _server(self) -> Client | None:
-        return self._runner.run(self._probe())
+        return self.runner.run(self._probe())
 
     async def _probe(self) -> Client | None:
-        endpoint = Endpoint(self._settings.address.url, self._settings.api_key)
+        endpoint = Endpoint(self.settings.address.url, self.settings.api_key)
         client = await self._running.enter_async_context(Client(endpoint))
-        health = await client.health(_PROBE_SECONDS)
-        if health and health.is_stoker:
+        if await client.is_stoker(_PROBE_SECONDS):
             return client
         if not endpoint.url.startswith(f"http://{DEFAULT_HOST}:"):
             self._note_private(f"No stoker server answers at {endpoint.url}")
@@ -202,5 +222,5 @@ async def _served_name(server: Client, reference: str) -> str | None:
                 raise
             await asyncio.sleep(_POLL_SECONDS)
         else:
-            is_meant = canonical(reference) in map(canonical, (served.id, *served.aliases))
+            is_meant = plain_name(reference) in map(plain_name, (served.id, *served.aliases))
             return served.id if is_meant else None

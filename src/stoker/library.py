@@ -3,29 +3,33 @@
 Chats use OpenAI's dialect, since that is the shape in which programs have messages and tools.
 """
 
+import asyncio
+import atexit
 import json
-import logging
 import os
 import queue
+import threading
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import Any, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from stoker.cli.arguments import locate
+from stoker.cli.logs import log_note
 from stoker.cli.terminal import progress_display
 from stoker.client.http import OnText
-from stoker.client.loop import LoopThread
 from stoker.client.model import CallOptions, ModelClient
-from stoker.client.names import anchored
 from stoker.client.wire import ServerError, Usage, reported_losses
-from stoker.connect import Connector
+from stoker.connect import Connector, anchored
 from stoker.errors import InputError, StokerError
 from stoker.models.model import read_options
-from stoker.models.store import Store
-from stoker.notes import Note
 
-log = logging.getLogger("stoker")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+_CLOSED = "The model is closed, or belongs to another process. Call stoker.load again."
 
 Messages = str | Iterable[Mapping[str, Any]]
 """What the user says, or a whole chat as OpenAI's message objects."""
@@ -110,7 +114,7 @@ class ReplyStream(Iterator[str]):
 class LoadedModel:
     """A model that `load` has made ready. Its methods block, and threads may share it."""
 
-    def __init__(self, loop: LoopThread, model: ModelClient, options: CallOptions) -> None:
+    def __init__(self, loop: "_LoopThread", model: ModelClient, options: CallOptions) -> None:
         self.name = model.name
         self.url = model.client.url
         """The base URL of its server, for any client of Ollama or, with `/v1`, of OpenAI."""
@@ -219,16 +223,15 @@ def load(model: str | os.PathLike[str], *, num_ctx: int | None = None) -> Loaded
     dropped, or Python exits. Without `num_ctx`, the context grows as chats need it.
     """
     settings, remote = locate(None, None)
-    reference = anchored(os.fspath(model), Store(settings.paths))
-    options = CallOptions(parameters=read_options({"num_ctx": num_ctx})[0])
-    loop = LoopThread()
+    options = CallOptions(parameters=dict(read_options({"num_ctx": num_ctx})[0]))
+    loop = _LoopThread()
     try:
-        connector = Connector(settings, loop, _log_note, progress_display, key_in_url=True)
+        connector = Connector(
+            settings, loop, log_note, progress_display, server_pulls=bool(remote), key_in_url=True
+        )
         loop.cleanup.push_async_callback(connector.aclose)
-        found = connector.find_or_pull(reference, server_pulls=remote is not None)
+        found = connector.find_or_pull(anchored(os.fspath(model), settings))
         client = connector.connect(found, options.parameters)
-        if settings.no_history:
-            client.client.forbid_saving()
         if not found.local:
             loop.run(_load_on_server(client, options))
         return LoadedModel(loop, client, options)
@@ -246,17 +249,101 @@ async def _load_on_server(model: ModelClient, options: CallOptions) -> None:
             raise
         await model.context()  # Ollama's routes load no reranker.
     for note in await model.client.notes(model.name):
-        _log_note(note)
+        log_note(note)
 
 
 def _listed(texts: str | Iterable[str]) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
 
 
-def _log_note(note: Note) -> None:
-    log.log(logging.WARNING if note.severity == "warning" else logging.INFO, "%s", note.text)
-
-
 def _log_losses(headers: Mapping[str, str]) -> None:
     for note in reported_losses(headers):
-        _log_note(note)
+        log_note(note)
+
+
+class _LoopThread:
+    """Runs an event loop on a thread of its own until it is closed, or Python exits.
+
+    Its callers block. They may be in any thread, and may have a running loop themselves, as a
+    notebook does.
+    """
+
+    def __init__(self) -> None:
+        self.cleanup = AsyncExitStack()
+        """It is unwound on the loop, once every coroutine has ended."""
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._stopping = asyncio.Event()
+        self._is_open = True
+        self._lock = threading.RLock()
+        started = Future[asyncio.AbstractEventLoop]()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._main(started)), name="stoker", daemon=True
+        )
+        self._thread.start()
+        self._loop = started.result()
+        atexit.register(self.close)
+
+    def submit(self, coro: Coroutine[Any, Any, Result]) -> Future[Result]:
+        with self._lock:
+            if not (self._is_open and self._thread.is_alive()):
+                coro.close()
+                raise StokerError(_CLOSED)
+            return asyncio.run_coroutine_threadsafe(self._tracked(coro), self._loop)
+
+    def run(self, coro: Coroutine[Any, Any, Result]) -> Result:
+        return self.wait(self.submit(coro))
+
+    def wait(self, future: Future[Result]) -> Result:
+        """Returns the result. Ctrl-C cancels the coroutine."""
+        try:
+            return future.result()
+        except CancelledError:
+            raise StokerError(_CLOSED) from None
+        finally:
+            future.cancel()
+
+    def stop(self) -> None:
+        """Begins to close. It never waits, so the garbage collector may call it in any thread."""
+        with self._lock:
+            if self._is_open and self._thread.is_alive():
+                self._is_open = False
+                self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join()
+
+    async def _main(self, started: Future[asyncio.AbstractEventLoop]) -> None:
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(_LastingExecutor())
+        started.set_result(loop)
+        async with self.cleanup:
+            await self._stopping.wait()
+            for call in self._calls:
+                if not call.cancelling():  # A second cancellation would cut its cleanup short.
+                    call.cancel()
+            await asyncio.gather(*self._calls, return_exceptions=True)
+        atexit.unregister(self.close)
+
+    async def _tracked(self, coro: Coroutine[Any, Any, Result]) -> Result:
+        task = asyncio.current_task()
+        assert task
+        self._calls.add(task)
+        try:
+            return await coro
+        finally:
+            self._calls.remove(task)
+
+
+class _LastingExecutor(ThreadPoolExecutor):
+    """Python shuts thread pools down before `atexit`, where a server still has work for one."""
+
+    def submit(
+        self, fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Future[Result]:
+        try:
+            return super().submit(fn, *args, **kwargs)
+        except RuntimeError:
+            done = Future[Result]()
+            done.set_result(fn(*args, **kwargs))
+            return done

@@ -14,6 +14,7 @@ import pytest
 from stoker import hardware
 from stoker.cli.engine import choose_engine
 from stoker.cli.serve import configure
+from stoker.cli.terminal import progress_display
 from stoker.connect import Connector, FoundModel
 from stoker.engine import advisor, programs, registry
 from stoker.engine.install import install_engine
@@ -116,7 +117,8 @@ def test_a_private_server_gets_the_gpu_too(releases, monkeypatch):
     releases.publish("b9000", CUDA)
     notes = []
     with asyncio.Runner() as runner, pytest.raises(EngineError, match="installed-b9000-cuda"):
-        Connector(load_settings(), runner, notes.append).connect(FoundModel("a", local=object()))
+        connector = Connector(load_settings(), runner, notes.append, progress_display)
+        connector.connect(FoundModel("a", local=object()))
     assert [note.code for note in notes] == ["gpu-engine"]
 
 

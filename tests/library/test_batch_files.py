@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from stoker.batch.files import Response, open_batch
+from stoker.batch import BatchResponse, open_batch
 from stoker.errors import InputError, StokerError
 from stoker.settings import load_settings
 
@@ -34,7 +34,7 @@ def answer_all(source, target, model="m"):
     """Returns the inputs that had no answer."""
     with open_batch(source, target, model, load_settings().paths) as files:
         for job in files.jobs:
-            files.finish(job, Response(200, "", files.body(job)))
+            files.finish(job, BatchResponse(200, "", files.body(job)))
         return {job.custom_id: files.body(job)["input"] for job in files.jobs}
 
 

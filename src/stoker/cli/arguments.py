@@ -1,36 +1,29 @@
-"""What the commands' arguments share: shell completion, and the server that they address.
+"""What the commands' arguments share: the settings, the server that they address, and completion.
 
 A command acts on this user's store, unless --host, --port or a variable names another server.
 """
 
 from __future__ import annotations
 
-import ipaddress
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, TypeVar
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
-from stoker.cli.terminal import show_note
+from stoker.cli.terminal import inform
 from stoker.errors import InputError, StokerError
-from stoker.notes import Note
 
 if TYPE_CHECKING:
+    from stoker.client.endpoint import Target
     from stoker.client.management import RemoteModels
-    from stoker.settings import Address, Settings
+    from stoker.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _host = click.option("--host", help="Where to look for a running stoker server.")
 _port = click.option("--port", type=click.IntRange(0, 65535), metavar="PORT", help="Its port.")
-
-_Located = tuple["Settings", "RemoteModels | None"]
-_Target = Literal["store", "server", "unknown"]
-"""`unknown` is a local port where nothing listens: a stopped stoker, or a tunnel that is down."""
 
 _VARIABLE = "_STOKER_COMPLETE"
 
@@ -39,14 +32,22 @@ def address_options(command: Command) -> Command:
     return _host(_port(command))
 
 
-def locate(host: str | None, port: int | None) -> _Located:
+def read_settings() -> Settings:
+    """Loads the settings. `stoker --help` does not import them, so commands call this."""
+    from stoker.settings import load_settings
+
+    return load_settings()
+
+
+def locate(host: str | None, port: int | None) -> tuple[Settings, RemoteModels | None]:
     """Returns the settings, and the named server unless it is that of this user's store."""
-    return _located(*_target(host, port))
+    settings, target = _target(host, port)
+    return settings, _remote(settings, target)
 
 
 def locate_models(
     host: str | None, port: int | None, at_stake: Sequence[str] = (), *, pulls: bool = False
-) -> _Located:
+) -> tuple[Settings, RemoteModels | None]:
     """Works as `locate`, for a command that deletes, replaces or publishes the names `at_stake`.
 
     Where the target is unknown, the store stands in only if it has none of those models.
@@ -66,8 +67,8 @@ def locate_models(
                     f"{cause}, and '{name}' on this machine may not be the model that you mean. "
                     "Start the server or its tunnel, or unset the variable to act on this machine."
                 )
-        show_note(Note("no-server", f"{cause}, so this machine's models are used."))
-    return _located(settings, target)
+        inform(f"{cause}, so this machine's models are used.")
+    return settings, _remote(settings, target)
 
 
 def complete_model(
@@ -75,10 +76,9 @@ def complete_model(
 ) -> list[CompletionItem]:
     """Offers the stored models, or else files, since most commands take either."""
     from stoker.models.store import Store
-    from stoker.settings import load_settings
 
     try:
-        names = [model.name for model in Store(load_settings().paths).models()]
+        names = [model.name for model in Store(read_settings().paths).models()]
     except (StokerError, OSError):
         names = []
     # bash ends a word at a colon.
@@ -108,12 +108,15 @@ def completion(context: click.Context, shell: str) -> None:
         click.echo(script(context.find_root().command, {}, "stoker", _VARIABLE).source())
 
 
-def _with_address(settings: Settings, host: str | None, port: int | None) -> Settings:
-    from dataclasses import replace
-
+def _target(host: str | None, port: int | None) -> tuple[Settings, Target]:
+    """Returns the settings with --host and --port applied, and where their address leads."""
+    from stoker.client.endpoint import target_of
     from stoker.settings import parse_address
 
+    settings = read_settings()
     address = settings.address
+    if host is None and port is None:
+        return settings, target_of(address, settings.paths)
     if host is not None:
         try:
             given = parse_address(host)
@@ -123,39 +126,12 @@ def _with_address(settings: Settings, host: str | None, port: int | None) -> Set
         address = replace(address, host=given.host) if is_host_alone else given
     if port is not None:
         address = replace(address, port=port)
-    return replace(settings, address=address)
+    return replace(settings, address=address), "server"
 
 
-def _located(settings: Settings, target: _Target) -> _Located:
+def _remote(settings: Settings, target: Target) -> RemoteModels | None:
     if target != "server":
-        return settings, None
+        return None
     from stoker.client.management import RemoteModels
 
-    return settings, RemoteModels(settings)
-
-
-def _target(host: str | None, port: int | None) -> tuple[Settings, _Target]:
-    from stoker.client.endpoint import is_listening, is_own_server, is_this_machine
-    from stoker.settings import DEFAULT_ADDRESS, load_settings
-
-    settings = load_settings()
-    if host is not None or port is not None:
-        return _with_address(settings, host, port), "server"
-    address = settings.address
-    # By identity: a variable that spells out the default address may still name a tunnel.
-    if address is DEFAULT_ADDRESS:
-        return settings, "store"
-    if not is_this_machine(address):
-        return settings, "server"
-    if address.is_socket or address.port == 0:  # No command can connect to these.
-        return settings, "store"
-    if is_listening(replace(address, host=urlsplit(address.url).hostname or address.host)):
-        return settings, "store" if is_own_server(settings.paths, address.port) else "server"
-    return settings, "store" if _is_wildcard(address) else "unknown"
-
-
-def _is_wildcard(address: Address) -> bool:
-    """`0.0.0.0` and `::` say where this machine's own server is to listen."""
-    with suppress(ValueError):
-        return ipaddress.ip_address(address.host).is_unspecified
-    return False
+    return RemoteModels(settings)

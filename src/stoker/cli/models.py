@@ -1,4 +1,4 @@
-"""The commands that list, show, copy, verify, configure and remove models.
+"""The commands that manage models: in this user's store, or on the server that is named.
 
 None needs a running server. Their output follows Ollama's layout.
 """
@@ -7,38 +7,35 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.arguments import address_options, complete_model, locate_models
+from stoker.cli import terminal
+from stoker.cli.arguments import address_options, complete_model, locate_models, read_settings
 from stoker.cli.terminal import (
-    decimal_size,
     json_option,
-    printable,
     progress_display,
-    relative_time,
     show,
     show_error,
     show_json,
     show_note,
     show_status,
-    show_table,
 )
 from stoker.errors import InputError, StokerError
 from stoker.notes import Note
+from stoker.units import format_bytes
 
 if TYPE_CHECKING:
     from stoker.client.management import RemoteModels
-    from stoker.describe import Listed, Shown
-    from stoker.gguf.header import ModelFacts
+    from stoker.describe import Shown
+    from stoker.fetch.create import Creation
     from stoker.models.manifests import Source
     from stoker.models.model import Model
-    from stoker.models.verification import Verdict
     from stoker.settings import Settings
 
-ID_LENGTH = 12
-_LISTING_HEADER = ("NAME", "ID", "SIZE", "MODIFIED")
 _PLACES = {
     "ollama": "Ollama's store, used in place",
     "hf-cache": "Hugging Face's cache, used in place",
@@ -48,12 +45,114 @@ _EXCERPT_LINES = 2
 _EXCERPT_WIDTH = 100
 _SAMPLED_ITEMS = 3
 
-_NONE_FOUND = (
-    "None found. `stoker recommend` shows models that fit this machine. Add one with "
-    "`stoker pull MODEL` or `stoker import PATH NAME`."
-)
+_PATH = click.Path(path_type=Path, readable=False)
+_insecure_option = click.option("--insecure", is_flag=True, help="Reach the registry by HTTP.")
 
-_Row = Sequence[object]
+
+@click.command()
+@click.argument("model")
+@click.option("-f", "--file", type=_PATH, help="The Modelfile, or - for standard input.")
+@click.option("-q", "--quantize", metavar="TYPE", help="The type to quantise to, such as Q4_K_M.")
+@click.option("--draft-quantize", metavar="TYPE", help="The same for the DRAFT model.")
+# Ollama needs it for some safetensors, which stoker converts with or without it.
+@click.option("--experimental", is_flag=True, hidden=True, expose_value=False)
+@address_options
+def create(
+    model: str,
+    file: Path | None,
+    quantize: str | None,
+    draft_quantize: str | None,
+    host: str | None,
+    port: int | None,
+) -> None:
+    """Create a model from a Modelfile.
+
+    Without -f it is ./Modelfile, and without that the model is the files in this folder.
+    """
+    from stoker.fetch.modelfile import read_creation
+    from stoker.models.names import parse_name
+
+    parse_name(model)
+    settings, remote = locate_models(host, port, [model])
+    creation, notes = read_creation(file, settings)
+    creation = replace(creation, quantization=quantize, draft_quantization=draft_quantize)
+    show_note(*notes)
+    create_with_progress(model, creation, settings, remote)
+    show_status("success")
+
+
+@click.command()
+@click.argument("model")
+@_insecure_option
+@click.option("--revision", metavar="REV", help="A branch, tag or commit of Hugging Face's.")
+@address_options
+def pull(
+    model: str, insecure: bool, revision: str | None, host: str | None, port: int | None
+) -> None:
+    """Download a model from a registry or from Hugging Face.
+
+    MODEL is a name as Ollama takes it, hf.co/ORG/REPO[:QUANT], or the address of a repository or
+    file there. QUANT picks one of the repository's GGUF files (Q4_K_M by default), or the type to
+    convert its safetensors to.
+    """
+    from stoker.fetch.pull import pull_model
+
+    settings, remote = locate_models(host, port, [model], pulls=True)
+    if remote and revision:
+        raise InputError("A server cannot be asked for a revision. Run this on its machine.")
+    with progress_display() as on_progress:
+        if remote:
+            remote.pull(model, on_progress, insecure=insecure)
+            pulled = None
+        else:
+            pulled = pull_model(model, settings, on_progress, revision=revision, insecure=insecure)
+    show_status("success")
+    if pulled:
+        show(f"Pulled {pulled.name} ({format_bytes(pulled.size)})")
+
+
+@click.command()
+@click.argument("model", shell_complete=complete_model)
+@_insecure_option
+@address_options
+def push(model: str, insecure: bool, host: str | None, port: int | None) -> None:
+    """Send a model to the registry that its name begins with."""
+    from stoker.fetch.pull import push_model
+
+    settings, remote = locate_models(host, port, [model])
+    with progress_display() as on_progress:
+        if remote:
+            remote.push(model, on_progress, insecure=insecure)
+        else:
+            push_model(model, settings, on_progress, insecure=insecure)
+    show_status("success")
+    show(f"\nYou can find your model at:\n\n\t{model}")
+
+
+@click.command("import")
+@click.argument("path", type=_PATH)
+@click.argument("name")
+@click.option(
+    "-q",
+    "--quantize",
+    metavar="TYPE",
+    help="The type to convert safetensors to, such as Q4_K_M, or the GGUF to pick from a folder "
+    "of several.",
+)
+@click.option("--mmproj", type=_PATH, help="The projector of a vision model.")
+def import_(path: Path, name: str, quantize: str | None, mmproj: Path | None) -> None:
+    """Add a model from your own files.
+
+    PATH is a GGUF file, any shard of one, or a folder of GGUF files or safetensors. The store
+    gets a copy of its own, so you may change or delete yours afterwards.
+    """
+    from stoker.fetch.importing import import_model
+
+    with progress_display() as on_progress:
+        imported = import_model(
+            path, name, read_settings(), on_progress, quantization=quantize, projector=mmproj
+        )
+    show(f"Imported {imported.name} ({format_bytes(imported.size)})")
 
 
 @click.command("list")
@@ -81,7 +180,6 @@ def show_model(
     """Describe a model, given its name or its path."""
     from stoker.describe import shown
     from stoker.fetch.pull import find_local
-    from stoker.gguf.model import model_facts
     from stoker.models.store import Store
 
     chosen = [part for part, is_chosen in parts.items() if is_chosen]
@@ -94,10 +192,8 @@ def show_model(
         found = find_local(model, settings)
         source = Store(settings.paths).source(found)
         description = shown(found, settings.go_template, verbose=verbose)
-    if as_json and found:
-        _show_as_json(found, model_facts(found.weights), source)
-    elif as_json:
-        show_json(description)
+    if as_json:
+        show_json(_details(found, source) if found else description)
     elif chosen:
         _show_part(description, chosen[0])
     else:
@@ -138,11 +234,15 @@ def verify(context: click.Context, model: str | None) -> None:
     """
     from stoker.models import verification
     from stoker.models.store import Store
-    from stoker.settings import load_settings
 
     with progress_display() as on_progress:
-        verdicts = list(verification.verify(Store(load_settings().paths), model, on_progress))
-    _show_verdicts(verdicts)
+        verdicts = list(verification.verify(Store(read_settings().paths), model, on_progress))
+    terminal.show_table(("NAME", "STATUS"), ((verdict.name, verdict.state) for verdict in verdicts))
+    for verdict in verdicts:
+        if verdict.state == "damaged":
+            show_error(verdict.detail)
+        elif verdict.detail:
+            terminal.inform(verdict.detail)
     context.exit(int(any(verdict.state == "damaged" for verdict in verdicts)))
 
 
@@ -154,7 +254,7 @@ def remove(
     context: click.Context, names: tuple[str, ...], host: str | None, port: int | None
 ) -> None:
     """Remove models, their saved conversations, and the files that no other model uses."""
-    from stoker.cli.running import stop_if_loaded
+    from stoker.cli.admin import stop_if_loaded
     from stoker.kvcache.snapshots import remove_model
 
     settings, remote = locate_models(host, port, names)
@@ -172,8 +272,7 @@ def remove(
             status = max(status, error.exit_status)
             continue
         show(f"deleted '{name}'")
-        for note in notes:
-            show_note(note)
+        show_note(*notes)
     context.exit(status)
 
 
@@ -208,17 +307,15 @@ def config(
     from stoker.fetch.pull import find_local
     from stoker.fetch.settings import change_settings
     from stoker.launch.preset.file import format_preset
-    from stoker.settings import load_settings
 
-    settings = load_settings()
+    settings = read_settings()
     found = find_local(model, settings)
     notes: list[Note] = []
     if assignments or unset or preset is not None or reset:
         found, notes = change_settings(
             found, settings, assignments=assignments, unset=unset, preset_path=preset, reset=reset
         )
-    for note in notes:
-        show_note(note)
+    show_note(*notes)
     if as_json:
         show_json({"model": found.name, "settings": found.settings, "notes": notes})
     elif found.settings:
@@ -227,20 +324,47 @@ def config(
         show_status(f"{found.name} has no settings of its own: everything is automatic.")
 
 
+def create_with_progress(
+    name: str, creation: Creation, settings: Settings, remote: RemoteModels | None
+) -> None:
+    """Creates the model on `remote`, or else in this user's store."""
+    from stoker.fetch.create import create_model
+
+    with progress_display() as on_progress:
+        if remote:
+            remote.create(name, creation, on_progress)
+        else:
+            create_model(name, creation, settings, on_progress)
+
+
 def show_models(
     settings: Settings, remote: RemoteModels | None, prefix: str, *, as_json: bool = False
 ) -> None:
     """Lists the models of `remote`, or else of this user's store, that start with `prefix`."""
+    import msgspec
+
     from stoker.models.store import Store
 
-    prefix = prefix.lower()
+    prefix, store = prefix.lower(), Store(settings.paths)
     if remote:
-        _show_listed([m for m in remote.listed() if m.name.lower().startswith(prefix)], as_json)
-        return
-    store = Store(settings.paths)
-    _show_stored([m for m in store.models() if m.name.lower().startswith(prefix)], as_json)
-    for note in store.damage():
-        show_note(note)
+        listed = [m for m in remote.listed() if m.name.lower().startswith(prefix)]
+        entries = [msgspec.to_builtins(m) | {"id": m.digest} for m in listed]
+        rows = [_row(m.name, m.digest, m.size, m.modified_at.timestamp()) for m in listed]
+    else:
+        stored = [m for m in store.models() if m.name.lower().startswith(prefix)]
+        entries = [_summary(m) for m in stored]
+        rows = [_row(m.name, m.id, m.size, m.modified_at) for m in stored]
+    if as_json:
+        show_json({"models": entries})
+    else:
+        terminal.show_table(("NAME", "ID", "SIZE", "MODIFIED"), rows)
+        if not rows:
+            show_status(
+                "None found. `stoker recommend` shows models that fit this machine. Add one with "
+                "`stoker pull MODEL` or `stoker import PATH NAME`."
+            )
+    if not remote:
+        show_note(*store.damage())
 
 
 def parameter_rows(shown: Shown) -> list[tuple[str, str]]:
@@ -272,36 +396,6 @@ def show_info(shown: Shown, verbose: bool = False) -> None:
     _section("License", _excerpt(shown.license))
 
 
-def _show_stored(models: Sequence[Model], as_json: bool) -> None:
-    if as_json:
-        show_json({"models": [_summary(model) for model in models]})
-        return
-    show_table(_LISTING_HEADER, (_entry(m.name, m.id, m.size, m.modified_at) for m in models))
-    if not models:
-        show_status(_NONE_FOUND)
-
-
-def _show_listed(models: Sequence[Listed], as_json: bool) -> None:
-    import msgspec
-
-    if as_json:
-        show_json({"models": [msgspec.to_builtins(m) | {"id": m.digest} for m in models]})
-    else:
-        rows = (_entry(m.name, m.digest, m.size, m.modified_at.timestamp()) for m in models)
-        show_table(_LISTING_HEADER, rows)
-        if not models:
-            show_status(_NONE_FOUND)
-
-
-def _show_verdicts(verdicts: Sequence[Verdict]) -> None:
-    show_table(("NAME", "STATUS"), ((verdict.name, verdict.state) for verdict in verdicts))
-    for verdict in verdicts:
-        if verdict.state == "damaged":
-            show_error(verdict.detail)
-        elif verdict.detail:
-            show_note(Note("verify", verdict.detail))
-
-
 def _show_part(shown: Shown, part: str) -> None:
     """Prints one text field of `shown`, byte for byte unless to a terminal."""
     text: str = getattr(shown, part)
@@ -327,14 +421,16 @@ def _show_files(model: Model, source: Source | None) -> None:
     _section("Files", (*_known(about), *files))
 
 
-def _show_as_json(model: Model, facts: ModelFacts, source: Source | None) -> None:
-    # msgspec writes null for a header's infinite or undefined number, which JSON lacks.
+def _details(model: Model, source: Source | None) -> dict[str, object]:
     import msgspec
 
-    described = msgspec.json.decode(msgspec.json.encode(facts))
+    from stoker.gguf.model import model_facts
+
+    # msgspec writes null for a header's infinite or undefined number, which JSON lacks.
+    facts = msgspec.json.decode(msgspec.json.encode(model_facts(model.weights)))
     location, revision = (source.location, source.revision) if source else (None, None)
     own = {"instructions": model.instructions, "settings": model.settings}
-    show_json({**_summary(model), **described, **own, "source": location, "revision": revision})
+    return {**_summary(model), **facts, **own, "source": location, "revision": revision}
 
 
 def _summary(model: Model) -> dict[str, object]:
@@ -351,19 +447,18 @@ def _summary(model: Model) -> dict[str, object]:
     }
 
 
-def _entry(name: str, digest: str, size: int, modified_at: float) -> tuple[str, ...]:
-    return name, digest[:ID_LENGTH], decimal_size(size), relative_time(modified_at)
+def _row(name: str, digest: str, size: int, modified_at: float) -> tuple[str, ...]:
+    when = terminal.relative_time(modified_at)
+    return name, digest[: terminal.ID_LENGTH], terminal.decimal_size(size), when
 
 
-def _section(title: str, rows: Iterable[_Row]) -> None:
-    lines = [[" ".join(printable(str(cell)).splitlines()) for cell in row] for row in rows]
-    if lines:
-        widths = [max(map(len, column)) for column in zip(*lines, strict=False)]
-        cells = ("    ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-        click.echo(f"  {title}\n" + "".join(f"    {line}\n" for line in cells))
+def _section(title: str, rows: Iterable[Sequence[object]]) -> None:
+    cells = [[" ".join(terminal.printable(str(cell)).splitlines()) for cell in row] for row in rows]
+    if cells:
+        click.echo(f"  {title}\n" + "".join(f"    {line}\n" for line in terminal.aligned(cells)))
 
 
-def _known(values: Mapping[str, object]) -> list[_Row]:
+def _known(values: Mapping[str, object]) -> list[tuple[str, object]]:
     return [(label, value) for label, value in values.items() if value]
 
 
@@ -391,7 +486,7 @@ def _sample(value: object) -> str:
     return f"[{' '.join(map(_sample, value[:_SAMPLED_ITEMS]))}{ending}]"
 
 
-def _excerpt(text: str) -> Iterator[_Row]:
+def _excerpt(text: str) -> Iterator[tuple[str]]:
     import textwrap
 
     lines = [line for line in map(str.strip, text.split("\n")) if line]

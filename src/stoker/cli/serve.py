@@ -1,4 +1,4 @@
-"""The commands that start a server (`serve`, `cluster`, `service`) and manage its API keys."""
+"""The commands that start a server from llama-server's flags: `serve`, `cluster` and `service`."""
 
 from __future__ import annotations
 
@@ -12,22 +12,12 @@ from typing import TYPE_CHECKING
 import click
 from click.shell_completion import CompletionItem
 
-from stoker.cli.arguments import complete_model
-from stoker.cli.terminal import (
-    json_option,
-    progress_display,
-    relative_time,
-    show,
-    show_json,
-    show_note,
-    show_status,
-    show_table,
-)
+from stoker.cli.arguments import complete_model, read_settings
+from stoker.cli.terminal import progress_display, show, show_note
 from stoker.errors import InputError
 
 if TYPE_CHECKING:
     from stoker.server.config import ServeConfig
-    from stoker.server.keys import KeyFile
 
 _CPU_FLAG = re.compile(
     r"(?<!\S)((-ngl|--(n-)?gpu-layers|LLAMA_ARG_N_GPU_LAYERS)[ =]0"
@@ -42,8 +32,6 @@ _MOST_LOCAL_NODES = 16
 _MOST_NODES_OR_GPUS = 10_000
 
 _OWN_MANAGER = {"linux": "systemd", "darwin": "launchd"}.get(sys.platform)
-
-_KEY_LIMIT = click.IntRange(1, 1_000_000)
 
 
 class EngineWordsCommand(click.Command):
@@ -89,10 +77,9 @@ def configure(words: Sequence[str], *, is_serving: bool) -> ServeConfig:
     from stoker.cli.engine import choose_engine
     from stoker.launch.preset.file import read_preset, take_option, with_preset_engine
     from stoker.server.config import read_command_line, with_model_flag
-    from stoker.settings import load_settings
 
     words, name = take_option(words, "--preset", "FILE")
-    settings, preset = with_preset_engine(load_settings(), read_preset(name))
+    settings, preset = with_preset_engine(read_settings(), read_preset(name))
     engine = choose_engine(settings, offer=is_serving, cpu_flag=_cpu_flag(words))
     words = words if is_serving else with_model_flag(words, engine)
     return read_command_line(words, os.environ, settings, engine, preset)
@@ -187,8 +174,7 @@ def service(
 
     chosen = MANAGERS[manager]
     unit = describe_unit(configure(flags, is_serving=True), flags, os.environ, is_system=is_system)
-    for note in unit.notes:
-        show_note(note)
+    show_note(*unit.notes)
     if output == Path("-"):
         click.echo(chosen.render(unit), nl=False)
         return
@@ -200,79 +186,6 @@ def service(
             f"You may not write {path}. Add `--output -`, and pipe it to `sudo tee {path}`."
         ) from error
     show("\n  ".join([f"Wrote {path}. To start it:", *chosen.start(unit, path)]))
-
-
-@click.group()
-def key() -> None:
-    """Create, list or revoke the API keys of this machine's servers."""
-
-
-@key.command()
-@click.argument("name")
-@click.option("--manage", is_flag=True, help="Let it pull, create, delete and unload models too.")
-@click.option("--rate", type=_KEY_LIMIT, metavar="N", help="The most requests in a minute.")
-@click.option("--concurrency", type=_KEY_LIMIT, metavar="N", help="The most requests at once.")
-def create(name: str, manage: bool, rate: int | None, concurrency: int | None) -> None:
-    """Create a key that may use models, and print it once."""
-    file = _key_file()
-    is_first = not file.keys()
-    show(file.create(name, manage, rate, concurrency))
-    show_status(f"Keep this key now: {file.path} holds only its hash.")
-    if is_first:
-        show_status(
-            "From now on servers that use this folder need a key from every caller, "
-            "`stoker run` and `stoker ps` included, which send STOKER_API_KEY."
-        )
-
-
-@key.command("list")
-@json_option
-def list_keys(as_json: bool) -> None:
-    """List the keys that are valid."""
-    from datetime import UTC, datetime
-
-    from stoker.server.keys import KeyOwner
-
-    keys = _key_file().valid_keys()
-    if as_json:
-        entries = [
-            {**vars(KeyOwner.of(k)), "created_at": datetime.fromtimestamp(k.created_at, UTC)}
-            for k in keys
-        ]
-        show_json({"keys": entries})
-        return
-    show_table(
-        ("NAME", "ID", "MAY", "RATE", "CONCURRENCY", "CREATED"),
-        (
-            (
-                *(k.name, KeyOwner.of(k).owner[:8], "manage" if k.manages else "infer"),
-                f"{k.rate}/min" if k.rate else "-",
-                str(k.concurrency or "-"),
-                relative_time(k.created_at),
-            )
-            for k in keys
-        ),
-    )
-
-
-@key.command()
-@click.argument("name")
-def revoke(name: str) -> None:
-    """Refuse a key from now on, and delete its saved conversations."""
-    from stoker.kvcache.callers import of_owner
-    from stoker.kvcache.snapshots import Folder
-    from stoker.server.keys import KeyOwner
-    from stoker.settings import load_settings
-
-    file, folder = _key_file(), Folder(load_settings().paths)
-    revoked = KeyOwner.of(file.revoke(name))
-    folder.forget(of_owner(revoked.owner))
-    show(f"revoked '{revoked.name}'")
-    if not file.valid_keys():
-        show_status(
-            "That was the last key, and servers still need one. Create another, or to serve "
-            f"without keys delete {file.path} and restart them."
-        )
 
 
 def _start_log(config: ServeConfig) -> None:
@@ -287,10 +200,3 @@ def _count(flag: str, text: str, least: int, most: int) -> int:
     if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
         raise InputError(f"{flag} is {text!r}. Give a whole number from {least} to {most}.")
     return int(text)
-
-
-def _key_file() -> KeyFile:
-    from stoker.server.keys import KeyFile
-    from stoker.settings import load_settings
-
-    return KeyFile(load_settings().paths)

@@ -9,10 +9,9 @@ import sys
 from pathlib import Path
 from typing import cast
 
-from stoker.cli.terminal import show_note
+from stoker.cli.terminal import inform
 from stoker.errors import InputError
 from stoker.files import decode_text
-from stoker.notes import Note
 from stoker.units import MIB, format_bytes
 
 MAX_INPUT_BYTES = 16 * MIB
@@ -22,7 +21,7 @@ _PATIENCE_SECONDS = 2
 def read_piped() -> str:
     """Reads to the end, since a slow writer cannot be told from one that will never write."""
     if _is_silent():
-        show_note(Note("input-awaited", "Waiting for standard input. --no-stdin leaves it out."))
+        inform("Waiting for standard input. --no-stdin leaves it out.")
     data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
     if len(data) > MAX_INPUT_BYTES:
         raise InputError(

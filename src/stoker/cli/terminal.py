@@ -27,6 +27,9 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
+ID_LENGTH = 12
+"""How much of a model's digest a table shows."""
+
 _HOUR = 3600
 _DAY = 24 * _HOUR
 _YEAR = 365 * _DAY
@@ -55,12 +58,20 @@ def show_status(text: str) -> None:
 
 
 def show_error(text: str) -> None:
-    click.echo(f"{click.style('Error:', fg='red', bold=True)} {printable(text)}", err=True)
+    _show_labelled("Error:", "red", text)
 
 
-def show_note(note: Note) -> None:
-    label, colour = ("Warning:", "yellow") if note.severity == "warning" else ("Note:", "cyan")
-    click.echo(f"{click.style(label, fg=colour, bold=True)} {printable(note.text)}", err=True)
+def warn(text: str) -> None:
+    _show_labelled("Warning:", "yellow", text)
+
+
+def inform(text: str) -> None:
+    _show_labelled("Note:", "cyan", text)
+
+
+def show_note(*notes: Note) -> None:
+    for note in notes:
+        (warn if note.severity == "warning" else inform)(note.text)
 
 
 def show_json(value: object) -> None:
@@ -73,10 +84,13 @@ def show_json(value: object) -> None:
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Prints plain columns that are never wrapped or truncated, so that `awk` works on them."""
-    lines = [[one_line(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        click.echo("    ".join(map(str.ljust, line, widths)).rstrip())
+    click.echo("\n".join(aligned([[one_line(cell) for cell in row] for row in (header, *rows)])))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns a line for each row, with its cells padded into columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["    ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def decimal_size(size: int) -> str:
@@ -180,6 +194,10 @@ def report_width(narrowest: int) -> int:
 
 def one_line(text: str) -> str:
     return " ".join(printable(text).split())
+
+
+def _show_labelled(label: str, colour: str, text: str) -> None:
+    click.echo(f"{click.style(label, fg=colour, bold=True)} {printable(text)}", err=True)
 
 
 def _span(seconds: float) -> str:

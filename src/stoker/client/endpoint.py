@@ -9,11 +9,16 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
 
 from stoker.files import write_atomically
-from stoker.settings import Address, Paths
+from stoker.settings import DEFAULT_ADDRESS, Address, Paths
+
+Target = Literal["store", "server", "unknown"]
+"""`unknown` is a local port where nothing listens: a stopped stoker, or a tunnel that is down."""
 
 _CONNECT_SECONDS = 1
 
@@ -24,6 +29,20 @@ class Endpoint:
 
     url: str
     api_key: str | None = None
+
+
+def target_of(address: Address, paths: Paths) -> Target:
+    """Tells whether the settings' address stands for this user's store, or for another server."""
+    # By identity: a variable that spells out the default address may still name a tunnel.
+    if address is DEFAULT_ADDRESS:
+        return "store"
+    if not is_this_machine(address):
+        return "server"
+    if address.is_socket or address.port == 0:  # No command can connect to these.
+        return "store"
+    if is_listening(replace(address, host=urlsplit(address.url).hostname or address.host)):
+        return "store" if _is_own_server(paths, address.port) else "server"
+    return "store" if _is_wildcard(address) else "unknown"
 
 
 def is_this_machine(address: Address) -> bool:
@@ -64,7 +83,7 @@ def present_at(paths: Paths, port: int) -> Iterator[None]:
             path.unlink()
 
 
-def is_own_server(paths: Paths, port: int) -> bool:
+def _is_own_server(paths: Paths, port: int) -> bool:
     """Checks the port's PID file. A killed server leaves it, so the process must hold the port."""
     import psutil
 
@@ -74,6 +93,13 @@ def is_own_server(paths: Paths, port: int) -> bool:
     except (OSError, ValueError, psutil.Error):
         return False
     return any(s.status == psutil.CONN_LISTEN and s.laddr and s.laddr.port == port for s in sockets)
+
+
+def _is_wildcard(address: Address) -> bool:
+    """`0.0.0.0` and `::` say where this machine's own server is to listen."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(address.host).is_unspecified
+    return False
 
 
 def _bare(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

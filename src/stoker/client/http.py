@@ -152,6 +152,10 @@ class Client:
         except (aiohttp.ClientError, TimeoutError, UnicodeError):
             return None
 
+    async def is_stoker(self, seconds: float) -> bool:
+        health = await self.health(seconds)
+        return health is not None and health.is_stoker
+
     async def models(self) -> list[ServedModel]:
         return (await self.fetch(_Models, "/v1/models")).data or []
 

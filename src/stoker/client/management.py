@@ -155,8 +155,7 @@ def ask_stoker(settings: Settings, question: Callable[[Client], Awaitable[Result
     """Runs `question` against the running server, which has to be stoker."""
 
     async def if_stoker(client: Client) -> Result:
-        health = await client.health(_PROBE_SECONDS)
-        if not (health and health.is_stoker):
+        if not await client.is_stoker(_PROBE_SECONDS):
             raise StokerError(
                 f"No stoker server answers at {client.url}. "
                 "Start one with `stoker serve`, or give its address with --host and --port. "

@@ -3,16 +3,16 @@
 It uses Ollama's routes, so a model answers with its Modelfile's template and parameters.
 """
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
 
-from stoker.client.http import Client, OnHeaders, OnText, ReplyText, stream_chat
+from stoker.client.http import Client, OnHeaders, OnText, stream_chat
 from stoker.client.wire import Summary
 from stoker.describe import Shown
-from stoker.models.model import Options
+from stoker.models.model import Options, OptionValue
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class ClientMessage:
         return {"role": self.role, "content": self.text, **present}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class CallOptions:
     """The settings of one call. What is None is left to the model and the server."""
 
-    parameters: Options = field(default_factory=dict)
+    parameters: dict[str, OptionValue] = field(default_factory=dict)
     """Ollama's options, such as `temperature` and `num_ctx`."""
     keep_alive: float | None = None
     """In seconds. A negative number is for ever."""
@@ -41,15 +41,6 @@ class CallOptions:
     think: bool | str | None = None
     reply_format: Literal["json"] | dict[str, Any] | None = None
     """Any JSON object, or one of this schema."""
-
-
-DEFAULT_OPTIONS = CallOptions()
-
-
-@dataclass(frozen=True)
-class ChatReply:
-    message: ClientMessage
-    summary: Summary
 
 
 class EmbedReply(Summary, kw_only=True):
@@ -93,7 +84,7 @@ class ModelClient:
         body = {"model": self.name, "system": system, "options": parameters or {}}
         return await self.client.fetch(Shown, "/api/show", body)
 
-    async def load(self, options: CallOptions = DEFAULT_OPTIONS, *, embeds: bool = False) -> None:
+    async def load(self, options: CallOptions, *, embeds: bool) -> None:
         """Has the server load the model, or reload it if `options` need another launch."""
         # With a keep_alive of 0, this request would unload the model.
         body = self._body(options) | {"keep_alive": options.keep_alive or None}
@@ -115,37 +106,16 @@ class ModelClient:
     async def chat(
         self,
         messages: Sequence[ClientMessage],
-        options: CallOptions = DEFAULT_OPTIONS,
-        on_text: OnText | None = None,
-        on_headers: OnHeaders | None = None,
-    ) -> ChatReply:
-        """Returns the whole reply, and passes its text to `on_text` as it arrives."""
-        answer, thinking = list[str](), list[str]()
-
-        def collect(text: str, is_thinking: bool) -> None:
-            (thinking if is_thinking else answer).append(text)
-            if on_text:
-                on_text(text, is_thinking)
-
+        options: CallOptions,
+        on_text: OnText,
+        on_headers: OnHeaders,
+    ) -> Summary:
+        """Passes the reply's text to `on_text` as it arrives."""
         body = self._chat_body(messages, options)
-        summary = await stream_chat(self.client, body, collect, on_headers)
-        message = ClientMessage("assistant", "".join(answer), thinking="".join(thinking))
-        return ChatReply(message, summary)
-
-    def stream(
-        self,
-        messages: Sequence[ClientMessage],
-        options: CallOptions = DEFAULT_OPTIONS,
-        on_headers: OnHeaders | None = None,
-    ) -> AsyncGenerator[ReplyText | Summary, None]:
-        """Yields a reply's text, then its summary. Closing the generator stops the reply."""
-        return self.client.stream(self._chat_body(messages, options), on_headers)
+        return await stream_chat(self.client, body, on_text, on_headers)
 
     async def render(
-        self,
-        messages: Sequence[ClientMessage],
-        options: CallOptions = DEFAULT_OPTIONS,
-        on_headers: OnHeaders | None = None,
+        self, messages: Sequence[ClientMessage], options: CallOptions, on_headers: OnHeaders
     ) -> str:
         """Returns the prompt that the model would get for a chat."""
         body = self._chat_body(messages, options) | {"stream": False, "_debug_render_only": True}
@@ -155,8 +125,8 @@ class ModelClient:
     async def embed(
         self,
         texts: Sequence[str],
-        options: CallOptions = DEFAULT_OPTIONS,
-        dimensions: int | None = None,
+        options: CallOptions,
+        dimensions: int | None,
         on_headers: OnHeaders | None = None,
     ) -> EmbedReply:
         body = self._body(options) | {"input": texts, "dimensions": dimensions}

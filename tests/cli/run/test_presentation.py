@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from stoker.cli.run.commands import next_words
 from stoker.cli.run.display import WordWrapper, show_speeds
-from stoker.cli.run.inputs import parse_parameter
+from stoker.cli.run.inputs import read_parameter
+from stoker.cli.run.repl import next_words
 from stoker.client.wire import Summary
 from stoker.errors import InputError
 
@@ -71,13 +71,14 @@ def test_completion_offers_the_next_word():
         ("max-tokens", ["-2"], {"num_predict": -2}, None),
         ("use_mmap", ["False"], {"use_mmap": False}, None),
         ("stop", ["a", "", "b c"], {"stop": ("a", "b c")}, None),
-        ("top_p", ["40"], {"top_p": 40}, "parameter-out-of-range"),
-        ("mirostat", ["1"], {}, "retired-parameter"),
+        ("top_p", ["40"], {"top_p": 40}, "outside its range"),
+        ("mirostat", ["1"], {}, "Ollama has retired it"),
     ],
 )
-def test_a_typed_parameter(name, words, options, warning):
-    parsed, note = parse_parameter(name, words)
-    assert (parsed, note and note.code) == (options, warning)
+def test_a_typed_parameter(name, words, options, warning, capsys):
+    assert read_parameter(name, words) == options
+    said = capsys.readouterr().err
+    assert (said.startswith("Warning:") and warning in said) if warning else not said
 
 
 @pytest.mark.parametrize(
@@ -92,4 +93,4 @@ def test_a_typed_parameter(name, words, options, warning):
 )
 def test_a_bad_parameter_is_refused(name, value, message):
     with pytest.raises(InputError, match=message):
-        parse_parameter(name, [value])
+        read_parameter(name, [value])

@@ -1,17 +1,13 @@
 """`stoker run` for one answer, on real models."""
 
-import asyncio
 import json
 import math
 import re
-from contextlib import closing
 
 import pytest
 from PIL import Image
 
-from stoker.client.model import CallOptions, ClientMessage
-from stoker.connect import Connector
-from stoker.settings import load_settings
+from stoker import load
 from tests.support.chatting import scripted_server
 from tests.support.commands import stoker
 from tests.support.server import serving
@@ -133,23 +129,14 @@ def test_a_vision_model_sees_the_image_and_another_refuses_it(joined, tmp_path):
 
 
 def test_a_program_chats_streams_embeds_and_reranks_without_the_terminal(joined, capfd):
-    question = [ClientMessage("user", FRANCE)]
-    options = CallOptions(parameters={"temperature": 0, "num_predict": 12})
-
-    async def streamed(model):
-        return [event async for event in model.stream(question, options)]
-
-    with asyncio.Runner() as runner, closing(Connector(load_settings(), runner)) as connector:
-        chat, embedder, ranker = (
-            connector.connect(connector.find(name)) for name in ("chat", "embed", "rerank")
-        )
-        assert "Paris" in runner.run(chat.chat(question, options)).message.text
-        *deltas, summary = runner.run(streamed(chat))
-        assert "Paris" in "".join(delta.text for delta in deltas)
-        assert len(deltas) <= summary.eval_count <= 12
-        vectors = runner.run(embedder.embed(["a", "b"], dimensions=8)).embeddings
-        assert list(map(len, vectors)) == [8, 8]
+    options = {"temperature": 0, "max_tokens": 12}
+    with load("chat") as chat, load("embed") as embedder, load("rerank") as ranker:
+        assert "Paris" in chat.chat(FRANCE, **options).text
+        pieces = list(stream := chat.stream(FRANCE, **options))
+        assert "Paris" in "".join(pieces)
+        assert len(pieces) <= stream.reply.completion_tokens <= 12
+        assert list(map(len, embedder.embed(["a", "b"], dimensions=8))) == [8, 8]
         documents = ["Bananas are yellow.", "Paris is the capital of France."]
-        wrong, right = runner.run(ranker.rerank(FRANCE, documents))
+        wrong, right = ranker.rerank(FRANCE, documents)
         assert wrong < right
     assert capfd.readouterr().out == ""

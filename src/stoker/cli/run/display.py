@@ -13,11 +13,9 @@ from typing import TextIO
 import click
 from rich.cells import get_character_cell_size
 
-from stoker.cli.terminal import printable, show_note, show_status
-from stoker.client.model import ClientMessage
+from stoker.cli.terminal import printable, show_status, warn
 from stoker.client.wire import Summary
 from stoker.models.model import OptionValue
-from stoker.notes import Note
 
 _TAB_STOP = 8
 
@@ -108,12 +106,13 @@ class _Channel:
         self._is_terminal = stream is not None and stream.isatty()
         wraps = word_wrap and self._is_terminal
         self._wrapper = WordWrapper(lambda: _line_width(stream)) if wraps else None
-        self.pieces: list[str] = []
+        self.has_begun = False
         self._is_thinking = is_thinking
         self._filter = EscapeFilter()
         self._in_line = False
 
     def write(self, piece: str) -> None:
+        self.has_begun = True
         text = self._filter.feed(piece) if self._is_terminal else piece
         self._echo(self._wrapper.feed(text) if self._wrapper else text)
 
@@ -133,7 +132,7 @@ class _Channel:
 
 
 class ReplyDisplay:
-    """Shows a reply, and keeps it as the model wrote it."""
+    """Shows a reply: its thinking between two marks, unless that is hidden, and then its answer."""
 
     def __init__(self, *, hide_thinking: bool, word_wrap: bool) -> None:
         self._hide_thinking = hide_thinking
@@ -141,24 +140,19 @@ class ReplyDisplay:
         self._answer = _Channel(is_thinking=False, word_wrap=word_wrap)
 
     def add(self, piece: str, is_thinking: bool) -> None:
-        channel = self._thinking if is_thinking else self._answer
-        if not channel.pieces and not self._hide_thinking:
-            if is_thinking:
-                channel.write("Thinking...\n")
-            elif self._thinking.pieces:
+        if not is_thinking:
+            if self._thinking.has_begun and not self._answer.has_begun:
                 self._thinking.end_line()
                 self._thinking.write("...done thinking.\n\n")
-        channel.pieces.append(piece)
-        if not (is_thinking and self._hide_thinking):
-            channel.write(piece)
+            self._answer.write(piece)
+        elif not self._hide_thinking:
+            if not self._thinking.has_begun:
+                self._thinking.write("Thinking...\n")
+            self._thinking.write(piece)
 
     def close(self) -> None:
         self._thinking.end_line()
         self._answer.end_line()
-
-    def message(self) -> ClientMessage:
-        answer, thinking = ("".join(each.pieces) for each in (self._answer, self._thinking))
-        return ClientMessage("assistant", answer, thinking=thinking)
 
 
 @dataclass(frozen=True)
@@ -187,16 +181,14 @@ class HeaderReports:
     def show(self, headers: Mapping[str, str], remedies: Remedies) -> None:
         before, self._truncated = self._truncated, headers.get("X-Stoker-Truncated", "")
         if self._truncated not in ("", before):
-            text = (
+            warn(
                 f"The input was truncated to fit the context: the model does not see "
                 f"{self._truncated} of its tokens. {remedies.more_room}"
             )
-            show_note(Note("input-cut", text, "warning"))
         names = {name.strip() for name in headers.get("X-Stoker-Ignored", "").split(",")}
         if new := names - self._ignored - {""}:
             self._ignored |= new
-            text = f"The server ignored {', '.join(sorted(new))}. Its log says why."
-            show_note(Note("ignored", text, "warning"))
+            warn(f"The server ignored {', '.join(sorted(new))}. Its log says why.")
 
 
 def show_length_limit(summary: Summary, limit: OptionValue | None, remedies: Remedies) -> None:
@@ -204,13 +196,12 @@ def show_length_limit(summary: Summary, limit: OptionValue | None, remedies: Rem
     if summary.done_reason != "length":
         return
     if isinstance(limit, int) and 0 <= limit <= summary.eval_count:
-        text = f"The reply was cut at the limit of {limit} tokens. {remedies.longer_reply}"
+        warn(f"The reply was cut at the limit of {limit} tokens. {remedies.longer_reply}")
     else:
-        text = (
+        warn(
             f"The reply was cut after {summary.eval_count} tokens: the context is full, or the "
             f"server limits replies. {remedies.more_room}"
         )
-    show_note(Note("reply-cut", text, "warning"))
 
 
 def show_speeds(summary: Summary, loading: float) -> None:

@@ -6,15 +6,13 @@ import time
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from stoker.client.model import CallOptions, ClientMessage
-from stoker.client.names import canonical
 from stoker.files import load_record, load_renewable, save_record
-from stoker.models.model import OptionValue
+from stoker.models.names import plain_name
 from stoker.settings import Paths
 
-THINK_LEVELS = ("low", "medium", "high", "max")
 PIPED_MARK = "[Piped input, not recorded]"
 """It stands in a recorded message for the text that was piped in."""
 
@@ -25,39 +23,17 @@ _FORMAT = 1
 
 
 @dataclass
-class RecordedChat:
+class RecordedChat(CallOptions):
     """A conversation and its settings, as recorded. What is unset is left to the model."""
 
     model: str
     """A name, or an absolute path."""
     system: str | None = None
-    parameters: dict[str, OptionValue] = field(default_factory=dict)
-    """Ollama's options, by the names in `models.model.OPTIONS`."""
-    reply_format: Literal["json"] | dict[str, Any] | None = None
-    """Any JSON object, or one of this schema."""
-    think: bool | str | None = None
-    truncate: bool | None = None
-    keep_alive: float | None = None
-    """Seconds; negative is for ever."""
     hide_thinking: bool = False
     verbose: bool = False
     word_wrap: bool = True
     messages: list[ClientMessage] = field(default_factory=list)
     """Without the model's own, which the server puts first."""
-
-    def options(self) -> CallOptions:
-        return CallOptions(
-            parameters=self.parameters,
-            keep_alive=self.keep_alive,
-            truncate=self.truncate,
-            think=self.think,
-            reply_format=self.reply_format,
-        )
-
-    def followed_by(self, question: ClientMessage) -> list[ClientMessage]:
-        """Returns the messages of the request that asks `question`."""
-        system = [ClientMessage("system", self.system)] if self.system else []
-        return [*system, *self.messages, question]
 
 
 @dataclass(frozen=True)
@@ -87,12 +63,8 @@ class _Record(NamedTuple):
     @classmethod
     def at(cls, path: Path) -> "_Record":
         moment, conversation, mark = path.name.split("-")[:3]
-        return cls(
-            path,
-            int(moment),
-            conversation,
-            RecordKind.__members__.get(mark.upper(), RecordKind.CHAT),
-        )
+        kind = RecordKind.__members__.get(mark.upper(), RecordKind.CHAT)
+        return cls(path, int(moment), conversation, kind)
 
 
 class ChatRecords:
@@ -178,4 +150,4 @@ class ChatRecords:
 
 
 def _tag(model: str) -> str:
-    return hashlib.sha256(canonical(model).encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(plain_name(model).encode(errors="replace")).hexdigest()[:16]

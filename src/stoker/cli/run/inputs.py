@@ -13,15 +13,14 @@ from urllib.parse import unquote
 
 import msgspec
 
-from stoker.cli.run.history import THINK_LEVELS
-from stoker.cli.terminal import show_note
+from stoker.cli.terminal import warn
 from stoker.errors import InputError
 from stoker.files import decode_text, read_text
-from stoker.models.model import OPTIONS, RETIRED, Options, OptionValue, range_fault, suggest_option
-from stoker.notes import Note
+from stoker.models.model import OPTIONS, RETIRED, OptionValue, range_fault, suggest_option
 from stoker.settings import parse_duration
 from stoker.units import MIB, format_bytes
 
+THINK_LEVELS = ("low", "medium", "high", "max")
 _ALIASES = {"max_tokens": "num_predict", "ctx_size": "num_ctx", "temp": "temperature"}
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
@@ -37,16 +36,16 @@ _EXPLICIT = re.compile(r"""(?<!\S)["']?((?:~|\.{1,2})?/\S*)$""")
 _QUOTES = "\"'`"
 
 
-def parse_parameter(name: str, words: Sequence[str]) -> tuple[Options, Note | None]:
-    """Returns the option that `name` sets, if any, and a warning.
+def read_parameter(name: str, words: Sequence[str]) -> dict[str, OptionValue]:
+    """Returns the option that `name` sets, if any.
 
     The name is Ollama's or llama-server's. A sampler works outside its range, so that only warns.
     """
     key = name.lower().replace("-", "_")
     key = _ALIASES.get(key, key)
     if key in RETIRED:
-        text = f"{name} is ignored: Ollama has retired it too."
-        return {}, Note("retired-parameter", text, "warning")
+        warn(f"{name} is ignored: Ollama has retired it too.")
+        return {}
     if key not in OPTIONS:
         meant = suggest_option(key)
         hint = f"Did you mean {meant}?" if meant else f"Use one of {', '.join(OPTIONS)}."
@@ -55,10 +54,11 @@ def parse_parameter(name: str, words: Sequence[str]) -> tuple[Options, Note | No
     value = tuple(filter(None, words)) if kind is tuple else _scalar(kind, text)
     if value is None:
         raise InputError(f"{name} cannot be {text!r}. Give {_EXPECTED[kind]}.")
-    fault = range_fault(key, value)
-    if fault and kind is int:
-        raise InputError(f"{fault} Give a value within it.")
-    return {key: value}, Note("parameter-out-of-range", fault, "warning") if fault else None
+    if fault := range_fault(key, value):
+        if kind is int:
+            raise InputError(f"{fault} Give a value within it.")
+        warn(fault)
+    return {key: value}
 
 
 def typed_text(text: str) -> str:
@@ -71,13 +71,6 @@ def unquoted(text: str) -> str:
     if len(text) >= len('""""""') and text.startswith('"""') and text.endswith('"""'):
         return text[3:-3].strip("\n")
     return text
-
-
-def read_parameter(name: str, words: Sequence[str]) -> dict[str, OptionValue]:
-    options, warning = parse_parameter(name, words)
-    if warning:
-        show_note(warning)
-    return dict(options)
 
 
 def read_format(text: str) -> Literal["json"] | dict[str, Any] | None:

@@ -1,28 +1,20 @@
 """Joins a chat to its model and to its record on disk."""
 
-import asyncio
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from stoker.cli.models import parameter_rows
-from stoker.cli.run.display import (
-    HeaderReports,
-    Remedies,
-    ReplyDisplay,
-    show_length_limit,
-    show_speeds,
-)
+from stoker.cli.run import display
 from stoker.cli.run.history import PIPED_MARK, ChatRecords, RecordedChat, RecordKind
 from stoker.cli.run.inputs import find_images, read_image
-from stoker.cli.terminal import show_json, show_note
+from stoker.cli.terminal import inform, show_json, show_note, warn
 from stoker.client.http import Client
 from stoker.client.management import RemoteModels
 from stoker.client.model import CallOptions, ClientMessage, ModelClient
@@ -32,7 +24,6 @@ from stoker.describe import Shown, cached_facts
 from stoker.errors import InputError, StokerError
 from stoker.models.model import OPTIONS, Options, OptionValue
 from stoker.notes import Note
-from stoker.settings import Settings
 
 
 class Session:
@@ -45,23 +36,17 @@ class Session:
     """What the server says of the model. `open` sets it."""
 
     def __init__(
-        self,
-        settings: Settings,
-        chat: RecordedChat,
-        records: ChatRecords,
-        runner: asyncio.Runner,
-        connector: Connector,
-        found: FoundModel,
+        self, chat: RecordedChat, records: ChatRecords, connector: Connector, found: FoundModel
     ) -> None:
-        self.settings = settings
+        self.settings = connector.settings
+        self.runner = connector.runner
         self.chat = chat
         self.records = records
-        self.runner = runner
         self.connector = connector
         self.found = found
         self.attachments: list[str] = []
         """Images that go with each message until one is answered."""
-        self.reports = HeaderReports()
+        self._reports = display.HeaderReports()
         self._model: ModelClient | None = None
         self._told: set[Note] = set()
 
@@ -72,6 +57,13 @@ class Session:
     @property
     def sees_images(self) -> bool:
         return "vision" in self.description.capabilities
+
+    @property
+    def remedies(self) -> display.Remedies:
+        if self.embeds:
+            return display.EMBEDDING
+        is_chat = self.records.kind is RecordKind.CHAT
+        return display.TERMINAL_CHAT if is_chat else display.COMMAND_LINE
 
     @property
     def remote(self) -> RemoteModels | None:
@@ -158,8 +150,7 @@ class Session:
         mentions = find_images(typed)
         if self.sees_images:
             for written in mentions.missing:
-                text = f"There is no file {written}, so it is sent as text. Check the path."
-                show_note(Note("image-missing", text, "warning"))
+                warn(f"There is no file {written}, so it is sent as text. Check the path.")
         if mentions.found or self.attachments:
             self.require_vision()
         images = (*self.attachments, *map(_added, mentions.found))
@@ -168,60 +159,63 @@ class Session:
     def request(
         self, question: ClientMessage, piped: str
     ) -> tuple[list[ClientMessage], CallOptions]:
-        chat, options = self.chat, self.chat.options()
+        """Returns the messages and the options of the request that asks `question`."""
+        chat = self.chat
         # A first single answer has no old turns to spare, so nothing may be left out of it.
         if chat.truncate is None and self.records.kind is not RecordKind.CHAT and not chat.messages:
-            options = replace(options, truncate=False)
-        return chat.followed_by(_preceded(question, piped)), options
+            chat = replace(chat, truncate=False)
+        system = [ClientMessage("system", chat.system)] if chat.system else []
+        return [*system, *chat.messages, _preceded(question, piped)], chat
 
     def answer(
-        self,
-        question: ClientMessage,
-        remedies: Remedies,
-        waited: float = 0,
-        piped: str = "",
-        *,
-        as_json: bool = False,
+        self, question: ClientMessage, waited: float = 0, piped: str = "", *, as_json: bool = False
     ) -> None:
         """Asks a question and shows the reply, as it arrives or else whole as JSON.
 
         The turn joins the chat once any of the answer was shown, however the reply ends. `piped`
         goes before the question, but into neither the record nor a snapshot.
         """
-        model, chat, reply = self.open(), self.chat, None
+        model, chat, summary = self.open(), self.chat, None
         model.client.join_conversation(
             self.records.conversation, allows_saving=self.records.recording and not piped
         )
-        display = ReplyDisplay(hide_thinking=chat.hide_thinking, word_wrap=chat.word_wrap)
+        screen = display.ReplyDisplay(hide_thinking=chat.hide_thinking, word_wrap=chat.word_wrap)
+        answer, thinking = list[str](), list[str]()
+
+        def on_text(piece: str, is_thinking: bool) -> None:
+            (thinking if is_thinking else answer).append(piece)
+            if not as_json:
+                screen.add(piece, is_thinking)
+
         messages, options = self.request(question, piped)
-        on_headers = partial(self.reports.show, remedies=remedies)
-        on_text = None if as_json else display.add
         try:
-            reply = self.runner.run(model.chat(messages, options, on_text, on_headers))
+            summary = self.runner.run(model.chat(messages, options, on_text, self.show_losses))
         finally:
-            shown = reply.message if reply else display.message()
-            if reply or shown.text:
-                chat.messages += [_preceded(question, PIPED_MARK if piped else ""), shown]
+            reply = ClientMessage("assistant", "".join(answer), thinking="".join(thinking))
+            if summary or (reply.text and not as_json):
+                chat.messages += [_preceded(question, PIPED_MARK if piped else ""), reply]
                 self.attachments = []
                 self.save()
-            display.close()
+            screen.close()
         if as_json:
-            counts = {name: getattr(reply.summary, name) for name in Summary.__struct_fields__}
-            message = (replace(shown, thinking="") if chat.hide_thinking else shown).as_json()
+            counts = {name: getattr(summary, name) for name in Summary.__struct_fields__}
+            message = (replace(reply, thinking="") if chat.hide_thinking else reply).as_json()
             show_json({"model": model.name, "message": message, **counts})
-        show_length_limit(reply.summary, self._reply_limit(), remedies)
+        display.show_length_limit(summary, self._reply_limit(), self.remedies)
         if chat.verbose:
-            show_speeds(reply.summary, waited)
+            display.show_speeds(summary, waited)
         with suppress(StokerError):  # The answer stands, even if the server has gone since.
             self._show_new_notes(model)
+
+    def show_losses(self, headers: Mapping[str, str]) -> None:
+        self._reports.show(headers, self.remedies)
 
     def save(self) -> None:
         """Records the chat. A failure is only a warning, since a full disk must not end it."""
         try:
             pruned = self.records.save(self.chat)
         except OSError as error:
-            text = f"The chat could not be recorded ({error}), so --continue will miss this turn."
-            show_note(Note("not-recorded", text, "warning"))
+            warn(f"The chat could not be recorded ({error}), so --continue will miss this turn.")
             return
         for conversation in pruned:
             self._forget(conversation)
@@ -235,14 +229,13 @@ class Session:
             if self._model:
                 self.runner.run(self._model.client.forget(conversation))
         except (StokerError, OSError) as error:
-            text = (
+            warn(
                 f"A deleted chat may still have a snapshot: {str(error).rstrip('.')}. "
                 "`stoker cache clear` on the server's machine deletes all."
             )
-            show_note(Note("not-forgotten", text, "warning"))
 
     def _start_afresh(self) -> None:
-        self.attachments, self.reports = [], HeaderReports()
+        self.attachments, self._reports = [], display.HeaderReports()
         self.records.start_another()
 
     def _reply_limit(self) -> OptionValue | None:
@@ -254,14 +247,13 @@ class Session:
         chat = self.chat
         try:
             with _loading():
-                self.runner.run(model.load(chat.options(), embeds=self.embeds))
+                self.runner.run(model.load(chat, embeds=self.embeds))
         except ServerError as error:
             if error.code == "reranker":
                 raise _reranker_refused(chat.model) from error
             if not (chat.think and error.code == "no-thinking"):
                 raise
-            text = f"{chat.model} does not support thinking, so it answers without."
-            show_note(Note("no-thinking", text, "warning"))
+            warn(f"{chat.model} does not support thinking, so it answers without.")
             chat.think = None
             self._load(model)
             return
@@ -320,5 +312,5 @@ def _preceded(message: ClientMessage, text: str) -> ClientMessage:
 
 def _added(path: Path) -> str:
     image = read_image(path)
-    show_note(Note("image-added", f"Added the image {path}"))
+    inform(f"Added the image {path}")
     return image

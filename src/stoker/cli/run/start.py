@@ -1,21 +1,17 @@
 """Does what `stoker run` was asked: load, answer, embed, show the prompt, or open a chat."""
 
-import asyncio
 import io
 import json
 import os
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
-from stoker.cli.arguments import locate
-from stoker.cli.run.display import COMMAND_LINE, EMBEDDING, show_speeds
+from stoker.cli.run.display import show_speeds
 from stoker.cli.run.history import PIPED_MARK, ChatRecords, RecordedChat, RecordKind
 from stoker.cli.run.inputs import (
     read_format,
@@ -27,15 +23,12 @@ from stoker.cli.run.inputs import (
 )
 from stoker.cli.run.session import Session
 from stoker.cli.stdin import read_piped
-from stoker.cli.terminal import progress_display, show, show_json, show_note
+from stoker.cli.terminal import inform, show, show_json, warn
 from stoker.client.model import ClientMessage
-from stoker.client.names import anchored, is_stored
 from stoker.client.wire import ContextFullError
-from stoker.connect import Connector
+from stoker.connect import Connector, anchored, is_stored
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.models.names import is_hub_address
-from stoker.models.store import Store
-from stoker.notes import Note
 from stoker.settings import Settings
 
 _NOTHING_TO_ANSWER = "There is nothing to answer. Give a PROMPT, or pipe text in."
@@ -63,12 +56,9 @@ class RunArguments:
     truncate: bool | None
     dimensions: int | None
     insecure: bool
-    require_gpu: bool
     show_prompt: bool
     no_history: bool
     reads_input: bool
-    host: str | None
-    port: int | None
 
 
 @dataclass(frozen=True)
@@ -85,10 +75,8 @@ class _Input:
         return not (self.opens_chat or self.prompt.strip() or self.piped.strip() or self.images)
 
 
-def start(options: RunArguments) -> None:
-    settings, remote = locate(options.host, options.port)
-    if options.require_gpu:
-        settings = replace(settings, requires_gpu=True)
+def start(options: RunArguments, connector: Connector) -> None:
+    settings = connector.settings
     records = ChatRecords(
         settings.paths,
         recording=not (options.no_history or settings.no_history),
@@ -96,45 +84,38 @@ def start(options: RunArguments) -> None:
     )
     chat, prompt = _open_chat(options, settings, records)
     if any(message.text.startswith(PIPED_MARK) for message in chat.messages):
-        text = "Piped input is not recorded, so the model no longer sees what was piped in earlier."
-        show_note(Note("piped-not-recorded", text, "warning"))
+        warn("Piped input is not recorded, so the model no longer sees what was piped in earlier.")
     given = _read_input(options, prompt)
     if given.opens_chat:
         records.kind = RecordKind.CHAT
     _prepare_output()
-    with (
-        asyncio.Runner() as runner,
-        closing(Connector(settings, runner, show_note, progress_display)) as connector,
-    ):
-        found = connector.find_or_pull(
-            chat.model, insecure=options.insecure, server_pulls=remote is not None
-        )
-        session = Session(settings, chat, records, runner, connector, found)
-        if given.is_empty:
-            _only_load(session, given)
-        else:
-            _use(session, given, options)
+    found = connector.find_or_pull(chat.model, insecure=options.insecure)
+    session = Session(chat, records, connector, found)
+    if given.is_empty:
+        _only_load(session, given)
+    else:
+        _use(session, given, options)
 
 
 def _open_chat(
     options: RunArguments, settings: Settings, records: ChatRecords
 ) -> tuple[RecordedChat, str | None]:
     """Returns the chat, new or resumed, and the prompt if any word is left for one."""
-    words, store = list(options.words), Store(settings.paths)
+    words = list(options.words)
     if options.resume:
-        names_model = words and _names_a_model(words[0], store, records)
-        chat = _resumed(records, anchored(words.pop(0), store) if names_model else None)
+        names_model = words and _names_a_model(words[0], settings, records)
+        chat = _resumed(records, anchored(words.pop(0), settings) if names_model else None)
     elif words:
-        chat = RecordedChat(anchored(words.pop(0), store))
+        chat = RecordedChat(anchored(words.pop(0), settings))
     else:
         raise click.UsageError("Name a MODEL (`stoker list` shows yours), or use --continue.")
     _apply(options, chat)
     return chat, typed_text(" ".join(words)) if words else None
 
 
-def _names_a_model(word: str, store: Store, records: ChatRecords) -> bool:
+def _names_a_model(word: str, settings: Settings, records: ChatRecords) -> bool:
     looks_so = " " not in word and (is_hub_address(word) or word.lower().endswith(".gguf"))
-    return looks_so or records.has_chat_with(anchored(word, store)) or is_stored(word, store)
+    return looks_so or records.has_chat_with(anchored(word, settings)) or is_stored(word, settings)
 
 
 def _resumed(records: ChatRecords, model: str | None) -> RecordedChat:
@@ -194,16 +175,13 @@ def _only_load(session: Session, given: _Input) -> None:
         if not given.asks_to_load:
             raise InputError(_NOTHING_TO_ANSWER)
         session.open()
-        text = "The model loads, but only a server keeps it loaded. Start one with `stoker serve`."
-        show_note(Note("not-kept", text))
+        inform("The model loads, but only a server keeps it loaded. Start one with `stoker serve`.")
     elif session.chat.keep_alive == 0:
         remote.unload(session.found.name)
     else:
         session.open()
         if not given.asks_to_load:
-            show_note(
-                Note("only-loaded", "There is nothing to answer, so the model is only loaded.")
-            )
+            inform("There is nothing to answer, so the model is only loaded.")
 
 
 def _use(session: Session, given: _Input, options: RunArguments) -> None:
@@ -224,10 +202,10 @@ def _use(session: Session, given: _Input, options: RunArguments) -> None:
             _show_prompt(session, session.question(given.prompt), given.piped, options.as_json)
         else:
             question = session.question(given.prompt)
-            session.answer(question, COMMAND_LINE, waited, given.piped, as_json=options.as_json)
+            session.answer(question, waited, given.piped, as_json=options.as_json)
     except ContextFullError as error:
         kept = " The chat is kept as it was." if session.chat.messages else ""
-        advice = "Split the text." if session.embeds else COMMAND_LINE.more_room
+        advice = "Split the text." if session.embeds else session.remedies.more_room
         cut = "" if session.chat.truncate is not None else " --truncate cuts it to fit."
         raise StokerError(f"{error}{kept} {advice}{cut}") from error
 
@@ -242,9 +220,8 @@ def _embed(session: Session, given: _Input, options: RunArguments, waited: float
             "Give it a PROMPT, or pipe text in."
         )
     text = "\n\n".join(filter(None, (given.piped, given.prompt)))
-    on_headers = partial(session.reports.show, remedies=EMBEDDING)
     reply = session.runner.run(
-        session.open().embed([text], chat.options(), options.dimensions, on_headers)
+        session.open().embed([text], chat, options.dimensions, session.show_losses)
     )
     if options.as_json:
         counts = {"prompt_eval_count": reply.prompt_eval_count}
@@ -258,9 +235,8 @@ def _embed(session: Session, given: _Input, options: RunArguments, waited: float
 
 def _show_prompt(session: Session, question: ClientMessage, piped: str, as_json: bool) -> None:
     """Prints the rendered prompt, byte for byte unless to a terminal."""
-    on_headers = partial(session.reports.show, remedies=COMMAND_LINE)
     prompt = session.runner.run(
-        session.open().render(*session.request(question, piped), on_headers)
+        session.open().render(*session.request(question, piped), session.show_losses)
     )
     if as_json:
         show_json({"model": session.found.name, "prompt": prompt})

@@ -10,9 +10,8 @@ import psutil
 import pytest
 
 from benchmarks.tiny_model import write_tiny_model
-from stoker.cli.launch import AGENT_NAMES
-from stoker.cli.launch.agents import AGENTS, Backend
-from stoker.cli.launch.start import warnings
+from stoker.cli.agents import AGENTS, Backend, warnings
+from stoker.cli.using import AGENT_NAMES
 from stoker.inference.messages import repaired
 from stoker.inference.request import Message
 from tests.support.chatting import Terminal
