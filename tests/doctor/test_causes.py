@@ -1,14 +1,16 @@
+import inspect
 import json
 import random
+import re
 import string
 import uuid
 
 import pytest
 
 from stoker.doctor import reading
-from stoker.doctor.causes.advice import ADVICE
 from stoker.doctor.diagnosis import diagnose_text
-from stoker.doctor.patterns.matching import IdFinder, form_of
+from stoker.doctor.findings import ADVICE
+from stoker.doctor.reading import IdFinder, form_of
 from tests.support.logs import SHARED_LOGS, codes_in, needs_shared_logs, shared_index, written_cases
 
 FAULTS = list(written_cases("faults.txt"))
@@ -39,6 +41,14 @@ def test_a_written_log_shows_its_causes_and_no_others(case):
 
 def test_every_cause_has_a_written_log():
     assert set().union(*(case.codes for case in FAULTS)) == set(ADVICE)
+
+
+def test_every_handler_takes_the_groups_of_its_patterns():
+    for pattern, handler in reading.all_patterns():
+        compiled = re.compile(pattern)
+        unnamed = [""] * (compiled.groups - len(compiled.groupindex))
+        assert not (unnamed and compiled.groupindex), pattern
+        inspect.signature(handler).bind("log", *unnamed, **compiled.groupindex)
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stoker.doctor import launch_notes
+from stoker.doctor import live
 from tests.support.commands import stoker
 from tests.support.conda import conda_program
 from tests.support.engines import NO_GPUS
@@ -58,11 +58,11 @@ def test_a_drop_in_speed_is_told_once_and_everywhere(models, home):
 
 
 def test_a_rule_that_breaks_fails_no_load(monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr(launch_notes, "runs_in", lambda *_: int("a bad number"))
+    monkeypatch.setattr(live, "runs_in", lambda *_: int("a bad number"))
     (path := tmp_path / "launch.log").write_text("main: loading model\n")
     log = SimpleNamespace(path=path, startup=path.read_text)
-    assert launch_notes.notes_after_load(None, log, has_fallen_back=False) == []
-    assert launch_notes.cause_of_failure(None, log) is None
+    assert live.notes_after_load(None, log, has_fallen_back=False) == []
+    assert live.cause_of_failure(None, log) is None
     assert f"could not read {path}" in caplog.text
 
 

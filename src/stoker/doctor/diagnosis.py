@@ -1,16 +1,54 @@
-"""The doctor's answer for a log, and for a good log against a bad one."""
+"""The doctor's answer for a log, and for a good log against a bad one.
 
-from collections.abc import Iterator, Sequence
+`find` applies the rules to each run, ranks their findings, and folds symptoms under their causes.
+`diagnose` adds the verdict, an outline of the last load, and what to collect next.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
-from stoker.doctor.causes.gpus import GPU_FAILURES
-from stoker.doctor.causes.placement import cpu_fallback
-from stoker.doctor.findings import Change, Comparison, Diagnosis, Evidence, Finding, Verdict
+from stoker.doctor import gpu_rules, rules
+from stoker.doctor.findings import (
+    ADVICE,
+    FATAL,
+    GPU_FAILURES,
+    Change,
+    Comparison,
+    Diagnosis,
+    Evidence,
+    Finding,
+    Verdict,
+    finding,
+    symptom,
+)
 from stoker.doctor.reading import read_runs
-from stoker.doctor.rules import FATAL, find
-from stoker.doctor.run import Run, vector_extensions
-from stoker.hardware.types import format_version
+from stoker.doctor.run import ListedGpu, Run, evidence_of, vector_extensions
+from stoker.hardware import format_version
 from stoker.units import format_bytes
+
+_RULES = (
+    rules.stated_causes,
+    rules.likely_out_of_memory,
+    gpu_rules.throttling,
+    rules.partial_offload,
+    rules.beyond_ram,
+    rules.graph_splits,
+    rules.vision_splits,
+    rules.no_simd,
+    rules.slow_load,
+    rules.restarted_prompts,
+)
+_WITHOUT_GPU = ("partial-offload", "flash-attention-unavailable", "graph-splits", "wrong-gpu")
+# What each cause brings about, when both are seen in one run.
+_EFFECTS: dict[str, tuple[str, ...]] = {
+    **{code: (*GPU_FAILURES[at + 1 :], *_WITHOUT_GPU) for at, code in enumerate(GPU_FAILURES)},
+    "illegal-instruction": ("slow-load",),
+    "corrupt-model": ("out-of-ram",),
+    "out-of-vram": ("partial-offload", "slow-load"),
+    "out-of-ram": ("slow-load",),
+    "vgpu-unlicensed": ("slow-load", "gpu-throttled"),
+}
 
 _MOST_UNEXPLAINED = 5
 _WHOLE_LOG = (
@@ -66,14 +104,11 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
     findings = tuple(find(runs))
     unexplained = tuple(_unexplained(runs, findings))[:_MOST_UNEXPLAINED]
     verdict, summary = _verdict(runs, findings, unexplained)
-    collect = (
-        ()
-        if verdict == "fault" and not unexplained
-        else tuple(_evidence_to_collect(runs, unexplained))
-    )
-    if _is_licence_unknown(runs):
-        collect = (_LICENCE, *collect)
-    return Diagnosis(verdict, summary, findings, _outline(runs, findings), unexplained, collect)
+    collect = [_LICENCE] if _is_licence_unknown(runs) else []
+    if unexplained or verdict != "fault":
+        collect += _evidence_to_collect(runs, unexplained)
+    facts = _outline(runs, findings)
+    return Diagnosis(verdict, summary, findings, facts, unexplained, tuple(collect))
 
 
 def compare(before: Sequence[Run], after: Sequence[Run]) -> Comparison:
@@ -89,9 +124,99 @@ def compare(before: Sequence[Run], after: Sequence[Run]) -> Comparison:
     explanation, labels = _explain(appeared, gone, changes)
     marked = (replace(c, explains=c.fact in labels and bool(c.before and c.after)) for c in changes)
     summary = f"{_speed(before, after)} {explanation}".strip()
-    return Comparison(
-        new.verdict, summary, tuple(marked), (*appeared, *_only_in(new.findings, appeared))
-    )
+    findings = (*appeared, *_only_in(new.findings, appeared))
+    return Comparison(new.verdict, summary, tuple(marked), findings)
+
+
+def find(runs: Sequence[Run]) -> list[Finding]:
+    """Returns one finding for each cause, root causes first, with symptoms folded under them.
+
+    Each run is judged alone, but knows whether a GPU worked earlier in its server's life and
+    whether the next load succeeded. The findings of all runs are then merged by code.
+    """
+    known_gpus, limits = gpu_rules.gpus_on_machine(runs), rules.cpu_limits(runs)
+    found: list[Finding] = []
+    for session in _sessions(runs):
+        has_worked = False
+        for run, after in zip_longest(session, session[1:]):
+            causes = _causes(run, known_gpus, has_worked)
+            causes |= _by_code(rules.too_many_threads(run, limits))
+            if after and after.says("ready") and not run.says("ready", "failure"):
+                causes.pop("out-of-vram", None)  # The next load was the retry.
+            found += _folded(causes, run)
+            has_worked = has_worked or (run.says("ready") and run.has_weights_on_gpu())
+        found += rules.reloading(session)
+    merged = _by_code(found)
+    if licence := merged.get("vgpu-unlicensed"):  # It is seldom in the same file as its effects.
+        effects = [merged.pop(code) for code in _EFFECTS[licence.code] if code in merged]
+        merged[licence.code] = replace(licence, symptoms=(*licence.symptoms, *effects))
+    if old := merged.get("driver-too-old"):
+        merged[old.code] = _with_versions(old, runs)
+    return sorted(merged.values(), key=lambda f: (f.severity != "fault", [*ADVICE].index(f.code)))
+
+
+def _sessions(runs: Sequence[Run]) -> Iterator[list[Run]]:
+    """Groups the runs from each start of a server to the next."""
+    session: list[Run] = []
+    for run in runs:
+        if session and (run.file != session[-1].file or run.says("configured", "listening")):
+            yield session
+            session = []
+        session.append(run)
+    yield session
+
+
+def _causes(run: Run, known_gpus: Sequence[ListedGpu], has_worked: bool) -> dict[str, Finding]:
+    found = [cause for rule in _RULES for cause in rule(run)]
+    found += [*gpu_rules.failures(run, known_gpus), *gpu_rules.wrong_gpu(run, known_gpus)]
+    found += () if has_worked else gpu_rules.older_gpu(run)
+    causes = _by_code(found)
+    if run.is_on_cpu_alone() and not causes.keys().isdisjoint(GPU_FAILURES):
+        causes.pop("partial-offload", None)  # It was not for lack of room.
+    if has_worked and run.says("launched") and (unseen := causes.get("gpu-not-visible")):
+        causes.setdefault("gpu-lost", finding("gpu-lost", unseen.evidence, "It worked earlier."))
+        del causes[unseen.code]
+    return causes
+
+
+def _by_code(findings: Iterable[Finding]) -> dict[str, Finding]:
+    """Keeps the first finding of each code, or its first fault."""
+    chosen: dict[str, Finding] = {}
+    for found in findings:
+        known = chosen.get(found.code)
+        if known is None or (known.severity != "fault" and found.severity == "fault"):
+            chosen[found.code] = found
+    return chosen
+
+
+def _folded(causes: dict[str, Finding], run: Run) -> Iterator[Finding]:
+    fallback = rules.cpu_fallback(run) if not causes.keys().isdisjoint(GPU_FAILURES) else None
+    failures = run.quotes("failure")
+    for code in ADVICE:
+        if (cause := causes.pop(code, None)) is None:
+            continue
+        effects = _EFFECTS.get(code, ())
+        if code == "partial-offload" and cause.severity == "warning":
+            effects = ("graph-splits",)
+        symptoms = [causes.pop(effect) for effect in effects if effect in causes]
+        if fallback and code in GPU_FAILURES:
+            symptoms.append(fallback)
+            fallback = None
+        if code in FATAL and (others := [q for q in failures if q not in cause.evidence]):
+            symptoms.append(symptom("engine-failed", "The load or the request failed.", others))
+            failures = []
+        yield replace(cause, symptoms=tuple(symptoms))
+
+
+def _with_versions(found: Finding, runs: Sequence[Run]) -> Finding:
+    driver = next((run.driver_cuda for run in runs if run.driver_cuda), None)
+    build = next((fact for run in runs if (fact := run.build_cuda or run.toolkit)), None)
+    if not (driver and build and driver.value < build.value):
+        return found
+    newest, needed = format_version(driver.value), format_version(build.value)
+    detail = f"It runs CUDA up to {newest}, and the toolkit is {needed}."
+    quotes = finding(found.code, [*found.evidence[:2], *evidence_of(driver, build)]).evidence
+    return replace(found, summary=f"{found.summary} {detail}", evidence=quotes)
 
 
 def _is_licence_unknown(runs: Sequence[Run]) -> bool:
@@ -107,7 +232,7 @@ def _unexplained(runs: Sequence[Run], findings: Sequence[Finding]) -> Iterator[E
         is_gpu_unused = run.gpus and run.is_on_cpu_alone() and not run.says("gpu-declined")
         is_explained = not codes.isdisjoint((*GPU_FAILURES, "partial-offload"))
         if (is_gpu_unused or run.says("cpu-fallback")) and not is_explained:
-            fallback = cpu_fallback(run)
+            fallback = rules.cpu_fallback(run)
             yield from fallback.evidence[:1] if fallback else ()
 
 
@@ -170,12 +295,11 @@ def _known(facts: dict[str, str]) -> dict[str, str]:
 
 def _machine(run: Run) -> dict[str, str]:
     cuda = f"for CUDA up to {format_version(run.driver_cuda.value)}" if run.driver_cuda else ""
+    cards = (report.name.value for report in run.gpu_reports if report.name)
     return {
         "Engine": run.version.value if run.version else "",
         "Driver": ", ".join(filter(None, [run.driver.value if run.driver else "", cuda])),
-        "Cards": ", ".join(
-            dict.fromkeys(report.name.value for report in run.gpu_reports if report.name)
-        ),
+        "Cards": ", ".join(dict.fromkeys(cards)),
         "GPUs found": ", ".join(dict.fromkeys(gpu.name for gpu in run.gpus)),
     }
 
@@ -199,10 +323,8 @@ def _load(run: Run) -> dict[str, str]:
 
 
 def _by_device(run: Run, kind: str) -> str:
-    return ", ".join(
-        f"{format_bytes(size)} in {name}"
-        for name, size in sorted(run.bytes_by_device(kind).items())
-    )
+    sizes = sorted(run.bytes_by_device(kind).items())
+    return ", ".join(f"{format_bytes(size)} in {name}" for name, size in sizes)
 
 
 def _speeds(run: Run) -> dict[str, str]:

@@ -1,43 +1,36 @@
 """Applies the rules to stoker's own machine and engines.
 
 What stoker knows without a log goes into a `Run` as values, and findings get stoker's own fixes.
+Everything here blocks.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stoker.doctor.findings import Evidence, Finding
-from stoker.doctor.reading import read_runs
-from stoker.doctor.rules import VERSION_MISMATCHES, find
-from stoker.doctor.run import Fact, GpuReport, Run
-from stoker.engine.info import Engine
-from stoker.hardware import nvidia
-from stoker.hardware.types import format_version
-
-_ANOTHER_ENGINE = (
-    "`stoker engine install` downloads an engine that suits this machine, and "
-    "`stoker engine build` compiles one."
+from stoker.doctor.diagnosis import find
+from stoker.doctor.findings import (
+    ADVICE,
+    FATAL,
+    GPU_FAILURES,
+    VERSION_MISMATCHES,
+    Evidence,
+    Finding,
 )
-# The rules' own remedies are for any program that runs llama.cpp.
-_FIXES = {
-    "driver-too-old": f"Upgrade the NVIDIA driver, or change the engine. {_ANOTHER_ENGINE}",
-    "gpu-backend-missing": _ANOTHER_ENGINE,
-    "gpu-unsupported": _ANOTHER_ENGINE,
-    "cpu-no-simd": (
-        "`stoker engine use embedded` chooses the engine that comes with stoker, and "
-        "`stoker engine build` compiles one for this machine."
-    ),
-    "illegal-instruction": _ANOTHER_ENGINE,
-    "unknown-architecture": "`stoker engine install` downloads the newest engine.",
-    "engine-too-old": (
-        "`stoker engine install` downloads the newest engine. If that fails too, the file was made "
-        "for a fork of llama.cpp: pull another quantisation, such as Q4_K_M."
-    ),
-    "cpu-oversubscribed": (
-        "Leave out --threads (LLAMA_ARG_THREADS, THREADS, num_thread), and stoker starts one for "
-        "each core that it may use."
-    ),
-    "port-in-use": "Stop that program, or choose another address with --port or STOKER_HOST.",
+from stoker.doctor.reading import read_runs
+from stoker.doctor.run import Fact, GpuReport, Run
+from stoker.engine.log import EngineLog, read_log
+from stoker.engine.probe import startup_output
+from stoker.hardware import format_version, nvidia, usable_cpus
+from stoker.launch.gather import GPU_LOST
+from stoker.launch.plan import LaunchPlan
+from stoker.notes import Note
+from stoker.scheduler.launcher import CPU_FALLBACK, planned_gpus
+
+# The plan's notes that say the same as a finding, and know the reason too.
+_SAID_BY_THE_PLAN = {
+    "partial-offload": ("partial-offload", CPU_FALLBACK),
+    "graph-splits": ("partial-offload", CPU_FALLBACK),
 }
 _NVML_FAULTS: dict[nvidia.FaultKind, str] = {
     "version-mismatch": "driver-library-mismatch",
@@ -67,11 +60,6 @@ def nvidia_driver_run() -> Run | None:
     return _run_from_nvml(driver) if driver else None
 
 
-def add_simd(run: Run, engine: Engine) -> None:
-    quote = Evidence(f"the engine {engine.name}", 0, f"SIMD: {' '.join(engine.simd)}")
-    run.simd = Fact(frozenset(engine.simd), quote)
-
-
 def add_threads(run: Run, threads: int, cpus: int) -> None:
     """Adds the threads, and the CPUs that they really have.
 
@@ -83,13 +71,74 @@ def add_threads(run: Run, threads: int, cpus: int) -> None:
 
 
 def find_live(runs: Sequence[Run]) -> list[Finding]:
-    return [replace(finding, fix=_FIXES.get(finding.code, finding.fix)) for finding in find(runs)]
+    return [replace(found, fix=ADVICE[found.code].own_fix or found.fix) for found in find(runs)]
 
 
 def version_mismatch(output: str) -> str | None:
     """Returns the cause and its fix if the output shows an engine too old or new for a file."""
     found = (f for f in find_live(runs_in(output, "")) if f.code in VERSION_MISMATCHES)
-    return next((f"{finding.summary} {finding.fix}" for finding in found), None)
+    return next((_as_note(finding).text for finding in found), None)
+
+
+def examine(plan: LaunchPlan, log: str, file: str) -> list[Finding]:
+    """Returns the findings that neither the plan nor the advice on the engine has given."""
+    # What a wrapper or a back end prints before the server's banner can look like an earlier run.
+    runs = runs_in(log, file)
+    run = runs[-1]
+    engine = plan.engine
+    if engine.simd:  # At its usual level, the log does not show it.
+        quote = Evidence(f"the engine {engine.name}", 0, f"SIMD: {' '.join(engine.simd)}")
+        run.simd = Fact(frozenset(engine.simd), quote)
+    elif run.simd is None:
+        run.simd = read_run(startup_output(engine).log, engine.name).simd
+    add_threads(run, plan.config.threads, usable_cpus())
+    said = {note.code for note in plan.notes}
+    expects_gpu = planned_gpus(plan) or GPU_LOST in plan.notes
+    return [
+        finding
+        for finding in find_live(runs)
+        if not finding.code.startswith("prompt-")  # stoker reports on prompts itself.
+        and said.isdisjoint(_SAID_BY_THE_PLAN.get(finding.code, ()))
+        and (expects_gpu or finding.code not in GPU_FAILURES)
+    ]
+
+
+def notes_after_load(plan: LaunchPlan, log: EngineLog, has_fallen_back: bool) -> list[Note]:
+    """Returns the findings as notes. A fallback to the CPU and its cause make one."""
+    findings = _examine_safely(plan, log.startup(), log)
+    if not has_fallen_back:
+        return list(map(_as_note, findings))
+    causes = [finding for finding in findings if finding.code in GPU_FAILURES]
+    others = [f for f in findings if f not in causes and f.code not in _SAID_BY_THE_PLAN]
+    return [_fallback(plan, causes, log), *map(_as_note, others)]
+
+
+def cause_of_failure(plan: LaunchPlan, log: EngineLog) -> Note | None:
+    findings = _examine_safely(plan, read_log(log.path), log)
+    return next((_as_note(f) for f in findings if f.code in FATAL), None)
+
+
+def _examine_safely(plan: LaunchPlan, text: str, log: EngineLog) -> list[Finding]:
+    """Findings are advice, so a rule that breaks on a log must not fail the load or a request."""
+    try:
+        return examine(plan, text, str(log.path))
+    except Exception as error:
+        logging.getLogger("stoker").warning("The doctor could not read %s: %r", log.path, error)
+        return []
+
+
+def _as_note(finding: Finding) -> Note:
+    return Note(finding.code, f"{finding.summary} {finding.fix}", "warning")
+
+
+def _fallback(plan: LaunchPlan, causes: Sequence[Finding], log: EngineLog) -> Note:
+    wanted = ", ".join(planned_gpus(plan)) or "a GPU"
+    cause = _as_note(causes[0]).text if causes else "`stoker doctor` checks the GPU and its driver."
+    text = (
+        f"The model was meant for {wanted}, but the engine put it on the CPU, which is many times "
+        f"slower. {cause} The engine's log is {log.path}"
+    )
+    return Note(CPU_FALLBACK, text, "warning")
 
 
 def _run_from_nvml(driver: nvidia.DriverHealth) -> Run:

@@ -19,11 +19,16 @@ from stoker import hardware
 from stoker.bench.trials import TrialSize, run_trial
 from stoker.client.endpoint import Endpoint, is_listening, is_this_machine
 from stoker.client.http import Client
-from stoker.doctor.causes.gpus import GPU_FAILURES
-from stoker.doctor.findings import Diagnosis, Evidence, Finding, Severity, Verdict
-from stoker.doctor.launch_notes import examine
-from stoker.doctor.live import add_threads, find_live, nvidia_driver_run, read_run
-from stoker.doctor.rules import FATAL
+from stoker.doctor.findings import (
+    FATAL,
+    GPU_FAILURES,
+    Diagnosis,
+    Evidence,
+    Finding,
+    Severity,
+    Verdict,
+)
+from stoker.doctor.live import add_threads, examine, find_live, nvidia_driver_run, read_run
 from stoker.doctor.run import Fact, ListedGpu, Run
 from stoker.engine.advisor import FASTER_ENGINE, STOCK_KERNELS, assess
 from stoker.engine.backends import BACKENDS_FOR_VENDOR, GPU_BACKENDS, can_use, has_no_driver
@@ -32,13 +37,12 @@ from stoker.engine.log import latest_logs, read_log, read_placement
 from stoker.engine.probe import startup_output
 from stoker.engine.registry import Engines
 from stoker.errors import DoesNotFitError, EngineError, StokerError
-from stoker.hardware import usable_cpus
+from stoker.hardware import Gpu, Hardware, format_version, usable_cpus
 from stoker.hardware.cpu import cpu_quota, cpus_left_by_others, read_system_file
 from stoker.hardware.nvidia import memory_bandwidths
-from stoker.hardware.types import Gpu, Hardware, format_version
+from stoker.launch.architectures import Hparams
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.gather import plan_as_tuned
-from stoker.launch.memory.layers import Hparams
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.sources import resolve
 from stoker.models.model import Model

@@ -1,29 +1,32 @@
-"""Reads a log, of any size and encoding, into the facts of each run in it."""
+"""Reads a log, of any size and encoding, into the facts of each run in it.
+
+`_lines` decodes the file, and `_pieces` removes what journals, containers, terminals and web pages
+put around a line. The patterns' index then says which patterns to try on it. That is slow, so
+`_Reader` remembers the answer by the line's form, which is the line without its numbers and ids.
+"""
 
 import codecs
 import functools
 import gzip
+import html
 import io
 import json
+import re
+import string
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
+from operator import itemgetter
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from stoker.doctor.patterns import devices, gpu_tools, host, loading, messages, requests
+import msgspec
+
+from stoker.doctor.patterns import devices, loading, machine, requests
 from stoker.doctor.patterns.gpu_messages import GPU_MESSAGES, PROBE_MESSAGES
-from stoker.doctor.patterns.log import Handler, LogState, Match
-from stoker.doctor.patterns.matching import (
-    IdFinder,
-    Matcher,
-    PatternIndex,
-    form_of,
-    pieces,
-    unquoted,
-)
-from stoker.doctor.patterns.messages import HARMLESS, MESSAGES, SIGNS_OF_A_LOG
+from stoker.doctor.patterns.matching import Handler, LogState, Matcher, PatternIndex, Patterns
+from stoker.doctor.patterns.messages import HARMLESS, MESSAGES, RETRACTIONS, SIGNS_OF_A_LOG
 from stoker.doctor.run import Run
 from stoker.errors import InputError
 
@@ -36,6 +39,31 @@ _BLOCK = 2**18
 _LONGEST_LINE = 2**20
 _GZIP = b"\x1f\x8b"
 
+_WINDOW = 4000
+_OVERLAP = 200
+_COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|#033|\^\[|←|␛)\[[0-9;?]{0,20}[A-Za-z]")
+_ENTITY = re.compile(r"&(?:quot|amp|lt|gt|apos|nbsp|#\d{1,6}|#x\w{1,5});")
+_ESCAPED_MARK = re.compile(r"""(?<!\\)\\+(["'_|*\[\]])""")
+_BREAK = re.compile(r"[\r\n]|(?<!\\)\\[nr](?![a-z]+\\)|<br ?/?>")
+# What a person typed, or a model answered, may quote any error.
+_CONVERSATION = re.compile(
+    r"""\b(?:prompt|content|response|input|system|template)\\?["']?[=:] ?\\?["']"""
+)
+_MESSAGE_KEYS = {
+    *("log", "MESSAGE", "message", "msg", "line"),
+    *("text", "textPayload", "event", "error"),
+}
+_decode_record = msgspec.json.Decoder(dict[str, object]).decode
+
+_ID_CHARACTERS = f"{string.ascii_letters}{string.digits}_+/-".encode()
+_TO_SHAPE = bytes.maketrans(_ID_CHARACTERS, b"0" * len(_ID_CHARACTERS))
+_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_HEX_TO_ZEROS = bytes.maketrans(b"123456789abcdefABCDEF", b"0" * 21)
+_FIELD = re.compile(rb"0{4,}")
+_SAMPLES = 16
+_MOST_SAMPLE_BYTES = 2**24
+_MOST_SHAPES = 30_000
+
 
 class _LinePlan(NamedTuple):
     """Where the message is in lines of one form, and which patterns to try on it."""
@@ -47,10 +75,52 @@ class _LinePlan(NamedTuple):
         log.text = text = line[self.message]
         for find, start, handler in self.matchers:
             if match := find(text, start):
-                handler(log, match)
+                log.handle(handler, match)
 
 
 _SILENT = _LinePlan(slice(0), ())
+
+
+class IdFinder:
+    """Learns where lines have ids of any letters.
+
+    Lines of one shape have their spaces and punctuation in the same places. Words recur, so a field
+    that differs in every one of many such lines is an id.
+    """
+
+    def __init__(self) -> None:
+        self._parts_to_keep: dict[int, Callable[[bytes], tuple[bytes, ...]]] = {}
+        self._samples: dict[int, list[bytes]] = {}
+        self._sample_bytes = 0
+
+    def form_of(self, line: str) -> int:
+        """Returns a hash that also ignores the ids found so far."""
+        text = _zeroed(line)
+        keep = self._parts_to_keep.get(shape := hash(text.translate(_TO_SHAPE)))
+        return hash((shape, keep(text)) if keep else text)
+
+    def study(self, line: str) -> None:
+        """Learns from a line of a new form."""
+        text = _zeroed(line)
+        shape = text.translate(_TO_SHAPE)
+        if (key := hash(shape)) in self._parts_to_keep:
+            return
+        if self._sample_bytes > _MOST_SAMPLE_BYTES or len(self._samples) > _MOST_SHAPES:
+            self._samples, self._sample_bytes = {}, 0
+        samples = self._samples.setdefault(key, [])
+        samples.append(text)
+        self._sample_bytes += len(text)
+        if len(samples) == _SAMPLES:
+            self._learn(shape, self._samples.pop(key))
+
+    def _learn(self, shape: bytes, samples: list[bytes]) -> None:
+        parts, start = [], 0
+        for field in _FIELD.finditer(shape):
+            if len({sample[field.start() : field.end()] for sample in samples}) == len(samples):
+                parts.append(slice(start, field.start()))
+                start = field.end()
+        if parts and len(self._parts_to_keep) < _MOST_SHAPES:
+            self._parts_to_keep[hash(shape)] = itemgetter(*parts, slice(start, None))
 
 
 class _Reader:
@@ -67,19 +137,12 @@ class _Reader:
 
     def read(self, line: str, form: int) -> None:
         """Reads a line the slow way, and remembers a plan for its form where that is safe."""
-        log, texts, is_silent = self.log, pieces(line), True
+        log, texts, is_silent = self.log, _pieces(line), True
         if self._ids and form not in self.plans and line not in texts:
             self._ids.study(line)
         for text in texts:
-            if log.next_line_handler and text:
-                log.text, handler, log.next_line_handler = (
-                    text,
-                    log.next_line_handler,
-                    None,
-                )
-                handler(log)
-                if not log.text:
-                    return
+            if log.next_line and text and not log.continue_with(text):
+                return
             plan = self._plan(text)
             plan.follow(log, text)
             is_silent = is_silent and plan is _SILENT
@@ -93,7 +156,7 @@ class _Reader:
     def _plan(self, text: str) -> _LinePlan:
         if (plan := self._piece_plans.get(form := self.form_of(text))) is None:
             self.has_seen_log = self.has_seen_log or bool(_signs().matchers(text))
-            message = unquoted(text)
+            message = _unquoted(text)
             matchers = _index().matchers(message)
             plan = _LinePlan(slice(len(message)), matchers) if matchers else _SILENT
             self._remember(self._piece_plans, form, plan)
@@ -110,25 +173,8 @@ class _Reader:
 
 
 def read_runs(lines: Iterable[str], file: str) -> list[Run]:
-    """Returns the runs in the lines, or none if they are no log.
-
-    `file` names it in the evidence.
-    """
-    return read_numbered(enumerate(lines, 1), file)
-
-
-def read_numbered(lines: Iterable[tuple[int, str]], file: str) -> list[Run]:
-    """Reads lines that have numbers. The parts of one long line may come under the same number."""
-    reader = _Reader(LogState(Run(file)))
-    log, plans = reader.log, reader.plans
-    for log.number, line in lines:
-        plan = plans.get(form := reader.form_of(line))
-        if plan is None or log.next_line_handler:
-            reader.read(line, form)
-        elif plan is not _SILENT:
-            plan.follow(log, line)
-    runs = log.runs()
-    return runs if reader.has_seen_log or any(map(_has_facts, runs)) else []
+    """Returns the runs in the lines, or none if they are no log. The evidence names `file`."""
+    return _read_numbered(enumerate(lines, 1), file)
 
 
 def read_log(path: str) -> list[Run]:
@@ -137,38 +183,58 @@ def read_log(path: str) -> list[Run]:
     try:
         with sys.stdin.buffer if path == STANDARD_INPUT else Path(path).open("rb") as file:
             is_packed = cast(io.BufferedReader, file).peek(2).startswith(_GZIP)
-            return read_numbered(_lines(gzip.GzipFile(fileobj=file) if is_packed else file), name)
+            return _read_numbered(_lines(gzip.GzipFile(fileobj=file) if is_packed else file), name)
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {name}: {reason}. Name a log file.") from error
 
 
+def _read_numbered(lines: Iterable[tuple[int, str]], file: str) -> list[Run]:
+    """Reads lines that have numbers. The parts of one long line may come under the same number."""
+    reader = _Reader(LogState(Run(file)))
+    log, plans = reader.log, reader.plans
+    for log.number, line in lines:
+        plan = plans.get(form := reader.form_of(line))
+        if plan is None or log.next_line:
+            reader.read(line, form)
+        elif plan is not _SILENT:
+            plan.follow(log, line)
+    runs = log.runs()
+    return runs if reader.has_seen_log or any(map(_has_facts, runs)) else []
+
+
+def form_of(line: str) -> int:
+    """Returns a hash that ignores the values of digits, hexadecimal ones too."""
+    return hash(_zeroed(line))
+
+
+def _zeroed(line: str) -> bytes:
+    # Windows' exit codes are the only numbers whose letters a pattern names.
+    has_exit_code = "0xc0" in line or "0xC0" in line
+    return line.encode("utf-8", "replace").translate(_TO_ZEROS if has_exit_code else _HEX_TO_ZEROS)
+
+
 def _has_facts(run: Run) -> bool:
-    machine = (run.driver, run.cores, run.gpu_reports, run.gpus)
+    tools = (run.driver, run.cores, run.gpu_reports, run.gpus)
     engine = (run.version, run.simd, run.backends, run.planned_layers, run.load_seconds)
-    return any((*machine, *engine, run.messages.keys() - _COMMONPLACE))
+    return any((*tools, *engine, run.messages.keys() - _COMMONPLACE))
 
 
-def _note(meaning: str, log: LogState, match: Match) -> None:
-    values = {name: value for name, value in match.groupdict().items() if value}
-    log.note(meaning, match, **values)
-
-
-@functools.cache
-def _index() -> PatternIndex[Handler]:
+def all_patterns() -> list[tuple[str, Handler]]:
     """Returns all patterns in the order in which they are tried.
 
     The order counts: a line may open a run, tell of it, and then take back what it told.
     """
-    meanings = [
-        (pattern, functools.partial(_note, meaning))
-        for meaning, patterns in (GPU_MESSAGES | PROBE_MESSAGES | MESSAGES).items()
-        for pattern in patterns
-    ]
-    parts = (loading, host, devices, requests, gpu_tools)
-    facts = [row for part in parts for row in part.PATTERNS]
-    harmless = [(pattern, None) for pattern in HARMLESS]
-    return PatternIndex([*harmless, *facts, *meanings, *messages.RETRACTIONS])
+    messages = Patterns()
+    for meaning, patterns in (GPU_MESSAGES | PROBE_MESSAGES | MESSAGES).items():
+        messages.message(meaning, *patterns)
+    facts = [row for part in (loading, machine, devices, requests) for row in part.PATTERNS]
+    return [*facts, *messages, *RETRACTIONS]
+
+
+@functools.cache
+def _index() -> PatternIndex[Handler]:
+    return PatternIndex([*zip(HARMLESS, repeat(None)), *all_patterns()])
 
 
 @functools.cache
@@ -197,3 +263,50 @@ def _lines(file: IO[bytes] | gzip.GzipFile) -> Iterator[tuple[int, str]]:
             rest = rest[:_LONGEST_LINE] + rest[-_BLOCK:]
         block = file.read(_BLOCK)
     yield number, rest
+
+
+def _pieces(line: str) -> Sequence[str]:
+    """Returns the plain lines in a line of a file. There is usually just one."""
+    if '{"' in line:
+        line = _unwrapped(line)
+    if "\x1b" in line or "#033" in line or "^[" in line or "\\" in line or not line.isascii():
+        line = _COLOUR.sub("", line).replace("\xa0", " ").replace("\ufeff", "")
+    if "&" in line:
+        line = _ENTITY.sub(lambda entity: html.unescape(entity[0]), line).replace("\xa0", " ")
+    if '{"' in line:  # One that was inside another, or inside colour codes.
+        line = _unwrapped(line)
+    line = line.strip().strip("`")
+    if len(line) <= _WINDOW and not ("\\" in line or "\r" in line or "\n" in line or "<b" in line):
+        return (line,)
+    parts = (part for row in re.split("[\r\n]", line) for part in _BREAK.split(_unquoted(row)))
+    return [window for part in parts for window in _windows(_ESCAPED_MARK.sub(r"\1", part.strip()))]
+
+
+def _unquoted(line: str) -> str:
+    """Returns the line up to where it quotes a conversation."""
+    quote = _CONVERSATION.search(line) if '"' in line or "'" in line else None
+    return line[: quote.start()] if quote else line
+
+
+def _windows(line: str) -> Iterator[str]:
+    return (line[at : at + _WINDOW] for at in range(0, len(line), _WINDOW - _OVERLAP))
+
+
+def _unwrapped(line: str) -> str:
+    """Rewrites a JSON record as its message and then `key=value`, as the same logs read in text."""
+    start = line.index('{"')
+    try:
+        record = _decode_record(line[start:])
+    except (ValueError, RecursionError):
+        return line
+    texts = (value for key, value in record.items() if key in _MESSAGE_KEYS)
+    if (message := next((text for text in texts if isinstance(text, str)), None)) is None:
+        return line
+    if "log" in record or "MESSAGE" in record:
+        return message
+    fields = (_field(key, value) for key, value in record.items() if value is not message)
+    return " ".join([line[:start], _field("msg", message.strip()), *fields])
+
+
+def _field(key: str, value: object) -> str:
+    return f'{key}="{value}"' if isinstance(value, str) and " " in value else f"{key}={value}"

@@ -1,7 +1,6 @@
 """The facts of one run: one load of a model, with what came before and after it.
 
 A fact is None where the evidence does not give it. Checks of a live machine fill in the same types.
-Logs often give only a GPU's name, so the functions here also tell its kind from that.
 """
 
 import re
@@ -39,8 +38,8 @@ _SURELY_INTEGRATED = re.compile(
     r"|Radeon\S* \d{3}M\b|Radeon\(TM\) Graphics",
     re.IGNORECASE,
 )
-_WITHOUT_TENSOR_CORES = re.compile(r"\bGTX (?:[679]|10)\d0\b|(?:Tesla|Quadro) [KMP]\d")
-_WITH_TENSOR_CORES = re.compile(r"\bRTX\b|\b[AH]100\b")
+_NO_TENSOR_CORES = re.compile(r"\bGTX (?:[679]|10)\d0\b|(?:Tesla|Quadro) [KMP]\d")
+_TENSOR_CORES = re.compile(r"\bRTX\b|\b[AH]100\b")
 _AMD = re.compile(r"AMD|Radeon|Instinct|ROCm|gfx", re.IGNORECASE)
 _EMULATED = re.compile(r"llvmpipe|SwiftShader|Microsoft Basic", re.IGNORECASE)
 _ENTRY_LEVEL = re.compile(r"\bGT \d{3,4}\b|\bMX ?\d{3}\b|\bNVS \d|\b[KPT][46][02]0\b")
@@ -69,7 +68,7 @@ class BufferKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ListedGpu:
-    """A GPU as an engine lists it."""
+    """A GPU as an engine lists it. Logs often give only its name, so that must tell its kind."""
 
     name: str
     evidence: Evidence
@@ -83,6 +82,36 @@ class ListedGpu:
     """Ollama's id for it, which is unique only within a library."""
     free: int = 0
     """Its free bytes when it was listed."""
+
+    @property
+    def is_discrete(self) -> bool:
+        if _DISCRETE.search(self.name):
+            return True
+        if _SURELY_INTEGRATED.search(self.name) or "iGPU" in self.traits:
+            return False
+        return bool(_DISCRETE.search(f"{self.name} {self.traits}"))
+
+    @property
+    def is_integrated(self) -> bool:
+        text = f"{self.name} {self.traits}"
+        is_small = _INTEGRATED.search(text) and not _LARGE_UNIFIED.search(text)
+        return self.is_emulated or (bool(is_small) and not self.is_discrete)
+
+    @property
+    def is_weak(self) -> bool:
+        """Whether it is integrated, or an entry-level GPU that is meant to drive a display."""
+        return self.is_integrated or bool(_ENTRY_LEVEL.search(self.name))
+
+    @property
+    def is_emulated(self) -> bool:
+        return bool(_EMULATED.search(self.name))
+
+    @property
+    def is_amd(self) -> bool:
+        return bool(_AMD.search(f"{self.name} {self.label} {self.traits}"))
+
+    def is_outclassed_by(self, other: "ListedGpu") -> bool:
+        return bool(_NO_TENSOR_CORES.search(self.name) and _TENSOR_CORES.search(other.name))
 
 
 @dataclass(slots=True)
@@ -180,6 +209,12 @@ class Run:
                 sizes[device_of(buffer.device)] += size.value
         return +sizes
 
+    def buffer_quotes(self, kind: str = "model") -> list[Evidence]:
+        return [size.evidence for buffer, size in self.buffers.items() if buffer.kind == kind]
+
+    def has_gpu_backend(self) -> bool:
+        return bool(self.backends and self.backends.value - {"CPU"})
+
     def has_weights_on_gpu(self) -> bool:
         return bool(self.bytes_by_device().keys() - {RAM})
 
@@ -193,9 +228,8 @@ class Run:
         layers = self.layers or self.planned_layers
         if layers and layers.value.on_gpu == 0:
             return True
-        return bool(self.bytes_by_device()) and (
-            self.says("ready") or self.bytes_by_device("KV").keys() == {RAM}
-        )
+        is_whole = self.says("ready") or self.bytes_by_device("KV").keys() == {RAM}
+        return is_whole and bool(self.bytes_by_device())
 
     def offload(self) -> Fact[LayerSplit] | None:
         """Returns the layers that are on the GPU, whatever the engine claims."""
@@ -223,38 +257,3 @@ def vector_extensions(simd: Iterable[str]) -> list[str]:
 
 def evidence_of(*facts: Fact[Any] | None) -> list[Evidence]:
     return [fact.evidence for fact in facts if fact]
-
-
-def is_discrete(gpu: ListedGpu) -> bool:
-    if _DISCRETE.search(gpu.name):
-        return True
-    if _SURELY_INTEGRATED.search(gpu.name) or "iGPU" in gpu.traits:
-        return False
-    return bool(_DISCRETE.search(f"{gpu.name} {gpu.traits}"))
-
-
-def is_outclassed(gpu: ListedGpu, other: ListedGpu) -> bool:
-    """Whether only `other` has tensor cores."""
-    return bool(_WITHOUT_TENSOR_CORES.search(gpu.name) and _WITH_TENSOR_CORES.search(other.name))
-
-
-def is_amd(gpu: ListedGpu) -> bool:
-    return bool(_AMD.search(f"{gpu.name} {gpu.label} {gpu.traits}"))
-
-
-def is_emulated(gpu: ListedGpu) -> bool:
-    return bool(_EMULATED.search(gpu.name))
-
-
-def is_weak(gpu: ListedGpu) -> bool:
-    """Whether it is integrated, or an entry-level GPU that is meant to drive a display."""
-    return is_integrated(gpu) or bool(_ENTRY_LEVEL.search(gpu.name))
-
-
-def is_integrated(gpu: ListedGpu) -> bool:
-    if is_emulated(gpu):
-        return True
-    text = f"{gpu.name} {gpu.traits}"
-    return (
-        bool(_INTEGRATED.search(text)) and not is_discrete(gpu) and not _LARGE_UNIFIED.search(text)
-    )

@@ -18,8 +18,7 @@ from typing import Any
 from stoker import hardware
 from stoker.hardware.cpu import cpus_left_by_others, read_system_file
 from stoker.launch.config import ModelConfig, Setting
-from stoker.launch.plan import LaunchPlan
-from stoker.launch.render import as_option
+from stoker.launch.plan import LaunchPlan, as_option
 from stoker.notes import Note
 from stoker.telemetry.timings import Phase, Span, SpeedSample, TimedReply, occupants
 

@@ -85,8 +85,7 @@ class Watch:
 
     async def explain_failure(self, error: EngineError) -> str:
         def find_causes() -> tuple[Note | None, str | None]:
-            from stoker.doctor.launch_notes import cause_of_failure
-            from stoker.doctor.live import version_mismatch
+            from stoker.doctor.live import cause_of_failure, version_mismatch
 
             return cause_of_failure(self._plan, self._engine_log), version_mismatch(str(error))
 
@@ -127,7 +126,7 @@ class Watch:
 
     async def _read_log(self, has_fallen_back: bool) -> None:
         def read() -> list[Note]:
-            from stoker.doctor.launch_notes import notes_after_load
+            from stoker.doctor.live import notes_after_load
 
             return notes_after_load(self._plan, self._engine_log, has_fallen_back)
 

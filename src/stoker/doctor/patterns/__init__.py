@@ -1,4 +1,5 @@
-"""The patterns that turn the lines of a log into facts, by subject.
+"""The patterns that turn the lines of a log into facts.
 
-`matching` says how a pattern is written, and `log` holds the state that the handlers share.
+`matching` says how a pattern and its handler are written. `loading`, `devices`, `requests` and
+`machine` read values. `messages` and `gpu_messages` list the errors and other messages by meaning.
 """

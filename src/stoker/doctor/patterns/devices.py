@@ -4,8 +4,15 @@ import functools
 import re
 from dataclasses import replace
 
-from stoker.doctor.patterns.log import SIZE, LogState, Match, Patterns, size_in_bytes
-from stoker.doctor.run import ListedGpu, is_amd, is_discrete, is_integrated, vector_extensions
+from stoker.doctor.patterns.matching import (
+    ANY_LINE,
+    SIZE,
+    LogState,
+    Patterns,
+    size_in_bytes,
+    version,
+)
+from stoker.doctor.run import ListedGpu, vector_extensions
 from stoker.engine.probe import parse_features
 
 PATTERNS = Patterns()
@@ -35,7 +42,7 @@ def gpu_works(log: LogState) -> None:
     NVIDIA's errors are kept if only integrated graphics were found: they lost the better GPU.
     """
     run = log.run
-    is_weak = bool(run.gpus) and all(map(is_integrated, run.gpus))
+    is_weak = bool(run.gpus) and all(gpu.is_integrated for gpu in run.gpus)
     for meaning in [meaning for meaning in run.messages if meaning.startswith("probe:")]:
         if not (is_weak and meaning.startswith("probe:nvidia")):
             run.forget(meaning)
@@ -60,29 +67,21 @@ def _add(gpus: list[ListedGpu], gpu: ListedGpu) -> None:
         gpus.append(gpu)
 
 
-@PATTERNS.on(
+PATTERNS.fact(
+    "version",
+    "llama.cpp b{}".format,
     r"\bbuild\b(?::| =) (\d{1,6}) \(\w+\)",
     r"^version: (?:\S+ \(build )?(\d{1,6})(?: \(\w+\)|, commit)",
     r"\bbuild: [0-9a-f]{7,12} \((\d{1,6})\)",
     r"\bbuild\b(?:_info)?\s*: b(\d{1,6})-",
     r"\bbuild (\d{1,6}) \(\w+\) with",
 )
-def _build(log: LogState, match: Match) -> None:
-    log.run.version = log.fact(f"llama.cpp b{match[1]}")
-
-
-@PATTERNS.on(r"ollama version is ([\w.-]{1,30})")
-def _ollama_version(log: LogState, match: Match) -> None:
-    log.run.version = log.fact(f"Ollama {match[1]}")
-
-
-@PATTERNS.on(r"Cuda compilation tools, release (\d\d)\.(\d)")
-def _toolkit(log: LogState, match: Match) -> None:
-    log.run.toolkit = log.fact((int(match[1]), int(match[2])))
+PATTERNS.fact("version", "Ollama {}".format, r"ollama version is ([\w.-]{1,30})")
+PATTERNS.fact("toolkit", version, r"Cuda compilation tools, release (\d\d)\.(\d)")
 
 
 @PATTERNS.on(r"\bAVX = [01] \|.*", r"\bCPU : \w+ = .*", r"\bCPU\.\d\.\w+=.*")
-def _features(log: LogState, match: Match) -> None:
+def _features(log: LogState) -> None:
     simd, backends, is_whole = _feature_list(_BEFORE_LIST.sub("", log.text))
     if is_whole or vector_extensions(simd):
         log.run.simd = log.fact(simd | (log.run.simd.value if log.run.simd else frozenset()))
@@ -103,9 +102,9 @@ def _feature_list(line: str) -> tuple[frozenset[str], list[str] | None, bool]:
 
 
 @PATTERNS.on(r"loaded CPU backend from .*\w*ggml-cpu-([a-z]+)")
-def _cpu_backend(log: LogState, match: Match) -> None:
+def _cpu_backend(log: LogState, variant: str) -> None:
     """Ollama 0.5.8 to 0.5.12 lists its features before it has loaded the back end that has them."""
-    simd = next((simd for names, simd in _CPU_VARIANTS.items() if match[1] in names), None)
+    simd = next((simd for names, simd in _CPU_VARIANTS.items() if variant in names), None)
     known = log.run.simd
     if simd is not None and (known is None or (simd and not vector_extensions(known.value))):
         log.run.simd = log.fact(frozenset(simd))
@@ -116,15 +115,15 @@ def _cpu_backend(log: LogState, match: Match) -> None:
     r"\bggml_(cuda|vulkan|metal|sycl|opencl)(?:_\w+)?: ",
     r"ggml_cuda_init: (?:found \d+|failed to initialize) (ROCm|MUSA)",
 )
-def _backend(log: LogState, match: Match) -> None:
-    is_port_of_cuda = match[1] == "cuda" and re.search("ROCm|MUSA|FORCE_", log.text)
+def _backend(log: LogState, name: str) -> None:
+    is_port_of_cuda = name == "cuda" and re.search("ROCm|MUSA|FORCE_", log.text)
     if not is_port_of_cuda:
-        add_backends(log, match[1])
+        add_backends(log, name)
 
 
 @PATTERNS.on(r"Dynamic LLM libraries\W+(?:runners=\W+)?([\w.\s]+)\]")
-def _runners(log: LogState, match: Match) -> None:
-    if not re.search("cuda|rocm|metal|oneapi", match[1]):
+def _runners(log: LogState, runners: str) -> None:
+    if not re.search("cuda|rocm|metal|oneapi", runners):
         log.note("no-gpu-runner")
 
 
@@ -135,22 +134,20 @@ def _runners(log: LogState, match: Match) -> None:
     r"\b(?P<label>Vulkan\d+): (?P<name>[^|]{1,100}?) \| uma: (?P<shared>\d)",
     r"ggml_metal_init: found device: (?P<name>.{1,80})",
 )
-def _listed_gpu(log: LogState, match: Match) -> None:
-    found = match.groupdict()
-    traits, label = found.get("traits", ""), found.get("label", "")
-    if "shared" in found:
-        traits = f"uma: {found['shared']}"
-    gpu = ListedGpu(found["name"], log.quote(), label, traits)
-    if "index" in found:  # Until 2025, ROCm gave a compute capability too.
-        backend = "Vulkan" if "shared" in found else "ROCm" if is_amd(gpu) else "CUDA"
-        gpu = replace(gpu, label=backend + found["index"])
+def _listed_gpu(
+    log: LogState, name: str, label: str = "", index: str = "", traits: str = "", shared: str = ""
+) -> None:
+    gpu = ListedGpu(name, log.quote(), label, f"uma: {shared}" if shared else traits)
+    if index:  # Until 2025, ROCm gave a compute capability too.
+        backend = "Vulkan" if shared else "ROCm" if gpu.is_amd else "CUDA"
+        gpu = replace(gpu, label=backend + index)
     add_backends(log, gpu.label.rstrip("0123456789") or "Metal")
     _found(log, gpu)
 
 
 @PATTERNS.on(r"\|\s*(\d+)\|\s*\[(?:\w+):gpu:\d+\]\|\s*([^|]{1,80})\|")
-def _sycl_gpu(log: LogState, match: Match) -> None:
-    _found(log, ListedGpu(match[2], log.quote(), f"SYCL{match[1]}"))
+def _sycl_gpu(log: LogState, index: str, name: str) -> None:
+    _found(log, ListedGpu(name, log.quote(), f"SYCL{index}"))
 
 
 def _found(log: LogState, gpu: ListedGpu) -> None:
@@ -170,21 +167,21 @@ def _ollama_gpu(log: LogState) -> ListedGpu:
 
 
 @PATTERNS.on(r"inference compute\W.*library=(?!cpu)\w")
-def _discovered_gpu(log: LogState, match: Match) -> None:
+def _discovered_gpu(log: LogState) -> None:
     _found(log, _ollama_gpu(log))
 
 
 @PATTERNS.on(r"dropping integrated GPU")
-def _drops_gpu(log: LogState, match: Match) -> None:
+def _drops_gpu(log: LogState) -> None:
     if "description=" in log.text:
         _dropped_gpu(log)
     else:
-        log.next_line_handler = _dropped_gpu
+        log.next_line = {ANY_LINE: _dropped_gpu}
 
 
 def _dropped_gpu(log: LogState) -> None:
     """On laptops Ollama has taken the discrete GPU for the integrated one."""
-    if is_discrete(gpu := _ollama_gpu(log)):
+    if (gpu := _ollama_gpu(log)).is_discrete:
         log.note("gpu-listed", gpu=gpu.name)
         log.note("gpu-dropped", gpu=gpu.name)
 
@@ -196,14 +193,14 @@ def _dropped_gpu(log: LogState) -> None:
     r"\] ROCm device name: (.{1,100})",
     r":gpu\b\S* Intel.* Level-Zero, (.{1,60} Graphics)",
 )
-def _named_gpu(log: LogState, match: Match) -> None:
+def _named_gpu(log: LogState, name: str) -> None:
     """Reads a list of all the machine's GPUs, which the engine may not be able to use."""
-    if is_discrete(ListedGpu(match[1], log.quote())):
-        log.note("gpu-listed", gpu=match[1])
+    if ListedGpu(name, log.quote()).is_discrete:
+        log.note("gpu-listed", gpu=name)
 
 
 @PATTERNS.on(r"selecting (?:requested )?single GPU for .*description=")
-def _selected_gpu(log: LogState, match: Match) -> None:
+def _selected_gpu(log: LogState) -> None:
     _add(log.run.used_gpus, _ollama_gpu(log))
 
 
@@ -211,10 +208,9 @@ def _selected_gpu(log: LogState, match: Match) -> None:
     r"will fit in available VRAM in single GPU.* gpu=(\S+)",
     r"Operation:commit .* GPULayers:\d+\[(.*)",
 )
-def _selected_ids(log: LogState, match: Match) -> None:
-    for chosen in re.findall(r"ID:(\S+)", match[1]) or [match[1]]:
-        if len(gpus := [gpu for gpu in log.run.gpus if gpu.id == chosen]) == 1:
-            _add(log.run.used_gpus, replace(gpus[0], evidence=log.quote()))
+def _selected_ids(log: LogState, ids: str) -> None:
+    for chosen in re.findall(r"ID:(\S+)", ids) or [ids]:
+        _select(log, [gpu for gpu in log.run.gpus if gpu.id == chosen])
 
 
 @PATTERNS.on(
@@ -222,8 +218,13 @@ def _selected_ids(log: LogState, match: Match) -> None:
     r"offload to (\w+)\W+layers",
     r"selecting GPU backend for .*library=(\w+)",
 )
-def _selected_library(log: LogState, match: Match) -> None:
-    if len(gpus := [gpu for gpu in log.run.gpus if gpu.library == match[1].lower()]) == 1:
+def _selected_library(log: LogState, library: str) -> None:
+    _select(log, [gpu for gpu in log.run.gpus if gpu.library == library.lower()])
+
+
+def _select(log: LogState, gpus: list[ListedGpu]) -> None:
+    """Notes that a GPU is used, unless the line fits several."""
+    if len(gpus) == 1:
         _add(log.run.used_gpus, replace(gpus[0], evidence=log.quote()))
 
 
@@ -237,33 +238,26 @@ def _selected_library(log: LogState, match: Match) -> None:
     r"Using Platform: .* Device: (?P<name>.{1,100})",
     r"llama\.cpp: using Vulkan on (?P<name>.{1,100})",
 )
-def _used_gpu(log: LogState, match: Match) -> None:
-    label = match.groupdict().get("label", "")
+def _used_gpu(log: LogState, name: str, label: str = "") -> None:
     traits = next((gpu.traits for gpu in log.run.gpus if label and gpu.label == label), "")
-    gpu = ListedGpu(match["name"], log.quote(), label, traits)
+    gpu = ListedGpu(name, log.quote(), label, traits)
     _add(log.run.used_gpus, gpu)
     _found(log, gpu)
 
 
-@PATTERNS.on(rf'will fit in available VRAM.* required="({SIZE})"')
-def _required(log: LogState, match: Match) -> None:
-    log.note("required", size=match[1])
+PATTERNS.message("required", rf'will fit in available VRAM.* required="(?P<size>{SIZE})"')
 
 
 @PATTERNS.on(
     rf"layer \d+ assigned to device ({_ANY_GPU}\d+)",
     rf"memory_breakdown_print: \| - ({_ANY_GPU}\d+) .*\+ \(\s*\d+ = [1-9]",
 )
-def _holds_weights(log: LogState, match: Match) -> None:
-    _uses(log, match[1])
-
-
-@PATTERNS.on(r"current device: (\d{1,2}), in function")
-def _failed_gpu(log: LogState, match: Match) -> None:
-    _uses(log, f"CUDA{match[1]}", f"ROCm{match[1]}")
-
-
 def _uses(log: LogState, *labels: str) -> None:
     gpu = next((gpu for gpu in reversed(log.run.gpus) if gpu.label in labels), None)
     if gpu and gpu not in log.run.used_gpus:
         _add(log.run.used_gpus, gpu)
+
+
+@PATTERNS.on(r"current device: (\d{1,2}), in function")
+def _failed_gpu(log: LogState, index: str) -> None:
+    _uses(log, f"CUDA{index}", f"ROCm{index}")

@@ -1,22 +1,21 @@
 """Patterns for a load: where a run begins, where the model went, and how long it took."""
 
-import functools
 import re
+from functools import partial
 
 from stoker.doctor.patterns.devices import gpu_works
-from stoker.doctor.patterns.log import (
+from stoker.doctor.patterns.matching import (
+    ANY_LINE,
     DURATION,
     NUMBER,
     SIZE,
     LogState,
-    Match,
     Patterns,
     seconds,
     size_in_bytes,
     timestamp,
 )
-from stoker.doctor.patterns.matching import without_prefix
-from stoker.doctor.run import LONG_LOAD_SECONDS, BufferKey, LayerSplit, Run
+from stoker.doctor.run import LONG_LOAD_SECONDS, BufferKey, LayerSplit
 from stoker.engine.info import RAM
 from stoker.engine.log import BUFFER, LAYERS, device_of
 
@@ -25,8 +24,7 @@ PATTERNS = Patterns()
 _MOST_BUFFERS = 100
 _GPU_LIBRARY = re.compile(r"(?:library=|offload to )(?:cuda|rocm|metal|vulkan)", re.IGNORECASE)
 _ESTIMATE = (
-    r"(?:layers\.requested=(?P<asked>-?\d{1,6}) )?\blayers\.model=(?P<total>\d{1,4}) "
-    r"layers\.offload=(?P<fit>\d{1,4}) "
+    r"(?:layers\.requested=(-?\d{1,6}) )?\blayers\.model=(\d{1,4}) layers\.offload=(\d{1,4}) "
 )
 
 # Ollama announces one load to every request that waited for it.
@@ -38,36 +36,31 @@ _LONG_ENOUGH_TO_JUDGE = 30
 _CREEPING_LOAD = 300
 
 
-@PATTERNS.on(r"server config\W+env=", r"\bListening on \S+ \(version (?P<v>[\w.-]+)")
-def _server_starts(log: LogState, match: Match) -> None:
-    meaning = "listening" if "v" in match.groupdict() else "configured"
+@PATTERNS.on(r"server config\W+env=", r"\bListening on \S+ \(version ([\w.-]+)")
+def _server_starts(log: LogState, version: str = "") -> None:
+    meaning = "listening" if version else "configured"
     if log.run.says(meaning, "listening", "loading", "ready", "failure"):
         log.next_run()
         log.run.gpus = []
     log.note(meaning)
-    if meaning == "listening":
-        log.run.version = log.fact(f"Ollama {match['v']}")
+    if version:
+        log.run.version = log.fact(f"Ollama {version}")
 
 
 @PATTERNS.on(r"evaluating already loaded")
-def _checks_loaded_model(log: LogState, match: Match) -> None:
-    log.next_line_handler = _maybe_reloads
-
-
-def _maybe_reloads(log: LogState) -> None:
+def _checks_loaded_model(log: LogState) -> None:
     """Until 2025, Ollama said no more than this when a request's options differed."""
-    if "resetting model to expire immediately" in log.text:
-        log.note("reload-decided")
+    log.next_line = {"resetting model to expire immediately": lambda _: log.note("reload-decided")}
 
 
 @PATTERNS.on(r"discovering available GPUs")
-def _discovery_begins(log: LogState, match: Match) -> None:
+def _discovery_begins(log: LogState) -> None:
     log.open_run()
     log.note("discovering")
 
 
 @PATTERNS.on(r"inference compute", r'msg="system memory')
-def _discovery_ends(log: LogState, match: Match) -> None:
+def _discovery_ends(log: LogState) -> None:
     """Ollama tries each library on each GPU, and expects some of them to crash."""
     if log.run.says("discovering") and "library=cpu" not in log.text:
         log.run.forget("failure", "gpu-unsupported")
@@ -75,13 +68,14 @@ def _discovery_ends(log: LogState, match: Match) -> None:
 
 
 @PATTERNS.on(r"(?:^|[$#>%]\s*)(?:\w+=\S* )*(?:\S*[/\\])?\bllama-(?:cli|server|bench)\b\S* -")
-def _command(log: LogState, match: Match) -> None:
+def _command(log: LogState) -> None:
     """A GPU that works for this command does not undo what the last one said."""
     if log.run.backends and not log.run.says("launched"):
         log.next_run()
 
 
-@PATTERNS.on(
+PATTERNS.add(
+    LogState.open_run,
     r"^Log start",
     r"ggml_(?:cuda_init|init_cublas):",
     r"ggml_vulkan: Found \d",
@@ -95,37 +89,35 @@ def _command(log: LogState, match: Match) -> None:
     r"new model will fit in",
     r"selecting (?:requested )?single GPU",
 )
-def _load_begins(log: LogState, match: Match) -> None:
-    log.open_run()
 
 
 @PATTERNS.on(
-    r"starting (?:llama server|llama-server|runner)\W+cmd=.*--model (?P<model>[^\"]+?)(?: --|\"|$)",
-    r"^cmd=.*--model (?P<model>[^\"]+?)(?: --|\"|$)",
+    r'starting (?:llama server|llama-server|runner)\W+cmd=.*--model ([^"]+?)(?: --|"|$)',
+    r'^cmd=.*--model ([^"]+?)(?: --|"|$)',
     r"\.go:\d+: starting llama runner",
-    r"spawning server instance with name=(?P<model>\S+)",
-    r"\[JIT\] Requested model \((?P<model>\S+)\) is not loaded",
+    r"spawning server instance with name=(\S+)",
+    r"\[JIT\] Requested model \((\S+)\) is not loaded",
 )
-def _runner_starts(log: LogState, match: Match) -> None:
+def _runner_starts(log: LogState, model: str = "") -> None:
     log.run.forget("discovering")
-    if log.run.says("launched") and log.run.quotes("launched")[0].text != log.quote().text:
-        log.next_run()
-    log.open_run()
-    log.note("launched")
-    if (time := timestamp(log.text)) is not None:
-        log.run.loaded_at = log.fact(time)
-    if model := match.groupdict().get("model"):
-        _name_model(log, model)
+    _announce(log, "launched", model)
 
 
 @PATTERNS.on(r'new model will fit in .* model=("[^"]+|\S+)')
-def _scheduled(log: LogState, match: Match) -> None:
-    if log.run.says("scheduled") and log.run.quotes("scheduled")[0].text != log.quote().text:
+def _scheduled(log: LogState, model: str) -> None:
+    _announce(log, "scheduled", model.lstrip('"'))
+
+
+def _announce(log: LogState, meaning: str, model: str) -> None:
+    """Notes that a load begins. A second such line is of another run, unless it is a copy."""
+    if log.run.says(meaning) and log.run.quotes(meaning)[0].text != log.quote().text:
         log.next_run()
-    log.note("scheduled")
-    _name_model(log, match[1].lstrip('"'))
+    log.open_run()
+    log.note(meaning)
     if (time := timestamp(log.text)) is not None:
         log.run.loaded_at = log.fact(time)
+    if model:
+        _name_model(log, model)
 
 
 @PATTERNS.on(
@@ -133,66 +125,58 @@ def _scheduled(log: LogState, match: Match) -> None:
     r"llama\.cpp: loading model from (.+)",
     r"load_model: loading model '(.+)'",
 )
-def _model(log: LogState, match: Match) -> None:
+def _model(log: LogState, path: str) -> None:
     log.open_run()
     log.load_began = timestamp(log.text) or log.load_began
     if not log.text.endswith(">"):
-        _name_model(log, match[1])
+        _name_model(log, path)
 
 
 def _name_model(log: LogState, path: str) -> None:
     log.run.model = log.fact(path.replace("\\", "/").rpartition("/")[2][:100])
 
 
-@PATTERNS.on(r"\bn_layer = (\d{1,4})\b", r"\.block_count u32 = (\d{1,4})\b")
-def _blocks(log: LogState, match: Match) -> None:
-    log.run.blocks = log.fact(int(match[1]))
-
-
-@PATTERNS.on(r'"model layers"=(\d{1,4})\b')
-def _layers_with_output(log: LogState, match: Match) -> None:
-    log.run.blocks = log.fact(int(match[1]) - 1)
-
-
-@PATTERNS.on(r"loading up to ([1-9]\d{0,3}) (?:\w+ )?\bGPU layers out of (\d{1,4})")
-def _estimate_of_2023(log: LogState, match: Match) -> None:
-    log.run.planned_layers = log.fact(LayerSplit(min(int(match[1]), int(match[2])), int(match[2])))
+PATTERNS.fact("blocks", int, r"\bn_layer = (\d{1,4})\b", r"\.block_count u32 = (\d{1,4})\b")
+PATTERNS.fact("blocks", lambda with_output: int(with_output) - 1, r'"model layers"=(\d{1,4})\b')
+PATTERNS.fact(
+    "planned_layers",
+    lambda most, total: LayerSplit(min(int(most), int(total)), int(total)),
+    r"loading up to ([1-9]\d{0,3}) (?:\w+ )?\bGPU layers out of (\d{1,4})",
+)
 
 
 @PATTERNS.on(LAYERS.pattern)
-def _layers(log: LogState, match: Match) -> None:
-    layers = LayerSplit(int(match[1][:6]), int(match[2][:6]))
+def _layers(log: LogState, on_gpu: str, total: str) -> None:
     if log.run.layers and log.run.says("ready"):
         log.next_run()
-    log.run.layers = log.fact(layers)
+    log.run.layers = log.fact(LayerSplit(int(on_gpu[:6]), int(total[:6])))
     log.note("loading")
 
 
 @PATTERNS.on(r"offloading (\d{1,4}) (?:repeating )?layers to GPU")
-def _repeating_layers(log: LogState, match: Match) -> None:
+def _repeating_layers(log: LogState, on_gpu: str) -> None:
     """Builds before mid-2023 say no more than this."""
-    if (blocks := log.run.blocks) and int(match[1]) < blocks.value:
-        log.run.planned_layers = log.fact(LayerSplit(int(match[1]), blocks.value))
+    if (blocks := log.run.blocks) and int(on_gpu) < blocks.value:
+        log.run.planned_layers = log.fact(LayerSplit(int(on_gpu), blocks.value))
 
 
 @PATTERNS.on(_ESTIMATE)
-def _estimate(log: LogState, match: Match) -> None:
-    asked, total = int(match["asked"] or -1), int(match["total"])
-    is_cpu = "library=cpu" in match.string or "offload to cpu" in match.string
-    on_gpu = 0 if is_cpu else min(asked, total) if asked >= 0 else int(match["fit"])
+def _estimate(log: LogState, requested: str, layers: str, fitting: str) -> None:
+    asked, total, line = int(requested or -1), int(layers), log.match.string
+    is_cpu = "library=cpu" in line or "offload to cpu" in line
+    on_gpu = 0 if is_cpu else min(asked, total) if asked >= 0 else int(fitting)
     log.run.planned_layers = log.fact(LayerSplit(on_gpu, total))
     if on_gpu:
         log.run.forget("no-room")  # It was said of another GPU, or of an earlier estimate.
         log.note("gpu-present")
-    elif asked < 0 and not is_cpu and _GPU_LIBRARY.search(match.string):
+    elif asked < 0 and not is_cpu and _GPU_LIBRARY.search(line):
         log.note("no-room")
 
 
 @PATTERNS.on(r"Operation:commit .* GPULayers:(\d{1,4})\[(.*)")
-def _layout(log: LogState, match: Match) -> None:
+def _layout(log: LogState, on_gpu: str, ranges: str) -> None:
     """The GPUs get the last layers, so a layer's number shows how many come before it."""
-    last = max(map(int, re.findall(r"\.\.(\d{1,4})\)", match[2])), default=0)
-    if int(match[1]) <= last:
+    if int(on_gpu) <= max(map(int, re.findall(r"\.\.(\d{1,4})\)", ranges)), default=0):
         log.note("partly-on-gpu")
 
 
@@ -200,32 +184,27 @@ def _layout(log: LogState, match: Match) -> None:
     r"filling dense layers back-to-front",
     r"converting dense-only layers to full layers",
     r"with all MoE tensors moved to system memory",
+    r"fit_impl: - .*: (\d{1,4}) layers, \d+ MiB used",
 )
-def _fills_layers(log: LogState, match: Match) -> None:
-    if log.run.says("one-gpu-is-short"):
-        log.note("partly-on-gpu")
-
-
-@PATTERNS.on(r"fit_impl: - .*: (\d{1,4}) layers, \d+ MiB used")
-def _fitted(log: LogState, match: Match) -> None:
+def _fits_layers(log: LogState, on_gpu: str = "") -> None:
     """Among several GPUs, fitting may only have moved layers from one to another."""
     if log.run.says("one-gpu-is-short"):
-        log.note("partly-on-gpu" if int(match[1]) else "no-room")
+        log.note("no-room" if on_gpu and not int(on_gpu) else "partly-on-gpu")
 
 
 @PATTERNS.on(r"\blayers\.(?:requested|model)=-?\d{1,6}$", r'msg="?\boffload\b[^=]*(?:=\w+)?$')
-def _wrapped_estimate(log: LogState, match: Match) -> None:
-    log.next_line_handler = functools.partial(_rest_of_estimate, log.text)
+def _wrapped_estimate(log: LogState) -> None:
+    log.next_line = {ANY_LINE: partial(_rest_of_estimate, start=log.text)}
 
 
-def _rest_of_estimate(start: str, log: LogState) -> None:
-    if match := re.search(_ESTIMATE, f"{start} {without_prefix(log.text)}"):
-        _estimate(log, match)
+def _rest_of_estimate(log: LogState, start: str) -> None:
+    if match := re.search(_ESTIMATE, f"{start} {log.message}"):
+        log.handle(_estimate, match)
 
 
 @PATTERNS.on(rf'layers\.real=[1-9].*required\.full="({SIZE})" memory\.required\.partial="({SIZE})"')
-def _estimate_of_2024(log: LogState, match: Match) -> None:
-    if "layers.requested=-1" in log.text and size_in_bytes(match[2]) < size_in_bytes(match[1]):
+def _estimate_of_2024(log: LogState, whole: str, part: str) -> None:
+    if "layers.requested=-1" in log.text and size_in_bytes(part) < size_in_bytes(whole):
         log.note("partly-on-gpu")
 
 
@@ -234,34 +213,26 @@ def _estimate_of_2024(log: LogState, match: Match) -> None:
     r"(?<!\S)(\S+) (model|KV) buffer size = (\d+,\d+) MiB",
     r"tensors: (\w+)()\s+buffer size = (\d+[.,]\d+) MiB",
 )
-def _buffer(log: LogState, match: Match) -> None:
-    run, name, kind = log.run, match[1].rpartition(":")[2], match[2] or "model"
-    size = size_in_bytes(f"{match[3].replace(',', '.')} MiB")
-    if not run.says("allocating"):  # What is there is Ollama's estimate.
-        run.buffers.clear()
+def _buffer(log: LogState, name: str, kind: str, mebibytes: str) -> None:
+    buffer = BufferKey(name.rpartition(":")[2], kind or "model")
+    size = size_in_bytes(f"{mebibytes.replace(',', '.')} MiB")
+    if not log.run.says("allocating"):  # What is there is Ollama's estimate.
+        log.run.buffers.clear()
     log.note("allocating")
     log.note("loading")
-    buffer = BufferKey(name, kind)
-    known = run.buffers.get(buffer)
+    known = log.run.buffers.get(buffer) if buffer.kind == "model" else None
     # Each file of a split model has a line. An equal line is more likely one printed twice.
-    if kind == "model" and known and known.value != size and log.number - known.evidence.line <= 2:
+    if known and known.value != size and log.number - known.evidence.line <= 2:
         size += known.value
     _hold(log, buffer, size)
-    if size and kind == "model" and device_of(name) != RAM:
+    if size and buffer.kind == "model" and device_of(buffer.device) != RAM:
         gpu_works(log)
 
 
 @PATTERNS.on(rf'msg="(model weights|kv cache)" (?:device|buffer)=(\w+) size="({SIZE})"')
-def _weights(log: LogState, match: Match) -> None:
+def _estimated_buffer(log: LogState, kind: str, name: str, size: str) -> None:
     if not log.run.says("allocating"):
-        kind = "KV" if match[1].startswith("kv") else "model"
-        _hold(log, BufferKey(match[2], kind), size_in_bytes(match[3]))
-
-
-@PATTERNS.on(rf'runner\.size="({SIZE})" runner\.vram="({SIZE})"')
-def _runner_size(log: LogState, match: Match) -> None:
-    if not log.run.layers and 0 < size_in_bytes(match[2]) < 0.85 * size_in_bytes(match[1]):
-        log.note("partly-on-gpu")
+        _hold(log, BufferKey(name, "KV" if kind.startswith("kv") else "model"), size_in_bytes(size))
 
 
 def _hold(log: LogState, buffer: BufferKey, size: int) -> None:
@@ -269,93 +240,88 @@ def _hold(log: LogState, buffer: BufferKey, size: int) -> None:
         log.run.buffers[buffer] = log.fact(size)
 
 
+@PATTERNS.on(rf'runner\.size="({SIZE})" runner\.vram="({SIZE})"')
+def _runner_size(log: LogState, size: str, vram: str) -> None:
+    if not log.run.layers and 0 < size_in_bytes(vram) < 0.85 * size_in_bytes(size):
+        log.note("partly-on-gpu")
+
+
 @PATTERNS.on(
-    r"graph splits = (?:\d+ \(with bs=\d+\), )(?P<single>\d{1,6}) \(with bs=1\)",
-    r"graph splits\b(?: =| \(measure\):|:) (?P<any>\d{1,6})(?![\d\s]*\(w|\d|\s*\(?>$|, nodes)",
-    r"\bgraph\b(?: \(pp [^)]*\))?: nodes = [\d/\s]+, splits = (?:\d+ / )?(\d{1,6}),",
+    r"graph splits = (?:\d+ \(with bs=\d+\), )(?P<of_token>\d{1,6}) \(with bs=1\)",
+    r"graph splits\b(?: =| \(measure\):|:) (?P<only>\d{1,6})(?![\d\s]*\(w|\d|\s*\(?>$|, nodes)",
+    r"\bgraph\b(?: \(pp [^)]*\))?: nodes = [\d/\s]+, splits = (?:\d+ / )?(?P<of_token>\d{1,6}),",
 )
-def _splits(log: LogState, match: Match) -> None:
-    run = log.run
+def _splits(log: LogState, of_token: str = "", only: str = "") -> None:
+    run, splits = log.run, int(of_token or only)
     # A smaller graph that follows is of a second context, such as one for drafts.
-    if not (run.splits and run.says("ready") and run.splits.value > int(match[1])):
-        run.splits = log.fact(int(match[1]))
-    # Until late 2024 the one figure was that of a whole batch; since then it is of both.
-    is_old = "llama_new_context_with_model" in log.text and not run.says("since-late-2024")
-    if match.lastgroup == "any" and is_old:
+    if not (run.splits and run.says("ready") and run.splits.value > splits):
+        run.splits = log.fact(splits)
+    # Until late 2024 the only figure was that of a whole batch; since then it is of both.
+    if only and "llama_new_context_with_model" in log.text and not run.says("since-late-2024"):
         log.note("splits-may-be-of-batch")
-    _loaded(log, match)
+    _loaded(log)
 
 
 @PATTERNS.on(r"compute graph\W+nodes=\d+ splits=(\d{1,6})\b")
-def _splits_of_batch(log: LogState, match: Match) -> None:
-    log.run.splits = log.fact(int(match[1]))
+def _splits_of_batch(log: LogState, splits: str) -> None:
+    log.run.splits = log.fact(int(splits))
     log.note("splits-may-be-of-batch")
 
 
 @PATTERNS.on(r"## SPLIT #(\d{1,6}): CPU # [1-9]")
-def _split_on_cpu(log: LogState, match: Match) -> None:
-    """Reads GGML_SCHED_DEBUG's output.
-
-    The splits of a batch whose weights are copied over are the GPU's.
-    """
-    if log.run.splits is None or log.run.splits.value <= int(match[1]):
-        log.run.splits = log.fact(int(match[1]) + 1)
+def _split_on_cpu(log: LogState, index: str) -> None:
+    """Reads GGML_SCHED_DEBUG. The splits of a batch whose weights are copied over are the GPU's."""
+    if log.run.splits is None or log.run.splits.value <= int(index):
+        log.run.splits = log.fact(int(index) + 1)
 
 
-@PATTERNS.on(r"\bn_ctx = (\d{1,9})$", r"--ctx-size (\d{1,9})\b", r"KvSize:(\d{1,9})\b")
-def _context(log: LogState, match: Match) -> None:
-    log.run.context = log.fact(int(match[1]))
-
-
-@PATTERNS.on(
-    r"flash_attn = (\w+)", r"Flash Attention was auto, set to (\w+)", r"FlashAttention:(\w+)"
+PATTERNS.fact(
+    "context", int, r"\bn_ctx = (\d{1,9})$", r"--ctx-size (\d{1,9})\b", r"KvSize:(\d{1,9})\b"
 )
-def _flash_attention(log: LogState, match: Match) -> None:
-    word = match[1].lower()
-    state = "auto" if word == "auto" else "on" if word in ("1", "enabled", "true") else "off"
-    log.run.flash_attention = log.fact(state)
+PATTERNS.fact(
+    "flash_attention",
+    lambda word: {"auto": "auto", "1": "on", "enabled": "on", "true": "on"}.get(
+        word.lower(), "off"
+    ),
+    r"flash_attn = (\w+)",
+    r"Flash Attention was auto, set to (\w+)",
+    r"FlashAttention:(\w+)",
+)
 
 
 @PATTERNS.on(rf"llama(?: runner|-server) started in ({NUMBER}) seconds")
-def _runner_started(log: LogState, match: Match) -> None:
-    time = timestamp(log.text)
-    if log.run.says("started") and not _is_echo(log.run, time, float(match[1])):
+def _runner_started(log: LogState, took: str) -> None:
+    run, time = log.run, timestamp(log.text)
+    if time is not None and run.loaded_at:
+        is_echo = abs(time - run.loaded_at.value) <= _ECHO_SECONDS
+    else:
+        is_echo = run.load_seconds is not None and abs(float(took) - run.load_seconds.value) < 0.5
+    if run.says("started") and not is_echo:
         log.next_run()
     log.note("started")
-    _loaded(log, match)
-    log.run.load_seconds = log.fact(float(match[1]))
+    _loaded(log)
+    log.run.load_seconds = log.fact(float(took))
     if time is not None:
         log.run.loaded_at = log.fact(time)
 
 
-def _is_echo(run: Run, time: float | None, took: float) -> bool:
-    if time is not None and run.loaded_at:
-        return abs(time - run.loaded_at.value) <= _ECHO_SECONDS
-    return run.load_seconds is not None and abs(took - run.load_seconds.value) < 0.5
-
-
-@PATTERNS.on(rf"load duration: ({DURATION})", rf"Loaded (?:the model|\S+) in ({NUMBER}) seconds")
-def _load_duration(log: LogState, match: Match) -> None:
-    log.run.load_seconds = log.fact(seconds(match[1]) or seconds(f"{match[1]}s"))
-
-
-@PATTERNS.on(r'"load_duration":\s*(\d{1,15})\b')
-def _load_nanoseconds(log: LogState, match: Match) -> None:
-    log.run.load_seconds = log.fact(int(match[1]) / 1e9)
+PATTERNS.fact("load_seconds", seconds, rf"load duration: ({DURATION})")
+PATTERNS.fact("load_seconds", float, rf"Loaded (?:the model|\S+) in ({NUMBER}) seconds")
+PATTERNS.fact("load_seconds", lambda nanos: int(nanos) / 1e9, r'"load_duration":\s*(\d{1,15})\b')
 
 
 @PATTERNS.on(r"waiting for llama(?: runner|-server) to start responding")
-def _waits_for_runner(log: LogState, match: Match) -> None:
+def _waits_for_runner(log: LogState) -> None:
     log.load_began = timestamp(log.text)
 
 
 @PATTERNS.on(r"model load progress (0\.\d\d)")
-def _progress(log: LogState, match: Match) -> None:
+def _progress(log: LogState, share: str) -> None:
     if (now := timestamp(log.text)) is None:
         return
-    began, done = log.first_progress = log.first_progress or (now, float(match[1]))
+    began, done = log.first_progress = log.first_progress or (now, float(share))
     log.run.forget("creeping")
-    if now - began >= max(_LONG_ENOUGH_TO_JUDGE, _CREEPING_LOAD * (float(match[1]) - done)):
+    if now - began >= max(_LONG_ENOUGH_TO_JUDGE, _CREEPING_LOAD * (float(share) - done)):
         log.note("creeping")
 
 
@@ -364,7 +330,7 @@ def _progress(log: LogState, match: Match) -> None:
     r"waiting for \S+ to become available",
     r"load_tensors: (?:ggml ctx size|loading model tensors|offloaded)",
 )
-def _still_loading(log: LogState, match: Match) -> None:
+def _still_loading(log: LogState) -> None:
     """A log that ends in the middle of a load still shows how long it had taken by then."""
     if log.run.says("ready", "failure") or (now := timestamp(log.text)) is None:
         return
@@ -374,9 +340,7 @@ def _still_loading(log: LogState, match: Match) -> None:
         log.run.load_seconds = log.fact(now - log.load_began)
 
 
-@PATTERNS.on(r"all slots are idle")
-def _idle(log: LogState, match: Match) -> None:
-    log.note("ready")
+PATTERNS.message("ready", r"all slots are idle")
 
 
 @PATTERNS.on(
@@ -385,7 +349,7 @@ def _idle(log: LogState, match: Match) -> None:
     r"initializing(?: slots)?, n_slots =",
     r"Load Text Model OK: True",
 )
-def _loaded(log: LogState, match: Match) -> None:
+def _loaded(log: LogState) -> None:
     if not log.run.says("failure"):
         log.run.forget("out-of-vram", "out-of-ram", "out-of-some-memory")
     began, log.load_began = log.load_began, None

@@ -1,69 +1,68 @@
-"""Matches a line against hundreds of patterns, with little work for each line.
+"""How a pattern is written, how the patterns of a line are found, and what their handlers get.
 
 A pattern is a regular expression in which case is ignored, a space stands for any white space, and
 `^` is the start of the message, after any prefix. The words outside its groups must be whole words
-of the line, digits and `_` being separators.
+of the line, digits and `_` being separators. So `PatternIndex` need try, and compile, only the few
+patterns whose words are all there.
 
-`pieces` first removes what journals, containers, terminals and web pages put around a line.
-`PatternIndex` then tries, and compiles, only the patterns whose words are all there. The reader
-remembers the result by the line's form, which is the line without its numbers and ids.
+A handler gets the `LogState` and then the groups: by name if they have names, and otherwise in
+order. A group that did not take part is empty.
 """
 
 import functools
-import html
 import re
-import string
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Generic, NamedTuple, TypeVar
 
-import msgspec
-
-# After a quotation mark, Compose's `name |`, a journal's `name[1]:` or Docker's time stamp.
-MESSAGE_START = r"(?:^|(?<=[|>]\s)|(?<=\]:\s)|(?<=\dZ\s))\s*"
-
-_PREFIX = re.compile(rf".*{MESSAGE_START}")
-_LONGEST = 4000
-_OVERLAP = 200
-_COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|#033|\^\[|←|␛)\[[0-9;?]{0,20}[A-Za-z]")
-_ENTITY = re.compile(r"&(?:quot|amp|lt|gt|apos|nbsp|#\d{1,6}|#x\w{1,5});")
-_ESCAPED_MARK = re.compile(r"""(?<!\\)\\+(["'_|*\[\]])""")
-_BREAK = re.compile(r"[\r\n]|(?<!\\)\\[nr](?![a-z]+\\)|<br ?/?>")
-# What a person typed, or a model answered, may quote any error.
-_CONVERSATION = re.compile(
-    r"""\b(?:prompt|content|response|input|system|template)\\?["']?[=:] ?\\?["']"""
-)
-_MESSAGE_KEYS = {
-    "log",
-    "MESSAGE",
-    "message",
-    "msg",
-    "line",
-    "text",
-    "textPayload",
-    "event",
-    "error",
-}
-_decode_record = msgspec.json.Decoder(dict[str, object]).decode
+from stoker.doctor.findings import Evidence
+from stoker.doctor.run import MOST_QUOTES, Fact, Run
 
 T = TypeVar("T")
+Handler = Callable[..., object]
 
+ANY_LINE = ""
+NUMBER = r"\d{1,15}(?:\.\d+)?"
+DURATION = rf"(?:{NUMBER}(?:h|ms|m|s|[µμun]s)){{1,3}}"
+SIZE = rf"{NUMBER}\s*[KMGT]?i?B"
+
+_LONGEST_QUOTE = 600
+_RECENT_RUNS = 200
+_EARLIER_RUNS = 500
+
+# After a quotation mark, Compose's `name |`, a journal's `name[1]:` or Docker's time stamp.
+_MESSAGE_START = r"(?:^|(?<=[|>]\s)|(?<=\]:\s)|(?<=\dZ\s))\s*"
+_PREFIX = re.compile(rf".*{_MESSAGE_START}")
 _TO_WORDS = bytes(b if b > 127 or bytes([b]).isalpha() else 32 for b in range(256)).lower()
-_ESCAPE = re.compile(r"\\(.)")
 _INNERMOST_GROUP = re.compile(r"\([^()]*\)|\[[^\]]*\]")
 _OPTIONAL = re.compile(r"[^ .][?*+]|\{[\d,]+\}")
-_UNSURE_WORD = re.compile(r"\S*\0\S*")
-_CARET = re.compile(r"(?<![\[\\])\^")
-_ANY_DIGIT = re.compile(r"\{[\d,]+\}|0-9")
 
-_ID_CHARACTERS = f"{string.ascii_letters}{string.digits}_+/-".encode()
-_TO_SHAPE = bytes.maketrans(_ID_CHARACTERS, b"0" * len(_ID_CHARACTERS))
-_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
-_HEX_TO_ZEROS = bytes.maketrans(b"123456789abcdefABCDEF", b"0" * 21)
-_FIELD = re.compile(rb"0{4,}")
-_SAMPLES = 16
-_MOST_SAMPLE_BYTES = 2**24
-_MOST_SHAPES = 30_000
+_PART = re.compile(rf"({NUMBER})\s*(\D+)")
+_SECONDS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
+_JOURNAL_STAMP = re.compile(r"([A-Z][a-z]{2}) +(\d\d?) (\d\d:\d\d:\d\d)")
+_UPTIME = re.compile(r"(?<![\d.])(\d{1,6})\.(\d\d\.\d{3})\.\d{3} [DIWET] ")
+_MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
+_STAMP = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)(?:T| - | )(\d\d):(\d\d):(\d\d)")
+
+
+class Patterns(list[tuple[str, Handler]]):
+    """Patterns with their handlers, in the order in which they are tried."""
+
+    def add(self, handler: Handler, *patterns: str) -> Handler:
+        self.extend((pattern, handler) for pattern in patterns)
+        return handler
+
+    def on(self, *patterns: str) -> Callable[[Handler], Handler]:
+        return lambda handler: self.add(handler, *patterns)
+
+    def fact(self, name: str, parse: Callable[..., object], *patterns: str) -> None:
+        """Adds patterns that set the run's fact `name` to what `parse` makes of their groups."""
+        self.add(lambda log, *groups: setattr(log.run, name, log.fact(parse(*groups))), *patterns)
+
+    def message(self, meaning: str, *patterns: str) -> None:
+        """Adds patterns whose lines are noted under a meaning, with their named groups."""
+        self.add(lambda log, **values: log.note_match(meaning, values), *patterns)
 
 
 class Matcher(NamedTuple, Generic[T]):
@@ -80,11 +79,11 @@ class PatternIndex(Generic[T]):
         for order, (pattern, value) in enumerate(rows):
             if value is None and _tells_digits_apart(pattern):
                 raise ValueError(f"The pattern {pattern} ends the search, so it may name no digit.")
-            words = required_words(pattern)
+            words = _required_words(pattern)
             self._by_word.setdefault(max(words, key=len), []).append((order, words, pattern, value))
 
     def matchers(self, line: str) -> tuple[Matcher[T], ...]:
-        """Returns what to try, in the patterns' order, on every line of this one's form."""
+        """Returns what to try, in order, on every line that differs from this only in digits."""
         words = _words_of(line)
         if self._by_word.keys().isdisjoint(words):
             return ()
@@ -102,113 +101,153 @@ class PatternIndex(Generic[T]):
                 yield Matcher(compiled.match, match.start(), value)
 
 
-class IdFinder:
-    """Learns where lines have ids of any letters.
+@dataclass(slots=True)
+class LogState:
+    """The current line and run, the earlier runs, and what the next lines may need."""
 
-    Lines of one shape have their spaces and punctuation in the same places. Words recur, so a field
-    that differs in every one of many such lines is an id.
-    """
+    run: Run
+    number: int = 0
+    text: str = ""
+    match: re.Match[str] = field(init=False)
+    next_line: dict[str, Handler | None] = field(default_factory=dict)
+    """Patterns for the next line alone. The first that matches counts, and None drops the line."""
+    heading: str = ""
+    """The section of `nvidia-smi -q` that is open."""
+    prompt_tokens: int = 0
+    """The size of the last prompt whose reused part is known too."""
+    new_tokens: int = 0
+    """The size of the prompt that is being prefilled."""
+    reused: int | None = None
+    held_tokens: int = 0
+    """The size of the last finished request, with its answer."""
+    evaluated: tuple[int, int] = (0, 0)
+    """The tokens of the last timed request: of its prompt, and of its answer."""
+    is_counted: bool = False
+    """Whether the lines so far have shown how much of this request's prompt was reused."""
+    answered: tuple[int, str, str] | None = None
+    """The line number, text and duration of the last request. Of a million, only it is parsed."""
+    load_began: float | None = None
+    first_progress: tuple[float, float] | None = None
+    """When a load first told how far it had come, and the share that it told."""
+    _recent: list[Run] = field(default_factory=list)
+    _earlier: dict[object, Run] = field(default_factory=dict)
 
-    def __init__(self) -> None:
-        self._parts_to_keep: dict[int, Callable[[bytes], tuple[bytes, ...]]] = {}
-        self._samples: dict[int, list[bytes]] = {}
-        self._sample_bytes = 0
+    @property
+    def message(self) -> str:
+        """The line without its prefix."""
+        return _PREFIX.sub("", self.text, count=1)
 
-    def form_of(self, line: str) -> int:
-        """Returns a hash that also ignores the ids found so far."""
-        text = _zeroed(line)
-        keep = self._parts_to_keep.get(shape := hash(text.translate(_TO_SHAPE)))
-        return hash((shape, keep(text)) if keep else text)
+    def handle(self, handler: Handler, match: re.Match[str]) -> None:
+        self.match = match
+        if named := match.groupdict(""):
+            handler(self, **named)
+        else:
+            handler(self, *match.groups(""))
 
-    def study(self, line: str) -> None:
-        """Learns from a line of a new form."""
-        text = _zeroed(line)
-        shape = text.translate(_TO_SHAPE)
-        if (key := hash(shape)) in self._parts_to_keep:
-            return
-        if self._sample_bytes > _MOST_SAMPLE_BYTES or len(self._samples) > _MOST_SHAPES:
-            self._samples, self._sample_bytes = {}, 0
-        samples = self._samples.setdefault(key, [])
-        samples.append(text)
-        self._sample_bytes += len(text)
-        if len(samples) == _SAMPLES:
-            self._learn(shape, self._samples.pop(key))
+    def continue_with(self, text: str) -> bool:
+        """Applies `next_line` to the text, and returns whether to read it in the usual way too."""
+        self.text, expected, self.next_line = text, self.next_line, {}
+        for pattern, handler in expected.items():
+            if match := _compiled(pattern).search(text):
+                if handler:
+                    self.handle(handler, match)
+                return handler is not None
+        return True
 
-    def _learn(self, shape: bytes, samples: list[bytes]) -> None:
-        parts, start = [], 0
-        for field in _FIELD.finditer(shape):
-            if len({sample[field.start() : field.end()] for sample in samples}) == len(samples):
-                parts.append(slice(start, field.start()))
-                start = field.end()
-        if parts and len(self._parts_to_keep) < _MOST_SHAPES:
-            self._parts_to_keep[hash(shape)] = itemgetter(*parts, slice(start, None))
+    def quote(self, start: int = 0) -> Evidence:
+        return Evidence(self.run.file, self.number, self.text[start : start + _LONGEST_QUOTE])
+
+    def fact(self, value: T) -> Fact[T]:
+        return Fact(value, self.quote())
+
+    def note(self, meaning: str, start: int = 0, /, **values: str) -> None:
+        message = self.run.messages.get(meaning)
+        if message and len(message.quotes) >= MOST_QUOTES and not values:
+            message.count += 1
+        else:
+            self.run.note(meaning, self.quote(start), **values)
+
+    def note_match(self, meaning: str, groups: dict[str, str]) -> None:
+        """Notes the groups that took part. Of a long line, it quotes the part with the match."""
+        at = self.match.start()
+        start = at - 100 if at > _LONGEST_QUOTE // 2 and len(self.text) > _LONGEST_QUOTE else 0
+        self.note(meaning, start, **{name: value for name, value in groups.items() if value})
+
+    def open_run(self) -> None:
+        """Begins another run if this one is past the start of its load."""
+        if self.run.says("loading", "ready", "failure") and not self.run.says("discovering"):
+            self.next_run()
+
+    def next_run(self) -> None:
+        self._recent.append(old := self._ended_run())
+        self.run = Run(old.file, version=old.version, gpus=old.gpus.copy(), cores=old.cores)
+        self.prompt_tokens = self.new_tokens = self.held_tokens = 0
+        self.reused = self.answered = self.load_began = self.first_progress = None
+        if len(self._recent) > _RECENT_RUNS:  # Memory is bounded: one run of each kind is kept.
+            oldest = self._recent.pop(0)
+            if len(self._earlier) < _EARLIER_RUNS:
+                self._earlier.setdefault(_kind(oldest), oldest)
+
+    def runs(self) -> list[Run]:
+        return [*self._earlier.values(), *self._recent, self._ended_run()]
+
+    def _ended_run(self) -> Run:
+        if self.answered:
+            number, text, duration = self.answered
+            quote = Evidence(self.run.file, number, text[:_LONGEST_QUOTE])
+            self.run.request_seconds = Fact(seconds(duration), quote)
+        return self.run
 
 
-def pieces(line: str) -> Sequence[str]:
-    """Returns the plain lines in a line of a file. There is usually just one."""
-    if '{"' in line:
-        line = _unwrapped(line)
-    if "\x1b" in line or "#033" in line or "^[" in line or "\\" in line or not line.isascii():
-        line = _COLOUR.sub("", line).replace("\xa0", " ").replace("\ufeff", "")
-    if "&" in line:
-        line = _ENTITY.sub(lambda entity: html.unescape(entity[0]), line).replace("\xa0", " ")
-    if '{"' in line:  # One that was inside another, or inside colour codes.
-        line = _unwrapped(line)
-    line = line.strip().strip("`")
-    if len(line) <= _LONGEST and not ("\\" in line or "\r" in line or "\n" in line or "<b" in line):
-        return (line,)
-    parts = (part for row in re.split("[\r\n]", line) for part in _BREAK.split(unquoted(row)))
-    return [window for part in parts for window in _windows(_ESCAPED_MARK.sub(r"\1", part.strip()))]
+def seconds(duration: str) -> float:
+    """Parses a duration in Go's form, such as 1m30.5s."""
+    return sum(float(n) * _SECONDS.get(unit, 0.0) for n, unit in _PART.findall(duration))
 
 
-def without_prefix(line: str) -> str:
-    return _PREFIX.sub("", line, count=1)
+def size_in_bytes(size: str) -> int:
+    number, unit = _PART.findall(size)[0]
+    return round(float(number) * (1 << 10 * "BKMGT".index(unit[0].upper())))
 
 
-def unquoted(line: str) -> str:
-    """Returns the line up to where it quotes a conversation."""
-    quote = _CONVERSATION.search(line) if '"' in line or "'" in line else None
-    return line[: quote.start()] if quote else line
+def version(major: str, minor: str) -> tuple[int, int]:
+    return int(major), int(minor)
 
 
-def required_words(pattern: str) -> frozenset[bytes]:
+def timestamp(line: str) -> float | None:
+    """Returns the line's outermost time stamp in seconds. Only differences have a meaning."""
+    try:
+        if (stamp := _JOURNAL_STAMP.match(line)) and stamp[1] in _MONTHS:
+            month = _MONTHS.index(stamp[1]) // 3 + 1
+            time = datetime.fromisoformat(f"2024-{month:02}-{stamp[2]:0>2}T{stamp[3]}")
+        elif stamp := _STAMP.search(line):
+            time = datetime.fromisoformat("{}-{}-{}T{}:{}:{}".format(*stamp.groups()))
+        else:
+            return 60 * int(up[1]) + float(up[2]) if (up := _UPTIME.search(line)) else None
+    except ValueError:
+        return None
+    return (time - datetime.min).total_seconds()
+
+
+def _kind(run: Run) -> object:
+    facts = (run.layers, run.planned_layers, run.splits, run.simd, run.backends, run.threads)
+    return (
+        frozenset(run.messages),
+        tuple(fact and fact.value for fact in facts),
+        tuple(gpu.name for gpu in run.used_gpus),
+        tuple(bool(report.slowdowns) for report in run.gpu_reports),
+        run.load_seconds and run.load_seconds.value // 60,
+    )
+
+
+def _required_words(pattern: str) -> frozenset[bytes]:
     # NUL marks a place that may hold letters, so the word that touches it is not known.
-    text = _ESCAPE.sub(lambda escape: "\0" if escape[1] in "wS" else " ", pattern)
+    text = re.sub(r"\\(.)", lambda escape: "\0" if escape[1] in "wS" else " ", pattern)
     while (flatter := _INNERMOST_GROUP.sub("\0", text)) != text:
         text = flatter
     text = re.sub(r"[^\w\0]|[\d_]", " ", _OPTIONAL.sub("\0", text) if "|" not in text else "")
-    if not (words := _words_of(_UNSURE_WORD.sub(" ", text))):
+    if not (words := _words_of(re.sub(r"\S*\0\S*", " ", text))):
         raise ValueError(f"The pattern {pattern} has no word that every match must hold.")
     return frozenset(words)
-
-
-def form_of(line: str) -> int:
-    """Returns a hash that ignores the values of digits, hexadecimal ones too."""
-    return hash(_zeroed(line))
-
-
-def _windows(line: str) -> Iterator[str]:
-    return (line[at : at + _LONGEST] for at in range(0, len(line), _LONGEST - _OVERLAP))
-
-
-def _unwrapped(line: str) -> str:
-    """Rewrites a JSON record as its message and then `key=value`, as the same logs read in text."""
-    start = line.index('{"')
-    try:
-        record = _decode_record(line[start:])
-    except (ValueError, RecursionError):
-        return line
-    texts = (value for key, value in record.items() if key in _MESSAGE_KEYS)
-    if (message := next((text for text in texts if isinstance(text, str)), None)) is None:
-        return line
-    if "log" in record or "MESSAGE" in record:
-        return message
-    fields = (_field(key, value) for key, value in record.items() if value is not message)
-    return " ".join([line[:start], _field("msg", message.strip()), *fields])
-
-
-def _field(key: str, value: object) -> str:
-    return f'{key}="{value}"' if isinstance(value, str) and " " in value else f"{key}={value}"
 
 
 def _words_of(line: str) -> list[bytes]:
@@ -217,16 +256,10 @@ def _words_of(line: str) -> list[bytes]:
 
 @functools.cache
 def _compiled(pattern: str) -> re.Pattern[str]:
-    source = _CARET.sub(lambda _: MESSAGE_START, pattern.replace(" ", r"\s+"))
+    source = re.sub(r"(?<![\[\\])\^", lambda _: _MESSAGE_START, pattern.replace(" ", r"\s+"))
     return re.compile(source, re.IGNORECASE)
 
 
 @functools.cache
 def _tells_digits_apart(pattern: str) -> bool:
-    return bool(re.search(r"\d", _ANY_DIGIT.sub("", pattern)))
-
-
-def _zeroed(line: str) -> bytes:
-    # Windows' exit codes are the only numbers whose letters a pattern names.
-    has_exit_code = "0xc0" in line or "0xC0" in line
-    return line.encode("utf-8", "replace").translate(_TO_ZEROS if has_exit_code else _HEX_TO_ZEROS)
+    return bool(re.search(r"\d", re.sub(r"\{[\d,]+\}|0-9", "", pattern)))

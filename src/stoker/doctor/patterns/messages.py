@@ -4,7 +4,7 @@ A meaning that is a finding's code states that finding. Named groups go into its
 """
 
 from stoker.doctor.patterns.gpu_messages import probes
-from stoker.doctor.patterns.log import LogState, Match, Patterns
+from stoker.doctor.patterns.matching import LogState, Patterns
 
 _GPU = r"(?:CUDA|ROCm|HIP|MUSA|Vulkan|SYCL|Metal|MTL|OpenCL|CANN)\d*(?:_Split|_Private)?"
 _HOST = r"(?:CPU\w*|AMX|\w+_Host)"
@@ -375,27 +375,22 @@ RETRACTIONS = Patterns()
     r"and retrying once",
     r"retrying with projector CPU offload",
 )
-def _retries(log: LogState, match: Match) -> None:
+def _retries(log: LogState) -> None:
     """If the retry fails too, the log says so again."""
     log.run.forget("out-of-vram", "out-of-ram", "out-of-some-memory", "failure")
 
 
 @RETRACTIONS.on(r"Nvidia GPU detected")
-def _next_library_works(log: LogState, match: Match) -> None:
+def _next_library_works(log: LogState) -> None:
     """Ollama tries each copy of the driver's library that it finds, and WSL often has two."""
     for code in ("driver-library-mismatch", "gpu-not-visible", "start-failed"):
         log.run.forget(*probes(code, "nvidia"))
 
 
 @RETRACTIONS.on(r"Failed to allocate pinned memory\.$")
-def _does_without_pinning(log: LogState, match: Match) -> None:
+def _does_without_pinning(log: LogState) -> None:
     """Vulkan's error follows on the next line, and ordinary memory is used instead."""
-    log.next_line_handler = _drop_allocation_error
-
-
-def _drop_allocation_error(log: LogState) -> None:
-    if "ErrorOutOf" in log.text:
-        log.text = ""
+    log.next_line = {"ErrorOutOf": None}
 
 
 @RETRACTIONS.on(
@@ -403,6 +398,6 @@ def _drop_allocation_error(log: LogState) -> None:
     r"License acquired successfully",
     r"vGPU license state: Licensed",
 )
-def _licensed(log: LogState, match: Match) -> None:
+def _licensed(log: LogState) -> None:
     log.run.forget("vgpu-unlicensed")
     log.note("licensed")

@@ -2,28 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from stoker.doctor.causes.advice import finding
-from stoker.doctor.findings import Evidence, Finding, Severity
+from stoker.doctor.findings import GPU_FAILURES, Evidence, Finding, Severity, finding
 from stoker.doctor.patterns.gpu_messages import VENDORS, probes
-from stoker.doctor.patterns.log import size_in_bytes
-from stoker.doctor.run import (
-    GpuReport,
-    ListedGpu,
-    Run,
-    evidence_of,
-    is_amd,
-    is_discrete,
-    is_emulated,
-    is_integrated,
-    is_outclassed,
-    is_weak,
-)
-
-# Each can bring about those after it.
-GPU_FAILURES = (
-    *("driver-library-mismatch", "driver-too-old", "gpu-lost", "gpu-unsupported"),
-    *("gpu-not-visible", "gpu-backend-missing"),
-)
+from stoker.doctor.patterns.matching import size_in_bytes
+from stoker.doctor.run import GpuReport, ListedGpu, Run, evidence_of
 
 _POWER_CAP = "sw power cap"
 _EVEN_WHEN_IDLE = ("hw thermal slowdown", "hw power brake slowdown")
@@ -62,14 +44,16 @@ def failures(run: Run, known_gpus: Sequence[ListedGpu]) -> Iterator[Finding]:
     present = [*(gpu.evidence for gpu in (*run.gpus, *known_gpus)), *run.quotes("gpu-present")][:1]
     is_idle = run.leaves_gpu_idle()
     is_unused = is_idle and (run.is_on_cpu_alone() or not (run.gpus or run.planned_layers))
-    found, vendors = list(_too_old(run)), _vendors_that_matter(run)
+    found, vendors = [], _vendors_that_matter(run)
+    if run.driver_cuda and run.build_cuda and run.driver_cuda.value[0] < run.build_cuda.value[0]:
+        found.append(finding("driver-too-old", evidence_of(run.driver_cuda, run.build_cuda)))
     for code in GPU_FAILURES:
         quotes = run.quotes(*probes(code, *vendors))
         signs = present
         if code == "gpu-backend-missing":
             signs = present or run.quotes("gpu-wanted")[:1]
             unusable = run.quotes("probe:any:nothing-usable")
-            if unusable and has_backend(run):
+            if unusable and run.has_gpu_backend():
                 found.append(finding("gpu-not-visible", [*unusable, *evidence_of(run.backends)]))
                 continue
             quotes += unusable
@@ -84,19 +68,13 @@ def failures(run: Run, known_gpus: Sequence[ListedGpu]) -> Iterator[Finding]:
         yield from _silent_failure(run, present)
 
 
-def has_backend(run: Run) -> bool:
-    return bool(run.backends and run.backends.value - {"CPU"})
-
-
 def wrong_gpu(run: Run, known_gpus: Sequence[ListedGpu]) -> Iterator[Finding]:
-    weak = next(filter(is_weak, _in_use(run)), None)
-    better = next(
-        (gpu for gpu in (*run.gpus, *known_gpus) if is_discrete(gpu) and not is_weak(gpu)), None
-    )
+    weak = next((gpu for gpu in _in_use(run) if gpu.is_weak), None)
+    better = next((g for g in (*run.gpus, *known_gpus) if g.is_discrete and not g.is_weak), None)
     if weak and better:
         detail = f"It uses {weak.name}, and there is {better.name}."
         yield finding("wrong-gpu", [weak.evidence, better.evidence], detail)
-    elif weak and all(map(is_emulated, run.gpus or [weak])):
+    elif weak and all(gpu.is_emulated for gpu in run.gpus or [weak]):
         detail = f"{weak.name} is the CPU, which stands in for a GPU that Vulkan has no driver for."
         yield finding("gpu-not-visible", [weak.evidence], detail)
     elif (dropped := run.messages.get("gpu-dropped")) and _may_leave_discrete_gpu_idle(run):
@@ -114,7 +92,7 @@ def older_gpu(run: Run) -> Iterator[Finding]:
         return
     for gpu in run.gpus:
         has_room = gpu.free >= size_in_bytes(required.values["size"])
-        if has_room and all(is_outclassed(old, gpu) for old in used):
+        if has_room and all(old.is_outclassed_by(gpu) for old in used):
             detail = f"It uses {used[0].name}, and {gpu.name} has room."
             yield finding("wrong-gpu", [used[0].evidence, gpu.evidence], detail, "warning")
 
@@ -122,33 +100,26 @@ def older_gpu(run: Run) -> Iterator[Finding]:
 def throttling(run: Run) -> Iterator[Finding]:
     for report in run.gpu_reports:
         yield from _reasons(report)
-        for severity, detail, names in _signs(
-            {n: fact.value for n, fact in report.readings.items()}
-        ):
-            evidence = evidence_of(*map(report.readings.get, names))
-            yield finding("gpu-throttled", evidence, detail, severity)
+        yield from _signs(report)
 
 
 def _vendors_that_matter(run: Run) -> list[str]:
     ignored = {"vulkan"} if run.says("no-gpu-found") else set()
     if run.gpus and not run.is_on_cpu_alone():
-        if not any(map(is_amd, run.gpus)):
+        if not any(gpu.is_amd for gpu in run.gpus):
             ignored.add("amd")
-        elif not all(map(is_integrated, run.gpus)):
+        elif not all(gpu.is_integrated for gpu in run.gpus):
             ignored |= {"nvidia", "vulkan"}
     return [vendor for vendor in VENDORS if vendor not in ignored]
-
-
-def _too_old(run: Run) -> Iterator[Finding]:
-    if run.driver_cuda and run.build_cuda and run.driver_cuda.value[0] < run.build_cuda.value[0]:
-        yield finding("driver-too-old", evidence_of(run.driver_cuda, run.build_cuda))
 
 
 def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
     """Infers a failure that no line names, when a GPU is there or was asked for and is unused."""
     wanted = [*present, *run.quotes("gpu-wanted")][:1]
     plan = run.planned_layers
-    may_lack_backend = not (has_backend(run) or run.used_gpus or (plan and not plan.value.on_gpu))
+    may_lack_backend = not (
+        run.has_gpu_backend() or run.used_gpus or (plan and not plan.value.on_gpu)
+    )
     # Vulkan is absent from the system line, so only a load shows that no back end is in use.
     has_run = run.is_on_cpu_alone() or run.says("ready", "gpu-wanted", "launched")
     if present and run.says("no-gpu-runner"):
@@ -174,72 +145,67 @@ def _silent_failure(run: Run, present: Sequence[Evidence]) -> Iterator[Finding]:
 
 def _may_leave_discrete_gpu_idle(run: Run) -> bool:
     """Ollama prefers the GPU with the most memory, and integrated graphics count the system's."""
-    return not any(map(is_discrete, run.gpus)) or (any(map(is_weak, run.gpus)) and not _in_use(run))
+    may_use_weak = any(gpu.is_weak for gpu in run.gpus) and not _in_use(run)
+    return may_use_weak or not any(gpu.is_discrete for gpu in run.gpus)
 
 
 def _in_use(run: Run) -> list[ListedGpu]:
     if run.is_on_cpu_alone():
         return []
     by_label = {gpu.label: gpu for gpu in (*run.gpus, *run.used_gpus)}
-    if listed := [
-        by_label[label]
-        for label in run.bytes_by_device() + run.bytes_by_device("KV")
-        if label in by_label
-    ]:
-        return listed
-    return run.used_gpus or (run.gpus if len(run.gpus) == 1 else [])
+    holders = run.bytes_by_device() + run.bytes_by_device("KV")
+    listed = [by_label[label] for label in holders if label in by_label]
+    return listed or run.used_gpus or (run.gpus if len(run.gpus) == 1 else [])
 
 
 def _reasons(report: GpuReport) -> Iterator[Finding]:
+    """Yields the throttling that the driver names, unless the GPU is idle or still fast."""
     reasons = {reason.value.lower() for reason in report.slowdowns}
-    detail = f"The driver reports {', '.join(reason.value for reason in report.slowdowns)}."
-    clock, fastest = (report.readings.get(name) for name in ("clock", "max_clock"))
+    clock, fastest, use = map(report.readings.get, ("clock", "max_clock", "use"))
+    is_capped = reasons == {_POWER_CAP}
     # A healthy GPU at full load meets its power cap too.
-    if (
-        reasons == {_POWER_CAP}
-        and clock
-        and fastest
-        and clock.value >= _FAST_CLOCK_SHARE * fastest.value
-    ):
+    if is_capped and clock and fastest and clock.value >= _FAST_CLOCK_SHARE * fastest.value:
         return
-    use = report.readings.get("use")
-    is_idle = "idle" in reasons or (reasons == {_POWER_CAP} and use and use.value < _IDLE_PERCENT)
+    is_idle = "idle" in reasons or (is_capped and use and use.value < _IDLE_PERCENT)
     if reasons and not (is_idle and reasons.isdisjoint(_EVEN_WHEN_IDLE)):
-        severity: Severity = "warning" if reasons == {_POWER_CAP} else "fault"
-        yield finding("gpu-throttled", evidence_of(*report.slowdowns), detail, severity)
+        detail = f"The driver reports {', '.join(reason.value for reason in report.slowdowns)}."
+        quotes = evidence_of(*report.slowdowns)
+        yield finding("gpu-throttled", quotes, detail, "warning" if is_capped else "fault")
 
 
-def _signs(readings: dict[str, float]) -> Iterator[tuple[Severity, str, tuple[str, ...]]]:
-    """Yields each sign of throttling, with the names of the readings that show it.
+def _signs(report: GpuReport) -> Iterator[Finding]:
+    """Yields the throttling that readings show.
 
     Power drawn is not among them: some sensors report several times the cap.
     """
+
+    def sign(detail: str, *names: str, severity: Severity = "warning") -> Finding:
+        quotes = evidence_of(*map(report.readings.get, names))
+        return finding("gpu-throttled", quotes, detail, severity)
+
+    readings = {name: fact.value for name, fact in report.readings.items()}
     temperature, limit = readings.get("temperature", 0), readings.get("temperature_limit", 0)
     is_busy = readings.get("use", 0) >= _BUSY_PERCENT
     if 0 < limit <= temperature + 1:
         detail = f"It is at {temperature:g} C, and its limit is {limit:g} C."
-        yield "fault", detail, ("temperature", "temperature_limit")
+        yield sign(detail, "temperature", "temperature_limit", severity="fault")
     if readings.get("temperature_margin", 1) <= 0:
-        yield "fault", "It is at its temperature limit.", ("temperature_margin",)
+        yield sign("It is at its temperature limit.", "temperature_margin", severity="fault")
     if temperature >= _TOO_HOT_CELSIUS and not limit:
-        yield "warning", f"It is at {temperature:g} C.", ("temperature",)
+        yield sign(f"It is at {temperature:g} C.", "temperature")
     clock, fastest = readings.get("clock", 0), readings.get("max_clock", 0)
     if is_busy and 0 < clock < fastest / 3:
         detail = f"Under load it runs at {clock:g} of {fastest:g} MHz."
-        yield "fault", detail, ("clock", "max_clock", "use")
+        yield sign(detail, "clock", "max_clock", "use", severity="fault")
     if is_busy and 0 < clock < _CRAWLING_MHZ and not fastest:
-        yield "warning", f"Under load it runs at {clock:g} MHz.", ("clock", "use")
+        yield sign(f"Under load it runs at {clock:g} MHz.", "clock", "use")
     if is_busy and readings.get("state", 0) >= _LOW_STATE:
-        yield "warning", "Under load it stays in a low power state.", ("state", "use")
+        yield sign("Under load it stays in a low power state.", "state", "use")
     cap, default = readings.get("power_limit", 0), readings.get("default_power_limit", 0)
     if 0 < cap <= default / 2:
         detail = f"Its power limit is {cap:g} W, against {default:g} W by default."
-        yield "warning", detail, ("power_limit", "default_power_limit")
+        yield sign(detail, "power_limit", "default_power_limit")
     if is_busy and 0 < cap <= _STARVED_WATTS:
-        yield "warning", f"Its power limit is only {cap:g} W.", ("power_limit", "use")
+        yield sign(f"Its power limit is only {cap:g} W.", "power_limit", "use")
     if (slowed := readings.get("slowed_seconds", 0)) >= _LONG_SLOWDOWN_SECONDS:
-        yield (
-            "warning",
-            f"It has been slowed for {slowed / 60:.0f} minutes in all.",
-            ("slowed_seconds",),
-        )
+        yield sign(f"It has been slowed for {slowed / 60:.0f} minutes in all.", "slowed_seconds")

@@ -1,1 +1,0 @@
-"""The rules. Each reads the facts of a run, and yields a finding or nothing."""
