@@ -109,6 +109,11 @@ def test_other_text_is_not_a_log(text):
     assert diagnose_text(text, "test.log").verdict == "not-a-log"
 
 
+def test_a_size_whose_unit_is_damaged_gets_an_answer():
+    text = 'sched.go:1 runner.size="9 iB" runner.vram="4 iB"'
+    assert codes_in(text) == {"partial-offload"}
+
+
 def test_a_virtual_gpu_is_asked_for_its_licence():
     text = "Device 0: NVIDIA A16-8Q, compute capability 8.6\nllama runner started in 290 seconds\n"
     assert "grep License" in diagnose_text(text, "test.log").collect[0]

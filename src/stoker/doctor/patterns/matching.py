@@ -39,6 +39,7 @@ _INNERMOST_GROUP = re.compile(r"\([^()]*\)|\[[^\]]*\]")
 _OPTIONAL = re.compile(r"[^ .][?*+]|\{[\d,]+\}")
 
 _PART = re.compile(rf"({NUMBER})\s*(\D+)")
+_BYTES = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _SECONDS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
 _JOURNAL_STAMP = re.compile(r"([A-Z][a-z]{2}) +(\d\d?) (\d\d:\d\d:\d\d)")
 _UPTIME = re.compile(r"(?<![\d.])(\d{1,6})\.(\d\d\.\d{3})\.\d{3} [DIWET] ")
@@ -206,7 +207,7 @@ def seconds(duration: str) -> float:
 
 def size_in_bytes(size: str) -> int:
     number, unit = _PART.findall(size)[0]
-    return round(float(number) * (1 << 10 * "BKMGT".index(unit[0].upper())))
+    return round(float(number) * _BYTES.get(unit[0].upper(), 1))
 
 
 def version(major: str, minor: str) -> tuple[int, int]:
