@@ -13,7 +13,7 @@ from typing import Any
 from stoker.engine.info import Device
 from stoker.errors import InputError
 from stoker.files import read_text
-from stoker.launch.config import Source, config_of
+from stoker.launch.config import Source, by_precedence, config_of
 from stoker.launch.flags import (
     NO_FLAGS,
     OWN_FLAGS,
@@ -26,7 +26,7 @@ from stoker.launch.plan import LOAD_SWITCHES, as_option
 from stoker.launch.preset import rules
 from stoker.launch.preset.inputs import DraftFile, Listener, PresetFacts, Shape
 from stoker.launch.preset.keys import from_keys
-from stoker.launch.sources import by_precedence, from_flags, grammar, read_option
+from stoker.launch.sources import from_flags, grammar, read_option
 
 Record = Mapping[str, Any]
 

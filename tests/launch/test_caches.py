@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from stoker.launch.architectures import KNOWN
-from stoker.launch.memory import Context, cache_size
+from stoker.launch.architectures import KNOWN, Hparams, describe_layers
+from stoker.launch.memory import ContextParams, layer_sizes
 from stoker.units import MIB
 from tests.support import architectures
 
@@ -32,19 +32,27 @@ Q8 = {"key_type": "q8_0", "value_type": "q8_0"}
 
 
 def mib(architecture, hparams, context):
-    return [size / MIB for size in cache_size(architecture, hparams, context)]
+    layers = describe_layers(Hparams(architecture, hparams))
+    sizes = layer_sizes([layer for layer in layers if not layer.is_mtp], context)
+    return [sum(size.kv for size in sizes) / MIB, sum(size.recurrent for size in sizes) / MIB]
 
 
 @pytest.mark.parametrize(
     ("architecture", "hparams", "context", "kv", "recurrent"),
     [
-        ("llama", heads(28, 8, 128), Context(8192, 4, True), 896, 0),
+        ("llama", heads(28, 8, 128), ContextParams(8192, 4, True), 896, 0),
         # An older file of an MLA model, which caches whole keys and values.
-        ("deepseek2", heads(61, 128, 192, 128), Context(16384), 78080, 0),
-        ("gpt-oss", heads(24, 8, 64, attention__sliding_window=128), Context(131072), 3090, 0),
-        ("qwen35", QWEN_27B, Context(131072, 4, True, **Q8), 4352, 598.5),
-        ("glm-dsa", GLM, Context(768000), 65812.5, 0),
-        ("glm-dsa", GLM_INDEXED, Context(768000), 65812.5 + 3937.5, 0),
+        ("deepseek2", heads(61, 128, 192, 128), ContextParams(16384), 78080, 0),
+        (
+            "gpt-oss",
+            heads(24, 8, 64, attention__sliding_window=128),
+            ContextParams(131072),
+            3090,
+            0,
+        ),
+        ("qwen35", QWEN_27B, ContextParams(131072, 4, True, **Q8), 4352, 598.5),
+        ("glm-dsa", GLM, ContextParams(768000), 65812.5, 0),
+        ("glm-dsa", GLM_INDEXED, ContextParams(768000), 65812.5 + 3937.5, 0),
     ],
 )
 def test_sizes_in_public_logs_of_large_models(architecture, hparams, context, kv, recurrent):
@@ -66,13 +74,15 @@ def test_sizes_in_public_logs_of_large_models(architecture, hparams, context, kv
 def test_layers_slide_by_their_architectures_pattern(architecture, layers, window, full, sliding):
     hparams = heads(layers, 1, 256, attention__sliding_window=window)
     kib = full * 32768 + sliding * (window + 512)
-    assert mib(architecture, hparams, Context(32768)) == [kib / 1024, 0]
+    assert mib(architecture, hparams, ContextParams(32768)) == [kib / 1024, 0]
 
 
 def test_an_unknown_architecture_is_sized_by_its_keys():
-    assert mib("newer", QWEN_27B, Context(4096)) == mib("qwen35", QWEN_27B, Context(4096))
+    assert mib("newer", QWEN_27B, ContextParams(4096)) == mib(
+        "qwen35", QWEN_27B, ContextParams(4096)
+    )
     patterned = heads(24, 8, 64, attention__sliding_window=128, attention__sliding_window_pattern=2)
-    assert mib("newer", patterned, Context(131072)) == [3090, 0]
+    assert mib("newer", patterned, ContextParams(131072)) == [3090, 0]
 
 
 def mismatches(rows):

@@ -11,15 +11,15 @@ import tempfile
 from pathlib import Path
 
 from stoker.gguf.model import model_facts
-from stoker.launch.memory import Context
+from stoker.launch.memory import ContextParams
 from tests.support.commands import stoker
 from tests.support.models import TEST_CACHE
 
 RECORDED = Path(__file__).parents[1] / "data/architectures.jsonl"
 SETTINGS = {
-    "-c 40000 -np 3 -kvu": Context(40000, 3, is_unified=True),
-    "-c 60000 -np 40 -fa off -ub 64": Context(60000, 40, ubatch=64, flash_attention=False),
-    "-c 30000 -np 2 -ctk q8_0 -ctv q8_0 --swa-full": Context(
+    "-c 40000 -np 3 -kvu": ContextParams(40000, 3, is_unified=True),
+    "-c 60000 -np 40 -fa off -ub 64": ContextParams(60000, 40, ubatch=64, flash_attention=False),
+    "-c 30000 -np 2 -ctk q8_0 -ctv q8_0 --swa-full": ContextParams(
         30000, 2, key_type="q8_0", value_type="q8_0", full_windows=True
     ),
 }

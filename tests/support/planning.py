@@ -5,11 +5,11 @@ from pathlib import Path
 
 from stoker.engine.info import Device, Kernels
 from stoker.gguf.header import ModelFacts
-from stoker.launch.config import Source
+from stoker.launch.config import Source, by_precedence
 from stoker.launch.flags import read_flags
 from stoker.launch.plan import GpuMemory, LaunchFacts, Machine
 from stoker.launch.planner import plan_launch
-from stoker.launch.sources import by_precedence, from_flags, from_preset, parse_command_line
+from stoker.launch.sources import from_flags, from_preset, parse_command_line
 from stoker.models.model import Model
 from stoker.units import GIB, MIB
 

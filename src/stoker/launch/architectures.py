@@ -122,6 +122,8 @@ def _whole(value: object) -> int | None:
 
 
 class Hparams:
+    """A model's hyperparameters. One that is missing or no sane number reads as 0."""
+
     def __init__(self, architecture: str, values: Mapping[str, object]) -> None:
         self.architecture = architecture
         self._values = values
@@ -159,14 +161,14 @@ class Hparams:
         return value if isinstance(value, str) else ""
 
 
-def recurrence(model: Hparams) -> Recurrence | None:
+def _recurrence(model: Hparams) -> Recurrence | None:
     if model.architecture in KNOWN or not _ssm(model):
         return RECURRENCES.get(model.architecture)
     has_interval = model.number("full_attention_interval")
     return Recurrence("interval" if has_interval else "headless", "ssm")
 
 
-def recurrent_layers(model: Hparams, kind: Recurrence) -> list[bool]:
+def _recurrent_layers(model: Hparams, kind: Recurrence) -> list[bool]:
     if kind.layers == "headless":
         return [not heads for heads in model.kv_heads]
     if kind.layers != "interval":
@@ -177,7 +179,7 @@ def recurrent_layers(model: Hparams, kind: Recurrence) -> list[bool]:
     return [(index + 1) % interval != 0 for index in range(model.blocks)]
 
 
-def state_elements(model: Hparams, kind: Recurrence, index: int) -> int:
+def _state_elements(model: Hparams, kind: Recurrence, index: int) -> int:
     return _STATES[kind.state](model) + _ngram_state(model, index)
 
 
@@ -252,35 +254,35 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerMemory:
     caches: tuple[Cache, ...] = ()
     state: int = 0
     """32-bit elements for each slot."""
     is_mtp: bool = False
 
 
-def describe_layers(model: Hparams) -> tuple[Layer, ...]:
+def describe_layers(model: Hparams) -> tuple[LayerMemory, ...]:
     if model.architecture in WITHOUT_CACHE:
-        return (Layer(),) * model.blocks
+        return (LayerMemory(),) * model.blocks
     if model.architecture in COMPRESSED:
         return tuple(_compressed_layer(model, index) for index in range(model.blocks))
-    kind = recurrence(model)
-    recurs = recurrent_layers(model, kind) if kind else [False] * model.blocks
+    kind = _recurrence(model)
+    recurs = _recurrent_layers(model, kind) if kind else [False] * model.blocks
     owners, indexed = _cache_owners(model), _index_keys(model)
     is_separate = model.architecture in SEPARATE_FEED_FORWARD
     skipped = (model.each("feed_forward_length") if is_separate else []) or [0] * model.blocks
     layers = []
     for index, window in enumerate(_windows(model)):
         if index >= model.trunk:
-            layers.append(Layer((_attention(model, index, window),), is_mtp=True))
+            layers.append(LayerMemory((_attention(model, index, window),), is_mtp=True))
             continue
         caches, state = [], 0
         if kind and recurs[index] and not skipped[index]:
-            state = state_elements(model, kind, index)
+            state = _state_elements(model, kind, index)
         if not skipped[index] and (not recurs[index] or (kind and kind.layers == "beside")):
             caches += [_attention(model, index, window)] if owners[index] else []
             caches += [_index(model, indexed[index])] if indexed[index] and not window else []
-        layers.append(Layer(tuple(caches), state))
+        layers.append(LayerMemory(tuple(caches), state))
     return _with_loops(model, layers)
 
 
@@ -348,26 +350,28 @@ def _index_keys(model: Hparams) -> list[int]:
     return [keys if is_indexed else 0 for is_indexed in indexed]
 
 
-def _compressed_layer(model: Hparams, index: int) -> Layer:
+def _compressed_layer(model: Hparams, index: int) -> LayerMemory:
     key, index_key = model.key_length, model.number("attention.indexer.key_length")
     recent = Cache(key, 0, model.number("attention.sliding_window"), is_always_per_slot=True)
     ratio = (model.each("attention.compress_ratios") or [0] * model.blocks)[index]
     sources = model.items("attention.kv_source_layers")
     if index >= model.trunk or not ratio or (sources and index not in sources):
-        return Layer((recent,), is_mtp=index >= model.trunk)
+        return LayerMemory((recent,), is_mtp=index >= model.trunk)
     is_sparse = model.architecture == "deepseek4" and ratio == _SPARSE_RATIO
     keys = key + index_key if is_sparse or model.architecture == "deepseek41" else key
     # The tokens that wait to be compressed, each with a score; sparse blocks overlap both ways.
     state = 2 * ratio * (4 * keys if is_sparse else key)
-    return Layer((recent, Cache(keys, 0, 0, ratio, is_always_per_slot=True)), state)
+    return LayerMemory((recent, Cache(keys, 0, 0, ratio, is_always_per_slot=True)), state)
 
 
-def _with_loops(model: Hparams, layers: list[Layer]) -> tuple[Layer, ...]:
+def _with_loops(model: Hparams, layers: list[LayerMemory]) -> tuple[LayerMemory, ...]:
     """A layer that is run several times for each token remembers each pass."""
     passes = max(model.number("num_loops"), model.number("loop.count"), 1)
     looped = range(model.number("loop.start"), model.number("loop.end") or model.blocks)
     passes = min(passes, MOST_LAYERS // (len(layers) or 1))
     return tuple(
-        Layer(layer.caches * passes, layer.state * passes, layer.is_mtp) if i in looped else layer
+        LayerMemory(layer.caches * passes, layer.state * passes, layer.is_mtp)
+        if i in looped
+        else layer
         for i, layer in enumerate(layers)
     )

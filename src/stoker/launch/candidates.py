@@ -7,19 +7,20 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from stoker.gguf.header import ModelFacts
-from stoker.launch.config import Choice, ModelConfig, Source, longest_draft
+from stoker.launch.config import Choice, ModelConfig, longest_draft
 from stoker.launch.memory import (
     CELL_PADDING,
-    Context,
+    ContextParams,
     DeviceUse,
     Estimate,
-    Load,
+    LoadSettings,
+    MemoryUse,
     ModelLayout,
     Placement,
-    Use,
 )
 from stoker.launch.placement import Budget, Placer, allowed_gpus
 from stoker.launch.plan import LaunchFacts, as_option
+from stoker.launch.values import INT32
 from stoker.notes import Note
 
 _C = ModelConfig
@@ -50,15 +51,19 @@ class Candidate:
     estimate: Estimate
     placement: Placement
     budget: Budget
-    uses: dict[str, Use]
+    uses: dict[str, MemoryUse]
     is_spilled: bool
     """Whether weights left the GPU that the user had not sent away."""
     is_reduced: bool
     """Whether slots, the micro-batch or the projector's place on the GPU were given up for it."""
 
     @property
-    def context(self) -> Context:
-        return self.estimate.load.context
+    def params(self) -> ContextParams:
+        return self.estimate.load.params
+
+    @property
+    def weights_on_gpus(self) -> int:
+        return sum(self.uses[card].weights for card in self.placement.gpus)
 
     @property
     def devices(self) -> tuple[DeviceUse, ...]:
@@ -82,37 +87,53 @@ class Candidates:
     def __init__(self, config: ModelConfig, facts: LaunchFacts) -> None:
         self.config, self.facts = config, facts
         self.layout = ModelLayout(facts.header, facts.engine)
-        self.has_experts = any(self.layout.weights(Load(Context(1))).experts)
+        self.has_experts = any(self.layout.weights(LoadSettings(ContextParams(1))).experts)
         self._draft = ModelLayout(facts.draft, facts.engine) if facts.draft else None
         self._made: dict[object, Candidate] = {}
 
-    def at(self, context: int, *changes: Choice[Any]) -> Candidate:
-        """Returns the best candidate of that size, unless the config or a change names another."""
-        if (context, changes) not in self._made:
-            config = self.config
-            for change in changes:
-                config = config.put(change)
-            if config.is_open(_C.context):
-                config = config.put(Choice(_C.context, context, Source.AUTO))
-            self._made[context, changes] = self.best(config)
-        return self._made[context, changes]
+    @property
+    def has_automatic_context(self) -> bool:
+        return self.config.is_open(_C.context) and not self.config.request_context
 
-    def estimate(self, load: Load) -> Estimate:
+    def at(self, ctx_size: int, *changes: Choice[Any]) -> Candidate:
+        """Returns the best candidate with that --ctx-size, and with these changes to the config."""
+        if (ctx_size, changes) not in self._made:
+            self._made[ctx_size, changes] = self.best(self.config.put(*changes), ctx_size)
+        return self._made[ctx_size, changes]
+
+    def largest_context(self, *changes: Choice[Any], placed_as: Candidate | None = None) -> int:
+        """Returns the largest --ctx-size that fits and that the slots can use; 0 if none fits.
+
+        With `placed_as`, it must also leave as much of the model on the GPUs as that one does.
+        """
+        trained = min(self.facts.header.context_length or LARGEST, LARGEST)
+        most = min(trained * self.at(SMALLEST, *changes).params.streams, INT32)
+        on_gpus = placed_as.weights_on_gpus if placed_as else 0
+
+        def fits(size: int) -> bool:
+            found = self.at(min(size, most), *changes)
+            return found.fits and found.weights_on_gpus >= on_gpus
+
+        return min(largest_that(range(CELL_PADDING, most + CELL_PADDING, CELL_PADDING), fits), most)
+
+    def estimate(self, load: LoadSettings) -> Estimate:
         return Estimate(self.layout, load, self.facts.projector, self._draft)
 
-    def best(self, config: ModelConfig) -> Candidate:
+    def best(self, config: ModelConfig, ctx_size: int) -> Candidate:
         """Returns the candidate that keeps the model's layers on the GPU, or else in memory.
 
         For that it gives up the micro-batch, then slots, then the projector's place on the GPU.
         """
-        found = self._best_shape(config)
+        found = self._best_shape(config, ctx_size)
         if not (found.spilled_layers and self.facts.projector):
             return found
         moved = config.choose(_C.projector_on_gpu, False, "it leaves the GPU before layers do")
-        return found if moved is config else replace(self._best_shape(moved), is_reduced=True)
+        if moved is config:
+            return found
+        return replace(self._best_shape(moved, ctx_size), is_reduced=True)
 
-    def _best_shape(self, config: ModelConfig) -> Candidate:
-        attempt = cache(partial(self._with_shape, config))
+    def _best_shape(self, config: ModelConfig, ctx_size: int) -> Candidate:
+        attempt = cache(partial(self._with_shape, config, ctx_size))
         usual = attempt(BATCH_SHAPES[0])
         if usual.fits and (self.has_experts or not usual.is_spilled):
             return usual
@@ -122,10 +143,11 @@ class Candidates:
             return next(fitting, usual)
         return next(each for each in fitting if each.spills_little_more_than(leanest))
 
-    def _with_shape(self, config: ModelConfig, shape: BatchShape) -> Candidate:
+    def _with_shape(self, config: ModelConfig, ctx_size: int, shape: BatchShape) -> Candidate:
         facts = self.facts
-        config, notes = _choose_batches(_choose_slots(config, facts.header, shape), facts, shape)
-        load = _load_of(config, facts.header.context_length)
+        config = _choose_slots(config, facts.header, shape)
+        config, notes = _choose_batches(config, facts, ctx_size, shape)
+        load = _load_of(config, ctx_size, facts.header.context_length)
         # Mapping may double repacked weights, so it must not cost context: it is decided last.
         estimate = self.estimate(replace(load, is_mapped=load.is_mapped and not may_unmap(config)))
         budget = Budget.of(facts.machine, config.gpu_margins)
@@ -136,29 +158,6 @@ class Candidates:
         )
         uses, is_reduced = estimate.use(placement), shape != BATCH_SHAPES[0]
         return Candidate(config, notes, estimate, placement, budget, uses, is_spilled, is_reduced)
-
-
-def largest_context(
-    candidates: Candidates, *changes: Choice[Any], placed_as: Candidate | None = None
-) -> int:
-    """Returns the largest --ctx-size that fits and that the slots can use; 0 if none fits.
-
-    With `placed_as`, it must also leave as much of the model on the GPUs as that one does.
-    """
-    trained = min(candidates.facts.header.context_length or LARGEST, LARGEST)
-    most = min(trained * candidates.at(SMALLEST, *changes).context.streams, 2**31 - 1)
-    sizes = range(CELL_PADDING, most + CELL_PADDING, CELL_PADDING)
-
-    def fits(size: int) -> bool:
-        forced = Choice(ModelConfig.context, min(size, most), Source.FLAG)
-        found = candidates.at(SMALLEST, *changes, forced)
-        return found.fits and (placed_as is None or _on_gpus(found) >= _on_gpus(placed_as))
-
-    return min(largest_that(sizes, fits), most)
-
-
-def _on_gpus(candidate: Candidate) -> int:
-    return sum(candidate.uses[card].weights for card in candidate.placement.gpus)
 
 
 def largest_that(sizes: Sequence[int], holds: Callable[[int], bool]) -> int:
@@ -190,13 +189,14 @@ def _choose_slots(config: ModelConfig, model: ModelFacts, shape: BatchShape) -> 
 
 
 def _choose_batches(
-    config: ModelConfig, facts: LaunchFacts, shape: BatchShape
+    config: ModelConfig, facts: LaunchFacts, ctx_size: int, shape: BatchShape
 ) -> tuple[ModelConfig, tuple[Note, ...]]:
     pools_last = facts.header.hparams.get("pooling_type") == _LAST_TOKEN_POOLING
     if config.pooling:
         pools_last = config.pooling == "last" and facts.header.kind == "generation"
     if config.embeds and not pools_last:
-        return _fit_whole_inputs(config, facts.header)
+        longest = min(filter(None, (ctx_size, facts.header.context_length)), default=0)
+        return _fit_whole_inputs(config, longest)
     usual = BATCH_SHAPES[0].micro_batch
     # The tokens of a picture may have to fit one micro-batch.
     if shape.micro_batch == usual or facts.projector:
@@ -207,11 +207,8 @@ def _choose_batches(
     return config.choose(_C.batch, batch, "prompt tokens between two decoding steps"), ()
 
 
-def _fit_whole_inputs(
-    config: ModelConfig, model: ModelFacts
-) -> tuple[ModelConfig, tuple[Note, ...]]:
+def _fit_whole_inputs(config: ModelConfig, longest: int) -> tuple[ModelConfig, tuple[Note, ...]]:
     """Unless it pools by the last token, the engine embeds only what fits one micro-batch."""
-    longest = min(filter(None, (config.context, model.context_length)), default=0)
     reason, notes = "an input must fit one batch", []
     for setting in (_C.batch, _C.micro_batch) if longest else ():
         given = config.choice(setting)
@@ -223,29 +220,29 @@ def _fit_whole_inputs(
     return config, tuple(notes)
 
 
-def _load_of(config: ModelConfig, trained: int) -> Load:
+def _load_of(config: ModelConfig, ctx_size: int, trained: int) -> LoadSettings:
     """Returns what of a config bears on memory, apart from the placement of layers."""
     slots = max(config.slots, 1)
-    tokens = max(config.context or config.slot_context * slots or trained, 1)
+    ctx_size = max(ctx_size or config.slot_context * slots or trained, 1)  # As the engine reads 0.
     rolls_back = not _DRAFTS_THAT_ROLL_BACK.isdisjoint(config.draft_kinds)
     flag = config.engine_flags.get("--flash-attn") if config.engine_flags else None
     tries_flash_attention = config.flash_attention == "auto" and bool(flag and "auto" in flag.hint)
-    context = Context(
-        tokens,
+    params = ContextParams(
+        ctx_size,
         slots,
         is_unified=config.kv_unified,
-        ubatch=min(config.micro_batch, config.batch, tokens),
+        ubatch=min(config.micro_batch, config.batch, ctx_size),
         key_type=config.key_type,
         value_type=config.value_type,
         flash_attention=config.flash_attention == "on" or tries_flash_attention,
         full_windows=config.full_windows,
         rollback=max(config.draft_length, 0) if rolls_back else 0,
     )
-    draft_context = replace(
-        context, key_type=config.draft_key_type, value_type=config.draft_value_type, rollback=0
+    draft_params = replace(
+        params, key_type=config.draft_key_type, value_type=config.draft_value_type, rollback=0
     )
-    return Load(
-        context,
+    return LoadSettings(
+        params,
         embeds=config.embeds,
         is_mapped=config.load_mode not in _UNMAPPED_MODES,
         repacks=config.repack,
@@ -253,7 +250,7 @@ def _load_of(config: ModelConfig, trained: int) -> Load:
         projector_on_gpu=config.projector_on_gpu,
         longest_draft=max(longest_draft(config), _AUTOMATIC_DRAFT),
         drafts_with_mtp="draft-mtp" in config.draft_kinds,
-        draft_context=draft_context if config.draft_model else None,
+        draft_params=draft_params if config.draft_model else None,
         draft_on_gpu=config.draft_gpu_layers != 0 and config.draft_devices != ("none",),
-        overrides=tuple(override.placement for override in config.tensor_overrides),
+        overrides=config.tensor_overrides,
     )

@@ -7,21 +7,8 @@ from functools import cache, cached_property
 from typing import Any, Generic, Self, TypeVar, cast, overload
 
 from stoker.launch import values
-from stoker.launch.flags import Flag, Flags
-from stoker.launch.values import (
-    INTEGER,
-    KEYWORD,
-    LIST,
-    MODE,
-    NUMBER,
-    PER_GPU,
-    SWITCH,
-    TEXT,
-    Layers,
-    TensorOverride,
-    ValueType,
-    whole,
-)
+from stoker.launch.flags import Flags, FlagSpec
+from stoker.launch.values import INTEGER, KEYWORD, LIST, MODE, NUMBER, SWITCH, TEXT, whole
 
 T = TypeVar("T")
 
@@ -53,7 +40,7 @@ class Source(IntEnum):
 class Setting(Generic[T]):
     """One row of `ModelConfig`. Read from a config it gives the value; from the class, itself."""
 
-    type: ValueType[T]
+    type: values.ValueType[T]
     default: T
     """What holds when nobody chooses, which for most is the engine's own default."""
     flags: str = ""
@@ -81,10 +68,10 @@ class Setting(Generic[T]):
         return self if config is None else config.get(self)
 
     @cached_property
-    def flag(self) -> Flag:
+    def flag(self) -> FlagSpec:
         variable = f"LLAMA_ARG_{self.variable}" if self.variable else None
         hint = "" if self.type is SWITCH else "VALUE"
-        return Flag(tuple(self.flags.split()), tuple(self.off.split()), hint, variable)
+        return FlagSpec(tuple(self.flags.split()), tuple(self.off.split()), hint, variable)
 
     def __repr__(self) -> str:
         return self.name
@@ -106,7 +93,7 @@ class Choice(Generic[T]):
     """The spelling that it was given in, if any."""
 
 
-UNREAD: ValueType[tuple[str, ...]] = ValueType("words", lambda text: (text,), " ".join)
+UNREAD = values.ValueType[tuple[str, ...]]("words", lambda text: (text,), " ".join)
 """The type of a flag that stoker passes on unread. Its value is the flag and the words after it."""
 
 # The engine adds up every occurrence of these. Of any other flag it obeys the last.
@@ -125,10 +112,10 @@ def unread_setting(*spellings: str) -> Setting[tuple[str, ...]]:
 
 _NO_NAMES: tuple[str, ...] = ()
 _NO_NUMBERS: tuple[float, ...] = ()
-_NO_OVERRIDES: tuple[TensorOverride, ...] = ()
+_NO_OVERRIDES: tuple[values.TensorOverride, ...] = ()
 
 
-def _sampling(kind: ValueType[T], default: T, flags: str, variable: str = "") -> Setting[T]:
+def _sampling(kind: values.ValueType[T], default: T, flags: str, variable: str = "") -> Setting[T]:
     return Setting(kind, default, flags, variable, per_request=True)
 
 
@@ -153,7 +140,7 @@ class ModelConfig:
 
     # Context and slots
     context = Setting(whole(0), 0, "-c --ctx-size", "CTX_SIZE")
-    """The tokens of all slots together; 0 is the trained length."""
+    """The engine's context size: the tokens of all slots together; 0 is the trained length."""
     request_context = Setting(whole(0), 0)
     """The tokens for each request, as Ollama's `num_ctx` counts. It yields to `context`."""
     min_context = Setting(whole(0), 0)
@@ -181,9 +168,7 @@ class ModelConfig:
     key_type = Setting(KEYWORD, "f16", "--cache-type-k -ctk", "CACHE_TYPE_K")
     value_type = Setting(KEYWORD, "f16", "--cache-type-v -ctv", "CACHE_TYPE_V")
     full_windows = Setting(SWITCH, False, "--swa-full", "SWA_FULL")
-    cache_ram = Setting[int | None](
-        cast("ValueType[int | None]", whole(-1)), None, "--cache-ram -cram", "CACHE_RAM"
-    )
+    cache_ram = Setting[int | None](whole(-1), None, "--cache-ram -cram", "CACHE_RAM")
     """The MiB for idle prompts. A preset's `auto` is None."""
     cache_reuse = Setting(INTEGER, 0, "--cache-reuse", "CACHE_REUSE")
     checkpoints = Setting(
@@ -212,15 +197,13 @@ class ModelConfig:
     direct_io = Setting(SWITCH, False, "--direct-io -dio", "DIO", "--no-direct-io -ndio")
     repack = Setting(SWITCH, True, "--repack", "REPACK", "--no-repack -nr")
     load_guard = Setting(SWITCH, True)
-    keep_alive = Setting[float | None](
-        cast("ValueType[float | None]", values.DURATION), None, per_request=True
-    )
+    keep_alive = Setting[float | None](values.DURATION, None, per_request=True)
     """The seconds that the model stays loaded when idle. None leaves it to the server."""
 
     # GPUs
     devices = Setting(LIST, _NO_NAMES, "--device -dev", "DEVICE")
     workers = Setting(LIST, _NO_NAMES, "--rpc", "RPC", accumulates=True)
-    gpu_layers = Setting[Layers](
+    gpu_layers = Setting[values.Layers](
         values.LAYERS,
         "auto",
         "-ngl --gpu-layers --n-gpu-layers",
@@ -230,7 +213,7 @@ class ModelConfig:
     split_mode = Setting(KEYWORD, "layer", "--split-mode -sm", "SPLIT_MODE")
     tensor_mode = Setting(SWITCH, False)
     """A preset's wish for the split mode `tensor`, which its rules may refuse."""
-    tensor_split = Setting(PER_GPU, _NO_NUMBERS, "--tensor-split -ts", "TENSOR_SPLIT")
+    tensor_split = Setting(values.PER_GPU, _NO_NUMBERS, "--tensor-split -ts", "TENSOR_SPLIT")
     main_gpu = Setting(INTEGER, 0, "--main-gpu -mg", "MAIN_GPU")
     all_experts_on_cpu = Setting(SWITCH, False, "--cpu-moe -cmoe", "CPU_MOE")
     cpu_experts = Setting(whole(0), 0, "--n-cpu-moe -ncmoe", "N_CPU_MOE")
@@ -249,7 +232,7 @@ class ModelConfig:
     op_offload = Setting(SWITCH, True, "--op-offload", off="--no-op-offload")
     samples_on_gpu = Setting(SWITCH, False, "--backend-sampling -bs", "BACKEND_SAMPLING")
     engine_fits = Setting(MODE, "on", "--fit -fit", "FIT")
-    gpu_margins = Setting(PER_GPU, _NO_NUMBERS, "--fit-target -fitt", "FIT_TARGET")
+    gpu_margins = Setting(values.PER_GPU, _NO_NUMBERS, "--fit-target -fitt", "FIT_TARGET")
     """The MiB to leave free."""
     # These four become variables of the engine's environment.
     visible_gpus = Setting(TEXT, "")
@@ -277,7 +260,7 @@ class ModelConfig:
     draft_sampling = Setting(KEYWORD, "greedy", "--spec-draft-sampling", "SPEC_DRAFT_SAMPLING")
     draft_key_type = Setting(KEYWORD, "f16", "--cache-type-k-draft --spec-draft-type-k -ctkd")
     draft_value_type = Setting(KEYWORD, "f16", "--cache-type-v-draft --spec-draft-type-v -ctvd")
-    draft_gpu_layers = Setting[Layers](
+    draft_gpu_layers = Setting[values.Layers](
         values.LAYERS, "auto", "--gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -ngld"
     )
     draft_devices = Setting(LIST, _NO_NAMES, "--device-draft --spec-draft-device -devd")
@@ -351,7 +334,7 @@ class ModelConfig:
         return any(setting in self._strongest for setting in settings)
 
     def is_open(self, setting: Setting[Any]) -> bool:
-        """Whether nobody has decided the setting, so that the planner may."""
+        """Whether the planner may choose a value: there is none, or only an automatic one."""
         choice = self.choice(setting)
         return choice is None or choice.source <= Source.AUTO or choice.value in setting.automatic
 
@@ -368,12 +351,15 @@ class ModelConfig:
     def add(self, *choices: Choice[Any]) -> Self:
         return replace(self, choices=(*self.choices, *choices))
 
-    def put(self, new: Choice[Any]) -> Self:
-        """Returns the config with `new` in the place of the earlier choices for its setting."""
-        old = self.choice(new.setting)
-        kept = (c for c in self.choices if c is old or c.setting is not new.setting)
-        choices = tuple(new if choice is old else choice for choice in kept)
-        return replace(self, choices=choices if old else (*choices, new))
+    def put(self, *choices: Choice[Any]) -> Self:
+        """Returns the config with each choice in the place of the earlier ones for its setting."""
+        config = self
+        for new in choices:
+            old = config.choice(new.setting)
+            kept = (c for c in config.choices if c is old or c.setting is not new.setting)
+            swapped = tuple(new if choice is old else choice for choice in kept)
+            config = replace(config, choices=swapped if old else (*swapped, new))
+        return config
 
     def choose(self, setting: Setting[T], value: T, reason: str) -> Self:
         """Returns the config with an automatic choice, if the setting is open and supported."""
@@ -422,6 +408,10 @@ def config_of(choices: Iterable[Choice[Any]]) -> ModelConfig:
     return ModelConfig(tuple(choices))
 
 
+def by_precedence(choices: Iterable[Choice[Any]]) -> ModelConfig:
+    return config_of(sorted(choices, key=lambda choice: choice.source))
+
+
 SETTINGS: tuple[Setting[Any], ...] = tuple(
     row for row in vars(ModelConfig).values() if isinstance(row, Setting)
 )
@@ -438,6 +428,7 @@ NGRAM_LENGTHS: dict[str, Setting[int] | int] = {
 
 
 def draft_kinds(config: ModelConfig) -> list[str]:
+    """Returns the kinds of speculation that the engine will run."""
     if config.draft_model and not config.has(ModelConfig.draft_kinds):
         return ["draft-simple"]
     return [kind for kind in config.draft_kinds if kind != "none"]

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from stoker.engine.info import RAM
+from stoker.errors import DoesNotFitError
 from stoker.launch.architectures import KNOWN
-from stoker.launch.candidates import BATCH_SHAPES, SMALLEST, Candidate, Candidates, largest_context
+from stoker.launch.candidates import BATCH_SHAPES, SMALLEST, Candidate, Candidates
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
 from stoker.launch.flags import words_of
 from stoker.launch.plan import as_option
@@ -32,9 +33,8 @@ def explain(candidates: Candidates, chosen: Candidate, largest: int) -> Iterator
             "its cache is sized by general rules. Set --ctx-size if it runs out of memory."
         )
         yield Note("unknown-architecture", text, "warning")
-    tokens = chosen.context.cells
-    is_automatic = chosen.config.is_open(_C.context) and not chosen.config.request_context
-    if is_automatic and tokens < model.context_length:
+    tokens = chosen.params.cells
+    if candidates.has_automatic_context and tokens < model.context_length:
         more = _more_context(candidates, chosen, largest)
         text = f"A request may use {tokens} of the model's {model.context_length} tokens. {more}."
         yield Note("context-below-trained", text)
@@ -43,13 +43,13 @@ def explain(candidates: Candidates, chosen: Candidate, largest: int) -> Iterator
 
 
 def _more_context(candidates: Candidates, chosen: Candidate, largest: int) -> str:
-    if largest <= chosen.context.tokens:
+    if largest <= chosen.params.ctx_size:
         return "More would need more free memory, or a quantised cache (-ctk q8_0 -ctv q8_0)"
-    free = largest_context(candidates, placed_as=chosen) if chosen.placement.gpus else largest
+    free = candidates.largest_context(placed_as=chosen) if chosen.placement.gpus else largest
     if free >= largest:
         return f"--ctx-size {largest} also fits"
     slower = f"Up to {largest} fits by moving weights to the CPU, which is slower"
-    return f"--ctx-size {free} also fits. {slower}" if free > chosen.context.tokens else slower
+    return f"--ctx-size {free} also fits. {slower}" if free > chosen.params.ctx_size else slower
 
 
 def _offload(chosen: Candidate) -> Iterator[Note]:
@@ -60,16 +60,13 @@ def _offload(chosen: Candidate) -> Iterator[Note]:
         else "The settings ask for that."
     )
     if not placement.gpus or not placement.layers:
-        yield Note(
-            "cpu-fallback", f"The model runs on the CPU, though there is a GPU. {fix}", "warning"
-        )
+        text = f"The model runs on the CPU, though there is a GPU. {fix}"
+        yield Note("cpu-fallback", text, "warning")
         return
     experts = sum(map(bool, estimate.weights.experts[: placement.cpu_experts]))
+    left = estimate.layers - placement.layers
     parts = (
-        (
-            placement.layers < estimate.layers,
-            f"{estimate.layers - placement.layers} of {estimate.layers} layers",
-        ),
+        (left > 0, f"{left} of {estimate.layers} layers"),
         (experts, f"the experts of {experts} layers"),
         (placement.cpu_feed_forward, "feed-forward weights"),
         (estimate.weights.overridden[RAM], "the tensors that --override-tensor names"),
@@ -82,7 +79,24 @@ def _offload(chosen: Candidate) -> Iterator[Note]:
         yield Note("partial-offload", text, "warning")
 
 
-def describe_shortage(candidates: Candidates, chosen: Candidate) -> str:
+def memory_pressure(needed: int, free: int) -> Note:
+    text = (
+        f"The model takes {format_bytes(needed)} and {format_bytes(free)} is free, so macOS must "
+        "compress or swap other programs. Close some if the Mac becomes slow."
+    )
+    return Note("memory-pressure", text, "warning")
+
+
+def load_guard(candidates: Candidates, chosen: Candidate) -> Note:
+    """Refuses a candidate that does not fit, or returns a warning if the guard is off."""
+    shortage = _describe_shortage(candidates, chosen)
+    if chosen.config.load_guard:
+        raise DoesNotFitError(f"{shortage} {_describe_remedies(candidates, chosen)}")
+    text = f"{shortage} The load guard is off: it may run from disk, slowly, or fail to load."
+    return Note("does-not-fit", text, "warning")
+
+
+def _describe_shortage(candidates: Candidates, chosen: Candidate) -> str:
     short = chosen.budget.shortages(chosen.uses)[0]
     use = short.use
     parts = {"weights": use.weights, "cache": use.kv + use.recurrent, "buffers": use.compute}
@@ -91,13 +105,13 @@ def describe_shortage(candidates: Candidates, chosen: Candidate) -> str:
     is_limited = short.name == RAM and short.capacity == candidates.facts.machine.ram_limit
     return (
         f"{candidates.facts.model.name} needs {format_bytes(use.total)} of {short.name} "
-        f"with a context of {chosen.context.tokens}{detail}, and "
+        f"with a context of {chosen.params.ctx_size}{detail}, and "
         f"{format_bytes(short.capacity)} is "
         + ("all that STOKER_MAX_MEMORY allows." if is_limited else "free for models.")
     )
 
 
-def describe_remedies(candidates: Candidates, chosen: Candidate) -> str:
+def _describe_remedies(candidates: Candidates, chosen: Candidate) -> str:
     texts = [
         f"`{' '.join(words_of(map(as_option, remedy)))}`"
         + (" (slightly lossy)" if remedy == _SMALLER_CACHE else "")
@@ -112,19 +126,18 @@ def describe_remedies(candidates: Candidates, chosen: Candidate) -> str:
 
 
 def _small_changes(candidates: Candidates, chosen: Candidate) -> Iterator[Remedy]:
-    if size := largest_context(candidates):
+    if size := candidates.largest_context():
         yield (_flag(_C.context, size, "--ctx-size"),)
     remedies: list[Remedy] = [(change,) for change in _released(chosen)]
-    if chosen.context.key_type == chosen.context.value_type == "f16" and _can_quantise(
-        candidates, chosen
-    ):
+    if _can_quantise(candidates, chosen):
         remedies.append(_SMALLER_CACHE)
-    yield from (remedy for remedy in remedies if candidates.at(SMALLEST, *remedy).fits)
+    size = SMALLEST if chosen.config.is_open(_C.context) else chosen.config.context
+    yield from (remedy for remedy in remedies if candidates.at(size, *remedy).fits)
 
 
 def _every_change(candidates: Candidates, chosen: Candidate) -> list[Remedy]:
     released = tuple(_released(chosen))
-    size = largest_context(candidates, *released) if released else 0
+    size = candidates.largest_context(*released) if released else 0
     return [(*released, _flag(_C.context, size, "--ctx-size"))] if size else []
 
 
@@ -133,9 +146,9 @@ def _released(chosen: Candidate) -> Iterator[Choice[Any]]:
     config, modest = chosen.config, BATCH_SHAPES[0]
     if chosen.placement.gpus and not config.is_open(_C.gpu_layers):
         yield _flag(_C.gpu_layers, "auto", "--gpu-layers")
-    if not config.is_open(_C.slots) and chosen.context.slots > 1:
+    if not config.is_open(_C.slots) and chosen.params.slots > 1:
         yield _flag(_C.slots, 1)
-    if not config.is_open(_C.micro_batch) and chosen.context.ubatch > modest.micro_batch:
+    if not config.is_open(_C.micro_batch) and chosen.params.ubatch > modest.micro_batch:
         yield _flag(_C.micro_batch, modest.micro_batch, "--ubatch-size")
     if config.flash_attention == "off":
         yield _flag(_C.flash_attention, "auto")
@@ -148,4 +161,5 @@ def _can_quantise(candidates: Candidates, chosen: Candidate) -> bool:
     model = candidates.layout.hparams
     has_flags = all(chosen.config.supports(change.setting) for change in _SMALLER_CACHE)
     is_whole = model.key_length % 32 == model.value_length % 32 == 0
-    return has_flags and is_whole and chosen.context.flash_attention
+    is_plain = chosen.params.key_type == chosen.params.value_type == "f16"
+    return is_plain and has_flags and is_whole and chosen.params.flash_attention

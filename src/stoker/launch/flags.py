@@ -43,7 +43,9 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Flag:
+class FlagSpec:
+    """One flag as a --help lists it."""
+
     names: tuple[str, ...]
     negations: tuple[str, ...] = ()
     hint: str = ""
@@ -65,10 +67,10 @@ class Flag:
 class Flags:
     """A set of flags by name. Where two share a name, the later one has it."""
 
-    def __init__(self, flags: Iterable[Flag]) -> None:
+    def __init__(self, flags: Iterable[FlagSpec]) -> None:
         self._by_name = {name: flag for flag in flags for name in flag.spellings}
 
-    def __iter__(self) -> Iterator[Flag]:
+    def __iter__(self) -> Iterator[FlagSpec]:
         return iter(dict.fromkeys(self._by_name.values()))
 
     def __contains__(self, name: str) -> bool:
@@ -77,7 +79,7 @@ class Flags:
     def __bool__(self) -> bool:
         return bool(self._by_name)
 
-    def get(self, name: str) -> Flag | None:
+    def get(self, name: str) -> FlagSpec | None:
         return self._by_name.get(name)
 
     def spellings(self, name: str) -> tuple[str, ...]:
@@ -98,7 +100,7 @@ def read_flags(help_text: str) -> Flags:
     return Flags(flag for entry in entries if (flag := _read_entry(entry)))
 
 
-def _read_entry(entry: str) -> Flag | None:
+def _read_entry(entry: str) -> FlagSpec | None:
     line = entry.partition("\n")[0]
     shares_line_with_text = line[_HELP_COLUMN - 3 : _HELP_COLUMN].isspace()
     head = line[:_HELP_COLUMN] if shares_line_with_text else line
@@ -108,7 +110,7 @@ def _read_entry(entry: str) -> Flag | None:
     names = tuple(name.strip() for name in listed[0].split(","))
     split = _first_negation(names)
     variable = _VARIABLE.search(entry)
-    return Flag(
+    return FlagSpec(
         names=names[:split],
         negations=names[split:],
         hint=head[listed.end() :].strip(),
@@ -178,7 +180,7 @@ def parse_variables(environ: Mapping[str, str], flags: Flags) -> list[Option]:
     return list(filter(None, found))
 
 
-def _from_variable(name: str, flag: Flag, environ: Mapping[str, str]) -> Option | None:
+def _from_variable(name: str, flag: FlagSpec, environ: Mapping[str, str]) -> Option | None:
     negated = name.replace("LLAMA_ARG_", "LLAMA_ARG_NO_")
     if flag.negations and negated != name and negated in environ:
         return Option(flag.negations[-1], (), f"{negated} is set")
@@ -201,107 +203,68 @@ def last(options: Sequence[Option], *names: str) -> Option | None:
 # The flags that concern the server or the choice of model, and so are stoker's
 
 
-def _flag(names: str, hint: str, variable: str | None, description: str, no: str = "") -> Flag:
-    return Flag(tuple(names.split()), tuple(no.split()), hint, variable, description)
+def _flag(names: str, hint: str, description: str, no: str = "", env: str | None = "") -> FlagSpec:
+    """Unless `env` says otherwise, the variable of `--api-prefix` is LLAMA_ARG_API_PREFIX."""
+    if env == "":
+        long_name = next(name for name in names.split() if name.startswith("--"))
+        env = f"LLAMA_ARG_{long_name[2:].upper().replace('-', '_')}"
+    return FlagSpec(tuple(names.split()), tuple(no.split()), hint, env, description)
 
 
 SERVER_FLAGS = (
-    _flag("-m --model", "MODEL", "LLAMA_ARG_MODEL", "A stored name, a GGUF file or a folder."),
-    _flag("-hf -hfr --hf-repo", "ORG/REPO[:QUANT]", "LLAMA_ARG_HF_REPO", "Pull it if need be."),
-    _flag("-hff --hf-file", "FILE", "LLAMA_ARG_HF_FILE", "The file in that repository."),
-    _flag("-hft --hf-token", "TOKEN", "HF_TOKEN", "For private and gated repositories."),
-    _flag("--offline", "", "LLAMA_ARG_OFFLINE", "Download nothing."),
-    _flag("-mm --mmproj", "FILE", "LLAMA_ARG_MMPROJ", "The projector for images or audio."),
+    _flag("-m --model", "MODEL", "A stored name, a GGUF file or a folder."),
+    _flag("-hf -hfr --hf-repo", "ORG/REPO[:QUANT]", "Pull it if need be."),
+    _flag("-hff --hf-file", "FILE", "The file in that repository."),
+    _flag("-hft --hf-token", "TOKEN", "For private and gated repositories.", env="HF_TOKEN"),
+    _flag("--offline", "", "Download nothing."),
+    _flag("-mm --mmproj", "FILE", "The projector for images or audio."),
     _flag(
         "--mmproj-auto",
         "",
-        "LLAMA_ARG_MMPROJ_AUTO",
         "Whether to load a stored model's projector.",
         no="--no-mmproj-auto --no-mmproj",
     ),
-    _flag("-a --alias", "NAME,...", "LLAMA_ARG_ALIAS", "The model's name in the API."),
-    _flag("--host", "HOST,...", "LLAMA_ARG_HOST", "Addresses, or socket paths ending in .sock."),
-    _flag("--port", "PORT", "LLAMA_ARG_PORT", "11434 unless STOKER_HOST says otherwise."),
-    _flag("--api-key", "KEY,...", "LLAMA_API_KEY", "Keys that callers must send."),
-    _flag("--api-key-file", "FILE", "LLAMA_ARG_API_KEY_FILE", "Such keys, one on each line."),
-    _flag("--api-prefix", "PATH", "LLAMA_ARG_API_PREFIX", "Serve every route below this path."),
+    _flag("-a --alias", "NAME,...", "The model's name in the API."),
+    _flag("--host", "HOST,...", "Addresses, or socket paths ending in .sock."),
+    _flag("--port", "PORT", "11434 unless STOKER_HOST says otherwise."),
+    _flag("--api-key", "KEY,...", "Keys that callers must send.", env="LLAMA_API_KEY"),
+    _flag("--api-key-file", "FILE", "Such keys, one on each line."),
+    _flag("--api-prefix", "PATH", "Serve every route below this path."),
     _flag(
-        "--cors-origins",
-        "ORIGIN,...",
-        "LLAMA_ARG_CORS_ORIGINS",
-        "The only other pages that may call, or localhost for none.",
+        "--cors-origins", "ORIGIN,...", "The only other pages that may call, or localhost for none."
     ),
-    _flag("--ssl-cert-file", "FILE", "LLAMA_ARG_SSL_CERT_FILE", "Serve HTTPS with this PEM file."),
-    _flag("--ssl-key-file", "FILE", "LLAMA_ARG_SSL_KEY_FILE", "The key for that certificate."),
-    _flag("--media-path", "FOLDER", None, "Let requests name its files by file:// URLs."),
-    _flag("--media-allow-urls", "", None, "Fetch the public http(s) URLs of requests' media."),
-    _flag(
-        "--media-allow-private-urls",
-        "",
-        "LLAMA_ARG_MEDIA_ALLOW_PRIVATE_URLS",
-        "Fetch those at local and private addresses too.",
-    ),
-    _flag("--models-max", "N", "LLAMA_ARG_MODELS_MAX", "The most models loaded at once."),
-    _flag("--models-dir", "FOLDER", "LLAMA_ARG_MODELS_DIR", "Serve its GGUF files too."),
-    _flag("--models-preset", "FILE", "LLAMA_ARG_MODELS_PRESET", "An INI file of models and flags."),
-    _flag(
-        "--models-autoload",
-        "",
-        "LLAMA_ARG_MODELS_AUTOLOAD",
-        "Whether a request loads its model.",
-        no="--no-models-autoload",
-    ),
-    _flag("--require-gpu", "", None, "Refuse a model that would run on the CPU."),
-    _flag(
-        "--ui --webui", "", "LLAMA_ARG_UI", "Whether to serve the page.", no="--no-ui --no-webui"
-    ),
-    _flag("--log-disable", "", None, "Log only warnings and errors."),
-    _flag("--log-jsonl", "", "LLAMA_ARG_LOG_JSONL", "Log as JSON lines.", no="--no-log-jsonl"),
+    _flag("--ssl-cert-file", "FILE", "Serve HTTPS with this PEM file."),
+    _flag("--ssl-key-file", "FILE", "The key for that certificate."),
+    _flag("--media-path", "FOLDER", "Let requests name its files by file:// URLs.", env=None),
+    _flag("--media-allow-urls", "", "Fetch the public http(s) URLs of requests' media.", env=None),
+    _flag("--media-allow-private-urls", "", "Fetch those at local and private addresses too."),
+    _flag("--models-max", "N", "The most models loaded at once."),
+    _flag("--models-dir", "FOLDER", "Serve its GGUF files too."),
+    _flag("--models-preset", "FILE", "An INI file of models and flags."),
+    _flag("--models-autoload", "", "Whether a request loads its model.", no="--no-models-autoload"),
+    _flag("--require-gpu", "", "Refuse a model that would run on the CPU.", env=None),
+    _flag("--ui --webui", "", "Whether to serve the page.", no="--no-ui --no-webui"),
+    _flag("--log-disable", "", "Log only warnings and errors.", env=None),
+    _flag("--log-jsonl", "", "Log as JSON lines.", no="--no-log-jsonl"),
 )
 
 _NO_CHAT_APP = "stoker serves its own page, not llama-server's."
 _FIXED_CORS = "an allowed origin may use every method and header."
+_NO_COOKIES = "stoker has no cookies, and a page may send its key."
+_FIXED_PROPS = "callers cannot change the engine's properties."
 # Accepted so that existing command lines work; the description says why nothing changes.
 WITHOUT_EFFECT = (
-    _flag("--ui-config --webui-config", "JSON", "LLAMA_ARG_UI_CONFIG", _NO_CHAT_APP),
-    _flag("--ui-config-file --webui-config-file", "FILE", "LLAMA_ARG_UI_CONFIG_FILE", _NO_CHAT_APP),
-    _flag("--cors-methods", "LIST", "LLAMA_ARG_CORS_METHODS", _FIXED_CORS),
-    _flag("--cors-headers", "LIST", "LLAMA_ARG_CORS_HEADERS", _FIXED_CORS),
-    _flag(
-        "--cors-credentials",
-        "",
-        "LLAMA_ARG_CORS_CREDENTIALS",
-        "stoker has no cookies, and a page may send its key.",
-        no="--no-cors-credentials",
-    ),
-    _flag(
-        "--models-memory-margin",
-        "N",
-        "LLAMA_ARG_MODELS_MEMORY_MARGIN",
-        "memory is always counted; see --fit-target.",
-    ),
-    _flag(
-        "-to --timeout",
-        "N",
-        "LLAMA_ARG_TIMEOUT",
-        "STOKER_CLIENT_TIMEOUT sets how long a client may take.",
-    ),
-    _flag(
-        "--sse-ping-interval",
-        "N",
-        "LLAMA_ARG_SSE_PING_INTERVAL",
-        "a silent stream is pinged every 30 seconds.",
-    ),
-    _flag(
-        "--slot-save-path",
-        "PATH",
-        "LLAMA_ARG_SLOT_SAVE_PATH",
-        "callers cannot save or restore slots.",
-    ),
-    _flag(
-        "--props", "", "LLAMA_ARG_ENDPOINT_PROPS", "callers cannot change the engine's properties."
-    ),
-    _flag("--reuse-port", "", "LLAMA_ARG_REUSE_PORT", "the port is not shared."),
+    _flag("--ui-config --webui-config", "JSON", _NO_CHAT_APP),
+    _flag("--ui-config-file --webui-config-file", "FILE", _NO_CHAT_APP),
+    _flag("--cors-methods", "LIST", _FIXED_CORS),
+    _flag("--cors-headers", "LIST", _FIXED_CORS),
+    _flag("--cors-credentials", "", _NO_COOKIES, no="--no-cors-credentials"),
+    _flag("--models-memory-margin", "N", "memory is always counted; see --fit-target."),
+    _flag("-to --timeout", "N", "STOKER_CLIENT_TIMEOUT sets how long a client may take."),
+    _flag("--sse-ping-interval", "N", "a silent stream is pinged every 30 seconds."),
+    _flag("--slot-save-path", "PATH", "callers cannot save or restore slots."),
+    _flag("--props", "", _FIXED_PROPS, env="LLAMA_ARG_ENDPOINT_PROPS"),
+    _flag("--reuse-port", "", "the port is not shared."),
 )
 OWN_FLAGS = Flags([*SERVER_FLAGS, *WITHOUT_EFFECT])
 # Each pair answers one question in two ways.
@@ -312,23 +275,11 @@ _DOWNLOAD_FIRST = "Download the file, then give its path; or use -hf."
 _NAMES_A_MODEL = "can download weights"
 """What the help says of shorthands such as --gpt-oss-20b-default, which would replace any model."""
 REFUSED_FLAGS = {
-    **dict.fromkeys(
-        (
-            "--tools",
-            "--tools-runtime",
-            "--allow-unauthenticated-tools",
-            "--agent",
-            "--mcp-servers-config",
-            "--mcp-servers-json",
-            "--ui-mcp-proxy",
-            "--webui-mcp-proxy",
-            "--ui-mcp-proxy-allow-private-urls",
-            "--path",
-            "--connect",
-            "--connect-code",
-        ),
-        _GIVES_ACCESS,
-    ),
+    **dict.fromkeys(("--tools", "--tools-runtime", "--allow-unauthenticated-tools"), _GIVES_ACCESS),
+    **dict.fromkeys(("--agent", "--mcp-servers-config", "--mcp-servers-json"), _GIVES_ACCESS),
+    **dict.fromkeys(("--ui-mcp-proxy", "--webui-mcp-proxy"), _GIVES_ACCESS),
+    **dict.fromkeys(("--ui-mcp-proxy-allow-private-urls", "--path"), _GIVES_ACCESS),
+    **dict.fromkeys(("--connect", "--connect-code"), _GIVES_ACCESS),
     **dict.fromkeys(("--model-url", "--mmproj-url", "--docker-repo"), _DOWNLOAD_FIRST),
     **dict.fromkeys(("--version", "--list-devices"), "`stoker engine list` shows that."),
     "--completion-bash": "`stoker completion bash` prints stoker's own.",

@@ -9,7 +9,7 @@ from itertools import compress
 from stoker.engine.info import RAM, Engine
 from stoker.errors import InputError
 from stoker.launch.config import ModelConfig
-from stoker.launch.memory import DeviceUse, Estimate, Placement, Use, is_remote
+from stoker.launch.memory import DeviceUse, Estimate, MemoryUse, Placement, is_remote
 from stoker.launch.plan import GpuMemory, Machine
 from stoker.notes import Note
 from stoker.units import GIB, MIB
@@ -51,16 +51,16 @@ class Budget:
         capacity |= {c.id: _room(c, m) for c, m in zip(machine.gpus, each, strict=False)}
         return cls(capacity, frozenset(card.id for card in machine.gpus if card.shares_ram))
 
-    def devices(self, uses: Mapping[str, Use]) -> tuple[DeviceUse, ...]:
+    def devices(self, uses: Mapping[str, MemoryUse]) -> tuple[DeviceUse, ...]:
         """What a card holds of the system's memory counts as RAM."""
         ram = sum((uses[name] for name in uses if name in self.in_ram), uses[RAM])
         return tuple(
-            DeviceUse(name, capacity, ram if name == RAM else uses.get(name, Use()))
+            DeviceUse(name, capacity, ram if name == RAM else uses.get(name, MemoryUse()))
             for name, capacity in self.capacity.items()
             if name not in self.in_ram
         )
 
-    def shortages(self, uses: Mapping[str, Use]) -> list[DeviceUse]:
+    def shortages(self, uses: Mapping[str, MemoryUse]) -> list[DeviceUse]:
         shared = [DeviceUse(n, self.capacity[n], uses[n]) for n in uses if n in self.in_ram]
         return [d for d in (*self.devices(uses), *shared) if d.use.total > d.capacity]
 

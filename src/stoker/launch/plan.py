@@ -9,8 +9,8 @@ from stoker.engine.info import Device, Engine
 from stoker.errors import InputError
 from stoker.gguf.header import ModelFacts
 from stoker.launch.config import UNREAD, Choice, ModelConfig, Source
-from stoker.launch.flags import NO_FLAGS, Flag, Flags, Option, read_flags, words_of
-from stoker.launch.memory import DeviceUse, Use, is_remote
+from stoker.launch.flags import NO_FLAGS, Flags, FlagSpec, Option, read_flags, words_of
+from stoker.launch.memory import DeviceUse, MemoryUse, is_remote
 from stoker.launch.preset.inputs import DraftFile
 from stoker.launch.values import KEYWORD, REASONING_EFFORTS, REASONING_FORMATS, SWITCH
 from stoker.models.model import Model
@@ -127,7 +127,7 @@ class LaunchPlan:
     devices: tuple[DeviceUse, ...]
     """RAM first, then each GPU that the engine may use."""
     context: int
-    """The tokens that all slots hold together."""
+    """The tokens that all slots hold together: `config.context`, as the engine pads it."""
     slots: int
     is_unified: bool
     """Whether the slots share one pool; otherwise each has `context // slots` tokens."""
@@ -147,8 +147,8 @@ class LaunchPlan:
         return self.context if self.is_unified else self.context // self.slots
 
     @property
-    def use(self) -> Use:
-        return sum((device.use for device in self.devices), Use())
+    def use(self) -> MemoryUse:
+        return sum((device.use for device in self.devices), MemoryUse())
 
     @property
     def command(self) -> list[str]:
@@ -174,10 +174,7 @@ class LaunchPlan:
         ]
 
     def putting(self, *choices: Choice[Any]) -> Self:
-        config = self.config
-        for choice in choices:
-            config = config.put(choice)
-        return replace(self, config=config)
+        return replace(self, config=self.config.put(*choices))
 
     def noting(self, *notes: Note) -> Self:
         return replace(self, notes=(*self.notes, *notes))
@@ -203,64 +200,14 @@ class LaunchPlan:
         }
 
 
-def _sizes(use: Use) -> dict[str, int]:
-    return {**asdict(use), "total": use.total}
-
-
 def render(config: ModelConfig) -> list[tuple[Option, Choice[Any]]]:
     """Returns a checked config's options in order, each with the choice that it stands for."""
     flags = config.engine_flags or NO_FLAGS
     ordered = sorted(config.choices, key=lambda choice: _PLACES.get(choice.setting, len(_PLACES)))
-    return [(option, choice) for choice in ordered for option in spell(choice, flags)]
+    return [(option, choice) for choice in ordered for option in _spell(choice, flags)]
 
 
-def checked(config: ModelConfig, engine: Engine) -> ModelConfig:
-    """Returns the config bound to an engine. A choice of the user's that it lacks is an error."""
-    flags = read_flags(engine.help)
-    kept = [choice for choice in config.choices if _is_taken(choice, flags, engine.name)]
-    return replace(config, choices=tuple(kept), engine_flags=flags)
-
-
-def _is_taken(choice: Choice[Any], flags: Flags, engine_name: str) -> bool:
-    for option in spell(choice, flags) if flags else ():
-        if flag := flags.get(option.flag):
-            _check_keyword(choice, option, flag)
-        elif choice.source in _DROPPED_IF_UNKNOWN:
-            return False
-        else:
-            nearest = flags.nearest(option.flag) if choice.source >= Source.EXTRA_ARGS else None
-            advice = f"Did you mean {nearest}?" if nearest else "Remove it or use another engine."
-            raise InputError(f"The engine {engine_name!r} has no flag {option.named}. {advice}")
-    return True
-
-
-def _check_keyword(choice: Choice[Any], option: Option, flag: Flag) -> None:
-    allowed = _keywords(flag) if choice.setting.type in (KEYWORD, UNREAD) else []
-    if allowed and option.values[0] not in allowed:
-        raise InputError(f"{option.named} is {option.values[0]!r}. Give {' or '.join(allowed)}.")
-
-
-def _keywords(flag: Flag) -> list[str]:
-    if flag.hint.startswith("[on|"):
-        return flag.hint.strip("[]").split("|")
-    if "--load-mode" in flag.names:
-        return list(LOAD_SWITCHES)
-    listed = flag.hint and _LISTED_VALUES.search(f"{flag.hint} {flag.description}")
-    return re.findall(r"\w+", listed[1] or listed[2]) if listed else []
-
-
-def as_option(choice: Choice[Any]) -> Option:
-    """Returns a choice as the newest engines spell it, or as it was given."""
-    setting, flag = choice.setting, choice.setting.flag
-    if setting.type is UNREAD:
-        return Option(choice.value[0], choice.value[1:], choice.reason)
-    if setting.type is SWITCH:
-        usual = (flag.names if choice.value else flag.negations)[0]
-        return Option(choice.flag or usual, (), choice.reason)
-    return Option(choice.flag or flag.names[0], (setting.type.format(choice.value),), choice.reason)
-
-
-def spell(choice: Choice[Any], flags: Flags) -> list[Option]:
+def _spell(choice: Choice[Any], flags: Flags) -> list[Option]:
     """Returns a choice as this engine spells it: no option, one or two."""
     setting, value = choice.setting, choice.value
     if not setting.flags:
@@ -293,3 +240,53 @@ def _spell_reasoning(option: Option, value: str, flags: Flags) -> list[Option]:
     if option.flag in flags or not flags:
         return [option]
     return [replace(option, flag="--reasoning-budget", values=("0",))] if value == "off" else []
+
+
+def as_option(choice: Choice[Any]) -> Option:
+    """Returns a choice in the spelling that it was given in, or else in its setting's first."""
+    setting, flag = choice.setting, choice.setting.flag
+    if setting.type is UNREAD:
+        return Option(choice.value[0], choice.value[1:], choice.reason)
+    if setting.type is SWITCH:
+        usual = (flag.names if choice.value else flag.negations)[0]
+        return Option(choice.flag or usual, (), choice.reason)
+    return Option(choice.flag or flag.names[0], (setting.type.format(choice.value),), choice.reason)
+
+
+def checked(config: ModelConfig, engine: Engine) -> ModelConfig:
+    """Returns the config bound to an engine. A choice of the user's that it lacks is an error."""
+    flags = read_flags(engine.help)
+    kept = [choice for choice in config.choices if _is_taken(choice, flags, engine.name)]
+    return replace(config, choices=tuple(kept), engine_flags=flags)
+
+
+def _is_taken(choice: Choice[Any], flags: Flags, engine_name: str) -> bool:
+    for option in _spell(choice, flags) if flags else ():
+        if flag := flags.get(option.flag):
+            _check_keyword(choice, option, flag)
+        elif choice.source in _DROPPED_IF_UNKNOWN:
+            return False
+        else:
+            nearest = flags.nearest(option.flag) if choice.source >= Source.EXTRA_ARGS else None
+            advice = f"Did you mean {nearest}?" if nearest else "Remove it or use another engine."
+            raise InputError(f"The engine {engine_name!r} has no flag {option.named}. {advice}")
+    return True
+
+
+def _check_keyword(choice: Choice[Any], option: Option, flag: FlagSpec) -> None:
+    allowed = _keywords(flag) if choice.setting.type in (KEYWORD, UNREAD) else []
+    if allowed and option.values[0] not in allowed:
+        raise InputError(f"{option.named} is {option.values[0]!r}. Give {' or '.join(allowed)}.")
+
+
+def _keywords(flag: FlagSpec) -> list[str]:
+    if flag.hint.startswith("[on|"):
+        return flag.hint.strip("[]").split("|")
+    if "--load-mode" in flag.names:
+        return list(LOAD_SWITCHES)
+    listed = flag.hint and _LISTED_VALUES.search(f"{flag.hint} {flag.description}")
+    return re.findall(r"\w+", listed[1] or listed[2]) if listed else []
+
+
+def _sizes(use: MemoryUse) -> dict[str, int]:
+    return {**asdict(use), "total": use.total}

@@ -1,11 +1,9 @@
 """The planner: it completes a resolved config for one model, engine and machine."""
 
-import json
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stoker.engine.info import RAM
 from stoker.errors import DoesNotFitError
@@ -15,28 +13,40 @@ from stoker.launch.candidates import (
     SMALLEST,
     Candidate,
     Candidates,
-    largest_context,
     largest_that,
     may_unmap,
 )
-from stoker.launch.config import Choice, ModelConfig, Source, unread_choice
+from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.memory import CELL_PADDING
 from stoker.launch.placement import UNAUTHENTICATED, checked_workers, with_placement
 from stoker.launch.plan import LaunchFacts, LaunchPlan, checked
 from stoker.launch.preset import rules
 from stoker.launch.preset.caches import EVICTION_FIXED_IN, larger_cache_ram
-from stoker.launch.preset.inputs import Inputs, PresetFacts, is_key, shape_of
-from stoker.launch.sources import by_precedence
+from stoker.launch.preset.inputs import Inputs
 from stoker.launch.tuning import apply_tuned
 from stoker.notes import Note
-from stoker.units import GIB, MIB, format_bytes
+from stoker.units import GIB, MIB
+
+
+class _Tier(NamedTuple):
+    """Up to so many tokens, the cache may take these shares of the memory that is left for it."""
+
+    tokens: int
+    ram: float
+    gpu: float
+    crowded_gpu: float
+    """Of a whole card from which weights have had to move."""
+
 
 _C = ModelConfig
-# A source build counts its own commits, so only a release's number says how old it is.
-_FIRST_TRUSTED_BUILD = 5000
-_CHOSEN_BY_THE_PLANNER = (_C.context, _C.batch, _C.micro_batch, _C.slots, _C.gpu_layers)
-_ABOUT_GPUS = (_C.gpu_layers, _C.split_mode, _C.main_gpu, _C.devices)
-_WRITTEN_FOR_ANY_MACHINE = (Source.OLLAMA_VARIABLE, Source.MODEL, Source.REQUEST)
+# The engine zeroes all of its KV cache as it loads, so an idle context costs memory and time.
+_TIERS = (_Tier(8192, 1, 1, 1), _Tier(32768, 1 / 2, 1, 1 / 4), _Tier(LARGEST, 1 / 8, 1 / 2, 0))
+_STEP = 1024
+_LARGEST_EMBEDDING = 8192
+_WHEN_UNKNOWN = 8192
+# Below these, moving weights off the GPU is the lesser harm. Moving experts costs little.
+_LEAST_ON_GPU = 4096
+_LEAST_ON_GPU_WITH_EXPERTS = 16384
 # In older builds level 4 is `debug`, which logs every prompt.
 _TRACE_LEVEL = re.compile(r"\b4: trace\b")
 _SHARE_AFTER_FAILURE = 0.8
@@ -53,42 +63,44 @@ _SHARE_WHEN_MAPPED = 1 / 2
 def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False) -> LaunchPlan:
     """Fills what the config leaves open, and raises DoesNotFitError if nothing fits.
 
-    1. The preset rules decide which keys can be honoured.
-    2. The context is chosen, by trying candidates of different sizes against the memory model.
-       Each candidate has the slots, batches and placement that suit its size.
-    3. What takes little or no memory comes last: n-gram drafts, tuned values, and the use of
-       spare RAM.
-
     `shrink` makes the automatic choices smaller, after the engine ran out of memory.
     """
+    # 1. The preset rules decide which keys can be honoured.
     tuned = [choice for choice in asked.choices if choice.source is Source.TUNED]
-    inputs = _rule_inputs(asked.only(lambda choice: choice.source is not Source.TUNED), facts)
-    ruled = rules.run((rule for rule in rules.RULES if rule is not larger_cache_ram), inputs)
-    config = checked(_after_rules(inputs, ruled), facts.engine)
+    inputs = rules.launch_inputs(asked.only(lambda c: c.source is not Source.TUNED), facts)
+    config, ruled = rules.apply(inputs)
+    config = checked(config, facts.engine)
     config, notes = speculation.with_named_draft(config, ruled.notes, inputs, facts)
     workers = checked_workers(config, facts.engine)
-
     config = _with_basics(config, facts)
-    candidates, chosen = _choose(config, inputs, facts, may_use_head=not shrink)
+
+    # 2. Candidates of several context sizes are tried against the memory model, and one is chosen.
+    candidates, chosen = _choose_candidate(config, inputs, facts, may_use_head=not shrink)
     free = chosen.budget.capacity[RAM]
-    if _is_cramped(chosen, facts) and (roomier := facts.machine.compressed()) != facts.machine:
+    if _is_cramped(candidates, chosen) and (roomier := facts.machine.compressed()) != facts.machine:
         facts = replace(facts, machine=roomier)
-        candidates, chosen = _choose(config, inputs, facts, may_use_head=False)
+        candidates, chosen = _choose_candidate(config, inputs, facts, may_use_head=False)
     warnings = [*_guard(candidates, chosen, notes), *([UNAUTHENTICATED] if workers else [])]
     if shrink:
         chosen = _shrunk(candidates, chosen)
     if chosen.fits and (needed := chosen.devices[0].use.total) > free:
-        warnings.append(_memory_pressure(needed, free))
+        warnings.append(explain.memory_pressure(needed, free))
 
+    # 3. What takes little or no memory follows: n-gram drafts, tuned values, and spare RAM.
     if speculation.can_use_head(chosen, inputs, facts):
         warnings.append(speculation.HEAD_LEFT_OUT)
     chosen = speculation.choose_ngrams(chosen, inputs, facts)
     chosen = apply_tuned(candidates, chosen, tuned, is_shrunk=shrink)
     chosen = _choose_mapping(candidates, _bound_caches(chosen, inputs))
 
-    config = chosen.config.choose(_C.context, chosen.context.tokens, _context_reason(chosen, facts))
+    # 4. The candidate's context size and placement become settings, and so flags.
+    config, params = chosen.config, chosen.params
+    is_context_fixed = not config.is_open(_C.context)
+    if not is_context_fixed:
+        reason = _context_reason(chosen, facts)
+        config = config.put(Choice(_C.context, params.ctx_size, Source.AUTO, reason))
     config = with_placement(config, chosen.placement, chosen.estimate.layers, facts.machine.gpus)
-    largest = largest_context(candidates)
+    largest = candidates.largest_context()
     return LaunchPlan(
         config,
         ruled.env,
@@ -96,75 +108,127 @@ def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False)
         facts.engine,
         facts.header,
         chosen.devices,
-        context=chosen.context.cells * chosen.context.streams,
-        slots=chosen.context.slots,
-        is_unified=chosen.context.is_unified,
+        context=params.padded_size,
+        slots=params.slots,
+        is_unified=params.is_unified,
         largest_context=largest,
-        is_context_fixed=not config.is_open(_C.context),
-        growth_limit=growth_limit(candidates, chosen),
+        is_context_fixed=is_context_fixed,
+        growth_limit=_growth_limit(candidates, chosen),
         workers=workers,
         checkpoint=chosen.estimate.checkpoint,
     )
 
 
-def _rule_inputs(config: ModelConfig, facts: LaunchFacts) -> Inputs:
-    machine, engine = facts.machine, facts.engine
-    if not machine.gpus:  # Then an option about GPUs must not cause a reload.
-        config = config.only(
-            lambda c: not (c.setting in _ABOUT_GPUS and c.source in _WRITTEN_FOR_ANY_MACHINE)
-        )
-    own = [card for card in machine.gpus if not card.is_remote]
-    nvidia = [device for device in machine.devices if device.id.startswith("CUDA")]
-    is_release = engine.kind != "built" and engine.build >= _FIRST_TRUSTED_BUILD
-    preset_facts = PresetFacts(
-        str(facts.model.weights[0]),
-        shape_of(facts.header),
-        sum(facts.header.tensors.values()),
-        projector=str(facts.model.projector or ""),
-        projector_bytes=sum(facts.projector.tensors.values()) if facts.projector else 0,
-        draft=facts.draft_file,
-        help=engine.help,
-        engine_build=engine.build if is_release else 0,
-        variables=machine.variables,
-        ram_mib=machine.ram_total // MIB,
-        ram_free_mib=machine.ram_free // MIB,
-        has_unified_memory=bool(own) and all(card.shares_ram for card in own),
-        gpus=len(nvidia),
-        vram_mib=sum(device.total_mib for device in nvidia) or machine.nvidia_mib,
-        devices=machine.devices,
-        drafts_beside_projector=True,
+def _choose_candidate(
+    config: ModelConfig, inputs: Inputs, facts: LaunchFacts, *, may_use_head: bool
+) -> tuple[Candidates, Candidate]:
+    """Chooses the context, and again with the model's MTP head, which is kept if it pays."""
+    candidates = Candidates(config, facts)
+    plain = _choose_context(candidates)
+    if may_use_head and speculation.can_use_head(plain, inputs, facts):
+        headed = Candidates(speculation.with_head(config, inputs), facts)
+        if speculation.head_pays(with_head := _choose_context(headed), plain):
+            return headed, with_head
+    return candidates, plain
+
+
+def _choose_context(candidates: Candidates) -> Candidate:
+    """Returns the candidate for a fixed size, else for `num_ctx`, else for an automatic size."""
+    config = candidates.config
+    if not config.is_open(_C.context):
+        return candidates.at(config.context)
+    if config.request_context:
+        trained = candidates.facts.header.context_length or LARGEST
+        return _for_each_request(candidates, min(config.request_context, trained))
+    automatic = _automatic_context(candidates, _ceiling(candidates))
+    if config.min_context <= automatic.params.cells:
+        return automatic
+    doubled = 1 << (config.min_context - 1).bit_length()  # Each step is a reload.
+    grown = min(doubled, _growth_limit(candidates, automatic))
+    return _for_each_request(candidates, grown) if grown > automatic.params.cells else automatic
+
+
+def _for_each_request(candidates: Candidates, tokens: int) -> Candidate:
+    """The engine divides --ctx-size among its streams: the slots, unless they share one cache."""
+    padded = tokens + -tokens % CELL_PADDING
+    return candidates.at(min(padded * candidates.at(SMALLEST).params.streams, LARGEST))
+
+
+def _ceiling(candidates: Candidates) -> int:
+    """Returns what llama-server takes by itself: the trained length, for a pool or each slot."""
+    smallest = candidates.at(SMALLEST)
+    if limit := smallest.config.slot_context:
+        return min(max(limit, 1) * smallest.params.slots, LARGEST)
+    trained = candidates.facts.header.context_length or _WHEN_UNKNOWN
+    useful = min(trained, _LARGEST_EMBEDDING) if smallest.config.embeds else trained
+    return min(useful * smallest.params.streams, LARGEST)
+
+
+def _automatic_context(candidates: Candidates, most: int) -> Candidate:
+    """Returns the best candidate of up to `most` tokens in all, or the smallest if none fits."""
+    sizes = [*range(SMALLEST, most, _STEP), most]
+    least = min(most, _LEAST_ON_GPU_WITH_EXPERTS if candidates.has_experts else _LEAST_ON_GPU)
+
+    def stays_whole(size: int) -> bool:
+        candidate = candidates.at(size)
+        return _is_worthwhile(candidate) and not candidate.is_spilled
+
+    def spills_little(size: int) -> bool:
+        candidate = candidates.at(size)
+        is_cheap = candidates.has_experts or candidate.spills_little_more_than(candidates.at(least))
+        return _is_worthwhile(candidate) and is_cheap
+
+    size = largest_that(sizes, stays_whole)
+    if size < least:
+        size = largest_that(sizes, spills_little)
+    return candidates.at(size or sizes[0])
+
+
+def _is_worthwhile(candidate: Candidate) -> bool:
+    tier = next((t for t in _TIERS if candidate.params.ctx_size <= t.tokens), _TIERS[-1])
+    if not candidate.fits or tier is _TIERS[0]:
+        return candidate.fits
+    ram, *cards = candidate.devices
+    cards = [card for card in cards if card.use.total]
+    cache, room = sum(c.use.kv for c in cards), sum(c.capacity for c in cards)
+    if candidate.is_spilled and cache + ram.use.kv > tier.crowded_gpu * (room or ram.capacity):
+        return False
+    spare = room - sum(card.use.total for card in cards)
+    return (
+        not candidate.is_reduced
+        and cache <= tier.gpu * (spare + cache)
+        and ram.use.kv <= tier.ram * (ram.capacity - ram.use.total + ram.use.kv)
     )
-    # A key that needs room is judged at a small context; the memory model bounds the rest.
-    stand_in = config.context or config.request_context or LEAST_ON_GPU
-    return rules.inputs_for(config, preset_facts, stand_in)
 
 
-def _after_rules(inputs: Inputs, ruled: rules.Outcome) -> ModelConfig:
-    """Returns the config with what the rules made of the keys in place of the keys."""
-    is_context_open = not inputs.keys.has(_C.context)
-    honoured = (
-        choice
-        for choice in ruled.choices
-        if not (choice.source is Source.DEFAULT and choice.setting in _CHOSEN_BY_THE_PLANNER)
-        and not (choice.setting is _C.context and is_context_open)
-    )
-    others = (choice for choice in inputs.config.choices if not _is_for_the_rules(choice))
-    config = by_precedence((*honoured, *_effort_as_argument(inputs.config), *others))
-    launched = config.for_launch()
-    # A model's sampling values go with each request, so a variable's stays the engine's default.
-    sent = config.settled().only(lambda choice: choice not in launched.choices)
-    return launched.settled().add(*sent.choices)
+def _growth_limit(candidates: Candidates, chosen: Candidate) -> int:
+    """Returns the most tokens for one request that leave the weights where they are."""
+    now = chosen.params.cells
+    if not candidates.has_automatic_context or chosen.config.embeds:
+        return now
+    return max(candidates.largest_context(placed_as=chosen) // chosen.params.streams, now)
 
 
-def _is_for_the_rules(choice: Choice[Any]) -> bool:
-    return is_key(choice) and bool(choice.setting.flags) and not choice.setting.per_request
+def _context_reason(chosen: Candidate, facts: LaunchFacts) -> str:
+    if chosen.config.request_context:
+        return "for num_ctx, or else OLLAMA_CONTEXT_LENGTH"
+    if chosen.params.cells >= facts.header.context_length > 0:
+        return "as trained"
+    return "as much as leaves room for the weights and for other work"
 
 
-def _effort_as_argument(config: ModelConfig) -> Iterator[Choice[Any]]:
-    """This is just what --reasoning-effort does, which only recent engines have."""
-    if (effort := config.choice(_C.reasoning_effort)) and effort.value != "default":
-        value = json.dumps({"reasoning_effort": effort.value})
-        yield unread_choice("--chat-template-kwargs", value, effort.source, effort.reason)
+def _is_cramped(candidates: Candidates, chosen: Candidate) -> bool:
+    useful = min(_LEAST_ON_GPU, candidates.facts.header.context_length)
+    return not chosen.fits or (candidates.has_automatic_context and chosen.params.cells < useful)
+
+
+def _guard(candidates: Candidates, chosen: Candidate, notes: tuple[Note, ...]) -> list[Note]:
+    if not chosen.fits:
+        return [explain.load_guard(candidates, chosen)]
+    for note in notes:
+        if note.code == rules.LOAD_REFUSED:
+            raise DoesNotFitError(note.text)
+    return []
 
 
 def _with_basics(config: ModelConfig, facts: LaunchFacts) -> ModelConfig:
@@ -188,45 +252,6 @@ def _with_basics(config: ModelConfig, facts: LaunchFacts) -> ModelConfig:
     return config
 
 
-def _choose(
-    config: ModelConfig, inputs: Inputs, facts: LaunchFacts, *, may_use_head: bool
-) -> tuple[Candidates, Candidate]:
-    candidates = Candidates(config, facts)
-    plain = choose_context(candidates)
-    if may_use_head and speculation.can_use_head(plain, inputs, facts):
-        headed = Candidates(speculation.with_head(config, inputs), facts)
-        if speculation.head_pays(with_head := choose_context(headed), plain):
-            return headed, with_head
-    return candidates, plain
-
-
-def _is_cramped(chosen: Candidate, facts: LaunchFacts) -> bool:
-    is_automatic = chosen.config.is_open(_C.context) and not chosen.config.request_context
-    useful = min(LEAST_ON_GPU, facts.header.context_length) if is_automatic else 0
-    return not chosen.fits or chosen.context.cells < useful
-
-
-def _memory_pressure(needed: int, free: int) -> Note:
-    text = (
-        f"The model takes {format_bytes(needed)} and {format_bytes(free)} is free, so macOS must "
-        "compress or swap other programs. Close some if the Mac becomes slow."
-    )
-    return Note("memory-pressure", text, "warning")
-
-
-def _guard(candidates: Candidates, chosen: Candidate, notes: tuple[Note, ...]) -> list[Note]:
-    if not chosen.fits:
-        shortage = explain.describe_shortage(candidates, chosen)
-        if chosen.config.load_guard:
-            raise DoesNotFitError(f"{shortage} {explain.describe_remedies(candidates, chosen)}")
-        text = f"{shortage} The load guard is off: it may run from disk, slowly, or fail to load."
-        return [Note("does-not-fit", text, "warning")]
-    for note in notes:
-        if note.code == rules.LOAD_REFUSED:
-            raise DoesNotFitError(note.text)
-    return []
-
-
 def _shrunk(candidates: Candidates, failed: Candidate) -> Candidate:
     """Returns half the automatic context, and less on each GPU than the failed launch had."""
     config, facts = candidates.config, candidates.facts
@@ -237,12 +262,12 @@ def _shrunk(candidates: Candidates, failed: Candidate) -> Candidate:
         for card in facts.machine.gpus
     )
     tighter = replace(facts, machine=replace(facts.machine, gpus=cards))
-    half = max(failed.context.tokens // 2, min(failed.context.tokens, SMALLEST))
+    half = max(failed.params.ctx_size // 2, min(failed.params.ctx_size, SMALLEST))
     for attempt in (Candidates(config, tighter), candidates):
-        if config.request_context:  # Nobody gets less than they asked for.
-            smaller = choose_context(attempt)
-        else:
-            smaller = automatic_context(attempt, half)
+        if candidates.has_automatic_context:
+            smaller = _automatic_context(attempt, half)
+        else:  # Nobody gets less than they asked for.
+            smaller = _choose_context(attempt)
         # What left a GPU is in RAM now, so RAM counts only where no GPU was used.
         devices = failed.placement.gpus or (RAM,)
         held = [sum(c.uses[d].total for d in devices if d in c.uses) for c in (smaller, failed)]
@@ -256,7 +281,7 @@ def _shrunk(candidates: Candidates, failed: Candidate) -> Candidate:
 
 def _bound_caches(chosen: Candidate, inputs: Inputs) -> Candidate:
     """Sizes the engine's prompt cache and checkpoints by the RAM that the model leaves."""
-    ram, tokens = chosen.devices[0], chosen.context.tokens // (1 + inputs.has_side_slot)
+    ram, tokens = chosen.devices[0], chosen.params.ctx_size // (1 + inputs.has_side_slot)
     larger = rules.run([larger_cache_ram], replace(inputs, default_context=tokens))
     allowance = int(max(ram.capacity - ram.use.total, 0) * _SHARE_OF_SPARE_RAM)
     size = min(allowance // MIB, _ENGINE_CACHE_MIB)
@@ -273,9 +298,9 @@ def _bound_checkpoints(chosen: Candidate, inputs: Inputs, allowance: int) -> Mod
     A full list loses those within a step of an earlier one, and failing that its first, which a
     new conversation with the same system prompt needs. So the steps must cover the context.
     """
-    config, size, cells = chosen.config, chosen.estimate.checkpoint, chosen.context.cells
+    config, size, cells = chosen.config, chosen.estimate.checkpoint, chosen.params.cells
     usual_step = _C.checkpoint_step.default
-    count = max(allowance // (size * chosen.context.slots), _FEWEST_CHECKPOINTS)
+    count = max(allowance // (size * chosen.params.slots), _FEWEST_CHECKPOINTS)
     if is_current := not 0 < inputs.facts.engine_build < EVICTION_FIXED_IN:
         covering = _CHECKPOINTS_AT_THE_ENDS + math.ceil(cells / usual_step)
         count = min(count, max(covering, _CHECKPOINT_BYTES_SAVED // size))
@@ -307,110 +332,4 @@ def _choose_mapping(candidates: Candidates, chosen: Candidate) -> Candidate:
     reason = "a mapped file would stay in RAM beside its repacked copy"
     return replace(
         chosen, config=chosen.config.put(Choice(_C.load_mode, "none", Source.AUTO, reason))
-    )
-
-
-def _context_reason(chosen: Candidate, facts: LaunchFacts) -> str:
-    if chosen.config.request_context:
-        return "for num_ctx, or else OLLAMA_CONTEXT_LENGTH"
-    if chosen.context.cells >= facts.header.context_length > 0:
-        return "as trained"
-    return "as much as leaves room for the weights and for other work"
-
-
-class _Tier(NamedTuple):
-    """Up to so many tokens, the cache may take these shares of the memory that is left for it."""
-
-    tokens: int
-    ram: float
-    gpu: float
-    crowded_gpu: float
-    """Of a whole card from which weights have had to move."""
-
-
-_TIERS = (_Tier(8192, 1, 1, 1), _Tier(32768, 1 / 2, 1, 1 / 4), _Tier(LARGEST, 1 / 8, 1 / 2, 0))
-_STEP = 1024
-_LARGEST_EMBEDDING = 8192
-_WHEN_UNKNOWN = 8192
-# Below these, moving weights off the GPU is the lesser harm. Moving experts costs little.
-LEAST_ON_GPU = 4096
-_LEAST_ON_GPU_WITH_EXPERTS = 16384
-
-
-def choose_context(candidates: Candidates) -> Candidate:
-    """Returns the candidate with the context that the config asks for, or with an automatic one.
-
-    A `context` from a flag or a key is in every candidate already, whatever size is tried.
-    """
-    config = candidates.config
-    if config.request_context:
-        trained = candidates.facts.header.context_length or LARGEST
-        return _for_each_request(candidates, min(config.request_context, trained))
-    automatic = automatic_context(candidates, _ceiling(candidates))
-    if config.min_context <= automatic.context.cells:
-        return automatic
-    doubled = 1 << (config.min_context - 1).bit_length()  # Each step is a reload.
-    grown = min(doubled, growth_limit(candidates, automatic))
-    return _for_each_request(candidates, grown) if grown > automatic.context.cells else automatic
-
-
-def _for_each_request(candidates: Candidates, tokens: int) -> Candidate:
-    padded = tokens + -tokens % CELL_PADDING
-    return candidates.at(min(padded * candidates.at(SMALLEST).context.streams, LARGEST))
-
-
-def _ceiling(candidates: Candidates) -> int:
-    """Returns what llama-server takes by itself: the trained length, for a pool or each slot."""
-    smallest = candidates.at(SMALLEST)
-    if limit := smallest.config.slot_context:
-        return min(max(limit, 1) * smallest.context.slots, LARGEST)
-    trained = candidates.facts.header.context_length or _WHEN_UNKNOWN
-    useful = min(trained, _LARGEST_EMBEDDING) if smallest.config.embeds else trained
-    return min(useful * smallest.context.streams, LARGEST)
-
-
-def automatic_context(candidates: Candidates, most: int) -> Candidate:
-    """Returns the best candidate of up to `most` tokens in all, or the smallest if none fits."""
-    if not candidates.config.is_open(ModelConfig.context):
-        return candidates.at(SMALLEST)
-    sizes = [*range(SMALLEST, most, _STEP), most]
-    least = min(most, _LEAST_ON_GPU_WITH_EXPERTS if candidates.has_experts else LEAST_ON_GPU)
-
-    def stays_whole(size: int) -> bool:
-        candidate = candidates.at(size)
-        return _is_worthwhile(candidate) and not candidate.is_spilled
-
-    def spills_little(size: int) -> bool:
-        candidate = candidates.at(size)
-        is_cheap = candidates.has_experts or candidate.spills_little_more_than(candidates.at(least))
-        return _is_worthwhile(candidate) and is_cheap
-
-    size = largest_that(sizes, stays_whole)
-    if size < least:
-        size = largest_that(sizes, spills_little)
-    return candidates.at(size or sizes[0])
-
-
-def growth_limit(candidates: Candidates, chosen: Candidate) -> int:
-    """Returns the most tokens for one request that leave the weights where they are."""
-    now, config = chosen.context.cells, chosen.config
-    if config.request_context or not config.is_open(ModelConfig.context) or config.embeds:
-        return now
-    return max(largest_context(candidates, placed_as=chosen) // chosen.context.streams, now)
-
-
-def _is_worthwhile(candidate: Candidate) -> bool:
-    tier = next((t for t in _TIERS if candidate.context.tokens <= t.tokens), _TIERS[-1])
-    if not candidate.fits or tier is _TIERS[0]:
-        return candidate.fits
-    ram, *cards = candidate.devices
-    cards = [card for card in cards if card.use.total]
-    cache, room = sum(c.use.kv for c in cards), sum(c.capacity for c in cards)
-    if candidate.is_spilled and cache + ram.use.kv > tier.crowded_gpu * (room or ram.capacity):
-        return False
-    spare = room - sum(card.use.total for card in cards)
-    return (
-        not candidate.is_reduced
-        and cache <= tier.gpu * (spare + cache)
-        and ram.use.kv <= tier.ram * (ram.capacity - ram.use.total + ram.use.kv)
     )

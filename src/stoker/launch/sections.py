@@ -12,8 +12,8 @@ from stoker.engine.info import Engine
 from stoker.errors import InputError
 from stoker.launch.flags import (
     OWN_FLAGS,
-    Flag,
     Flags,
+    FlagSpec,
     Option,
     read_flags,
     refuse_unoffered,
@@ -34,10 +34,10 @@ HIDES_CACHED = "--dedup-cache-models"
 _UNNAMED = "default"
 _STOP_TIMEOUT = "--stop-timeout"
 _SECTION_FLAGS = (
-    Flag((KEEP_ALIVE,), hint="DURATION"),
-    Flag((LOAD_ON_STARTUP,)),
-    Flag((HIDES_CACHED,)),
-    Flag((_STOP_TIMEOUT,), hint="SECONDS"),
+    FlagSpec((KEEP_ALIVE,), hint="DURATION"),
+    FlagSpec((LOAD_ON_STARTUP,)),
+    FlagSpec((HIDES_CACHED,)),
+    FlagSpec((_STOP_TIMEOUT,), hint="SECONDS"),
 )
 _DESCRIBES_MODEL = ("--model", "--hf-repo", "--hf-file", "--mmproj", "--mmproj-auto", "--alias")
 # As in llama.cpp, a comment may begin anywhere after the `=`, and quotes are ordinary characters.

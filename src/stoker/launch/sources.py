@@ -13,6 +13,7 @@ from stoker.launch.config import (
     ModelConfig,
     Setting,
     Source,
+    by_precedence,
     config_of,
     unread_choice,
     unread_setting,
@@ -20,8 +21,8 @@ from stoker.launch.config import (
 from stoker.launch.flags import (
     NO_FLAGS,
     OWN_FLAGS,
-    Flag,
     Flags,
+    FlagSpec,
     Option,
     last,
     parse_variables,
@@ -44,8 +45,8 @@ _BY_FLAG = {name: setting for setting in SETTINGS for name in setting.flag.spell
 _BY_NAME = {setting.name: setting for setting in SETTINGS}
 # Newer engines no longer list these, but their variables live on in users' service files.
 _RETIRED = (
-    Flag(("--draft-max",), hint="N", variable="LLAMA_ARG_DRAFT_MAX"),
-    Flag(("--draft-min",), hint="N", variable="LLAMA_ARG_DRAFT_MIN"),
+    FlagSpec(("--draft-max",), hint="N", variable="LLAMA_ARG_DRAFT_MAX"),
+    FlagSpec(("--draft-min",), hint="N", variable="LLAMA_ARG_DRAFT_MIN"),
 )
 # These three are Ollama's.
 _DEFAULT_DRAFT_LENGTH = 4
@@ -53,6 +54,45 @@ _SMALLEST_CONTEXT = 4
 _SMALLEST_CONTEXT_WITH_IMAGES = 2048
 # With these values an option of Ollama's leaves the choice open, and many clients send them.
 _OPEN_OPTIONS = {"num_ctx": 0, "num_batch": 0, "num_thread": 0, "num_gpu": -1, "main_gpu": -1}
+
+
+def from_request(options: Options) -> ModelConfig:
+    """Reads those of a request's Ollama options that shape a launch, such as `num_ctx`."""
+    shaping = {n: v for n, v in options.items() if n in OPTIONS and OPTIONS[n].shapes_launch}
+    for name, value in shaping.items():
+        if fault := range_fault(name, value):
+            raise InputError(f"The option {fault} Correct it, or leave it out.")
+    return config_of(_from_options(shaping, Source.REQUEST))
+
+
+def _from_options(options: Options, source: Source) -> Iterator[Choice[Any]]:
+    for name, value in options.items():
+        is_open = name in _OPEN_OPTIONS and isinstance(value, int) and value <= _OPEN_OPTIONS[name]
+        if name in OPTIONS and not is_open:
+            for setting, meant in _meaning(name, value):
+                yield Choice(setting, meant, source, f"{name} is {value}")
+
+
+def _meaning(name: str, value: Any) -> list[tuple[Setting[Any], object]]:
+    """Returns the settings that one of Ollama's options makes."""
+    match name:
+        case "num_ctx":
+            return [(_C.request_context, value)]
+        case "num_batch":
+            return [(_C.batch, value), (_C.micro_batch, value)]
+        case "num_thread":
+            return [(_C.threads, value)]
+        case "num_gpu":
+            return [(_C.gpu_layers, value)]
+        case "main_gpu":
+            return [(_C.split_mode, "none"), (_C.main_gpu, value)]
+        case "use_mmap":
+            return [(_C.load_mode, "auto" if value else "none")]
+        case "draft_num_predict" if value > 0:
+            return [(_C.speculation, "mtp"), (_C.draft_length, value)]
+        case "draft_num_predict":
+            return [(_C.speculation, "off")] if value == 0 else []
+    return [(_BY_NAME[name], value)]
 
 
 def resolve(server: ModelConfig, model: Model, request: ModelConfig = NO_CONFIG) -> ModelConfig:
@@ -83,6 +123,15 @@ def resolve(server: ModelConfig, model: Model, request: ModelConfig = NO_CONFIG)
     return config
 
 
+def _from_modelfile(model: Model, parameters: Options) -> Iterator[Choice[Any]]:
+    yield from _from_options(parameters, Source.MODEL)
+    if model.draft and parameters["draft_num_predict"]:
+        yield Choice(_C.draft_name, str(model.draft), Source.MODEL, "the Modelfile's draft")
+    for path in map(str, model.adapters):
+        value = f'"{path}"' if "," in path else path  # The engine reads it as a line of CSV.
+        yield unread_choice("--lora", value, Source.MODEL, "the model's adapter")
+
+
 def for_server(settings: Settings, engine: Engine, *sources: ModelConfig) -> ModelConfig:
     """Returns what a server asks of every model. A flag that the engine lacks is refused now."""
     config = by_precedence(c for part in (from_settings(settings), *sources) for c in part.choices)
@@ -90,8 +139,28 @@ def for_server(settings: Settings, engine: Engine, *sources: ModelConfig) -> Mod
     return replace(config, engine_flags=checked(given, engine).engine_flags)
 
 
-def by_precedence(choices: Iterable[Choice[Any]]) -> ModelConfig:
-    return config_of(sorted(choices, key=lambda choice: choice.source))
+def from_settings(settings: Settings) -> ModelConfig:
+    """Reads what Ollama's variables, and stoker's own, ask of every model."""
+    attention = {None: "", True: "on", False: "off"}[settings.flash_attention]
+    rows: tuple[tuple[str, Setting[Any], object, str], ...] = (
+        ("CONTEXT_LENGTH", _C.request_context, settings.context_length, ""),
+        ("NUM_PARALLEL", _C.slots, settings.num_parallel, "--parallel"),
+        ("FLASH_ATTENTION", _C.flash_attention, attention, "--flash-attn"),
+        ("KV_CACHE_TYPE", _C.key_type, settings.kv_cache_type, "--cache-type-k"),
+        ("KV_CACHE_TYPE", _C.value_type, settings.kv_cache_type, "--cache-type-v"),
+        ("SCHED_SPREAD", _C.split_mode, settings.spreads_over_gpus and "layer", "--split-mode"),
+        ("LLM_LIBRARY", _C.devices, settings.is_cpu_only and ("none",), "--device"),
+    )
+    config = config_of(
+        Choice(setting, value, Source.OLLAMA_VARIABLE, f"OLLAMA_{name}", flag)
+        for name, setting, value, flag in rows
+        if value
+    )
+    if not settings.load_guard:
+        config = config.add(Choice(_C.load_guard, False, Source.VARIABLE, "STOKER_LOAD_GUARD"))
+    if not settings.speculates:
+        config = config.add(Choice(_C.speculation, "off", Source.VARIABLE, "STOKER_SPEC"))
+    return config
 
 
 @lru_cache(maxsize=8)
@@ -179,75 +248,3 @@ def _with_load_mode(config: ModelConfig) -> ModelConfig:
     return config.without(*switches).add(
         Choice(_C.load_mode, mode, given[-1].source, given[-1].reason)
     )
-
-
-def from_settings(settings: Settings) -> ModelConfig:
-    """Reads what Ollama's variables, and stoker's own, ask of every model."""
-    attention = {None: "", True: "on", False: "off"}[settings.flash_attention]
-    rows: tuple[tuple[str, Setting[Any], object, str], ...] = (
-        ("CONTEXT_LENGTH", _C.request_context, settings.context_length, ""),
-        ("NUM_PARALLEL", _C.slots, settings.num_parallel, "--parallel"),
-        ("FLASH_ATTENTION", _C.flash_attention, attention, "--flash-attn"),
-        ("KV_CACHE_TYPE", _C.key_type, settings.kv_cache_type, "--cache-type-k"),
-        ("KV_CACHE_TYPE", _C.value_type, settings.kv_cache_type, "--cache-type-v"),
-        ("SCHED_SPREAD", _C.split_mode, settings.spreads_over_gpus and "layer", "--split-mode"),
-        ("LLM_LIBRARY", _C.devices, settings.is_cpu_only and ("none",), "--device"),
-    )
-    config = config_of(
-        Choice(setting, value, Source.OLLAMA_VARIABLE, f"OLLAMA_{name}", flag)
-        for name, setting, value, flag in rows
-        if value
-    )
-    if not settings.load_guard:
-        config = config.add(Choice(_C.load_guard, False, Source.VARIABLE, "STOKER_LOAD_GUARD"))
-    if not settings.speculates:
-        config = config.add(Choice(_C.speculation, "off", Source.VARIABLE, "STOKER_SPEC"))
-    return config
-
-
-def from_request(options: Options) -> ModelConfig:
-    """Reads those of a request's Ollama options that shape a launch, such as `num_ctx`."""
-    shaping = {n: v for n, v in options.items() if n in OPTIONS and OPTIONS[n].shapes_launch}
-    for name, value in shaping.items():
-        if fault := range_fault(name, value):
-            raise InputError(f"The option {fault} Correct it, or leave it out.")
-    return config_of(_from_options(shaping, Source.REQUEST))
-
-
-def _from_modelfile(model: Model, parameters: Options) -> Iterator[Choice[Any]]:
-    yield from _from_options(parameters, Source.MODEL)
-    if model.draft and parameters["draft_num_predict"]:
-        yield Choice(_C.draft_name, str(model.draft), Source.MODEL, "the Modelfile's draft")
-    for path in map(str, model.adapters):
-        value = f'"{path}"' if "," in path else path  # The engine reads it as a line of CSV.
-        yield unread_choice("--lora", value, Source.MODEL, "the model's adapter")
-
-
-def _from_options(options: Options, source: Source) -> Iterator[Choice[Any]]:
-    for name, value in options.items():
-        is_open = name in _OPEN_OPTIONS and isinstance(value, int) and value <= _OPEN_OPTIONS[name]
-        if name in OPTIONS and not is_open:
-            for setting, meant in _meaning(name, value):
-                yield Choice(setting, meant, source, f"{name} is {value}")
-
-
-def _meaning(name: str, value: Any) -> list[tuple[Setting[Any], object]]:
-    """Returns the settings that one of Ollama's options makes."""
-    match name:
-        case "num_ctx":
-            return [(_C.request_context, value)]
-        case "num_batch":
-            return [(_C.batch, value), (_C.micro_batch, value)]
-        case "num_thread":
-            return [(_C.threads, value)]
-        case "num_gpu":
-            return [(_C.gpu_layers, value)]
-        case "main_gpu":
-            return [(_C.split_mode, "none"), (_C.main_gpu, value)]
-        case "use_mmap":
-            return [(_C.load_mode, "auto" if value else "none")]
-        case "draft_num_predict" if value > 0:
-            return [(_C.speculation, "mtp"), (_C.draft_length, value)]
-        case "draft_num_predict":
-            return [(_C.speculation, "off")] if value == 0 else []
-    return [(_BY_NAME[name], value)]

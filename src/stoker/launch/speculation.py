@@ -18,7 +18,7 @@ from stoker.launch.plan import LaunchFacts, LaunchPlan
 from stoker.launch.preset import rules
 from stoker.launch.preset import speculation as preset
 from stoker.launch.preset.gpus import offload_threshold
-from stoker.launch.preset.inputs import Inputs, Obstacle, shape_of, warning
+from stoker.launch.preset.inputs import Inputs, Obstacle, shape_of
 from stoker.notes import Note
 
 _C = ModelConfig
@@ -60,8 +60,7 @@ def with_named_draft(
     elif preset.has_separate_draft(inputs) and not config.speculation:
         found = preset.find_drafter(inputs)
         if isinstance(found, Obstacle):
-            unused = warning(f"spec-{found.code}", f"MODEL_DRAFT is not used: {found.text}.")
-            return config, (*others, unused)
+            return config, (*others, found.note("spec", "MODEL_DRAFT is not used"))
         config = config.put(inputs.honour(_C.draft_model, found.path, key=_C.draft_name))
     else:
         return config, notes
@@ -95,7 +94,7 @@ def head_pays(headed: Candidate, plain: Candidate) -> bool:
         and headed.is_reduced <= plain.is_reduced
         and headed.placement.layers >= plain.placement.layers
         and headed.placement.cpu_experts <= plain.placement.cpu_experts
-        and 2 * headed.context.tokens >= plain.context.tokens
+        and 2 * headed.params.ctx_size >= plain.params.ctx_size
     )
 
 
@@ -126,7 +125,7 @@ def choose_ngrams(chosen: Candidate, inputs: Inputs, facts: LaunchFacts) -> Cand
 
 def _batch_limits(candidate: Candidate, inputs: Inputs) -> Iterator[int]:
     """The engine aborts unless all slots' drafts fit one batch."""
-    yield min(candidate.config.batch, candidate.context.tokens) // candidate.context.slots
+    yield min(candidate.config.batch, candidate.params.ctx_size) // candidate.params.slots
     if _is_split(candidate):  # A larger batch would have the weights in RAM copied to the GPU.
         yield offload_threshold(inputs) - 1
 

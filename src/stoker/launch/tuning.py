@@ -115,7 +115,7 @@ def apply_tuned(
         if knob in _TAKE_NO_MEMORY:
             chosen = replace(chosen, config=config)
             continue
-        revised = None if is_shrunk else candidates.best(config)
+        revised = None if is_shrunk else candidates.best(config, chosen.params.ctx_size)
         if revised and _loses_nothing(revised, chosen, candidates):
             chosen = replace(revised, notes=chosen.notes)
         else:
@@ -153,7 +153,7 @@ def _with(knob: Knob, choice: Choice[Any], config: ModelConfig) -> ModelConfig:
 
 
 def _loses_nothing(revised: Candidate, chosen: Candidate, candidates: Candidates) -> bool:
-    ours, theirs = revised.context, chosen.context
+    ours, theirs = revised.params, chosen.params
     has_same_gpus = revised.placement.gpus == chosen.placement.gpus
     moves_weights = (
         revised.placement.layers < chosen.placement.layers
@@ -162,12 +162,12 @@ def _loses_nothing(revised: Candidate, chosen: Candidate, candidates: Candidates
     drafted = ours.slots * (longest_draft(revised.config) + 1)
     return (
         revised.fits
-        and (ours.tokens, ours.slots) == (theirs.tokens, theirs.slots)
+        and (ours.ctx_size, ours.slots) == (theirs.ctx_size, theirs.slots)
         and revised.is_reduced <= chosen.is_reduced
         and not (moves_weights and (has_same_gpus or revised.is_spilled))
         # The tokens of a picture may have to fit one micro-batch, and all slots' drafts one batch.
         and not (candidates.facts.projector and ours.ubatch < theirs.ubatch)
-        and drafted <= min(revised.config.batch, ours.tokens)
+        and drafted <= min(revised.config.batch, ours.ctx_size)
     )
 
 

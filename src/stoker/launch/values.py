@@ -3,24 +3,41 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from stoker.engine.info import RAM
-from stoker.launch.memory import Override
-from stoker.settings import parse_duration, parse_switch
+from stoker.settings import parse_duration, parse_list, parse_switch
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 INT32 = 2**31 - 1
 Layers = int | Literal["auto", "all"]
 
 
 @dataclass(frozen=True)
-class ValueType(Generic[T]):
+class ValueType(Generic[T_co]):
     expected: str
     """What an error message asks for."""
-    parse: Callable[[str], T]
+    parse: Callable[[str], T_co]
     """Raises ValueError for text that is not such a value."""
-    format: Callable[[T], str] = str
+    format: Callable[[Any], str] = str
+
+
+@dataclass(frozen=True)
+class TensorOverride:
+    """The tensors whose names match `pattern` go to the engine's `buffer`."""
+
+    pattern: re.Pattern[str]
+    buffer: str
+
+    @property
+    def device(self) -> str:
+        return (
+            RAM if self.buffer.startswith("CPU") or self.buffer.endswith("_Host") else self.buffer
+        )
+
+    def __str__(self) -> str:
+        return f"{self.pattern.pattern}={self.buffer}"
 
 
 def whole(low: int, high: int = INT32, expected: str = "") -> ValueType[int]:
@@ -84,32 +101,12 @@ def _reasoning(text: str) -> str:
     return word if word in (*REASONING_FORMATS, *REASONING_EFFORTS) else _mode(word)
 
 
-def _items(text: str) -> tuple[str, ...]:
-    return tuple(item.strip() for item in text.split(",") if item.strip())
-
-
-def _override(text: str) -> "TensorOverride":
+def _override(text: str) -> TensorOverride:
     pattern, buffer = text.split("=", 1)
     try:
         return TensorOverride(re.compile(pattern), buffer)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(text) from error
-
-
-@dataclass(frozen=True)
-class TensorOverride:
-    """The tensors whose names match `pattern` go to the engine's `buffer`."""
-
-    pattern: re.Pattern[str]
-    buffer: str
-
-    @property
-    def placement(self) -> Override:
-        is_ram = self.buffer.startswith("CPU") or self.buffer.endswith("_Host")
-        return self.pattern, RAM if is_ram else self.buffer
-
-    def __str__(self) -> str:
-        return f"{self.pattern.pattern}={self.buffer}"
 
 
 REASONING_FORMATS = ("deepseek", "deepseek-legacy")
@@ -127,7 +124,7 @@ KEYWORD: ValueType[str] = ValueType("a keyword", lambda text: text.strip().lower
 INTEGER = whole(-INT32)
 NUMBER: ValueType[float] = ValueType("a number", _number, _format_number)
 LAYERS: ValueType[Layers] = ValueType("a number, auto or all", _layers)
-LIST: ValueType[tuple[str, ...]] = ValueType("names, separated by commas", _items, ",".join)
+LIST: ValueType[tuple[str, ...]] = ValueType("names, separated by commas", parse_list, ",".join)
 PER_GPU: ValueType[tuple[float, ...]] = ValueType(
     "a number for each GPU, separated by commas",
     _shares,
@@ -135,6 +132,6 @@ PER_GPU: ValueType[tuple[float, ...]] = ValueType(
 )
 OVERRIDES: ValueType[tuple[TensorOverride, ...]] = ValueType(
     "REGEX=DEVICE, as in exps=CPU",
-    lambda text: tuple(map(_override, _items(text))),
+    lambda text: tuple(map(_override, parse_list(text))),
     lambda overrides: ",".join(map(str, overrides)),
 )

@@ -6,23 +6,21 @@ the rest follow llama.cpp's code.
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
 from stoker.engine.info import RAM, Engine
-from stoker.gguf.header import ModelFacts
-from stoker.launch.architectures import OLLAMA_NAMES, Cache, Hparams, Layer, describe_layers
+from stoker.gguf.header import TENSOR_TYPES, ModelFacts
+from stoker.launch.architectures import OLLAMA_NAMES, Cache, Hparams, LayerMemory, describe_layers
+from stoker.launch.values import TensorOverride
 from stoker.units import MIB
 
 REMOTE = "RPC"
 
 CELL_PADDING = 256
-_BYTES_OF_32_ELEMENTS = {
-    "f32": 128, "f16": 64, "bf16": 64,
-    "q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18, "iq4_nl": 18,
-}  # fmt: skip
+_ELEMENT_BYTES = {t.name.lower(): t.block_bytes / t.block_elements for t in TENSOR_TYPES.values()}
 _FLOAT, _HALF = 4, 2
 # Encoders that take pictures of any size reserve for about this many patches.
 _ANY_SIZE_PATCHES = 8464
@@ -42,8 +40,6 @@ _REPACKED = {
 }
 # stoker's kernels read these in the file's own order. Only AMX takes them first.
 _READ_IN_PLACE = frozenset({"Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"})
-Override = tuple[re.Pattern[str], str]
-"""Tensors whose name matches go to this device."""
 
 _ENGINE = 17 * MIB
 _PYTHON = 19 * MIB
@@ -62,7 +58,7 @@ def is_remote(device: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Use:
+class MemoryUse:
     """Bytes that a loaded model holds, by purpose."""
 
     weights: int = 0
@@ -78,8 +74,8 @@ class Use:
     def total(self) -> int:
         return sum(vars(self).values())
 
-    def __add__(self, other: "Use") -> "Use":
-        return Use(**{name: size + getattr(other, name) for name, size in vars(self).items()})
+    def __add__(self, other: "MemoryUse") -> "MemoryUse":
+        return MemoryUse(**{name: size + getattr(other, name) for name, size in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -88,14 +84,15 @@ class DeviceUse:
     """`RAM`, or a GPU as the engine lists it: `CUDA0`."""
     capacity: int
     """The bytes that all of stoker's models together may hold there."""
-    use: Use
+    use: MemoryUse
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextParams:
     """The launch settings that decide how much a model remembers, and computes at once."""
 
-    tokens: int
+    ctx_size: int
+    """The value of --ctx-size, which the engine pads and divides among the streams."""
     slots: int = 1
     is_unified: bool = False
     ubatch: int = 512
@@ -108,62 +105,66 @@ class Context:
 
     @property
     def streams(self) -> int:
+        """The separate KV caches: one that all slots share, or one for each."""
         return 1 if self.is_unified else self.slots
 
     @property
     def cells(self) -> int:
         """The tokens that each stream of the KV cache holds."""
-        return _pad(max(_pad(self.tokens) // self.streams, 1))
+        return _pad(max(_pad(self.ctx_size) // self.streams, 1))
+
+    @property
+    def padded_size(self) -> int:
+        """The tokens that the engine really holds for `ctx_size`, in all streams together."""
+        return self.cells * self.streams
 
 
 class Held(NamedTuple):
+    """The bytes that one layer keeps of earlier tokens."""
+
     kv: int
     recurrent: int
 
 
-def cache_size(architecture: str, hparams: Mapping[str, object], context: Context) -> Held:
-    """`hparams` are the GGUF keys without the architecture's prefix."""
-    layers = describe_layers(Hparams(architecture, hparams))
-    sizes = layer_sizes([layer for layer in layers if not layer.is_mtp], context)
-    return Held(sum(size.kv for size in sizes), sum(size.recurrent for size in sizes))
-
-
-def layer_sizes(layers: Sequence[Layer], context: Context) -> list[Held]:
+def layer_sizes(layers: Sequence[LayerMemory], params: ContextParams) -> list[Held]:
     caches = {cache for layer in layers for cache in layer.caches}
     widest = max((cache.values for cache in caches), default=0)
-    sizes = {cache: _bytes(cache, context, widest) for cache in caches}
-    states = 4 * context.slots * (1 + context.rollback)
+    sizes = {cache: _bytes(cache, params, widest) for cache in caches}
+    states = 4 * params.slots * (1 + params.rollback)
     return [Held(sum(sizes[c] for c in layer.caches), layer.state * states) for layer in layers]
 
 
-def checkpoint_size(layers: Sequence[Layer], context: Context) -> int:
+def _checkpoint_size(layers: Sequence[LayerMemory], params: ContextParams) -> int:
     """Returns one slot's copy of what cannot be rewound: its windows and recurrent state."""
-    windows = (c for layer in layers for c in layer.caches if not context.full_windows)
-    cached = sum(min(c.window, context.cells) * _cell(c.keys, c.values, context) for c in windows)
+    windows = (c for layer in layers for c in layer.caches if not params.full_windows)
+    cached = sum(min(c.window, params.cells) * _cell(c.keys, c.values, params) for c in windows)
     return cached + 4 * sum(layer.state for layer in layers)
 
 
-def _bytes(cache: Cache, context: Context, widest_values: int) -> int:
-    streams = context.slots if cache.is_always_per_slot else context.streams
-    cells = _pad(-(-context.cells // cache.tokens_per_cell))
-    if cache.window and not context.full_windows:
-        cells = _pad(min(cells, cache.window * (context.slots // streams) + context.ubatch))
+def _bytes(cache: Cache, params: ContextParams, widest_values: int) -> int:
+    streams = params.slots if cache.is_always_per_slot else params.streams
+    cells = _pad(-(-params.cells // cache.tokens_per_cell))
+    if cache.window and not params.full_windows:
+        cells = _pad(min(cells, cache.window * (params.slots // streams) + params.ubatch))
     # Without flash attention values are stored transposed, every layer as wide as the widest.
-    is_widened = cache.values and not (context.flash_attention or cache.is_index)
+    is_widened = cache.values and not (params.flash_attention or cache.is_index)
     values = widest_values if is_widened else cache.values
-    return streams * cells * _cell(cache.keys, values, context)
+    return streams * cells * _cell(cache.keys, values, params)
 
 
-def _cell(keys: int, values: int, context: Context) -> int:
-    key, value = (_BYTES_OF_32_ELEMENTS.get(t, 64) for t in (context.key_type, context.value_type))
-    return (keys * key + values * value) // 32
+def element_bytes(cache_type: str) -> float:
+    return _ELEMENT_BYTES.get(cache_type, _HALF)
+
+
+def _cell(keys: int, values: int, params: ContextParams) -> int:
+    return int(keys * element_bytes(params.key_type) + values * element_bytes(params.value_type))
 
 
 def _pad(cells: int) -> int:
     return cells + -cells % CELL_PADDING
 
 
-def activations(model: Hparams, context: Context, *, is_gated: bool) -> int:
+def _activations(model: Hparams, params: ContextParams, *, is_gated: bool) -> int:
     """Returns one layer's intermediate results for a micro-batch. All layers reuse the space."""
     experts = model.largest("expert_used_count")
     dense = model.largest("feed_forward_length")
@@ -173,29 +174,29 @@ def activations(model: Hparams, context: Context, *, is_gated: bool) -> int:
         2 * model.number("ssm.inner_size"),
     )
     per_token = 3 * hidden + (5 + experts) * model.width if is_gated else hidden + 6 * model.width
-    return _FLOAT * context.ubatch * per_token
+    return _FLOAT * params.ubatch * per_token
 
 
-def attention(model: Hparams, context: Context, cells: int) -> int:
+def _attention(model: Hparams, params: ContextParams, cells: int) -> int:
     """Returns the mask, and without flash attention every head's scores as well."""
-    if context.flash_attention:
-        return _HALF * context.ubatch * cells
-    return _FLOAT * context.ubatch * cells * (1 + max(model.heads, default=0))
+    if params.flash_attention:
+        return _HALF * params.ubatch * cells
+    return _FLOAT * params.ubatch * cells * (1 + max(model.heads, default=0))
 
 
-def dequantised_cache(model: Hparams, context: Context) -> int:
+def _dequantised_cache(model: Hparams, params: ContextParams) -> int:
     """A GPU's flash attention expands one layer of a quantised cache at a time."""
-    if context.key_type == context.value_type == "f16":
+    if params.key_type == params.value_type == "f16":
         return 0
     width = max(model.kv_heads, default=0) * (model.key_length + model.value_length)
-    return _HALF * context.cells * context.streams * width
+    return _HALF * params.cells * params.streams * width
 
 
-def logits(vocabulary: int, tokens: int) -> int:
+def _logits(vocabulary: int, tokens: int) -> int:
     return _FLOAT * vocabulary * tokens
 
 
-def projector_size(projector: ModelFacts) -> int:
+def _projector_size(projector: ModelFacts) -> int:
     """Returns its weights, which are never mapped, and the encoding of one picture or clip."""
     model = Hparams(projector.architecture, projector.hparams)
     patches = (model.number("vision.image_size") // (model.number("vision.patch_size") or 1)) ** 2
@@ -231,7 +232,7 @@ class Weights:
 
 
 def group_weights(
-    model: ModelFacts, blocks: int, used_blocks: int, overrides: Sequence[Override] = ()
+    model: ModelFacts, blocks: int, used_blocks: int, overrides: Sequence[TensorOverride] = ()
 ) -> Weights:
     zeros = [0] * (blocks + 1)
     weights = Weights(zeros.copy(), zeros.copy(), zeros.copy())
@@ -240,7 +241,7 @@ def group_weights(
         index = min(int(block[1]), blocks) if block else blocks
         if used_blocks <= index < blocks:
             continue
-        if device := next((d for pattern, d in overrides if pattern.search(name)), None):
+        if device := next((o.device for o in overrides if o.pattern.search(name)), None):
             weights.overridden[device] += size
         elif _INPUT.match(name):
             weights.input += size
@@ -256,7 +257,7 @@ def group_weights(
     return weights
 
 
-def repacked_size(model: ModelFacts, engine: Engine) -> tuple[int, int]:
+def _repacked_size(model: ModelFacts, engine: Engine) -> tuple[int, int]:
     """Returns the bytes that the CPU copies, and those of them that it needs in both forms."""
     types = {
         name
@@ -274,10 +275,10 @@ def _is_tied(model: ModelFacts) -> bool:
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadSettings:
     """The launch settings that bear on memory, apart from the placement of layers."""
 
-    context: Context
+    params: ContextParams
     embeds: bool = False
     is_mapped: bool = True
     repacks: bool = True
@@ -285,9 +286,9 @@ class Load:
     projector_on_gpu: bool = True
     longest_draft: int = 0
     drafts_with_mtp: bool = False
-    draft_context: Context | None = None
+    draft_params: ContextParams | None = None
     draft_on_gpu: bool = True
-    overrides: tuple[Override, ...] = ()
+    overrides: tuple[TensorOverride, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -322,7 +323,7 @@ class ModelLayout:
             OLLAMA_NAMES.get(facts.architecture, facts.architecture), facts.hparams
         )
         self.layers = describe_layers(self.hparams)
-        self.repacked, self.needed_twice = repacked_size(facts, engine)
+        self.repacked, self.needed_twice = _repacked_size(facts, engine)
         self.is_gated = facts.kind == "generation" or any("ffn_gate" in n for n in facts.tensors)
         self.embeds_with_logits = _SKIPS_LOGITS not in engine.help
         self.limits_logits = _LIMITS_LOGITS in engine.help
@@ -330,7 +331,7 @@ class ModelLayout:
         self.overhead += _PYTHON if engine.is_wheel else 0
         self._weights: dict[object, Weights] = {}
 
-    def weights(self, load: Load) -> Weights:
+    def weights(self, load: LoadSettings) -> Weights:
         key = load.drafts_with_mtp, load.overrides
         if key not in self._weights:
             blocks = self.hparams.blocks
@@ -340,69 +341,68 @@ class ModelLayout:
 
 
 class Estimate:
+    """Sizes a launch's buffers once, and then says what any placement of its layers holds."""
+
     def __init__(
         self,
         model: ModelLayout,
-        load: Load,
-        projector: ModelFacts | None,
-        draft: ModelLayout | None,
+        load: LoadSettings,
+        projector: ModelFacts | None = None,
+        draft: ModelLayout | None = None,
     ) -> None:
-        context, hparams = load.context, model.hparams
+        params, hparams = load.params, model.hparams
         self.load = load
         self.weights = model.weights(load)
         self.layers = len(model.layers) + 1
         self._model = model
-        held = list(zip(model.layers, layer_sizes(model.layers, context), strict=True))
+        held = list(zip(model.layers, layer_sizes(model.layers, params), strict=True))
         self._kv = [0 if layer.is_mtp else size.kv for layer, size in held]
         self._recurrent = [size.recurrent for _, size in held]
         # A head runs in a context of its own, so it has working memory besides this cache.
         drafts_itself = load.drafts_with_mtp and not draft
         self._mtp = [size.kv if layer.is_mtp and drafts_itself else 0 for layer, size in held]
-        cells = context.cells if any(self._kv) else context.ubatch
-        self._mask = attention(hparams, replace(context, flash_attention=True), cells)
-        self._working = attention(hparams, context, cells)
-        self._working += activations(hparams, context, is_gated=model.is_gated)
-        self._gpu_working = self._working + dequantised_cache(hparams, context)
+        cells = params.cells if any(self._kv) else params.ubatch
+        self._mask = _attention(hparams, replace(params, flash_attention=True), cells)
+        self._working = _attention(hparams, params, cells)
+        self._working += _activations(hparams, params, is_gated=model.is_gated)
+        self._gpu_working = self._working + _dequantised_cache(hparams, params)
         self._largest_part = max(*self.weights.experts, *self.weights.feed_forward)
         self._logits = 0
         if model.facts.kind == "generation" or model.embeds_with_logits:
-            rows = context.ubatch
+            rows = params.ubatch
             if model.limits_logits and not load.embeds:
-                rows = min(rows, context.slots * (1 + load.longest_draft))
-            self._logits = logits(model.facts.vocabulary + hparams.width, rows)
-        self._projector = projector_size(projector) if projector else 0
+                rows = min(rows, params.slots * (1 + load.longest_draft))
+            self._logits = _logits(model.facts.vocabulary + hparams.width, rows)
+        self._projector = _projector_size(projector) if projector else 0
         self._draft_alone = self._draft_in_ram = self._draft_on_gpus = 0
-        if draft and load.draft_context:
-            self._size_draft(
-                Estimate(
-                    draft, Load(load.draft_context, longest_draft=load.longest_draft), None, None
-                )
-            )
+        if draft and load.draft_params:
+            self._size_draft(draft, load.draft_params)
 
-    def _size_draft(self, draft: "Estimate") -> None:
+    def _size_draft(self, model: ModelLayout, params: ContextParams) -> None:
+        draft = Estimate(model, LoadSettings(params, longest_draft=self.load.longest_draft))
         whole = Placement(("GPU",), (1,), draft.layers) if self.load.draft_on_gpu else Placement()
-        uses = (draft.use(Placement())[RAM], *draft.use(whole).values(), Use())
+        uses = (draft.use(Placement())[RAM], *draft.use(whole).values(), MemoryUse())
         sizes = [use.total - use.overhead for use in uses]
         self._draft_alone, self._draft_in_ram, self._draft_on_gpus = sizes[:3]
 
     @property
     def checkpoint(self) -> int:
-        return checkpoint_size(self._model.layers, self.load.context)
+        return _checkpoint_size(self._model.layers, self.load.params)
 
-    def use(self, placement: Placement) -> dict[str, Use]:
+    def use(self, placement: Placement) -> dict[str, MemoryUse]:
         """Returns what RAM holds, and then each GPU of the placement."""
         spans = enumerate(placement.spans(self.layers))
         gpus = {placement.gpus[index]: self.on_gpu(placement, index, span) for index, span in spans}
         return {RAM: self._in_ram(placement), **gpus}
 
-    def on_gpu(self, placement: Placement, index: int, span: range) -> Use:
+    def on_gpu(self, placement: Placement, index: int, span: range) -> MemoryUse:
         """Returns what that GPU would hold with these layers, whatever the placement's shares."""
         weights, load = self.weights, self.load
         here = slice(span.start, span.stop)
         cached = here if load.cache_on_gpu else slice(0)
         share = len(span) / placement.layers if placement.layers else 1 / len(placement.gpus)
         is_first = placement.gpus[index] == (placement.own or placement.gpus)[0]
-        return Use(
+        return MemoryUse(
             weights=sum(weights.common[here])
             + sum(weights.experts[max(span.start, placement.cpu_experts) : span.stop])
             + sum(weights.feed_forward[max(span.start, placement.cpu_feed_forward) : span.stop])
@@ -427,11 +427,11 @@ class Estimate:
             size += max(self._largest_part, self.weights.overridden[RAM] // self.layers) * 2 // 3
         return max(size, self._logits) if self.layers - 1 in span else size
 
-    def _in_ram(self, placement: Placement) -> Use:
+    def _in_ram(self, placement: Placement) -> MemoryUse:
         load, has_gpu = self.load, bool(placement.gpus)
         kept = self.layers - min(placement.layers, self.layers) if has_gpu else self.layers
         cached = slice(kept if load.cache_on_gpu else self.layers)
-        return Use(
+        return MemoryUse(
             weights=self._weights_in_ram(placement, kept),
             kv=sum(self._kv[cached]),
             recurrent=sum(self._recurrent[cached]),
@@ -458,9 +458,9 @@ class Estimate:
 
     def _ram_buffer(self, has_gpu: bool, *, is_idle: bool) -> int:
         """Of the space for logits, only the rows that are written become resident."""
-        context = self.load.context
-        rows = context.slots
+        params = self.load.params
+        rows = params.slots
         if self.load.embeds and self._model.embeds_with_logits:
-            rows = context.ubatch * (2 if any(self._kv) and not has_gpu else 1)
+            rows = params.ubatch * (2 if any(self._kv) and not has_gpu else 1)
         working = self._mask if is_idle else self._working
-        return working + logits(self._model.facts.vocabulary, rows)
+        return working + _logits(self._model.facts.vocabulary, rows)

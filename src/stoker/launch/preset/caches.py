@@ -55,7 +55,7 @@ def slots(inputs: Inputs) -> Decisions:
     if not inputs.flags.has(_C.slots):
         yield inputs.as_written(_C.slots)
     if inputs.keys.side_slot and (obstacle := side_slot_obstacle(inputs)):
-        yield warning(f"side-slot-{obstacle.code}", f"SIDE_SLOT is refused: {obstacle.text}.")
+        yield obstacle.note("side-slot", "SIDE_SLOT is refused")
 
 
 def side_slot_obstacle(inputs: Inputs) -> Obstacle | None:
@@ -84,12 +84,7 @@ def cache_types(inputs: Inputs) -> Decisions:
 
 
 def cache_ram(inputs: Inputs) -> Decisions:
-    if inputs.given.has(_C.cache_ram):
-        return
-    if note := inputs.unreadable(_C.cache_ram):
-        yield note
-    elif inputs.keys.cache_ram is not None:
-        yield inputs.if_supported(_C.cache_ram)
+    return inputs.passed_on(_C.cache_ram)
 
 
 def larger_cache_ram(inputs: Inputs) -> Decisions:
@@ -106,9 +101,8 @@ def larger_cache_ram(inputs: Inputs) -> Decisions:
     need = math.ceil(_IDLE_CONVERSATIONS * (state.of(tokens) + state.recurrent * checkpoints) / MIB)
     size = min(need, facts.ram_mib * _IDLE_RAM_PERCENT // 100, facts.ram_free_mib // 2)
     if size > _ENGINE_CACHE_MIB:
-        yield Choice[int | None](
-            _C.cache_ram, size, Source.RULE, "room for a few full conversations"
-        )
+        reason = "room for a few full conversations"
+        yield Choice[int | None](_C.cache_ram, size, Source.RULE, reason)
         yield Note(
             "cache-ram-auto",
             f"Idle conversations may take {size} MiB of RAM. CACHE_RAM sets it; 0 turns it off.",
@@ -122,7 +116,7 @@ def slot_files(inputs: Inputs) -> Decisions:
     persists = inputs.keys.has(_C.saves_snapshots) and inputs.keys.saves_snapshots
     if persists and (obstacle := _persistence_obstacle(inputs, listener)):
         persists = False
-        yield warning(f"slot-persist-{obstacle.code}", f"SLOT_PERSIST is refused: {obstacle.text}.")
+        yield obstacle.note("slot-persist", "SLOT_PERSIST is refused")
     size = (inputs.given if inputs.given.has(_C.cache_ram) else inputs.keys).cache_ram
     isolates = inputs.keys.isolates_keys and size != 0
     is_possible = inputs.engine_has("--slot-save-path") and not inputs.given.has(_C.snapshot_folder)
@@ -134,17 +128,14 @@ def slot_files(inputs: Inputs) -> Decisions:
 
 def _persistence_obstacle(inputs: Inputs, listener: Listener) -> Obstacle | None:
     flag, on_cpu = "--slot-save-path", inputs.weights_on_cpu
+    is_public = not _is_private(inputs, listener)
     return first_obstacle(
         (inputs.facts.is_external, "external", "the preset is for a remote API"),
         (not inputs.engine_has(flag), "unsupported", f"this engine has no {flag}"),
         (inputs.given.has(_C.snapshot_folder), "overridden", f"{flag} is already given"),
         (not listener.slot_folder, "no-folder", "there is no folder for saved slots"),
         (inputs.is_speculating, "speculation", "a saved slot lacks the draft's state"),
-        (
-            not _is_private(inputs, listener),
-            "public",
-            "others could reach the engine without a key",
-        ),
+        (is_public, "public", "others could reach the engine without a key"),
         (on_cpu, "weights-on-cpu", on_cpu),
     )
 
@@ -156,13 +147,8 @@ def _is_private(inputs: Inputs, listener: Listener) -> bool:
 
 def checkpoint_count(inputs: Inputs) -> Decisions:
     """Without checkpoints of its state, a hybrid model prefills an edited prompt whole."""
-    if inputs.given.has(_C.checkpoints):
-        return
-    if note := inputs.unreadable(_C.checkpoints):
-        yield note
-    elif inputs.keys.has(_C.checkpoints):
-        yield inputs.if_supported(_C.checkpoints)
-    elif _is_hybrid(inputs) and _crowds_ram(inputs):
+    yield from inputs.passed_on(_C.checkpoints)
+    if inputs.is_unset(_C.checkpoints) and _is_hybrid(inputs) and _crowds_ram(inputs):
         yield warning(
             "hybrid-ram",
             f"This hybrid model nearly fills the RAM, and up to {_C.checkpoints.default} "
@@ -172,14 +158,9 @@ def checkpoint_count(inputs: Inputs) -> Decisions:
 
 
 def checkpoint_step(inputs: Inputs) -> Decisions:
-    if inputs.given.has(_C.checkpoint_step):
-        return
+    yield from inputs.passed_on(_C.checkpoint_step)
     build = inputs.facts.engine_build
-    if note := inputs.unreadable(_C.checkpoint_step):
-        yield note
-    elif inputs.keys.has(_C.checkpoint_step):
-        yield inputs.if_supported(_C.checkpoint_step)
-    elif _is_hybrid(inputs) and 0 < build < EVICTION_FIXED_IN:
+    if inputs.is_unset(_C.checkpoint_step) and _is_hybrid(inputs) and 0 < build < EVICTION_FIXED_IN:
         cause = f"Build {build} drops a hybrid model's checkpoints too early, and rereads prompts"
         fix = f"Use build {EVICTION_FIXED_IN} or later"
         if inputs.engine_has("--checkpoint-min-step") and _has_room_for_more(inputs):
@@ -222,9 +203,8 @@ def lossy_choices(inputs: Inputs) -> Decisions:
             break
     unless = " (though llama.cpp turns this off for a projector)" if inputs.has_projector else ""
     effect = f"When the context is full the model silently forgets its start{unless}"
-    is_default = inputs.engine_has("--no-context-shift") and not inputs.engine_has(
-        "--context-shift"
-    )
+    has = inputs.engine_has
+    is_default = has("--no-context-shift") and not has("--context-shift")
     if inputs.given.context_shift:
         yield warning("context-shift", f"Context shift is on. {effect}.")
     elif is_default and not inputs.given.has(_C.context_shift):

@@ -5,9 +5,9 @@ from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.preset.inputs import (
     EVERY_LAYER,
     Decisions,
+    EngineVariable,
     Inputs,
     Obstacle,
-    Variable,
     first_obstacle,
     fits_vram,
     warning,
@@ -80,8 +80,7 @@ def fit_disabled(inputs: Inputs) -> str:
 
 
 def margins(inputs: Inputs) -> Decisions:
-    if note := inputs.unreadable(_C.gpu_margins):
-        yield note
+    yield from inputs.unreadable(_C.gpu_margins)
     if not (asked := inputs.keys.gpu_margins):
         return
     disabled = fit_disabled(inputs)
@@ -91,7 +90,7 @@ def margins(inputs: Inputs) -> Decisions:
         (not inputs.context, "context", "--fit could shrink a context that is not fixed"),
         (disabled, "fit-disabled", f"--fit places nothing, since {disabled}"),
     ):
-        yield warning(f"fit-target-{obstacle.code}", f"FIT_TARGET is ignored: {obstacle.text}.")
+        yield obstacle.note("fit-target", "FIT_TARGET is ignored")
         return
     raised = tuple(max(margin, _SMALLEST_MARGIN_MIB) for margin in asked)
     yield inputs.honour(_C.gpu_margins, raised)
@@ -103,10 +102,9 @@ def margins(inputs: Inputs) -> Decisions:
 
 def tensor_mode(inputs: Inputs) -> Decisions:
     """In tensor mode every GPU works on every layer. --fit is off, so all of it must fit."""
+    yield from inputs.unreadable(_C.tensor_mode)
     if inputs.is_tensor_mode:
         yield from _split_by_tensor(inputs)
-    elif note := inputs.unreadable(_C.tensor_mode):
-        yield note
     elif inputs.keys.tensor_mode and (obstacle := tensor_mode_obstacle(inputs)):
         yield warning(
             f"tensor-mode-{obstacle.code}",
@@ -125,7 +123,7 @@ def _split_by_tensor(inputs: Inputs) -> Decisions:
         yield Choice(_C.flash_attention, "on", Source.RULE, reason, "-fa")
     if not inputs.inherited("GGML_CUDA_ALLREDUCE"):
         # NCCL would round the sums to bf16.
-        yield Variable("GGML_CUDA_ALLREDUCE", "internal")
+        yield EngineVariable("GGML_CUDA_ALLREDUCE", "internal")
     yield Note(
         "tensor-mode",
         f"Tensor mode is experimental. It spreads every layer over {len(sizes)} cards, for faster "
@@ -140,7 +138,7 @@ def _split_by_tensor(inputs: Inputs) -> Decisions:
 
 def tensor_mode_obstacle(inputs: Inputs) -> Obstacle | None:
     given, types, architecture = inputs.given, inputs.cache_types, inputs.shape.architecture
-    facts, gpus = inputs.facts, _gpus(inputs)
+    facts, gpus, is_flash_off = inputs.facts, _gpus(inputs), given.flash_attention == "off"
     needed = facts.model_bytes + facts.projector_bytes + inputs.state.of(inputs.context)
     vram_mib = sum(gpu.total_mib for gpu in gpus)
     shortage = f"{format_bytes(needed)} is over 90% of the cards' {format_bytes(vram_mib * MIB)}"
@@ -148,11 +146,7 @@ def tensor_mode_obstacle(inputs: Inputs) -> Obstacle | None:
         (facts.is_external, "external", "the preset is for a remote API"),
         (not inputs.engine_has("{none,layer,row,tensor}"), "unsupported", "this engine lacks it"),
         (given.has(_C.split_mode), "overridden", "--split-mode is already given"),
-        (
-            given.flash_attention == "off",
-            "flash-attention",
-            "it needs flash attention, which is off",
-        ),
+        (is_flash_off, "flash-attention", "it needs flash attention, which is off"),
         (given.samples_on_gpu, "backend-sampling", "it cannot work with --backend-sampling"),
         (set(types) - _UNQUANTISED, "cache-type", f"the KV cache is {'/'.join(types)}, not f16"),
         (inputs.placed_by_hand, "override", inputs.placed_by_hand),
@@ -187,7 +181,7 @@ def _gpus(inputs: Inputs) -> list[Device]:
 
 
 def visible_gpus(inputs: Inputs) -> Decisions:
-    yield from map(Variable._make, visibility_variables(inputs.keys).items())
+    yield from map(EngineVariable._make, visibility_variables(inputs.keys).items())
 
 
 def visibility_variables(config: ModelConfig) -> dict[str, str]:
@@ -202,13 +196,12 @@ def launch_queues(inputs: Inputs) -> Decisions:
     if inputs.inherited(_QUEUES) or asked == "off":
         return
     if asked in QUEUE_SCALES:
-        yield Variable(_QUEUES, asked)
+        yield EngineVariable(_QUEUES, asked)
         yield Note("launch-queues", f"CUDA's launch queues are scaled by {asked}.")
         return
-    if note := inputs.unreadable(_C.cuda_launch_queues):
-        yield note
+    yield from inputs.unreadable(_C.cuda_launch_queues)
     if _is_pipelined(inputs):
-        yield Variable(_QUEUES, "4x")
+        yield EngineVariable(_QUEUES, "4x")
         yield Note(
             "launch-queues-auto",
             "CUDA's launch queues are scaled by 4x, so the cards can work on a prompt together. "
@@ -228,8 +221,7 @@ def _is_pipelined(inputs: Inputs) -> bool:
 
 
 def graph_optimisation(inputs: Inputs) -> Decisions:
-    if note := inputs.unreadable(_C.cuda_graph_optimisation):
-        yield note
+    yield from inputs.unreadable(_C.cuda_graph_optimisation)
     if not inputs.keys.cuda_graph_optimisation or inputs.inherited(_GRAPHS):
         return
     if (mode := inputs.split_mode) in ("row", "tensor"):
@@ -238,7 +230,7 @@ def graph_optimisation(inputs: Inputs) -> Decisions:
         text = "CUDA_GRAPH_OPT is ignored: -ot may put a layer's Q, K and V on different cards."
         yield warning("graph-opt-attention", text)
     else:
-        yield Variable(_GRAPHS, "1")
+        yield EngineVariable(_GRAPHS, "1")
         text = "CUDA_GRAPH_OPT is experimental. Turn it off if the engine stops on a GGML_ASSERT."
         yield Note("graph-opt", text)
 
@@ -253,10 +245,9 @@ def offload_threshold(inputs: Inputs) -> int:
 def operation_offload(inputs: Inputs) -> Decisions:
     if inputs.inherited(_OFFLOAD):
         return
-    if note := inputs.unreadable(_C.offload_threshold):
-        yield note
-    elif tokens := inputs.keys.offload_threshold:
-        yield Variable(_OFFLOAD, str(tokens))
+    yield from inputs.unreadable(_C.offload_threshold)
+    if tokens := inputs.keys.offload_threshold:
+        yield EngineVariable(_OFFLOAD, str(tokens))
         text = f"Batches under {tokens} tokens are computed on the CPU for weights in RAM."
         yield Note("offload-threshold", text)
 

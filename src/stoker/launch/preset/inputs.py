@@ -12,21 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 from stoker.engine.info import Device
 from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
+from stoker.launch.memory import element_bytes
 from stoker.launch.preset.keys import KEY_OF, KEYS
 from stoker.launch.values import Layers
 from stoker.notes import Note
 from stoker.units import MIB
 
-_BYTES_PER_ELEMENT = {
-    "f32": 4,
-    "q8_0": 34 / 32,
-    "q5_1": 24 / 32,
-    "q5_0": 22 / 32,
-    "q4_1": 20 / 32,
-    "q4_0": 18 / 32,
-    "iq4_nl": 18 / 32,
-}
-_HALF_PRECISION_BYTES = 2
 _RECURRENT_ELEMENT_BYTES = 4
 
 T = TypeVar("T")
@@ -167,14 +158,10 @@ def state_size(shape: Shape, key_type: str, value_type: str) -> StateSize:
     if not (key_length and value_length and shape.block_count):
         return StateSize(0, 0)
     heads, recurrent_layers = _heads_and_recurrent_layers(shape)
-    per_head = key_length * _element_bytes(key_type) + value_length * _element_bytes(value_type)
+    per_head = key_length * element_bytes(key_type) + value_length * element_bytes(value_type)
     channels = shape.ssm_inner + 2 * shape.ssm_groups * shape.ssm_state
     per_layer = max(shape.ssm_conv - 1, 0) * channels + shape.ssm_state * shape.ssm_inner
     return StateSize(heads * per_head, _RECURRENT_ELEMENT_BYTES * recurrent_layers * per_layer)
-
-
-def _element_bytes(cache_type: str) -> float:
-    return _BYTES_PER_ELEMENT.get(cache_type.lower(), _HALF_PRECISION_BYTES)
 
 
 def _heads_and_recurrent_layers(shape: Shape) -> tuple[int, int]:
@@ -187,12 +174,12 @@ def _heads_and_recurrent_layers(shape: Shape) -> tuple[int, int]:
     return shape.block_count * shape.kv_heads, shape.block_count if is_all_recurrent else 0
 
 
-class Variable(NamedTuple):
+class EngineVariable(NamedTuple):
     name: str
     value: str
 
 
-Decisions = Iterator[Choice[Any] | Variable | Note]
+Decisions = Iterator[Choice[Any] | EngineVariable | Note]
 
 
 class Obstacle(NamedTuple):
@@ -200,6 +187,9 @@ class Obstacle(NamedTuple):
 
     code: str
     text: str
+
+    def note(self, prefix: str, refusal: str) -> Note:
+        return warning(f"{prefix}-{self.code}", f"{refusal}: {self.text}.")
 
 
 def first_obstacle(*rows: tuple[object, str, str]) -> Obstacle | None:
@@ -269,21 +259,30 @@ class Inputs:
     def as_written(self, setting: Setting[T], flag: str = "") -> Choice[T]:
         return self.honour(setting, self.keys.get(setting), flag=flag)
 
-    def unreadable(self, key: Setting[Any]) -> Note | None:
+    def unreadable(self, key: Setting[Any]) -> list[Note]:
+        """Returns a warning if the key has a value that is passed over."""
         name = KEY_OF[key]
-        for written in self.keys.unreadable_keys:
-            if written.startswith(f"{name}="):
-                text = f"{written} is ignored. Give {KEYS[name].type.expected}."
-                return warning(f"{_slug(name)}-invalid", text)
-        return None
+        advice = f"Give {KEYS[name].type.expected}."
+        found = (text for text in self.keys.unreadable_keys if text.startswith(f"{name}="))
+        return [warning(f"{_slug(name)}-invalid", f"{text} is ignored. {advice}") for text in found]
 
     def unsupported(self, key: Setting[Any], lacking: str = "") -> Note:
         name, lacking = KEY_OF[key], lacking or key.flag.names[0]
         text = f"{name} is ignored: this engine has no {lacking}. Use a newer engine."
         return warning(f"{_slug(name)}-unsupported", text)
 
-    def if_supported(self, key: Setting[Any]) -> Choice[Any] | Note:
-        return self.as_written(key) if self.engine_has(key.flag.names[0]) else self.unsupported(key)
+    def passed_on(self, key: Setting[Any]) -> Decisions:
+        """Gives a key's value to the engine's flag, unless the user has set that flag too."""
+        if self.given.has(key):
+            return
+        yield from self.unreadable(key)
+        if self.keys.has(key) and self.keys.get(key) is not None:  # None is `auto`.
+            is_supported = self.engine_has(key.flag.names[0])
+            yield self.as_written(key) if is_supported else self.unsupported(key)
+
+    def is_unset(self, key: Setting[Any]) -> bool:
+        """Whether no key, flag or variable says anything of the setting."""
+        return not (self.config.has(key) or self.unreadable(key))
 
     # The model and its context
 

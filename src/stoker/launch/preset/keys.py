@@ -31,7 +31,7 @@ ON = ("on", "1", "true", "yes", "oui")
 
 
 @dataclass(frozen=True)
-class Key(Generic[T]):
+class PresetKey(Generic[T]):
     setting: Setting[T] | None
     """None for a key that is read elsewhere: the server's own, and EXTRA_ARGS."""
     type: ValueType[T]
@@ -39,8 +39,8 @@ class Key(Generic[T]):
     """Gives the form in which a value is stored."""
 
 
-def _text(setting: Setting[str] | None, expected: str) -> Key[str]:
-    return Key(setting, ValueType(expected, TEXT.parse), tidy=str)
+def _text(setting: Setting[str] | None, expected: str) -> PresetKey[str]:
+    return PresetKey(setting, ValueType(expected, TEXT.parse), tidy=str)
 
 
 def _matching(pattern: str, expected: str, parse: Callable[[str], T]) -> ValueType[T]:
@@ -52,8 +52,10 @@ def _matching(pattern: str, expected: str, parse: Callable[[str], T]) -> ValueTy
     return ValueType(expected, checked)
 
 
-def _decimal(setting: Setting[float], pattern: str, expected: str) -> Key[float]:
-    return Key(setting, _matching(pattern, expected, float), lambda text: text.replace(",", "."))
+def _decimal(setting: Setting[float], pattern: str, expected: str) -> PresetKey[float]:
+    return PresetKey(
+        setting, _matching(pattern, expected, float), lambda text: text.replace(",", ".")
+    )
 
 
 def _plain_spaces(text: str) -> str:
@@ -97,69 +99,69 @@ _MARGINS = _matching(
 )
 
 # These describe the server and not a model, so a model does not store them.
-SERVER_KEYS: dict[str, Key[Any]] = {
+SERVER_KEYS: dict[str, PresetKey[Any]] = {
     "BIN": _text(None, "the path of a llama-server"),
     "MODEL": _text(None, "a path or a stored name"),
     "HOST": _text(None, "an address"),
-    "PORT": Key(None, whole(0, 65535, "a port from 0 to 65535")),
+    "PORT": PresetKey(None, whole(0, 65535, "a port from 0 to 65535")),
     "API_KEY": _text(None, "a key"),
 }
 # A bad value of one of these stops the launch.
-STRICT_KEYS: dict[str, Key[Any]] = {
+STRICT_KEYS: dict[str, PresetKey[Any]] = {
     "MMPROJ": _text(_C.projector_name, "a path or a stored name"),
     "MODEL_DRAFT": _text(_C.draft_name, "a path or a stored name"),
-    "EXTRA_ARGS": Key(None, ValueType("llama-server's flags", TEXT.parse), _plain_spaces),
+    "EXTRA_ARGS": PresetKey(None, ValueType("llama-server's flags", TEXT.parse), _plain_spaces),
     "CUDA_VISIBLE_DEVICES": _text(_C.visible_gpus, "card numbers, such as 0,1"),
-    "CTX": Key(_C.context, whole(0, expected="a number of tokens, or 0 for the model's own")),
-    "BATCH": Key(_C.batch, _TOKENS),
-    "UBATCH": Key(_C.micro_batch, _TOKENS),
-    "PARALLEL": Key(_C.slots, whole(-1, 256, "a number of slots, up to 256")),
-    "NGL": Key(_C.gpu_layers, ValueType("a number of layers, auto or all", _layers)),
-    "KV_TYPE": Key(_C.kv_type, _CACHE_TYPE),
-    "KV_TYPE_K": Key(_C.key_type, _CACHE_TYPE),
-    "KV_TYPE_V": Key(_C.value_type, _CACHE_TYPE),
-    "REASONING": Key(_C.reasoning, _REASONING),
-    "REASONING_BUDGET": Key(
+    "CTX": PresetKey(_C.context, whole(0, expected="a number of tokens, or 0 for the model's own")),
+    "BATCH": PresetKey(_C.batch, _TOKENS),
+    "UBATCH": PresetKey(_C.micro_batch, _TOKENS),
+    "PARALLEL": PresetKey(_C.slots, whole(-1, 256, "a number of slots, up to 256")),
+    "NGL": PresetKey(_C.gpu_layers, ValueType("a number of layers, auto or all", _layers)),
+    "KV_TYPE": PresetKey(_C.kv_type, _CACHE_TYPE),
+    "KV_TYPE_K": PresetKey(_C.key_type, _CACHE_TYPE),
+    "KV_TYPE_V": PresetKey(_C.value_type, _CACHE_TYPE),
+    "REASONING": PresetKey(_C.reasoning, _REASONING),
+    "REASONING_BUDGET": PresetKey(
         _C.reasoning_budget, whole(-1, expected="a number of tokens, or -1 for no limit")
     ),
-    "REASONING_EFFORT": Key(
+    "REASONING_EFFORT": PresetKey(
         _C.reasoning_effort, _matching("[a-z]+", "a level such as low, medium or high", str)
     ),
-    "KEEP_ALIVE": Key(_C.keep_alive, DURATION),
+    "KEEP_ALIVE": PresetKey(_C.keep_alive, DURATION),
     "TEMP": _decimal(_C.temperature, *_POSITIVE),
     "TOP_P": _decimal(_C.top_p, *_SHARE),
-    "TOP_K": Key(_C.top_k, whole(-1, expected="a number of tokens, or 0 for all")),
+    "TOP_K": PresetKey(_C.top_k, whole(-1, expected="a number of tokens, or 0 for all")),
     "MIN_P": _decimal(_C.min_p, *_SHARE),
     "PRESENCE_PENALTY": _decimal(_C.presence_penalty, f"-?{_DECIMAL}", "a number, such as 1.5"),
     "REPEAT_PENALTY": _decimal(_C.repeat_penalty, *_POSITIVE),
 }
 # With a bad value of one of these, a launch goes ahead as it would without the key.
-FORGIVING_KEYS: dict[str, Key[Any]] = {
-    "THREADS": Key(_C.threads, _THREADS),
-    "THREADS_BATCH": Key(_C.prefill_threads, _THREADS),
-    "FIT_TARGET": Key(_C.gpu_margins, _MARGINS),
-    "SPLIT_MODE": Key(_C.tensor_mode, _SPLIT_MODE),
-    "CACHE_RAM": Key(
+FORGIVING_KEYS: dict[str, PresetKey[Any]] = {
+    "THREADS": PresetKey(_C.threads, _THREADS),
+    "THREADS_BATCH": PresetKey(_C.prefill_threads, _THREADS),
+    "FIT_TARGET": PresetKey(_C.gpu_margins, _MARGINS),
+    "SPLIT_MODE": PresetKey(_C.tensor_mode, _SPLIT_MODE),
+    "CACHE_RAM": PresetKey(
         _C.cache_ram, ValueType("MiB, 0 for none, -1 for no limit, or auto", _megabytes)
     ),
-    "CACHE_ISOLATE": Key(_C.isolates_keys, _ON_OFF),
-    "SIDE_SLOT": Key(_C.side_slot, _SWITCH),
-    "SLOT_PERSIST": Key(_C.saves_snapshots, _SWITCH),
-    "CTX_CHECKPOINTS": Key(
+    "CACHE_ISOLATE": PresetKey(_C.isolates_keys, _ON_OFF),
+    "SIDE_SLOT": PresetKey(_C.side_slot, _SWITCH),
+    "SLOT_PERSIST": PresetKey(_C.saves_snapshots, _SWITCH),
+    "CTX_CHECKPOINTS": PresetKey(
         _C.checkpoints, whole(0, expected="a number of checkpoints for each slot")
     ),
-    "CKPT_MIN_STEP": Key(_C.checkpoint_step, whole(1, expected="a number of tokens above 0")),
-    "SPEC": Key(_C.speculation, _SPEC),
-    "SPEC_N_MAX": Key(_C.draft_length, whole(1, MOST_DRAFTED, "1 to 64 tokens")),
-    "SPEC_SAMPLING": Key(_C.draft_sampling, keywords("greedy", "probabilistic")),
-    "REASONING_PRESERVE": Key(_C.preserves_reasoning, _ON_OFF),
-    "CUDA_LAUNCH_QUEUES": Key(_C.cuda_launch_queues, keywords("auto", "off", *QUEUE_SCALES)),
-    "CUDA_GRAPH_OPT": Key(_C.cuda_graph_optimisation, _ON_OFF),
-    "OP_OFFLOAD_MIN_BATCH": Key(
+    "CKPT_MIN_STEP": PresetKey(_C.checkpoint_step, whole(1, expected="a number of tokens above 0")),
+    "SPEC": PresetKey(_C.speculation, _SPEC),
+    "SPEC_N_MAX": PresetKey(_C.draft_length, whole(1, MOST_DRAFTED, "1 to 64 tokens")),
+    "SPEC_SAMPLING": PresetKey(_C.draft_sampling, keywords("greedy", "probabilistic")),
+    "REASONING_PRESERVE": PresetKey(_C.preserves_reasoning, _ON_OFF),
+    "CUDA_LAUNCH_QUEUES": PresetKey(_C.cuda_launch_queues, keywords("auto", "off", *QUEUE_SCALES)),
+    "CUDA_GRAPH_OPT": PresetKey(_C.cuda_graph_optimisation, _ON_OFF),
+    "OP_OFFLOAD_MIN_BATCH": PresetKey(
         _C.offload_threshold, whole(1, 2**20, "a number of tokens, such as 128")
     ),
-    "LOAD_GUARD": Key(_C.load_guard, _ON_OFF),
-    "TRUNCATE": Key(_C.truncate, _ON_OFF),
+    "LOAD_GUARD": PresetKey(_C.load_guard, _ON_OFF),
+    "TRUNCATE": PresetKey(_C.truncate, _ON_OFF),
 }
 MODEL_KEYS = STRICT_KEYS | FORGIVING_KEYS
 KEYS = SERVER_KEYS | MODEL_KEYS

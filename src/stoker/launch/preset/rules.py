@@ -3,13 +3,23 @@
 They never fail: a key that cannot be honoured is left out, with a note.
 """
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stoker.launch.config import Choice, ModelConfig, Source, unread_choice
+from stoker.launch.config import Choice, ModelConfig, Source, by_precedence, unread_choice
+from stoker.launch.plan import LaunchFacts
 from stoker.launch.preset import caches, gpus, speculation
-from stoker.launch.preset.inputs import Decisions, Inputs, PresetFacts, Variable, warning
+from stoker.launch.preset.inputs import (
+    Decisions,
+    EngineVariable,
+    Inputs,
+    PresetFacts,
+    is_key,
+    shape_of,
+    warning,
+)
 from stoker.notes import Note
 from stoker.units import MIB, format_bytes
 
@@ -27,6 +37,13 @@ _BATCH_TUNING = (
 _PINNING_MODES = ("mlock", "mmap+mlock", "none", "dio")
 _REFUSED_SHARE = 0.9
 _WARNED_SHARE = 0.8
+# A source build counts its own commits, so only a release's number says how old it is.
+_FIRST_TRUSTED_BUILD = 5000
+_CHOSEN_BY_THE_PLANNER = (_C.context, _C.batch, _C.micro_batch, _C.slots, _C.gpu_layers)
+_ABOUT_GPUS = (_C.gpu_layers, _C.split_mode, _C.main_gpu, _C.devices)
+_WRITTEN_FOR_ANY_MACHINE = (Source.OLLAMA_VARIABLE, Source.MODEL, Source.REQUEST)
+# A key that needs room is judged at a small context; the memory model bounds the rest.
+_STAND_IN_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -52,9 +69,76 @@ def run(rules: Iterable[Rule], inputs: Inputs) -> Outcome:
     decisions = [decision for rule in rules for decision in rule(inputs)]
     return Outcome(
         tuple(d for d in decisions if isinstance(d, Choice)),
-        dict(d for d in decisions if isinstance(d, Variable)),
+        dict(d for d in decisions if isinstance(d, EngineVariable)),
         tuple(d for d in decisions if isinstance(d, Note)),
     )
+
+
+def launch_inputs(config: ModelConfig, facts: LaunchFacts) -> Inputs:
+    """Returns what the rules read of a launch."""
+    machine, engine = facts.machine, facts.engine
+    if not machine.gpus:  # Then an option about GPUs must not cause a reload.
+        config = config.only(
+            lambda c: not (c.setting in _ABOUT_GPUS and c.source in _WRITTEN_FOR_ANY_MACHINE)
+        )
+    own = [card for card in machine.gpus if not card.is_remote]
+    nvidia = [device for device in machine.devices if device.id.startswith("CUDA")]
+    is_release = engine.kind != "built" and engine.build >= _FIRST_TRUSTED_BUILD
+    preset_facts = PresetFacts(
+        str(facts.model.weights[0]),
+        shape_of(facts.header),
+        sum(facts.header.tensors.values()),
+        projector=str(facts.model.projector or ""),
+        projector_bytes=sum(facts.projector.tensors.values()) if facts.projector else 0,
+        draft=facts.draft_file,
+        help=engine.help,
+        engine_build=engine.build if is_release else 0,
+        variables=machine.variables,
+        ram_mib=machine.ram_total // MIB,
+        ram_free_mib=machine.ram_free // MIB,
+        has_unified_memory=bool(own) and all(card.shares_ram for card in own),
+        gpus=len(nvidia),
+        vram_mib=sum(device.total_mib for device in nvidia) or machine.nvidia_mib,
+        devices=machine.devices,
+        drafts_beside_projector=True,
+    )
+    tokens = config.context or config.request_context or _STAND_IN_CONTEXT
+    return inputs_for(config, preset_facts, tokens)
+
+
+def apply(inputs: Inputs) -> tuple[ModelConfig, Outcome]:
+    """Returns the config with what the rules made of the keys in place of the keys.
+
+    The planner runs `larger_cache_ram` itself, once it has chosen the context.
+    """
+    ruled = run((rule for rule in RULES if rule is not caches.larger_cache_ram), inputs)
+    is_context_open = not inputs.keys.has(_C.context)
+    honoured = (
+        choice
+        for choice in ruled.choices
+        if not (choice.source is Source.DEFAULT and choice.setting in _CHOSEN_BY_THE_PLANNER)
+        and not (choice.setting is _C.context and is_context_open)
+    )
+    others = (choice for choice in inputs.config.choices if not _is_for_the_rules(choice))
+    config = by_precedence((*honoured, *_effort_as_argument(inputs.config), *others))
+    launched = config.for_launch()
+    # A model's sampling values go with each request, so a variable's stays the engine's default.
+    sent = config.settled().only(lambda choice: choice not in launched.choices)
+    return launched.settled().add(*sent.choices), ruled
+
+
+def _is_for_the_rules(choice: Choice[Any]) -> bool:
+    return is_key(choice) and bool(choice.setting.flags) and not choice.setting.per_request
+
+
+def _effort_as_argument(config: ModelConfig) -> Iterator[Choice[Any]]:
+    """This is just what --reasoning-effort does, which only recent engines have."""
+    if (effort := config.choice(_C.reasoning_effort)) and effort.value != "default":
+        value = json.dumps({"reasoning_effort": effort.value})
+        yield unread_choice("--chat-template-kwargs", value, effort.source, effort.reason)
+
+
+# The rules that are not about caches, GPUs or speculation
 
 
 def _weights(inputs: Inputs) -> Decisions:
@@ -72,22 +156,18 @@ def _batches(inputs: Inputs) -> Decisions:
 
 def _address(inputs: Inputs) -> Decisions:
     if listener := inputs.facts.listener:
-        yield _for_listener("--host", listener.host)
-        yield _for_listener("--port", listener.port)
+        yield unread_choice("--host", listener.host, Source.STOKER, "the listener's")
+        yield unread_choice("--port", listener.port, Source.STOKER, "the listener's")
 
 
 def _api_key(inputs: Inputs) -> Decisions:
     if (listener := inputs.facts.listener) and listener.api_key:
-        yield _for_listener("--api-key", listener.api_key)
-
-
-def _for_listener(flag: str, value: str) -> Choice[tuple[str, ...]]:
-    return unread_choice(flag, value, Source.STOKER, "the listener's")
+        yield unread_choice("--api-key", listener.api_key, Source.STOKER, "the listener's")
 
 
 def _threads(inputs: Inputs) -> Decisions:
     """Without -t the engine takes the physical cores, while `-t 0` takes every logical CPU."""
-    yield from filter(None, map(inputs.unreadable, (_C.threads, _C.prefill_threads)))
+    yield from (*inputs.unreadable(_C.threads), *inputs.unreadable(_C.prefill_threads))
     flags, keys, usable = inputs.flags, inputs.keys, inputs.facts.threads
     count = flags.threads if flags.has(_C.threads) else keys.threads
     if not flags.has(_C.threads) and keys.threads:
@@ -128,8 +208,7 @@ def _reasoning(inputs: Inputs) -> Decisions:
 
 
 def _preserved_reasoning(inputs: Inputs) -> Decisions:
-    if note := inputs.unreadable(_C.preserves_reasoning):
-        yield note
+    yield from inputs.unreadable(_C.preserves_reasoning)
     if not inputs.keys.has(_C.preserves_reasoning):
         return
     given, arguments = inputs.given.choice(_C.preserves_reasoning), "--chat-template-kwargs"

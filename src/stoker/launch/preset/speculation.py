@@ -31,8 +31,8 @@ def speculation(inputs: Inputs) -> Decisions:
     if inputs.keys.draft_name and inputs.facts.draft.is_main_model:
         text = "MODEL_DRAFT is ignored: it is the model itself, whose own head drafts. Remove it."
         yield warning("draft-is-model", text)
-    if note := inputs.unreadable(_C.speculation):
-        yield note
+    if notes := inputs.unreadable(_C.speculation):
+        yield from notes
     elif mode in ("", "off"):
         if has_separate_draft(inputs):
             yield warning("draft-unused", "MODEL_DRAFT is ignored while SPEC is off. Use SPEC=mtp.")
@@ -91,17 +91,11 @@ def drafter_of(inputs: Inputs, shape: Shape, path: str) -> Drafter | Obstacle:
 
 
 def draft_length(inputs: Inputs) -> Decisions:
-    if inputs.given.has(_C.draft_length):
-        return
-    if note := inputs.unreadable(_C.draft_length):
-        yield note
-    elif inputs.keys.has(_C.draft_length):
-        yield inputs.if_supported(_C.draft_length)
+    return inputs.passed_on(_C.draft_length)
 
 
 def _refusal(inputs: Inputs, obstacle: Obstacle) -> Note:
-    text = f"SPEC={inputs.keys.speculation} is refused: {obstacle.text}."
-    return warning(f"spec-{obstacle.code}", text)
+    return obstacle.note("spec", f"SPEC={inputs.keys.speculation} is refused")
 
 
 def _ngram_obstacle(inputs: Inputs) -> Obstacle | None:
@@ -173,16 +167,13 @@ def _drafter_alone(inputs: Inputs) -> Decisions:
 def _automatic_obstacle(inputs: Inputs) -> Obstacle | None:
     facts, disabled = inputs.facts, fit_disabled(inputs)
     is_old = facts.engine_build < OLDEST_AUTOMATIC_BUILD
+    minds_projector = inputs.has_projector and not facts.drafts_beside_projector
     obstacle = first_obstacle(
         (inputs.shape.architecture == "qwen4exp", "architecture", "qwen4exp is left out"),
         (disabled, "fit-disabled", f"--fit cannot make room for the draft, since {disabled}"),
         (inputs.given.devices, "devices", "the devices are chosen by hand"),
         (not inputs.context, "context", "it needs CTX to be a number of tokens"),
-        (
-            inputs.has_projector and not facts.drafts_beside_projector,
-            "projector",
-            "a projector is loaded",
-        ),
+        (minds_projector, "projector", "a projector is loaded"),
         (is_old, "old-build", f"it needs an official build, {OLDEST_AUTOMATIC_BUILD} or later"),
         (facts.speculation_failure, "failed-before", facts.speculation_failure),
     )
@@ -210,7 +201,7 @@ def _drafting(inputs: Inputs, drafter: Drafter, *, with_ngrams: bool) -> Decisio
 def _draft_sampling(inputs: Inputs) -> Decisions:
     if not inputs.engine_has("--spec-draft-sampling") or inputs.given.has(_C.draft_sampling):
         return
-    if objection := inputs.unreadable(_C.draft_sampling) or next(_objections(inputs), None):
+    if objection := next(_objections(inputs), None):
         yield objection
         yield Choice(_C.draft_sampling, "greedy", Source.RULE, "SPEC_SAMPLING is not possible")
     else:
@@ -218,6 +209,7 @@ def _draft_sampling(inputs: Inputs) -> Decisions:
 
 
 def _objections(inputs: Inputs) -> Iterator[Note]:
+    yield from inputs.unreadable(_C.draft_sampling)
     if (asked := inputs.keys.draft_sampling) == "greedy":
         return
     if inputs.keys.speculation == "auto":
