@@ -5,7 +5,7 @@ TARGETS = {
     "archive": ("stoker.engine.archives", "tarfile", "zipfile"),
     "gguf": ("stoker.gguf", "stoker.describe", "stoker.launch.memory"),
     "log": ("stoker.doctor",),
-    "manifest": ("stoker.models.oci", "stoker.models.layers", "stoker.models.model"),
+    "manifest": ("stoker.models.manifests", "stoker.models.layers", "stoker.models.model"),
     "modelfile": ("stoker.templates.modelfile",),
     "output": ("stoker.templates.output",),
     "preset": ("stoker.launch",),

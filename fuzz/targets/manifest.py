@@ -14,7 +14,7 @@ from stoker.errors import NotFoundError, StokerError
 from stoker.files import load_record
 from stoker.inference.messages import with_instructions
 from stoker.inference.request import ChatRequest, Message
-from stoker.models import manifests, oci
+from stoker.models import manifests
 from stoker.models.layers import encode_instructions, read_instructions
 from stoker.models.model import OPTIONS, Model, ModelfileInstructions
 from stoker.server.ollama.manage import CreateRequest
@@ -24,7 +24,7 @@ from stoker.templates.modelfile import parse_modelfile, render_modelfile
 _MODEL = Model("m", (Path("/m.gguf"),), None, "store", "", 0, 0)
 _KINDS = (manifests.WEIGHTS, manifests.TEMPLATE, "application/other", manifests.CONFIG)
 _LAYERS = [manifests.Layer(kind, "ab" * 32, 7) for kind in _KINDS]
-_MANIFEST = json.loads(oci.registry_form(_LAYERS, "base:latest").text)
+_MANIFEST = json.loads(manifests.registry_form(_LAYERS, "base:latest").text)
 _PARAMETERS = {"stop": ["a\r\n"], "top_p": 0.5, "num_ctx": 512, "use_mmap": False}
 _DOCUMENTS = [
     _MANIFEST,
@@ -53,13 +53,15 @@ def _check_manifest(data: bytes) -> None:
     def fetch(digest: str) -> bytes:
         raise NotFoundError(digest)
 
-    manifest = oci.parse_manifest(data, fetch)
+    manifest = manifests.parse_manifest(data, fetch)
     _check_digests(manifest.layers)
-    again = accepted(lambda: oci.parse_manifest(manifest.form.text.encode(), fetch))
+    form = manifest.registry_form
+    assert form is not None
+    again = accepted(lambda: manifests.parse_manifest(form.text.encode(), fetch))
     assert again.layers == manifest.layers
     if [layer.kind for layer in manifest.layers].count(manifests.CONFIG) == 1:
-        text = oci.registry_form(manifest.layers, manifest.parent).text
-        assert set(accepted(lambda: oci.parse_manifest(text.encode(), fetch)).layers) == set(
+        text = manifests.registry_form(manifest.layers, manifest.parent).text
+        assert set(accepted(lambda: manifests.parse_manifest(text.encode(), fetch)).layers) == set(
             manifest.layers
         )
 

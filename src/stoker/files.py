@@ -1,10 +1,14 @@
-"""Reads users' text files, stores stoker's own records atomically, and locks files."""
+"""Handles files safely: text from users, stoker's own records, locks, signatures and clones."""
 
+import hashlib
 import json
 import os
 import shutil
+import stat
+import sys
 import tempfile
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +20,7 @@ from stoker.units import format_bytes
 Record = TypeVar("Record")
 
 MAX_TEXT_BYTES = 64 * 2**20
+_LINUX_FICLONE = 0x40049409
 
 
 def decode_text(data: bytes, source: str, *, errors: str = "strict") -> str:
@@ -126,3 +131,44 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
             f"{purpose} needs {format_bytes(needed)} in {folder}, which has {format_bytes(free)} "
             "free. Free some space, or set STOKER_HOME to a folder on a larger disk."
         )
+
+
+def identity_of(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()
+
+
+def storable(path: Path) -> str:
+    """Returns the path as text for JSON, which cannot hold a file name that is not Unicode."""
+    return str(path).encode(errors="replace").decode()
+
+
+def file_signature(path: Path) -> str:
+    """Returns a text that changes when the file does, without reading the file."""
+    status = path.stat()
+    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns}"
+
+
+def file_size(path: Path) -> int | None:
+    """Returns None unless it is a regular file, so that nobody blocks on opening a pipe."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def clone(original: Path, target: Path) -> bool:
+    """Tries a copy-on-write clone, which Btrfs, XFS, ZFS and APFS support."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with original.open("rb") as source, target.open("xb") as twin, suppress(OSError):
+            fcntl.ioctl(twin, _LINUX_FICLONE, source.fileno())
+            os.fsync(twin.fileno())
+            return True
+        target.unlink()
+    elif sys.platform == "darwin":
+        import ctypes
+
+        return not ctypes.CDLL(None).clonefile(bytes(original.resolve()), bytes(target), 0)
+    return False

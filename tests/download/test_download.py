@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stoker.download.http import NetworkError, StatusError, fetch, request, with_retries
+from stoker.download.http import NO_HEADERS, NetworkError, StatusError, fetch, request, with_retries
 from stoker.download.transfer import download
 from stoker.errors import StokerError
 from stoker.notes import Progress
@@ -25,9 +25,12 @@ def host(monkeypatch):
 
 @pytest.fixture
 def get(host, tmp_path):
-    def get(path="file", **options):
+    def get(path="file", headers=NO_HEADERS, **options):
+        def send(url, more):
+            return request(url, {**headers, **more})
+
         reports = []
-        options = {"sha256": sha256(DATA), "size": len(DATA), **options}
+        options = {"sha256": sha256(DATA), "size": len(DATA), "get": send, **options}
         url = f"{host.url}/{path}"
         download(url, tmp_path / "file", task="t", on_progress=reports.append, **options)
         assert (tmp_path / "file").read_bytes() == DATA

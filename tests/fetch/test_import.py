@@ -29,7 +29,7 @@ def original(tmp_path):
 
 @pytest.fixture
 def no_clones(monkeypatch):
-    monkeypatch.setattr("stoker.models.blobs.clone", lambda *_: False)
+    monkeypatch.setattr("stoker.models.staging.clone", lambda *_: False)
 
 
 def test_a_file_is_copied_and_left_as_it_was(original, no_clones):

@@ -9,7 +9,7 @@ from tests.support.ollama_stores import OllamaFolder
 def theirs(tmp_path, monkeypatch):
     """Ollama's store, as on a file system that cannot clone."""
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
-    monkeypatch.setattr("stoker.models.blobs.clone", lambda *_: False)
+    monkeypatch.setattr("stoker.models.staging.clone", lambda *_: False)
     return OllamaFolder(tmp_path / "ollama")
 
 

@@ -74,7 +74,7 @@ def test_a_cached_model_can_be_copied_and_then_exported(store, cache, links):
     before = contents(cache)
     copy = store.copy("hf.co/o/r", "mine")
     assert find_shards(copy.weights[0]) == copy.weights
-    exported = [blob.path.read_bytes() for blob in store.export("mine").blobs]
+    exported = [path.read_bytes() for path in store.export("mine").blobs.values()]
     assert exported[:-1] == list(files.values())
     assert contents(cache) == before
     shutil.rmtree(cache)

@@ -122,6 +122,15 @@ def test_old_blob_names_and_shards_are_served(store, theirs):
     assert snapshot(theirs.root) == before
 
 
+def test_a_model_follows_a_blob_that_ollama_renames(store, theirs):
+    theirs.name("m/latest")
+    new = theirs.blob_path(model())
+    old = new.rename(new.with_name(new.name.replace("-", ":")))
+    assert store.find("m").weights == (old,)
+    old.rename(new)
+    assert store.find("m").weights == (new,)
+
+
 def _named(*layers, config=None):
     return lambda theirs: theirs.name("bad/latest", theirs.manifest(*layers, config=config))
 
@@ -269,10 +278,10 @@ def test_a_pull_can_reuse_only_a_whole_blob(store, theirs):
     theirs.blob(model())
     layer = Layer(WEIGHTS, sha256(model()), len(model()))
     with store.workspace("key", ignore_progress) as workspace:
-        assert store.reuse(workspace, layer).file.read_bytes() == model()
-        assert store.reuse(workspace, replace(layer, size=len(model()) + 1)) is None
+        assert workspace.reuse(layer).file.read_bytes() == model()
+        assert workspace.reuse(replace(layer, size=len(model()) + 1)) is None
         theirs.blob_path(model()).write_bytes(model(1))
-        assert store.reuse(workspace, layer) is None
+        assert workspace.reuse(layer) is None
 
 
 def test_a_missing_tag_names_those_that_ollama_has(store, theirs):

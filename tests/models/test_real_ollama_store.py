@@ -92,8 +92,8 @@ def test_ollama_runs_a_model_that_stoker_exports(models, store, theirs):
     export = store.export("made")
     theirs.name("made/latest", export.manifest)
     (theirs.root / "blobs").mkdir()
-    for blob in export.blobs:
-        shutil.copyfile(blob.path, theirs.root / "blobs" / blob.path.name)
+    for path in export.blobs.values():
+        shutil.copyfile(path, theirs.root / "blobs" / path.name)
     with real_ollama(theirs.root) as real:
         assert listing(real) == {"made:latest": (made.id, made.size)}
         assert "Paris" in chat(real, "made")["message"]["content"]

@@ -14,7 +14,7 @@ from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.fetch.importing import import_model
 from stoker.gguf.model import find_shards
 from stoker.models.in_place import open_file
-from stoker.models.manifests import WEIGHTS, Layer, Source
+from stoker.models.manifests import WEIGHTS, Layer, Provenance
 from stoker.models.names import parse_name
 from stoker.models.own import KEEP_UNFINISHED_SECONDS
 from stoker.models.store import Store
@@ -195,22 +195,47 @@ def test_a_lost_blob_is_named_and_importing_restores_it(store, add):
 def test_a_blob_being_reused_survives_rm(store, add):
     add("old")
     with store.workspace("key", ignore_progress) as workspace:
-        staged = store.reuse(workspace, Layer(WEIGHTS, sha256(model()), len(model())))
+        staged = workspace.reuse(Layer(WEIGHTS, sha256(model()), len(model())))
         store.remove("old")
-        new = store.commit(parse_name("new"), [staged], Source("here"))
+        new = store.commit(workspace, parse_name("new"), [staged], Provenance("here"))
     assert new.weights[0].read_bytes() == model()
 
 
 def test_a_name_that_is_replaced_while_it_is_read_gives_the_new_model(store, add, monkeypatch):
     def replace_first(layer):
-        monkeypatch.setattr(store.blobs, "fault", fault)
+        monkeypatch.setattr(store.own.blobs, "fault", fault)
         add("M", {"m.gguf": model(1)})
         return fault(layer)
 
     add("m")
-    fault = store.blobs.fault
-    monkeypatch.setattr(store.blobs, "fault", replace_first)
+    fault = store.own.blobs.fault
+    monkeypatch.setattr(store.own.blobs, "fault", replace_first)
     assert store.find("m").weights[0].read_bytes() == model(1)
+
+
+def test_a_model_is_assembled_once_and_never_stale(store, add):
+    add("m")
+    assert store.find("m") is store.find("M")
+
+    # The same file, size and time: only the manifest's text tells.
+    store.change_settings("m", {"CTX": "1024"}, reset=False)
+    path = manifest_of(store, "m")
+    before = path.stat()
+    path.write_text(path.read_text().replace('"1024"', '"2048"'))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert store.find("m").settings == {"CTX": "2048"}
+
+    add("M", shards("x"))
+    first, second, _ = store.find("m").weights
+    second.unlink()
+    with pytest.raises(StokerError, match="links to its shards are missing"):
+        store.find("m")
+    assert add("M", shards("x")) == store.find("m")
+    first.write_bytes(b"GGUF")
+    with pytest.raises(StokerError, match="has 4 bytes"):
+        store.find("m")
+    Store(store.paths).remove("m")
+    assert not store.has("m")
 
 
 def test_an_unfinished_download_is_kept_for_a_week(store, add):
@@ -218,15 +243,15 @@ def test_an_unfinished_download_is_kept_for_a_week(store, add):
         pytest.raises(KeyboardInterrupt),
         store.workspace("key", ignore_progress, resumable=True) as workspace,
     ):
-        (workspace / "part").touch()
+        (workspace.folder / "part").touch()
         raise KeyboardInterrupt
     add("a")
-    assert (workspace / "part").exists()
+    assert (workspace.folder / "part").exists()
     long_ago = time.time() - KEEP_UNFINISHED_SECONDS - 1
-    for path in (workspace, *workspace.rglob("*")):
+    for path in (workspace.folder, *workspace.folder.rglob("*")):
         os.utime(path, (long_ago, long_ago))
     add("b")
-    assert not workspace.exists()
+    assert not workspace.folder.exists()
 
 
 def test_processes_can_import_and_remove_one_blob_at_once(store, tmp_path):

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from stoker.errors import InputError, StokerError
-from stoker.models.uploads import KEEP_UPLOAD_SECONDS
+from stoker.models.own import KEEP_UPLOAD_SECONDS
 from tests.support.hub import sha256
 
 DATA = b"some bytes"

@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.models.hub_cache import choose_variant, find_variants
+from stoker.models.in_place import choose_variant, find_variants
 
 FILES = [
     "README.md",

@@ -4,8 +4,7 @@ import functools
 import random
 
 from stoker.fetch.pull import pull_model, push_model
-from stoker.models.blobs import stage_bytes
-from stoker.models.manifests import WEIGHTS, Source
+from stoker.models.manifests import WEIGHTS, Provenance
 from stoker.models.names import parse_name
 from stoker.models.store import Store
 from stoker.notes import ignore_progress
@@ -51,5 +50,5 @@ def store():
 
 def stored(name, weights):
     with store().workspace("test", ignore_progress) as workspace:
-        files = [stage_bytes(workspace, WEIGHTS, weights)]
-        return store().commit(parse_name(name), files, Source("/a test"))
+        files = [workspace.stage_bytes(WEIGHTS, weights)]
+        return store().commit(workspace, parse_name(name), files, Provenance("/a test"))

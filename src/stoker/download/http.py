@@ -46,6 +46,7 @@ _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _CREDENTIALS = ("authorization", "cookie")
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _PORTS = {"http": 80, "https": 443}
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")  # As OpenSSL names it.
 _NO_ROUTE = (errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL)
 
 
@@ -99,7 +100,7 @@ class StatusError(RequestError):
 
 
 class Response:
-    """An answer whose body is yet to be read, with `chunks` or `read_body`."""
+    """An answer whose body is yet to be read, with `read` or `chunks`."""
 
     def __init__(self, url: str, raw: "httpx2.Response") -> None:
         self.url = url
@@ -123,20 +124,49 @@ class Response:
     def close(self) -> None:
         self._raw.close()
 
+    def read(self, limit: int) -> bytes:
+        """Returns the whole body, and closes the answer."""
+        body = bytearray()
+        with self:
+            for data in self:
+                body += data
+                if len(body) > limit:
+                    raise StokerError(
+                        f"{public(self.url)} sent over {format_bytes(limit)}. Check the address."
+                    )
+        return bytes(body)
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yields the body in large pieces, but holds back at most a sixteenth of what has come."""
+        pending, received = bytearray(), 0
+        try:
+            for data in self:
+                pending += data
+                received += len(data)
+                if len(pending) >= min(CHUNK_BYTES, received // 16):
+                    yield bytes(pending)
+                    pending.clear()
+        except NetworkError:
+            yield bytes(pending)
+            raise
+        yield bytes(pending)
+
+    def location(self, header: str = "Location") -> str:
+        """Returns the address that the answer leads to. Refuses a step from https to http."""
+        named = self.headers.get(header, "")
+        with suppress(ValueError):
+            url = urljoin(self.url, quote(named, "%/:?#[]@!$&'()*+,;=~", self.headers.encoding))
+            if named and origin(url)[0] in ("https", origin(self.url)[0]):
+                return url
+        raise StokerError(
+            f"{public(self.url)} leads to {public(named)!r}, which is not an https address, so "
+            "it was not followed. Check the server's settings."
+        )
+
 
 def fetch(url: str, *, limit: int, headers: Mapping[str, str] = NO_HEADERS) -> bytes:
     """Returns the body of a small document, with retries."""
-    return fetch_with_headers(url, limit=limit, headers=headers)[0]
-
-
-def fetch_with_headers(
-    url: str, *, limit: int, headers: Mapping[str, str]
-) -> tuple[bytes, "httpx2.Headers"]:
-    def attempt() -> tuple[bytes, "httpx2.Headers"]:
-        response = request(url, headers)
-        return read_body(response, limit), response.headers
-
-    return with_retries(attempt)
+    return with_retries(lambda: request(url, headers).read(limit))
 
 
 def request(
@@ -166,7 +196,7 @@ def request(
             if response.status not in _REDIRECTS or method not in ("GET", "HEAD"):
                 return response
             response.close()
-            url = location(response)
+            url = response.location()
             if origin(url) != origin(asked):
                 headers = {k: v for k, v in headers.items() if k.lower() not in _CREDENTIALS}
     raise StokerError(f"{public(asked)} redirects over {_MAX_REDIRECTS} times. Check the address.")
@@ -194,47 +224,6 @@ def with_retries(
                 raise
             pause(max(RETRY_DELAYS[failures], error.wait_seconds))
         failures += 1
-
-
-def read_body(response: Response, limit: int) -> bytes:
-    body = bytearray()
-    with response:
-        for chunk in chunks(response):
-            body += chunk
-            if len(body) > limit:
-                raise StokerError(
-                    f"{public(response.url)} sent over {format_bytes(limit)}. Check the address."
-                )
-    return bytes(body)
-
-
-def chunks(response: Response) -> Iterator[bytes]:
-    """Yields the body in large pieces, but holds back at most a sixteenth of what has arrived."""
-    pending, received = bytearray(), 0
-    try:
-        for data in response:
-            pending += data
-            received += len(data)
-            if len(pending) >= min(CHUNK_BYTES, received // 16):
-                yield bytes(pending)
-                pending.clear()
-    except NetworkError:
-        yield bytes(pending)
-        raise
-    yield bytes(pending)
-
-
-def location(response: Response, header: str = "Location") -> str:
-    """Returns the address that an answer leads to. Refuses a step from https to http."""
-    named = response.headers.get(header, "")
-    with suppress(ValueError):
-        url = urljoin(response.url, quote(named, "%/:?#[]@!$&'()*+,;=~", response.headers.encoding))
-        if named and origin(url)[0] in ("https", origin(response.url)[0]):
-            return url
-    raise StokerError(
-        f"{public(response.url)} leads to {public(named)!r}, which is not an https address, so "
-        "it was not followed. Check the server's settings."
-    )
 
 
 def origin(url: str) -> tuple[str, str | None, int | None]:
@@ -356,32 +345,23 @@ def _network_errors(url: str) -> Iterator[None]:
 
     try:
         yield
-    except httpx2.LocalProtocolError:
-        raise _not_http(url) from None
-    except (httpx2.TransportError, OSError) as error:
+    except (httpx2.TransportError, httpx2.InvalidURL, OSError, ValueError) as error:
+        is_network = isinstance(error, httpx2.TransportError | OSError)
+        if not is_network or isinstance(error, httpx2.LocalProtocolError):
+            # The library's own message may quote a header, and so a token.
+            raise StokerError(
+                f"Cannot ask for {public(url)}: the address or a token has a character that HTTP "
+                "does not allow. Check both."
+            ) from None
         # httpx wraps httpcore's error, whose argument is the socket's own.
         cause = next(iter((error.__cause__ or error).args), None)
         cause = cause if isinstance(cause, OSError) else error
         raise _kind_of(cause)(url, cause) from error
-    except (httpx2.InvalidURL, ValueError):
-        raise _not_http(url) from None
-
-
-def _not_http(url: str) -> StokerError:
-    """Replaces the library's message, which may quote a header and so a token."""
-    return StokerError(
-        f"Cannot ask for {public(url)}: the address or a token has a character that HTTP does not "
-        "allow. Check both."
-    )
 
 
 def _kind_of(cause: object) -> type[NetworkError]:
-    if isinstance(cause, ssl.SSLCertVerificationError) or _is_plain_http(cause):
+    is_plain_http = getattr(cause, "reason", None) in _NOT_TLS
+    if is_plain_http or isinstance(cause, ssl.SSLCertVerificationError):
         return TlsError
     is_absent = isinstance(cause, socket.gaierror) or getattr(cause, "errno", None) in _NO_ROUTE
     return UnreachableError if is_absent else NetworkError
-
-
-def _is_plain_http(cause: object) -> bool:
-    """Recognises OpenSSL's errors for an answer that is not TLS at all."""
-    return getattr(cause, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")

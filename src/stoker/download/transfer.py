@@ -17,16 +17,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Self
 
-from stoker.download.http import (
-    NO_HEADERS,
-    NetworkError,
-    Response,
-    StatusError,
-    chunks,
-    public,
-    request,
-    with_retries,
-)
+from stoker.download.http import NetworkError, Response, StatusError, public, request, with_retries
 from stoker.errors import StokerError
 from stoker.files import locked
 from stoker.notes import OnProgress, Progress
@@ -39,13 +30,12 @@ _LONGEST_PIECE = 16 * MIB
 _READ_BYTES = MIB
 _BYTES_BETWEEN_TICKS = 64 * MIB
 _PIECES_BETWEEN_TICKS = 256
-
 _TICK_SECONDS = 0.1
-
-Get = Callable[[str, Mapping[str, str]], Response]
-
 _SMALLEST_PART = 4 * MIB
 _LARGEST_PART = 128 * MIB
+
+Get = Callable[[str, Mapping[str, str]], Response]
+"""Requests an address with these headers, and adds any credentials."""
 
 
 class ChecksumError(StokerError):
@@ -63,7 +53,6 @@ def download(
     *,
     sha256: str | None,
     size: int | None,
-    headers: Mapping[str, str] = NO_HEADERS,
     task: str,
     on_progress: OnProgress,
     streams: int = 1,
@@ -93,7 +82,7 @@ def download(
             partial.recover(lambda: report(journalled, size))
             # What an earlier run left may be the damaged part, so it earns one try from the start.
             for _ in range(2 if partial.held else 1):
-                _Transfer(url, headers, get, partial, size, bool(sha256), streams).run(report)
+                _Transfer(url, get, partial, size, bool(sha256), streams).run(report)
                 if (found := partial.sha256) == sha256 or sha256 is None:
                     partial.finish()
                     return
@@ -302,15 +291,13 @@ class _Transfer:
     def __init__(
         self,
         url: str,
-        headers: Mapping[str, str],
         get: Get,
         partial: PartialFile,
         size: int | None,
         has_checksum: bool,
         streams: int,
     ) -> None:
-        self._url, self._headers, self._get = url, headers, get
-        self._partial = partial
+        self._url, self._get, self._partial = url, get, partial
         self._size = self._total = size
         self._has_checksum = has_checksum
         self._whole = ByteRange(0, sys.maxsize if size is None else size)
@@ -347,7 +334,7 @@ class _Transfer:
         while gaps := self._partial.gaps(part):
             self._threads.pause()
             try:
-                response = self._get(self._url, {**self._headers, **self._range(gaps[0])})
+                response = self._get(self._url, self._range(gaps[0]))
             except StatusError as error:
                 if error.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     raise
@@ -380,7 +367,7 @@ class _Transfer:
             self._total = total
         elif total not in (None, self._size):
             raise self._wrong_size()
-        for chunk in chunks(response):
+        for chunk in response.chunks():
             if offset + len(chunk) > self._whole.end:
                 raise self._wrong_size()
             self._partial.write(offset, chunk)

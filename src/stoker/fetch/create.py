@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stoker.errors import InputError, NotFoundError
+from stoker.fetch.importing import convert
 from stoker.fetch.pull import pull_model
-from stoker.fetch.staging import has_safetensors, stage_foreign, stage_own, with_kinds
 from stoker.gguf.header import Header, ModelFacts, read_header
 from stoker.gguf.model import find_shards, model_facts
-from stoker.models.blobs import Staged, link, stage_bytes
-from stoker.models.layers import encode_config, encode_instructions
+from stoker.models.in_place import has_safetensors
+from stoker.models.layers import encode_config, encode_instructions, link
 from stoker.models.manifests import (
     ADAPTER,
     CONFIG,
@@ -22,11 +22,12 @@ from stoker.models.manifests import (
     LICENSE,
     PROJECTOR,
     WEIGHTS,
-    Source,
+    Provenance,
+    parse_digest,
 )
 from stoker.models.model import Model, ModelfileInstructions
 from stoker.models.names import parse_name
-from stoker.models.oci import parse_digest
+from stoker.models.staging import Staged, Workspace, weights_of
 from stoker.models.store import Store
 from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
@@ -40,7 +41,6 @@ _UNQUANTIZED = "F16"
 _RELATIVE_NAME = re.compile(
     r"(?!.*(?:^|/)\.{1,2}(?:/|$))(?:[^/\\:\0]{1,250}(?:/(?!$)|$)){1,8}", re.S
 )
-
 _ACCUMULATING_KINDS = (ADAPTER, LICENSE)
 
 
@@ -72,36 +72,35 @@ def create_model(
     _check(creation)
     base = _base(store, creation.base, settings, on_progress) if creation.base else None
     with store.workspace(f"create {str(parsed).lower()}", on_progress) as workspace:
-        builder = _LayerBuilder(store, workspace, on_progress)
+        builder = _LayerBuilder(store, workspace)
         files = store.take(workspace, base.name)[1] if base else []
         files = _overlay(files, builder.model(creation.files, creation.quantization))
-        files = _overlay(files, builder.quantized(files, creation.quantization))
-        facts = builder.facts(files)
+        if not weights_of(files):
+            raise InputError(
+                "The files hold a projector or an adapter, and no model. Add the language model."
+            )
+        files = _overlay(
+            files, builder.quantized(WEIGHTS, weights_of(files), creation.quantization)
+        )
+        facts = model_facts(weights_of(files))
         files = _overlay(files, builder.adapters(creation.adapters, facts))
         files = _overlay(files, builder.draft(creation.draft_files, creation.draft_quantization))
         inherited = base.instructions if base else ModelfileInstructions()
         files = _overlay(files, _texts(workspace, facts, inherited, creation.instructions))
         files.sort(key=lambda file: (file.layer.kind not in GGUF_KINDS, file.layer.kind == CONFIG))
-        _report_layers(store, files, on_progress)
-        files = store.copied(workspace, files, on_progress)
+        for layer in (file.layer for file in files if file.layer.kind != CONFIG):
+            action = "using existing" if store.blob_paths(layer.sha256) else "creating new"
+            on_progress(Progress(f"{action} layer {layer.digest}"))
+        files = workspace.copied(files)
         on_progress(Progress("writing manifest"))
         return store.commit(
+            workspace,
             parsed,
             files,
-            Source(base.name if base else "a Modelfile"),
+            Provenance(base.name if base else "a Modelfile"),
             parent=base.name if base else "",
             settings={**(base.settings if base else {}), **creation.settings},
         )
-
-
-def check_files(files: Files) -> None:
-    if len(files) > _MAX_FILES:
-        raise InputError(f"A model has at most {_MAX_FILES} files. Give those of one model.")
-    for name, file in files.items():
-        if isinstance(file, str):
-            if not _RELATIVE_NAME.fullmatch(name):
-                raise InputError("file path must be relative")
-            parse_digest(file)
 
 
 @dataclass(frozen=True)
@@ -124,8 +123,7 @@ class _LayerBuilder:
     """Stages local or uploaded files as layers. Their headers say what kind each is."""
 
     store: Store
-    workspace: Path
-    on_progress: OnProgress
+    workspace: Workspace
     _names: dict[Path, str] = field(default_factory=dict)
     """What the caller calls each path that it never saw."""
 
@@ -138,7 +136,7 @@ class _LayerBuilder:
             weights = self._one_model([gguf for gguf in ggufs if gguf.kind == WEIGHTS])
             others = [gguf for gguf in ggufs if gguf.kind != WEIGHTS]
             others.sort(key=lambda gguf: gguf.kind == ADAPTER)
-            return [self._stage(gguf.kind, gguf.path) for gguf in (*weights, *others)]
+            return [self.workspace.stage_foreign(x.kind, x.path) for x in (*weights, *others)]
 
     def adapters(self, files: Files, model: ModelFacts) -> list[Staged]:
         if any(name.endswith(".safetensors") for name in files):
@@ -156,7 +154,7 @@ class _LayerBuilder:
                     f"{gguf.name} is an adapter for {made_for!r}, and the model is a "
                     f"{model.architecture!r}. Give the model that it was trained on."
                 )
-        return [self._stage(ADAPTER, gguf.path) for gguf in ggufs]
+        return [self.workspace.stage_foreign(ADAPTER, gguf.path) for gguf in ggufs]
 
     def draft(self, files: Files, quantization: str | None) -> list[Staged]:
         if len(files) > 1 or any(name.endswith(".safetensors") for name in files):
@@ -164,16 +162,11 @@ class _LayerBuilder:
         with self._with_callers_names():
             for path in self._paths(files).values():
                 model_facts([path])
-                return self._quantized(DRAFT, [path], quantization) or [self._stage(DRAFT, path)]
+                quantized = self.quantized(DRAFT, [path], quantization)
+                return quantized or [self.workspace.stage_foreign(DRAFT, path)]
         return []
 
-    def facts(self, files: Sequence[Staged]) -> ModelFacts:
-        return model_facts(self._weights(files))
-
-    def quantized(self, files: Sequence[Staged], quantization: str | None) -> list[Staged]:
-        return self._quantized(WEIGHTS, self._weights(files), quantization)
-
-    def _quantized(self, kind: str, shards: list[Path], quantization: str | None) -> list[Staged]:
+    def quantized(self, kind: str, shards: list[Path], quantization: str | None) -> list[Staged]:
         """Returns the quantised layer, or nothing if the file needs no quantising."""
         if not quantization:
             return []
@@ -182,16 +175,9 @@ class _LayerBuilder:
 
         if (wanted := parse_quantization(quantization)) == model_facts(shards).quantization:
             return []
-        output = self.workspace / f"{kind}-{wanted}.gguf"
-        quantize_gguf(shards, output, wanted, self.on_progress)
-        return [stage_own(kind, output, self.on_progress)]
-
-    def _weights(self, files: Sequence[Staged]) -> list[Path]:
-        if weights := self.store.blobs.weights_of(files):
-            return weights
-        raise InputError(
-            "The files hold a projector or an adapter, and no model. Add the language model."
-        )
+        output = self.workspace.folder / f"{kind}-{wanted}.gguf"
+        quantize_gguf(shards, output, wanted, self.workspace.on_progress)
+        return [self.workspace.stage_own(kind, output)]
 
     def _paths(self, files: Files) -> dict[str, Path]:
         return {
@@ -212,7 +198,7 @@ class _LayerBuilder:
     def _read(self, paths: Mapping[str, Path]) -> list[_Gguf]:
         ggufs = []
         for path, name in {path: name for name, path in paths.items()}.items():
-            self.on_progress(Progress("parsing GGUF"))
+            self.workspace.on_progress(Progress("parsing GGUF"))
             ggufs.append(_Gguf(name, path, read_header(path)))
         return ggufs
 
@@ -228,32 +214,26 @@ class _LayerBuilder:
             model_facts([shard.path for shard in shards])
         return shards
 
-    def _stage(self, kind: str, path: Path) -> Staged:
-        return stage_foreign(self.store, self.workspace, kind, path, self.on_progress)
-
     def _convert(self, paths: Mapping[str, Path], quantization: str | None) -> list[Staged]:
         """Converts safetensors, through a folder that holds links to just the given files."""
         from stoker.convert import wanted_files
         from stoker.convert.behaviour import MODULES
-        from stoker.convert.llama_cpp import TOKENIZER_FILES, convert_any
+        from stoker.convert.llama_cpp import TOKENIZER_FILES
 
         if paths.get(MODULES) in self._names and not any("/" in name for name in paths):
             raise InputError(
                 "This sentence-transformers model was sent without its subfolders, as `ollama "
                 "create` sends it, so its pooling is unknown. Use `stoker create`, or a GGUF."
             )
-        self.on_progress(Progress("converting model"))
-        folder, output = self.workspace / "source" / "model", self.workspace / "converted"
+        self.workspace.on_progress(Progress("converting model"))
+        folder = self.workspace.folder / "source" / "model"
         folder.mkdir(parents=True)
         self._names[folder] = "the model"
         for name in wanted_files(filter(_RELATIVE_NAME.fullmatch, paths), TOKENIZER_FILES):
             link(folder / name, paths[name])
             self._names[folder / name] = name
-        output.mkdir()
-        chosen = quantization or _UNQUANTIZED
-        result = convert_any(folder, output, chosen, self.store.paths, self.on_progress)
-        made = with_kinds((result.weights,), result.projector)
-        return [stage_own(kind, file, self.on_progress) for kind, file in made]
+        output, chosen = self.workspace.folder / "converted", quantization or _UNQUANTIZED
+        return convert(self.workspace, folder, output, chosen, self.store.paths)[0]
 
     @contextmanager
     def _with_callers_names(self) -> Iterator[None]:
@@ -275,7 +255,13 @@ def _check(creation: Creation) -> None:
     if creation.draft_quantization and not creation.draft_files:
         raise InputError("--draft-quantize requires a DRAFT model")
     for files in (creation.files, creation.adapters, creation.draft_files):
-        check_files(files)
+        if len(files) > _MAX_FILES:
+            raise InputError(f"A model has at most {_MAX_FILES} files. Give those of one model.")
+        for name, file in files.items():
+            if isinstance(file, str):
+                if not _RELATIVE_NAME.fullmatch(name):
+                    raise InputError("file path must be relative")
+                parse_digest(file)
     if creation.instructions.template:
         Template(creation.instructions.template)
     for quantization in filter(None, (creation.quantization, creation.draft_quantization)):
@@ -300,7 +286,7 @@ def _overlay(files: Sequence[Staged], added: Sequence[Staged]) -> list[Staged]:
 
 
 def _texts(
-    workspace: Path,
+    workspace: Workspace,
     facts: ModelFacts,
     inherited: ModelfileInstructions,
     given: ModelfileInstructions,
@@ -314,10 +300,4 @@ def _texts(
         requires=given.requires or inherited.requires,
     )
     layers = [*encode_instructions(merged), (CONFIG, encode_config(facts, merged))]
-    return [stage_bytes(workspace, kind, data) for kind, data in layers]
-
-
-def _report_layers(store: Store, files: Sequence[Staged], on_progress: OnProgress) -> None:
-    for layer in (file.layer for file in files if file.layer.kind != CONFIG):
-        action = "using existing" if store.blob_paths(layer.sha256) else "creating new"
-        on_progress(Progress(f"{action} layer {layer.digest}"))
+    return [workspace.stage_bytes(kind, data) for kind, data in layers]

@@ -1,24 +1,24 @@
-"""Imports models from the user's own files."""
+"""Imports models from the user's own files, and converts safetensors once for the same inputs.
 
+The converter is imported where it is used: it brings numpy, which a server should not carry.
+"""
+
+import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stoker import __version__
 from stoker.errors import InputError
-from stoker.fetch.staging import (
-    Conversion,
-    check_quantization,
-    has_safetensors,
-    stage_foreign,
-    with_kinds,
-)
+from stoker.files import file_signature, identity_of, storable
 from stoker.gguf.model import model_facts
-from stoker.models.hub_cache import choose_variant, find_variants
-from stoker.models.in_place import file_signature, identity_of, list_files, open_file, storable
-from stoker.models.manifests import Source
+from stoker.models.in_place import has_safetensors, list_files, open_file, open_folder
+from stoker.models.manifests import Provenance, with_kinds
 from stoker.models.model import Model
 from stoker.models.names import Name, parse_name
+from stoker.models.staging import Staged, Workspace
 from stoker.models.store import Store
 from stoker.notes import OnProgress
-from stoker.settings import Settings
+from stoker.settings import Paths, Settings
 
 _SOURCE_SUFFIXES = (".safetensors", ".json", ".txt", ".jinja", ".model")
 
@@ -46,29 +46,9 @@ def import_model(
     else:
         return convert_folder(store, path, parsed, quantization, on_progress)
     with store.workspace(f"import {model.identity}", on_progress) as workspace:
-        files = [
-            stage_foreign(store, workspace, kind, file, on_progress)
-            for kind, file in with_kinds(model.weights, model.projector)
-        ]
-        return store.commit(parsed, files, Source(storable(path)))
-
-
-def open_folder(folder: Path, quantization: str | None, projector: Path | None = None) -> Model:
-    """Opens a folder's only GGUF model, or the one of that quantisation, with its projector."""
-    variants = find_variants(list_files(folder))
-    if not variants:
-        raise InputError(
-            f"{folder} holds no GGUF model and no safetensors. Give a GGUF file, or the folder "
-            "that has the model's files."
-        )
-    variant = choose_variant(variants, quantization)
-    if variant is None or (quantization is None and len(variants) > 1):
-        found = ", ".join(sorted(variant.tag for variant in variants))
-        lack = f"no {quantization}" if quantization else "several models"
-        raise InputError(f"{folder} holds {lack}: it has {found}. Give the path of one file.")
-    present = next(shard for shard in variant.weights if shard not in variant.missing)
-    beside = folder / variant.projector if variant.projector else None
-    return open_file(folder / present, projector or beside)
+        parts = with_kinds(model.weights, model.projector)
+        files = [workspace.stage_foreign(kind, file) for kind, file in parts]
+        return store.commit(workspace, parsed, files, Provenance(storable(path)))
 
 
 def convert_folder(
@@ -79,9 +59,73 @@ def convert_folder(
     sources = (file for file in list_files(folder) if file.endswith(_SOURCE_SUFFIXES))
     inputs = identity_of(file_signature(folder / file) for file in sources)
     quantization = check_quantization(quantization, folder)
-    conversion = Conversion(store, name, storable(folder), None, inputs, quantization)
+    conversion = Conversion(store, name, Provenance(storable(folder)), inputs, quantization)
     with store.workspace(f"convert {inputs}", on_progress) as workspace:
-        return conversion.reuse(workspace) or conversion.run(folder, workspace, on_progress)
+        return conversion.reuse(workspace) or conversion.run(workspace, folder)
+
+
+def check_quantization(quantization: str | None, origin: object) -> str | None:
+    """Returns the converter's spelling of the quantisation. None stands for its default."""
+    if quantization is None:
+        return None
+    from stoker.convert import QUANTIZATIONS
+
+    if quantization.upper() not in QUANTIZATIONS:
+        raise InputError(
+            f"{origin} holds safetensors, which stoker converts to {', '.join(QUANTIZATIONS)}, "
+            f"not to {quantization}. Choose one of those, or pull a GGUF of the model."
+        )
+    return quantization.upper()
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Stores a checkpoint's GGUF under a name, with the recipe by which it can be found again."""
+
+    store: Store
+    name: Name
+    source: Provenance
+    inputs: str
+    """A hash that changes whenever the source's files do."""
+    quantization: str | None
+
+    def reuse(self, workspace: Workspace) -> Model | None:
+        """Gives the name to an earlier result of the same conversion, if one is stored."""
+        manifests = self.store.own.manifests
+        for earlier in filter(None, map(manifests.readable, manifests.names())):
+            if self._recipe(self.quantization) in earlier.source.recipes:
+                files = list(filter(None, map(workspace.reuse, earlier.layers)))
+                if len(files) == len(earlier.layers):
+                    source = replace(self.source, recipes=earlier.source.recipes)
+                    return self.store.commit(workspace, self.name, files, source)
+        return None
+
+    def run(self, workspace: Workspace, folder: Path) -> Model:
+        output = workspace.folder / "converted"
+        shutil.rmtree(output, ignore_errors=True)
+        try:
+            files, chosen = convert(workspace, folder, output, self.quantization, self.store.paths)
+            recipes = {self._recipe(self.quantization), self._recipe(chosen)}
+            source = replace(self.source, recipes=tuple(sorted(recipes)))
+            return self.store.commit(workspace, self.name, files, source)
+        finally:
+            shutil.rmtree(output, ignore_errors=True)
+
+    def _recipe(self, quantization: str | None) -> str:
+        """Hashes the inputs with stoker's version, since a later converter may do better."""
+        return identity_of([self.inputs, quantization or "default", __version__])[:32]
+
+
+def convert(
+    workspace: Workspace, folder: Path, output: Path, quantization: str | None, paths: Paths
+) -> tuple[list[Staged], str]:
+    """Converts into a new folder of the workspace. Returns the layers and their quantisation."""
+    from stoker.convert.llama_cpp import convert_any
+
+    output.mkdir()
+    result = convert_any(folder, output, quantization, paths, workspace.on_progress)
+    made = with_kinds((result.weights,), result.projector)
+    return [workspace.stage_own(kind, file) for kind, file in made], result.quantization
 
 
 def _check_same_quantization(model: Model, quantization: str | None) -> None:

@@ -12,17 +12,15 @@ from pathlib import Path
 from stoker.engine.registry import Engines
 from stoker.errors import InputError
 from stoker.fetch.create import Creation
-from stoker.fetch.importing import open_folder
 from stoker.fetch.pull import looks_like_path
 from stoker.fetch.settings import checked_settings
-from stoker.fetch.staging import has_safetensors
 from stoker.files import decode_text, read_text
 from stoker.gguf.model import find_shards
 from stoker.launch.flags import Flags, read_flags, split_words
 from stoker.launch.preset.file import locate_files, parse_assignments
 from stoker.launch.preset.keys import MODEL_KEYS
 from stoker.launch.sources import grammar
-from stoker.models.in_place import list_files
+from stoker.models.in_place import has_safetensors, list_files, open_folder
 from stoker.models.model import suggest_option
 from stoker.models.names import parse_name
 from stoker.models.store import Store
@@ -33,7 +31,6 @@ from stoker.units import MIB, format_bytes
 
 _FLAGS_KEY = "EXTRA_ARGS"
 _ASSIGNMENT = re.compile(r"([^\s=]*)\s*=?\s*(.*)")
-
 _MAX_BYTES = 4 * MIB
 _DEFAULT_NAMES = ("Modelfile", "modelfile", "Modelfile.txt")
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stoker.errors import InputError, NotFoundError, StokerError
-from stoker.fetch.importing import convert_folder, open_folder
-from stoker.fetch.staging import has_safetensors
-from stoker.models.in_place import identity_of, list_files, open_file
+from stoker.fetch.importing import convert_folder
+from stoker.files import identity_of
+from stoker.models.in_place import has_safetensors, list_files, open_file, open_folder
 from stoker.models.model import Model
 from stoker.models.names import (
     DEFAULT_HOST,
@@ -30,7 +30,6 @@ from stoker.notes import OnProgress, Progress, ignore_progress
 from stoker.settings import Settings
 
 if TYPE_CHECKING:
-    from stoker.fetch.hub import HubPull
     from stoker.fetch.preflight import Preview
 
 _CONVERTED_NAMESPACE = "converted"
@@ -51,7 +50,9 @@ def pull_model(
     If `on_progress` raises, the pull stops and what has arrived is kept for the next.
     """
     if is_hub_address(reference):
-        return _hub_pull(parse_name(reference), settings, on_progress, token, revision).run()
+        from stoker.fetch.hub import HubPull
+
+        return HubPull(parse_name(reference), settings, on_progress, token, revision).run()
     with _hinting(reference):
         name = parse_name(reference)
         if revision:
@@ -70,42 +71,28 @@ def preview_pull(
     token: str | None,
 ) -> "Preview":
     """Describes what `obtain` would pull for a missing model, and raises if it would refuse."""
-    from stoker.fetch.registry.pull import preview
-    from stoker.fetch.registry.repository import Repository
+    from stoker.fetch.hub import HubPull
+    from stoker.fetch.registry import RegistryPull
 
     if is_hub_address(reference):
-        name = _hub_name(reference, file)
-        return _hub_pull(name, settings, ignore_progress, token, None).preview()
+        return HubPull(_hub_name(reference, file), settings, ignore_progress, token).preview()
     if looks_like_path(reference) or not is_pullable(reference):
         raise missing
     with _instead_of(missing):
         _check_scheme(reference, insecure=False)
-        return preview(Repository(parse_name(reference), settings, insecure=False), settings)
+        name = parse_name(reference)
+        return RegistryPull(name, settings, ignore_progress, insecure=False).preview()
 
 
 def push_model(
     name: str, settings: Settings, on_progress: OnProgress, *, insecure: bool = False
 ) -> None:
     """Sends a model to the registry that its name gives. If `on_progress` raises, it stops."""
-    from stoker.fetch.registry.push import push
-    from stoker.fetch.registry.repository import Repository
+    from stoker.fetch.push import push
 
     on_progress(Progress("retrieving manifest"))
     _check_scheme(name, insecure)
-    store = Store(settings.paths)
-    try:
-        model = store.find(name)
-    except StokerError:
-        on_progress(Progress("couldn't retrieve manifest"))
-        raise
-    target = parse_name(model.name)
-    if target.is_on_hub:
-        raise InputError(
-            f"Hugging Face takes no pushes. Run `stoker cp {target} [HOST/]NAMESPACE/MODEL`, and "
-            "push that name."
-        )
-    repository = Repository(target, settings, insecure=insecure)
-    push(store, model, repository, settings.max_transfer_streams, on_progress)
+    push(name, settings, on_progress, insecure=insecure)
 
 
 def obtain(
@@ -212,13 +199,11 @@ def _instead_of(missing: NotFoundError) -> Iterator[None]:
 def _pull_from_registry(
     reference: str, settings: Settings, on_progress: OnProgress, *, insecure: bool
 ) -> Model:
-    from stoker.fetch.registry.pull import pull
-    from stoker.fetch.registry.repository import Repository
+    from stoker.fetch.registry import RegistryPull
     from stoker.launch.template import fetch_ahead
 
     _check_scheme(reference, insecure)
-    repository = Repository(parse_name(reference), settings, insecure=insecure)
-    model = pull(repository, settings, on_progress)
+    model = RegistryPull(parse_name(reference), settings, on_progress, insecure=insecure).run()
     fetch_ahead(model, settings.paths, on_progress)
     return model
 
@@ -226,21 +211,6 @@ def _pull_from_registry(
 def _hub_name(reference: str, file: str | None) -> Name:
     name = parse_name(reference)
     return replace(name, tag=file_tag(file)) if file else name
-
-
-def _hub_pull(
-    name: Name, settings: Settings, on_progress: OnProgress, token: str | None, revision: str | None
-) -> "HubPull":
-    from stoker.fetch.hub import HubPull, HubRepository
-
-    if settings.hub_offline:
-        raise StokerError(f"HF_HUB_OFFLINE is set, so {name} cannot be pulled. Unset it to pull.")
-    on_progress(Progress(f"Looking up {name}"))
-    repository = HubRepository(
-        settings.hub_url, name.repository, token, settings.max_transfer_streams
-    )
-    listing = repository.listing(revision)
-    return HubPull(Store(settings.paths), name, repository, listing, settings, on_progress)
 
 
 def _name_or_path(store: Store, reference: str) -> Model | Path:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from stoker.files import file_signature, identity_of
 from stoker.kvcache.allocator import SlotAllocator
 from stoker.kvcache.checkpoints import FEWEST_KEPT
 from stoker.kvcache.slots import Costs
@@ -16,7 +17,6 @@ from stoker.kvcache.transfers import Call, SnapshotStore, Transfers
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.flags import Option, read_flags
 from stoker.launch.plan import LaunchPlan, render
-from stoker.models.in_place import file_signature, identity_of
 from stoker.models.model import Model
 from stoker.notes import Note
 from stoker.settings import Settings

@@ -1,16 +1,17 @@
-"""Assembles a `Model` from a manifest, and encodes the text layers that hold its Modelfile."""
+"""Makes a `Model` of a manifest's layers: its GGUF files, and the texts of its Modelfile."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
 from stoker.errors import InputError, StokerError
-from stoker.files import MAX_TEXT_BYTES
+from stoker.files import MAX_TEXT_BYTES, identity_of
 from stoker.gguf.header import ModelFacts
-from stoker.models.in_place import identity_of
+from stoker.gguf.model import shard_name
 from stoker.models.manifests import (
     ADAPTER,
     CONFIG,
@@ -22,17 +23,16 @@ from stoker.models.manifests import (
     PROJECTOR,
     SYSTEM,
     TEMPLATE,
+    TEXT_KINDS,
     WEIGHTS,
     Layer,
     Manifest,
+    unusable,
 )
-from stoker.models.model import Model, ModelfileInstructions, Options, read_options
-from stoker.models.oci import unusable
+from stoker.models.model import Model, ModelfileInstructions, read_options
 from stoker.units import format_bytes
 
 Decoded = TypeVar("Decoded")
-
-TEXT_KINDS = (TEMPLATE, SYSTEM, LICENSE, PARAMS, MESSAGES, CONFIG)
 
 _MAX_REMEMBERED = 256
 
@@ -41,71 +41,115 @@ class DamagedModelError(StokerError):
     """The name is stored, but its manifest or one of its files cannot be used."""
 
 
-class BlobFolder(Protocol):
-    def path(self, layer: Layer) -> Path: ...
-
-    def fault(self, layer: Layer) -> str | None: ...
-
-    def weight_paths(self, shards: Sequence[Layer]) -> tuple[Path, ...]: ...
-
-
 @dataclass(frozen=True)
 class StoredModel:
     """A model with the manifest and the blobs that it was assembled from."""
 
     model: Model
     manifest: Manifest
-    blobs: BlobFolder
+    blobs: "BlobFolder"
 
 
-class ModelAssembler:
-    """Builds models from manifests. It runs for every request, so it caches the text layers."""
+class BlobFolder(ABC):
+    """A folder of blobs that are named by their digests: stoker's, or one of Ollama's."""
 
-    def __init__(self) -> None:
-        self._instructions: dict[tuple[Layer, ...], ModelfileInstructions] = {}
+    origin: ClassVar[Literal["store", "ollama"]]
 
-    def instructions(self, layers: tuple[Layer, ...], blobs: BlobFolder) -> ModelfileInstructions:
-        if (known := self._instructions.get(layers)) is None:
-            reason = unusable(layers)
-            # A cloud model's config says more than the lack of weights does.
-            check_blobs([x for x in layers if not reason or "/" not in x.kind], blobs)
-            known = read_instructions(layers, blobs.path)
-            if reason:
-                raise StokerError(reason)
-            if len(self._instructions) >= _MAX_REMEMBERED:
-                self._instructions.clear()
-            self._instructions[layers] = known
-        return known
+    def __init__(self, links: Path) -> None:
+        """`links` is a folder of stoker's, where shards get the names that an engine needs."""
+        self._links = links
+        self._assembled: dict[str, StoredModel] = {}
 
-    def assemble(
-        self,
-        manifest: Manifest,
-        blobs: BlobFolder,
-        origin: Literal["store", "ollama"],
-        modified_at: float,
-    ) -> StoredModel:
-        instructions = self.instructions(manifest.layers, blobs)
-        files = [layer for kind in GGUF_KINDS for layer in manifest.of_kind(kind)]
-        check_blobs(files, blobs)
-        weights = blobs.weight_paths(manifest.of_kind(WEIGHTS))
+    @abstractmethod
+    def path(self, sha256: str) -> Path: ...
+
+    @abstractmethod
+    def fault(self, layer: Layer) -> str | None:
+        """Returns why the blob cannot be trusted, as far as that shows without reading it."""
+
+    def open(self, manifest: Manifest, modified_at: float) -> StoredModel:
+        """Returns the manifest's model, or raises StokerError if it cannot be used.
+
+        Every request comes here. The model follows from the manifest alone, so it is assembled only
+        when that has changed. The GGUF files can change by themselves, and are always checked.
+        """
+        ggufs = [layer for kind in GGUF_KINDS for layer in manifest.of_kind(kind)]
+        known = self._assembled.get(manifest.name)
+        if known and _is_current(known, manifest, modified_at):
+            self.check(ggufs)
+            return known
+        instructions = self.instructions(manifest.layers)
+        weights = self.weight_paths(manifest.of_kind(WEIGHTS))
         if len(weights) > 1 and not all(map(Path.exists, weights)):
             raise StokerError("the links to its shards are missing. Pull or import it again")
+
+        def paths(kind: str) -> tuple[Path, ...]:
+            return tuple(self.path(layer.sha256) for layer in manifest.of_kind(kind))
+
         model = Model(
             name=manifest.name,
             weights=weights,
-            projector=next(map(blobs.path, manifest.of_kind(PROJECTOR)), None),
-            origin=origin,
-            identity=identity_of(layer.sha256 for layer in files),
+            projector=next(iter(paths(PROJECTOR)), None),
+            origin=self.origin,
+            identity=identity_of(layer.sha256 for layer in ggufs),
             size=sum(layer.size for layer in manifest.layers),
             modified_at=modified_at,
             settings=manifest.settings,
             instructions=instructions,
-            adapters=tuple(map(blobs.path, manifest.of_kind(ADAPTER))),
-            draft=next(map(blobs.path, manifest.of_kind(DRAFT)), None),
-            manifest_digest=manifest.registry_form.sha256 if manifest.registry_form else "",
+            adapters=paths(ADAPTER),
+            draft=next(iter(paths(DRAFT)), None),
+            manifest_digest=manifest.sha256,
             parent=manifest.parent,
         )
-        return StoredModel(model, manifest, blobs)
+        if len(self._assembled) >= _MAX_REMEMBERED:
+            self._assembled.clear()
+        self._assembled[manifest.name] = stored = StoredModel(model, manifest, self)
+        return stored
+
+    def instructions(self, layers: Sequence[Layer]) -> ModelfileInstructions:
+        """Checks that the layers are all here and make a model, and reads the text layers."""
+        reason = unusable(layers)
+        # A cloud model's config says more than the lack of weights does.
+        self.check([layer for layer in layers if not reason or "/" not in layer.kind])
+        instructions = read_instructions(layers, lambda layer: self.path(layer.sha256))
+        if reason:
+            raise StokerError(reason)
+        return instructions
+
+    def check(self, layers: Sequence[Layer]) -> None:
+        if fault := next(filter(None, map(self.fault, layers)), None):
+            raise StokerError(f"{fault}. Pull or import it again")
+
+    def weight_paths(self, shards: Sequence[Layer]) -> tuple[Path, ...]:
+        """Returns the one blob, or else the links that name the shards as the engine expects."""
+        if len(shards) == 1:
+            return (self.path(shards[0].sha256),)
+        folder = self._links / links_key(shards)
+        return tuple(folder / shard_name("model", n + 1, len(shards)) for n in range(len(shards)))
+
+
+def links_key(shards: Sequence[Layer]) -> str:
+    return identity_of(layer.sha256 for layer in shards)[:32]
+
+
+def link(path: Path, target: Path) -> None:
+    """Links `path` to `target`, which is absolute or relative to the folder of `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    try:
+        path.symlink_to(target)
+    except FileExistsError:
+        pass  # Another reader of Ollama's shards has just made the same link.
+    except OSError:
+        path.hardlink_to(path.parent / target)  # Windows has symbolic links in developer mode only.
+
+
+def _is_current(known: StoredModel, manifest: Manifest, modified_at: float) -> bool:
+    """Looks at the paths too, since a shard's link can go, and Ollama renames its old blobs."""
+    model = known.model
+    files = filter(None, (*model.weights, model.projector, *model.adapters, model.draft))
+    is_same = known.manifest == manifest and model.modified_at == modified_at
+    return is_same and all(map(Path.exists, files))
 
 
 class _Config(msgspec.Struct):
@@ -115,22 +159,22 @@ class _Config(msgspec.Struct):
     remote_host: str | None = None
 
 
-class _Function(msgspec.Struct):
+class _StoredFunction(msgspec.Struct):
     name: str
     arguments: dict[str, Any] | None = None
 
 
-class _Call(msgspec.Struct):
-    function: _Function
+class _StoredCall(msgspec.Struct):
+    function: _StoredFunction
     id: str | None = None
 
 
-class _Message(msgspec.Struct):
+class _StoredMessage(msgspec.Struct):
     role: str
     content: str | None = None
     thinking: str | None = None
     images: list[str] | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_StoredCall] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
 
@@ -159,11 +203,16 @@ def read_instructions(
             f"it runs on {config.remote_host[:200]!r}, and stoker runs models on this machine "
             "only. Pull a local model"
         )
+    try:
+        parameters, _ = read_options(_decode(PARAMS, texts, dict[str, Any]) or {})
+    except InputError as error:
+        raise StokerError(f"its {PARAMS} layer is damaged ({error})") from None
+    _decode(MESSAGES, texts, list[_StoredMessage])  # Only a check: a message keeps all its keys.
     return ModelfileInstructions(
         template=texts.get(TEMPLATE, ""),
         system=texts.get(SYSTEM, ""),
-        parameters=_parameters(texts),
-        messages=_messages(texts),
+        parameters=parameters,
+        messages=tuple(map(_message, _decode(MESSAGES, texts, list[dict[str, Any]]) or ())),
         licenses=tuple(text for kind, text in read if kind == LICENSE),
         renderer=config.renderer or "",
         parser=config.parser or "",
@@ -212,11 +261,6 @@ def parameter_size(count: int) -> str:
     return str(count)
 
 
-def check_blobs(layers: Sequence[Layer], blobs: BlobFolder) -> None:
-    if fault := next(filter(None, map(blobs.fault, layers)), None):
-        raise StokerError(f"{fault}. Pull or import it again")
-
-
 def _text(layer: Layer, path: Path) -> str:
     with path.open("rb") as file:
         return _with_lf(file.read(layer.size).decode("utf-8-sig", errors="replace"))
@@ -233,18 +277,6 @@ def _decode(kind: str, texts: Mapping[str, str], shape: type[Decoded]) -> Decode
         return None if decoded is None else msgspec.convert(decoded, shape)
     except (msgspec.DecodeError, RecursionError) as error:
         raise StokerError(f"its {kind} layer is damaged ({error})") from None
-
-
-def _parameters(texts: Mapping[str, str]) -> Options:
-    try:
-        return read_options(_decode(PARAMS, texts, dict[str, Any]) or {})[0]
-    except InputError as error:
-        raise StokerError(f"its {PARAMS} layer is damaged ({error})") from None
-
-
-def _messages(texts: Mapping[str, str]) -> tuple[Mapping[str, Any], ...]:
-    _decode(MESSAGES, texts, list[_Message])
-    return tuple(map(_message, _decode(MESSAGES, texts, list[dict[str, Any]]) or ()))
 
 
 def _message(message: Mapping[str, Any]) -> dict[str, Any]:

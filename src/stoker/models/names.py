@@ -1,5 +1,6 @@
 """Parses model names in Ollama's grammar, `[host/][namespace/]model[:tag]`, in any case."""
 
+import functools
 import re
 from dataclasses import dataclass
 from urllib.parse import unquote
@@ -63,6 +64,7 @@ class Name:
         return None if self.tag.lower() == DEFAULT_TAG else self.tag
 
 
+@functools.lru_cache(maxsize=256)  # Each request parses its model's name several times.
 def parse_name(text: str) -> Name:
     if len(text) > _MAX_LENGTH:
         raise InputError(f"A model name has at most {_MAX_LENGTH} characters. Check the name.")

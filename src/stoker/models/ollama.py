@@ -12,16 +12,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.errors import InputError, StokerError
-from stoker.files import load_record, save_record
-from stoker.models.blobs import link, shard_paths
-from stoker.models.in_place import file_size, storable
-from stoker.models.layers import DamagedModelError, ModelAssembler, StoredModel
-from stoker.models.manifests import Layer, Manifest, Source, record_path
+from stoker.files import file_size, load_record, save_record, storable
+from stoker.models.layers import BlobFolder, DamagedModelError, StoredModel, link
+from stoker.models.manifests import (
+    MAX_MANIFEST_BYTES,
+    Layer,
+    Manifest,
+    parse_digest,
+    parse_manifest,
+    record_path,
+)
 from stoker.models.names import Name, canonical_host, parse_name
-from stoker.models.oci import MAX_MANIFEST_BYTES, parse_digest, parse_manifest
 
 _LAYOUTS = ("manifests-v2", "manifests")
-
 _FORMAT = 1
 
 
@@ -34,11 +37,20 @@ class OllamaEntry:
     store: "OllamaStore"
 
     def manifest(self) -> Manifest:
-        found = parse_manifest(_read_manifest(self.path), self.store.manifest_blob)
-        source = Source(storable(self.store.root))
-        return Manifest(
-            str(self.name), found.layers, source, parent=found.parent, registry_form=found.form
-        )
+        def listed(digest: str) -> bytes:
+            return _read_manifest(self.store.path(parse_digest(digest)))
+
+        data = _read_manifest(self.path)
+        return parse_manifest(data, listed, str(self.name), storable(self.store.root))
+
+    def open(self) -> StoredModel:
+        try:
+            return self.store.open(self.manifest(), self.path.lstat().st_mtime)
+        except (StokerError, OSError) as error:
+            raise DamagedModelError(
+                f"Ollama's model {self.name} cannot be used: {str(error).rstrip('.')}. "
+                f"`stoker rm {self.name}` hides it."
+            ) from error
 
     def fingerprint(self) -> str:
         """Hashes the manifest's bytes, which works for a damaged one too."""
@@ -48,14 +60,15 @@ class OllamaEntry:
             return ""
 
 
-class OllamaStore:
+class OllamaStore(BlobFolder):
+    origin = "ollama"
+
     def __init__(self, root: Path, links: Path) -> None:
-        """`links` is a folder of stoker's, where shards get the names that an engine needs."""
+        super().__init__(links)
         self.root = root.absolute()
         self._blobs = self.root / "blobs"
-        self._links = links
 
-    def entries(self, wanted: Sequence[str] = ()) -> Iterator[OllamaEntry]:
+    def entries(self, wanted: Sequence[str]) -> Iterator[OllamaEntry]:
         """Yields the names that begin with these parts, in any case, the newer layout first."""
         for layout in _LAYOUTS:
             for parts in _walk(f"{self.root}{os.sep}{layout}", wanted):
@@ -80,18 +93,15 @@ class OllamaStore:
                 continue
         return None
 
-    def blob(self, sha256: str) -> Path:
+    def path(self, sha256: str) -> Path:
         """Returns the blob's path. Stores from before 2024 have a colon in its name."""
         path = self._blobs / f"sha256-{sha256}"
         if file_size(path) is None and file_size(old := self._blobs / f"sha256:{sha256}"):
             return old
         return path
 
-    def path(self, layer: Layer) -> Path:
-        return self.blob(layer.sha256)
-
     def fault(self, layer: Layer) -> str | None:
-        path = self.path(layer)
+        path = self.path(layer.sha256)
         size = file_size(path)
         if size == layer.size:
             return None if os.access(path, os.R_OK) else f"this user may not read {path}"
@@ -102,16 +112,11 @@ class OllamaStore:
         return f"{path} is missing"
 
     def weight_paths(self, shards: Sequence[Layer]) -> tuple[Path, ...]:
-        if len(shards) == 1:
-            return (self.path(shards[0]),)
-        paths = shard_paths(self._links, shards)
+        paths = super().weight_paths(shards)
         for layer, path in zip(shards, paths, strict=True):
-            if not path.exists():
-                link(path, self.path(layer))
+            if len(shards) > 1 and not path.exists():
+                link(path, self.path(layer.sha256))
         return paths
-
-    def manifest_blob(self, digest: str) -> bytes:
-        return _read_manifest(self.blob(parse_digest(digest)))
 
 
 @dataclass(frozen=True)
@@ -122,11 +127,10 @@ class _Hidden:
 class OllamaModels:
     """The models of all of Ollama's stores, except those that `stoker rm` has hidden."""
 
-    def __init__(self, roots: Sequence[Path], own: Path, assembler: ModelAssembler) -> None:
+    def __init__(self, roots: Sequence[Path], own: Path) -> None:
         """`own` is the folder for stoker's records about these models."""
         self._stores = [OllamaStore(root, own / "links") for root in roots]
         self._hidden = own / "hidden"
-        self._assembler = assembler
 
     def entry(self, name: Name) -> OllamaEntry | None:
         entry = self._entry(name)
@@ -134,30 +138,20 @@ class OllamaModels:
 
     def entries(self) -> list[OllamaEntry]:
         first: dict[str, OllamaEntry] = {}
-        for entry in self._entries(()):
+        for entry in self._entries():
             first.setdefault(str(entry.name).lower(), entry)
         return [entry for entry in first.values() if not self._is_hidden(entry)]
 
     def tags(self, name: Name) -> list[str]:
-        siblings = self._entries((name.host, name.namespace, name.model))
+        siblings = self._entries(name.host, name.namespace, name.model)
         return [entry.name.tag for entry in siblings if not self._is_hidden(entry)]
 
     def refusals(self) -> list[str]:
         return list(filter(None, (store.refusal() for store in self._stores)))
 
-    def open(self, entry: OllamaEntry) -> StoredModel:
-        try:
-            manifest, modified_at = entry.manifest(), entry.path.lstat().st_mtime
-            return self._assembler.assemble(manifest, entry.store, "ollama", modified_at)
-        except (StokerError, OSError) as error:
-            raise DamagedModelError(
-                f"Ollama's model {entry.name} cannot be used: {str(error).rstrip('.')}. "
-                f"`stoker rm {entry.name}` hides it."
-            ) from error
-
     def blob_paths(self, sha256: str) -> list[Path]:
         """Ollama gives a blob its name only once it is complete."""
-        paths = (store.blob(sha256) for store in self._stores)
+        paths = (store.path(sha256) for store in self._stores)
         return [path for path in paths if file_size(path) is not None and os.access(path, os.R_OK)]
 
     def hide(self, entry: OllamaEntry) -> None:
@@ -168,11 +162,10 @@ class OllamaModels:
         return record_path(self._hidden, entry.name) if entry and self._is_hidden(entry) else None
 
     def _entry(self, name: Name) -> OllamaEntry | None:
-        return next(self._entries((name.host, name.namespace, name.model, name.tag)), None)
+        return next(self._entries(name.host, name.namespace, name.model, name.tag), None)
 
-    def _entries(self, wanted: Sequence[str]) -> Iterator[OllamaEntry]:
-        for store in self._stores:
-            yield from store.entries(wanted)
+    def _entries(self, *wanted: str) -> Iterator[OllamaEntry]:
+        return (entry for store in self._stores for entry in store.entries(wanted))
 
     def _is_hidden(self, entry: OllamaEntry) -> bool:
         with suppress(StokerError, OSError):

@@ -2,31 +2,31 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.files import locked
 from stoker.gguf.model import model_facts
-from stoker.models.blobs import MismatchError, Staged, stage_bytes, stage_layer
-from stoker.models.hub_cache import HubCache, cached_layers
-from stoker.models.in_place import tuning_folder
-from stoker.models.layers import (
-    DamagedModelError,
-    ModelAssembler,
-    StoredModel,
-    check_blobs,
-    encode_config,
+from stoker.models.in_place import HubCache, cached_layers, tuning_folder
+from stoker.models.layers import DamagedModelError, StoredModel, encode_config
+from stoker.models.manifests import (
+    CONFIG,
+    Layer,
+    Manifest,
+    Manifests,
+    Provenance,
+    parse_digest,
+    registry_form,
 )
-from stoker.models.manifests import CONFIG, Layer, Manifest, Manifests, Source
 from stoker.models.model import Model, ModelfileInstructions
 from stoker.models.names import Name, parse_name, with_hub_hint
-from stoker.models.oci import Export, ExportedBlob, RegistryManifest, parse_digest, registry_form
 from stoker.models.ollama import OllamaModels
-from stoker.models.own import OwnModels, Watch
-from stoker.models.uploads import Upload
-from stoker.notes import Note, OnProgress, ignore_progress
+from stoker.models.own import OwnModels
+from stoker.models.staging import Staged, Upload, Workspace, weights_of
+from stoker.notes import Note, OnProgress, Progress, ignore_progress
 from stoker.settings import Paths
 
 __all__ = ["DamagedModelError", "Store"]
@@ -34,14 +34,20 @@ __all__ = ["DamagedModelError", "Store"]
 _SEE_LIST = "Run `stoker list` to see the models, or `stoker pull NAME` to add one."
 
 
+class Export(NamedTuple):
+    """A model as a registry takes it, which leaves out its settings."""
+
+    manifest: bytes
+    blobs: dict[Layer, Path]
+    """Each blob once, the config last."""
+
+
 class Store:
     def __init__(self, paths: Paths) -> None:
-        assembler = ModelAssembler()
         self.paths = paths
         self.root = paths.data / "models"
-        self.own = OwnModels(self.root, assembler)
-        self.ollama = OllamaModels(paths.ollama_stores, self.root / "ollama", assembler)
-        self.blobs = self.own.blobs
+        self.own = OwnModels(self.root)
+        self.ollama = OllamaModels(paths.ollama_stores, self.root / "ollama")
         self.hub_cache = HubCache(*filter(None, (paths.hub_cache, paths.llama_cache)))
         self._foreign_settings = ForeignSettings(self.root)
 
@@ -80,117 +86,84 @@ class Store:
         faults = [str(found) for found in self._open_all() if not isinstance(found, Model)]
         return [Note("damaged-model", text, "warning") for text in faults + self.ollama.refusals()]
 
-    def source(self, model: Model) -> Source | None:
+    def source(self, model: Model) -> Provenance | None:
         is_own = model.origin == "store"
         manifest = self.own.manifests.readable(parse_name(model.name)) if is_own else None
         return manifest.source if manifest else None
 
-    def made_by(self, recipe: str) -> list[Manifest]:
-        manifests = filter(None, map(self.own.manifests.readable, self.own.manifests.names()))
-        return [manifest for manifest in manifests if recipe in manifest.source.recipes]
-
     def export(self, name: str) -> Export:
-        """Returns the model as a registry takes it, which leaves out its settings."""
         found = self._find(name)
         if not isinstance(found, StoredModel) or found.manifest.registry_form is None:
             raise InputError(f"{name} has no manifest yet. `stoker cp {name} NAME` gives it one.")
-        layers = {layer.sha256: layer for layer in found.manifest.layers}.values()
-        _require_blobs(found)
-        blobs = (ExportedBlob(x.digest, x.size, found.blobs.path(x)) for x in layers)
-        return Export(found.manifest.registry_form.text.encode(), tuple(blobs))
+        blobs = {layer.sha256: (layer, path) for layer, path in _files(found)}
+        return Export(found.manifest.registry_form.text.encode(), dict(blobs.values()))
 
     def has_blob(self, digest: str) -> bool:
         """Looks here and in Ollama's store, and keeps a found blob for a coming `create`."""
         sha256 = parse_digest(digest)
         return self.own.hold(sha256) or bool(self.ollama.blob_paths(sha256))
 
+    def blob_paths(self, sha256: str) -> list[Path]:
+        """Returns the blob's copies, here and in Ollama's stores, without pinning any."""
+        own = [self.own.blobs.path(sha256)] if self.own.blobs.is_whole(sha256) else []
+        return own + self.ollama.blob_paths(sha256)
+
     def upload(self, digest: str, size: int | None = None) -> Upload:
         """Begins an upload. `size`, if known, is checked against the disk's free space."""
-        return self.own.upload(parse_digest(digest), size)
+        return Upload(self.own, parse_digest(digest), size)
 
+    @contextmanager
     def workspace(
         self,
         key: str,
         on_progress: OnProgress,
         *,
         resumable: bool = False,
-        while_waiting: Watch | None = None,
-    ) -> AbstractContextManager[Path]:
-        """Opens a folder in which to stage files. Processes with one `key` take turns."""
-        return self.own.workspace(
-            key, on_progress, resumable=resumable, while_waiting=while_waiting
-        )
+        while_waiting: Callable[[Path], None] | None = None,
+    ) -> Iterator[Workspace]:
+        """Opens a workspace. While another process has `key`, `while_waiting` gets its folder."""
 
-    def reuse(
-        self, workspace: Path, layer: Layer, on_progress: OnProgress = ignore_progress
-    ) -> Staged | None:
-        """Stages the store's blob, pinned to the workspace, or else a copy of Ollama's."""
-        is_here = self.own.pin(workspace, layer)
-        if is_here and self.blobs.owns(layer):
-            return Staged(layer, None)
-        linked = [self.blobs.path(layer)] if is_here else []
-        for path in linked + self.ollama.blob_paths(layer.sha256):
-            with suppress(MismatchError):
-                return stage_layer(workspace, layer, path, on_progress)
-        return None
+        def say_so(_: Path) -> None:
+            on_progress(Progress("Waiting for another stoker that has the same files"))
 
-    def blob_paths(self, sha256: str) -> list[Path]:
-        """Returns the blob's copies, here and in Ollama's stores, without pinning any."""
-        own = [self.blobs.named(sha256)] if self.blobs.is_whole(sha256) else []
-        return own + self.ollama.blob_paths(sha256)
+        with self.own.work_folder(key, resumable, while_waiting or say_so) as folder:
+            yield Workspace(folder, on_progress, self.own, self.blob_paths)
 
-    def take(self, workspace: Path, name: str) -> tuple[Manifest, list[Staged]]:
-        """Stages the layers of an existing model, for a new model that is made from them.
-
-        Nothing is copied until `copied`, since the new model may not keep every layer.
-        """
+    def take(self, workspace: Workspace, name: str) -> tuple[Manifest, list[Staged]]:
+        """Borrows an existing model's layers for a new model, which may not keep them all."""
         found = self._find(name)
         if isinstance(found, Model):
-            layers = cached_layers(found)
-            manifest = Manifest(found.name, tuple(x for x, _ in layers), Source(found.name))
-            settings = found.settings
+            files = cached_layers(found)
+            layers = tuple(layer for layer, _ in files)
+            manifest = Manifest(found.name, layers, Provenance(found.name), dict(found.settings))
         else:
-            _require_blobs(found)
-            layers = [(layer, found.blobs.path(layer)) for layer in found.manifest.layers]
-            manifest, settings = found.manifest, found.model.settings
-        files = [
-            Staged(x, None, None if self.own.pin(workspace, x) and self.blobs.owns(x) else path)
-            for x, path in layers
-        ]
-        return replace(manifest, settings=dict(settings)), files
-
-    def copied(
-        self, workspace: Path, files: Sequence[Staged], on_progress: OnProgress
-    ) -> list[Staged]:
-        """Readies what `take` gave for `commit`, by copying each file that is not the store's."""
-        return [
-            stage_layer(workspace, file.layer, file.foreign, on_progress) if file.foreign else file
-            for file in files
-        ]
+            files = _files(found)
+            manifest = replace(found.manifest, settings=dict(found.model.settings))
+        return manifest, [workspace.borrow(layer, path) for layer, path in files]
 
     def commit(
         self,
+        workspace: Workspace,
         name: Name,
         files: Sequence[Staged],
-        source: Source,
+        source: Provenance,
         *,
-        pulled: RegistryManifest | None = None,
+        pulled: Manifest | None = None,
         parent: str = "",
         settings: Mapping[str, str] | None = None,
     ) -> Model:
         """Gives `name` these layers, in place of any that it had, and leaves it its settings.
 
-        `pulled` is the manifest that lists `files`, whose digest the model then keeps.
+        `pulled` is the registry's manifest that lists `files`, whose digest the model then keeps.
         `settings` are those of a `create`, and replace those of the one before.
         """
-        new = Manifest(str(name), _layers(files), source, parent=parent)
-        if pulled:
-            new = replace(
-                new, layers=pulled.layers, parent=pulled.parent, registry_form=pulled.form
-            )
-        inherited = self._settings_in_place(name)
-        with self._completed(new, files) as (new, files):
-            return self._write(name, files, lambda old: new.succeeding(old or inherited, settings))
+        new = pulled or Manifest("", (), source, parent=parent)
+        new, files = _completed(workspace, replace(new, name=str(name), source=source), files)
+        # In Hugging Face's cache, a name without a tag stands for one with.
+        cached = self.hub_cache.find(name) if name.is_on_hub else None
+        record = self._foreign_settings.record
+        inherited = record(name) or (record(parse_name(cached.name)) if cached else None)
+        return self._write(name, files, lambda old: new.succeeding(old or inherited, settings))
 
     def copy(
         self, source: str, destination: str, on_progress: OnProgress = ignore_progress
@@ -198,9 +171,8 @@ class Store:
         """Stores a copy with the same ID and settings. It may have the source's own name."""
         name = parse_name(destination)
         with self.workspace(f"copy {str(name).lower()}", on_progress) as workspace:
-            taken, files = self.take(workspace, source)
-            with self._completed(taken, self.copied(workspace, files, on_progress)) as (new, owned):
-                return self._write(name, owned, lambda _: replace(new, name=str(name)))
+            manifest, files = _completed(workspace, *self.take(workspace, source))
+            return self._write(name, files, lambda _: replace(manifest, name=str(name)))
 
     def change_settings(self, name: str, changes: Mapping[str, str], *, reset: bool) -> Model:
         """Applies `changes`, where an empty value removes its key. `reset` drops all others."""
@@ -243,25 +215,17 @@ class Store:
             raise self._not_found(parsed)
         self._foreign_settings.remove(parsed)
         if tuned and tuned.exists():
-            self._remove_unless_shared(tuned)
+            in_use = (tuning_folder(self.paths, model.identity) for model in self.models())
+            if tuned not in in_use:
+                shutil.rmtree(tuned, ignore_errors=True)
         return notes
 
     def _write(
         self, name: Name, files: Sequence[Staged], revise: Callable[[Manifest | None], Manifest]
     ) -> Model:
-        model = self.own.write(name, files, revise)
+        model = self.own.write(name, [(x.layer, x.file) for x in files], revise)
         self._foreign_settings.remove(name)
         return model
-
-    def _settings_in_place(self, name: Name) -> Manifest | None:
-        """In Hugging Face's cache, a name without a tag stands for one with."""
-        cached = self.hub_cache.find(name) if name.is_on_hub else None
-        record = self._foreign_settings.record
-        return record(name) or (record(parse_name(cached.name)) if cached else None)
-
-    def _remove_unless_shared(self, tuned: Path) -> None:
-        if all(tuning_folder(self.paths, model.identity) != tuned for model in self.models()):
-            shutil.rmtree(tuned, ignore_errors=True)
 
     def _find(self, name: str) -> StoredModel | Model:
         try:
@@ -271,7 +235,7 @@ class Store:
         if stored := self.own.open(parsed):
             return stored
         if entry := self.ollama.entry(parsed):
-            stored = self.ollama.open(entry)
+            stored = entry.open()
             return replace(stored, model=self._foreign_settings.applied(stored.model))
         if not parsed.is_on_hub:
             raise self._not_found(parsed, with_hub_hint(_SEE_LIST, name))
@@ -290,27 +254,10 @@ class Store:
                     if stored := self.own.open(own[key]):
                         yield stored.model
                 else:
-                    model = self.ollama.open(entries[key]).model if key in entries else cached[key]
+                    model = entries[key].open().model if key in entries else cached[key]
                     yield self._foreign_settings.applied(model)
             except DamagedModelError as error:
                 yield error
-
-    @contextmanager
-    def _completed(
-        self, manifest: Manifest, files: Sequence[Staged]
-    ) -> Iterator[tuple[Manifest, Sequence[Staged]]]:
-        """Adds the registry form, which gives a model its ID, and the config layer it needs."""
-        if manifest.registry_form:
-            yield manifest, files
-            return
-        with self.workspace("config", ignore_progress) as workspace:
-            if not manifest.of_kind(CONFIG):
-                config = encode_config(
-                    model_facts(self.blobs.weights_of(files)), ModelfileInstructions()
-                )
-                files = [*files, stage_bytes(workspace, CONFIG, config)]
-            form = registry_form(_layers(files), manifest.parent)
-            yield replace(manifest, layers=_layers(files), registry_form=form), files
 
     def _not_found(self, name: Name, step: str = _SEE_LIST) -> NotFoundError:
         if record := self.ollama.hiding_record(name):
@@ -343,7 +290,7 @@ class ForeignSettings:
 
     def change(self, name: Name, changes: Mapping[str, str], *, reset: bool) -> None:
         with locked(self._lock):
-            record = self._records.read(name) or Manifest(str(name), (), Source(""))
+            record = self._records.read(name) or Manifest(str(name), (), Provenance(""))
             self._records.write(name, record.configured(changes, reset=reset))
 
     def remove(self, name: Name) -> None:
@@ -353,13 +300,25 @@ class ForeignSettings:
                 self._records.tidy()
 
 
-def _require_blobs(found: StoredModel) -> None:
-    """Checks every layer, since `find` skips unknown kinds that a copy or a push needs."""
+def _files(found: StoredModel) -> list[tuple[Layer, Path]]:
+    """Returns every layer with its blob. It checks them all, since `find` rechecks only GGUFs."""
     try:
-        check_blobs(found.manifest.layers, found.blobs)
+        found.blobs.check(found.manifest.layers)
     except StokerError as error:
         raise DamagedModelError(f"The model {found.model.name} cannot be used: {error}.") from error
+    return [(layer, found.blobs.path(layer.sha256)) for layer in found.manifest.layers]
 
 
-def _layers(files: Sequence[Staged]) -> tuple[Layer, ...]:
-    return tuple(file.layer for file in files)
+def _completed(
+    workspace: Workspace, manifest: Manifest, files: Sequence[Staged]
+) -> tuple[Manifest, list[Staged]]:
+    """Copies borrowed files, and adds the config and the registry form that give a model its ID."""
+    files = workspace.copied(files)
+    if manifest.registry_form:
+        return manifest, files
+    if all(file.layer.kind != CONFIG for file in files):
+        config = encode_config(model_facts(weights_of(files)), ModelfileInstructions())
+        files.append(workspace.stage_bytes(CONFIG, config))
+    layers = tuple(file.layer for file in files)
+    form = registry_form(layers, manifest.parent)
+    return replace(manifest, layers=layers, registry_form=form), files

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Literal
 
 from stoker.errors import StokerError
-from stoker.models.blobs import read_digest
-from stoker.models.hub_cache import named_layers
-from stoker.models.in_place import file_signature, file_size
+from stoker.files import file_signature, file_size
+from stoker.models.in_place import cached_layers, named_digest
 from stoker.models.layers import DamagedModelError
-from stoker.models.manifests import GGUF_KINDS, Layer, Manifest
+from stoker.models.manifests import GGUF_KINDS, Layer, Manifest, unusable
 from stoker.models.names import Name, parse_name
-from stoker.models.oci import unusable
 from stoker.models.ollama import OllamaEntry
+from stoker.models.staging import read_digest
 from stoker.models.store import Store
 from stoker.notes import OnProgress, ignore_progress
 
@@ -38,6 +37,8 @@ def verify(store: Store, name: str | None, on_progress: OnProgress) -> Iterator[
 
 
 class _Verifier:
+    """Has a method for each place that a model can be in, which returns None if all is well."""
+
     def __init__(self, store: Store, on_progress: OnProgress) -> None:
         self._store = store
         self._on_progress = on_progress
@@ -56,7 +57,7 @@ class _Verifier:
     def _own(self, manifest: Manifest | None) -> Verdict | None:
         if manifest is None:
             return None
-        blobs, name = self._store.blobs, manifest.name
+        blobs, name = self._store.own.blobs, manifest.name
         faults = [self._own_fault(layer) or blobs.fault(layer) for layer in manifest.layers]
         if fault := next(filter(None, faults), None):
             return _damaged(name, fault, _repair_step(manifest))
@@ -69,7 +70,7 @@ class _Verifier:
         return Verdict(name, "ok", detail)
 
     def _own_fault(self, layer: Layer) -> str | None:
-        path = self._store.blobs.path(layer)
+        path = self._store.own.blobs.path(layer.sha256)
         if file_size(path) != layer.size:
             return None
         signature = file_signature(path)
@@ -86,17 +87,18 @@ class _Verifier:
         if reason := unusable(layers):
             return Verdict(name, "unchecked", f"stoker does not use {name}: {reason}.")
         for layer in layers:
-            if fault := entry.store.fault(layer) or self._fault(layer, entry.store.path(layer)):
+            path = entry.store.path(layer.sha256)
+            if fault := entry.store.fault(layer) or self._fault(layer, path):
                 step = f"Run `stoker pull {name}`, or remove it in Ollama and add it there again"
                 return _damaged(name, fault, step)
         return None
 
     def _cached(self, name: Name) -> Verdict | None:
         model = self._store.find(str(name))
-        if not (files := named_layers(model)):
+        if not all(map(named_digest, filter(None, (*model.weights, model.projector)))):
             detail = f"Hugging Face's cache has no digests for the files of {model.name}."
             return Verdict(model.name, "unchecked", detail)
-        for layer, path in files:
+        for layer, path in cached_layers(model):
             if fault := self._fault(layer, path):
                 step = f"`stoker pull {model.name}` stores a whole copy"
                 return _damaged(model.name, fault, step)

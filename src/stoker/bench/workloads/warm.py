@@ -24,10 +24,9 @@ from stoker.bench.prompts import TURN_TOKENS, Message
 from stoker.bench.report import PageCache, Sample, TimedRequest
 from stoker.bench.servers import STOKER_COMMAND, LiveServer, ManagedPeer
 from stoker.errors import InputError
-from stoker.files import require_space
+from stoker.files import clone, require_space
 from stoker.gguf.header import encoded_metadata, read_header
 from stoker.gguf.model import shard_name
-from stoker.models.blobs import clone
 from stoker.models.model import Model
 from stoker.notes import Progress
 

@@ -8,8 +8,17 @@ from hypothesis import strategies as st
 from stoker.errors import StokerError
 from stoker.fetch.importing import import_model
 from stoker.models.layers import read_instructions
-from stoker.models.manifests import CONFIG, GGUF_KINDS, LICENSE, MESSAGES, TEMPLATE, WEIGHTS, Layer
-from stoker.models.oci import parse_manifest, registry_form
+from stoker.models.manifests import (
+    CONFIG,
+    GGUF_KINDS,
+    LICENSE,
+    MESSAGES,
+    TEMPLATE,
+    WEIGHTS,
+    Layer,
+    parse_manifest,
+    registry_form,
+)
 from stoker.notes import ignore_progress
 from stoker.settings import load_settings
 from tests.support.ggufs import model, projector, write_files
@@ -30,7 +39,7 @@ def test_layers_survive_the_registry_form(layers):
     layers = (Layer(WEIGHTS, "a" * 64, 0), *layers, Layer(CONFIG, "c" * 64, 2))
     form = registry_form(layers, "base:latest")
     parsed = parse_manifest(form.text.encode(), bytes)
-    assert (parsed.layers, parsed.form, parsed.parent) == (layers, form, "base:latest")
+    assert (parsed.layers, parsed.registry_form, parsed.parent) == (layers, form, "base:latest")
 
 
 @given(DOCUMENTS)
@@ -53,7 +62,7 @@ def test_an_import_has_a_digest_that_only_its_files_decide(store, tmp_path):
     store.change_settings("b", {"EXTRA_ARGS": "--secret"}, reset=False)
     export = store.export("b")
     assert store.find("a").id == store.find("b").id == sha256(export.manifest)
-    contents = [blob.path.read_bytes() for blob in export.blobs]
+    contents = [path.read_bytes() for path in export.blobs.values()]
     assert [(b.digest, b.size) for b in export.blobs] == [
         (f"sha256:{sha256(data)}", len(data)) for data in contents
     ]

@@ -11,6 +11,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import urlencode
@@ -20,25 +21,20 @@ from stoker.download.http import (
     RequestError,
     Response,
     StatusError,
-    location,
+    public,
     request,
     with_retries,
 )
 from stoker.download.transfer import ByteRange, ThreadGroup
-from stoker.errors import StokerError
-from stoker.fetch.registry.repository import (
-    OCI_MANIFEST_TYPE,
-    Repository,
-    blob_progress,
-    require_accepted,
-)
-from stoker.models import oci
+from stoker.errors import InputError, StokerError
+from stoker.fetch.registry import OCI_MANIFEST_TYPE, Repository, blob_progress
 from stoker.models.compatibility import check_shareable
+from stoker.models.manifests import Layer
 from stoker.models.model import Model
 from stoker.models.names import Name, parse_name
-from stoker.models.oci import ExportedBlob
 from stoker.models.store import Store
 from stoker.notes import OnProgress, Progress
+from stoker.settings import Settings
 from stoker.units import MIB
 
 _PARTS = 16
@@ -51,64 +47,65 @@ _NEXT_ADDRESS = "Docker-Upload-Location"
 _FORGOTTEN = (HTTPStatus.NOT_FOUND, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
 
 
-def push(
-    store: Store, model: Model, repository: Repository, streams: int, on_progress: OnProgress
-) -> None:
+def push(name: str, settings: Settings, on_progress: OnProgress, *, insecure: bool) -> None:
+    store = Store(settings.paths)
+    try:
+        model = store.find(name)
+    except StokerError:
+        on_progress(Progress("couldn't retrieve manifest"))
+        raise
+    target = parse_name(model.name)
+    if target.is_on_hub:
+        raise InputError(
+            f"Hugging Face takes no pushes. Run `stoker cp {target} [HOST/]NAMESPACE/MODEL`, and "
+            "push that name."
+        )
+    repository = Repository(target, settings, insecure=insecure)
     check_shareable(model)
-    export = store.export(model.name)
-    holders = _holders(store, model, repository.name)
-
-    def report(blob: oci.ExportedBlob, done: int) -> None:
-        on_progress(blob_progress("pushing", blob.digest, done, blob.size))
-
+    export, holders = store.export(model.name), _holders(store, model, target)
     with repository.explained():
-        for blob in export.blobs:
-            upload = _BlobPush(repository, blob, streams)
-            upload.run(holders.get(blob.digest), functools.partial(report, blob))
+        for layer, path in export.blobs.items():
+            blob = _BlobPush(repository, layer, path, settings.max_transfer_streams)
+            blob.run(holders.get(layer.sha256), on_progress)
         on_progress(Progress("pushing manifest"))
         with_retries(lambda: _put_manifest(repository, export.manifest))
 
 
+@dataclass
 class _BlobPush:
     """Pushes one blob, with a new upload session whenever the registry has lost the last."""
 
-    def __init__(self, repository: Repository, blob: ExportedBlob, streams: int) -> None:
-        self._repository, self._blob = repository, blob
-        self._streams = streams
-        self._furthest = 0
+    repository: Repository
+    layer: Layer
+    path: Path
+    streams: int
+    furthest: int = 0
 
-    def run(self, mount_from: str | None, report: Callable[[int], None]) -> None:
-        """`report` is called in this thread, and never with less than before."""
-
-        def send() -> None:
-            with_retries(lambda: self._attempt(threads, mount_from), self._progress, threads.pause)
-
+    def run(self, mount_from: str | None, on_progress: OnProgress) -> None:
+        """`on_progress` is called in this thread, and never with less than before."""
         with ThreadGroup() as threads:
-            threads.start(send)
-            threads.wait(lambda: report(self._furthest))
-        report(self._blob.size)
-
-    def _progress(self) -> int:
-        return self._furthest
+            attempt = functools.partial(self._attempt, threads, mount_from)
+            threads.start(lambda: with_retries(attempt, lambda: self.furthest, threads.pause))
+            threads.wait(lambda: on_progress(blob_progress("pushing", self.layer, self.furthest)))
+        on_progress(blob_progress("pushing", self.layer, self.layer.size))
 
     def _attempt(self, outer: ThreadGroup, mount_from: str | None) -> None:
         if not self._is_there() and (url := self._begin(mount_from)):
-            session = _Session(self._repository, url, self._blob.path, self._blob.size)
+            session = _Session(self.repository, url, self.path, self.layer.size)
 
             def tick() -> None:
-                self._furthest = max(self._furthest, session.sent)
+                self.furthest = max(self.furthest, session.sent)
                 outer.pause()
 
             try:
-                session.send(self._streams, tick)
+                session.send(self.streams, tick)
             finally:
                 tick()
-            session.commit(self._blob.digest)
+            session.commit(self.layer.digest)
 
     def _is_there(self) -> bool:
         try:
-            url = self._repository.address(f"blobs/{self._blob.digest}")
-            self._repository.request(url, method="HEAD").close()
+            self.repository.request(self.repository.blob(self.layer.digest), method="HEAD").close()
         except StatusError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
@@ -117,15 +114,15 @@ class _BlobPush:
 
     def _begin(self, mount_from: str | None) -> str | None:
         """Returns a new session's address, or None if the blob was mounted from `mount_from`."""
-        query = {"mount": self._blob.digest, "from": mount_from} if mount_from else {}
-        url = _with_query(self._repository.address("blobs/uploads/"), query)
+        query = {"mount": self.layer.digest, "from": mount_from} if mount_from else {}
+        url = _with_query(self.repository.address("blobs/uploads/"), query)
         try:
-            response = self._repository.request(url, {"Content-Length": "0"}, method="POST")
+            response = self.repository.request(url, {"Content-Length": "0"}, method="POST")
         except StatusError as error:
             if mount_from and not error.retryable:
                 return self._begin(None)
             raise
-        require_accepted(response)
+        _require_accepted(response)
         is_mounted = mount_from and response.status == HTTPStatus.CREATED
         return None if is_mounted else _next_address(response)
 
@@ -165,7 +162,7 @@ class _Session:
         url = _with_query(self._url, {"digest": digest, "etag": etag})
         send = functools.partial(self._repository.request, method="PUT", timeout=_COMMIT_SECONDS)
         try:
-            with_retries(lambda: require_accepted(send(url, _headers(ByteRange(0, 0)))))
+            with_retries(lambda: _require_accepted(send(url, _headers(ByteRange(0, 0)))))
         except RequestError as error:
             # If only the answer was lost, the next session finds the blob there.
             error.retryable = isinstance(error, StatusError) and error.status in _FORGOTTEN
@@ -201,7 +198,7 @@ class _Session:
         if response.status != HTTPStatus.TEMPORARY_REDIRECT:
             return None
         self._is_direct = True
-        return location(response), part
+        return response.location(), part
 
     def _ask_offset(self) -> None:
         """Asks where to resume, since after a fault the registry may hold some of the part."""
@@ -226,7 +223,7 @@ class _Session:
             response = with_retries(
                 lambda: send(body=self._read(part)), lambda: self.sent, self._threads.pause
             )
-            require_accepted(response)
+            _require_accepted(response)
         finally:
             streams.release()
 
@@ -257,8 +254,18 @@ def _headers(part: ByteRange) -> dict[str, str]:
     return {"Content-Type": "application/octet-stream", "Content-Length": str(length)}
 
 
+def _require_accepted(response: Response) -> None:
+    """Closes the answer to a write, which is not followed if it is a redirect."""
+    response.close()
+    if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+        raise StokerError(
+            f"{public(response.url)} redirects to {public(response.location())}. Push to that "
+            "registry's own name."
+        )
+
+
 def _next_address(response: Response) -> str:
-    return location(response, _NEXT_ADDRESS if _NEXT_ADDRESS in response.headers else "Location")
+    return response.location(_NEXT_ADDRESS if _NEXT_ADDRESS in response.headers else "Location")
 
 
 def _with_query(url: str, query: dict[str, str]) -> str:
@@ -270,7 +277,7 @@ def _put_manifest(repository: Repository, manifest: bytes) -> None:
     media_type = json.loads(manifest).get("mediaType") or OCI_MANIFEST_TYPE
     headers = {"Content-Type": media_type, "Content-Length": str(len(manifest))}
     url = repository.address(f"manifests/{repository.name.tag}")
-    require_accepted(repository.request(url, headers, method="PUT", body=lambda: [manifest]))
+    _require_accepted(repository.request(url, headers, method="PUT", body=lambda: [manifest]))
 
 
 def _holders(store: Store, model: Model, target: Name) -> dict[str, str]:
@@ -284,5 +291,5 @@ def _holders(store: Store, model: Model, target: Name) -> dict[str, str]:
         with suppress(StokerError):
             name = parse_name(there)
             if name.host.lower() == target.host.lower() and name.repository != target.repository:
-                holders |= {blob.digest: name.repository for blob in store.export(here).blobs}
+                holders |= {blob.sha256: name.repository for blob in store.export(here).blobs}
     return holders

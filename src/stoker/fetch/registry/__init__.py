@@ -1,1 +1,0 @@
-"""The registry protocol, as Ollama speaks it and as plain OCI registries do."""
