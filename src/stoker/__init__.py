@@ -9,8 +9,15 @@ first use, since every command and the embedded engine import this package too.
 
 TYPE_CHECKING = False  # Importing `typing` would take longer than all the rest.
 if TYPE_CHECKING:
-    from stoker.client.wire import ContextFullError, ServerError
-    from stoker.errors import DoesNotFitError, EngineError, InputError, NotFoundError, StokerError
+    from stoker.errors import (
+        ContextFullError,
+        DoesNotFitError,
+        EngineError,
+        InputError,
+        NotFoundError,
+        ServerError,
+        StokerError,
+    )
     from stoker.library import ChatOptions, LoadedModel, Reply, ReplyStream, ToolCall, load
 
 __version__ = "0.2.0"
@@ -37,9 +44,8 @@ if not TYPE_CHECKING:  # Or else type checkers would accept any name.
         if name not in __all__:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
         from stoker import errors, library
-        from stoker.client import wire
 
-        return next(getattr(each, name) for each in (errors, wire, library) if hasattr(each, name))
+        return getattr(errors if name.endswith("Error") else library, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -25,10 +25,10 @@ from typing import IO, Any, Literal
 
 import msgspec
 
+from stoker.client.http import reported_losses
 from stoker.client.model import ModelClient
-from stoker.client.wire import ContextFullError, ServerError, reported_losses
 from stoker.engine.protocol import CHAT
-from stoker.errors import InputError, StokerError
+from stoker.errors import ContextFullError, InputError, ServerError, StokerError
 from stoker.files import locked
 from stoker.kvcache.prompts import PromptDigest
 from stoker.notes import Note, OnProgress, Progress

@@ -18,9 +18,8 @@ from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client, explaining_refused_key
 from stoker.client.management import follow
 from stoker.client.model import ModelClient
-from stoker.client.wire import ServerError
 from stoker.engine.info import Engine
-from stoker.errors import NotFoundError, StokerError
+from stoker.errors import NotFoundError, ServerError, StokerError
 from stoker.models.model import Model, Options
 from stoker.models.names import is_hub_address, plain_name
 from stoker.models.store import DamagedModelError, Store

@@ -31,3 +31,17 @@ class UnavailableError(StokerError):
 
 class QueueFullError(UnavailableError):
     """As many requests wait as may."""
+
+
+class ServerError(StokerError):
+    """The server refused a request, or broke off its reply."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = ""
+        """What stoker's X-Stoker-Error header calls the refusal, such as `no-thinking`."""
+
+
+class ContextFullError(ServerError):
+    """The prompt is longer than the model's context."""

@@ -19,11 +19,10 @@ from typing import Any, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 from stoker.cli.arguments import locate
 from stoker.cli.logs import log_note
 from stoker.cli.terminal import progress_display
-from stoker.client.http import OnText
+from stoker.client.http import OnText, reported_losses
 from stoker.client.model import CallOptions, ModelClient
-from stoker.client.wire import ServerError, Usage, reported_losses
 from stoker.connect import Connector, anchored
-from stoker.errors import InputError, StokerError
+from stoker.errors import InputError, ServerError, StokerError
 from stoker.models.model import read_options
 
 Result = TypeVar("Result")
@@ -186,7 +185,7 @@ class LoadedModel:
                 on_text(piece, is_thinking)
 
         ending = await self._model.client.chat(request, collect, _log_losses)
-        usage, calls = ending.usage or Usage(), []
+        calls = []
         for call in ending.tool_calls:
             try:
                 calls.append(ToolCall(call.id, call.name, json.loads(call.arguments or "{}")))
@@ -200,8 +199,8 @@ class LoadedModel:
             "".join(thinking),
             calls,
             ending.reason or "stop",
-            usage.prompt_tokens,
-            usage.completion_tokens,
+            ending.prompt_tokens,
+            ending.completion_tokens,
         )
 
     def _pieces(self, request: Mapping[str, Any]) -> Generator[str | Reply, None, None]:

@@ -26,18 +26,10 @@ import msgspec
 from stoker.bench.prompts import Message
 from stoker.bench.report import Api, TimedRequest
 from stoker.client.endpoint import Endpoint
-from stoker.client.http import Client, stream_chat
-from stoker.client.wire import (
-    ContextFullError,
-    PromptDetails,
-    Report,
-    ServerError,
-    Usage,
-    raise_reported,
-)
+from stoker.client.http import Client, Report, raise_reported
 from stoker.engine.info import Engine
 from stoker.engine.registry import Engines
-from stoker.errors import EngineError, InputError, StokerError
+from stoker.errors import ContextFullError, EngineError, InputError, ServerError, StokerError
 from stoker.files import locked
 from stoker.models.model import OPTIONS, Model
 from stoker.processes import Child
@@ -295,16 +287,14 @@ class LiveServer:
             if self.peer.api == "ollama":
                 options = {name: value for name, value in sampling.items() if name in OPTIONS}
                 body["options"] = {**options, "num_predict": reply_tokens}
-                summary = await stream_chat(self.client, body, on_text)
+                summary = await self.client.ollama_chat(body, on_text)
                 prompt, cached = summary.prompt_eval_count, summary.prompt_eval_cached_count
                 reply, drafted = summary.eval_count, 0
             else:
                 body |= {**sampling, "max_tokens": reply_tokens}
                 ending = await self.client.chat(body, on_text)
-                usage = ending.usage or Usage()
-                details = usage.prompt_tokens_details or PromptDetails()
-                prompt, cached = usage.prompt_tokens, details.cached_tokens
-                reply, drafted = usage.completion_tokens, ending.drafted_tokens
+                prompt, cached = ending.prompt_tokens, ending.cached_tokens
+                reply, drafted = ending.completion_tokens, ending.drafted_tokens
             finished = time.perf_counter()
             if prompt < 1:
                 raise ServerError("It reports no token counts, so it cannot be measured.")

@@ -1,44 +1,36 @@
-"""HTTP requests to a model server: stoker, Ollama or llama-server."""
+"""HTTP requests to a model server (stoker, Ollama or llama-server), and what it answers."""
 
 import ssl
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Self, TypeVar
 from urllib.parse import quote
 
 import aiohttp
 import msgspec
+from aiohttp.http_exceptions import LineTooLong
 
 from stoker.client.endpoint import Endpoint
-from stoker.client.wire import (
-    ChatLine,
-    DraftTimings,
-    EventSplitter,
-    LineSplitter,
-    Report,
-    ServerError,
-    Summary,
-    Usage,
-    parse_chunk,
-    parse_refusal,
-    raise_reported,
-)
-from stoker.errors import InputError, StokerError
+from stoker.errors import ContextFullError, InputError, ServerError, StokerError
 from stoker.notes import Note
 from stoker.telemetry.reports import ModelStatus
+from stoker.units import MIB, format_bytes
 
 Body = TypeVar("Body")
 OnText = Callable[[str, bool], None]
 """Takes a piece of the reply, and whether it is thinking."""
+OnHeaders = Callable[[Mapping[str, str]], None]
+"""Takes a response's headers, which ignore letter case, before any of its text."""
 
 _CONNECT_SECONDS = 10
 _MAX_REFUSAL_BYTES = 2**16
-
-OnHeaders = Callable[[Mapping[str, str]], None]
-"""Takes a response's headers, which ignore letter case, before any of its text."""
+MAX_EVENT_BYTES = 8 * MIB
+_MAX_QUOTED = 300
+_OLLAMA_TOO_LONG = "the input length exceeds the context length"
+"""Ollama has no error codes, so this is how it says `context-exceeded`."""
 
 
 @dataclass
@@ -50,22 +42,32 @@ class StreamedCall:
     arguments: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ending:
-    """How a reply in OpenAI's dialect ended."""
+    """How a reply in OpenAI's dialect ended. What the server does not say keeps its default."""
 
-    reason: str | None
-    """None from a server that ends its stream properly, but gives no `finish_reason`."""
-    usage: Usage | None
+    reason: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int | None = None
+    completion_tokens: int = 0
     drafted_tokens: int = 0
-    """The tokens of the reply that speculative decoding supplied, if the server says."""
-    tool_calls: tuple[StreamedCall, ...] = ()
+    """The tokens of the reply that speculative decoding supplied."""
+    tool_calls: list[StreamedCall] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class ReplyText:
-    text: str
-    is_thinking: bool
+class Summary(msgspec.Struct):
+    """The end of a reply in Ollama's dialect. Durations are in nanoseconds."""
+
+    done_reason: str = ""
+    total_duration: int = 0
+    load_duration: int = 0
+    prompt_eval_count: int = 0
+    """Includes cached tokens, which `prompt_eval_duration` does not cover."""
+    prompt_eval_cached_count: int | None = None
+    """None from a server that does not say."""
+    prompt_eval_duration: int = 0
+    eval_count: int = 0
+    eval_duration: int = 0
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,71 @@ class _Notes(msgspec.Struct):
 
 class _Statuses(msgspec.Struct):
     models: list[ModelStatus]
+
+
+class _Function(msgspec.Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _CallDelta(msgspec.Struct):
+    index: int = 0
+    id: str | None = None
+    function: _Function = msgspec.field(default_factory=_Function)
+
+
+class _Delta(msgspec.Struct):
+    tool_calls: list[_CallDelta] | None = None
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    """Ollama's name for `reasoning_content`."""
+
+
+class _Choice(msgspec.Struct):
+    delta: _Delta = msgspec.field(default_factory=_Delta)
+    finish_reason: str | None = None
+
+
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _DraftTimings(msgspec.Struct):
+    draft_n_accepted: int = 0
+
+
+class _Fault(msgspec.Struct):
+    message: str = ""
+    type: str | None = None
+    n_prompt_tokens: int = 0
+    n_ctx: int = 0
+
+
+class Report(msgspec.Struct):
+    error: _Fault | str | None = None
+
+
+class _Chunk(Report):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    timings: _DraftTimings | None = None
+
+
+class _Text(msgspec.Struct):
+    content: str = ""
+    thinking: str = ""
+
+
+class _ChatLine(Summary):
+    message: _Text = msgspec.field(default_factory=_Text)
+    done: bool = False
 
 
 class Client:
@@ -180,18 +247,18 @@ class Client:
     ) -> Ending:
         """Streams one reply in OpenAI's dialect."""
         body = {**request, "stream": True, "stream_options": {"include_usage": True}}
-        reason, usage, timings = None, None, DraftTimings()
-        calls = defaultdict[int, StreamedCall](StreamedCall)
+        ending, calls = Ending(), defaultdict[int, StreamedCall](StreamedCall)
         async with self.request("/v1/chat/completions", body) as response:
             if on_headers:
                 on_headers(response.headers)
             async for data in self.events(response):
                 if data == b"[DONE]":
-                    return Ending(reason, usage, timings.draft_n_accepted, tuple(calls.values()))
-                chunk = parse_chunk(data)
-                usage, timings = chunk.usage or usage, chunk.timings or timings
+                    ending.tool_calls = list(calls.values())
+                    return ending
+                chunk = _parse_chunk(data)
+                _take_counts(chunk, ending)
                 for choice in chunk.choices or ():
-                    reason = choice.finish_reason or reason
+                    ending.reason = choice.finish_reason or ending.reason
                     if thinking := choice.delta.reasoning_content or choice.delta.reasoning:
                         on_text(thinking, True)
                     if choice.delta.content:
@@ -202,29 +269,33 @@ class Client:
                         call.arguments += piece.function.arguments or ""
         raise self.cut_short()
 
-    async def stream(
-        self, request: Mapping[str, object], on_headers: OnHeaders | None = None
-    ) -> AsyncGenerator[ReplyText | Summary, None]:
-        """Yields one reply in Ollama's dialect: its text as it arrives, then its summary."""
+    async def ollama_chat(
+        self, request: Mapping[str, object], on_text: OnText, on_headers: OnHeaders | None = None
+    ) -> Summary:
+        """Streams one reply in Ollama's dialect."""
         async with self.request("/api/chat", {**request, "_count_cached": True}) as response:
             if on_headers:
                 on_headers(response.headers)
-            async for line in self.lines(ChatLine, response):
+            async for line in self.lines(_ChatLine, response):
                 if line.message.thinking:
-                    yield ReplyText(line.message.thinking, is_thinking=True)
+                    on_text(line.message.thinking, True)
                 if line.message.content:
-                    yield ReplyText(line.message.content, is_thinking=False)
+                    on_text(line.message.content, False)
                 if line.done:
-                    yield line
-                    return
+                    return line
         raise self.cut_short()
 
     async def events(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         """Yields the data of each server-sent event as it arrives."""
-        splitter = EventSplitter()
-        async for received in response.content.iter_any():
-            for data in splitter.feed(received):
-                yield data
+        data = bytearray()
+        while line := await _read_line(response):
+            if line.startswith(b"data:"):
+                data += line.removeprefix(b"data:").removeprefix(b" ").rstrip(b"\r\n") + b"\n"
+                if len(data) > MAX_EVENT_BYTES:
+                    raise _oversized()
+            elif data and line in (b"\n", b"\r\n"):
+                yield bytes(data[:-1])
+                data.clear()
 
     def cut_short(self) -> ServerError:
         return ServerError(
@@ -250,14 +321,10 @@ class Client:
         self, kind: type[Body], response: aiohttp.ClientResponse
     ) -> AsyncIterator[Body]:
         """Yields the objects of an NDJSON stream as they arrive, and raises an `error` line."""
-        splitter = LineSplitter()
-        while True:
-            received = await response.content.readany()
-            for line in splitter.feed(received or b"\n"):
+        while line := await _read_line(response):
+            if line.strip():
                 raise_reported(self.decoded(Report, line, response.url.path))
                 yield self.decoded(kind, line, response.url.path)
-            if not received:
-                return
 
     def decoded(self, kind: type[Body], data: bytes, path: str) -> Body:
         try:
@@ -299,24 +366,9 @@ class Client:
             raise _untrusted(self.url, error) from error
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerError(
-                f"No answer from {self.url} ({error or 'timed out'}). "
+                f"No answer from {self.url} ({str(error) or 'timed out'}). "
                 "Check that the server is running, and whether it speaks http or https."
             ) from error
-
-
-async def stream_chat(
-    client: Client,
-    request: Mapping[str, object],
-    on_text: OnText,
-    on_headers: OnHeaders | None = None,
-) -> Summary:
-    """Passes the text of `Client.stream` to a callback, as `Client.chat` does."""
-    async with aclosing(client.stream(request, on_headers)) as events:
-        async for event in events:
-            if isinstance(event, Summary):
-                return event
-            on_text(event.text, event.is_thinking)
-    raise client.cut_short()
 
 
 @contextmanager
@@ -331,6 +383,91 @@ def explaining_refused_key(url: str) -> Iterator[None]:
             f"The server at {url} needs an API key, and got none that it accepts. "
             "Set STOKER_API_KEY to its key, or to one from `stoker key create` on its machine."
         ) from error
+
+
+def raise_reported(report: Report) -> None:
+    if report.error is not None:
+        raise _as_error(report.error, None)
+
+
+def parse_refusal(status: int, body: bytes, header: str = "") -> ServerError:
+    """Reads an error response. `header` is its X-Stoker-Error: `CODE[; NAME=VALUE]...`."""
+    code, *pairs = (part.strip() for part in header.split(";"))
+    details = dict(pair.partition("=")[::2] for pair in pairs)
+    try:
+        fault = msgspec.json.decode(body, type=Report).error
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        fault = None
+    if code == "context-exceeded" and not isinstance(fault, _Fault):
+        return _too_long(details.get("tokens"), details.get("context"), status)
+    quoted = " ".join(body[:_MAX_QUOTED].decode(errors="replace").split())
+    error = _as_error(fault or f"The server answered {status}: {quoted or 'no reason'}", status)
+    error.code = code
+    return error
+
+
+def reported_losses(headers: Mapping[str, str]) -> Iterator[Note]:
+    """Yields a warning for each part of a request that the server says it left out."""
+    if tokens := headers.get("X-Stoker-Truncated"):
+        yield Note("input-cut", f"A request lost {tokens} tokens to fit the context.", "warning")
+    if names := headers.get("X-Stoker-Ignored"):
+        yield Note("ignored", f"The server ignored {names}.", "warning")
+
+
+async def _read_line(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readline(max_line_length=MAX_EVENT_BYTES)
+    except LineTooLong:
+        raise _oversized() from None
+
+
+def _oversized() -> ServerError:
+    return ServerError(
+        f"The server sent an event of over {format_bytes(MAX_EVENT_BYTES)}. "
+        "Check that the address is that of a model server."
+    )
+
+
+def _parse_chunk(data: bytes) -> _Chunk:
+    try:
+        chunk = msgspec.json.decode(data, type=_Chunk)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ServerError(
+            f"The server sent an event that is not a chat chunk ({error}). "
+            "Check that the address is that of a model server."
+        ) from error
+    raise_reported(chunk)
+    return chunk
+
+
+def _take_counts(chunk: _Chunk, ending: Ending) -> None:
+    if usage := chunk.usage:
+        details = usage.prompt_tokens_details
+        ending.prompt_tokens = usage.prompt_tokens
+        ending.cached_tokens = details.cached_tokens if details else None
+        ending.completion_tokens = usage.completion_tokens
+    if chunk.timings:
+        ending.drafted_tokens = chunk.timings.draft_n_accepted
+
+
+def _as_error(fault: _Fault | str, status: int | None) -> ServerError:
+    if isinstance(fault, str):
+        if fault.startswith(_OLLAMA_TOO_LONG):
+            return _too_long(None, None, status)
+        return ServerError(fault, status)
+    if fault.type == "exceed_context_size_error":
+        if not (fault.n_prompt_tokens and fault.n_ctx):
+            return ContextFullError(f"{fault.message.rstrip('.')}.", status)
+        return _too_long(fault.n_prompt_tokens, fault.n_ctx, status)
+    return ServerError(
+        fault.message or "The server failed and gave no reason. See its log.", status
+    )
+
+
+def _too_long(tokens: object, context: object, status: int | None) -> ContextFullError:
+    if not (tokens and context):
+        return ContextFullError("The input length exceeds the context length.", status)
+    return ContextFullError(f"This takes {tokens} tokens, and the context holds {context}.", status)
 
 
 def _encoded(body: object) -> bytes:

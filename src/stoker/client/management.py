@@ -12,9 +12,8 @@ import msgspec
 
 from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client, explaining_refused_key
-from stoker.client.wire import ServerError
 from stoker.describe import Listed, Loaded, Shown
-from stoker.errors import InputError, StokerError
+from stoker.errors import InputError, ServerError, StokerError
 from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
 from stoker.units import MIB

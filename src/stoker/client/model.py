@@ -9,8 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from stoker.client.http import Client, OnHeaders, OnText, stream_chat
-from stoker.client.wire import Summary
+from stoker.client.http import Client, OnHeaders, OnText, Summary
 from stoker.describe import Shown
 from stoker.models.model import Options, OptionValue
 
@@ -112,7 +111,7 @@ class ModelClient:
     ) -> Summary:
         """Passes the reply's text to `on_text` as it arrives."""
         body = self._chat_body(messages, options)
-        return await stream_chat(self.client, body, on_text, on_headers)
+        return await self.client.ollama_chat(body, on_text, on_headers)
 
     async def render(
         self, messages: Sequence[ClientMessage], options: CallOptions, on_headers: OnHeaders

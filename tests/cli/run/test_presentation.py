@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from stoker.cli.run.display import WordWrapper, show_speeds
 from stoker.cli.run.inputs import read_parameter
 from stoker.cli.run.repl import next_words
-from stoker.client.wire import Summary
+from stoker.client.http import Summary
 from stoker.errors import InputError
 
 

@@ -14,7 +14,7 @@ import click
 from rich.cells import get_character_cell_size
 
 from stoker.cli.terminal import printable, show_status, warn
-from stoker.client.wire import Summary
+from stoker.client.http import Summary
 from stoker.models.model import OptionValue
 
 _TAB_STOP = 8

@@ -24,10 +24,9 @@ from stoker.cli.run import inputs
 from stoker.cli.run.history import ChatRecords
 from stoker.cli.run.session import Session
 from stoker.cli.terminal import show, show_error, show_status, warn
-from stoker.client.wire import ContextFullError
 from stoker.connect import anchored
 from stoker.describe import parameter_lines
-from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.errors import ContextFullError, InputError, NotFoundError, StokerError
 from stoker.files import decode_text
 from stoker.models.model import OPTIONS, ModelfileInstructions
 from stoker.models.names import parse_name, plain_name

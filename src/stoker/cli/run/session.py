@@ -15,13 +15,12 @@ from stoker.cli.run import display
 from stoker.cli.run.history import PIPED_MARK, ChatRecords, RecordedChat, RecordKind
 from stoker.cli.run.inputs import find_images, read_image
 from stoker.cli.terminal import inform, show_json, show_note, warn
-from stoker.client.http import Client
+from stoker.client.http import Client, Summary
 from stoker.client.management import RemoteModels
 from stoker.client.model import CallOptions, ClientMessage, ModelClient
-from stoker.client.wire import ServerError, Summary
 from stoker.connect import Connector, FoundModel
 from stoker.describe import Shown, cached_facts
-from stoker.errors import InputError, StokerError
+from stoker.errors import InputError, ServerError, StokerError
 from stoker.models.model import OPTIONS, Options, OptionValue
 from stoker.notes import Note
 

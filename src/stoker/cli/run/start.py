@@ -25,9 +25,8 @@ from stoker.cli.run.session import Session
 from stoker.cli.stdin import read_piped
 from stoker.cli.terminal import inform, show, show_json, warn
 from stoker.client.model import ClientMessage
-from stoker.client.wire import ContextFullError
 from stoker.connect import Connector, anchored, is_stored
-from stoker.errors import InputError, NotFoundError, StokerError
+from stoker.errors import ContextFullError, InputError, NotFoundError, StokerError
 from stoker.models.names import is_hub_address
 from stoker.settings import Settings
 

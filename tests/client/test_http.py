@@ -1,45 +1,50 @@
 import asyncio
+from functools import partial
 from itertools import pairwise
+from unittest.mock import Mock
 
+import aiohttp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.client.endpoint import Endpoint
-from stoker.client.http import Client, stream_chat
-from stoker.client.wire import (
-    MAX_EVENT_BYTES,
-    ContextFullError,
-    EventSplitter,
-    LineSplitter,
-    ServerError,
-    parse_refusal,
-)
+from stoker.client.http import MAX_EVENT_BYTES, Client, parse_refusal
+from stoker.errors import ContextFullError, ServerError
 from tests.support.chatting import DONE, done, ending, event, line, piece, said, scripted_server
 
+UNOPENED = Client(Endpoint("http://127.0.0.1:0"))
 STREAM = ': ping\n\ndata: {"a": "é"}\r\n\r\nevent: x\ndata:one\ndata: two\n\ndata: torn'.encode()
+
+
+def read(stream, cuts, parse):
+    """Returns what `parse` yields of a response whose bytes arrive in pieces."""
+
+    async def receive():
+        content = aiohttp.StreamReader(Mock(), 2**16, loop=asyncio.get_running_loop())
+
+        async def collect():
+            return [each async for each in parse(Mock(content=content))]
+
+        collecting = asyncio.create_task(collect())
+        for start, end in pairwise([0, *sorted(cuts), len(stream)]):
+            content.feed_data(stream[start:end])
+            await asyncio.sleep(0)
+        content.feed_eof()
+        return await collecting
+
+    return asyncio.run(receive())
 
 
 @given(st.lists(st.integers(0, len(STREAM))))
 def test_events_are_the_same_wherever_the_bytes_are_cut(cuts):
-    bounds = [0, *sorted(cuts), len(STREAM)]
-    splitter = EventSplitter()
-    parts = [STREAM[start:end] for start, end in pairwise(bounds)]
-    events = [data for part in parts for data in splitter.feed(part)]
-    assert events == ['{"a": "é"}'.encode(), b"one\ntwo"]
+    assert read(STREAM, cuts, UNOPENED.events) == ['{"a": "é"}'.encode(), b"one\ntwo"]
 
 
 @given(st.lists(st.integers(0, 16)))
 def test_lines_are_the_same_wherever_the_bytes_are_cut(cuts):
-    stream, splitter = '{"a":"é"}\r\n\n{}\ntorn'.encode(), LineSplitter()
-    parts = [stream[start:end] for start, end in pairwise([0, *sorted(cuts), len(stream)])]
-    assert [each for part in parts for each in splitter.feed(part)] == ['{"a":"é"}'.encode(), b"{}"]
-
-
-@pytest.mark.parametrize("splitter", [EventSplitter, LineSplitter])
-def test_an_endless_line_is_refused(splitter):
-    with pytest.raises(ServerError, match="event of over"):
-        list(splitter().feed(b"x" * (MAX_EVENT_BYTES + 1)))
+    stream = '{"a":"é"}\r\n\n{}\n'.encode()
+    assert read(stream, cuts, partial(UNOPENED.lines, dict)) == [{"a": "é"}, {}]
 
 
 def chat(reply, status=200, route=Client.chat):
@@ -52,11 +57,25 @@ def chat(reply, status=200, route=Client.chat):
         return asyncio.run(ask(server.url))
 
 
+@pytest.mark.parametrize(
+    ("route", "part"),
+    [
+        (Client.chat, b"x"),
+        (Client.chat, b"data:" + b"x" * 1024 + b"\n"),
+        (Client.ollama_chat, b"x"),
+    ],
+    ids=["line of an event", "event", "line"],
+)
+def test_an_endless_line_or_event_is_refused(route, part):
+    with pytest.raises(ServerError, match="event of over"):
+        chat([part * (MAX_EVENT_BYTES // part.count(b"x") + 1)], route=route)
+
+
 def test_thinking_is_told_from_the_answer_under_both_of_its_names():
     thinking = [piece("a", "reasoning_content"), piece("b", "reasoning")]
     end, pieces = chat([*thinking, piece(None), piece("c"), ending("length", completion_tokens=3)])
     assert pieces == [("a", True), ("b", True), ("c", False)]
-    assert (end.reason, end.usage.completion_tokens) == ("length", 3)
+    assert (end.reason, end.completion_tokens) == ("length", 3)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +118,7 @@ def test_a_full_context_has_its_own_error():
 
 def test_ollamas_stream_gives_its_pieces_and_counts_even_without_a_last_newline():
     reply = [said("a", "thinking"), said(""), said("b"), done("length", eval_count=2).strip()]
-    summary, pieces = chat(reply, route=stream_chat)
+    summary, pieces = chat(reply, route=Client.ollama_chat)
     assert pieces == [("a", True), ("b", False)]
     assert (summary.done_reason, summary.eval_count) == ("length", 2)
 
@@ -114,4 +133,4 @@ def test_ollamas_stream_gives_its_pieces_and_counts_even_without_a_last_newline(
 )
 def test_anything_but_a_whole_stream_of_ollamas_is_an_error(reply, message):
     with pytest.raises(ServerError, match=message):
-        chat(reply, route=stream_chat)
+        chat(reply, route=Client.ollama_chat)
