@@ -40,9 +40,17 @@ _SECTION_FLAGS = (
     FlagSpec((_STOP_TIMEOUT,), hint="SECONDS"),
 )
 _DESCRIBES_MODEL = ("--model", "--hf-repo", "--hf-file", "--mmproj", "--mmproj-auto", "--alias")
-# As in llama.cpp, a comment may begin anywhere after the `=`, and quotes are ordinary characters.
 _HEADER = re.compile(r"\[([^\]]+)\]\s*(?:[;#].*)?")
-_ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)\s*=([^;#]*)(?:[;#].*)?", re.ASCII)
+_QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
+# As in llama.cpp, a comment may begin anywhere in a value, unless the whole value is in quotes.
+_ASSIGNMENT = re.compile(
+    rf"([A-Za-z_][\w.-]*)\s*=(\s*(?:{_QUOTED.pattern})\s*|[^;#]*)(?:[;#].*)?", re.ASCII
+)
+# The engine gives double quotes a meaning in these: as CSV, or as part of the text to find.
+_KEEP_DOUBLE_QUOTES = (
+    *("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled", "--override-kv"),
+    *("--reverse-prompt", "--dry-sequence-breaker"),
+)
 _DRAFT_HEADS = ("mtp-", "dspark-", "dflash-")
 
 
@@ -58,7 +66,7 @@ def parse_sections(text: str, source: str, engine: Engine) -> tuple[dict[str, Se
             if name in sections:
                 notes.append(_unused(f"{place}: [{name}] replaces the earlier one of that name."))
             sections[name] = {}
-        elif (assignment := _ASSIGNMENT.fullmatch(line)) and assignment[1] != "version":
+        elif (assignment := _ASSIGNMENT.fullmatch(line)) and assignment[1].lower() != "version":
             key, value = assignment[1], assignment[2].strip()
             flag, option = _read_key(key, value, place, flags)
             if flag == _STOP_TIMEOUT or (flag in OWN_FLAGS and flag not in _DESCRIBES_MODEL):
@@ -93,15 +101,12 @@ def for_engine(section: Section) -> list[Option]:
 
 
 def _read_key(key: str, value: str, place: str, flags: Flags) -> tuple[str, Option | None]:
-    """A key is a flag without its dashes, or the flag's variable."""
-    spelling = next((name for name in (f"--{key}", f"-{key}") if name in flags), "")
-    flag = flags.get(spelling) or next((flag for flag in flags if flag.variable == key), None)
-    if flag is None:
-        nearest = flags.nearest(f"--{key.lower().replace('_', '-')}")
-        advice = f"Did you mean {nearest.lstrip('-')}?" if nearest else "Remove it."
-        raise InputError(f"{place}: {key} is no flag of llama-server's. {advice}")
+    flag, spelling = _find_flag(key, place, flags)
+    is_meant = value.startswith('"') and any(name in _KEEP_DOUBLE_QUOTES for name in flag.names)
+    if _QUOTED.fullmatch(value) and not is_meant:
+        value = value[1:-1]
     name = flag.names[-1]
-    option = Option(spelling or name, (), place)
+    option = Option(spelling, (), place)
     if flag.arity:
         values = tuple(split_words(value)) if flag.arity > 1 else (value,)
         if not value or len(values) != flag.arity:
@@ -113,6 +118,22 @@ def _read_key(key: str, value: str, place: str, flags: Flags) -> tuple[str, Opti
         raise InputError(f"{place}: {key} is {value!r}. Give true or false.") from None
     names = flag.names if is_on else flag.negations
     return name, replace(option, flag=names[-1]) if names else None
+
+
+def _find_flag(key: str, place: str, flags: Flags) -> tuple[FlagSpec, str]:
+    """Returns the flag that a key names, without its dashes or by its variable, and its spelling.
+
+    Case counts only where it tells two flags apart, as it does `-c` and `-C`.
+    """
+    keys = {name.lstrip("-") for flag in flags for name in (*flag.spellings, flag.variable or "")}
+    alike = sorted(name for name in keys if name.lower() == key.lower())
+    meant = alike[0] if len(alike) == 1 else key
+    spelling = next((name for name in (f"--{meant}", f"-{meant}") if name in flags), "")
+    if flag := flags.get(spelling) or next((f for f in flags if f.variable == meant), None):
+        return flag, spelling or flag.names[-1]
+    nearest = " or ".join(alike) or flags.nearest(f"--{key.lower().replace('_', '-')}")
+    advice = f"Did you mean {nearest.lstrip('-')}?" if nearest else "Remove it."
+    raise InputError(f"{place}: {key} is no flag of llama-server's. {advice}")
 
 
 def _subfolder_sections(paths: list[Path]) -> Iterator[tuple[str, Section]]:
