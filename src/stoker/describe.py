@@ -135,7 +135,7 @@ def shown(
         ),
         model_info=info,
         projector_info=metadata_of(model.identity, projector, verbose) if projector else None,
-        tensors=tensors_of(model.identity, model.weights),
+        tensors=_tensors(model.identity, model.weights),
         capabilities=capabilities(choice, facts, bool(projector)),
         modified_at=moment(model.modified_at),
         requires=given.requires,
@@ -178,7 +178,7 @@ def metadata_of(identity: str, shards: tuple[Path, ...], verbose: bool) -> dict[
     return dict(sorted(values.items()))
 
 
-def tensors_of(identity: str, shards: tuple[Path, ...]) -> tuple[Tensor, ...]:
+def _tensors(identity: str, shards: tuple[Path, ...]) -> tuple[Tensor, ...]:
     return tuple(
         Tensor(t.name, TENSOR_TYPES[t.type].name if t.type in TENSOR_TYPES else "unknown", t.shape)
         for header in _headers(identity, shards)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from stoker.bench.prediction import DecodeSpeed, SpeedPredictor
+from stoker.bench.bandwidth import DecodeSpeed, SpeedPredictor
 from stoker.engine.registry import Engines
 from stoker.errors import DoesNotFitError
 from stoker.gguf.header import ModelFacts
@@ -16,7 +16,7 @@ from stoker.launch.survey import survey
 from stoker.settings import Settings
 
 Purpose = Literal["chat", "coding", "vision", "embedding"]
-Placement = Literal["CPU", "GPU", "CPU/GPU"]
+RunsOn = Literal["CPU", "GPU", "CPU/GPU"]
 
 _TABLE_DATE = "2026-12"
 
@@ -28,7 +28,7 @@ class Recommendation:
     purposes: tuple[Purpose, ...]
     download_bytes: int
     fits: bool
-    runs_on: Placement | None = None
+    runs_on: RunsOn | None = None
     largest_context: int | None = None
     speed: DecodeSpeed | None = None
 
@@ -153,7 +153,7 @@ def recommend_models(settings: Settings) -> Recommendations:
     """Plans each model of the table here. The first call takes a second to measure the RAM."""
     engine = Engines(settings).current()
     server = for_server(settings, engine)
-    machine = survey(engine, server, settings, {}, None, None)
+    machine = survey(engine, server, settings)
     predictor = SpeedPredictor(settings.paths)
 
     def judge(entry: _Entry) -> Recommendation:
@@ -176,7 +176,7 @@ def _projector(entry: _Entry) -> ModelFacts | None:
     return ModelFacts("clip", "embedding", 0, 0, "F16", None, {}, {"v": entry.projector_bytes})
 
 
-def _placement(plan: LaunchPlan) -> Placement:
+def _placement(plan: LaunchPlan) -> RunsOn:
     if not any(device.use.weights for device in plan.devices[1:]):
         return "CPU"
     return "CPU/GPU" if any(note.code == "partial-offload" for note in plan.notes) else "GPU"

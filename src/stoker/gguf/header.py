@@ -20,47 +20,7 @@ MAX_SKIPPED_STRINGS = 2**22
 _WINDOW_BYTES = MIB
 _LENGTH = struct.Struct("<Q")
 
-FILE_TYPES = {
-    0: "F32",
-    1: "F16",
-    2: "Q4_0",
-    3: "Q4_1",
-    7: "Q8_0",
-    8: "Q5_0",
-    9: "Q5_1",
-    10: "Q2_K",
-    11: "Q3_K_S",
-    12: "Q3_K_M",
-    13: "Q3_K_L",
-    14: "Q4_K_S",
-    15: "Q4_K_M",
-    16: "Q5_K_S",
-    17: "Q5_K_M",
-    18: "Q6_K",
-    19: "IQ2_XXS",
-    20: "IQ2_XS",
-    21: "Q2_K_S",
-    22: "IQ3_XS",
-    23: "IQ3_XXS",
-    24: "IQ1_S",
-    25: "IQ4_NL",
-    26: "IQ3_S",
-    27: "IQ3_M",
-    28: "IQ2_S",
-    29: "IQ2_M",
-    30: "IQ4_XS",
-    31: "IQ1_M",
-    32: "BF16",
-    36: "TQ1_0",
-    37: "TQ2_0",
-    38: "MXFP4_MOE",
-    39: "NVFP4",
-    40: "Q1_0",
-    41: "Q2_0",
-    42: "F8_E4M3",
-}
-
-HEAD_BYTES = 512
+_HEAD_BYTES = 512
 _AGAIN = "Download it again."
 _NEWER = "Get a current GGUF of the model, or import its safetensors."
 
@@ -124,225 +84,6 @@ class TensorType(NamedTuple):
     block_bytes: int
 
 
-@dataclass(frozen=True)
-class ModelFacts:
-    """What the GGUF headers say. A number that they lack is 0."""
-
-    architecture: str
-    kind: ModelKind
-    context_length: int
-    parameters: int
-    quantization: str
-    chat_template: str | None
-    hparams: Mapping[str, Scalar | tuple[Scalar, ...]]
-    """The keys under the architecture's prefix, without it: `attention.head_count_kv`."""
-    tensors: Mapping[str, int] = field(default_factory=dict)
-    """Each tensor's bytes, by name."""
-    tensor_types: Mapping[str, str] = field(default_factory=dict)
-    """Each tensor's type, such as `Q4_K`, by name."""
-    vocabulary: int = 0
-    merges: int = 0
-    """The pairs of a BPE tokenizer."""
-    has_tool_template: bool = False
-    """The engine renders a chat that has tools with a second template."""
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """Stands in for a long array (`length` items) or a long string (`length` bytes)."""
-
-    length: int
-    position: int = field(default=0, compare=False)
-    """Where in the file the value's type is."""
-    holds_strings: bool = field(default=False, compare=False)
-
-
-Value = Scalar | tuple[Scalar, ...] | Skipped
-
-
-@dataclass(frozen=True, slots=True)
-class Tensor:
-    name: str
-    shape: tuple[int, ...]
-    """In ggml's order: the length of a row comes first."""
-    type: int
-    offset: int
-    """From the start of the tensor data."""
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def size(self) -> int | None:
-        """The size in bytes, or None for a type newer than stoker's table."""
-        layout = TENSOR_TYPES.get(self.type)
-        return self.elements // layout.block_elements * layout.block_bytes if layout else None
-
-
-@dataclass(frozen=True)
-class Header:
-    metadata: Mapping[str, Value]
-    tensors: tuple[Tensor, ...]
-    data_offset: int
-
-    def text(self, key: str) -> str:
-        value = self.metadata.get(key)
-        return value if isinstance(value, str) else ""
-
-    def integer(self, key: str, default: int = 0) -> int:
-        value = self.metadata.get(key)
-        return value if isinstance(value, int) else default
-
-
-def read_header(path: Path) -> Header:
-    """Raises InputError, naming the fault, unless `path` is a whole GGUF file."""
-    try:
-        size = _regular_size(path)
-        with path.open("rb") as file:
-            return parse_header(file, size, str(path))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-
-
-def parse_header(file: BinaryIO, size: int, name: str) -> Header:
-    """Works like `read_header` on an open file of `size` bytes, which errors call `name`."""
-    head = file.read(HEAD_BYTES)
-    if not head.startswith(_SIGNATURES):
-        raise InputError(f"{name} {describe_lookalike(head)}")
-    try:
-        header = _parse(Cursor(file, size))
-    except TruncatedError:
-        raise InputError(
-            f"{name} is truncated: it ends inside its header. Download it again."
-        ) from None
-    except MalformedError as error:
-        raise InputError(f"{name} is damaged: its header {error}. Download it again.") from None
-    ends = (header.data_offset + t.offset + (t.size or 0) for t in header.tensors)
-    if size < (needed := max(ends, default=0)):
-        raise InputError(
-            f"{name} is truncated: it has {size:,} bytes, and its tensors need {needed:,}. "
-            "Download it again."
-        )
-    return header
-
-
-def read_skipped(path: Path, skipped: Skipped) -> str | tuple[Scalar, ...]:
-    """Reads a value that `read_header` skipped. The limits apply to each such value afresh."""
-    try:
-        with path.open("rb") as file:
-            cursor = Cursor(file, _regular_size(path))
-            cursor.skip(skipped.position)
-            if cursor.uint32() == _STRING:
-                return cursor.read(cursor.uint64()).decode(errors="replace")
-            kind, length = cursor.uint32(), cursor.uint64()
-            if kind != _STRING:
-                return cursor.numbers(_number_code(kind), length)
-            strings = (cursor.read(cursor.uint64(), values=0) for _ in range(length))
-            return tuple(string.decode(errors="replace") for string in strings)
-    except (OSError, TruncatedError, MalformedError) as error:
-        raise InputError(f"Cannot read all of {path}'s header. Ask for less of it.") from error
-
-
-def encoded_metadata(path: Path) -> dict[str, bytes]:
-    """Returns the raw bytes of each key and value, for a file that `read_header` accepts."""
-    with path.open("rb") as file:
-        return _encoded_pairs(file, path.stat().st_size)
-
-
-def without_tensors(start: bytes) -> bytes:
-    """Returns a GGUF with only the metadata of the one whose valid header is in `start`."""
-    pairs = _encoded_pairs(io.BytesIO(start), len(start))
-    kept = [pair for key, pair in pairs.items() if not key.startswith("split.")]
-    data = _SIGNATURES[-1] + struct.pack("<QQ", 0, len(kept)) + b"".join(kept)
-    return data + bytes(-len(data) % _DEFAULT_ALIGNMENT)
-
-
-def describe_lookalike(head: bytes) -> str:
-    """Says what a file that is not a readable GGUF really is, from its first bytes."""
-    for pattern, description in _LOOKALIKES:
-        if re.match(pattern, head, re.DOTALL):
-            return description
-    # Text shows through any byte order mark, and through UTF-16 once the zeros are gone.
-    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").lstrip().lower()
-    for pattern, description in _TEXT_LOOKALIKES:
-        if re.match(pattern, text):
-            return description
-    return "is not a GGUF file: it does not start with GGUF. Check the path, or download it again."
-
-
-class TruncatedError(Exception):
-    pass
-
-
-class MalformedError(Exception):
-    """The header is invalid. The message completes the words "its header"."""
-
-
-class Cursor:
-    """Charges every read to a budget, so that no input costs more than the limits above."""
-
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self.position = 0
-        self._file = file
-        self._size = size
-        self._decoded_bytes = 0
-        self._decoded_values = 0
-        self._skipped_strings = 0
-
-    def skip(self, length: int) -> None:
-        self.position += length
-        if self.position > self._size and length <= MAX_HEADER_BYTES:
-            raise TruncatedError
-        if self.position > MAX_HEADER_BYTES:
-            raise MalformedError(f"is over the limit of {format_bytes(MAX_HEADER_BYTES)}")
-        self._file.seek(self.position)
-
-    def read(self, length: int, values: int = 1) -> bytes:
-        self._decoded_bytes += length
-        self._decoded_values += values
-        if self._decoded_bytes > MAX_DECODED_BYTES or self._decoded_values > MAX_DECODED_VALUES:
-            raise MalformedError(
-                f"is over the limit of {format_bytes(MAX_DECODED_BYTES)} or "
-                f"{MAX_DECODED_VALUES:,} values outside the vocabulary"
-            )
-        data = self._file.read(length)
-        if len(data) < length:
-            raise TruncatedError
-        self.position += length
-        return data
-
-    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        data = self.read(count * struct.calcsize(f"<{code}"), count)
-        return struct.unpack(f"<{count}{code}", data)
-
-    def uint32(self) -> int:
-        return int.from_bytes(self.read(4), "little")
-
-    def uint64(self) -> int:
-        return int.from_bytes(self.read(8), "little")
-
-    def skip_strings(self, count: int) -> None:
-        """Skips a vocabulary. This loop is most of a header's time, so it checks no bounds."""
-        self._skipped_strings += count
-        if self._skipped_strings > MAX_SKIPPED_STRINGS:
-            raise MalformedError(f"is over the limit of {MAX_SKIPPED_STRINGS:,} strings")
-        length_at = _LENGTH.unpack_from
-        while count:
-            window = self._file.read(min(_WINDOW_BYTES, 64 * count))
-            if len(window) < _LENGTH.size:
-                raise TruncatedError
-            offset = done = 0
-            try:
-                for done in range(count):  # noqa: B007
-                    offset += 8 + length_at(window, offset)[0]
-                done = count
-            except (struct.error, OverflowError):
-                pass  # The next length lies beyond the window.
-            count -= done
-            self.skip(offset)
-
-
 TENSOR_TYPES = {
     0: TensorType("F32", 1, 4),
     1: TensorType("F16", 1, 2),
@@ -383,6 +124,222 @@ TENSOR_TYPES = {
 }
 
 
+@dataclass(frozen=True)
+class ModelFacts:
+    """What the GGUF headers say. A number that they lack is 0."""
+
+    architecture: str
+    kind: ModelKind
+    context_length: int
+    parameters: int
+    quantization: str
+    chat_template: str | None
+    hparams: Mapping[str, Scalar | tuple[Scalar, ...]]
+    """The keys under the architecture's prefix, without it: `attention.head_count_kv`."""
+    tensors: Mapping[str, int] = field(default_factory=dict)
+    """Each tensor's bytes, by name."""
+    tensor_types: Mapping[str, str] = field(default_factory=dict)
+    """Each tensor's type, such as `Q4_K`, by name."""
+    vocabulary: int = 0
+    merges: int = 0
+    """The pairs of a BPE tokenizer."""
+    has_tool_template: bool = False
+    """The engine renders a chat that has tools with a second template."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Stands in for a long array (`length` items) or a long string (`length` bytes)."""
+
+    length: int
+    position: int = field(default=0, compare=False)
+    """Where in the file the value's type is."""
+    holds_strings: bool = field(default=False, compare=False)
+
+
+Value = Scalar | tuple[Scalar, ...] | Skipped
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]
+    """In ggml's order: the length of a row comes first."""
+    type: int
+    offset: int
+    """From the start of the tensor data."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int | None:
+        """The size in bytes, or None for a type newer than stoker's table."""
+        layout = TENSOR_TYPES.get(self.type)
+        return self.elements // layout.block_elements * layout.block_bytes if layout else None
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Mapping[str, Value]
+    tensors: tuple[TensorInfo, ...]
+    data_offset: int
+
+    def text(self, key: str) -> str:
+        value = self.metadata.get(key)
+        return value if isinstance(value, str) else ""
+
+    def integer(self, key: str, default: int = 0) -> int:
+        value = self.metadata.get(key)
+        return value if isinstance(value, int) else default
+
+
+def read_header(path: Path) -> Header:
+    """Raises InputError, naming the fault, unless `path` is a whole GGUF file."""
+    try:
+        size = _regular_size(path)
+        with path.open("rb") as file:
+            return parse_header(file, size, str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def parse_header(file: BinaryIO, size: int, name: str) -> Header:
+    """Works like `read_header` on an open file of `size` bytes, which errors call `name`."""
+    head = file.read(_HEAD_BYTES)
+    if not head.startswith(_SIGNATURES):
+        raise InputError(f"{name} {_describe_lookalike(head)}")
+    try:
+        header = _parse(_Cursor(file, size))
+    except TruncatedError:
+        raise InputError(f"{name} is truncated: it ends inside its header. {_AGAIN}") from None
+    except MalformedError as error:
+        raise InputError(f"{name} is damaged: its header {error}. {_AGAIN}") from None
+    ends = (header.data_offset + t.offset + (t.size or 0) for t in header.tensors)
+    if size < (needed := max(ends, default=0)):
+        raise InputError(
+            f"{name} is truncated: it has {size:,} bytes, and its tensors need {needed:,}. {_AGAIN}"
+        )
+    return header
+
+
+def read_skipped(path: Path, skipped: Skipped) -> str | tuple[Scalar, ...]:
+    """Reads a value that `read_header` skipped. The limits apply to each such value afresh."""
+    try:
+        with path.open("rb") as file:
+            cursor = _Cursor(file, _regular_size(path))
+            cursor.skip(skipped.position)
+            if cursor.uint32() == _STRING:
+                return cursor.text(cursor.uint64())
+            return _items(cursor, cursor.uint32(), cursor.uint64())
+    except (OSError, TruncatedError, MalformedError) as error:
+        raise InputError(f"Cannot read all of {path}'s header. Ask for less of it.") from error
+
+
+def encoded_metadata(path: Path) -> dict[str, bytes]:
+    """Returns the raw bytes of each key and value, for a file that `read_header` accepts."""
+    with path.open("rb") as file:
+        return _encoded_pairs(file, path.stat().st_size)
+
+
+def without_tensors(start: bytes) -> bytes:
+    """Returns a GGUF with only the metadata of the one whose valid header is in `start`."""
+    pairs = _encoded_pairs(io.BytesIO(start), len(start))
+    kept = [pair for key, pair in pairs.items() if not key.startswith("split.")]
+    data = _SIGNATURES[-1] + struct.pack("<QQ", 0, len(kept)) + b"".join(kept)
+    return data + bytes(-len(data) % _DEFAULT_ALIGNMENT)
+
+
+def _describe_lookalike(head: bytes) -> str:
+    """Says what a file that is not a readable GGUF really is, from its first bytes."""
+    for pattern, description in _LOOKALIKES:
+        if re.match(pattern, head, re.DOTALL):
+            return description
+    # Text shows through any byte order mark, and through UTF-16 once the zeros are gone.
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").lstrip().lower()
+    for pattern, description in _TEXT_LOOKALIKES:
+        if re.match(pattern, text):
+            return description
+    return "is not a GGUF file: it does not start with GGUF. Check the path, or download it again."
+
+
+class TruncatedError(Exception):
+    """The file ends inside its header."""
+
+
+class MalformedError(Exception):
+    """The header is invalid. The message completes the words "its header"."""
+
+
+class _Cursor:
+    """Charges every read to a budget, so that no input costs more than the limits above."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.position = 0
+        self._file = file
+        self._size = size
+        self._decoded_bytes = 0
+        self._decoded_values = 0
+        self._skipped_strings = 0
+
+    def skip(self, length: int) -> None:
+        self.position += length
+        if self.position > self._size and length <= MAX_HEADER_BYTES:
+            raise TruncatedError
+        if self.position > MAX_HEADER_BYTES:
+            raise MalformedError(f"is over the limit of {format_bytes(MAX_HEADER_BYTES)}")
+        self._file.seek(self.position)
+
+    def read(self, length: int, values: int = 1) -> bytes:
+        self._decoded_bytes += length
+        self._decoded_values += values
+        if self._decoded_bytes > MAX_DECODED_BYTES or self._decoded_values > MAX_DECODED_VALUES:
+            raise MalformedError(
+                f"is over the limit of {format_bytes(MAX_DECODED_BYTES)} or "
+                f"{MAX_DECODED_VALUES:,} values outside the vocabulary"
+            )
+        data = self._file.read(length)
+        if len(data) < length:
+            raise TruncatedError
+        self.position += length
+        return data
+
+    def text(self, length: int) -> str:
+        """Reads a string, which was counted as a value when its length was read."""
+        return self.read(length, values=0).decode(errors="replace")
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        data = self.read(count * struct.calcsize(f"<{code}"), count)
+        return struct.unpack(f"<{count}{code}", data)
+
+    def uint32(self) -> int:
+        return int.from_bytes(self.read(4), "little")
+
+    def uint64(self) -> int:
+        return int.from_bytes(self.read(8), "little")
+
+    def skip_strings(self, count: int) -> None:
+        """Skips a vocabulary. This loop is most of a header's time, so it checks no bounds."""
+        self._skipped_strings += count
+        if self._skipped_strings > MAX_SKIPPED_STRINGS:
+            raise MalformedError(f"is over the limit of {MAX_SKIPPED_STRINGS:,} strings")
+        length_at = _LENGTH.unpack_from
+        while count:
+            window = self._file.read(min(_WINDOW_BYTES, 64 * count))
+            if len(window) < _LENGTH.size:
+                raise TruncatedError
+            offset = done = 0
+            try:
+                for done in range(count):  # noqa: B007
+                    offset += 8 + length_at(window, offset)[0]
+                done = count
+            except (struct.error, OverflowError):
+                pass  # The next length lies beyond the window.
+            count -= done
+            self.skip(offset)
+
+
 def _regular_size(path: Path) -> int:
     """Returns a regular file's size without opening it, since opening a pipe would block."""
     status = path.stat()
@@ -393,7 +350,7 @@ def _regular_size(path: Path) -> int:
     raise InputError(f"{path} is {kind}, not a GGUF file. Give the path of the file itself.")
 
 
-def _parse(cursor: Cursor) -> Header:
+def _parse(cursor: _Cursor) -> Header:
     cursor.skip(len(_SIGNATURES[0]))
     tensor_count = _count(cursor.uint64(), MAX_TENSORS, "tensors")
     key_count = _count(cursor.uint64(), MAX_KEYS, "keys")
@@ -406,7 +363,7 @@ def _parse(cursor: Cursor) -> Header:
 
 
 def _encoded_pairs(file: BinaryIO, size: int) -> dict[str, bytes]:
-    cursor = Cursor(file, size)
+    cursor = _Cursor(file, size)
     cursor.skip(len(_SIGNATURES[0]) + 8)
     spans = {}
     for _ in range(cursor.uint64()):
@@ -424,12 +381,11 @@ def _count(count: int, limit: int, things: str) -> int:
     return count
 
 
-def _name(cursor: Cursor) -> str:
-    length = _count(cursor.uint64(), _MAX_NAME_BYTES, "bytes for a name")
-    return cursor.read(length).decode(errors="replace")
+def _name(cursor: _Cursor) -> str:
+    return cursor.text(_count(cursor.uint64(), _MAX_NAME_BYTES, "bytes for a name"))
 
 
-def _value(cursor: Cursor) -> Value:
+def _value(cursor: _Cursor) -> Value:
     position, kind = cursor.position, cursor.uint32()
     if kind == _ARRAY:
         return _array(cursor, position, cursor.uint32(), cursor.uint64())
@@ -438,23 +394,25 @@ def _value(cursor: Cursor) -> Value:
         return number
     length = cursor.uint64()
     if length <= LONGEST_KEPT_STRING:
-        return cursor.read(length).decode(errors="replace")
+        return cursor.text(length)
     cursor.skip(length)
     return Skipped(length, position)
 
 
-def _array(cursor: Cursor, position: int, kind: int, length: int) -> Value:
+def _array(cursor: _Cursor, position: int, kind: int, length: int) -> Value:
+    if length <= LONGEST_KEPT_ARRAY:
+        return _items(cursor, kind, length)
     if kind == _STRING:
-        if length <= LONGEST_KEPT_ARRAY:
-            strings = (cursor.read(cursor.uint64()) for _ in range(length))
-            return tuple(string.decode(errors="replace") for string in strings)
         cursor.skip_strings(length)
     else:
-        code = _number_code(kind)
-        if length <= LONGEST_KEPT_ARRAY:
-            return cursor.numbers(code, length)
-        cursor.skip(length * struct.calcsize(f"<{code}"))
+        cursor.skip(length * struct.calcsize(f"<{_number_code(kind)}"))
     return Skipped(length, position, kind == _STRING)
+
+
+def _items(cursor: _Cursor, kind: int, length: int) -> tuple[Scalar, ...]:
+    if kind == _STRING:
+        return tuple(cursor.text(cursor.uint64()) for _ in range(length))
+    return cursor.numbers(_number_code(kind), length)
 
 
 def _number_code(kind: int) -> str:
@@ -463,7 +421,7 @@ def _number_code(kind: int) -> str:
     return _NUMBER_CODES[kind]
 
 
-def _tensor(cursor: Cursor) -> Tensor:
+def _tensor(cursor: _Cursor) -> TensorInfo:
     name = _name(cursor)
     dimensions = _count(cursor.uint32(), _MAX_DIMENSIONS, "dimensions for a tensor")
-    return Tensor(name, cursor.numbers("Q", dimensions), cursor.uint32(), cursor.uint64())
+    return TensorInfo(name, cursor.numbers("Q", dimensions), cursor.uint32(), cursor.uint64())

@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from stoker.errors import InputError
 from stoker.gguf.header import (
-    FILE_TYPES,
     MAX_TENSORS,
     TENSOR_TYPES,
     Header,
     ModelFacts,
     ModelKind,
     Skipped,
-    Tensor,
+    TensorInfo,
     read_header,
 )
 
@@ -29,6 +28,45 @@ _DIFFUSION_ARCHITECTURES = frozenset({"dream", "llada", "llada-moe", "rnd1"})
 _ENCODER_ARCHITECTURES = frozenset({"t5encoder", "gemma-embedding", "gemma-embedding2"})
 
 _SHARD_NAME = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
+_FILE_TYPES = {
+    0: "F32",
+    1: "F16",
+    2: "Q4_0",
+    3: "Q4_1",
+    7: "Q8_0",
+    8: "Q5_0",
+    9: "Q5_1",
+    10: "Q2_K",
+    11: "Q3_K_S",
+    12: "Q3_K_M",
+    13: "Q3_K_L",
+    14: "Q4_K_S",
+    15: "Q4_K_M",
+    16: "Q5_K_S",
+    17: "Q5_K_M",
+    18: "Q6_K",
+    19: "IQ2_XXS",
+    20: "IQ2_XS",
+    21: "Q2_K_S",
+    22: "IQ3_XS",
+    23: "IQ3_XXS",
+    24: "IQ1_S",
+    25: "IQ4_NL",
+    26: "IQ3_S",
+    27: "IQ3_M",
+    28: "IQ2_S",
+    29: "IQ2_M",
+    30: "IQ4_XS",
+    31: "IQ1_M",
+    32: "BF16",
+    36: "TQ1_0",
+    37: "TQ2_0",
+    38: "MXFP4_MOE",
+    39: "NVFP4",
+    40: "Q1_0",
+    41: "Q2_0",
+    42: "F8_E4M3",
+}
 
 
 class Shard(NamedTuple):
@@ -47,7 +85,7 @@ def describe_shards(shards: Iterable[Shard], total: int) -> ModelFacts:
     """Takes one shard at a time, so that the limit on tensors bounds the memory."""
     others = iter(shards)
     name, first, _ = leader = next(others)
-    tensors: list[Tensor] = []
+    tensors: list[TensorInfo] = []
     sizes: dict[str, int] = {}
     for index, shard in enumerate(chain([leader], others)):
         _check_place(shard.name, shard.header, index, total)
@@ -162,7 +200,9 @@ def _check_place(path: str, header: Header, index: int, total: int) -> None:
     )
 
 
-def _check_is_model(path: str, header: Header, architecture: str, tensors: list[Tensor]) -> None:
+def _check_is_model(
+    path: str, header: Header, architecture: str, tensors: list[TensorInfo]
+) -> None:
     if header.text("general.type") == "adapter":
         raise InputError(
             f"{path} is a LoRA adapter, not a model. Serve its base model with `--lora {path}`."
@@ -172,7 +212,7 @@ def _check_is_model(path: str, header: Header, architecture: str, tensors: list[
         raise InputError(f"{path} is a GGUF file but not a model: it {lack}. Check the path.")
 
 
-def _kind(header: Header, architecture: str, tensors: list[Tensor]) -> ModelKind:
+def _kind(header: Header, architecture: str, tensors: list[TensorInfo]) -> ModelKind:
     pooling = header.integer(f"{architecture}.pooling_type")
     if pooling == _RANK_POOLING or any(t.name in _CLASSIFIER_TENSORS for t in tensors):
         return "rerank"
@@ -186,8 +226,8 @@ def _kind(header: Header, architecture: str, tensors: list[Tensor]) -> ModelKind
     return "embedding" if pooling > 0 or is_encoder else "generation"
 
 
-def _quantization(header: Header, tensors: list[Tensor]) -> str:
-    if name := FILE_TYPES.get(header.integer("general.file_type", -1)):
+def _quantization(header: Header, tensors: list[TensorInfo]) -> str:
+    if name := _FILE_TYPES.get(header.integer("general.file_type", -1)):
         return name
     elements: Counter[int] = Counter()
     for tensor in tensors:

@@ -72,15 +72,9 @@ class Cores:
     """The threads that llama.cpp starts by itself: it sees neither affinity nor quota."""
 
 
-@dataclass(frozen=True)
-class ContainerMemory:
+class ContainerMemory(NamedTuple):
     limit: int
-    used: int
-    reclaimable: int
-
-    @property
-    def available(self) -> int:
-        return max(0, min(self.limit, self.limit - self.used + self.reclaimable))
+    available: int
 
 
 @dataclass(frozen=True)
@@ -105,7 +99,7 @@ def usable_cores() -> int:
     """Counts physical performance cores, within the affinity and the container's quota."""
     if found := cores(read_system_file):
         return found.usable
-    return min(filter(None, (physical_cores(), cpu_quota(read_system_file))))
+    return min(filter(None, (_physical_cores(), cpu_quota(read_system_file))))
 
 
 def usable_cpus() -> int:
@@ -137,7 +131,7 @@ def parse_cpuinfo(text: str) -> tuple[str, frozenset[str]]:
     return name[1].strip() if name else "unknown", present
 
 
-def physical_cores() -> int:
+def _physical_cores() -> int:
     if sys.platform == "darwin" and (fast := _sysctl("hw.perflevel0.physicalcpu")):
         return int.from_bytes(fast, sys.byteorder)
     import psutil
@@ -201,7 +195,8 @@ def container_memory(read: ReadFile) -> ContainerMemory | None:
             stat = read(f"{folder}/memory.stat") or ""
             cache = re.search(rf"^{cache_key} (\d+)", stat, re.MULTILINE)
             used = _amount(read(f"{folder}/{usage_file}"))
-            return ContainerMemory(limit, used, int(cache[1]) if cache else 0)
+            available = limit - used + (int(cache[1]) if cache else 0)
+            return ContainerMemory(limit, max(0, min(limit, available)))
     return None
 
 

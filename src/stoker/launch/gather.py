@@ -1,11 +1,13 @@
-"""Gathers the facts about a model, its engine and the machine, and has the launch planned."""
+"""Plans a launch on this machine: reads the facts for the planner, and corrects what it gives.
+
+The corrections are for what an engine would get wrong from a model's files alone.
+"""
 
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
 
 from stoker import hardware
 from stoker.engine.advisor import GPU_UNUSED
@@ -18,13 +20,12 @@ from stoker.gguf.header import Header, ModelFacts, Skipped, read_header, read_sk
 from stoker.gguf.model import is_projector, model_facts
 from stoker.launch import failures
 from stoker.launch.config import Choice, ModelConfig, Source, unread_choice
-from stoker.launch.failures import without_known_failures
 from stoker.launch.flags import read_flags
 from stoker.launch.placement import checked_workers
 from stoker.launch.plan import LaunchFacts, LaunchPlan
 from stoker.launch.planner import plan_launch
 from stoker.launch.preset.inputs import DraftFile, shape_of
-from stoker.launch.survey import Workers, survey
+from stoker.launch.survey import NOTHING_HELD, Workers, survey
 from stoker.launch.template import with_template
 from stoker.launch.tuning import Profile, Profiles
 from stoker.models.compatibility import check_reranker, patch_needed
@@ -41,7 +42,6 @@ _WITH_INNER_PROJECTOR = {
 }
 
 
-_NOTHING: Mapping[str, int] = MappingProxyType({})
 GPU_LOST = Note(
     "cpu-fallback",
     "The engine no longer finds its GPU, so the model runs on the CPU. Check the driver, and "
@@ -63,7 +63,7 @@ def plan_as_tuned(
     engine: Engine,
     settings: Settings,
     *,
-    held: Mapping[str, int] | None = None,
+    held: Mapping[str, int] = NOTHING_HELD,
     shrink: bool = False,
     workers: Workers | None = None,
 ) -> LaunchPlan:
@@ -71,9 +71,7 @@ def plan_as_tuned(
 
     def plan(chosen: Engine, profile: Profile) -> LaunchPlan:
         tuned = config.add(*profile.choices)
-        return plan_model(
-            model, tuned, chosen, settings, held=held or {}, shrink=shrink, workers=workers
-        )
+        return plan_model(model, tuned, chosen, settings, held=held, shrink=shrink, workers=workers)
 
     profiles = Profiles(model, settings)
     if not profiles.exist():
@@ -100,7 +98,7 @@ def plan_model(
     engine: Engine,
     settings: Settings,
     *,
-    held: Mapping[str, int] = _NOTHING,
+    held: Mapping[str, int] = NOTHING_HELD,
     vram: Sequence[int] | None = None,
     ram: int | None = None,
     shrink: bool = False,
@@ -116,9 +114,9 @@ def plan_model(
     if cause := failures.kernel_failure(settings.paths, model, engine):
         engine = failures.as_stock(engine)
         notes.append(failures.stock_kernels_note(cause))
-    model, projector = find_projector(model, config, settings)
-    model = with_inner_projector(model, header)
-    draft_file, draft = find_draft(model, config, settings)
+    model, projector = _find_projector(model, config, settings)
+    model = _with_inner_projector(model, header)
+    draft_file, draft = _find_draft(model, config, settings)
     machine = survey(engine, config, settings, held, vram, ram)
     if engine.devices and not machine.gpus and vram is None:
         notes.append(GPU_LOST)
@@ -126,9 +124,9 @@ def plan_model(
         remote = (workers or Workers()).gpus(engine, addresses)
         machine = replace(machine, gpus=(*remote, *machine.gpus))
     facts = LaunchFacts(model, header, engine, machine, projector, draft, draft_file)
-    plan = corrected(plan_launch(config, facts, shrink=shrink), model)
+    plan = _corrected(plan_launch(config, facts, shrink=shrink), model)
     plan = with_template(plan, model, settings.paths)
-    plan = without_known_failures(settings.paths, model, plan)
+    plan = failures.without_known_failures(settings.paths, model, plan)
     env = {**plan.env, **engine.env, **variables_for(engine.kernels)}
     return replace(plan, env=env).noting(*notes)
 
@@ -153,7 +151,7 @@ def engine_for(model: Model, engine: Engine, settings: Settings) -> tuple[Engine
     return patched, notes
 
 
-def find_projector(
+def _find_projector(
     model: Model, config: ModelConfig, settings: Settings
 ) -> tuple[Model, ModelFacts | None]:
     """MMPROJ is a file, or a stored model that has a projector."""
@@ -173,7 +171,7 @@ def find_projector(
     return model, facts
 
 
-def with_inner_projector(model: Model, header: ModelFacts) -> Model:
+def _with_inner_projector(model: Model, header: ModelFacts) -> Model:
     """Ollama's engine finds the vision tensors in a model's file when given it as the projector."""
     if model.projector or header.architecture not in _WITH_INNER_PROJECTOR:
         return model
@@ -181,7 +179,7 @@ def with_inner_projector(model: Model, header: ModelFacts) -> Model:
     return replace(model, projector=model.weights[0]) if has_them else model
 
 
-def find_draft(
+def _find_draft(
     model: Model, config: ModelConfig, settings: Settings
 ) -> tuple[DraftFile, ModelFacts | None]:
     """A flag's draft must be there. A preset's may be missing, which the planner notes."""
@@ -206,7 +204,7 @@ def _file(name: str, model: Model) -> Path | None:
     return next(filter(os.path.isfile, (path.absolute(), model.weights[0].parent / path)), None)
 
 
-def corrected(plan: LaunchPlan, model: Model) -> LaunchPlan:
+def _corrected(plan: LaunchPlan, model: Model) -> LaunchPlan:
     """Adds those flags to a plan, and raises if this engine cannot serve the model rightly.
 
     The user's own flags win: of two overrides of one key, the engine keeps the first.
@@ -232,9 +230,8 @@ def _yarn_betas(facts: ModelFacts) -> Iterator[Correction]:
         for name, default in _YARN_DEFAULTS.items():
             beta = facts.hparams.get(f"rope.scaling.yarn_beta_{name}")
             if isinstance(beta, float) and beta != default:
-                yield unread_choice(
-                    f"--yarn-beta-{name}", f"{beta:g}", Source.STOKER, "the model's own"
-                )
+                flag = f"--yarn-beta-{name}"
+                yield unread_choice(flag, f"{beta:g}", Source.STOKER, "the model's own")
 
 
 def _llama3_tokenizer(path: Path, facts: ModelFacts) -> tuple[list[Correction], list[Correction]]:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 
 from stoker import hardware
 from stoker.engine.environment import inherited
@@ -20,6 +21,7 @@ from stoker.launch.preset.gpus import visibility_variables
 from stoker.settings import Settings
 from stoker.units import MIB
 
+NOTHING_HELD: Mapping[str, int] = MappingProxyType({})
 # macOS counts what it can compress or swap as taken, and makes this much room when asked.
 _MACOS_FREE_SHARE = 2 / 3
 # --list-devices does not say which GPUs are part of a processor, and Vulkan gives those the size of
@@ -31,7 +33,7 @@ _INTEGRATED_NAME = re.compile(
 )
 _SAME_SIZE_TOLERANCE = 0.05
 
-_PATIENCE_SECONDS = 10
+_WORKER_SECONDS = 10
 # A worker on a CPU calls all of its RAM free, of which its system needs some.
 _USABLE_SHARE_OF_RAM = 7 / 8
 
@@ -40,40 +42,42 @@ def survey(
     engine: Engine,
     config: ModelConfig,
     settings: Settings,
-    held: Mapping[str, int],
-    vram: Sequence[int] | None,
-    ram: int | None,
+    held: Mapping[str, int] = NOTHING_HELD,
+    vram: Sequence[int] | None = None,
+    ram: int | None = None,
 ) -> Machine:
     """Returns this machine, or one with `vram` and `ram` bytes. `held` counts as free."""
     found = hardware.detect()
     if vram is None:
         variables = visibility_variables(config)
-        devices = fresh_devices(engine, variables)
+        devices = _fresh_devices(engine, variables)
         driven_mib = hardware.nvidia_vram_mib(found.gpus, {**os.environ, **variables})
         cards = gpu_memory_of(devices, found.gpus, held)
     else:
         sizes = [size // MIB for size in vram if size >= MIB]
         devices = tuple(Device(f"CUDA{n}", "a GPU", size, size) for n, size in enumerate(sizes))
         cards, driven_mib = gpu_memory_of(devices, (), {}), 0
-    overhead = settings.gpu_overhead
-    cards = tuple(replace(card, free=max(card.free - overhead, 0)) for card in cards)
-    machine = Machine(found.cpu.cores, ram or 0, ram or 0, cards)
-    if ram is None:
-        free = free_ram(found, held.get(RAM, 0))
-        machine = Machine(found.cpu.cores, found.ram_total_bytes, free, cards, settings.max_memory)
-    inherited = {k: v for k, v in os.environ.items() if k.startswith(("GGML_", "CUDA_"))}
-    nvidia_mib = driven_mib if devices else 0
-    return replace(machine, devices=devices, nvidia_mib=nvidia_mib, variables=inherited)
+    machine = Machine(
+        found.cpu.cores,
+        found.ram_total_bytes,
+        _free_ram(found, held.get(RAM, 0)),
+        tuple(replace(card, free=max(card.free - settings.gpu_overhead, 0)) for card in cards),
+        ram_limit=settings.max_memory,
+        devices=devices,
+        nvidia_mib=driven_mib if devices else 0,
+        variables={k: v for k, v in os.environ.items() if k.startswith(("GGML_", "CUDA_"))},
+    )
+    return machine if ram is None else replace(machine, ram_total=ram, ram_free=ram, ram_limit=None)
 
 
-def free_ram(hardware: Hardware, held: int) -> int:
+def _free_ram(hardware: Hardware, held: int) -> int:
     free = hardware.ram_free_bytes + held
     if hardware.system == "macos":
         free = max(free, int(hardware.ram_total_bytes * _MACOS_FREE_SHARE))
     return min(free, hardware.ram_total_bytes)
 
 
-def fresh_devices(engine: Engine, variables: Mapping[str, str]) -> tuple[Device, ...]:
+def _fresh_devices(engine: Engine, variables: Mapping[str, str]) -> tuple[Device, ...]:
     """Asks the engine again: its probe is old, and did not see CUDA_VISIBLE_DEVICES."""
     if not engine.devices:
         return ()
@@ -94,9 +98,8 @@ def gpu_memory_of(
             free = min(free, driven.free_bytes)
         shares_ram = _shares_ram(device, gpus)
         free = total if shares_ram else min(free + held.get(device.id, 0), total)
-        cards.append(
-            GpuMemory(device.id, total, free, shares_ram, _is_spare(device, devices, gpus))
-        )
+        is_spare = _is_spare(device, devices, gpus)
+        cards.append(GpuMemory(device.id, total, free, shares_ram, is_spare))
     return tuple(cards)
 
 
@@ -146,7 +149,10 @@ def _has_no_memory(gpu: Gpu) -> bool:
 
 
 class Workers:
-    """A worker answers nobody else while an engine uses it, so its last answer is kept."""
+    """Asks llama.cpp's RPC workers what memory they have.
+
+    A worker answers nobody else while an engine uses it, so its last answer is kept.
+    """
 
     def __init__(self) -> None:
         self._answers: dict[str, list[Device]] = {}
@@ -159,29 +165,29 @@ class Workers:
         """Returns their devices under the names that the engine gives them. It blocks."""
         idle = [address for address in addresses if not self._is_lent(address)]
         commands = [[*engine.command, "--rpc", address, "--list-devices"] for address in idle]
-        outcomes = capture(commands, _PATIENCE_SECONDS, {**inherited(os.environ), **engine.env})
+        outcomes = capture(commands, _WORKER_SECONDS, {**inherited(os.environ), **engine.env})
         for address, outcome in zip(idle, outcomes, strict=True):
             listed = parse_devices(outcome.output)
             if found := [device for device in listed if is_remote(device.id) and device.total_mib]:
                 self._answers[address] = found
             elif not self._is_lent(address):
-                raise EngineError(f"The RPC worker {address} {_explain(outcome)}")
+                raise EngineError(f"The RPC worker {address} {_worker_fault(outcome)}")
         devices = (device for address in addresses for device in self._answers[address])
-        return tuple(_card(f"{REMOTE}{n}", device) for n, device in enumerate(devices))
+        return tuple(_worker_memory(f"{REMOTE}{n}", device) for n, device in enumerate(devices))
 
     def _is_lent(self, address: str) -> bool:
         return address in self._is_in_use and self._is_in_use[address]()
 
 
-def _card(name: str, device: Device) -> GpuMemory:
+def _worker_memory(name: str, device: Device) -> GpuMemory:
     share = _USABLE_SHARE_OF_RAM if device.free_mib >= device.total_mib else 1
     return GpuMemory(name, device.total_mib * MIB, int(device.free_mib * MIB * share))
 
 
-def _explain(outcome: CommandResult) -> str:
+def _worker_fault(outcome: CommandResult) -> str:
     if outcome.status is None:
         return (
-            f"gave no answer in {_PATIENCE_SECONDS} s. A worker serves one engine at a time: "
+            f"gave no answer in {_WORKER_SECONDS} s. A worker serves one engine at a time: "
             "unload the model that uses it, or check the network."
         )
     if "Failed to connect" in outcome.output:

@@ -87,14 +87,10 @@ def parse_duration(text: str) -> float:
     return math.inf if seconds and text.startswith("-") else seconds
 
 
-def parse_count(text: str) -> int:
+def _parse_count(text: str) -> int:
     if not text.isdecimal():
         raise ValueError(text)
     return int(text)
-
-
-def parse_hub_switch(text: str) -> bool:
-    return text.lower() in ("1", "on", "yes", "true")
 
 
 def parse_switch(text: str) -> bool:
@@ -103,13 +99,9 @@ def parse_switch(text: str) -> bool:
     return text.lower() in _ON
 
 
-def parse_ollama_switch(text: str) -> bool:
+def _parse_ollama_switch(text: str) -> bool:
     """As in Ollama, a word that is no boolean counts as true."""
     return text.lower() not in ("0", "f", "false", "off", "no")
-
-
-def parse_bytes(text: str) -> int:
-    return int(text) if text.isdecimal() else parse_size(text)
 
 
 def parse_size(text: str) -> int:
@@ -122,10 +114,6 @@ def parse_size(text: str) -> int:
 
 def parse_list(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
-
-
-def parse_folder(text: str) -> Path | None:
-    return Path(text).expanduser().absolute()
 
 
 @dataclass(frozen=True)
@@ -142,19 +130,23 @@ WORD = Kind(str.lower)
 URL = Kind(lambda text: text.rstrip("/"))
 LIST = Kind(parse_list)
 _NAMES_CPU = Kind(lambda text: text.lower().startswith("cpu"))
-FOLDER = Kind(parse_folder, "a folder")
+FOLDER = Kind(lambda text: Path(text).expanduser().absolute(), "a folder")
 ADDRESS = Kind(parse_address, "[scheme://]host[:port]")
-SWITCH = Kind(parse_switch, "on or off", parse_ollama_switch)
-HUB_SWITCH = Kind(parse_hub_switch)
-COUNT = Kind(parse_count, "a whole number")
-AT_LEAST_ONE = Kind(lambda text: parse_count(text) or 1, COUNT.expected)
+SWITCH = Kind(parse_switch, "on or off", _parse_ollama_switch)
+HUB_SWITCH = Kind(lambda text: text.lower() in ("1", "on", "yes", "true"))
+COUNT = Kind(_parse_count, "a whole number")
+AT_LEAST_ONE = Kind(lambda text: _parse_count(text) or 1, COUNT.expected)
 SIZE = Kind(parse_size, "a size such as 16G")
-BYTES = Kind(parse_bytes, "bytes, or a size such as 16G")
+BYTES = Kind(
+    lambda text: int(text) if text.isdecimal() else parse_size(text), "bytes, or a size such as 16G"
+)
 DURATION = Kind(parse_duration, "seconds or a duration such as 1h30m")
 TIMEOUT = Kind(lambda text: parse_duration(text) or math.inf, DURATION.expected)
 
 
 class Variable:
+    """The environment variables that give one setting."""
+
     def __init__(self, kind: Kind, *names: str) -> None:
         self.kind = kind
         self.names = names
@@ -191,7 +183,7 @@ def declared_in(table: Any) -> dict[str, Variable]:
     }
 
 
-def read_all(table: type, environ: Mapping[str, str]) -> dict[str, Any]:
+def _read_all(table: type, environ: Mapping[str, str]) -> dict[str, Any]:
     """Returns the value of each field whose variable is set."""
     found = {name: variable.read(environ) for name, variable in declared_in(table).items()}
     return {name: value for name, value in found.items() if value is not None}
@@ -235,8 +227,8 @@ class Paths:
         return (self.conversations_parent or self.cache) / "conversations"
 
 
-def find_paths(environ: Mapping[str, str]) -> Paths:
-    given = PathVariables(**read_all(PathVariables, environ))
+def _find_paths(environ: Mapping[str, str]) -> Paths:
+    given = PathVariables(**_read_all(PathVariables, environ))
     stores = _ollama_stores(given.ollama_store)
     others = _hub_cache(environ), stores, given.conversations_parent, given.llama_cache
     if home := given.home:
@@ -368,4 +360,4 @@ class Settings:
 
 
 def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
-    return Settings(find_paths(environ), **read_all(Settings, environ))
+    return Settings(_find_paths(environ), **_read_all(Settings, environ))
