@@ -12,7 +12,7 @@ import shlex
 import signal
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,7 +100,7 @@ class EngineLog:
         return self._inlet
 
     def _create(self, command: Sequence[str]) -> IO[bytes]:
-        """An engine runs without its log rather than not at all."""
+        """Opens the file, or else the null device: an engine can run without its log."""
         for old in latest_logs(self.path.parent)[_KEPT_LOGS:]:
             with contextlib.suppress(OSError):
                 old.unlink()
@@ -143,7 +143,7 @@ class EngineLog:
             self._inlet.close()
 
     def _finish(self) -> None:
-        """A crash may leave its last line without an end."""
+        """Flushes the last line too, which a crash may have left without an end."""
         self._pass_through(b"\n" + self._bookmark if self._redactor else self._bookmark)
 
     def _pass_through(self, data: bytes) -> None:
@@ -233,7 +233,7 @@ def launched_models(folder: Path) -> list[str]:
 
 
 def _reasons(lines: list[str], status: int) -> list[str]:
-    """The first errors are the cause; those after them only pass it on."""
+    """Picks the lines to quote. The first errors are the cause; later ones only pass it on."""
     errors = [line for line in lines if _is_error(line)]
     if status < 0:  # A running engine also logs errors that it survives.
         chosen = errors[-_QUOTED_LINES:]
@@ -270,9 +270,12 @@ class Placement:
 
 def read_placement(log: str) -> Placement:
     buffers, weights = Counter[str](), Counter[str]()
-    # A compute buffer is logged each time that it is reserved.
-    for (name, kind), sizes in _sizes(log).items():
+    logged = defaultdict[tuple[str, str], list[float]](list)
+    for name, kind, size_mib in BUFFER.findall(log):
+        logged[name, kind].append(float(size_mib))
+    for (name, kind), sizes in logged.items():
         device = device_of(name)
+        # A compute buffer is logged each time that it is reserved.
         size = round((max(sizes) if kind == "compute" else sum(sizes)) * MIB)
         buffers[device] += size
         weights[device] += size if kind == "model" else 0
@@ -287,10 +290,3 @@ def read_placement(log: str) -> Placement:
 
 def device_of(buffer: str) -> str:
     return RAM if _IN_RAM.match(buffer) else buffer.partition("_")[0]
-
-
-def _sizes(log: str) -> dict[tuple[str, str], list[float]]:
-    sizes: dict[tuple[str, str], list[float]] = {}
-    for name, kind, size in BUFFER.findall(log):
-        sizes.setdefault((name, kind), []).append(float(size))
-    return sizes

@@ -86,7 +86,7 @@ QUIRKS = (
     Quirk(
         EMBEDDED,
         "llguidance drops a schema that it cannot compile in silence, and allows more keys.",
-        "inference.schemas._for_native_route",
+        "inference.schemas.rewriting.for_llguidance",
     ),
     Quirk(
         EMBEDDED,

@@ -85,7 +85,7 @@ def _download(scratch: Path, log: BuildLog, way_out: str, *options: str) -> Path
 
 
 def _pip(way_out: str) -> list[str]:
-    """Environments made by uv or pipx have no pip, but Python ships a wheel that runs as it is."""
+    """Returns pip's command. Where uv or pipx left it out, the wheel that Python ships is run."""
     python = [sys.executable, "-P"]
     if importlib.util.find_spec("pip"):
         return [*python, "-m", "pip"]

@@ -6,13 +6,10 @@ import shlex
 import subprocess
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from stoker.errors import EngineError
 from stoker.files import locked
@@ -60,9 +57,9 @@ class BuildLog:
         env: Mapping[str, str],
         *,
         hint: str,
-        on_line: Callable[[str], None] | None = None,
+        on_line: Callable[[str], None] = lambda line: None,
     ) -> None:
-        excerpt = _Excerpt()
+        lines = []
         child = Child(command, output=subprocess.PIPE, env=env)
         assert child.process.stdout is not None
         try:
@@ -70,36 +67,23 @@ class BuildLog:
                 log.write(f"$ {shlex.join(command)}\n".encode(errors="replace"))
                 for data in child.process.stdout:
                     log.write(data)
-                    line = data.decode(errors="replace").rstrip()
-                    excerpt.add(line)
-                    if on_line:
-                        on_line(line)
+                    lines.append(data.decode(errors="replace").rstrip())
+                    on_line(lines[-1])
             status = child.process.wait()
         finally:
             _stop(child)
             child.process.stdout.close()
         if status:
-            quote = excerpt.text()
+            quote = _excerpt(lines)
             hint = next((text for sign, text in _HINTS.items() if sign in quote), hint)
             raise EngineError(f"{step} failed:\n{quote}\n{hint} The whole log is {self.path}.")
 
 
-class _Excerpt:
-    """Keeps the lines from the first error on, or else the last ones."""
-
-    def __init__(self) -> None:
-        self._from_error: list[str] = []
-        self._last: deque[str] = deque(maxlen=_QUOTED_LINES)
-
-    def add(self, line: str) -> None:
-        if not line.strip() or _NOISE.search(line):
-            return
-        self._last.append(line)
-        if len(self._from_error) < _QUOTED_LINES and (self._from_error or _ERROR.search(line)):
-            self._from_error.append(line)
-
-    def text(self) -> str:
-        return "\n".join(f"  {line[:300]}" for line in self._from_error or self._last)
+def _excerpt(lines: list[str]) -> str:
+    """Returns the lines from the first error on, or else the last ones."""
+    telling = [line for line in lines if line and not _NOISE.search(line)]
+    first = next((n for n, line in enumerate(telling) if _ERROR.search(line)), -_QUOTED_LINES)
+    return "\n".join(f"  {line[:300]}" for line in telling[first:][:_QUOTED_LINES])
 
 
 def capture(
@@ -125,9 +109,8 @@ def capture(
             status = child.process.poll()
             child.close()
             file.seek(0)
-            results.append(
-                CommandResult(status, file.read(_MAX_OUTPUT_BYTES).decode(errors="replace"))
-            )
+            output = file.read(_MAX_OUTPUT_BYTES).decode(errors="replace")
+            results.append(CommandResult(status, output))
         return results
 
 
@@ -141,10 +124,12 @@ def exclusive(folder: Path, work: str, on_progress: OnProgress) -> AbstractConte
 
 
 def _stop(child: Child) -> None:
-    """Ninja gives each compiler a process group of its own, out of reach of the child's.
+    """Stops a build with its compilers, to which Ninja gives process groups of their own.
 
     The polite signal comes first so that make deletes a half-written object file.
     """
+    import psutil
+
     family = []
     try:
         if child.process.poll() is None:

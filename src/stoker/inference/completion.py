@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -83,28 +83,26 @@ async def generate_completion(
                 yield chunks
 
 
-async def _reply(lease: Lease, path: str, body: Json, schema: Json | None) -> Batches[Chunk]:
+def _reply(lease: Lease, path: str, body: Json, schema: Json | None) -> Batches[Chunk]:
     """A whole reply is put together from a stream, which stops if its caller leaves."""
-    is_native, streams = not path.startswith("/v1/"), body.get("stream")
-    # A stream omits the tokens that hold part of a character.
-    if is_native and not streams and body.get("return_tokens"):
-        batches, is_assembled = _whole(lease, path, body), False
-    elif streams:
-        batches, is_assembled = generate(lease, path, body), False
-    else:
-        streamed = quirks.as_stream(body)
-        if is_native:
-            streamed.pop("response_fields", None)
-        batches, is_assembled = generate(lease, path, streamed), True
-    raws: list[Json] = []
-    async with aclosing(schemas.checked(batches, schema, _progress)) as checked:
-        async for chunks in checked:
-            if is_assembled:
-                raws += (chunk.raw for chunk in chunks)
-            else:
-                yield chunks
-    if is_assembled:
-        yield chunks_of_whole((_assemble_native if is_native else _assemble_choices)(raws, body))
+    is_native = not path.startswith("/v1/")
+    if body.get("stream"):
+        return schemas.checked(generate(lease, path, body), schema, _progress)
+    if is_native and body.get("return_tokens"):  # A stream omits those with part of a character.
+        return schemas.checked(_whole(lease, path, body), schema, _progress)
+    streamed = quirks.as_stream(body)
+    if is_native:
+        streamed.pop("response_fields", None)
+    batches = schemas.checked(generate(lease, path, streamed), schema, _progress)
+    return _assembled(batches, body, _assemble_native if is_native else _assemble_choices)
+
+
+async def _assembled(
+    batches: Batches[Chunk], body: Json, assemble: Callable[[list[Json], Json], object]
+) -> Batches[Chunk]:
+    async with aclosing(batches):
+        raws = [chunk.raw async for chunks in batches for chunk in chunks]
+    yield chunks_of_whole(assemble(raws, body))
 
 
 async def _whole(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
@@ -226,12 +224,12 @@ class _Marks:
     middle: Tokens
 
 
-_known = weakref.WeakKeyDictionary[Instance, _Marks]()
+_known_marks = weakref.WeakKeyDictionary[Instance, _Marks]()
 
 
 async def _marks(lease: Lease) -> _Marks:
     """Only the engine knows them, so they are read from its prompt for an empty request."""
-    if (instance := lease.instance) not in _known:
+    if (instance := lease.instance) not in _known_marks:
         empty = {"input_prefix": "", "input_suffix": "", "n_predict": 0}
         prompt = (await generate_whole(lease, "/infill", empty))["prompt"]
 
@@ -243,8 +241,8 @@ async def _marks(lease: Lease) -> _Marks:
         *_, first, second, middle = await instance.tokenize(prompt)
         bos = await instance.tokenize(instance.added_bos)
         repository, file = await mark_before(_PROJECT), await mark_before(_FILE)
-        _known[instance] = _Marks(repository, file, [*bos, first], [second], [middle])
-    return _known[instance]
+        _known_marks[instance] = _Marks(repository, file, [*bos, first], [second], [middle])
+    return _known_marks[instance]
 
 
 def _assemble_choices(chunks: list[Json], body: Json) -> Json:

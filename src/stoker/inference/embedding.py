@@ -130,8 +130,7 @@ async def embed(
         for item in inputs:
             await require_media_room(batch.instance, item, field)
         norm = extra.get("embd_normalize", batch.instance.launch.plan.config.embedding_norm)
-        with requiring(call, "embedding"):
-            read = await embed_all(batch, inputs, field, norm, takes_rows=takes_rows, extra=extra)
+        read = await embed_all(batch, inputs, field, norm, takes_rows=takes_rows, extra=extra)
     if inputs and dimensions > (most := len(read.vectors[0])):
         raise refuse("dimensions", f"is more than this model's {most}. Ask for fewer.")
     rows = [[shortened(vector, dimensions, norm) for vector in own] for own in read.rows]
@@ -142,7 +141,10 @@ async def embed(
 async def open_batch(
     call: Call, inputs: Sequence[object], truncation: Truncation, query: object = None
 ) -> AsyncIterator[Batch]:
-    """Takes a lease without a slot, whose context holds the longest input if it can grow to."""
+    """Takes a lease without a slot, whose context holds the longest input if it can grow to.
+
+    With a `query` the inputs are to be ranked, and otherwise embedded.
+    """
     async with call.lease(0) as lease:
         instance, window = lease.instance, lease.window
         if window.largest > window.tokens:
@@ -151,7 +153,8 @@ async def open_batch(
             wanted = beside + max([await _length(instance, item) for item in long], default=0)
             if wanted > window.tokens:
                 await lease.grow(wanted)
-        yield Batch(call, lease, truncation)
+        with requiring(call, "embedding" if query is None else "rerank"):
+            yield Batch(call, lease, truncation)
 
 
 @contextlib.contextmanager
@@ -207,11 +210,12 @@ def pieces(inputs: Sequence[Item]) -> Iterator[list[Item]]:
     piece: list[Item] = []
     tokens = 0
     for item in inputs:
-        if piece and (len(piece) == _PIECE_INPUTS or tokens + _guess(item) > _PIECE_TOKENS):
+        more = _guess_tokens(item)
+        if piece and (len(piece) == _PIECE_INPUTS or tokens + more > _PIECE_TOKENS):
             yield piece
             piece, tokens = [], 0
         piece.append(item)
-        tokens += _guess(item)
+        tokens += more
     if piece:
         yield piece
 
@@ -237,7 +241,7 @@ async def tokenize_each(
     return each
 
 
-def _guess(item: object) -> int:
+def _guess_tokens(item: object) -> int:
     if isinstance(item, str):
         return len(item.encode()) // _USUAL_TOKEN_CHARACTERS
     return len(item) if isinstance(item, list) else _PIECE_TOKENS  # Media go one at a time.
@@ -278,7 +282,10 @@ def _joined(windows: Sequence[object], read: list[list[Vector]], norm: int) -> l
 
 
 async def _windows(batch: Batch, inputs: Sequence[object], field: str) -> list[Sequence[object]]:
-    """A text that had to be counted stays in tokens, so that the engine does not read it twice."""
+    """Returns each input's windows, which all begin and end with the model's special tokens.
+
+    A text that had to be counted stays in tokens, so that the engine does not read it twice.
+    """
     instance, limit = batch.instance, batch.limit
     windows: list[Sequence[object]] = [[item] for item in inputs]
     if all(surely_fits(item, limit) for item in inputs):
@@ -316,7 +323,7 @@ async def _windows(batch: Batch, inputs: Sequence[object], field: str) -> list[S
 
 
 def _split_evenly(tokens: list[int], room: int) -> list[list[int]]:
-    """A last window of only a few tokens would have no context."""
+    """The windows are of one size, since a last one of a few tokens would have no context."""
     count = math.ceil(len(tokens) / room)
     bounds = (len(tokens) * number // count for number in range(count + 1))
     return [tokens[start:end] for start, end in itertools.pairwise(bounds)]

@@ -113,12 +113,13 @@ class Escaper:
 
     @property
     def _joiners(self) -> re.Pattern[str]:
-        """A Go template's `json` escapes the `<` before one."""
+        """Finds a joiner after a token's first character. Go's `json` writes `<` as an escape."""
         first = re.escape(self.control.with_markup.first_characters)
         return re.compile(rf"{JOINER}(?:(?<=[{first}].)|(?<=\\u003c.))")
 
     @property
     def _removable(self) -> re.Pattern[str]:
+        """Finds the joiners that hide a token. Those in markup must stay."""
         markup = "".join(f"(?!{re.escape(tag[1:])})" for tag in sorted(self.control.markup))
         return re.compile(self._joiners.pattern + markup)
 
@@ -230,7 +231,7 @@ class _Unescaper:
 
 
 def _is_escaped(messages: Sequence[Message], number: int) -> bool:
-    """Some models are told how to think by control tokens in a system message or a begun reply."""
+    """Spares system messages and a begun reply, whose control tokens may say how to think."""
     role = messages[number].role
     return role not in SYSTEM_ROLES and (role != "assistant" or number < len(messages) - 1)
 
@@ -245,13 +246,8 @@ def _searched(messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
                 others.append(part.extra)
             elif not part.is_media:
                 others.append(part.fields)
-        others += (
-            message.role,
-            message.thinking,
-            message.tool_call_id,
-            message.name,
-            message.extra,
-        )
+        others += (message.role, message.name, message.thinking, message.tool_call_id)
+        others.append(message.extra)
         for call in message.tool_calls:
             others += (call.id, call.name, call.arguments, _decoded_arguments(call), call.extra)
     for tool in tools:

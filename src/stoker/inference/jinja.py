@@ -41,7 +41,12 @@ _trials: WeakKeyDictionary[Instance, dict[tuple[str, ...], str]] = WeakKeyDictio
 
 
 async def arrange(instance: Instance, messages: list[Message]) -> list[Message]:
-    """Each trial is made once for an instance, and a chat of plain turns needs none."""
+    """Returns the messages in an order of roles that the template takes.
+
+    A system message in the midst of a chat stays if the template renders it there. Otherwise it
+    becomes a user's, or joins its neighbour. Two user messages in a row are joined if they must be.
+    Each trial is made once for an instance, and a chat of plain turns needs none.
+    """
     arranged: list[Message] = []
     pending = _with_systems_joined(messages)[::-1]
     while pending:
@@ -135,7 +140,7 @@ async def _takes(instance: Instance, before: str, role: str) -> bool:
 
 
 async def _render(instance: Instance, roles: tuple[str, ...]) -> str:
-    """The prompt is empty if the template raises an exception."""
+    """Renders a marked message for each role. The prompt is empty if the template raises."""
     prompts = _trials.setdefault(instance, {})
     if roles not in prompts:
         body = {"messages": list(itertools.starmap(_trial_message, enumerate(roles)))}

@@ -58,10 +58,8 @@ class NativeChat:
     thinks: bool = False
 
     def generate(self) -> Batches[Event]:
-        batches = self._generate()
-        return (
-            self.escaper.unescaped(batches) if self.escaper.shows_joiners(self.prompt) else batches
-        )
+        escaper, batches = self.escaper, self._generate()
+        return escaper.unescaped(batches) if escaper.shows_joiners(self.prompt) else batches
 
     async def _generate(self) -> Batches[Event]:
         chat, instance = self.chat, self.lease.instance
@@ -116,17 +114,15 @@ class NativeChat:
         if is_open:
             spent = last["timings"]["predicted_n"]
             used = last["tokens_evaluated"] + spent + _CLOSING_TOKENS
-            if used >= self.lease.instance.abilities.context or (
-                limit is not None and spent >= limit
-            ):
+            context = self.lease.instance.abilities.context
+            if used >= context or (limit is not None and spent >= limit):
                 yield choice.finish(last | {"stop_type": "limit"})
                 return
             choice.earlier_timings = last["timings"]
             yield choice.add(closing, {})
             thought = opening.join(map(self.escaper.output, written.split(opening)))
-            request = request | {
-                "prompt": await self._prompt(f"{self.prompt}{thought}{closing}\n\n")
-            }
+            prompt = await self._prompt(f"{self.prompt}{thought}{closing}\n\n")
+            request = request | {"prompt": prompt}
             if limit is not None:
                 request = with_token_limit(request, limit - spent)
         async with aclosing(self._answer(request, [choice])) as batches:
@@ -216,23 +212,22 @@ class _Choice:
         timings = add_timings(self.earlier_timings, raw["timings"])
         if self._chat.wants_usage or not self._chat.streams:
             counts = Timings.of(timings)
-            events.append(
-                Usage(counts.cache_n + counts.prompt_n, counts.cache_n, counts.predicted_n)
-            )
+            prompt_tokens = counts.cache_n + counts.prompt_n
+            events.append(Usage(prompt_tokens, counts.cache_n, counts.predicted_n))
         events[-1].timings = timings
         return events
 
     def _deltas(self, parsed: Parsed) -> list[Event]:
         events: list[Event] = []
         if parsed.thinking:
-            events.append(ThinkingDelta(parsed.thinking, choice=self.index))
+            events.append(ThinkingDelta(parsed.thinking))
         if parsed.content:
-            events.append(TextDelta(parsed.content, choice=self.index))
+            events.append(TextDelta(parsed.content))
         for call in parsed.calls:
             if self._chat.parallel_tool_calls is not False or not self._calls:
                 text = msgspec.json.encode(call.arguments).decode()
-                number, self._calls = self._calls, self._calls + 1
-                events.append(
-                    ToolCallDelta(number, text, new_call_id(), call.name, choice=self.index)
-                )
+                events.append(ToolCallDelta(self._calls, text, new_call_id(), call.name))
+                self._calls += 1
+        for event in events:
+            event.choice = self.index
         return events

@@ -25,7 +25,6 @@ from stoker.inference.embedding import (
     embed_all,
     open_batch,
     pieces,
-    requiring,
     surely_fits,
     tokenize_each,
 )
@@ -38,7 +37,6 @@ from stoker.inference.errors import (
     typed,
 )
 from stoker.inference.generation import generate_whole
-from stoker.inference.limits import check_batch
 from stoker.inference.media import find_media, load_media, require_media, require_media_room
 from stoker.inference.request import Truncation
 from stoker.models.compatibility import marked_query, tokenize_request
@@ -51,7 +49,7 @@ _MOST_UNTEMPLATED_TOKENS = 4
 
 _added_tokens = weakref.WeakKeyDictionary[Instance, int]()
 
-# Of a window's length. It is shared with the one before, so that a sentence is whole in one.
+# The part of a window that it shares with the one before, so that a sentence is whole in one.
 _OVERLAP = 1 / 8
 _LONGEST_WORD = 32
 
@@ -59,7 +57,7 @@ _LONGEST_WORD = 32
 @dataclass(frozen=True)
 class Scores:
     method: str | None
-    """None for a reranker's own."""
+    """`cosine` or `query_likelihood`, or None for a reranker's own scores."""
     values: list[float]
     tokens: int
 
@@ -72,13 +70,6 @@ class Caps:
     windows: int | None = None
 
 
-@dataclass(frozen=True)
-class _Passages:
-    queries: Sequence[object]
-    documents: list[Sequence[object]]
-    """The windows of each. An object, which holds media, is its own only window."""
-
-
 async def rerank(
     call: Call,
     query: str | Json,
@@ -89,7 +80,7 @@ async def rerank(
     *,
     as_probabilities: bool,
 ) -> Scores:
-    check_batch(documents, field)
+    limits.check_batch(documents, field)
     await load_media([query, documents], call.media, field)
     media = find_media(query, "query") | find_media(documents, field)
     query, documents = _plain(query, "query"), [_plain(each, field) for each in documents]
@@ -98,8 +89,7 @@ async def rerank(
         require_media(media, batch.instance.abilities, field)
         for document in documents if media else ():
             await require_media_room(batch.instance, [query, document], field)
-        with requiring(call, "rerank"):
-            scores = await _score(batch, query, documents, field, caps)
+        scores = await _Ranker(batch, query, documents, field, caps).score()
     return _as_probabilities(scores, batch.instance) if as_probabilities else scores
 
 
@@ -114,106 +104,82 @@ def _plain(item: str | Json, field: str) -> str | Json:
     return "".join(parts)
 
 
-async def _score(
-    batch: Batch, query: object, documents: Sequence[object], field: str, caps: Caps
-) -> Scores:
-    """The engine says what it was launched for, since flags can overrule the model's kind."""
-    if not documents:
-        return Scores(None, [], 0)
-    for method in (_by_model, _by_cosine):
-        try:
-            return await method(batch, query, documents, field, caps)
-        except EngineRefusalError as error:
-            kind = batch.instance.launch.plan.facts.kind
-            if error.status != NOT_LAUNCHED_FOR_IT or kind == "rerank":
-                raise
-    return await _by_likelihood(batch, query, documents, field, caps)
+@dataclass(frozen=True)
+class _Ranker:
+    """Scores the documents of one request. An object holds media, and is its own only window."""
 
+    batch: Batch
+    query: object
+    documents: Sequence[object]
+    field: str
+    caps: Caps
 
-async def _by_model(
-    batch: Batch, query: object, documents: Sequence[object], field: str, caps: Caps
-) -> Scores:
-    async def read(query: object, windows: Sequence[object]) -> Scores:
-        values, tokens = list[float](), 0
-        asked = await _marked_query(batch.instance, query)
+    async def score(self) -> Scores:
+        """The engine says what it was launched for, since flags can overrule the model's kind."""
+        if not self.documents:
+            return Scores(None, [], 0)
+        for method in (self._by_model, self._by_cosine):
+            try:
+                return await method()
+            except EngineRefusalError as error:
+                kind = self.batch.instance.launch.plan.facts.kind
+                if error.status != NOT_LAUNCHED_FOR_IT or kind == "rerank":
+                    raise
+        return await self._by_likelihood()
+
+    async def _by_model(self) -> Scores:
+        added = await _tokens_around_a_pair(self.batch)
+        return await self._best_windows(self.batch.limit - added, self._rank)
+
+    async def _by_cosine(self) -> Scores:
+        batch, field = self.batch, self.field
+        asked = await embed_all(batch, [typed(self.query, str, "query")], "query", EUCLIDEAN)
+        texts = await _capped(batch, typed(self.documents, list[str], field), self.caps)
+        read = await embed_all(batch, texts, field, EUCLIDEAN)
+        values = [sum(map(operator.mul, asked.vectors[0], vector)) for vector in read.vectors]
+        return Scores("cosine", values, asked.tokens + read.tokens)
+
+    async def _by_likelihood(self) -> Scores:
+        if not typed(self.query, str, "query").strip():
+            raise refuse("query", "is empty. Send a question.")
+        typed(self.documents, list[str], self.field)
+        added = await self.batch.instance.count_tokens(_ASKING.format("")) + _SEAM_TOKENS
+        return await self._best_windows(self.batch.limit - added, self._likelihoods)
+
+    async def _rank(self, query: object, windows: Sequence[object]) -> Scores:
+        batch, values, tokens = self.batch, list[float](), 0
+        if isinstance(query, str):
+            reply = await batch.instance.call("/tokenize", tokenize_request(query))
+            query = marked_query(query, reply["tokens"])
         for piece in pieces(windows):
             lease, began = await batch.take_turn(), time.monotonic()
             try:
-                reply = await lease.call("/v1/rerank", {"query": asked, "documents": piece})
+                reply = await lease.call("/v1/rerank", {"query": query, "documents": piece})
             except EngineRefusalError as error:
-                if not (
-                    quirks.INPUT_TOO_LONG.search(str(error)) and dict in map(type, (query, *piece))
-                ):
+                has_media = any(isinstance(item, dict) for item in (query, *piece))
+                if not (has_media and quirks.INPUT_TOO_LONG.search(str(error))):
                     raise
                 raise ApiError(
                     400,
-                    f"One of `{field}` is too long for {batch.call.model.name} with the query, "
-                    "and media cannot be read in windows. Send less.",
+                    f"One of `{self.field}` is too long for {batch.call.model.name} with the "
+                    "query, and media cannot be read in windows. Send less.",
                     label=CONTEXT_EXCEEDED,
                     type=OVERFLOW_TYPE,
-                    param=field,
+                    param=self.field,
                 ) from None
-            lease.record.add_prefill(reply["usage"]["prompt_tokens"], began)
-            values += (
-                r["relevance_score"] for r in sorted(reply["results"], key=lambda r: r["index"])
-            )
+            results = sorted(reply["results"], key=lambda result: result["index"])
+            values += (result["relevance_score"] for result in results)
             tokens += reply["usage"]["prompt_tokens"]
+            lease.record.add_prefill(reply["usage"]["prompt_tokens"], began)
         return Scores(None, values, tokens)
 
-    added = await _tokens_around_a_pair(batch)
-    return await _best(
-        await _fit_passages(batch, query, documents, field, batch.limit - added, caps), read
-    )
+    async def _likelihoods(self, query: object, windows: Sequence[object]) -> Scores:
+        """Scores how likely the model is to ask the query after each window, as a mean by token.
 
-
-async def _tokens_around_a_pair(batch: Batch) -> int:
-    """Counts the tokens of the model's separators or template, which only the engine applies."""
-    if batch.instance not in _added_tokens:
-        lease = await batch.take_turn()
-        reply = await lease.call("/v1/rerank", {"query": "a", "documents": ["a"]})
-        added = reply["usage"]["prompt_tokens"] - 2
-        _added_tokens[lease.instance] = added + _SEAM_TOKENS * (added > _MOST_UNTEMPLATED_TOKENS)
-    return _added_tokens[batch.instance]
-
-
-async def _marked_query(instance: Instance, query: object) -> object:
-    if not isinstance(query, str):
-        return query
-    reply = await instance.call("/tokenize", tokenize_request(query))
-    return marked_query(query, reply["tokens"])
-
-
-async def _best(
-    passages: _Passages, read: Callable[[object, Sequence[object]], Awaitable[Scores]]
-) -> Scores:
-    windows = list(itertools.chain(*passages.documents))
-    each = [await read(query, windows) for query in passages.queries]
-    values = map(max, zip(*(scores.values for scores in each), strict=True))
-    best = [max(itertools.islice(values, len(own))) for own in passages.documents]
-    return Scores(each[0].method, best, sum(scores.tokens for scores in each))
-
-
-async def _by_cosine(
-    batch: Batch, query: object, documents: Sequence[object], field: str, caps: Caps
-) -> Scores:
-    asked = await embed_all(batch, [typed(query, str, "query")], "query", EUCLIDEAN)
-    texts = await _cap_texts(batch, typed(documents, list[str], field), caps)
-    read = await embed_all(batch, texts, field, EUCLIDEAN)
-    values = [sum(map(operator.mul, asked.vectors[0], vector)) for vector in read.vectors]
-    return Scores("cosine", values, asked.tokens + read.tokens)
-
-
-async def _by_likelihood(
-    batch: Batch, query: object, documents: Sequence[object], field: str, caps: Caps
-) -> Scores:
-    """Scores how likely the model is to ask the query after a document, as a mean by token.
-
-    The engine gives no probabilities for a prompt, so a grammar makes it write the query.
-    """
-
-    async def read(query: object, windows: Sequence[object]) -> Scores:
+        The engine gives no probabilities for a prompt, so a grammar makes it write the query.
+        """
         asked = {"content": f" {query}", "parse_special": False, "with_pieces": True}
-        tokens = (await batch.instance.call("/tokenize", asked))["tokens"]
+        tokens = (await self.batch.instance.call("/tokenize", asked))["tokens"]
         body = {
             "grammar": "root ::= " + " ".join(_spelled(tokens)),
             "n_predict": len(str(query).encode()) + 1,
@@ -224,18 +190,73 @@ async def _by_likelihood(
         scores, used = [], 0
         for window in windows:
             prompt = {"prompt": _ASKING.format(window)}
-            reply = await generate_whole(await batch.take_turn(), "/completion", body | prompt)
+            reply = await generate_whole(await self.batch.take_turn(), "/completion", body | prompt)
             # The token that ends the reply has no bytes.
             logprobs = [t["logprob"] for t in reply["completion_probabilities"] if t["bytes"]]
             scores.append(math.exp(statistics.fmean(logprobs or [-math.inf])))
             used += reply["tokens_evaluated"] + len(tokens)
         return Scores("query_likelihood", scores, used)
 
-    if not typed(query, str, "query").strip():
-        raise refuse("query", "is empty. Send a question.")
-    room = batch.limit - await batch.instance.count_tokens(_ASKING.format("")) - _SEAM_TOKENS
-    texts = typed(documents, list[str], field)
-    return await _best(await _fit_passages(batch, query, texts, field, room, caps), read)
+    async def _best_windows(
+        self, room: int, score: Callable[[object, Sequence[object]], Awaitable[Scores]]
+    ) -> Scores:
+        """Scores every window of the query with every window of a document, and keeps the best."""
+        queries, documents = await self._windows(room)
+        windows = list(itertools.chain(*documents))
+        each = [await score(query, windows) for query in queries]
+        values = map(max, zip(*(scores.values for scores in each), strict=True))
+        best = [max(itertools.islice(values, len(own))) for own in documents]
+        return Scores(each[0].method, best, sum(scores.tokens for scores in each))
+
+    async def _windows(self, room: int) -> tuple[list[object], list[Sequence[object]]]:
+        """Returns the windows of the query and of each document. Any pair fits in `room` tokens.
+
+        The query stays whole unless it takes over three quarters of the room, and a document does
+        not fit beside it. Each document is cut to the caps, and gets the room that is left.
+        """
+        batch, query, documents, caps = self.batch, self.query, self.documents, self.caps
+        instance = batch.instance
+        (asked,) = await _count_each(instance, [query], 0)
+        lengths = await _count_each(instance, documents, min(room - asked, caps.tokens or room))
+        kept = [min(tokens, caps.tokens or tokens) for tokens in lengths]
+        queries, dropped = [query], 0
+        if isinstance(query, str) and asked > room * 3 // 4 and asked + max(kept) > room:
+            most = max(room // 2, room - max(kept))
+            if not batch.allows_windows or most < 1:
+                raise batch.too_long("query", asked, max(most, 0))
+            if batch.truncates:
+                queries, dropped = [await _beginning(instance, query, most)], asked - most
+            else:
+                queries = [*await _split(instance, query, asked, most)]
+            asked = most
+        left, windows = room - asked, list[Sequence[object]]()
+        for index, (text, tokens, keeps) in enumerate(zip(documents, lengths, kept, strict=True)):
+            if not isinstance(text, str) or tokens == keeps <= left:
+                windows.append([text])
+                continue
+            if keeps > left and (not batch.allows_windows or left < 1):
+                raise batch.too_long(f"{self.field}[{index}]", keeps, max(left, 0))
+            if most_windows := 1 if batch.truncates else caps.windows:
+                keeps = min(keeps, left * most_windows)
+            if keeps < tokens:
+                text, dropped = await _beginning(instance, text, keeps), dropped + tokens - keeps
+            windows.append(await _split(instance, text, keeps, left))
+        if len(queries) > 1 and len(queries) * sum(map(len, windows)) > limits.BATCH:
+            limit = f"{limits.BATCH:,} pairs of windows with the documents"
+            raise over_limit("`query`", limit, "Shorten it.", "query")
+        if dropped:
+            batch.call.report_truncated(dropped)
+        return queries, windows
+
+
+async def _tokens_around_a_pair(batch: Batch) -> int:
+    """Counts the tokens of the model's separators or template, which only the engine applies."""
+    if batch.instance not in _added_tokens:
+        lease = await batch.take_turn()
+        reply = await lease.call("/v1/rerank", {"query": "a", "documents": ["a"]})
+        added = reply["usage"]["prompt_tokens"] - 2
+        _added_tokens[lease.instance] = added + _SEAM_TOKENS * (added > _MOST_UNTEMPLATED_TOKENS)
+    return _added_tokens[batch.instance]
 
 
 def _spelled(tokens: list[Json]) -> Iterator[str]:
@@ -255,45 +276,7 @@ def _as_probabilities(scores: Scores, instance: Instance) -> Scores:
     return replace(scores, values=[(1 + math.tanh(logit / 2)) / 2 for logit in scores.values])
 
 
-async def _fit_passages(
-    batch: Batch, query: object, documents: Sequence[object], field: str, room: int, caps: Caps
-) -> _Passages:
-    """Splits or truncates the texts so that each pair has at most `room` tokens."""
-    instance = batch.instance
-    (asked,) = await _count_each(instance, [query], 0)
-    lengths = await _count_each(instance, documents, min(room - asked, caps.tokens or room))
-    kept = [min(tokens, caps.tokens or tokens) for tokens in lengths]
-    queries, dropped = [query], 0
-    if isinstance(query, str) and asked > room * 3 // 4 and asked + max(kept) > room:
-        most = max(room // 2, room - max(kept))
-        if not batch.allows_windows or most < 1:
-            raise batch.too_long("query", asked, max(most, 0))
-        if batch.truncates:
-            queries, dropped = [await _beginning(instance, query, most)], asked - most
-        else:
-            queries = [*await _split(instance, query, asked, most)]
-        asked = most
-    left, windows = room - asked, list[Sequence[object]]()
-    for index, (text, tokens, keeps) in enumerate(zip(documents, lengths, kept, strict=True)):
-        if not isinstance(text, str) or tokens == keeps <= left:
-            windows.append([text])
-            continue
-        if keeps > left and (not batch.allows_windows or left < 1):
-            raise batch.too_long(f"{field}[{index}]", keeps, max(left, 0))
-        if batch.truncates or caps.windows:
-            keeps = min(keeps, left * (1 if batch.truncates else caps.windows or 1))
-        if keeps < tokens:
-            text, dropped = await _beginning(instance, text, keeps), dropped + tokens - keeps
-        windows.append(await _split(instance, text, keeps, left))
-    if len(queries) > 1 and len(queries) * sum(map(len, windows)) > limits.BATCH:
-        limit = f"{limits.BATCH:,} pairs of windows with the documents"
-        raise over_limit("`query`", limit, "Shorten it.", "query")
-    if dropped:
-        batch.call.report_truncated(dropped)
-    return _Passages(queries, windows)
-
-
-async def _cap_texts(batch: Batch, texts: list[str], caps: Caps) -> list[str]:
+async def _capped(batch: Batch, texts: list[str], caps: Caps) -> list[str]:
     """Applies the caller's caps for an embedder, which reads a document apart from the query."""
     most = min(caps.tokens or math.inf, (caps.windows or math.inf) * batch.limit)
     if not isinstance(most, int):

@@ -6,7 +6,7 @@ one that would keep an engine busy, and `validation` checks the finished reply.
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from typing import Literal, NamedTuple
 
@@ -18,16 +18,13 @@ from stoker.inference.errors import ApiError, typed
 from stoker.inference.events import Batches, Item
 from stoker.inference.request import Tool
 from stoker.inference.schemas.cost import check_cost
-from stoker.inference.schemas.rewriting import Rewriter, Use
+from stoker.inference.schemas.rewriting import Purpose, Rewriter, for_llguidance
 from stoker.scheduler.instance import Instance
 
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 # llguidance has no bound on white space, so a model that dislikes the next value would never end.
 _NO_SPACES = {"whitespace_flexible": False}
 _ONE_LINE = {**_NO_SPACES, "item_separator": ", ", "key_separator": ": "}
-_BY_NAME = ("properties", "$defs", "definitions")
-_COMBINED = ("anyOf", "oneOf", "allOf")
-_NESTED = (*_COMBINED, "items", "prefixItems", "additionalProperties")
 
 
 class _NamedSchema(msgspec.Struct):
@@ -85,7 +82,7 @@ async def native_fields(schema: Json, instance: Instance) -> Json:
     llguidance sees a SentencePiece token without its leading space. It gives up at a text that
     the schema fixes, unless the model is left to choose that text's tokens too.
     """
-    held = await asyncio.to_thread(_for_native_route, schema)
+    held = await asyncio.to_thread(lambda: for_llguidance(_rewritten(schema, Purpose.NATIVE)))
     if instance.launch.plan.engine.is_wheel and await _adds_space(instance):
         text = msgspec.json.encode(held | {"x-guidance": _LENIENT | _NO_SPACES}).decode()
         return {"grammar": f'%llguidance {{"no_forcing": true}}\nstart: %json {text}'}
@@ -135,14 +132,14 @@ def _departure(text: str, schema: Json) -> str | None:
 
 
 def _require_valid(schema: Json) -> None:
-    rewriter = Rewriter(Use.CHAT)
+    rewriter = Rewriter(Purpose.CHAT)
     rewriter.rewritten(schema)
     if rewriter.faults:
         raise ApiError(400, f"The JSON schema is invalid: {rewriter.faults[0]}. Correct it.")
 
 
 def _for_chat_route(schema: Json | None, tools: Sequence[Tool]) -> Rewritten:
-    rewriter = Rewriter(Use.TOOL)
+    rewriter = Rewriter(Purpose.TOOL)
     tools = [
         tool
         if tool.parameters is None
@@ -152,57 +149,16 @@ def _for_chat_route(schema: Json | None, tools: Sequence[Tool]) -> Rewritten:
     check_cost(tool.parameters for tool in tools)
     if schema is None:
         return Rewritten(None, tools)
-    held = _rewritten(schema, Use.CHAT) if schema else {}
+    held = _rewritten(schema, Purpose.CHAT) if schema else {}
     return Rewritten({"type": "json_schema", "json_schema": {"schema": held}}, tools)
 
 
-def _rewritten(schema: Json, use: Use) -> Json:
-    held = Rewriter(use).rewritten(schema)
+def _rewritten(schema: Json, purpose: Purpose) -> Json:
+    held = Rewriter(purpose).rewritten(schema)
     check_cost([held])  # Its alternatives now repeat what stood beside them.
     return held or {"type": "object"}
-
-
-def _for_native_route(schema: Json) -> Json:
-    """An engine with llguidance, as the embedded one is, drops in silence the whole of a schema
-    that it cannot compile, and lets the model add keys. Other engines, and Ollama, do neither.
-    """
-    schema = msgspec.json.decode(msgspec.json.encode(_rewritten(schema, Use.NATIVE)), type=Json)
-    nodes = list(_nodes(schema))
-    for node in nodes:
-        if "properties" in node:
-            node.setdefault("type", "object")
-        elif node.keys() & {"items", "prefixItems"}:
-            node.setdefault("type", "array")
-        if not isinstance(node.get("required", []), list):
-            del node["required"]
-    if not any(map(_merges_objects, nodes)):
-        for node in nodes:
-            named, required = node.get("properties"), node.get("required", [])
-            is_listed = isinstance(named, dict) and isinstance(required, list)
-            if is_listed and all(str(name) in node["properties"] for name in required):
-                node.setdefault("additionalProperties", False)
-    return schema
 
 
 async def _adds_space(instance: Instance) -> bool:
     reply = await instance.call("/tokenize", {"content": "a", "with_pieces": True})
     return bool(reply["tokens"][0]["piece"] != "a")
-
-
-def _nodes(schema: Json) -> Iterator[Json]:
-    pending: list[object] = [schema]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, list):
-            pending += node
-        elif isinstance(node, dict):
-            yield node
-            pending += (node.get(key) for key in _NESTED)
-            pending += (list(node[k].values()) for k in _BY_NAME if isinstance(node.get(k), dict))
-
-
-def _merges_objects(node: Json) -> bool:
-    """Two objects that each forbid the other's keys would leave nothing to write."""
-    if "properties" in node and node.keys() & {*_COMBINED, "$ref"}:
-        return True
-    return isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1

@@ -44,11 +44,11 @@ _Ranges = tuple[tuple[int, int], ...]
 
 
 class PatternError(ValueError):
-    """It is no regular expression, or too large a one."""
+    """A pattern is no regular expression, or too large a one."""
 
 
 class _NeedsEscapeError(Exception):
-    """Every text that it matches has a character that may not be written."""
+    """Every text that a node matches has a character that may not be written."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ _ANYTHING = _Repeat(((0, _LAST),))
 
 @functools.lru_cache(maxsize=256)
 def compiled(pattern: str) -> regex.Pattern[str]:
-    """For searches with a timeout. Raises PatternError."""
+    """Compiles a pattern for searches with a timeout. Raises PatternError."""
     if _unrolled(_parsed(pattern)) > _MOST_UNROLLED:
         raise PatternError("it repeats too much")
     try:
@@ -79,7 +79,7 @@ def compiled(pattern: str) -> regex.Pattern[str]:
 
 
 def for_grammar(pattern: str, lengths: tuple[int, int | None], escapes: bool) -> str | None:
-    """None if no grammar holds it. Raises PatternError.
+    """Returns the pattern in a grammar's terms, or None if none holds it. Raises PatternError.
 
     With `escapes` it spells JSON's escapes, as llama.cpp's own grammars need. Without, it leaves
     out the characters that need one, and so means the same to llguidance.
@@ -116,6 +116,8 @@ def _parsed(pattern: str) -> _Group:
 
 
 class _Parser:
+    """Parses a pattern into groups, repeats and sets of characters, without its assertions."""
+
     def __init__(self, pattern: str) -> None:
         self._pattern, self._position = pattern, 0
         self._seen: set[str] = set()
@@ -133,8 +135,10 @@ class _Parser:
         return _Group(tuple(branches))
 
     def _padded(self, items: tuple[_Node, ...]) -> tuple[_Node, ...]:
-        r"""A pattern may match anywhere. One like `\d{3}` is meant for the whole string, though,
-        and a model that was free to put it off would write on without being able to end.
+        r"""Allows any text before and after a branch that has no anchors there.
+
+        One like `\d{3}` is meant for the whole string, though, and a model that was free to put it
+        off would write on without being able to end.
         """
         begins, ends = "start" in self._seen, "end" in self._seen
         if items and "repeat" in self._seen and not (begins or ends):
@@ -143,7 +147,7 @@ class _Parser:
         return (*(() if begins else (_ANYTHING,)), *items, *(() if ends else (_ANYTHING,)))
 
     def _branch(self, depth: int) -> tuple[tuple[_Node, ...], str]:
-        """Also the mark that ended it."""
+        """Returns the items of a branch, and the `|` or `)` that ended it."""
         items: list[_Node] = []
         while self._position < len(self._pattern):
             if not (token := _TOKEN.match(self._pattern, self._position)):
@@ -234,7 +238,7 @@ def _unrolled(node: _Node) -> int:
 
 
 def _rules(node: _Node) -> int | None:
-    """How many llama.cpp makes of it, at most. None if it would fail."""
+    """Returns the most rules that llama.cpp makes of the node, or None if it would fail."""
     if isinstance(node, _Repeat):
         inner = _rules(node.item)
         if inner is None or inner > _MOST_RULES_IN_A_GROUP or node.least > MOST_REPEATS:
@@ -257,7 +261,10 @@ def _may_be_empty(node: _Node) -> bool:
 
 
 def _never_empty(node: _Node) -> list[tuple[_Node, ...]]:
-    """Branches that make the same texts under a star. To llama.cpp `(a*)*` is left recursion."""
+    """Returns branches that make the same texts under a star, and match no empty one.
+
+    To llama.cpp `(a*)*` is left recursion.
+    """
     if isinstance(node, tuple) or not _may_be_empty(node):
         return [(node,)]
     if isinstance(node, _Repeat):

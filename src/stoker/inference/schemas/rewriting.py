@@ -12,12 +12,15 @@ from enum import Enum, auto
 from typing import Any
 from urllib.parse import unquote
 
+import msgspec
+
 from stoker.engine.protocol import Json
 from stoker.inference.schemas.patterns import MOST_REPEATS, PatternError, for_grammar
 
 _TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
 _COMBINED = ("anyOf", "oneOf", "allOf")
 _DEFINITIONS = ("$defs", "definitions")
+_NESTED = (*_COMBINED, "items", "prefixItems", "additionalProperties")
 _COUNTS = (("minLength", "maxLength"), ("minItems", "maxItems"))
 _BOUNDS = (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"))
 _STRUCTURE = {"type", "properties", "required", "items", "additionalProperties"}
@@ -25,7 +28,7 @@ _DEFINED = re.compile(r"#/(\$defs|definitions)/([A-Za-z0-9_]+)")
 _LONGEST_PATTERN_IN_A_PROMPT = 500
 _MOST_MERGED = 64
 _MOST_SECONDS = 2
-"""Of CPU time for the patterns of a request. Those that come later stay out of the grammar."""
+"""The CPU time for the patterns of a request. Those that come later stay out of the grammar."""
 
 _HOST = r"[A-Za-z0-9]+(-+[A-Za-z0-9]+)*"
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -40,18 +43,20 @@ _FORMATS = {
     "duration": r"^P(\d+W|(\d+[YMD]){1,3}(T(\d+(\.\d+)?[HMS]){1,3})?|T(\d+(\.\d+)?[HMS]){1,3})$",
     **{f"uuid{version}": _UUID % version for version in range(1, 9)},
 }
-"""Those that llama.cpp lacks. It has `date`, `time`, `date-time` and `uuid`."""
+"""The formats that llama.cpp lacks. It has `date`, `time`, `date-time` and `uuid`."""
 _WITHOUT_LOOK_AHEAD = {r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?\d+(\.\d+)?$"}
-"""Pydantic's for a Decimal, of which the grammar would otherwise allow a lone sign or nothing."""
+"""Without its look-ahead, Pydantic's pattern for a Decimal would allow a lone sign or nothing."""
 
 
-class Use(Enum):
+class Purpose(Enum):
+    """What a schema is rewritten for."""
+
     CHAT = auto()
-    """A reply's, on the chat route, where every engine uses llama.cpp's own grammars."""
+    """A reply on the chat route, where every engine uses llama.cpp's own grammars."""
     NATIVE = auto()
-    """A reply's, on the native route, where an engine may use llguidance."""
+    """A reply on the native route, where an engine may use llguidance."""
     TOOL = auto()
-    """A tool's, which is also in the prompt, and so changes no more than it must."""
+    """A tool's parameters, which are also in the prompt, and so change no more than they must."""
 
 
 def _is_count(value: object) -> bool:
@@ -86,7 +91,7 @@ _SHAPES: dict[str, Callable[[Any], bool]] = {
 
 
 def resolved(root: Json, reference: str) -> Json | bool | None:
-    """What a `$ref` points at, if that is a schema in this document."""
+    """Returns what a `$ref` points at, if that is a schema in this document."""
     start, *steps = unquote(reference).split("/")
     found: Any = root if start == "#" else None
     for step in steps:
@@ -99,12 +104,16 @@ def resolved(root: Json, reference: str) -> Json | bool | None:
 
 
 class Rewriter:
-    """For the schemas of one request, in one thread."""
+    """Rewrites the schemas of one request, in one thread.
 
-    def __init__(self, use: Use) -> None:
+    Each node loses its invalid keywords, and gets references, bounds and a pattern that the engines
+    take. What it refers to is rewritten afterwards, and put among the definitions.
+    """
+
+    def __init__(self, purpose: Purpose) -> None:
         self.faults: list[str] = []
         """What was left out for being invalid."""
-        self._use = use
+        self._purpose = purpose
         self._deadline = time.thread_time() + _MOST_SECONDS
         self._root: Json = {}
         self._places: dict[str, tuple[str, str]] = {}
@@ -118,7 +127,7 @@ class Rewriter:
             reference = self._pending.pop(0)
             keyword, name = self._places[reference]
             definitions.setdefault(keyword, {})[name] = self._node(resolved(schema, reference))
-        if self._use is Use.TOOL:  # With those that nothing refers to, in their order.
+        if self._purpose is Purpose.TOOL:  # With those that nothing refers to, in their order.
             for keyword in _DEFINITIONS:
                 if isinstance(schema.get(keyword), dict):
                     definitions[keyword] = schema[keyword] | definitions.get(keyword, {})
@@ -131,11 +140,11 @@ class Rewriter:
                 self.faults.append("`properties` holds something that is no schema")
             return {}
         node = {k: v for k, v in given.items() if k not in _DEFINITIONS and self._is_valid(k, v)}
-        self._refer(node)
-        self._bound(node)
-        self._match(node)
+        self._fix_reference(node)
+        self._fix_bounds(node)
+        self._fix_pattern(node)
         self._descend(node)
-        return node if self._use is Use.TOOL else _combined(_with_required(node))
+        return node if self._purpose is Purpose.TOOL else _combined(_with_required(node))
 
     def _is_valid(self, keyword: str, value: object) -> bool:
         if keyword in _SHAPES and not _SHAPES[keyword](value):
@@ -143,9 +152,9 @@ class Rewriter:
                 self.faults.append(f"`{keyword}` cannot be {str(value)[:60]!r}")
             return False
         # Either would change how llguidance reads the rewritten schema.
-        return self._use is Use.TOOL or keyword not in ("$schema", "$id")
+        return self._purpose is Purpose.TOOL or keyword not in ("$schema", "$id")
 
-    def _refer(self, node: Json) -> None:
+    def _fix_reference(self, node: Json) -> None:
         if (reference := node.get("$ref")) is None:
             return
         if reference not in self._places:
@@ -162,7 +171,7 @@ class Rewriter:
         node["$ref"] = "#/" + "/".join(self._places[reference])
 
     def _loops(self, reference: str) -> bool:
-        """Whether it comes back to itself with nothing written."""
+        """Says whether a reference leads back to itself before anything is written."""
         pending, seen = [reference], set[str]()
         while pending and reference not in seen and time.thread_time() < self._deadline:
             following = set(_leading_references(resolved(self._root, pending.pop()))) - seen
@@ -170,7 +179,7 @@ class Rewriter:
             seen |= following
         return reference in seen
 
-    def _bound(self, node: Json) -> None:
+    def _fix_bounds(self, node: Json) -> None:
         for inclusive, exclusive in _BOUNDS:
             is_draft_4 = isinstance(node.get(exclusive), bool)
             if is_draft_4 and node.pop(exclusive) and inclusive in node:
@@ -193,8 +202,12 @@ class Rewriter:
             if node.get(most, 0) >= 2**31 or node.get(most) == MOST_REPEATS + 1:
                 del node[most]
 
-    def _match(self, node: Json) -> None:
-        if self._use is not Use.TOOL and "pattern" not in node and node.get("format") in _FORMATS:
+    def _fix_pattern(self, node: Json) -> None:
+        if (
+            self._purpose is not Purpose.TOOL
+            and "pattern" not in node
+            and node.get("format") in _FORMATS
+        ):
             node["pattern"] = _FORMATS[node.pop("format")]
         if not (pattern := node.get("pattern")):
             return
@@ -202,20 +215,20 @@ class Rewriter:
         try:
             if time.thread_time() < self._deadline:
                 lengths = node.get("minLength", 0), node.get("maxLength")
-                held = for_grammar(pattern, lengths, escapes=self._use is not Use.NATIVE)
+                held = for_grammar(pattern, lengths, escapes=self._purpose is not Purpose.NATIVE)
         except PatternError as error:
             self.faults.append(f"`pattern` {pattern[:200]!r} is unusable, since {error}")
-        if self._use is Use.TOOL and (not held or len(held) > _LONGEST_PATTERN_IN_A_PROMPT):
+        if self._purpose is Purpose.TOOL and (not held or len(held) > _LONGEST_PATTERN_IN_A_PROMPT):
             node["pattern"] = f"(?:{pattern})"  # The model reads it, and the engine passes it over.
         elif held:
             node["pattern"] = held
-        elif self._use is Use.NATIVE and "(?" not in pattern.replace("(?:", ""):
+        elif self._purpose is Purpose.NATIVE and "(?" not in pattern.replace("(?:", ""):
             node["pattern"] = f"(?:{pattern})"  # Only llguidance reads this, escapes and all.
         else:
             del node["pattern"]
 
     def _descend(self, node: Json) -> None:
-        if isinstance(node.get("items"), list) and self._use is not Use.TOOL:
+        if isinstance(node.get("items"), list) and self._purpose is not Purpose.TOOL:
             node["prefixItems"] = node.pop("items")
         if "prefixItems" in node and isinstance(node.get("items"), dict | bool):
             del node["items"]  # llama.cpp would take it for every item.
@@ -234,6 +247,29 @@ class Rewriter:
             node["properties"] = {name: self._node(each) for name, each in allowed.items()}
 
 
+def for_llguidance(schema: Json) -> Json:
+    """Returns a copy of a rewritten schema that llguidance reads as other engines do.
+
+    llguidance, which the embedded engine has, drops in silence the whole of a schema that it
+    cannot compile, and lets the model add keys.
+    """
+    schema = msgspec.json.decode(msgspec.json.encode(schema), type=Json)
+    nodes = list(_nodes(schema))
+    for node in nodes:
+        if "properties" in node:
+            node.setdefault("type", "object")
+        elif node.keys() & {"items", "prefixItems"}:
+            node.setdefault("type", "array")
+        if not isinstance(node.get("required", []), list):
+            del node["required"]
+    if not any(map(_merges_objects, nodes)):
+        for node in nodes:
+            named, required = node.get("properties"), node.get("required", [])
+            if isinstance(named, dict) and all(str(name) in named for name in required):
+                node.setdefault("additionalProperties", False)
+    return schema
+
+
 def _leading_references(node: object) -> Iterator[str]:
     if isinstance(node, dict):
         if isinstance(node.get("$ref"), str):
@@ -249,7 +285,7 @@ def _required(node: Json) -> list[str]:
 
 
 def _with_required(node: Json) -> Json:
-    """llama.cpp writes only the keys that are in `properties`."""
+    """Adds the required keys to `properties`, since llama.cpp writes no others."""
     named, others = node.get("properties", {}), node.get("additionalProperties", True)
     missing = [name for name in _required(node) if name not in named]
     is_object = "properties" in node or node.get("type") == "object"
@@ -262,7 +298,10 @@ def _with_required(node: Json) -> Json:
 
 
 def _combined(node: Json) -> Json:
-    """llama.cpp reads nothing beside `anyOf` or `oneOf`, and merges little of an `allOf`."""
+    """Merges an `allOf` into its node, and the node's structure into each of its alternatives.
+
+    llama.cpp reads nothing beside `anyOf` or `oneOf`, and merges little of an `allOf`.
+    """
     members = node.get("allOf", ())
     is_plain = not any(member.keys() & {"$ref", "if", "not"} for member in members)
     if is_plain and 0 < len(members) <= _MOST_MERGED:
@@ -292,3 +331,23 @@ def _merged(first: Json, second: Json) -> Json:
     if "required" in merged:
         merged["required"] = list(dict.fromkeys([*_required(first), *_required(second)]))
     return merged
+
+
+def _nodes(schema: Json) -> Iterator[Json]:
+    pending: list[object] = [schema]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            yield node
+            pending += (node.get(key) for key in _NESTED)
+            by_name = map(node.get, ("properties", *_DEFINITIONS))
+            pending += (list(each.values()) for each in by_name if isinstance(each, dict))
+
+
+def _merges_objects(node: Json) -> bool:
+    """Two objects that each forbid the other's keys would leave nothing to write."""
+    if "properties" in node and node.keys() & {*_COMBINED, "$ref"}:
+        return True
+    return isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1

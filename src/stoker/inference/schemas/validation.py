@@ -25,7 +25,7 @@ def _is_date_time(value: object) -> bool:
 
 
 def departure(value: object, schema: Json) -> str | None:
-    """Names the keyword and the place. None if the value fits."""
+    """Names the keyword that fails and its place. Returns None if the value fits."""
     try:
         error = best_match(_Validation(schema).errors(value))
     except (TimeoutError, RecursionError):
@@ -37,7 +37,7 @@ def departure(value: object, schema: Json) -> str | None:
 
 
 class _Validation:
-    """The library's, but for the keywords that could take forever or fetch a document."""
+    """Runs jsonschema with its own checks for keywords that could take forever or fetch a file."""
 
     def __init__(self, schema: Json) -> None:
         self._root = _without_dialects(schema)
@@ -100,11 +100,9 @@ class _Validation:
     def _additional_properties(
         self, validator: Any, others: Json | bool, value: Any, schema: Json
     ) -> Iterator[Any]:
-        patterns = schema.get("patternProperties", ())
+        named, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
         for name in value if isinstance(value, dict) else ():
-            if name in schema.get("properties", ()) or any(
-                self._matches(p, name) for p in patterns
-            ):
+            if name in named or any(self._matches(pattern, name) for pattern in patterns):
                 continue
             if others is False:
                 yield ValidationError(f"{name!r} is not allowed")
@@ -113,7 +111,7 @@ class _Validation:
 
 
 def _without_dialects(value: Any) -> Any:
-    """At a `$schema` the library would go on with a validator of its own."""
+    """Drops `$schema` and `$id`, at which the library would go on with a validator of its own."""
     if isinstance(value, list):
         return list(map(_without_dialects, value))
     if not isinstance(value, dict):
@@ -140,13 +138,13 @@ def _exclusive(keyword: str, inclusive: str) -> _Keyword:
 
 
 def _multiple_of(validator: Any, step: float, value: Any, _: Json) -> Iterator[ValidationError]:
-    """In decimals, since in floats 19.99 is no multiple of 0.01."""
+    """Divides in decimals, since in floats 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _unique_items(_validator: Any, is_unique: bool, value: Any, _: Json) -> Iterator[Any]:
-    """The library's is quadratic for objects."""
+    """Hashes the items, since the library's check is quadratic for objects."""
     if is_unique and isinstance(value, list) and len(set(map(_frozen, value))) < len(value):
         yield ValidationError("an item is there twice")
 
@@ -154,8 +152,6 @@ def _unique_items(_validator: Any, is_unique: bool, value: Any, _: Json) -> Iter
 def _frozen(value: object) -> object:
     if isinstance(value, dict):
         return frozenset((key, _frozen(each)) for key, each in value.items())
-    return (
-        tuple(map(_frozen, value))
-        if isinstance(value, list)
-        else (value is True, value is False, value)
-    )
+    if isinstance(value, list):
+        return tuple(map(_frozen, value))
+    return isinstance(value, bool), value  # In Python, true is equal to 1.
