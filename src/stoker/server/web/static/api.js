@@ -1,14 +1,19 @@
+// Calls to the server, with a key that is asked for once however many of them were refused.
+//
 // Paths are relative to the page, so they hold under --api-prefix and behind a proxy.
 
-import { currentKey, replaceKey } from "./key.js";
+import { h } from "./dom.js";
+import { onRemembered, recall, remember } from "./preferences.js";
+import { ask, confirmDeletion, field, iconButton, notice } from "./widgets.js";
 
 // These may be read long after, so they say what happened. The banner says how things stand.
 const UNREACHABLE = "The server could not be reached.";
 const BROKEN_OFF = "The connection broke off.";
 /** No answer at all, or a proxy's for a server that is down. */
 const OUTAGES = [0, 502, 504];
+let asking = null;
 
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(message, status = 0) {
     super(message);
     this.status = status;
@@ -67,4 +72,55 @@ function headersFor(key) {
 async function reasonOf(response) {
   const { error } = await response.json().catch(() => ({}));
   return error?.message ?? error ?? `The server answered with status ${response.status}.`;
+}
+
+function currentKey() {
+  return recall("key") ?? "";
+}
+
+/** Resolves when there is another key to try than the one that was `refused`. */
+async function replaceKey(refused) {
+  if (currentKey() !== refused) return;
+  asking ??= askForKey(Boolean(refused)).finally(() => (asking = null));
+  await asking;
+}
+
+export async function changeKey() {
+  keep(await keyDialog("Use another key", false, "Cancel"));
+}
+
+/** It shows while the page has a key. */
+export function forgetKeyButton() {
+  const node = iconButton("key", "Forget the key", async () => {
+    const text = "The page will ask for a key again. Your chats stay in this browser.";
+    if (await confirmDeletion("Forget the key?", text, "Forget")) remember("key", null);
+  });
+  const update = () => (node.hidden = !currentKey());
+  onRemembered("key", update);
+  update();
+  return node;
+}
+
+async function askForKey(wasRefused) {
+  let answer = null;
+  while (!answer) answer = await keyDialog("This server needs a key", wasRefused, null);
+  keep(answer);
+}
+
+function keyDialog(title, wasRefused, cancel) {
+  return ask({
+    title,
+    body: [
+      h("p", "Whoever runs the server can make one with ", h("code", "stoker key create"), "."),
+      wasRefused && notice("fault", "The server refused that key."),
+      field("API key", h("input", { name: "key", type: "password", required: true, autocomplete: "off" })),
+      h("label.choice", h("input", { name: "keeps", type: "checkbox" }), "Remember it on this device"),
+    ],
+    action: "Unlock",
+    cancel,
+  });
+}
+
+function keep(answer) {
+  if (answer) remember("key", answer.get("key").trim(), { forThisTab: !answer.has("keeps") });
 }

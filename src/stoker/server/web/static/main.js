@@ -1,16 +1,17 @@
 // The frame around the views, and which of them the address shows.
 
-import { activityView } from "./activity/view.js";
+import { activityView } from "./activity.js";
+import { forgetKeyButton } from "./api.js";
 import { chatView } from "./chat/view.js";
-import { doctorView } from "./doctor/view.js";
+import { doctorView } from "./doctor.js";
 import { fill, h, patch } from "./dom.js";
 import { count } from "./format.js";
-import { icon } from "./icons.js";
-import { forgetKeyButton } from "./key.js";
-import { modelsView } from "./models/view.js";
+import { modelsView } from "./models.js";
+import { onRemembered, recall, remember } from "./preferences.js";
 import { labelOf, onChange, server, watchClosely } from "./server.js";
-import { themeButton } from "./theme.js";
-import { logo, notice } from "./widgets.js";
+import { icon, iconButton, logo, notice } from "./widgets.js";
+
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
 // A view is `{ node, isLive, isOffered(), shown(argument) }`. Hidden ones stay, so replies and pulls go on.
 const views = Object.entries({
@@ -45,6 +46,23 @@ function summary() {
   if (loading) return ["loading", `Loading ${labelOf(loading.name)}`];
   if (!loaded.length) return ["idle", "No model loaded"];
   return ["loaded", `${loaded.length > 1 ? count(loaded.length, "model") : labelOf(loaded[0].name)} loaded`];
+}
+
+/** Switching back to the system's theme follows the system again. */
+function themeButton() {
+  applyTheme();
+  onRemembered("theme", applyTheme);
+  return iconButton("theme", "Switch between light and dark", () => {
+    remember("theme", isOverridden() ? "" : prefersDark.matches ? "light" : "dark");
+  });
+}
+
+function isOverridden() {
+  return recall("theme") === (prefersDark.matches ? "light" : "dark");
+}
+
+function applyTheme() {
+  document.documentElement.style.colorScheme = recall("theme") ?? "";
 }
 
 onChange(() => {

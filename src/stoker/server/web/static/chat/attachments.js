@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import { bytes } from "../format.js";
-import { icon } from "../icons.js";
+import { icon } from "../widgets.js";
 
 const LONGEST_SIDE = 2048;
 const MOST_TEXT_BYTES = 2 ** 20;

@@ -1,19 +1,22 @@
 // The chats, and the replies that are under way in them, in this tab and in the others.
 //
-// A tab never stores its own copy of a chat. It applies each change to the stored one, and tells
-// the other tabs to read that again.
+// They are stored in IndexedDB, since images outgrow localStorage. A tab never stores its own copy
+// of a chat. It applies each change to the stored one, and tells the other tabs to read that again.
 
-import { call } from "../api.js";
-import { failure } from "../server.js";
+import { call, events } from "../api.js";
+import { can, failure } from "../server.js";
 import { notice } from "../widgets.js";
-import { reviseChat, savedChat, savedChats } from "./archive.js";
-import { generate } from "./reply.js";
+import { textOf } from "./attachments.js";
 import { settingsBeforeChatsHadThem, settingsOf } from "./settings.js";
 
 const TELL_EVERY_MS = 250;
 const SAVE_EVERY_MS = 1000;
 /** A tab that says nothing of its reply for so long has been closed. */
 const SILENCE_MS = 4000;
+const NANOSECONDS = 1e9;
+const FORMAT = 1;
+const STORE = "chats";
+let database;
 
 export class Chats {
   #chats = new Map();
@@ -196,4 +199,96 @@ function throttled(milliseconds, act) {
     due = performance.now() + milliseconds;
     act();
   };
+}
+
+/** Fills in the last turn, and calls `changed(progress)` as it grows. A failure is kept in the turn. */
+async function generate(id, turns, model, settings, signal, changed) {
+  const turn = turns.at(-1);
+  const started = performance.now();
+  let wait;
+  turn.unseen = can(model, "vision") ? 0 : turns.flatMap(({ images }) => images).length;
+  try {
+    const headers = { "X-Stoker-Conversation": id };
+    const response = await call("api/chat", { body: requestFor(turns, model, settings), headers, signal });
+    turn.dropped = Number(response.headers.get("X-Stoker-Truncated"));
+    for await (const event of events(response, (event) => event.done)) {
+      if (!event.prompt_progress) wait ??= (performance.now() - started) / 1000;
+      turn.reply += event.message.content;
+      turn.thinking += event.message.thinking ?? "";
+      if (event.done) turn.figures = measure(event, wait);
+      changed(event.prompt_progress);
+    }
+  } catch (error) {
+    if (!signal.aborted) turn.error = error.message;
+  }
+}
+
+function requestFor(turns, model, { system, thinks = true, ...options }) {
+  const messages = system ? [{ role: "system", content: system }] : [];
+  let unanswered = [];
+  // Many templates refuse two user messages in a row, so one without a reply joins the next.
+  for (const turn of turns) {
+    unanswered.push(turn);
+    if (!turn.reply && turn !== turns.at(-1)) continue;
+    const images = can(model, "vision") ? unanswered.flatMap((each) => each.images) : [];
+    const content = unanswered.map(textOf).filter(Boolean).join("\n\n");
+    messages.push({ role: "user", content, images: images.map((address) => address.split(",")[1]) });
+    if (turn.reply) messages.push({ role: "assistant", content: turn.reply });
+    unanswered = [];
+  }
+  const think = can(model, "thinking") && !thinks ? false : undefined;
+  return { model: model.name, messages, think, options, _count_cached: true, _report_progress: true };
+}
+
+function measure(event, wait) {
+  return {
+    wait,
+    tokens: event.eval_count ?? 0,
+    seconds: (event.eval_duration ?? 0) / NANOSECONDS,
+    prompt: event.prompt_eval_count ?? 0,
+    cached: event.prompt_eval_cached_count ?? 0,
+    metLimit: event.done_reason === "length",
+  };
+}
+
+function savedChats() {
+  return transact("readonly", (store) => store.getAll());
+}
+
+function savedChat(id) {
+  return transact("readonly", (store) => store.get(id));
+}
+
+/** Stores what `revise` makes of the stored chat, or deletes it for null, with no other tab in between. */
+async function reviseChat(id, revise) {
+  let revised;
+  await transact("readwrite", (store) => {
+    const request = store.get(id);
+    request.onsuccess = () => {
+      revised = revise(request.result);
+      if (revised) store.put(revised);
+      else store.delete(id);
+    };
+    return request;
+  });
+  return revised;
+}
+
+async function transact(mode, act) {
+  database ??= openDatabase();
+  const transaction = (await database).transaction(STORE, mode);
+  const request = act(transaction.objectStore(STORE));
+  return new Promise((resolve, reject) => {
+    transaction.oncomplete = () => resolve(request.result);
+    transaction.onabort = () => reject(transaction.error);
+  });
+}
+
+function openDatabase() {
+  return new Promise((resolve, reject) => {
+    const request = indexedDB.open(`stoker:${location.pathname}`, FORMAT);
+    request.onupgradeneeded = () => request.result.createObjectStore(STORE, { keyPath: "id" });
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
 }

@@ -1,11 +1,11 @@
-// The list of earlier chats.
+// The list of earlier chats, from which they are opened, renamed, exported and deleted.
 
-import { ask, confirmDeletion, field } from "../dialogs.js";
 import { h, patch } from "../dom.js";
-import { icon } from "../icons.js";
-import { button, iconButton } from "../widgets.js";
+import { ask, button, confirmDeletion, field, icon, iconButton } from "../widgets.js";
+import { textOf } from "./attachments.js";
 import { titleOf } from "./chats.js";
-import { exportAll, exportChat } from "./export.js";
+
+const KEPT_MS = 60_000;
 
 export function historyView(chats) {
   let currentId;
@@ -65,4 +65,26 @@ function holds({ title = "", turns }, words) {
   const texts = turns.flatMap(({ prompt, reply, files }) => [prompt, reply, ...files.map(({ name }) => name)]);
   const text = [title, ...texts].join("\n").toLowerCase();
   return words.every((word) => text.includes(word));
+}
+
+function exportChat(chat) {
+  const section = (heading, ...parts) => (parts.some(Boolean) ? [`## ${heading}`, ...parts] : []);
+  const quoted = (text) => text && text.replace(/^/gm, "> ");
+  const turns = chat.turns.flatMap((turn) => [
+    ...section("You", textOf(turn), ...turn.images.map((address) => `![An attached image](${address})`)),
+    ...section(turn.model, quoted(turn.thinking.trim()), turn.reply),
+  ]);
+  const title = titleOf(chat).replace(/\s+/g, " ");
+  const parts = [`# ${title}`, ...section("System message", chat.settings.system), ...turns];
+  download(`${title}.md`, "text/markdown", `${parts.filter(Boolean).join("\n\n")}\n`);
+}
+
+function exportAll(chats) {
+  download("stoker-chats.json", "application/json", JSON.stringify({ format: 1, chats }, null, 2));
+}
+
+function download(name, type, text) {
+  const href = URL.createObjectURL(new Blob([text], { type }));
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), KEPT_MS);
 }

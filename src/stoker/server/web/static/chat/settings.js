@@ -1,8 +1,9 @@
-// A chat's own system message and sampling, and those that new chats begin with.
+// A chat's own model, system message and sampling, and those that new chats begin with.
 
-import { ask, field } from "../dialogs.js";
-import { h } from "../dom.js";
+import { h, patch } from "../dom.js";
 import { recall, remember } from "../preferences.js";
+import { can, labelOf, server } from "../server.js";
+import { ask, field } from "../widgets.js";
 
 const LARGEST = 2 ** 31 - 1;
 // By their names in Ollama's `options`.
@@ -13,6 +14,39 @@ const OPTIONS = {
   num_predict: { label: "Reply limit", min: 1, max: LARGEST },
   num_ctx: { label: "Context", min: 32, max: 2 ** 24 },
 };
+
+/** A chat keeps its model. A new one takes the last chosen, else one that is loaded, else the first. */
+export function modelOf(chat) {
+  const models = chatModels();
+  const named = models.find(({ name }) => name === chat.model);
+  return chat.turns.length ? named : (named ?? models.find(({ status }) => status) ?? models[0]);
+}
+
+export function preferredModel() {
+  return recall("model");
+}
+
+export function preferModel(name) {
+  remember("model", name);
+}
+
+export function modelPicker(chosen) {
+  const node = h("select.picker", { "aria-label": "Model", onchange: () => chosen(node.value) });
+
+  function update(chat) {
+    const options = chatModels().map(({ name }) => h("option", { value: name }, labelOf(name)));
+    patch(node, options, !modelOf(chat) && h("option", { value: "", disabled: true }, "Choose a model"));
+    node.hidden = !options.length;
+    node.title = modelOf(chat)?.name ?? "";
+    if (node.value !== node.title) node.value = node.title;
+  }
+
+  return { node, update };
+}
+
+function chatModels() {
+  return server.phase === "starting" ? [] : server.models.filter((model) => can(model, "completion"));
+}
 
 export function settingsOf(chat) {
   return chat.settings ?? recall("defaults") ?? settingsBeforeChatsHadThem();

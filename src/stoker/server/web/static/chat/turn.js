@@ -4,9 +4,9 @@ import { fill, h, patch } from "../dom.js";
 import { count, duration, number, rate } from "../format.js";
 import { markdownView } from "../markdown.js";
 import { labelOf, server } from "../server.js";
-import { copyButton, iconButton, notice } from "../widgets.js";
+import { copyButton, iconButton, notice, waiting } from "../widgets.js";
 import { fileLabel } from "./attachments.js";
-import { editorView } from "./editor.js";
+import { editorView } from "./composer.js";
 
 const MET_LIMIT = "The reply met its limit, or filled the context. Both are in the chat settings.";
 
@@ -80,15 +80,14 @@ export function turnView(turn, { model, resend }) {
 }
 
 function waitingView(turn, progress) {
-  const dot = h("i.dot.loading");
   if (progress) {
     const { processed, total } = progress;
     const bar = h("progress", { value: processed, max: total, "aria-label": "The prompt's progress" });
-    return h("p.waiting", dot, `Reading the prompt: ${number(processed)} of ${count(total, "token")}`, bar);
+    return waiting(`Reading the prompt: ${number(processed)} of ${count(total, "token")}`, bar);
   }
   const status = server.models.find(({ name }) => name === turn.model)?.status;
   const text = status?.state !== "loaded" ? "Loading the model" : status.waiting ? "Waiting for other requests" : "Starting";
-  return h("p.waiting", dot, text);
+  return waiting(text);
 }
 
 function cutText(dropped) {

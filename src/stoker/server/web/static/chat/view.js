@@ -1,18 +1,23 @@
+// The view of one chat, beside the list of the others.
+
 import { fill, h, patch } from "../dom.js";
 import { recall, remember } from "../preferences.js";
-import { labelOf, onChange, refresh, server } from "../server.js";
-import { notice } from "../widgets.js";
+import { can, labelOf, onChange, refresh, server } from "../server.js";
+import { button, emptyState, logo, notice } from "../widgets.js";
 import { Chats } from "./chats.js";
 import { composerView } from "./composer.js";
 import { historyView } from "./history.js";
-import { modelOf, preferModel, preferredModel } from "./picker.js";
-import { askForSettings, settingsOf } from "./settings.js";
+import { askForSettings, modelOf, preferModel, preferredModel, settingsOf } from "./settings.js";
 import { turnView } from "./turn.js";
-import { welcome } from "./welcome.js";
 
 const FOLLOWING_PIXELS = 60;
 /** Painting a long reply for each token would take a core from a model on the same machine. */
 const DRAW_EVERY_MS = 80;
+const OPENERS = [
+  "Why is the sky blue?",
+  "Write a Python function that merges two sorted lists",
+  "Give me three ideas for a rainy Sunday",
+];
 
 export function chatView() {
   let blank = { ...Chats.blank(), model: preferredModel(), settings: recall("new-chat") };
@@ -141,4 +146,22 @@ function follower(scroller, content) {
   const observer = new ResizeObserver(() => follows && toEnd());
   for (const part of [scroller, content]) observer.observe(part);
   return toEnd;
+}
+
+/** A chat shows this before its first message. */
+function welcome(model, send) {
+  if (server.phase === "starting") {
+    return emptyState(logo(), "Lighting the fire", h("p", "The model is loading. You can write in the meantime."));
+  }
+  if (model) {
+    const invitation = can(model, "vision") ? "Write, or paste an image." : "Write, or try one of these.";
+    const openers = OPENERS.map((prompt) => button(prompt, () => send({ prompt, images: [], files: [] })));
+    const about = h("p", h("b", labelOf(model.name)), ` answers from this server. ${invitation}`);
+    return emptyState(logo(), "What shall we work on?", about, h("div.openers", openers));
+  }
+  if (server.phase !== "ready") return null;
+  const next = server.manages
+    ? [h("p", "Pull a model, and it will answer here."), h("a.button.primary", { href: "#models" }, "Get a model")]
+    : h("p", server.keepsStore ? "This server has none, and you may not pull one." : "This server's model embeds or ranks text, and cannot chat.");
+  return emptyState(logo(), "No model to chat with", next);
 }

@@ -1,10 +1,14 @@
-import { json } from "../api.js";
-import { acceptDrops, chooseFiles, fill, h } from "../dom.js";
-import { failure, onChange, server } from "../server.js";
-import { button, heading, notice, withCode } from "../widgets.js";
-import { diagnosisView } from "./diagnosis.js";
+// The doctor's view: it checks the machine or reads a log, and shows the diagnosis.
+
+import { json } from "./api.js";
+import { acceptDrops, chooseFiles, fill, h } from "./dom.js";
+import { count } from "./format.js";
+import { failure, onChange, server } from "./server.js";
+import { button, facts, heading, icon, notice, waiting, withCode } from "./widgets.js";
 
 const ONLY_MANAGERS = "The doctor is for those who may manage this server.";
+const SEVERITIES = { fault: "Fault", warning: "Warning", info: "Note" };
+const VERDICTS = { inconclusive: "info", "not-a-log": "info" };
 
 export function doctorView() {
   const top = heading("Doctor", "Why a model is slow or fails, and what to do about it.");
@@ -63,14 +67,46 @@ function resultArea() {
   const node = h("div.stack", { "aria-live": "polite" });
   let latest;
 
-  async function ask(path, options, waiting, name) {
-    const again = () => ask(path, options, waiting, name);
+  async function ask(path, options, doing, name) {
+    const again = () => ask(path, options, doing, name);
     const answer = json(path, options).then(diagnosisView, (error) => failure(error, again));
     latest = answer;
-    fill(node, h("p.waiting", h("i.dot.loading"), waiting));
+    fill(node, waiting(doing));
     const view = await answer;
     if (latest === answer) fill(node, name && h("p.source", name), view);
   }
 
   return { node, ask };
+}
+
+function diagnosisView({ verdict, summary, findings, facts: known, unexplained, collect }) {
+  return [
+    notice(VERDICTS[verdict] ?? verdict, summary),
+    findings.map(findingView),
+    unexplained.length > 0 && aside("Failures that no finding explains", evidenceView(unexplained)),
+    collect.length > 0 && aside("What would settle it", h("ul", collect.map((step) => h("li", withCode(step))))),
+    Object.keys(known).length > 0 && aside("What the doctor saw", facts(known)),
+  ];
+}
+
+function aside(title, body) {
+  return h("section.aside", h("h3", title), body);
+}
+
+function findingView({ code, severity, summary, cost, fix, evidence, symptoms }) {
+  const remark = (name, text) => text && h("div", h("dt", name), h("dd", withCode(text)));
+  const symptom = (each) => h("div.symptom", h("p", withCode(each.summary)), evidenceView(each.evidence));
+  return h(
+    `article.finding.${severity}`,
+    h("header", icon(severity), h("b", SEVERITIES[severity]), h("span", code)),
+    h("h3", withCode(summary)),
+    evidenceView(evidence),
+    h("dl", remark("Cost", cost), remark("Fix", fix)),
+    symptoms.length > 0 && h("details", h("summary", `${count(symptoms.length, "symptom")} of this`), symptoms.map(symptom)),
+  );
+}
+
+function evidenceView(evidence) {
+  const row = ({ file, line, text }) => h("li", h("span", line || file), h("samp", text));
+  return evidence.length > 0 && h("ul.evidence", evidence.map(row));
 }

@@ -1,14 +1,13 @@
-// The form that pulls a model, and each pull's progress.
+// Getting a model: the form, the recommendations, and each pull's progress.
 //
 // The server stops a pull when its client leaves, so the tab resumes its own after a reload.
 
-import { call, events } from "../api.js";
-import { fill, h } from "../dom.js";
-import { bytes, duration, percent } from "../format.js";
-import { icon } from "../icons.js";
-import { recall, remember } from "../preferences.js";
-import { failure, refresh } from "../server.js";
-import { iconButton } from "../widgets.js";
+import { call, events, json } from "./api.js";
+import { fill, h } from "./dom.js";
+import { bytes, duration, number, percent, rate } from "./format.js";
+import { recall, remember } from "./preferences.js";
+import { failure, labelOf, refresh } from "./server.js";
+import { button, icon, iconButton, notice, waiting } from "./widgets.js";
 
 // What people copy from a model's page is often the whole command.
 const COMMAND = /^(ollama|stoker)\s+(run|pull)\s+/;
@@ -89,4 +88,35 @@ function progressText() {
     const pace = speed > 0 ? [`${bytes(speed)}/s`, `${duration((total - completed) / speed)} left`] : [];
     return [status, `${bytes(completed)} of ${bytes(total)}`, ...pace].join(" · ");
   };
+}
+
+/** An empty store offers the models that `stoker recommend` gives for this machine. */
+export function recommendedView(pull) {
+  const node = h("div.stack");
+  let isAsked = false;
+
+  function row({ name, purposes, download_bytes: size, runs_on: device, largest_context: context, speed }) {
+    const pace = speed && `${speed.is_upper_bound ? "up to" : "about"} ${rate(speed.tokens_per_second)}`;
+    const traits = [purposes.join(", "), bytes(size), device, `context up to ${number(context)}`, pace];
+    const about = h("div", h("h2", { title: name }, labelOf(name)), h("ul.figures", traits.map((trait) => trait && h("li", trait))));
+    return h("article.card", { "aria-label": name }, h("header", about, button("Pull", () => pull(name))));
+  }
+
+  async function ask() {
+    fill(node, waiting("Finding models that fit this machine"));
+    try {
+      const fitting = (await json("stoker/recommend")).models.filter(({ fits }) => fits);
+      fill(node, fitting.length ? fitting.map(row) : notice("info", "None of the recommended models fits this machine's memory."));
+    } catch (error) {
+      fill(node, failure(error, ask));
+    }
+  }
+
+  function update(isWanted) {
+    node.hidden = !isWanted;
+    if (isWanted && !isAsked) ask();
+    isAsked = isWanted;
+  }
+
+  return { node, update };
 }
