@@ -100,7 +100,7 @@ FORMULAS = {
     "Solve:\n$$\nx^2\n- 3x\n$$": "Solve:x2\N{MINUS SIGN}3x",
     "1. a\n   \\[\n   b\n   + c\n   \\]": "ab+c",
     r"$5 for $a_1$, \(b\), $ c $ and $$d$$.": "$5 for a1, b, c and d.",
-    "$2, 3, 5$, $0, x$ and $3,5$": "2,3,5, 0,x and 3,5",
+    "$2, 3, 5$, $0, 1 + x$ and $3,5$": "2,3,5, 0,1+x and 3,5",
     r"$$\begin{aligned}a &= b \\ c &= d\end{aligned}$$": "a=bc=d",
     r"$50% + \alpha$": "50%+\N{GREEK SMALL LETTER ALPHA}",
     r"$\href{javascript:x}{a}\style{color:red}{b}\text{<b>}$": "ab<b>",
