@@ -60,11 +60,12 @@ def nvidia_driver_run() -> Run | None:
     return _run_from_nvml(driver) if driver else None
 
 
-def add_threads(run: Run, threads: int, cpus: int) -> None:
+def add_threads(run: Run, threads: int) -> None:
     """Adds the threads, and the CPUs that they really have.
 
     An engine counts the host's processors, not those that a container or affinity leaves.
     """
+    cpus = usable_cpus()
     run.cores = Fact(cpus, Evidence("this machine", 0, f"CPUs that stoker may use: {cpus}"))
     if threads > 0:
         run.threads = Fact(threads, Evidence("settings", 0, f"--threads {threads}"))
@@ -91,7 +92,7 @@ def examine(plan: LaunchPlan, log: str, file: str) -> list[Finding]:
         run.simd = Fact(frozenset(engine.simd), quote)
     elif run.simd is None:
         run.simd = read_run(startup_output(engine).log, engine.name).simd
-    add_threads(run, plan.config.threads, usable_cpus())
+    add_threads(run, plan.config.threads)
     said = {note.code for note in plan.notes}
     expects_gpu = planned_gpus(plan) or GPU_LOST in plan.notes
     return [

@@ -31,8 +31,14 @@ from stoker.doctor.findings import (
 from stoker.doctor.live import add_threads, examine, find_live, nvidia_driver_run, read_run
 from stoker.doctor.run import Fact, ListedGpu, Run
 from stoker.engine.advisor import FASTER_ENGINE, STOCK_KERNELS, assess
-from stoker.engine.backends import BACKENDS_FOR_VENDOR, GPU_BACKENDS, can_use, has_no_driver
-from stoker.engine.info import RAM, Engine
+from stoker.engine.info import (
+    BACKENDS_FOR_VENDOR,
+    GPU_BACKENDS,
+    RAM,
+    Engine,
+    can_use,
+    has_no_driver,
+)
 from stoker.engine.log import latest_logs, read_log, read_placement
 from stoker.engine.probe import startup_output
 from stoker.engine.registry import Engines
@@ -201,7 +207,7 @@ def check_processor(checkup: Checkup, machine: Hardware) -> None:
     limit = f", under a quota of {quota}" if quota else ""
     origin = "by LLAMA_ARG_THREADS" if threads else "one for each usable core"
     checkup.facts["Threads"] = f"{threads or cpu.cores}, {origin}; {usable_cpus()} CPUs{limit}"
-    add_threads(checkup.run, threads, usable_cpus())
+    add_threads(checkup.run, threads)
     spare = cpus_left_by_others()
     checkup.facts["Load"] = f"other programs leave {spare.cpus:.1f} CPUs free"
     if spare.is_crowded:
@@ -233,9 +239,8 @@ def check_memory(checkup: Checkup, machine: Hardware) -> None:
 def check_disk(checkup: Checkup, models: Path) -> None:
     folder = next(filter(os.path.exists, (models, *models.parents))).resolve()
     free, kind = shutil.disk_usage(folder).free, _file_system(folder)
-    checkup.facts["Disk"] = f"{format_bytes(free)} free for {models}" + (
-        f" ({kind})" if kind else ""
-    )
+    aside = f" ({kind})" if kind else ""
+    checkup.facts["Disk"] = f"{format_bytes(free)} free for {models}{aside}"
     move = "set STOKER_HOME to a folder on another disk."
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         summary = f"stoker cannot write in {folder}, so it cannot store a model."

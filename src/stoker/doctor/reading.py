@@ -39,8 +39,8 @@ _BLOCK = 2**18
 _LONGEST_LINE = 2**20
 _GZIP = b"\x1f\x8b"
 
-_WINDOW = 4000
-_OVERLAP = 200
+# A longer line is read in windows, which overlap so that no message is cut in all of them.
+_WINDOW, _OVERLAP = 4000, 200
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|#033|\^\[|←|␛)\[[0-9;?]{0,20}[A-Za-z]")
 _ENTITY = re.compile(r"&(?:quot|amp|lt|gt|apos|nbsp|#\d{1,6}|#x\w{1,5});")
 _ESCAPED_MARK = re.compile(r"""(?<!\\)\\+(["'_|*\[\]])""")

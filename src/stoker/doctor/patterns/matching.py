@@ -63,7 +63,7 @@ class Patterns(list[tuple[str, Handler]]):
 
     def message(self, meaning: str, *patterns: str) -> None:
         """Adds patterns whose lines are noted under a meaning, with their named groups."""
-        self.add(lambda log, **values: log.note_match(meaning, values), *patterns)
+        self.add(functools.partial(LogState.note_match, meaning=meaning), *patterns)
 
 
 class Matcher(NamedTuple, Generic[T]):
@@ -140,8 +140,8 @@ class LogState:
 
     def handle(self, handler: Handler, match: re.Match[str]) -> None:
         self.match = match
-        if named := match.groupdict(""):
-            handler(self, **named)
+        if match.re.groupindex:
+            handler(self, **match.groupdict(""))
         else:
             handler(self, *match.groups(""))
 
@@ -159,7 +159,7 @@ class LogState:
         return Evidence(self.run.file, self.number, self.text[start : start + _LONGEST_QUOTE])
 
     def fact(self, value: T) -> Fact[T]:
-        return Fact(value, self.quote())
+        return Fact(value, Evidence(self.run.file, self.number, self.text[:_LONGEST_QUOTE]))
 
     def note(self, meaning: str, start: int = 0, /, **values: str) -> None:
         message = self.run.messages.get(meaning)
@@ -168,7 +168,7 @@ class LogState:
         else:
             self.run.note(meaning, self.quote(start), **values)
 
-    def note_match(self, meaning: str, groups: dict[str, str]) -> None:
+    def note_match(self, meaning: str, **groups: str) -> None:
         """Notes the groups that took part. Of a long line, it quotes the part with the match."""
         at = self.match.start()
         start = at - 100 if at > _LONGEST_QUOTE // 2 and len(self.text) > _LONGEST_QUOTE else 0

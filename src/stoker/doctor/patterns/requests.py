@@ -198,7 +198,7 @@ def _truncated(log: LogState) -> None:
     """The server also says this of an answer that ran on to the end of the context."""
     held, answer = _HELD.search(log.text), log.evaluated[1]
     if not (held and _RUNAWAY * int(held[1]) < answer <= int(held[1])):
-        log.note_match("prompt-truncated", {})
+        log.note_match("prompt-truncated")
 
 
 @PATTERNS.on(_HELD.pattern)
