@@ -93,7 +93,7 @@ def test_what_ollama_has_is_neither_downloaded_nor_touched(registry, tmp_path, m
 def test_a_pull_repairs_what_verify_found(registry, content):
     name = registry.publish("me/model", {"model": model(1), "system": b"Be brief."})
     pull(name)
-    blob = store().blobs.named(sha256(content))
+    blob = store().own.blobs.path(sha256(content))
     blob.write_bytes(content[:-1] + b"!")
     [verdict] = verify(store(), name, Reports())
     assert f"`stoker pull {name}` repairs it" in verdict.detail
