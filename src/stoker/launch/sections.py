@@ -21,7 +21,7 @@ from stoker.launch.flags import (
 )
 from stoker.launch.plan import checked
 from stoker.launch.sources import KEEP_ALIVE, from_section, grammar
-from stoker.models.hub_cache import find_variants
+from stoker.models.in_place import find_variants
 from stoker.notes import Note
 from stoker.settings import parse_switch
 

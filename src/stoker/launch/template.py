@@ -55,10 +55,9 @@ def template_in_use(
 
 def configured_template(config: ModelConfig) -> str | None:
     """Returns the template that a config gives the engine, if it gives one."""
-    given = config.only(
-        lambda c: c.setting in (ModelConfig.chat_template, ModelConfig.chat_template_file)
-    )
-    if not given.choices or given.choices[-1].setting is ModelConfig.chat_template:
+    text, file = ModelConfig.chat_template, ModelConfig.chat_template_file
+    latest_first = (c.setting for c in reversed(config.choices) if c.setting in (text, file))
+    if not config.has(file) or next(latest_first) is text:
         return config.chat_template or None
     path = Path(config.chat_template_file)
     try:
@@ -76,10 +75,10 @@ def fetch_ahead(model: Model, paths: Paths, on_progress: OnProgress) -> None:
     """A pulled model should run offline. If this fails, its first load tries again and says why."""
     with contextlib.suppress(StokerError):
         if published := published_for(renderer_of(model.instructions), model_facts(model.weights)):
-            published_file(published, paths, on_progress)
+            _published_file(published, paths, on_progress)
 
 
-def published_file(published: Published, paths: Paths, on_progress: OnProgress) -> Path:
+def _published_file(published: Published, paths: Paths, on_progress: OnProgress) -> Path:
     """The first call fetches llama.cpp's templates into the cache."""
     path = published_templates(paths, on_progress) / f"{published.stem}.jinja"
     if not published.edits:
@@ -103,7 +102,7 @@ def with_template(plan: LaunchPlan, model: Model, paths: Paths) -> LaunchPlan:
     if not published:
         return _with_calls_rendered(plan, paths)
     try:
-        path = published_file(published, paths, lambda progress: log.info("%s", progress.task))
+        path = _published_file(published, paths, lambda progress: log.info("%s", progress.task))
     except EngineError as error:
         if not plan.facts.chat_template:
             raise EngineError(
