@@ -1,5 +1,6 @@
 """On recorded and invented facts: none of this has run on a GPU."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -7,8 +8,10 @@ import pytest
 from stoker.engine.info import Device
 from stoker.errors import DoesNotFitError
 from stoker.hardware import Gpu
+from stoker.launch.config import ModelConfig
 from stoker.launch.plan import GpuMemory, Machine
-from stoker.launch.survey import gpu_memory_of
+from stoker.launch.survey import gpu_memory_of, survey
+from stoker.settings import load_settings
 from stoker.units import GIB, MIB
 from tests.support.planning import (
     DENSE_8B,
@@ -307,3 +310,13 @@ def test_a_mac_loads_what_fits_metals_limit_and_warns_of_the_pressure(plan, limi
     for header, machine in ((DENSE_32B, mac), (GPT_OSS_20B, replace(mac, ram_limit=8 * GIB))):
         with pytest.raises(DoesNotFitError):
             plan(header, machine)
+
+
+def test_the_engine_lists_its_gpus_without_stokers_key(plan, monkeypatch):
+    monkeypatch.setenv("STOKER_API_KEY", "secret")
+    script = "import os; print(f\"  CUDA0: key {os.getenv('STOKER_API_KEY')} (8 MiB, 8 MiB free)\")"
+    engine = replace(
+        plan.engine, command=(sys.executable, "-c", script), devices=(Device("CUDA0", "", 8, 8),)
+    )
+    (device,) = survey(engine, ModelConfig(), load_settings()).devices
+    assert device.name == "key None"

@@ -81,10 +81,8 @@ def _fresh_devices(engine: Engine, variables: Mapping[str, str]) -> tuple[Device
     """Asks the engine again: its probe is old, and did not see CUDA_VISIBLE_DEVICES."""
     if not engine.devices:
         return ()
-    env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    (listing,) = capture(
-        [[*engine.command, "--list-devices"]], TIMEOUT_SECONDS, {**env, **engine.env, **variables}
-    )
+    env = {**inherited(os.environ), **engine.env, **variables}
+    (listing,) = capture([[*engine.command, "--list-devices"]], TIMEOUT_SECONDS, env)
     return tuple(device for device in parse_devices(listing.output) if device.total_mib)
 
 
