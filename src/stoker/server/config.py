@@ -15,22 +15,29 @@ from stoker.errors import InputError
 from stoker.fetch.pull import find_local, obtain
 from stoker.files import read_text
 from stoker.gguf.model import is_projector, model_facts
-from stoker.inference.media_urls import MediaSources
+from stoker.inference.media import MediaSources
 from stoker.kvcache.manager import CacheManager
 from stoker.launch.config import ModelConfig, Source
-from stoker.launch.flags import Flags, Option, last, read_flags
+from stoker.launch.flags import (
+    OWN_FLAGS,
+    SERVER_FLAGS,
+    WITHOUT_EFFECT,
+    Flags,
+    Option,
+    beneath,
+    last,
+    read_flags,
+)
 from stoker.launch.gather import plan_as_tuned, plan_model
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.preset.file import NO_PRESET, PresetFile, find_projector, server_options
-from stoker.launch.server_flags import OWN_FLAGS, SERVER_FLAGS, WITHOUT_EFFECT, beneath
 from stoker.launch.sources import for_server, from_flags, from_preset, grammar, parse_command_line
 from stoker.launch.values import whole
 from stoker.models.model import Model, Options
 from stoker.notes import Note, OnProgress, ignore_progress
 from stoker.scheduler.launch import LoadOptions, LoadRequest
 from stoker.server.keys import KeyFile, Keyring
-from stoker.settings import Settings
-from stoker.settings.values import parse_list
+from stoker.settings import Settings, parse_list
 from stoker.units import MIB
 
 if TYPE_CHECKING:

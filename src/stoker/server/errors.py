@@ -72,9 +72,8 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
         return _respond(request, ApiError(error.status, _explain(request, error)))
     except ConnectionError:
         return web.Response(status=499)
-    except Exception:
-        log.exception("The request %s failed", request[RECORD].id)
-        return _respond(request, StokerError("stoker failed; its log has the details."))
+    except Exception as error:
+        return _respond(request, _logged_bug(request, error))
 
 
 def describe(error: StokerError) -> Json:
@@ -83,11 +82,8 @@ def describe(error: StokerError) -> Json:
     details: Json = {}
     if isinstance(error, ApiError | EngineRefusalError):
         status, details = error.status, error.details
-    if (
-        isinstance(error, EngineRefusalError)
-        and status == 500
-        and quirks.CALLER_FAULT.search(str(error))
-    ):
+    is_engines = isinstance(error, EngineRefusalError) and status == 500
+    if is_engines and quirks.CALLER_FAULT.search(str(error)):
         status, details = 400, {}
     kind = _TYPES.get(status, _TYPES[500])[0]
     return {"code": status, "message": str(error), "type": kind, **details}
@@ -154,12 +150,14 @@ def failure_in_stream(
     """Returns what a stream's last event says. Raises `error` if no such event is to be sent."""
     if not response.prepared or isinstance(error, ConnectionError):
         raise error
-    if not isinstance(error, StokerError):
-        log.error("The request %s failed", request[RECORD].id, exc_info=error)
-        error = StokerError("stoker failed; its log has the details.")
-    error = _for_caller(request, error)
-    record_failure(request, error)
-    return error
+    known = error if isinstance(error, StokerError) else _logged_bug(request, error)
+    record_failure(request, shown := _for_caller(request, known))
+    return shown
+
+
+def _logged_bug(request: web.Request, error: Exception) -> StokerError:
+    log.error("The request %s failed", request[RECORD].id, exc_info=error)
+    return StokerError("stoker failed; its log has the details.")
 
 
 def _for_caller(request: web.Request, error: StokerError) -> StokerError:

@@ -21,6 +21,8 @@ _MOST_UNREAD_EVENTS = 1024
 
 
 class Loads:
+    """Runs the loads that no request waits for, and remembers why the last one failed."""
+
     def __init__(self, runtime: Runtime, *, autoloads: bool) -> None:
         self.autoloads = autoloads
         self._runtime = runtime
@@ -32,7 +34,7 @@ class Loads:
         runtime.on_change = self._announce
 
     def start(self, model: Model, *, may_stay: bool) -> None:
-        """One that may stay does so until it is unloaded or evicted, unless it has a keep-alive."""
+        """Begins a load. With `may_stay`, a model without a keep-alive of its own never expires."""
         if (name := model.listed_name) in self._tasks:
             return
         stays = may_stay and self._runtime.config_of(model).keep_alive is None
@@ -99,7 +101,7 @@ class Loads:
             self._announce(model, error)
 
     def _announce(self, changed: Model, failure: StokerError | None = None) -> None:
-        """Looks at every model, since names may share an engine, and a model may have two."""
+        """Publishes each change of state. All models are checked, since they may share engines."""
         if failure:
             self._failures[changed.listed_name] = str(failure)
         _, known = self._announced.get(changed.listed_name, (changed, "unloaded"))

@@ -77,7 +77,7 @@ class EngineMetrics:
         """An engine is asked once at a time, or scrapes would use up its HTTP threads."""
 
     async def fetch(self, instances: Mapping[str, Instance]) -> dict[str, str]:
-        """Returns the reports by name. An engine that is late stands on its last one, if any."""
+        """Returns the reports by name. An engine that is late is given its last one, if any."""
         for instance in set(instances.values()) - self._asking.keys():
             self._asking[instance] = asyncio.create_task(self._ask(instance))
         if instances:

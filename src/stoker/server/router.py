@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from stoker.engine.protocol import Json
 from stoker.errors import InputError, NotFoundError, StokerError
-from stoker.files import read_text
+from stoker.files import file_signature, identity_of, read_text
 from stoker.launch.flags import Option
 from stoker.launch.sections import (
     EVERY_MODEL,
@@ -18,12 +18,11 @@ from stoker.launch.sections import (
     for_engine,
     parse_sections,
 )
-from stoker.models.in_place import file_signature, identity_of
 from stoker.models.model import Model
 from stoker.models.names import HUB_HOST, plain_name
 from stoker.models.store import Store
 from stoker.server.config import ServeConfig, find_model, model_request
-from stoker.settings.values import parse_list
+from stoker.settings import parse_list
 from stoker.units import MIB
 
 log = logging.getLogger("stoker")
@@ -45,7 +44,7 @@ class UnservableError(NotFoundError):
 
 @dataclass
 class _Entry:
-    """A model's name with its flags."""
+    """A model that a section or a file in the folder names, with the flags that it gets."""
 
     name: str
     section: Section
@@ -53,7 +52,7 @@ class _Entry:
     stored_name: str = ""
     """The stored model that it configures, if it names no file or repository of its own."""
     opened: tuple[list[str], Model] | None = None
-    """Its files' signatures with the model, since reading a header would delay each request."""
+    """The model as last opened, after its files' signatures. It spares each request a header."""
 
     def items(self, flag: str) -> tuple[str, ...]:
         return parse_list(option.values[0]) if (option := self.section.get(flag)) else ()

@@ -11,7 +11,7 @@ from stoker.engine.protocol import Json
 from stoker.launch.plan import ReportedOption
 from stoker.notes import Note
 from stoker.recommend import Recommendations
-from stoker.server import anthropic, context, metrics, native, openapi, state, vectors
+from stoker.server import anthropic, metrics, native, openapi, state, vectors
 from stoker.server.fields import Fields
 from stoker.server.keys import KeyOwner
 from stoker.server.ollama import embedding, generation, listing, manage, requests
@@ -306,7 +306,7 @@ _STOKER = {
         state.notes, "Warnings about a model", gives={"notes": list[Note]}, asks_model=True
     ),
     "GET /stoker/context": _infer(
-        context.usable_context,
+        state.usable_context,
         "The most tokens for one request",
         gives={"context": int},
         asks_model=True,
@@ -362,6 +362,7 @@ _PAGE = {
     ),
 }
 _GREETING = {"GET /": _public(state.greet, _HOME, gives="text/*")}
+# Its path is empty, and so is --api-prefix itself.
 _BARE_PREFIX = {"GET ": _public(page.add_slash, _HOME, gives="text/*", answers_while_starting=True)}
 
 

@@ -96,6 +96,13 @@ def loaded_models(services: Services, manages: bool) -> list[ModelStatus]:
     return [replace(row, notes=notes_for(manages, services.notes + row.notes)) for row in rows]
 
 
+async def usable_context(request: web.Request) -> web.Response:
+    """Loads the model, and counts what an automatic context can grow to, unlike `/props`."""
+    with count_against_quota(request):
+        async with open_call(request, find_model(request)).lease(slots=0) as lease:
+            return json_response({"context": lease.window.largest})
+
+
 async def activity(request: web.Request) -> web.Response:
     return json_response(request.app[SERVICES].runtime.recorder.activity())
 

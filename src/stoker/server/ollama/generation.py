@@ -223,7 +223,7 @@ def _without_generation(model: str, body: Generation, reason: str) -> web.Respon
 
 
 class _ReplyWriter(Writer[Event]):
-    """The routes differ only in that a chat has what was said inside `message`."""
+    """Writes the reply of either route. They differ in that a chat has its text in `message`."""
 
     content_type = ndjson.CONTENT_TYPE
     ping = b""

@@ -72,6 +72,8 @@ class AllowedTools(msgspec.Struct):
 
 def parse_tools(call: Call, body: Json) -> tuple[list[Tool], ToolChoice]:
     """Takes the fields of the older shape out of the body."""
+    if body.keys().isdisjoint(("tools", "tool_choice", "functions", "function_call")):
+        return [], ToolChoice("auto")
     if _is_older(body):
         body["parallel_tool_calls"] = False
     tools = [tool for given in body.get("tools", []) if (tool := _offered(call, given))]
