@@ -33,5 +33,5 @@ def test_ps_says_where_the_weights_are(monkeypatch, gpu_layers, is_fully_offload
     sizes = {RAM: 17, "CUDA0": 83}
     placement = {"gpu_layers": gpu_layers, "layers": 31, "is_fully_offloaded": is_fully_offloaded}
     status = ModelStatus("chat", "0" * 64, "loaded", memory=sizes, weights=sizes, **placement)
-    monkeypatch.setattr("stoker.client.management.ask_stoker", lambda *_: [status])
+    monkeypatch.setattr("stoker.client.management.RemoteModels.statuses", lambda *_: [status])
     assert f"    {processor} " in CliRunner().invoke(main, ["ps"]).stdout

@@ -1,7 +1,8 @@
-"""The `stoker` command, with one module for each subject of commands.
+"""The `stoker` command, with one module for each subject of commands. `_COMMANDS` maps them.
 
 `stoker --help` imports all of those modules. To keep it instant, they import only click and each
-other at the top, and each function imports what it needs when it runs.
+other at the top, and each function imports what it needs when it runs. They share `arguments`
+for what the user gives, and `terminal` for what is shown.
 """
 
 import errno
@@ -36,7 +37,7 @@ _COMMANDS = {
     "config": "models:config",
     "key": "admin:key",
     "plan": "plan:plan",
-    "recommend": "recommend:recommend",
+    "recommend": "plan:recommend",
     "doctor": "doctor:doctor",
     "cache": "admin:cache",
     "engine": "engine:engine",
@@ -48,8 +49,6 @@ _COMMANDS = {
 }
 _ALIASES = {"ls": "list", "start": "serve", "login": "signin", "logout": "signout"}
 _INTERRUPTED = 130
-
-_NO_ACCOUNT = "it has no cloud account. Models are pulled and run without one."
 
 
 class _Stoker(click.Group):
@@ -103,18 +102,21 @@ def help_(context: click.Context, words: tuple[str, ...]) -> None:
     click.echo(context.get_help())
 
 
-def _not_offered(verb: str, reason: str) -> None:
+def _refuse_account_command(verb: str) -> None:
     """Adds a hidden command for one of Ollama's verbs, which explains why stoker lacks it."""
 
     @main.command(verb, hidden=True, context_settings={"ignore_unknown_options": True})
     @click.argument("words", nargs=-1)
     def refuse(words: tuple[str, ...]) -> None:
         """Ollama has this command, and stoker does not."""
-        raise StokerError(f"stoker does not offer `{verb}`: {reason}")
+        raise StokerError(
+            f"stoker does not offer `{verb}`: it has no cloud account. "
+            "Models are pulled and run without one."
+        )
 
 
-_not_offered("signin", _NO_ACCOUNT)
-_not_offered("signout", _NO_ACCOUNT)
+_refuse_account_command("signin")
+_refuse_account_command("signout")
 
 
 def _describe(error: OSError) -> str:

@@ -28,7 +28,6 @@ from stoker.cli.terminal import (
 from stoker.errors import StokerError
 
 if TYPE_CHECKING:
-    from stoker.client.http import Client
     from stoker.describe import Loaded
     from stoker.kvcache.snapshots import Snapshot
     from stoker.settings import Settings
@@ -47,7 +46,7 @@ _UNKNOWN = "-"
 @json_option
 def ps(prefix: str, host: str | None, port: int | None, as_json: bool) -> None:
     """List the loaded models: where they are, how busy and how fast."""
-    from stoker.client.management import ask_stoker
+    from stoker.client.management import RemoteModels
 
     settings, remote = locate(host, port)
     if remote and remote.speaks_only_ollama():
@@ -57,7 +56,7 @@ def ps(prefix: str, host: str | None, port: int | None, as_json: bool) -> None:
         else:
             show_table(_OLLAMA_HEADER, map(_ollama_row, loaded))
         return
-    statuses = ask_stoker(settings, lambda client: client.statuses())
+    statuses = RemoteModels(settings).statuses()
     statuses = [status for status in statuses if status.name.startswith(prefix)]
     if as_json:
         show_json({"models": statuses})
@@ -74,13 +73,13 @@ def ps(prefix: str, host: str | None, port: int | None, as_json: bool) -> None:
 @address_options
 def stop(model: str, host: str | None, port: int | None) -> None:
     """Unload a model, once its running requests have ended."""
-    from stoker.client.management import ask_stoker
+    from stoker.client.management import RemoteModels
 
     settings, remote = locate(host, port)
     if remote and remote.speaks_only_ollama():
         remote.unload(model)
     else:
-        ask_stoker(settings, lambda client: client.unload(model))
+        RemoteModels(settings).stop(model)
 
 
 @click.group()
@@ -221,17 +220,13 @@ def stop_if_loaded(settings: Settings, model: str) -> None:
     from stoker.client.endpoint import is_listening
     from stoker.models.names import plain_name
 
-    async def unload(client: Client) -> None:
-        import asyncio
-
-        if plain_name(model) in (plain_name(status.name) for status in await client.statuses()):
-            await asyncio.wait_for(client.unload(model), _UNLOAD_SECONDS)
-
     if is_listening(settings.address):
-        from stoker.client.management import ask_stoker
+        from stoker.client.management import RemoteModels
 
+        server = RemoteModels(settings)
         with contextlib.suppress(StokerError, TimeoutError):
-            ask_stoker(settings, unload)
+            if plain_name(model) in (plain_name(status.name) for status in server.statuses()):
+                server.stop(model, _UNLOAD_SECONDS)
 
 
 def _forget(name: str, settings: Settings) -> list[Snapshot]:

@@ -10,8 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.arguments import complete_model
-from stoker.cli.terminal import json_option, show, show_json, show_note, show_status, show_table
+from stoker.cli.arguments import complete_model, read_settings
+from stoker.cli.engine import choose_engine
+from stoker.cli.serve import configure
+from stoker.cli.terminal import (
+    json_option,
+    progress_display,
+    show,
+    show_json,
+    show_note,
+    show_status,
+    show_table,
+)
 
 if TYPE_CHECKING:
     from stoker.bench.report import Api, BenchReport
@@ -115,8 +125,7 @@ def bench(
             show_status(f"Wrote {', '.join(map(str, written + save_pages(report, output)))}")
     finally:
         (show_json if as_json else _show_benchmark)(report)
-        for note in report.notes:
-            show_note(note)
+        show_note(*report.notes)
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
@@ -164,8 +173,6 @@ def tune(
     began = time.monotonic()
     from stoker.bench.tune import tuner
     from stoker.bench.tune.setups import TuneTarget
-    from stoker.cli.serve import configure
-    from stoker.cli.terminal import progress_display
     from stoker.server.config import find_model
 
     if flags and not flags[0].startswith("-"):
@@ -175,20 +182,15 @@ def tune(
         return
     config = configure([*flags, "-m", reference], is_serving=False)
     assert config.model is not None
-    for note in config.notes:
-        show_note(note)
+    show_note(*config.notes)
     model = find_model(config.model, config.settings)
     target = TuneTarget.of(model, config.models, config.settings)
     with progress_display() as on_progress:
         report = tuner.tune(
             target, config.engine, tuner.TimeBudget(began, budget), on_progress, overrules=overrule
         )
-    if as_json:
-        show_json(report)
-    else:
-        _show_tuning(report)
-    for note in report.notes:
-        show_note(note)
+    (show_json if as_json else _show_tuning)(report)
+    show_note(*report.notes)
 
 
 def _measure(
@@ -205,15 +207,12 @@ def _measure(
     from stoker.bench.report import Sizes
     from stoker.bench.servers import choose_peers, scratch_folder
     from stoker.bench.workloads import choose_workloads
-    from stoker.cli.engine import choose_engine
-    from stoker.cli.terminal import progress_display
     from stoker.fetch.pull import obtain
-    from stoker.settings import load_settings
 
     if flags and not flags[0].startswith("-"):
         raise click.UsageError(f"{flags[0]!r} is not a flag. Name a peer with --against.")
     chosen = choose_workloads(workloads, rounds)
-    settings = load_settings()
+    settings = read_settings()
     engine = choose_engine(settings, offer=False)
     with progress_display() as on_progress:
         model = obtain(reference, settings, on_progress)
@@ -249,9 +248,8 @@ def _show_benchmark(report: BenchReport) -> None:
 def _reset_tuning(reference: str, as_json: bool) -> None:
     from stoker.fetch.pull import find_local
     from stoker.launch.tuning import Profiles
-    from stoker.settings import load_settings
 
-    settings = load_settings()
+    settings = read_settings()
     model = find_local(reference, settings)
     removed = Profiles(model, settings).clear()
     if as_json:

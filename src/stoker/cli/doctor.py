@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from stoker.cli.arguments import complete_file
+from stoker.cli.arguments import complete_file, read_settings
 from stoker.cli.terminal import (
     json_option,
     one_line,
@@ -75,7 +75,7 @@ def doctor(
         logs = {path: read_log(path) for path in files or [STANDARD_INPUT]}
         if any(logs.values()):
             for path in (path for path, runs in logs.items() if not runs):
-                click.echo(printable(f"{path} is not a log, and was left out."), err=True)
+                show_status(f"{path} is not a log, and was left out.")
         diagnosis = diagnose([run for runs in logs.values() for run in runs])
     else:
         diagnosis = _check_machine(model, report)
@@ -103,9 +103,8 @@ def _compare(files: tuple[str, ...], as_json: bool) -> NoReturn:
 def _check_machine(model: str | None, report: Path | None) -> Diagnosis:
     from stoker.doctor.machine import diagnose_machine
     from stoker.doctor.report import report_path, write_report
-    from stoker.settings import load_settings
 
-    settings = load_settings()
+    settings = read_settings()
     report = report and report_path(report)
     subject = None if model is None else _trial_model(model, settings)
     if subject and sys.stderr.isatty():

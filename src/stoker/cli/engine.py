@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from stoker.cli.arguments import read_settings
 from stoker.cli.terminal import (
     is_interactive,
     json_option,
@@ -19,14 +20,14 @@ from stoker.cli.terminal import (
     show_note,
     show_status,
     show_table,
+    warn,
 )
-from stoker.errors import EngineError
-from stoker.notes import Note
+from stoker.errors import EngineError, StokerError
 
 if TYPE_CHECKING:
     from stoker.bench.upgrade import EngineComparison
     from stoker.engine.info import Engine
-    from stoker.engine.registry import EngineListing
+    from stoker.engine.registry import EngineListing, Engines
     from stoker.models.model import Model
     from stoker.settings import Settings
 
@@ -50,14 +51,23 @@ def engine() -> None:
 def list_(as_json: bool) -> None:
     """Show each engine's build, back ends, kernels and SIMD. A star marks the one in use."""
     from stoker.engine.advisor import assess
-    from stoker.engine.registry import Engines
     from stoker.hardware import detect
-    from stoker.settings import load_settings
 
-    listings = Engines(load_settings()).listings()
+    listings = _engines().listings()
     current = next((listing.engine for listing in listings if listing.in_use), None)
     others = [listing.engine for listing in listings if listing.engine and not listing.in_use]
-    _show_listings(listings, assess(detect(), current, others) if current else [], as_json=as_json)
+    notes = assess(detect(), current, others) if current else []
+    if as_json:
+        show_json({"engines": [_fields(listing) for listing in listings], "notes": notes})
+        return
+    columns = ("NAME", "USE", "KIND", "BUILD", "BACKENDS", "DEVICES", "KERNELS", "SIMD")
+    show_table(columns, map(_row, listings))
+    for listing in listings:
+        if listing.error:
+            show_status(f"{listing.name}: {listing.error}")
+        elif listing.engine and listing.engine.kernels.are_stock:
+            show_status(f"{listing.name}: its CPU kernels are {listing.engine.kernels}.")
+    show_note(*notes)
 
 
 @engine.command()
@@ -65,10 +75,7 @@ def list_(as_json: bool) -> None:
 @click.argument("name", required=False)
 def add(path: str, name: str | None) -> None:
     """Register your own llama-server, or the folder that holds it. Nothing is copied."""
-    from stoker.engine.registry import Engines
-    from stoker.settings import load_settings
-
-    added = Engines(load_settings()).add(path, name)
+    added = _engines().add(path, name)
     show(f"Added {added.name} ({', '.join(added.backends)}).")
     show_status(f"Choose it with `stoker engine use {added.name}`.")
 
@@ -79,32 +86,23 @@ def add(path: str, name: str | None) -> None:
 @_force_option
 def use(name: str, model: str | None, force: bool) -> None:
     """Run models on the engine NAME from now on, unless it proves slower or broken."""
-    from stoker.engine.registry import Engines
-
-    _obtain_and_use(lambda settings: Engines(settings).register(name), model, force)
+    _obtain_and_use(lambda _: _engines().register(name), model, force)
 
 
 @engine.command()
 def rollback() -> None:
     """Go back to the engine that was in use before."""
-    from stoker.engine.registry import Engines
-    from stoker.settings import load_settings
-
-    settings = load_settings()
-    chosen, skipped = Engines(settings).rollback()
+    chosen, skipped = _engines().rollback()
     for name in skipped:
         show_status(f"Skipped {name}, which is gone or does not work.")
-    _announce(settings, chosen)
+    _announce(read_settings(), chosen)
 
 
 @engine.command("rm")
 @click.argument("name")
 def remove(name: str) -> None:
     """Delete a built or installed engine, or forget an added one."""
-    from stoker.engine.registry import Engines
-    from stoker.settings import load_settings
-
-    Engines(load_settings()).remove(name)
+    _engines().remove(name)
     show(f"Removed {name}.")
 
 
@@ -120,7 +118,6 @@ def remove(name: str) -> None:
 @_force_option
 def install(tag: str | None, backend: str, model: str | None, force: bool) -> None:
     """Download llama.cpp's latest release, or the one tagged TAG, and use it as `use` does."""
-
     _obtain_and_use(lambda settings: _install(settings, tag, backend), model, force)
 
 
@@ -145,7 +142,6 @@ def build(
     source: Path | None, backend: str, jobs: int | None, model: str | None, force: bool
 ) -> None:
     """Compile llama.cpp for this machine, and use it as `use` does."""
-
     _obtain_and_use(lambda settings: _build(settings, source, backend, jobs), model, force)
 
 
@@ -162,11 +158,10 @@ def worker(host: str, port: int, threads: int | None, device: str | None, cache:
     from stoker.engine.worker import run_worker, worker_command
     from stoker.hardware import detect
     from stoker.launch.placement import UNAUTHENTICATED
-    from stoker.settings import load_settings
 
     more = ["--threads", str(threads or detect().cpu.cores)]
     more += [*(["--device", device] if device else []), *(["--cache"] if cache else [])]
-    command = worker_command(choose_engine(load_settings(), offer=False), host, port, more)
+    command = worker_command(choose_engine(read_settings(), offer=False), host, port, more)
     show_note(UNAUTHENTICATED)
     run_worker(command)
 
@@ -185,12 +180,17 @@ def choose_engine(settings: Settings, *, offer: bool = True, cpu_flag: str | Non
     else:
         current = Engines(settings).current()
         notes = advice(settings, current)
-    for note in notes:
-        show_note(note)
+    show_note(*notes)
     is_faster_one = any(note.code == FASTER_ENGINE for note in notes)
     if is_faster_one and offer and is_interactive() and not settings.engine:
         return _offer_faster_engine(settings) or current
     return current
+
+
+def _engines() -> Engines:
+    from stoker.engine.registry import Engines
+
+    return Engines(read_settings())
 
 
 def _obtain_and_use(
@@ -198,16 +198,13 @@ def _obtain_and_use(
 ) -> None:
     """Gets an engine and uses it. The model is found first, so a typo does not wait for a build."""
     from stoker.fetch.pull import find_local
-    from stoker.settings import load_settings
 
-    settings = load_settings()
+    settings = read_settings()
     model = None if reference is None else find_local(reference, settings)
     _announce(settings, _use_if_better(settings, obtain(settings), model, force=force))
 
 
 def _offer_faster_engine(settings: Settings) -> Engine | None:
-    from stoker.errors import StokerError
-
     # click.prompt writes to standard output even with err=True, and that belongs to the answer.
     click.echo("Get it now? [i]nstall, [b]uild (takes minutes), [N]o: ", err=True, nl=False)
     answer = sys.stdin.readline().strip().lower()
@@ -222,23 +219,6 @@ def _offer_faster_engine(settings: Settings) -> Engine | None:
     return None
 
 
-def _show_listings(
-    listings: Sequence[EngineListing], notes: Sequence[Note], *, as_json: bool
-) -> None:
-    if as_json:
-        show_json({"engines": [_fields(listing) for listing in listings], "notes": notes})
-        return
-    columns = ("NAME", "USE", "KIND", "BUILD", "BACKENDS", "DEVICES", "KERNELS", "SIMD")
-    show_table(columns, map(_row, listings))
-    for listing in listings:
-        if listing.error:
-            show_status(f"{listing.name}: {listing.error}")
-        elif listing.engine and listing.engine.kernels.are_stock:
-            show_status(f"{listing.name}: its CPU kernels are {listing.engine.kernels}.")
-    for note in notes:
-        show_note(note)
-
-
 def _fields(listing: EngineListing) -> dict[str, object]:
     found = vars(listing.engine) if listing.engine else {}
     fields = {key: value for key, value in found.items() if key != "help"}
@@ -249,18 +229,10 @@ def _row(listing: EngineListing) -> list[str]:
     start = [listing.name, "*" if listing.in_use else "-"]
     if (found := listing.engine) is None:
         return [*start, "broken", "-", "-", "-", "-", "-"]
-    lists = (
-        found.backends,
-        [device.id for device in found.devices],
-        [found.kernels.name],
-        found.simd,
-    )
-    return [
-        *start,
-        found.kind,
-        f"b{found.build}-{found.commit}",
-        *(",".join(x) or "-" for x in lists),
-    ]
+    devices = [device.id for device in found.devices]
+    lists = (found.backends, devices, [found.kernels.name], found.simd)
+    cells = [",".join(names) or "-" for names in lists]
+    return [*start, found.kind, f"b{found.build}-{found.commit}", *cells]
 
 
 def _show_comparison(comparison: EngineComparison) -> None:
@@ -283,8 +255,7 @@ def _announce(settings: Settings, chosen: Engine) -> None:
     show_status("A server that is running keeps its engine until it is restarted.")
     if settings.engine:
         show_status(f"STOKER_ENGINE is set, so {settings.engine} is used until you unset it.")
-    for note in advice(settings, chosen):
-        show_note(note)
+    show_note(*advice(settings, chosen))
 
 
 def _install(settings: Settings, tag: str | None = None, backend: str = "auto") -> Engine:
@@ -345,5 +316,4 @@ def _compare(settings: Settings, current: Engine, candidate: Engine, model: Mode
 
 
 def _not_compared(candidate: Engine, reason: str) -> None:
-    text = f"{candidate.name} was not compared with the engine in use. {reason}"
-    show_note(Note("engine-not-compared", text, "warning"))
+    warn(f"{candidate.name} was not compared with the engine in use. {reason}")

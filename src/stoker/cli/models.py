@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from stoker.client.management import RemoteModels
     from stoker.describe import Shown
     from stoker.fetch.create import Creation
-    from stoker.models.manifests import Source
+    from stoker.models.manifests import Provenance
     from stoker.models.model import Model
     from stoker.settings import Settings
 
@@ -348,14 +348,14 @@ def show_models(
     prefix, store = prefix.lower(), Store(settings.paths)
     if remote:
         listed = [m for m in remote.listed() if m.name.lower().startswith(prefix)]
-        entries = [msgspec.to_builtins(m) | {"id": m.digest} for m in listed]
+        entries = (msgspec.to_builtins(m) | {"id": m.digest} for m in listed)
         rows = [_row(m.name, m.digest, m.size, m.modified_at.timestamp()) for m in listed]
     else:
         stored = [m for m in store.models() if m.name.lower().startswith(prefix)]
-        entries = [_summary(m) for m in stored]
+        entries = (_summary(m) for m in stored)
         rows = [_row(m.name, m.id, m.size, m.modified_at) for m in stored]
     if as_json:
-        show_json({"models": entries})
+        show_json({"models": list(entries)})
     else:
         terminal.show_table(("NAME", "ID", "SIZE", "MODIFIED"), rows)
         if not rows:
@@ -406,7 +406,7 @@ def _show_part(shown: Shown, part: str) -> None:
         click.echo((text + ending).encode(errors="replace"), nl=False)
 
 
-def _show_files(model: Model, source: Source | None) -> None:
+def _show_files(model: Model, source: Provenance | None) -> None:
     """Prints the sections that Ollama lacks: the model's settings and files."""
     _section("Settings", model.settings.items())
     about = {
@@ -421,7 +421,7 @@ def _show_files(model: Model, source: Source | None) -> None:
     _section("Files", (*_known(about), *files))
 
 
-def _details(model: Model, source: Source | None) -> dict[str, object]:
+def _details(model: Model, source: Provenance | None) -> dict[str, object]:
     import msgspec
 
     from stoker.gguf.model import model_facts

@@ -1,17 +1,19 @@
-"""`stoker plan`: how a model would be launched, with a memory bar for each device."""
+"""The commands that predict how models would run on this machine: `plan` and `recommend`."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from stoker.cli.arguments import complete_model
+from stoker.cli import terminal
+from stoker.cli.arguments import complete_model, read_settings
 from stoker.cli.serve import EngineWordsCommand, configure
-from stoker.cli.terminal import one_line, printable, report_width, show_json, show_note
+from stoker.cli.terminal import one_line, printable, show_json, show_note
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.notes import Note
 from stoker.units import format_bytes
@@ -99,8 +101,7 @@ def plan(words: tuple[str, ...]) -> None:
     try:
         model, launch, download = _plan(config, gpus and [s for s in gpus if s], ram_bytes)
     except StokerError:
-        for note in config.notes:  # A mistyped key may be the cause.
-            show_note(note)
+        show_note(*config.notes)  # A mistyped key may be the cause.
         raise
     is_here = vram is None and ram is None
     speed = SpeedPredictor(config.settings.paths).predict(launch) if is_here else None
@@ -110,12 +111,45 @@ def plan(words: tuple[str, ...]) -> None:
         _show_plan(model, config, launch, download, speed)
 
 
+@click.command()
+@terminal.json_option
+def recommend(as_json: bool) -> None:
+    """Show which good current models fit this machine, and how fast they would run."""
+    from stoker.engine.advisor import engine_for_machine
+    from stoker.recommend import recommend_models
+
+    settings = read_settings()
+    with (
+        terminal.progress_display() as on_progress
+    ):  # The answer depends on having the GPU's engine.
+        _, notes = engine_for_machine(settings, on_progress)
+    show_note(*notes)
+    table = recommend_models(settings)
+    if as_json:
+        show_json(table)
+        return
+    rows = (
+        (
+            model.name,
+            ",".join(model.purposes),
+            terminal.decimal_size(model.download_bytes),
+            model.runs_on or "too large",
+            str(model.largest_context or "-"),
+            str(model.speed or "-"),
+        )
+        for model in table.models
+    )
+    terminal.show_table(("NAME", "FOR", "DOWNLOAD", "RUNS ON", "CONTEXT", "SPEED"), rows)
+    terminal.show_status(
+        f"The models were chosen in {table.date}. The figures are estimates for the memory that "
+        "is free now. Start one with `stoker run NAME`."
+    )
+
+
 def _plan(
     config: ServeConfig, vram: Sequence[int] | None, ram: int | None
 ) -> tuple[Model, LaunchPlan, int | None]:
     """Returns the model and its plan, with the download's size if it is not here."""
-    from dataclasses import replace
-
     from stoker.fetch.pull import preview_pull
     from stoker.launch.sketch import absent_model
     from stoker.server.config import find_model, preview
@@ -153,7 +187,7 @@ def _show_plan(
     download: int | None,
     speed: DecodeSpeed | None,
 ) -> None:
-    width = report_width(_NARROWEST) - 2
+    width = terminal.report_width(_NARROWEST) - 2
     notes = (*config.notes, *launch.notes)
     sections = {
         "Download": [] if download is None else [format_bytes(download)],
@@ -272,9 +306,8 @@ def _bar(sizes: dict[_Part, int], capacity: int, cells: int) -> str:
 def _legend(sizes: dict[_Part, int], width: int) -> Iterator[str]:
     line = ""
     for part, size in sizes.items():
-        entry = (
-            f"{click.style(_mark(part.marks), fg=part.colour)} {part.label} {format_bytes(size)}"
-        )
+        mark = click.style(_mark(part.marks), fg=part.colour)
+        entry = f"{mark} {part.label} {format_bytes(size)}"
         if line and len(click.unstyle(f"{line}   {entry}")) > width:
             yield line
             line = ""

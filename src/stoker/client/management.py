@@ -1,4 +1,4 @@
-"""Manages a running server's models. Every call blocks."""
+"""The calls of the commands that manage models on a running server. Every call blocks."""
 
 import asyncio
 import hashlib
@@ -16,6 +16,7 @@ from stoker.describe import Listed, Loaded, Shown
 from stoker.errors import InputError, ServerError, StokerError
 from stoker.notes import OnProgress, Progress
 from stoker.settings import Settings
+from stoker.telemetry.reports import ModelStatus
 from stoker.units import MIB
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class _Status(msgspec.Struct):
 
 
 class RemoteModels:
-    """A server's model store, reached through Ollama's routes, so that Ollama serves too."""
+    """Manages a server's models. Only `statuses` and `stop` need stoker: the rest suit Ollama."""
 
     def __init__(self, settings: Settings) -> None:
         self._endpoint = Endpoint(settings.address.url, settings.api_key)
@@ -64,6 +65,15 @@ class RemoteModels:
 
     def unload(self, name: str) -> None:
         self._send("POST", "/api/generate", {"model": name, "keep_alive": 0})
+
+    def statuses(self) -> list[ModelStatus]:
+        self._require_stoker()
+        return self._ask(Client.statuses)
+
+    def stop(self, name: str, timeout: float | None = None) -> None:
+        """Unloads a model once its requests have ended. The server does so even after a timeout."""
+        self._require_stoker()
+        self._ask(lambda client: asyncio.wait_for(client.unload(name), timeout))
 
     def copy(self, source: str, destination: str) -> None:
         self._send("POST", "/api/copy", {"source": source, "destination": destination})
@@ -135,7 +145,20 @@ class RemoteModels:
         self._ask(send)
 
     def _ask(self, question: Callable[[Client], Awaitable[Result]]) -> Result:
-        return _ask(self._endpoint, question)
+        async def ask() -> Result:
+            async with Client(self._endpoint) as client:
+                return await question(client)
+
+        with explaining_refused_key(self._endpoint.url):
+            return asyncio.run(ask())
+
+    def _require_stoker(self) -> None:
+        if not self._ask(lambda client: client.is_stoker(_PROBE_SECONDS)):
+            raise StokerError(
+                f"No stoker server answers at {self._endpoint.url}. "
+                "Start one with `stoker serve`, or give its address with --host and --port. "
+                "That of a server with TLS begins with https://."
+            )
 
 
 async def follow(
@@ -148,30 +171,6 @@ async def follow(
                 return
             on_progress(Progress(line.status, line.completed, line.total))
     raise client.cut_short()
-
-
-def ask_stoker(settings: Settings, question: Callable[[Client], Awaitable[Result]]) -> Result:
-    """Runs `question` against the running server, which has to be stoker."""
-
-    async def if_stoker(client: Client) -> Result:
-        if not await client.is_stoker(_PROBE_SECONDS):
-            raise StokerError(
-                f"No stoker server answers at {client.url}. "
-                "Start one with `stoker serve`, or give its address with --host and --port. "
-                "That of a server with TLS begins with https://."
-            )
-        return await question(client)
-
-    return _ask(Endpoint(settings.address.url, settings.api_key), if_stoker)
-
-
-def _ask(endpoint: Endpoint, question: Callable[[Client], Awaitable[Result]]) -> Result:
-    async def ask() -> Result:
-        async with Client(endpoint) as client:
-            return await question(client)
-
-    with explaining_refused_key(endpoint.url):
-        return asyncio.run(ask())
 
 
 async def _chunks(file: BinaryIO, task: str, on_progress: OnProgress) -> AsyncIterator[bytes]:
