@@ -151,6 +151,16 @@ def test_the_probe_does_not_see_the_users_engine_variables(tmp_path, engines, mo
     assert engines.get(str(fake_server(tmp_path))).build == 7000
 
 
+def test_a_briefly_run_engine_gets_no_key(tmp_path, engines, monkeypatch):
+    monkeypatch.setenv("STOKER_API_KEY", "secret-key")
+    server = fake_server(tmp_path / "a")
+    wrapper = write_program(tmp_path / "wrapper", f'#!/bin/sh\nenv >> "$0.env"; exec {server} "$@"')
+    probe.run_briefly(engines.get(str(wrapper)), [["--version"]], 10, {"ASKED": "1"})
+    seen = (tmp_path / "wrapper.env").read_text()
+    assert "ASKED=1" in seen
+    assert "secret-key" not in seen
+
+
 def test_identity_follows_contents_and_the_cache_follows_files(tmp_path, engines, probes):
     server = str(fake_server(tmp_path / "a"))
     first = engines.get(server)

@@ -11,12 +11,13 @@ import re
 import signal
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
 from stoker import __version__
+from stoker.engine.environment import inherited
 from stoker.engine.info import GPU_BACKENDS, Device, Engine, EngineKind, Kernels
 from stoker.engine.kernels import NO_LOADER, is_fault, read_report, variables_for
 from stoker.engine.programs import Program, identity, is_engine_file, rpc_worker_beside
@@ -156,12 +157,22 @@ def probe(program: Program, offered: Kernels, earlier: Probe | None = None) -> P
     return Probe(found, digest, file_stamps, machine_stamps, time.time())
 
 
+def run_briefly(
+    engine: Engine,
+    arguments: Iterable[Sequence[str]],
+    seconds: float,
+    variables: Mapping[str, str] | None = None,
+) -> list[CommandResult]:
+    """Runs the engine once for each list of arguments, side by side, and returns what it prints."""
+    program = Program(engine.command, (), engine.name, engine.env)
+    return _run(program, arguments, variables or {}, seconds)
+
+
 def startup_output(engine: Engine) -> StartupOutput:
     """Runs the engine now, and returns what it prints on its way to a load."""
-    program = Program(engine.command, (), engine.name, engine.env)
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         launch = _launch_without_a_model(engine.help, Path(scratch))
-        (log,) = _run(program, [launch], _LOADER_TRACE)
+        (log,) = run_briefly(engine, [launch], TIMEOUT_SECONDS, _LOADER_TRACE)
     lines = (line for line in log.output.splitlines() if not _TRACED.match(line))
     startup = takewhile(lambda line: _ABSENT_MODEL not in line, lines)
     return StartupOutput("\n".join(startup), tuple(map(Path, parse_loaded_files(log.output))))
@@ -211,16 +222,16 @@ def _ask(program: Program, offered: Kernels) -> Findings:
     and its kernels, and the dynamic loader names its libraries. If it crashes with stoker's
     kernels, it is run again without them.
     """
-    usage, version = _run(program, [["--help"], ["--version"]], {})
+    usage, version = _run(program, [["--help"], ["--version"]], {}, TIMEOUT_SECONDS)
     if usage.status is None or not all(flag in usage.output for flag in _SERVER_FLAGS):
         raise _failure(program, usage)
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         launch = _launch_without_a_model(usage.output, Path(scratch))
         runs = [launch, ["--list-devices"]]
-        log, listing = _run(program, runs, _LOADER_TRACE | variables_for(offered))
+        log, listing = _run(program, runs, _LOADER_TRACE | variables_for(offered), TIMEOUT_SECONDS)
         kernels = offered if offered.are_stock else read_report(log.output) or NO_LOADER
         if is_fault(log.status) and not offered.are_stock:
-            log, listing = _run(program, runs, _LOADER_TRACE)
+            log, listing = _run(program, runs, _LOADER_TRACE, TIMEOUT_SECONDS)
             kernels = kernels if is_fault(log.status) else _CRASHING
     if log.status in _ILLEGAL_INSTRUCTION:
         raise _failure(program, log)
@@ -249,12 +260,13 @@ def _is_too_new(log: str) -> bool:
 
 
 def _run(
-    program: Program, arguments: list[list[str]], extra: dict[str, str]
+    program: Program, arguments: Iterable[Sequence[str]], extra: Mapping[str, str], seconds: float
 ) -> list[CommandResult]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    # Variables such as LLAMA_LOG_FILE would change what is printed.
+    env = {k: v for k, v in inherited(os.environ).items() if not k.startswith("LLAMA_")}
     commands = [[*program.command, *words] for words in arguments]
     try:
-        return capture(commands, TIMEOUT_SECONDS, {**env, **program.env, **extra})
+        return capture(commands, seconds, {**env, **program.env, **extra})
     except OSError as error:
         raise EngineError(
             f"{program.label} cannot be run ({error.strerror}). "
