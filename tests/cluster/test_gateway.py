@@ -207,4 +207,13 @@ def test_a_load_reaches_every_node_and_the_page_sees_them_all(tmp_path, monkeypa
             assert {row["node"] for row in seen["loaded"]} == {"first", "second"}
             assert [bool(model["status"]) for model in seen["models"]] == [True]
 
+            await client.post(CHAT.path, json=CHAT.body("tiny", "Hello", 3, stream=False))
+            paths = ("/api/tags", "/v1/models", "/stoker/ps", "/stoker/activity")
+            tags, listed, ps, activity = [await (await client.get(p)).json() for p in paths]
+            assert len(tags["models"]) == len(listed["data"]) == 1
+            assert {row["node"] for row in ps["models"]} == {"first", "second"}
+            (model,) = activity["models"]
+            assert (model["name"], sum(model["generated_tokens"])) == (tags["models"][0]["name"], 3)
+            assert 'node="second"' in await (await client.get("/metrics")).text()
+
     asyncio.run(scenario())

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import statistics
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -88,41 +88,32 @@ def deletions(bodies: Mapping[str, bytes]) -> bytes:
     return msgspec.json.encode({"deleted": sum(counts)})
 
 
-def ollama_models(bodies: Mapping[str, bytes]) -> bytes:
+def _ollama_models(bodies: Mapping[str, bytes]) -> bytes:
     return _first_with(bodies, models=_unique(bodies, "models", "name"))
 
 
-def openai_models(bodies: Mapping[str, bytes]) -> bytes:
+def _openai_models(bodies: Mapping[str, bytes]) -> bytes:
     listed = _unique(bodies, "models", "name")
     return _first_with(bodies, data=_unique(bodies, "data", "id"), models=listed)
 
 
-def loaded_models(bodies: Mapping[str, bytes]) -> bytes:
-    return _first_with(
-        bodies, models=[row | {"node": node} for node, row in _rows(bodies, "models")]
-    )
+def _loaded_models(bodies: Mapping[str, bytes]) -> bytes:
+    return _first_with(bodies, models=_with_nodes(bodies, "models"))
 
 
-def overview(bodies: Mapping[str, bytes]) -> bytes:
+def _overview(bodies: Mapping[str, bytes]) -> bytes:
     """Each model is shown as on the node where it is nearest to answering."""
 
     def readiness(row: Json) -> tuple[bool, ...]:
         state = row["status"] and row["status"]["state"]
         return bool(state), state != "loading", not row["damage"]
 
-    by_name: dict[str, list[Json]] = {}
-    for _, row in _rows(bodies, "models"):
-        by_name.setdefault(row["name"], []).append(row)
-    models = [max(rows, key=readiness) for rows in by_name.values()]
-    loaded = [row | {"node": node} for node, row in _rows(bodies, "loaded")]
-    return _first_with(bodies, models=models, loaded=loaded)
+    models = [max(rows, key=readiness) for rows in _grouped(bodies, "models", "name")]
+    return _first_with(bodies, models=models, loaded=_with_nodes(bodies, "loaded"))
 
 
-def activity(bodies: Mapping[str, bytes]) -> bytes:
+def _activity(bodies: Mapping[str, bytes]) -> bytes:
     """Counts are added up. Rates are of one request, and so are averaged."""
-    by_name: dict[str, list[Json]] = {}
-    for _, row in _rows(bodies, "models"):
-        by_name.setdefault(row.pop("name"), []).append(row)
 
     def merged(field: str, rows: list[Json]) -> list[float | None]:
         steps = zip(*(row[field] for row in rows), strict=False)
@@ -131,13 +122,13 @@ def activity(bodies: Mapping[str, bytes]) -> bytes:
         return [combine(values) if values else None for values in known]
 
     models = [
-        {"name": name} | {field: merged(field, rows) for field in rows[0]}
-        for name, rows in by_name.items()
+        rows[0] | {field: merged(field, rows) for field in rows[0] if field != "name"}
+        for rows in _grouped(bodies, "models", "name")
     ]
     return _first_with(bodies, models=models)
 
 
-def metrics(bodies: Mapping[str, bytes]) -> bytes:
+def _metrics(bodies: Mapping[str, bytes]) -> bytes:
     """Each series gets the label `node`, and stays with its family."""
     families: dict[str, dict[str, None]] = {}
     for node, body in bodies.items():
@@ -153,17 +144,36 @@ def metrics(bodies: Mapping[str, bytes]) -> bytes:
     return "".join(f"{line}\n" for lines in families.values() for line in lines).encode()
 
 
-def _rows(bodies: Mapping[str, bytes], field: str) -> Iterator[tuple[str, Json]]:
-    for node, body in bodies.items():
-        yield from ((node, row) for row in msgspec.json.decode(body)[field])
+LISTINGS: dict[str, Merge] = {
+    "/v1/models": _openai_models,
+    "/models": _openai_models,
+    "/api/tags": _ollama_models,
+    "/api/ps": _ollama_models,
+    "/stoker/ps": _loaded_models,
+    "/stoker/activity": _activity,
+    "/stoker/overview": _overview,
+    "/metrics": _metrics,
+}
+
+
+def _with_nodes(bodies: Mapping[str, bytes], field: str) -> list[Json]:
+    listed = {node: msgspec.json.decode(body)[field] for node, body in bodies.items()}
+    return [row | {"node": node} for node, rows in listed.items() for row in rows]
+
+
+def _grouped(bodies: Mapping[str, bytes], field: str, key: str) -> Iterable[list[Json]]:
+    """Returns for each model its rows from all the nodes."""
+    groups: dict[str, list[Json]] = {}
+    for body in bodies.values():
+        for row in msgspec.json.decode(body)[field]:
+            groups.setdefault(row[key], []).append(row)
+    return groups.values()
 
 
 def _unique(bodies: Mapping[str, bytes], field: str, key: str) -> list[Json]:
-    rows: dict[str, Json] = {}
-    for _, row in _rows(bodies, field):
-        if row[key] not in rows or row.get("status") == {"value": "loaded"}:
-            rows[row[key]] = row
-    return list(rows.values())
+    """Returns one row for each model, from a node that has it loaded if there is one."""
+    groups = _grouped(bodies, field, key)
+    return [max(rows, key=lambda row: row.get("status") == {"value": "loaded"}) for rows in groups]
 
 
 def _first_with(bodies: Mapping[str, bytes], **fields: list[Json]) -> bytes:

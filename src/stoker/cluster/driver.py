@@ -131,7 +131,7 @@ def _deployed(deployment: Deployment) -> Iterator[tuple[Any, int]]:
     import ray
     from ray import serve
 
-    from stoker.cluster.replica import Replica
+    from stoker.cluster.node import Replica
 
     gpus = deployment.options.gpus
     offers = (node["Resources"] for node in ray.nodes() if node["Alive"])

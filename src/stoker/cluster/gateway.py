@@ -22,13 +22,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker import __version__
-from stoker.cluster import broadcast
-from stoker.cluster.broadcast import change_everywhere, list_everywhere
+from stoker.cluster.broadcast import LISTINGS, change_everywhere, deletions, list_everywhere
 from stoker.cluster.fleet import Fleet
 from stoker.cluster.relay import Forwarded, relay
-from stoker.cluster.responses import with_conversation
 from stoker.cluster.routing import read_routing_key
 from stoker.cluster.wire import ClusterOptions, Deployment, Roster
+from stoker.engine.protocol import Json
 from stoker.errors import InputError, StokerError
 from stoker.inference.errors import ApiError
 from stoker.server.access import require_manager
@@ -38,22 +37,12 @@ from stoker.server.keys import KeyFile, Keyring
 from stoker.server.openai.responses_store import STORE
 from stoker.server.route_table import PREFIX, Permission, permission_for
 from stoker.server.serve import DRAIN_SECONDS, running
-from stoker.server.services import HOLDER
+from stoker.server.services import CALLER, HOLDER, SERVICES, read_object
 from stoker.units import MIB
 
 log = logging.getLogger("stoker")
 
 _CONNECT_SECONDS = 5
-_LISTINGS: dict[str, broadcast.Merge] = {
-    "/v1/models": broadcast.openai_models,
-    "/models": broadcast.openai_models,
-    "/api/tags": broadcast.ollama_models,
-    "/api/ps": broadcast.ollama_models,
-    "/stoker/ps": broadcast.loaded_models,
-    "/stoker/activity": broadcast.activity,
-    "/stoker/overview": broadcast.overview,
-    "/metrics": broadcast.metrics,
-}
 _CHANGES = (
     "/api/pull",
     "/api/create",
@@ -65,6 +54,7 @@ _CHANGES = (
     "/lora-adapters",
 )
 _GATEWAYS_OWN = ("/stoker/key", "/responses/{id}")
+_FINAL_EVENT = re.compile(rb"^event: response\.(?:completed|incomplete)\ndata: (.*)", re.MULTILINE)
 _NO_UPLOADS = (
     "A cluster takes no uploads. Push the model to a registry and pull it, or run `stoker import` "
     "on each node."
@@ -118,8 +108,6 @@ def require_ray(options: ClusterOptions) -> None:
 
 
 def as_gateway(config: ServeConfig, fleet: Fleet) -> ServeConfig:
-    is_pinned = config.model is not None
-
     @web.middleware
     async def forward(request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
@@ -134,14 +122,12 @@ def as_gateway(config: ServeConfig, fleet: Fleet) -> ServeConfig:
             raise ApiError(404 if request.method == "HEAD" else 501, _NO_UPLOADS)
         if route == "/models/sse":
             raise ApiError(501, "A cluster sends no events of its models. Poll GET /models.")
-        return await _forward(
-            Forwarded(request, route, await read_payload(request)), fleet, is_pinned
-        )
+        forwarded = Forwarded(request, route, await read_payload(request))
+        return await _forward(forwarded, fleet, is_pinned=config.model is not None)
 
-    settings = replace(config.settings, requires_gpu=False)
     return replace(
         config,
-        settings=settings,
+        settings=replace(config.settings, requires_gpu=False),
         model=None,
         models_folder=None,
         models_preset=None,
@@ -166,13 +152,13 @@ def as_node(config: ServeConfig, key: str) -> ServeConfig:
 
 async def _forward(forwarded: Forwarded, fleet: Fleet, is_pinned: bool) -> web.StreamResponse:
     request = forwarded.request
-    if merge := _LISTINGS.get(forwarded.route):
+    if merge := LISTINGS.get(forwarded.route):
         return await list_everywhere(forwarded, fleet, merge)
     if forwarded.route == "/stoker/conversations/{id}":
         request.app[STORE].forget(request.match_info["id"], request[HOLDER].owner)
-        return await change_everywhere(forwarded, fleet, broadcast.deletions)
+        return await change_everywhere(forwarded, fleet, deletions)
     if "/responses" in forwarded.route:
-        forwarded = await with_conversation(forwarded)
+        forwarded = await _with_conversation(forwarded)
     named = request.match_info.get("name") or request.query.get("model")
     routing = read_routing_key(
         forwarded.route, forwarded.body, named, request[HOLDER].owner, is_pinned=is_pinned
@@ -182,6 +168,32 @@ async def _forward(forwarded: Forwarded, fleet: Fleet, is_pinned: bool) -> web.S
     if routing.unloads or (forwarded.route in _CHANGES and request.method not in ("GET", "HEAD")):
         return await change_everywhere(forwarded, fleet)
     return await relay(forwarded, routing, fleet)
+
+
+async def _with_conversation(forwarded: Forwarded) -> Forwarded:
+    """Returns the request with its earlier turns, and has its response kept as it passes.
+
+    The gateway keeps the state of the Responses API, so any node can take the next turn, and the
+    conversation outlives the node that began it.
+    """
+    request = forwarded.request
+    store = request.app[STORE]
+    turn = await store.expand(request[CALLER], await read_object(request))
+
+    def file(response: Json) -> None:
+        model = None
+        with contextlib.suppress(StokerError):  # The gateway's machine need not have it.
+            model = request.app[SERVICES].catalog.find(response["model"])
+        store.keep(turn, response, model)
+
+    def keep(reply: bytes) -> None:
+        if reply.startswith(b"{"):
+            file(msgspec.json.decode(reply, type=Json))
+        elif event := _FINAL_EVENT.search(reply):
+            file(msgspec.json.decode(event[1])["response"])
+
+    expanded = replace(forwarded, body=msgspec.json.encode(turn.body))
+    return replace(expanded, on_reply=keep) if forwarded.route.endswith("/responses") else expanded
 
 
 @contextlib.asynccontextmanager

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import hmac
 import logging
+import socket
 import tempfile
+import time
 import traceback
 from collections import deque
 from collections.abc import AsyncIterator
@@ -20,6 +22,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from stoker import __version__
+from stoker.cluster.driver import confine_replica
 from stoker.cluster.routing import THE_ONE_MODEL, model_key
 from stoker.cluster.wire import (
     DOES_NOT_FIT_HEADER,
@@ -31,7 +34,7 @@ from stoker.cluster.wire import (
     NodeContact,
     NodeStatus,
 )
-from stoker.engine.first_run import engine_for_machine
+from stoker.engine.advisor import engine_for_machine
 from stoker.errors import DoesNotFitError, StokerError
 from stoker.notes import Note, ignore_progress
 from stoker.server import app as server_app
@@ -46,6 +49,7 @@ from stoker.settings import Address, load_settings
 log = logging.getLogger("stoker")
 
 _RELIST_SECONDS = 5
+_RETRY_SECONDS = 30
 _MOST_LOG_LINES = 5000
 # These modules log the node's private address and key, which would pass for the cluster's own.
 _MUTED_FILES = (server_app.__file__, keys.__file__)
@@ -151,6 +155,34 @@ class Node:
         keeper = asyncio.create_task(keep())
         yield
         keeper.cancel()
+
+
+class Replica:
+    """Runs a node as a replica of Ray Serve."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        """Returns at once: Serve calls no replica that is starting, and a load may be long."""
+        import ray
+
+        host = ray.util.get_node_ip_address()
+        confine_replica(host)
+        name = f"{socket.gethostname()}-{ray.get_runtime_context().get_node_id()[:6]}"
+        self._node = Node(deployment, name, host)
+        self._began = time.monotonic()
+        self._life = asyncio.get_running_loop().create_task(self._node.run())
+
+    async def contact(self) -> NodeContact:
+        return self._node.contact
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that raises here."""
+        if self._life.done() and time.monotonic() > self._began + _RETRY_SECONDS:
+            raise RuntimeError(self._node.contact.failure)
+
+    async def __del__(self) -> None:
+        """Serve awaits this, so the node saves its conversations."""
+        self._life.cancel()
+        await asyncio.wait([self._life])
 
 
 class _LogBuffer(logging.Handler):
