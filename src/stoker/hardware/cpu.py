@@ -74,6 +74,7 @@ class Cores:
 
 class ContainerMemory(NamedTuple):
     limit: int
+    used: int
     available: int
 
 
@@ -196,7 +197,7 @@ def container_memory(read: ReadFile) -> ContainerMemory | None:
             cache = re.search(rf"^{cache_key} (\d+)", stat, re.MULTILINE)
             used = _amount(read(f"{folder}/{usage_file}"))
             available = limit - used + (int(cache[1]) if cache else 0)
-            return ContainerMemory(limit, max(0, min(limit, available)))
+            return ContainerMemory(limit, used, max(0, min(limit, available)))
     return None
 
 
