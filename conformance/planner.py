@@ -13,6 +13,7 @@ from typing import Any
 from stoker.engine.info import Device
 from stoker.errors import InputError
 from stoker.files import read_text
+from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Source, by_precedence, config_of
 from stoker.launch.flags import (
     NO_FLAGS,
@@ -24,7 +25,7 @@ from stoker.launch.flags import (
 )
 from stoker.launch.plan import LOAD_SWITCHES, as_option
 from stoker.launch.preset import rules
-from stoker.launch.preset.inputs import DraftFile, Listener, PresetFacts, Shape
+from stoker.launch.preset.inputs import DraftFile, Listener, PresetFacts
 from stoker.launch.preset.keys import from_keys
 from stoker.launch.sources import from_flags, grammar, read_option
 
@@ -34,23 +35,21 @@ BINARY = "/app/llama-server"
 # The recorded help texts are excerpts, so flags are read by stoker's own table alone.
 _GRAMMAR = grammar(NO_FLAGS)
 _LOAD_MODE = ("--load-mode", "-lm")
-_SHAPE_FIELDS = {
-    "Arch": "architecture",
+_HPARAMS = {
     "BlockCount": "block_count",
     "ContextLength": "context_length",
     "ExpertCount": "expert_count",
     "EmbeddingLength": "embedding_length",
-    "HeadCount": "heads",
-    "KeyLen": "key_length",
-    "ValLen": "value_length",
-    "HeadCountKV": "kv_heads",
-    "Hybrid": "is_hybrid",
+    "HeadCount": "attention.head_count",
+    "KeyLen": "attention.key_length",
+    "ValLen": "attention.value_length",
     "FullAttnInterval": "full_attention_interval",
-    "SSMConv": "ssm_conv",
-    "SSMInner": "ssm_inner",
-    "SSMState": "ssm_state",
-    "SSMGroups": "ssm_groups",
-    "HasNextNTensor": "has_mtp_head",
+}
+_SSM_HPARAMS = {
+    "SSMConv": "ssm.conv_kernel",
+    "SSMInner": "ssm.inner_size",
+    "SSMState": "ssm.state_size",
+    "SSMGroups": "ssm.group_count",
 }
 _MACHINE_FIELDS = {
     "ModelBytes": "model_bytes",
@@ -70,11 +69,16 @@ def _renamed(record: Record, names: Mapping[str, str]) -> dict[str, Any]:
     return {ours: record[theirs] for theirs, ours in names.items() if record.get(theirs)}
 
 
-def read_shape(header: Record | None) -> Shape | None:
-    if header is None:
+def read_header(record: Record | None) -> ModelFacts | None:
+    if record is None:
         return None
-    by_layer = tuple(header.get("HeadCountKVLayers") or ())
-    return Shape(kv_heads_by_layer=by_layer, **_renamed(header, _SHAPE_FIELDS))
+    hparams = _renamed(record, _HPARAMS)
+    by_layer = tuple(record.get("HeadCountKVLayers") or ())
+    hparams["attention.head_count_kv"] = by_layer or record.get("HeadCountKV", 0)
+    if record.get("Hybrid"):
+        hparams |= {ours: record.get(theirs, 0) for theirs, ours in _SSM_HPARAMS.items()}
+    tensors = {"blk.0.nextn.eh_proj.weight": 0} if record.get("HasNextNTensor") else {}
+    return ModelFacts(record.get("Arch", ""), "generation", 0, 0, "", None, hparams, tensors)
 
 
 def read_facts(document: Record, case: Record) -> PresetFacts:
@@ -83,9 +87,9 @@ def read_facts(document: Record, case: Record) -> PresetFacts:
     user_variables = document["user_envs"][1 if (case["m"] + case["c"]) % 3 == 1 else 0]
     return PresetFacts(
         model=machine["Model"],
-        shape=read_shape(machine.get("GGUF")),
+        header=read_header(machine.get("GGUF")),
         draft=DraftFile(
-            shape=read_shape(machine.get("DraftGGUF")), **_renamed(machine, _DRAFT_FIELDS)
+            header=read_header(machine.get("DraftGGUF")), **_renamed(machine, _DRAFT_FIELDS)
         ),
         help=document["helps"][case["h"]],
         variables={

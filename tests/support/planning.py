@@ -9,6 +9,7 @@ from stoker.launch.config import Source, by_precedence
 from stoker.launch.flags import read_flags
 from stoker.launch.plan import GpuMemory, LaunchFacts, Machine
 from stoker.launch.planner import plan_launch
+from stoker.launch.preset.inputs import DraftFile
 from stoker.launch.sources import from_flags, from_preset, parse_command_line
 from stoker.models.model import Model
 from stoker.units import GIB, MIB
@@ -97,12 +98,16 @@ PROJECTOR = replace(
 )
 
 
-def launch_facts(engine, header, machine, kernels="stock", simd=("AVX2",), **more):
+def launch_facts(
+    engine, header, machine, kernels="stock", simd=("AVX2",), projector=None, draft=None
+):
     files = Model("test", (Path("/models/test.gguf"),), None, "file", "test", 0, 0)
     cuda = [c for c in machine.gpus if c.id.startswith("CUDA")]
     devices = tuple(Device(c.id, "", c.total // MIB, c.free // MIB) for c in cuda)
     engine = replace(engine, simd=simd, kernels=Kernels(kernels))
-    return LaunchFacts(files, header, engine, replace(machine, devices=devices), **more)
+    return LaunchFacts(
+        files, header, engine, replace(machine, devices=devices), projector, DraftFile(header=draft)
+    )
 
 
 def config_for(engine, line="", preset=None, environ=None):

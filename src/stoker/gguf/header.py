@@ -146,6 +146,11 @@ class ModelFacts:
     has_tool_template: bool = False
     """The engine renders a chat that has tools with a second template."""
 
+    @property
+    def has_mtp_head(self) -> bool:
+        """Whether the file holds the head's tensors, not only the key that announces them."""
+        return any(".nextn." in name for name in self.tensors)
+
 
 @dataclass(frozen=True)
 class Skipped:

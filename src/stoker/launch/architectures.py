@@ -136,6 +136,7 @@ class Hparams:
         head = self.width // self.heads[0] if self.heads and self.heads[0] else 0
         self.key_length = self.number("attention.key_length", head)
         self.value_length = self.number("attention.value_length", head)
+        self.has_ssm = any(key.startswith("ssm.") for key in values)
 
     def number(self, key: str, default: int = 0) -> int:
         number = _whole(self._values.get(key))
@@ -162,7 +163,7 @@ class Hparams:
 
 
 def _recurrence(model: Hparams) -> Recurrence | None:
-    if model.architecture in KNOWN or not _ssm(model):
+    if model.architecture in KNOWN or not ssm_elements(model):
         return RECURRENCES.get(model.architecture)
     has_interval = model.number("full_attention_interval")
     return Recurrence("interval" if has_interval else "headless", "ssm")
@@ -188,7 +189,7 @@ def _history(model: Hparams, key: str, default: int = 0) -> int:
     return max((model.number(key) or default) - 1, 0)
 
 
-def _ssm(model: Hparams) -> int:
+def ssm_elements(model: Hparams) -> int:
     inner, state = model.number("ssm.inner_size"), model.number("ssm.state_size")
     channels = inner + 2 * model.number("ssm.group_count") * state
     return _history(model, "ssm.conv_kernel") * channels + state * inner
@@ -231,7 +232,7 @@ def _ngram_state(model: Hparams, index: int) -> int:
 
 
 _STATES: dict[str, Callable[[Hparams], int]] = {
-    "ssm": _ssm,
+    "ssm": ssm_elements,
     "rwkv": _rwkv,
     "shortconv": _shortconv,
     "kda": _kda,

@@ -88,7 +88,7 @@ class Candidates:
         self.config, self.facts = config, facts
         self.layout = ModelLayout(facts.header, facts.engine)
         self.has_experts = any(self.layout.weights(LoadSettings(ContextParams(1))).experts)
-        self._draft = ModelLayout(facts.draft, facts.engine) if facts.draft else None
+        self._draft = ModelLayout(facts.draft.header, facts.engine) if facts.draft.header else None
         self._made: dict[object, Candidate] = {}
 
     @property

@@ -24,7 +24,7 @@ from stoker.launch.flags import read_flags
 from stoker.launch.placement import checked_workers
 from stoker.launch.plan import LaunchFacts, LaunchPlan
 from stoker.launch.planner import plan_launch
-from stoker.launch.preset.inputs import DraftFile, shape_of
+from stoker.launch.preset.inputs import DraftFile
 from stoker.launch.survey import NOTHING_HELD, Workers, survey
 from stoker.launch.template import with_template
 from stoker.launch.tuning import Profile, Profiles
@@ -116,14 +116,14 @@ def plan_model(
         notes.append(failures.stock_kernels_note(cause))
     model, projector = _find_projector(model, config, settings)
     model = _with_inner_projector(model, header)
-    draft_file, draft = _find_draft(model, config, settings)
+    draft = _find_draft(model, config, settings)
     machine = survey(engine, config, settings, held, vram, ram)
     if engine.devices and not machine.gpus and vram is None:
         notes.append(GPU_LOST)
     if addresses := checked_workers(config, engine):
         remote = (workers or Workers()).gpus(engine, addresses)
         machine = replace(machine, gpus=(*remote, *machine.gpus))
-    facts = LaunchFacts(model, header, engine, machine, projector, draft, draft_file)
+    facts = LaunchFacts(model, header, engine, machine, projector, draft)
     plan = _corrected(plan_launch(config, facts, shrink=shrink), model)
     plan = with_template(plan, model, settings.paths)
     plan = failures.without_known_failures(settings.paths, model, plan)
@@ -179,23 +179,21 @@ def _with_inner_projector(model: Model, header: ModelFacts) -> Model:
     return replace(model, projector=model.weights[0]) if has_them else model
 
 
-def _find_draft(
-    model: Model, config: ModelConfig, settings: Settings
-) -> tuple[DraftFile, ModelFacts | None]:
+def _find_draft(model: Model, config: ModelConfig, settings: Settings) -> DraftFile:
     """A flag's draft must be there. A preset's may be missing, which the planner notes."""
     if path := config.draft_model:
-        return DraftFile(), model_facts(open_file(path).weights)
+        return DraftFile(header=model_facts(open_file(path).weights))
     name = config.draft_name
     if not name:
-        return DraftFile(), None
+        return DraftFile()
     try:
         file = _file(name, model)
         draft = open_file(file) if file else Store(settings.paths).find(name)
         facts = model_facts(draft.weights)
     except StokerError as error:
-        return DraftFile(error=str(error)), None
+        return DraftFile(error=str(error))
     is_main = draft.weights[0].samefile(model.weights[0])
-    return DraftFile(str(draft.weights[0]), shape_of(facts), is_main_model=is_main), facts
+    return DraftFile(str(draft.weights[0]), facts, is_main_model=is_main)
 
 
 def _file(name: str, model: Model) -> Path | None:

@@ -103,8 +103,7 @@ class LaunchFacts:
     engine: Engine
     machine: Machine
     projector: ModelFacts | None = None
-    draft: ModelFacts | None = None
-    draft_file: DraftFile = field(default_factory=DraftFile)
+    draft: DraftFile = field(default_factory=DraftFile)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from stoker.launch.plan import LaunchFacts, LaunchPlan
 from stoker.launch.preset import rules
 from stoker.launch.preset import speculation as preset
 from stoker.launch.preset.gpus import offload_threshold
-from stoker.launch.preset.inputs import Inputs, Obstacle, shape_of
+from stoker.launch.preset.inputs import Inputs, Obstacle
 from stoker.notes import Note
 
 _C = ModelConfig
@@ -53,8 +53,8 @@ def with_named_draft(
     if config.speculation == "off":
         return config.without(_C.draft_model), notes
     others = tuple(note for note in notes if note.code != "draft-unused")
-    if facts.draft and config.draft_model:
-        found = preset.drafter_of(inputs, shape_of(facts.draft), config.draft_model)
+    if facts.draft.header and config.draft_model:
+        found = preset.drafter_of(inputs, facts.draft.header, config.draft_model)
         if isinstance(found, Obstacle):  # The engine tells the other kinds of head by itself.
             return config, notes
     elif preset.has_separate_draft(inputs) and not config.speculation:
@@ -74,7 +74,7 @@ def can_use_head(candidate: Candidate, inputs: Inputs, facts: LaunchFacts) -> bo
     return (
         not config.speculation
         and _is_open(config, facts)
-        and not (facts.draft or config.workers)
+        and not (facts.draft.header or config.workers)
         and preset.find_drafter(inputs) == preset.Drafter(preset.MTP)
         and min(_batch_limits(candidate, inputs)) > _C.draft_length.default
         and facts.header.architecture not in _FLAWED_HEADS

@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from conformance.planner import extra_words, read_shape, run_rules
+from conformance.planner import extra_words, read_header, run_rules
 from stoker.engine.probe import parse_devices, parse_version
 from stoker.hardware import cpu, nvidia, nvidia_vram_mib
+from stoker.launch.architectures import Hparams
 from stoker.launch.preset.inputs import PresetFacts, state_size
 from stoker.units import MIB
 from tests.support.golden import ROOT, golden, needs_golden
@@ -92,5 +93,6 @@ class TestProbes:
 
     def test_state_sizes(self):
         for row in rows("state_bytes"):
-            size = state_size(read_shape(row["gguf"]), row["k"], row["v"])
+            model = Hparams("", read_header(row["gguf"]).hparams)
+            size = state_size(model, row["k"], row["v"])
             assert size == (row["per_token"], row["recurrent"]), row

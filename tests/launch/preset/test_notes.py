@@ -9,14 +9,15 @@ from stoker.launch.plan import as_option
 from stoker.launch.preset.inputs import DraftFile, Listener
 from stoker.units import GIB
 from tests.launch.preset.test_golden_notes import CODES
-from tests.launch.preset.test_rules import DENSE, HELP, HYBRID, MTP, OLD_HYBRID, planned
+from tests.launch.preset.test_rules import DENSE, HELP, HYBRID, MTP, OLD_HYBRID, SHAPE, planned
 
 OLD = {"help": ""}
-NO_HEADER = {"shape": None}
-NO_KV_HEADS = {"shape": replace(DENSE, kv_heads=0)}
+NO_HEADER = {"header": None}
+NO_KV_HEADS = {"header": replace(DENSE, hparams=SHAPE | {"attention.head_count_kv": 0})}
 EXTERNAL = {"is_external": True}
 PRIVATE = {"listener": Listener("127.0.0.1", "1", slot_folder="/s")}
-RECURRENT = {"shape": replace(HYBRID, is_hybrid=True)}
+RECURRENT = {"header": replace(HYBRID, hparams=HYBRID.hparams | {"ssm.state_size": 0})}
+EXPERTS = {"header": replace(DENSE, hparams=SHAPE | {"expert_count": 8})}
 TENSOR = "SPLIT_MODE=tensor"
 
 
@@ -76,7 +77,7 @@ CASES = {
     "slot-persist-public": ("SLOT_PERSIST=on", {"listener": Listener("::", "1", slot_folder="/s")}),
     "slot-persist-weights-on-cpu": ("SLOT_PERSIST=on NGL=8", PRIVATE),
     "ngl-auto": ("NGL=999", {}),
-    "experts-by-hand": ("EXTRA_ARGS='-ot exps=CPU'", {"shape": replace(DENSE, expert_count=8)}),
+    "experts-by-hand": ("EXTRA_ARGS='-ot exps=CPU'", EXPERTS),
     "fit-target": ("FIT_TARGET=2048", {}),
     "fit-target-raised": ("FIT_TARGET=100", {}),
     "fit-target-invalid": ("FIT_TARGET=wide", {}),
@@ -95,7 +96,7 @@ CASES = {
     "tensor-mode-override": (f"{TENSOR} EXTRA_ARGS='-ot a=CUDA0'", {}),
     "tensor-mode-kv-on-cpu": (f"{TENSOR} EXTRA_ARGS=-nkvo", {}),
     "tensor-mode-unknown-model": (TENSOR, NO_HEADER),
-    "tensor-mode-architecture": (TENSOR, {"shape": replace(DENSE, architecture="mamba")}),
+    "tensor-mode-architecture": (TENSOR, {"header": replace(DENSE, architecture="mamba")}),
     "tensor-mode-layers": (f"{TENSOR} NGL=8", {}),
     "tensor-mode-context": (f"{TENSOR} CTX=0", {}),
     "tensor-mode-side-slot": (f"{TENSOR} SIDE_SLOT=on", {}),

@@ -9,11 +9,18 @@ from hypothesis import strategies as st
 
 from conformance.planner import run_rules
 from stoker.engine.info import Device
+from stoker.gguf.header import ModelFacts
 from stoker.gguf.model import model_facts
+from stoker.launch.architectures import Hparams
 from stoker.launch.config import Source
 from stoker.launch.flags import split_words, words_of
 from stoker.launch.plan import as_option
-from stoker.launch.preset.inputs import DraftFile, Listener, PresetFacts, Shape, shape_of
+from stoker.launch.preset.inputs import (
+    DraftFile,
+    Listener,
+    PresetFacts,
+    state_size,
+)
 from stoker.launch.preset.keys import KEYS
 from stoker.units import GIB
 from tests.support.ggufs import gguf
@@ -24,8 +31,20 @@ HELP = (
     "draft-mtp --spec-draft-n-max --spec-draft-sampling probabilistic --spec-ngram-mod-n-match "
     "{none,layer,row,tensor}"
 )
-DENSE = Shape("llama", 32, 131072, key_length=128, value_length=128, kv_heads=8)
-HYBRID = replace(DENSE, architecture="qwen35", full_attention_interval=4, has_mtp_head=True)
+SHAPE = {
+    "block_count": 32,
+    "context_length": 131072,
+    "attention.key_length": 128,
+    "attention.value_length": 128,
+    "attention.head_count_kv": 8,
+}
+DENSE = ModelFacts("llama", "generation", 131072, 0, "", None, SHAPE)
+HYBRID = replace(
+    DENSE,
+    architecture="qwen35",
+    hparams=SHAPE | {"full_attention_interval": 4},
+    tensors={"blk.32.nextn.eh_proj.weight": 0},
+)
 CARDS = (Device("CUDA0", "", 25_000, 0), Device("CUDA1", "", 15_000, 0))
 MACHINE = PresetFacts(
     "/m.gguf",
@@ -41,9 +60,9 @@ MACHINE = PresetFacts(
     listener=Listener("0.0.0.0", "8080"),
 )
 UNKNOWN = PresetFacts("/m", listener=MACHINE.listener)
-OLD_HYBRID = {"shape": HYBRID, "engine_build": 10863}
+OLD_HYBRID = {"header": HYBRID, "engine_build": 10863}
 TIGHT_RAM = {"model_bytes": 100 * GIB}
-MTP = {"shape": HYBRID}
+MTP = {"header": HYBRID}
 
 
 def planned(preset, environ=None, **facts):
@@ -107,7 +126,7 @@ def test_options(preset, facts, flag, value):
         ("SPEC=auto EXTRA_ARGS='-dev CUDA0'", MTP, "spec-devices"),
         ("SPEC=auto CTX=0", MTP, "spec-context"),
         ("SPEC=auto", MTP | {"projector": "/p"}, "spec-projector"),
-        ("SPEC=auto", {"shape": replace(HYBRID, architecture="qwen4exp")}, "spec-architecture"),
+        ("SPEC=auto", {"header": replace(HYBRID, architecture="qwen4exp")}, "spec-architecture"),
         (
             "SPEC=mtp SPEC_SAMPLING=probabilistic EXTRA_ARGS='--samplers top_k;adaptive-p'",
             MTP,
@@ -172,7 +191,12 @@ VALUES = st.sampled_from(["on", "auto", "tensor", "mtp", "ngram", "0", "-1", "2"
 EXTRA = st.sampled_from(["-c 0", "-ngl 0", "-ot a=CPU", "-dev CUDA0", "-np 2", "-t 0", "-ts 1,0"])
 PRESETS = st.dictionaries(st.sampled_from(sorted(set(KEYS) - {"EXTRA_ARGS"})), VALUES, max_size=8)
 MACHINES = st.sampled_from(
-    [MACHINE, replace(MACHINE, **OLD_HYBRID), replace(MACHINE, shape=Shape()), UNKNOWN]
+    [
+        MACHINE,
+        replace(MACHINE, **OLD_HYBRID),
+        replace(MACHINE, header=replace(DENSE, hparams={})),
+        UNKNOWN,
+    ]
 )
 
 
@@ -193,24 +217,19 @@ def test_a_refused_key_leaves_the_plan_as_it_was(preset, facts, assignment):
     assert is_refused == ((after.choices, after.env) == (before.choices, before.env))
 
 
-def test_the_shape_of_a_file(tmp_path):
+def test_the_state_of_a_file(tmp_path):
     keys = {
         "block_count": 3,
         "embedding_length": 512,
         "attention.head_count": 8,
         "attention.head_count_kv": [0, 2, 0],
         "ssm.state_size": 16,
+        "ssm.inner_size": 8,
     }
     metadata = {"general.architecture": "jamba"} | {f"jamba.{k}": v for k, v in keys.items()}
     (tmp_path / "m.gguf").write_bytes(gguf(metadata, [("blk.3.nextn.eh_proj.weight", 0)]))
-    assert shape_of(model_facts([tmp_path / "m.gguf"])) == Shape(
-        "jamba",
-        3,
-        embedding_length=512,
-        heads=8,
-        kv_heads=2,
-        kv_heads_by_layer=(0, 2, 0),
-        is_hybrid=True,
-        ssm_state=16,
-        has_mtp_head=True,
-    )
+    header = model_facts([tmp_path / "m.gguf"])
+    assert header.has_mtp_head
+    # One layer has two heads of 64 keys and values, and two keep a state of 16 by 8.
+    size = state_size(Hparams("jamba", header.hparams), "f16", "f32")
+    assert size == (2 * 64 * (2 + 4), 2 * 4 * 16 * 8)

@@ -89,7 +89,8 @@ def cache_ram(inputs: Inputs) -> Decisions:
 
 def larger_cache_ram(inputs: Inputs) -> Decisions:
     """Idle prompts get more than the engine's default when the weights leave the RAM alone."""
-    facts, state, tokens = inputs.facts, inputs.state, inputs.context or inputs.shape.context_length
+    facts, state = inputs.facts, inputs.state
+    tokens = inputs.context or inputs.model.number("context_length")
     is_decided = inputs.config.cache_ram is not None or inputs.given.has(_C.cache_ram)
     if is_decided or inputs.unreadable(_C.cache_ram) or not inputs.engine_has("--cache-ram"):
         return
@@ -172,7 +173,7 @@ def checkpoint_step(inputs: Inputs) -> Decisions:
 
 
 def _is_hybrid(inputs: Inputs) -> bool:
-    return inputs.shape.is_hybrid or inputs.shape.architecture in _HYBRID_ARCHITECTURES
+    return inputs.model.has_ssm or inputs.model.architecture in _HYBRID_ARCHITECTURES
 
 
 def _has_room_for_more(inputs: Inputs) -> bool:

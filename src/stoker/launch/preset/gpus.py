@@ -129,7 +129,7 @@ def _split_by_tensor(inputs: Inputs) -> Decisions:
         f"Tensor mode is experimental. It spreads every layer over {len(sizes)} cards, for faster "
         "decoding and slower prefill: compare whole turns.",
     )
-    if inputs.shape.is_hybrid:
+    if inputs.model.has_ssm:
         yield warning(
             "tensor-mode-hybrid",
             "llama.cpp has not validated tensor mode on a hybrid model. Check its answers.",
@@ -137,7 +137,7 @@ def _split_by_tensor(inputs: Inputs) -> Decisions:
 
 
 def tensor_mode_obstacle(inputs: Inputs) -> Obstacle | None:
-    given, types, architecture = inputs.given, inputs.cache_types, inputs.shape.architecture
+    given, types, architecture = inputs.given, inputs.cache_types, inputs.model.architecture
     facts, gpus, is_flash_off = inputs.facts, _gpus(inputs), given.flash_attention == "off"
     needed = facts.model_bytes + facts.projector_bytes + inputs.state.of(inputs.context)
     vram_mib = sum(gpu.total_mib for gpu in gpus)
@@ -170,7 +170,7 @@ def _has_every_layer(inputs: Inputs) -> bool:
     layers = (inputs.flags if is_flag else inputs.keys).gpu_layers
     if isinstance(layers, str):
         return layers == "all" or not is_flag
-    return layers == EVERY_LAYER or layers > inputs.shape.block_count
+    return layers == EVERY_LAYER or layers > inputs.model.blocks
 
 
 def _gpus(inputs: Inputs) -> list[Device]:
@@ -254,7 +254,7 @@ def operation_offload(inputs: Inputs) -> Decisions:
 
 def experts_by_hand(inputs: Inputs) -> Decisions:
     by_pattern = any("exps" in pattern for pattern in inputs.patterns_on_cpu)
-    if inputs.shape.expert_count and (by_pattern or inputs.experts_on_cpu):
+    if inputs.model.largest("expert_count") and (by_pattern or inputs.experts_on_cpu):
         yield Note(
             "experts-by-hand",
             "Experts are placed by hand, so nothing moves them to make room. Before raising "

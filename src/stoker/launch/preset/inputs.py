@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from stoker.engine.info import Device
 from stoker.gguf.header import ModelFacts
+from stoker.launch.architectures import Hparams, ssm_elements
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
 from stoker.launch.memory import element_bytes
 from stoker.launch.preset.keys import KEY_OF, KEYS
@@ -29,35 +30,11 @@ _KEYS = (Source.MODEL, Source.REQUEST, Source.PRESET)
 
 
 @dataclass(frozen=True)
-class Shape:
-    """The few header facts that the rules use."""
-
-    architecture: str = ""
-    block_count: int = 0
-    context_length: int = 0
-    expert_count: int = 0
-    embedding_length: int = 0
-    heads: int = 0
-    key_length: int = 0
-    value_length: int = 0
-    kv_heads: int = 0
-    kv_heads_by_layer: tuple[int, ...] = ()
-    is_hybrid: bool = False
-    full_attention_interval: int = 0
-    ssm_conv: int = 0
-    ssm_inner: int = 0
-    ssm_state: int = 0
-    ssm_groups: int = 0
-    has_mtp_head: bool = False
-    """Whether the file holds the head's tensors, not only the key that announces them."""
-
-
-@dataclass(frozen=True)
 class DraftFile:
-    """What a preset's MODEL_DRAFT led to."""
+    """What a preset's MODEL_DRAFT led to. Of a flag's draft there is only the header."""
 
     path: str = ""
-    shape: Shape | None = None
+    header: ModelFacts | None = None
     error: str = ""
     is_main_model: bool = False
 
@@ -76,7 +53,7 @@ class Listener:
 class PresetFacts:
     model: str
     """The path of the first shard."""
-    shape: Shape | None = None
+    header: ModelFacts | None = None
     model_bytes: int = 0
     projector: str = ""
     projector_bytes: int = 0
@@ -108,37 +85,6 @@ class PresetFacts:
     """Why an earlier launch of this configuration with SPEC=auto failed."""
 
 
-def shape_of(facts: ModelFacts) -> Shape:
-    def numbers(key: str) -> tuple[int, ...]:
-        value = facts.hparams.get(key, ())
-        items = value if isinstance(value, tuple) else (value,)
-        return tuple(max(item, 0) for item in items if isinstance(item, int))
-
-    def number(key: str) -> int:
-        return max(numbers(key), default=0)
-
-    kv_heads = numbers("attention.head_count_kv")
-    return Shape(
-        architecture=facts.architecture,
-        block_count=number("block_count"),
-        context_length=facts.context_length,
-        expert_count=number("expert_count"),
-        embedding_length=number("embedding_length"),
-        heads=number("attention.head_count"),
-        key_length=number("attention.key_length"),
-        value_length=number("attention.value_length"),
-        kv_heads=max(kv_heads, default=number("attention.head_count")),
-        kv_heads_by_layer=kv_heads if len(kv_heads) > 1 else (),
-        is_hybrid=any(key.startswith("ssm.") for key in facts.hparams),
-        full_attention_interval=number("full_attention_interval"),
-        ssm_conv=number("ssm.conv_kernel"),
-        ssm_inner=number("ssm.inner_size"),
-        ssm_state=number("ssm.state_size"),
-        ssm_groups=number("ssm.group_count"),
-        has_mtp_head=any(".nextn." in name for name in facts.tensors),
-    )
-
-
 class StateSize(NamedTuple):
     """Loki's rough size of a conversation's state, in bytes; both are 0 when unknown.
 
@@ -152,26 +98,20 @@ class StateSize(NamedTuple):
         return self.per_token * tokens + self.recurrent
 
 
-def state_size(shape: Shape, key_type: str, value_type: str) -> StateSize:
-    head_length = shape.embedding_length // shape.heads if shape.heads else 0
-    key_length, value_length = shape.key_length or head_length, shape.value_length or head_length
-    if not (key_length and value_length and shape.block_count):
+def state_size(model: Hparams, key_type: str, value_type: str) -> StateSize:
+    if not (model.key_length and model.value_length and model.blocks):
         return StateSize(0, 0)
-    heads, recurrent_layers = _heads_and_recurrent_layers(shape)
-    per_head = key_length * element_bytes(key_type) + value_length * element_bytes(value_type)
-    channels = shape.ssm_inner + 2 * shape.ssm_groups * shape.ssm_state
-    per_layer = max(shape.ssm_conv - 1, 0) * channels + shape.ssm_state * shape.ssm_inner
-    return StateSize(heads * per_head, _RECURRENT_ELEMENT_BYTES * recurrent_layers * per_layer)
-
-
-def _heads_and_recurrent_layers(shape: Shape) -> tuple[int, int]:
-    if by_layer := shape.kv_heads_by_layer:
-        return sum(by_layer), by_layer.count(0) if shape.is_hybrid else 0
-    if shape.is_hybrid and shape.full_attention_interval > 0:
-        attending = shape.block_count // shape.full_attention_interval
-        return attending * shape.kv_heads, shape.block_count - attending
-    is_all_recurrent = shape.is_hybrid and not shape.kv_heads
-    return shape.block_count * shape.kv_heads, shape.block_count if is_all_recurrent else 0
+    by_layer = model.items("attention.head_count_kv")
+    interval = model.number("full_attention_interval")
+    if model.has_ssm and interval and not by_layer:
+        attending = model.blocks // interval
+        heads, recurrent = attending * model.kv_heads[0], model.blocks - attending
+    else:
+        by_layer = by_layer or model.kv_heads
+        heads, recurrent = sum(by_layer), by_layer.count(0) if model.has_ssm else 0
+    keys, values = heads * model.key_length, heads * model.value_length
+    per_token = keys * element_bytes(key_type) + values * element_bytes(value_type)
+    return StateSize(per_token, _RECURRENT_ELEMENT_BYTES * recurrent * ssm_elements(model))
 
 
 class EngineVariable(NamedTuple):
@@ -286,13 +226,14 @@ class Inputs:
 
     # The model and its context
 
-    @property
-    def shape(self) -> Shape:
-        return self.facts.shape or Shape()
+    @cached_property
+    def model(self) -> Hparams:
+        header = self.facts.header
+        return Hparams(header.architecture, header.hparams) if header else Hparams("", {})
 
     @property
     def knows_model(self) -> bool:
-        return self.facts.shape is not None and self.facts.model_bytes > 0
+        return self.facts.header is not None and self.facts.model_bytes > 0
 
     @property
     def has_projector(self) -> bool:
@@ -315,7 +256,7 @@ class Inputs:
 
     @property
     def state(self) -> StateSize:
-        return state_size(self.shape, *self.cache_types)
+        return state_size(self.model, *self.cache_types)
 
     # Where the user has put weights and cache
 
@@ -358,7 +299,7 @@ class Inputs:
         if self.patterns_on_cpu:
             return "-ot keeps weights on the CPU"
         layers = self.asked_layers
-        if isinstance(layers, str) or layers == EVERY_LAYER or layers > self.shape.block_count > 0:
+        if isinstance(layers, str) or layers == EVERY_LAYER or layers > self.model.blocks > 0:
             return ""
         return f"only {layers} layers go to the GPU"
 

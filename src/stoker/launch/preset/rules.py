@@ -17,7 +17,6 @@ from stoker.launch.preset.inputs import (
     Inputs,
     PresetFacts,
     is_key,
-    shape_of,
     warning,
 )
 from stoker.notes import Note
@@ -86,11 +85,11 @@ def launch_inputs(config: ModelConfig, facts: LaunchFacts) -> Inputs:
     is_release = engine.kind != "built" and engine.build >= _FIRST_TRUSTED_BUILD
     preset_facts = PresetFacts(
         str(facts.model.weights[0]),
-        shape_of(facts.header),
+        facts.header,
         sum(facts.header.tensors.values()),
         projector=str(facts.model.projector or ""),
         projector_bytes=sum(facts.projector.tensors.values()) if facts.projector else 0,
-        draft=facts.draft_file,
+        draft=facts.draft,
         help=engine.help,
         engine_build=engine.build if is_release else 0,
         variables=machine.variables,

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from stoker.gguf.header import ModelFacts
 from stoker.launch.config import Choice, ModelConfig, Setting, Source
 from stoker.launch.preset.gpus import fit_disabled, offload_threshold
-from stoker.launch.preset.inputs import Decisions, Inputs, Obstacle, Shape, first_obstacle, warning
+from stoker.launch.preset.inputs import Decisions, Inputs, Obstacle, first_obstacle, warning
 from stoker.launch.preset.keys import MOST_DRAFTED
 from stoker.notes import Note
 
@@ -66,24 +67,24 @@ def has_separate_draft(inputs: Inputs) -> bool:
 def find_drafter(inputs: Inputs) -> Drafter | Obstacle:
     draft = inputs.facts.draft
     if has_separate_draft(inputs):
-        if draft.path and draft.shape:
-            return drafter_of(inputs, draft.shape, draft.path)
+        if draft.path and draft.header:
+            return drafter_of(inputs, draft.header, draft.path)
         cause = f" ({draft.error.rstrip('.')})" if draft.error else ""
         text = f"MODEL_DRAFT={inputs.keys.draft_name} cannot be read{cause}"
         return Obstacle("draft-missing", text)
-    if inputs.facts.shape is None:
+    if inputs.facts.header is None:
         return Obstacle("unknown-model", "the model's header is unknown")
-    if not inputs.shape.has_mtp_head:
+    if not inputs.facts.header.has_mtp_head:
         return Obstacle("no-head", "the model has no MTP head (MODEL_DRAFT can name one)")
-    return drafter_of(inputs, inputs.shape, "")
+    return drafter_of(inputs, inputs.facts.header, "")
 
 
-def drafter_of(inputs: Inputs, shape: Shape, path: str) -> Drafter | Obstacle:
-    if shape.has_mtp_head:
+def drafter_of(inputs: Inputs, header: ModelFacts, path: str) -> Drafter | Obstacle:
+    if header.has_mtp_head:
         if inputs.engine_has(MTP) and inputs.engine_has("--spec-draft-n-max"):
             return Drafter(MTP, path)
         return Obstacle("unsupported", f"this engine has no {MTP}")
-    if (kind := shape.architecture) in _HEADS_SET_UP_BY_HAND:
+    if (kind := header.architecture) in _HEADS_SET_UP_BY_HAND:
         return Obstacle("draft-kind", f"an {kind} head needs -md and --spec-type in EXTRA_ARGS")
     if not (inputs.engine_has("--spec-type") and inputs.engine_has("draft-simple")):
         return Obstacle("unsupported", "this engine has no draft-simple")
@@ -124,7 +125,7 @@ def _ngrams_alone(inputs: Inputs) -> Decisions:
 def _ngram_settings(inputs: Inputs) -> Decisions:
     for setting, value in _NGRAM_SETTINGS.items():
         yield Choice(setting, value, Source.RULE, "long drafts, from long matches only")
-    if inputs.shape.is_hybrid:
+    if inputs.model.has_ssm:
         yield Note(
             "spec-ngram-hybrid",
             "On a hybrid model each n-gram draft copies the recurrent state: compare whole turns.",
@@ -135,7 +136,7 @@ def _unused_by_ngrams(inputs: Inputs) -> Decisions:
     both = "with SPEC=ngram. SPEC=mtp+ngram uses both."
     if has_separate_draft(inputs):
         yield warning("draft-unused", f"MODEL_DRAFT is ignored {both}")
-    elif inputs.shape.has_mtp_head:
+    elif inputs.facts.header and inputs.facts.header.has_mtp_head:
         yield Note("spec-head-unused", f"The model's MTP head is idle {both}")
     tuning: tuple[Setting[Any], ...] = (_C.draft_length, _C.draft_sampling)
     if inputs.keys.has(*tuning) or any(map(inputs.unreadable, tuning)):
@@ -169,7 +170,7 @@ def _automatic_obstacle(inputs: Inputs) -> Obstacle | None:
     is_old = facts.engine_build < OLDEST_AUTOMATIC_BUILD
     minds_projector = inputs.has_projector and not facts.drafts_beside_projector
     obstacle = first_obstacle(
-        (inputs.shape.architecture == "qwen4exp", "architecture", "qwen4exp is left out"),
+        (inputs.model.architecture == "qwen4exp", "architecture", "qwen4exp is left out"),
         (disabled, "fit-disabled", f"--fit cannot make room for the draft, since {disabled}"),
         (inputs.given.devices, "devices", "the devices are chosen by hand"),
         (not inputs.context, "context", "it needs CTX to be a number of tokens"),
