@@ -46,6 +46,8 @@ BATCH_SHAPES = (BatchShape(4, 512), BatchShape(4, 256), BatchShape(1, 512), Batc
 
 @dataclass(frozen=True)
 class Candidate:
+    """One way to launch the model: a config with slots and batches, at the size in `params`."""
+
     config: ModelConfig
     notes: tuple[Note, ...]
     estimate: Estimate
@@ -133,6 +135,7 @@ class Candidates:
         return replace(self._best_shape(moved, ctx_size), is_reduced=True)
 
     def _best_shape(self, config: ModelConfig, ctx_size: int) -> Candidate:
+        """Takes the first batch shape that fits and moves few more layers than the leanest."""
         attempt = cache(partial(self._with_shape, config, ctx_size))
         usual = attempt(BATCH_SHAPES[0])
         if usual.fits and (self.has_experts or not usual.is_spilled):

@@ -85,6 +85,8 @@ class Setting(Generic[T]):
 
 @dataclass(frozen=True)
 class Choice(Generic[T]):
+    """One value for one setting, with who chose it and why."""
+
     setting: Setting[T]
     value: T
     source: Source

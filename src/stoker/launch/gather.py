@@ -154,7 +154,7 @@ def engine_for(model: Model, engine: Engine, settings: Settings) -> tuple[Engine
 def _find_projector(
     model: Model, config: ModelConfig, settings: Settings
 ) -> tuple[Model, ModelFacts | None]:
-    """MMPROJ is a file, or a stored model that has a projector."""
+    """Returns the model with MMPROJ, a file or a stored model's projector, and that header."""
     if name := config.projector_name:
         try:
             path = _file(name, model) or Store(settings.paths).find(name).projector

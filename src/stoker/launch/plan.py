@@ -116,6 +116,8 @@ class ReportedOption:
 
 @dataclass(frozen=True)
 class LaunchPlan:
+    """How one model is launched on one engine, and the memory that it will take."""
+
     config: ModelConfig
     """Complete, and checked against the engine."""
     env: Mapping[str, str]

@@ -185,6 +185,7 @@ def _automatic_context(candidates: Candidates, most: int) -> Candidate:
 
 
 def _is_worthwhile(candidate: Candidate) -> bool:
+    """Whether a candidate fits, and its KV cache stays within its tier's shares of memory."""
     tier = next((t for t in _TIERS if candidate.params.ctx_size <= t.tokens), _TIERS[-1])
     if not candidate.fits or tier is _TIERS[0]:
         return candidate.fits

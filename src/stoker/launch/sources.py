@@ -57,7 +57,7 @@ _OPEN_OPTIONS = {"num_ctx": 0, "num_batch": 0, "num_thread": 0, "num_gpu": -1, "
 
 
 def from_request(options: Options) -> ModelConfig:
-    """Reads those of a request's Ollama options that shape a launch, such as `num_ctx`."""
+    """Reads a request's options that shape a launch: `num_ctx` becomes `request_context`."""
     shaping = {n: v for n, v in options.items() if n in OPTIONS and OPTIONS[n].shapes_launch}
     for name, value in shaping.items():
         if fault := range_fault(name, value):
@@ -195,10 +195,8 @@ def from_preset(preset: Preset, source: Source, engine_flags: Flags) -> ModelCon
     for name in preset.keys() & STRICT_KEYS.keys():
         if fault := value_fault(name, tidy_value(name, preset[name])):
             raise InputError(fault)
-    extra = parse_extra_args(preset, engine_flags)
-    return from_keys(preset, source).add(
-        *from_flags(extra, Source.EXTRA_ARGS, engine_flags).choices
-    )
+    extra = from_flags(parse_extra_args(preset, engine_flags), Source.EXTRA_ARGS, engine_flags)
+    return from_keys(preset, source).add(*extra.choices)
 
 
 def from_section(options: Sequence[Option], engine_flags: Flags) -> ModelConfig:

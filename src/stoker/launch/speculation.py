@@ -47,7 +47,7 @@ _DESCRIBE_DRAFTING = ("spec-draft", "spec-draft-unplaced", "spec-ngram", "spec-n
 def with_named_draft(
     config: ModelConfig, notes: tuple[Note, ...], inputs: Inputs, facts: LaunchFacts
 ) -> tuple[ModelConfig, tuple[Note, ...]]:
-    """Naming a draft model is enough to use it. The engine would load it and draft nothing."""
+    """Turns drafting on for a named draft model, which the engine would load and leave idle."""
     if not _is_open(config, facts):
         return config, notes
     if config.speculation == "off":
@@ -124,7 +124,7 @@ def choose_ngrams(chosen: Candidate, inputs: Inputs, facts: LaunchFacts) -> Cand
 
 
 def _batch_limits(candidate: Candidate, inputs: Inputs) -> Iterator[int]:
-    """The engine aborts unless all slots' drafts fit one batch."""
+    """Yields the limits on one slot's draft. The engine aborts unless all fit one batch."""
     yield min(candidate.config.batch, candidate.params.ctx_size) // candidate.params.slots
     if _is_split(candidate):  # A larger batch would have the weights in RAM copied to the GPU.
         yield offload_threshold(inputs) - 1
@@ -164,7 +164,7 @@ def is_about_drafts(choice: Choice[Any]) -> bool:
 
 
 def breaks_probabilities(plan: LaunchPlan, wanted: Probabilities) -> bool:
-    """No engine reports a drafted token's probability after sampling."""
+    """Whether drafts would spoil them. No engine reports a drafted token's after sampling."""
     is_reported = wanted == "logits" and _REPORTS_DRAFTED_LOGITS in plan.engine.help
     return wanted != "none" and not is_reported and bool(draft_kinds(plan.config))
 

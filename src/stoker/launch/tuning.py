@@ -36,6 +36,8 @@ _PATTERN = "profile-*.json"
 
 @dataclass(frozen=True)
 class Knob:
+    """A setting that may be tuned, unless the user has decided it."""
+
     setting: Setting[Any]
     flag: str
     """The spelling under which a profile stores it."""

@@ -319,9 +319,8 @@ class ModelLayout:
 
     def __init__(self, facts: ModelFacts, engine: Engine) -> None:
         self.facts = facts
-        self.hparams = Hparams(
-            OLLAMA_NAMES.get(facts.architecture, facts.architecture), facts.hparams
-        )
+        architecture = OLLAMA_NAMES.get(facts.architecture, facts.architecture)
+        self.hparams = Hparams(architecture, facts.hparams)
         self.layers = describe_layers(self.hparams)
         self.repacked, self.needed_twice = _repacked_size(facts, engine)
         self.is_gated = facts.kind == "generation" or any("ffn_gate" in n for n in facts.tensors)

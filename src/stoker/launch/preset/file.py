@@ -11,6 +11,7 @@ from stoker.errors import InputError, NotFoundError
 from stoker.files import read_text
 from stoker.launch.flags import OWN_FLAGS, Flags, Option, beneath
 from stoker.launch.preset import keys
+from stoker.launch.preset.inputs import warning
 from stoker.launch.preset.keys import Preset
 from stoker.launch.sources import parse_extra_args
 from stoker.models.store import Store
@@ -44,9 +45,7 @@ def parse_preset(text: str, source: str) -> tuple[dict[str, str], list[Note]]:
             name, value = _split(re.sub(r"(?i)^export\s+", "", line))
             entries[name] = place, value
         else:
-            notes.append(
-                Note("preset-line-skipped", f"{place} is skipped. Write KEY=value.", "warning")
-            )
+            notes.append(warning("preset-line-skipped", f"{place} is skipped. Write KEY=value."))
     _check_is_local_preset(entries, bool(notes), source)
     if len(entries) > MAX_KEYS:
         raise InputError(f"{source} is over the limit of {MAX_KEYS} keys. Check the path.")
@@ -55,19 +54,15 @@ def parse_preset(text: str, source: str) -> tuple[dict[str, str], list[Note]]:
         if name in keys.ASSISTANT_KEYS or name.startswith(_EXTERNAL):
             continue
         if name not in keys.KEYS:
-            notes.append(
-                Note("preset-unknown-key", f"{place}: {keys.unknown_key(name)}", "warning")
-            )
+            notes.append(warning("preset-unknown-key", f"{place}: {keys.unknown_key(name)}"))
         elif not (fault := _fault(name, value)):
             preset[name] = keys.tidy_value(name, _unquoted(value))
         elif name in keys.FORGIVING_KEYS:
-            notes.append(Note("preset-bad-value", f"{place} is skipped: {fault}", "warning"))
+            notes.append(warning("preset-bad-value", f"{place} is skipped: {fault}"))
         else:
             raise InputError(f"{place}: {fault}")
     if not text.strip():
-        notes.append(
-            Note("preset-empty", f"{source} is empty. Check that it was saved.", "warning")
-        )
+        notes.append(warning("preset-empty", f"{source} is empty. Check that it was saved."))
     return {name: value for name, value in preset.items() if value}, notes
 
 
@@ -92,7 +87,7 @@ def _check_is_local_preset(
 
 
 def parse_assignments(words: Iterable[str]) -> dict[str, str]:
-    """Forgives nothing, since whoever typed them is there to correct them."""
+    """Reads typed `KEY=VALUE` words. Unlike in a file, every fault is an error."""
     preset = {}
     for word in words:
         if "=" not in word:
@@ -178,7 +173,7 @@ def _expanded(name: str) -> Path:
 
 
 def find_projector(value: str, settings: Settings) -> Path:
-    """`value` is a file, or the name of a stored model that has a projector."""
+    """Returns the file that `value` names, or the projector of the stored model of that name."""
     if os.path.lexists(path := _expanded(value)):
         return path.absolute()
     try:
@@ -193,7 +188,7 @@ def find_projector(value: str, settings: Settings) -> Path:
 
 
 def with_preset_engine(settings: Settings, preset: PresetFile) -> tuple[Settings, PresetFile]:
-    """BIN is often a path inside Loki's container, so a missing one is no error."""
+    """Makes BIN the engine. It is often a path in Loki's container, so it may be missing."""
     name = preset.keys.get("BIN")
     if not name:
         return settings, preset

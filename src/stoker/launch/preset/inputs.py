@@ -152,6 +152,8 @@ def is_key(choice: Choice[Any]) -> bool:
 
 @dataclass(frozen=True)
 class Inputs:
+    """A config and its facts. The rules tell a preset's `keys` from what is `given` otherwise."""
+
     config: ModelConfig
     facts: PresetFacts
     default_context: int = 32768
