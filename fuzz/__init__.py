@@ -3,7 +3,12 @@
 # Each is a module of `fuzz.targets`, with the modules whose coverage guides it.
 TARGETS = {
     "archive": ("stoker.engine.archives", "tarfile", "zipfile"),
-    "gguf": ("stoker.gguf", "stoker.describe", "stoker.launch.memory"),
+    "gguf": (
+        "stoker.gguf",
+        "stoker.describe",
+        "stoker.launch.memory",
+        "stoker.launch.architectures",
+    ),
     "log": ("stoker.doctor",),
     "manifest": ("stoker.models.manifests", "stoker.models.layers", "stoker.models.model"),
     "modelfile": ("stoker.templates.modelfile",),

@@ -8,10 +8,9 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from stoker import hardware
-from stoker.engine.environment import inherited
 from stoker.engine.info import RAM, Device, Engine, vendor_of
-from stoker.engine.probe import TIMEOUT_SECONDS, parse_devices
-from stoker.engine.tools import CommandResult, capture
+from stoker.engine.probe import TIMEOUT_SECONDS, parse_devices, run_briefly
+from stoker.engine.tools import CommandResult
 from stoker.errors import EngineError
 from stoker.hardware import Gpu, Hardware
 from stoker.launch.config import ModelConfig
@@ -81,8 +80,7 @@ def _fresh_devices(engine: Engine, variables: Mapping[str, str]) -> tuple[Device
     """Asks the engine again: its probe is old, and did not see CUDA_VISIBLE_DEVICES."""
     if not engine.devices:
         return ()
-    env = {**inherited(os.environ), **engine.env, **variables}
-    (listing,) = capture([[*engine.command, "--list-devices"]], TIMEOUT_SECONDS, env)
+    (listing,) = run_briefly(engine, [["--list-devices"]], TIMEOUT_SECONDS, variables)
     return tuple(device for device in parse_devices(listing.output) if device.total_mib)
 
 
@@ -162,8 +160,8 @@ class Workers:
     def gpus(self, engine: Engine, addresses: Sequence[str]) -> tuple[GpuMemory, ...]:
         """Returns their devices under the names that the engine gives them. It blocks."""
         idle = [address for address in addresses if not self._is_lent(address)]
-        commands = [[*engine.command, "--rpc", address, "--list-devices"] for address in idle]
-        outcomes = capture(commands, _WORKER_SECONDS, {**inherited(os.environ), **engine.env})
+        listings = [["--rpc", address, "--list-devices"] for address in idle]
+        outcomes = run_briefly(engine, listings, _WORKER_SECONDS)
         for address, outcome in zip(idle, outcomes, strict=True):
             listed = parse_devices(outcome.output)
             if found := [device for device in listed if is_remote(device.id) and device.total_mib]:
