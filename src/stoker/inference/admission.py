@@ -53,11 +53,12 @@ class Job:
 @contextlib.asynccontextmanager
 async def lease_for(call: Call, job: Job, *, defers_slots: bool = False) -> AsyncIterator[Lease]:
     """Yields the lease, which may lack its slots until `fit` has run."""
-    if job.slots:
-        probabilities = drafted_probabilities(job.fields, job.wants_logprobs)
+    runtime, probabilities = call.runtime, drafted_probabilities(job.fields, job.wants_logprobs)
+    if job.slots and probabilities != "none":
         call = replace(call, options=replace(call.options, probabilities=probabilities))
-    if not defers_slots and (running := call.runtime.running(call.model)):
-        window = call.runtime.window(call.model, call.options, running)
+    # Where others run, a prompt that must be counted would otherwise wait for its slots twice.
+    if not (defers_slots or runtime.is_idle) and (running := runtime.running(call.model)):
+        window = runtime.window(runtime.resolve(call.model, call.options), running)
         defers_slots = _needs_count(call, job, running, window)
     try:
         async with call.lease(0 if defers_slots else job.slots) as lease:
@@ -128,7 +129,8 @@ async def _count_and_fit(
 
 
 def _needs_count(call: Call, job: Job, instance: Instance, window: Window) -> bool:
-    size, media = job.inputs.without_media().size, job.inputs.media
+    media = job.inputs.media
+    size = (job.inputs.without_media() if media else job.inputs).size
     if window.largest == instance.abilities.context and not job.truncation.drops_turns(call.config):
         # The engine refuses as well, but only once it has read all, while others wait their turn.
         # It would also unpack all images first.

@@ -3,10 +3,11 @@
 import logging
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from urllib.parse import quote
 
 from stoker.errors import InputError
-from stoker.inference.media_urls import MediaSources
+from stoker.inference.media import MediaSources
 from stoker.kvcache.callers import Caller
 from stoker.launch.config import ModelConfig
 from stoker.models.model import Model
@@ -41,9 +42,9 @@ class Call:
     model: Model
     options: LoadOptions = field(default_factory=LoadOptions)
 
-    @property
+    @cached_property
     def config(self) -> ModelConfig:
-        return self.runtime.config_of(self.model, self.options)
+        return self.runtime.resolve(self.model, self.options).config
 
     def lease(self, slots: int = 1) -> AbstractAsyncContextManager[Lease]:
         """Waits for the model, and reports the options that have no effect on it."""
@@ -53,7 +54,7 @@ class Call:
                 "?autoload=true to the request."
             )
         options = self.options
-        for name in self.runtime.overruled(self.model, options):
+        for name in options.overruled_in(self.config):
             self.ignore(name)
         if options.keep_alive is not None and not self.may_set_keep_alive:
             options = replace(options, keep_alive=None)

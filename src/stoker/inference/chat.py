@@ -40,22 +40,26 @@ _ABOUT_EFFORT = re.compile(r"reasoning.effort", re.IGNORECASE)
 
 
 async def generate_chat(call: Call, chat: ChatRequest) -> Batches[Event]:
-    """Yields the reply's events. The first batch is empty: it says that the waiting is over."""
+    """Yields an empty batch once the chat has its slots, and then the reply's events."""
     async with _admitted(call, chat, slots=chat.choices) as admitted:
         require_generation(admitted.lease)
-        for attempt in (admitted, replace(admitted, chat=_without_effort(admitted.chat))):
+        while True:
             try:
-                async with aclosing(_reply(attempt)) as batches:
+                inputs = await admitted.fit()
+                renderer = admitted.renderer()
+                yield []  # The wait for the model and a slot is over.
+                async with aclosing(await _reply(admitted, renderer, inputs)) as batches:
                     async for events in batches:
                         yield events
                 return
             except EngineRefusalError as error:
                 # Some templates raise on a level of effort that they lack. Only trying tells which.
-                asked = attempt.chat.thinking
+                asked = admitted.chat.thinking
                 field = (asked.effort_field or asked.field) if asked and asked.effort else ""
                 if not (field and _ABOUT_EFFORT.search(str(error))):
                     raise
                 call.ignore(field)
+                admitted = replace(admitted, chat=_without_effort(admitted.chat))
 
 
 async def render_prompt(call: Call, chat: ChatRequest) -> str:
@@ -88,7 +92,7 @@ class _Admitted:
 
     def renderer(self) -> ChatRenderer:
         """Makes one for the lease's present instance, and refuses what that cannot do."""
-        fields = with_defaults(self.call, self.lease, replace(self.job, fields=self.chat.fields))
+        fields = with_defaults(self.call, self.lease, self.job)
         chat = self.chat.with_fields(fields)
         context = self.lease.instance.abilities.context
         check_alternatives(fields | {"top_logprobs": chat.logprobs}, context)
@@ -102,7 +106,8 @@ class _Admitted:
 @contextlib.asynccontextmanager
 async def _admitted(call: Call, chat: ChatRequest, slots: int) -> AsyncIterator[_Admitted]:
     """Validates the chat and takes its lease. What can be refused without the model is first."""
-    chat = replace(chat, messages=repaired(chat.messages))
+    if (messages := repaired(chat.messages)) != chat.messages:
+        chat = replace(chat, messages=messages)
     if not chat.messages:
         raise refuse(chat.messages_field, "is empty. Send at least one message.")
     given, (chat, strategy) = chat, resolve_tool_choice(chat)
@@ -127,10 +132,9 @@ async def _admitted(call: Call, chat: ChatRequest, slots: int) -> AsyncIterator[
         yield _Admitted(call, lease, chat, strategy, rewritten, job)
 
 
-async def _reply(admitted: _Admitted) -> Batches[Event]:
-    inputs = await admitted.fit()
-    renderer = admitted.renderer()
-    yield []
+async def _reply(
+    admitted: _Admitted, renderer: ChatRenderer, inputs: PromptInputs
+) -> Batches[Event]:
     match admitted.strategy:
         case Strategy.PLAIN:
             batches = _checked(await renderer.generate(inputs), admitted.chat)
@@ -138,11 +142,7 @@ async def _reply(admitted: _Admitted) -> Batches[Event]:
             batches = as_forced_call(await renderer.generate(inputs))
         case Strategy.CALL_OR_FORMAT:
             batches = _checked(call_or_format(renderer, inputs), admitted.chat)
-    if admitted.chat.wants_context:
-        batches = _with_context(batches, renderer, inputs)
-    async with aclosing(batches):
-        async for events in batches:
-            yield events
+    return _with_context(batches, renderer, inputs) if admitted.chat.wants_context else batches
 
 
 def _job(call: Call, chat: ChatRequest, slots: int) -> Job:

@@ -1,7 +1,8 @@
 """Runs one request on the engine, taking turns with others where the slots share a KV cache.
 
 There, a request waits until the cache has room for it, and may be preempted when another one
-grows. It then waits again, and goes on from the text that it had written.
+grows. It then waits again, and goes on from the text that it had written. Preemption cancels a
+task, so a task of its own reads the engine (`_run_prompt`), and hands the chunks on in a queue.
 """
 
 import asyncio
@@ -44,11 +45,13 @@ async def generate(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
     batches = _stream_in_turns(lease, path, body) if is_shared else lease.stream(path, body)
     async with aclosing(batches):
         async for chunks in batches:
-            meter.see(chunks)
             for chunk in chunks:
                 if not (shows_timings or chunk.is_last):
                     chunk.raw.pop("timings", None)
-            yield list(map(quirks.without_text, chunks)) if writes_nothing else chunks
+            try:
+                yield list(map(quirks.without_text, chunks)) if writes_nothing else chunks
+            finally:  # The client has its tokens before they are counted.
+                meter.see(chunks)
 
 
 async def generate_whole(lease: Lease, path: str, body: Json) -> Any:
@@ -64,7 +67,6 @@ async def generate_whole(lease: Lease, path: str, body: Json) -> Any:
 
 
 async def _stream_in_turns(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
-    """Reads the engine in a task of its own, because preemption cancels the task that reads."""
     queue = asyncio.Queue[list[Chunk] | None]()
     bodies = split_prompts(body)
     if len(bodies) == 1:
@@ -82,6 +84,7 @@ async def _stream_in_turns(lease: Lease, path: str, body: Json) -> Batches[Chunk
 
 
 async def _run_prompt(lease: Lease, path: str, body: Json, emit: _Emit) -> None:
+    """Streams one prompt's reply from the lease, again after each preemption, into `emit`."""
     body = await _fit_choices(lease.instance, path, body)
     reply = Continuation(path, body)
 

@@ -62,9 +62,10 @@ def require_sizes(body: Mapping[str, object]) -> None:
         items = body.get(name)
         if isinstance(items, list | tuple) and len(items) > most and _is_object(items[0]):
             raise over_limit(f"`{name}`", f"{most:,} items", "Send fewer.", name)
-    sizes = {name: _size(value) for name, value in body.items() if name not in _MEDIA}
-    if sum(sizes.values()) > PROMPT_BYTES:
-        sizes = {name: size - _media_size(body[name]) for name, size in sizes.items()}
+    texts = {name: value for name, value in body.items() if name not in _MEDIA}
+    if _size(texts) <= PROMPT_BYTES:
+        return
+    sizes = {name: _size(value) - _media_size(value) for name, value in texts.items()}
     if (total := sum(sizes.values())) > PROMPT_BYTES:
         name = max(sizes, key=sizes.__getitem__)[:64]
         raise ApiError(

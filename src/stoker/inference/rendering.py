@@ -18,7 +18,7 @@ from stoker.engine import quirks
 from stoker.engine.protocol import CHAT, Json, token_limit
 from stoker.errors import InputError
 from stoker.gguf.header import ModelFacts
-from stoker.inference import deferred_tools
+from stoker.inference import jinja
 from stoker.inference.call import Call
 from stoker.inference.errors import refuse
 from stoker.inference.escaping import Escaper, control_tokens_of
@@ -35,7 +35,6 @@ from stoker.inference.request import (
     Tool,
     ToolCall,
 )
-from stoker.inference.roles import arrange
 from stoker.inference.schemas import Rewritten, native_fields
 from stoker.inference.truncation import PromptInputs
 from stoker.launch.template import configured_template, template_in_use
@@ -93,12 +92,13 @@ class JinjaRenderer:
     async def _body(self, inputs: PromptInputs) -> tuple[Json, bool]:
         """Returns the body for the chat route, and whether anything in it had to be escaped."""
         instance = self.lease.instance
-        given = await arrange(instance, inputs.messages)
+        given = await jinja.arrange(instance, inputs.messages)
         escaped = self.escaper.chat(given, self.rewritten.tools)
         messages, tools = escaped or (given, self.rewritten.tools)
-        messages = await deferred_tools.without_references(instance, messages, tools)
-        arguments = deferred_tools.template_arguments(instance, tools)
-        chat = replace(self.chat, template_arguments=arguments | self.chat.template_arguments)
+        messages = await jinja.without_references(instance, messages, tools)
+        chat = self.chat
+        if arguments := jinja.template_arguments(instance, tools):
+            chat = replace(chat, template_arguments=arguments | chat.template_arguments)
         body = _chat_body(chat, messages, tools)
         if chat.schema and not chat.grammar and self.lease.config.unread("--no-jinja"):
             body |= await native_fields(chat.schema, instance)
@@ -181,7 +181,7 @@ class TextRenderer:
         """Returns the prompt and its media in base64. `[img-N]` stands for the Nth of them."""
         chat, instance, media = self.chat, self.lease.instance, list[str]()
         is_jinja = not (self.template or chat.raw)
-        given = await arrange(instance, inputs.messages) if is_jinja else inputs.messages
+        given = await jinja.arrange(instance, inputs.messages) if is_jinja else inputs.messages
         messages, tools = self.escaper.chat(given, chat.tools) or (given, chat.tools)
         texts = [_tagged(message, media, chat.messages_field) for message in messages]
         if chat.raw:

@@ -45,6 +45,8 @@ class Strategy(Enum):
 
 def resolve_tool_choice(chat: ChatRequest) -> tuple[ChatRequest, Strategy]:
     """Returns the chat with a choice that the engine obeys, which is `auto` or `none`."""
+    if not chat.tools and chat.tool_choice == ToolChoice():
+        return chat, Strategy.PLAIN
     mode, tools = chat.tool_choice.mode, _allowed_tools(chat)
     if mode == "required":
         return _forced(chat, tools), Strategy.FORCED_CALL

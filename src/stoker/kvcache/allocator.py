@@ -35,7 +35,7 @@ from stoker.kvcache.slots import (
 from stoker.kvcache.snapshots import Snapshot
 from stoker.kvcache.transfers import Call, Transfers
 from stoker.launch.plan import LaunchPlan
-from stoker.models.in_place import identity_of
+from stoker.files import identity_of
 from stoker.telemetry.requests import RequestRecord
 from stoker.units import MIB
 
@@ -205,7 +205,9 @@ class SlotAllocator:
         await self._admitting.acquire()
         try:
             # The scales may have changed while it waited.
-            admission = await self._admit(replace(request, scope=self._scope(body, request.caller)))
+            if (scope := self._scope(body, request.caller)) != request.scope:
+                request = replace(request, scope=scope)
+            admission = await self._admit(request)
         except BaseException:
             self._admitting.release()
             raise

@@ -11,7 +11,7 @@ from stoker.launch.memory import DeviceUse, is_remote
 from stoker.launch.plan import LaunchPlan
 from stoker.launch.sources import from_request, resolve
 from stoker.launch.speculation import Probabilities
-from stoker.models.model import Model, Options
+from stoker.models.model import OPTIONS, Model, Options
 from stoker.templates.choice import renderer_of
 
 ScalesKey = tuple[str, Hashable, tuple[str, ...]]
@@ -49,6 +49,17 @@ class LoadOptions:
             *(_AS_EMBEDDER if self.embeds else ()),
             Choice(_C.min_context, self.min_context, Source.REQUEST),
         )
+
+    def overruled_in(self, config: ModelConfig) -> list[str]:
+        """Names the options that have no effect on the resolved config, since the server's win."""
+        names = [
+            name
+            for name, value in self.options.items()
+            if OPTIONS[name].shapes_launch
+            and name != "num_ctx"
+            and any(config.get(c.setting) != c.value for c in from_request({name: value}).choices)
+        ]
+        return [*names, "shift"] if self.shifts and not config.context_shift else names
 
 
 @dataclass(frozen=True)

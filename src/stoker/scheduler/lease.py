@@ -31,6 +31,8 @@ class Lease:
     """
 
     instance: Instance
+    window: Window
+    """The context that the request has on that instance."""
 
     def __init__(
         self,
@@ -43,15 +45,12 @@ class Lease:
         self.model = model
         self.caller = caller
         self.record = record
-        self.config: ModelConfig = runtime.config_of(model, options)
+        self._wanted = runtime.resolve(model, options)
+        self.config: ModelConfig = self._wanted.config
         self.slots = 0
         self._runtime = runtime
         self._options = options
         self._held = contextlib.ExitStack()
-
-    @property
-    def window(self) -> Window:
-        return self._runtime.window(self.model, self._options, self.instance)
 
     async def acquire_slots(self, slots: int = 1) -> None:
         """Joins the back of the queue, giving up any slots that it holds."""
@@ -65,17 +64,18 @@ class Lease:
         """Reloads an automatic context to hold so many tokens, as far as `window.largest`."""
         await self.queue(self.slots, tokens)
 
-    async def queue(self, slots: int, min_context: int) -> None:
+    async def queue(self, slots: int, min_context: int | None = None) -> None:
         """Waits for an instance with so many slots free and at least so much context."""
-        runtime, record = self._runtime, self.record
-        options = replace(self._options, min_context=min_context)
-        launch = await runtime.launch_for(self.model, options, self.caller, slots)
+        runtime, record, options, wanted = self._runtime, self.record, self._options, self._wanted
+        if min_context is not None:
+            wanted = runtime.resolve(self.model, replace(options, min_context=min_context))
+        launch = await runtime.launch_for(wanted, self.caller, slots)
         previous, self._held, self.slots = self._held, contextlib.ExitStack(), 0
         with previous:
             answer = self._held.enter_context(runtime.ticket(launch, slots, options.keep_alive))
         with record.waiting(is_queued=not answer.done()):
             self.instance = await answer
-        self.slots = slots
+        self.slots, self.window = slots, runtime.window(self._wanted, self.instance)
         self._held.enter_context(record.running(holds_slot=slots > 0))
         self._held.enter_context(runtime.using(self.instance, self.model))
         key = self.instance.launch.scales_key

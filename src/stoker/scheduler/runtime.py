@@ -14,7 +14,6 @@ from stoker.kvcache.callers import Caller, label_of
 from stoker.kvcache.snapshots import forget_conversation
 from stoker.launch.config import ModelConfig
 from stoker.launch.plan import LaunchPlan
-from stoker.launch.sources import from_request
 from stoker.models.model import Model
 from stoker.models.names import plain_name
 from stoker.scheduler.instance import Instance
@@ -81,36 +80,41 @@ class Runtime:
     ) -> AsyncIterator[Lease]:
         """Yields a lease on the model, which is not unloaded before the block ends."""
         lease = Lease(self, model, options, caller, record)
-        with self._pausing_drafts(model, options), contextlib.closing(lease):
-            await lease.queue(slots, options.min_context)
+        if pauses_drafts := options.probabilities != "none":
+            self._paused_until[model.identity] = math.inf
+        try:
+            await lease.queue(slots)
             yield lease
+        finally:
+            lease.close()
+            if pauses_drafts:
+                pause = min(self._settings.keep_alive, _PAUSE_SECONDS)
+                self._paused_until[model.identity] = self._loop.time() + pause
 
-    def config_of(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> ModelConfig:
-        """Returns the resolved config for a request."""
-        return self._load_request(model, options).config
+    def resolve(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> LoadRequest:
+        """Returns the model with its config for a request. The latest few are remembered."""
+        for known_model, known_options, request in self._resolved:
+            if known_options == options and known_model == model:
+                return request
+        request = LoadRequest.of(model, self._allowed(options), self.config)
+        self._resolved.appendleft((model, options, request))
+        return request
 
-    def overruled(self, model: Model, options: LoadOptions) -> list[str]:
-        """Names the request's launch options that have no effect, since the server's win."""
-        config = self.config_of(model, options)
-        asked = {
-            name: from_request({name: value}).choices for name, value in options.options.items()
-        }
-        names = [
-            name
-            for name, choices in asked.items()
-            if name != "num_ctx" and any(config.get(c.setting) != c.value for c in choices)
-        ]
-        return [*names, "shift"] if options.shifts and not config.context_shift else names
+    def config_of(self, model: Model) -> ModelConfig:
+        return self.resolve(model).config
 
-    def window(self, model: Model, options: LoadOptions, instance: Instance) -> Window:
+    def window(self, wanted: LoadRequest, instance: Instance) -> Window:
         """Returns the context that a request has on `instance`."""
-        wanted = self._load_request(model, options)
         own = (self._plans.last(wanted) or instance.launch).plan
         return wanted.window(own, instance.abilities.context)
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._tickets
+
     async def preload(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> None:
         """Starts a load, and returns as soon as the engine's process exists."""
-        with self.ticket(self._plans.make_now(self._load_request(model, options)), 0, None):
+        with self.ticket(self._plans.make_now(self.resolve(model, options)), 0, None):
             await asyncio.sleep(0)
 
     async def plan(self, model: Model) -> LaunchPlan:
@@ -118,7 +122,7 @@ class Runtime:
         if supervisor := self._supervisor_of(model):
             return (supervisor.instance or supervisor).launch.plan
         loaded = [s.instance for s in self._supervisors.values() if s.instance]
-        launch = await self._plans.make(self._load_request(model, _NO_OPTIONS), loaded)
+        launch = await self._plans.make(self.resolve(model), loaded)
         return self._launcher.cache_manager.configure(model, launch.plan, is_dry_run=True).plan
 
     def running(self, model: Model) -> Instance | None:
@@ -190,14 +194,26 @@ class Runtime:
 
     # The three steps of `Lease.queue`.
 
-    async def launch_for(
-        self, model: Model, options: LoadOptions, caller: Caller, slots: int
-    ) -> Launch:
-        """Returns the launch that a lease should queue for."""
+    async def launch_for(self, wanted: LoadRequest, caller: Caller, slots: int) -> Launch:
+        """Returns a launch that serves already, or else plans one, for which others make way."""
         if slots and self._launcher.cache_manager.requires_reload(caller.owner):
             for number in list(self._supervisors):
                 self._retire(number)
-        return await self._find_or_plan(self._load_request(model, options))
+        if found := self._stand_in(wanted):
+            return found
+        loaded = [s.instance for s in self._supervisors.values() if s.instance]
+        launch = await self._plans.make(wanted, loaded)
+        if found := self._stand_in(wanted):
+            return found
+        model = launch.model
+        outdated = [old for old in self.loaded_as(model.name) if old.identity != model.identity]
+        for number, supervisor in list(self._supervisors.items()):
+            may_stay = launch.is_twin_of(supervisor.launch) and self._has_room_for(launch)
+            if (
+                launch.replaces(supervisor.launch) and not may_stay
+            ) or supervisor.model in outdated:
+                self._retire(number)
+        return launch
 
     @contextlib.contextmanager
     def ticket(
@@ -208,8 +224,7 @@ class Runtime:
         answer: asyncio.Future[Instance] = self._loop.create_future()
         self._tickets[ticket] = _Ticket(launch, answer)
         seconds = self._default_keep_alive(launch) if keep_alive is None else keep_alive
-        launches = (s.launch for s in self._supervisors.values() if s.takes_requests)
-        if is_spare := launch.pauses_drafts and any(map(launch.is_twin_of, launches)):
+        if is_spare := launch.pauses_drafts and any(map(launch.is_twin_of, self._launches())):
             seconds = min(seconds, _TWIN_SECONDS)
         demand = Demand(
             launch.key,
@@ -239,16 +254,8 @@ class Runtime:
             instance.allocator.transfers.model = model
         return self._launcher.occupancy.occupied()
 
-    @contextlib.contextmanager
-    def _pausing_drafts(self, model: Model, options: LoadOptions) -> Iterator[None]:
-        if asks := options.probabilities != "none":
-            self._paused_until[model.identity] = math.inf
-        try:
-            yield
-        finally:
-            if asks:
-                pause = min(self._settings.keep_alive, _PAUSE_SECONDS)
-                self._paused_until[model.identity] = self._loop.time() + pause
+    def _launches(self) -> list[Launch]:
+        return [s.launch for s in self._supervisors.values() if s.takes_requests]
 
     def _has_room_for(self, launch: Launch) -> bool:
         return self._scheduler.has_room(launch.needs, launch.capacity)
@@ -268,15 +275,6 @@ class Runtime:
         own = launch.request.config.keep_alive
         return max([self._settings.keep_alive if own is None else own, *earlier])
 
-    def _load_request(self, model: Model, options: LoadOptions) -> LoadRequest:
-        """Remembers the latest, since resolving a config is on the way to the first token."""
-        for known_model, known_options, request in self._resolved:
-            if known_options == options and known_model == model:
-                return request
-        request = LoadRequest.of(model, self._allowed(options), self.config)
-        self._resolved.appendleft((model, options, request))
-        return request
-
     def _allowed(self, options: LoadOptions) -> LoadOptions:
         if not self._is_locked:
             return options
@@ -285,7 +283,7 @@ class Runtime:
 
     def _supervisor_of(self, model: Model) -> Supervisor | None:
         try:
-            wanted = self._load_request(model, _NO_OPTIONS)
+            wanted = self.resolve(model)
         except InputError:  # A launch would report it. A listing must not fail.
             return None
         found = self._stand_in(wanted)
@@ -311,36 +309,16 @@ class Runtime:
         """
         if (own := self._plans.last(wanted)) is None:
             return None
-        loaded = (s.launch for s in self._supervisors.values() if s.takes_requests)
+        loaded, context = self._launches(), wanted.needs_context(own.plan)
         leaving = {s.launch.key for s in self._supervisors.values() if s.is_retired}
         waiting = (t.launch for t in self._tickets.values() if not t.answer.done())
-        awaited = (launch for launch in waiting if launch.key not in leaving)
-        context = wanted.needs_context(own.plan)
-        candidates = itertools.chain(loaded, awaited)
-        found = [each for each in candidates if each.can_stand_in_for(own, context)]
+        awaited = [launch for launch in waiting if launch.key not in leaving]
+        found = [each for each in loaded + awaited if each.can_stand_in_for(own, context)]
         best = min(found, key=own.is_twin_of, default=None)
         if best and own.is_twin_of(best):
             is_paused = self._loop.time() < self._paused_until.get(wanted.model.identity, 0)
             return best if is_paused and not self._has_room_for(own) else None
         return best
-
-    async def _find_or_plan(self, wanted: LoadRequest) -> Launch:
-        """Returns a launch that serves already, or else a new one, for which others make way."""
-        if found := self._stand_in(wanted):
-            return found
-        loaded = [s.instance for s in self._supervisors.values() if s.instance]
-        launch = await self._plans.make(wanted, loaded)
-        if found := self._stand_in(wanted):
-            return found
-        model = launch.model
-        outdated = [old for old in self.loaded_as(model.name) if old.identity != model.identity]
-        for number, supervisor in list(self._supervisors.items()):
-            may_stay = launch.is_twin_of(supervisor.launch) and self._has_room_for(launch)
-            if (
-                launch.replaces(supervisor.launch) and not may_stay
-            ) or supervisor.model in outdated:
-                self._retire(number)
-        return launch
 
     def _retire(self, number: int) -> None:
         if not self._supervisors[number].is_retired:

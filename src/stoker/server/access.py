@@ -4,6 +4,7 @@ It also counts each key's requests against its quotas. Each server counts for it
 """
 
 import fnmatch
+import functools
 import ipaddress
 import math
 import socket
@@ -18,7 +19,7 @@ from aiohttp import HttpVersion10, web
 from stoker.inference.errors import ApiError
 from stoker.kvcache.callers import Caller
 from stoker.server.errors import QuotaError
-from stoker.server.keys import KeyOwner, Keyring
+from stoker.server.keys import ANYBODY, KeyOwner, Keyring
 from stoker.server.route_table import PREFIX, Permission, permission_for
 from stoker.server.services import CALLER, HOLDER
 
@@ -47,7 +48,7 @@ _MINUTE = 60
 
 
 @dataclass
-class _Use:
+class _KeyUse:
     running: int = 0
     starts: deque[float] = field(default_factory=deque)
     """When its requests of the last minute began."""
@@ -55,7 +56,7 @@ class _Use:
 
 class Quotas:
     def __init__(self) -> None:
-        self._uses = defaultdict[str, _Use](_Use)
+        self._uses = defaultdict[str, _KeyUse](_KeyUse)
 
     @contextmanager
     def counted(self, key: KeyOwner, now: float) -> Iterator[None]:
@@ -172,6 +173,7 @@ def answer_preflight(request: web.Request) -> web.Response:
     return web.Response(status=204 if is_ollamas else 200, headers=headers)
 
 
+@functools.lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
@@ -182,13 +184,10 @@ def is_loopback(host: str) -> bool:
 def _key_owner(request: web.Request) -> KeyOwner:
     bearer = request.headers.get("Authorization", "")
     bearer = (bearer[7:] if bearer[:7].lower() == "bearer " else bearer).strip()
-    keyring = request.app[ACCESS].keyring
-    # This is asked first: the first key may be made at any moment, and a server never opens again.
-    is_open = not keyring.needs_key()
-    key = keyring.holder((bearer, request.headers.get("X-Api-Key", "")))
+    key = request.app[ACCESS].keyring.holder((bearer, request.headers.get("X-Api-Key", "")))
     if key is None:
         raise ApiError(401, "Invalid API Key. Send it as `Authorization: Bearer` or `X-Api-Key`.")
-    if is_open and (objection := _objection_to_managing(request)):
+    if key is ANYBODY and (objection := _objection_to_managing(request)):
         request[_OBJECTION] = objection
         return replace(key, manages=False)
     return key

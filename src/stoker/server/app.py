@@ -1,7 +1,8 @@
 """The aiohttp application: the way that every request takes to its handler, and the listener.
 
 A request passes three middlewares. The request log opens its record and writes its line,
-`render_errors` puts any failure into the request's dialect, and `_admit` makes every check.
+`render_errors` puts any failure into the request's dialect, and `_check_request` refuses it or
+calls the handler.
 """
 
 import contextlib
@@ -30,7 +31,6 @@ from stoker.server.metrics import ENGINE_METRICS, EngineMetrics
 from stoker.server.request_log import RequestLog, add_id_header
 from stoker.server.responses.store import STORE, ResponseStore
 from stoker.server.route_table import PREFIX, ROWS, add_routes, only_reads, route_of
-from stoker.server.router import UnservableError
 from stoker.server.routes import routes_by_dialect
 from stoker.server.services import SERVICES, Services, add_report_headers
 from stoker.server.state import require_started
@@ -43,7 +43,7 @@ log = logging.getLogger("stoker")
 def application(config: ServeConfig, services: Services, keyring: Keyring) -> web.Application:
     settings = config.settings
     app = web.Application(
-        middlewares=[RequestLog(settings.logs_polls).middleware, render_errors, _admit],
+        middlewares=[RequestLog(settings.logs_polls).middleware, render_errors, _check_request],
         client_max_size=limits.BODY_BYTES,
     )
     app[SERVICES], app[PREFIX], app[ROWS] = services, config.prefix, {}
@@ -67,7 +67,7 @@ def application(config: ServeConfig, services: Services, keyring: Keyring) -> we
 
 
 @web.middleware
-async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _check_request(request: web.Request, handler: Handler) -> web.StreamResponse:
     access.check_host_and_origin(request)
     if request.method == "OPTIONS" and request.headers.get("Origin"):
         return access.answer_preflight(request)
@@ -83,8 +83,6 @@ async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
                 # Only once, since the request may be the cause. A stream that has begun ends
                 # with an error event instead, and does not get here.
                 response = await handler(request)
-            except UnservableError as error:
-                raise error if access.may_manage(request) else error.without_cause() from None
     timeouts.send_in_pieces(request, response)
     return response
 

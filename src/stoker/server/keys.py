@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import secrets
+import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -65,7 +66,8 @@ class KeyOwner:
         return cls(owner_of(key.sha256), key.name, key.manages, key.rate, key.concurrency)
 
 
-_ANYBODY = KeyOwner(LOCAL)
+ANYBODY = KeyOwner(LOCAL)
+"""Every caller of a server that needs no key."""
 
 
 class KeyFile:
@@ -74,15 +76,15 @@ class KeyFile:
 
     def signature(self) -> tuple[int, ...] | None:
         """Returns a value that changes when the file does, or None if nothing has its name."""
-        for follows in (True, False):
-            try:
-                status = os.stat(self.path, follow_symlinks=follows)  # noqa: PTH116
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except OSError as error:
-                raise self._unusable(error.strerror) from error
-            return status.st_ino, status.st_size, status.st_ctime_ns
-        return None
+        try:
+            status = os.lstat(self.path)
+            if stat.S_ISLNK(status.st_mode) and self.path.exists():
+                status = self.path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise self._unusable(error.strerror) from error
+        return status.st_ino, status.st_size, status.st_ctime_ns
 
     def keys(self) -> list[Key]:
         """Returns all keys, the revoked ones too."""
@@ -143,7 +145,7 @@ class Keyring:
     def __init__(self, given: Iterable[str], file: KeyFile | None) -> None:
         """Without a file the server is private, and its key stands for the local user."""
         self._file = file
-        self._given = {digest_of(k): KeyOwner(owner_of(k)) if file else _ANYBODY for k in given}
+        self._given = {digest_of(key): KeyOwner(owner_of(key) if file else LOCAL) for key in given}
         self._stored: dict[str, KeyOwner] = {}
         self._signature: tuple[int, ...] | None = None
         self._fault = ""
@@ -161,7 +163,7 @@ class Keyring:
     def holder(self, offered: Iterable[str]) -> KeyOwner | None:
         """Returns the owner of the first valid key, or None if the caller is refused."""
         if not self.needs_key():
-            return _ANYBODY
+            return ANYBODY
         for digest in map(digest_of, filter(None, offered)):
             if found := self._stored.get(digest) or self._given.get(digest):
                 return found

@@ -190,11 +190,17 @@ def named_frame(message: Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (message["type"].encode(), msgspec.json.encode(message))
 
 
+class _Stream(web.StreamResponse):
+    """Sends its headers in one write with its first event, as aiohttp 3.14's `Response` does."""
+
+    _send_headers_immediately = False
+
+
 async def _stream(
     request: web.Request, batches: Batches[Item], writer: Writer[Item]
 ) -> web.StreamResponse:
     """The status is sent with the first event, so an early failure is a plain HTTP error."""
-    response = web.StreamResponse(headers={"Content-Type": writer.content_type, **STREAM_HEADERS})
+    response = _Stream(headers={"Content-Type": writer.content_type, **STREAM_HEADERS})
     transport = request.transport
     if transport:  # So that no write waits, and a slow client does not hold the model.
         transport.set_write_buffer_limits(high=_NEVER_REACHED_BYTES)

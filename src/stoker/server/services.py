@@ -13,7 +13,7 @@ from stoker.inference import limits
 from stoker.inference.call import Call
 from stoker.inference.errors import ApiError, refuse, typed
 from stoker.inference.limits import require_sizes
-from stoker.inference.media_urls import MediaSources
+from stoker.inference.media import MediaSources
 from stoker.inference.request import Count
 from stoker.kvcache.callers import LOCAL, Caller
 from stoker.models.model import OPTIONS, Model, Options, range_fault, read_options
