@@ -59,7 +59,7 @@ def over_limit(subject: str, limit: str, advice: str, field: str | None = None) 
 def typed(value: object, kind: "TypeForm[Value]", name: str) -> Value:
     """Returns the value as `kind`, or refuses the field of that name."""
     if type(value) is kind:
-        return cast("Value", value)
+        return value
     try:
         return cast("Value", msgspec.convert(value, kind))
     except msgspec.ValidationError as error:

@@ -19,6 +19,7 @@ from stoker.engine.protocol import (
     split_prompts,
 )
 from stoker.errors import StokerError
+from stoker.files import identity_of
 from stoker.kvcache.callers import LOCAL, Caller
 from stoker.kvcache.prompts import PromptDigest
 from stoker.kvcache.slots import (
@@ -35,7 +36,6 @@ from stoker.kvcache.slots import (
 from stoker.kvcache.snapshots import Snapshot
 from stoker.kvcache.transfers import Call, Transfers
 from stoker.launch.plan import LaunchPlan
-from stoker.files import identity_of
 from stoker.telemetry.requests import RequestRecord
 from stoker.units import MIB
 
