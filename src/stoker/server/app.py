@@ -28,8 +28,8 @@ from stoker.server.config import ServeConfig
 from stoker.server.errors import render_errors
 from stoker.server.keys import Keyring
 from stoker.server.metrics import ENGINE_METRICS, EngineMetrics
+from stoker.server.openai.responses_store import STORE, ResponseStore
 from stoker.server.request_log import RequestLog, add_id_header
-from stoker.server.responses.store import STORE, ResponseStore
 from stoker.server.route_table import PREFIX, ROWS, add_routes, only_reads, route_of
 from stoker.server.routes import routes_by_dialect
 from stoker.server.services import SERVICES, Services, add_report_headers

@@ -26,8 +26,8 @@ from stoker.errors import (
 from stoker.inference.errors import ApiError, PromptTooLongError, TooLongError
 from stoker.models.layers import DamagedModelError
 from stoker.notes import Note
+from stoker.server.catalog import UnservableError
 from stoker.server.route_table import PREFIX
-from stoker.server.router import UnservableError
 from stoker.server.services import HOLDER, RECORD, json_response
 from stoker.telemetry.requests import RequestFailure
 

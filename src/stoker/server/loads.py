@@ -12,7 +12,7 @@ from stoker.kvcache.callers import LOCAL, Caller
 from stoker.models.model import Model
 from stoker.scheduler.launch import LoadOptions
 from stoker.scheduler.runtime import Runtime
-from stoker.server.router import router_name
+from stoker.server.catalog import router_name
 from stoker.telemetry.requests import RequestRecord
 
 log = logging.getLogger("stoker")

@@ -22,14 +22,13 @@ from stoker.kvcache.callers import LOCAL, Caller
 from stoker.kvcache.manager import CacheManager
 from stoker.models.model import Model, Options
 from stoker.notes import Note
-from stoker.scheduler.catalog import OneModel
 from stoker.scheduler.launch import LoadOptions
 from stoker.scheduler.launcher import Launcher, require_devices
 from stoker.scheduler.runtime import Runtime
+from stoker.server.catalog import OneModel, Router
 from stoker.server.config import ServeConfig, read_command_line
 from stoker.server.keys import KeyFile, Keyring
 from stoker.server.loads import Loads
-from stoker.server.router import Router
 from stoker.settings import Address, Settings
 from stoker.telemetry.requests import RequestRecord
 from stoker.units import MIB

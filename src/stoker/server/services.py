@@ -18,10 +18,10 @@ from stoker.inference.request import Count
 from stoker.kvcache.callers import LOCAL, Caller
 from stoker.models.model import OPTIONS, Model, Options, range_fault, read_options
 from stoker.notes import Note
-from stoker.scheduler.catalog import Catalog
 from stoker.scheduler.launch import LoadOptions
 from stoker.scheduler.runtime import Runtime
 from stoker.server.bodies import read_json
+from stoker.server.catalog import Catalog
 from stoker.server.keys import KeyOwner
 from stoker.server.loads import Loads
 from stoker.settings import Settings, parse_duration

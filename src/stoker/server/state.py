@@ -19,12 +19,12 @@ from stoker.models.model import Model
 from stoker.models.names import parse_name
 from stoker.scheduler.instance import Instance
 from stoker.server.access import count_against_quota, may_manage, require_manager
+from stoker.server.catalog import Router, router_name
 from stoker.server.config import NO_MODEL_LIMIT
 from stoker.server.errors import notes_for, without_cause
 from stoker.server.openai.responses_store import STORE
 from stoker.server.replies import PING_SECONDS, STREAM_HEADERS
 from stoker.server.route_table import PREFIX
-from stoker.server.router import Router, router_name
 from stoker.server.services import (
     HOLDER,
     SERVICES,

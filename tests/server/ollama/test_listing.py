@@ -6,9 +6,9 @@ import pytest
 
 from stoker.engine.info import RAM
 from stoker.launch.config import ModelConfig
+from stoker.server.catalog import Router
 from stoker.server.config import ServeConfig
 from stoker.server.ollama.listing import _loaded
-from stoker.server.router import Router
 from stoker.settings import load_settings
 from stoker.telemetry.reports import ModelStatus
 

@@ -9,14 +9,7 @@ from aiohttp import web
 
 from stoker.gguf.header import read_header
 from stoker.inference.call import Call
-from stoker.inference.embedding import (
-    EUCLIDEAN,
-    UNNORMALIZED,
-    embed_all,
-    open_batch,
-    requiring,
-    shortened,
-)
+from stoker.inference.embedding import EUCLIDEAN, UNNORMALIZED, embed_all, open_batch, shortened
 from stoker.inference.errors import RERANKER, ApiError
 from stoker.inference.limits import check_batch
 from stoker.inference.request import Truncation
@@ -47,8 +40,7 @@ async def embed(request: web.Request) -> web.Response:
         stopwatch.loaded()
         if not texts:
             return json_response({"model": call.model.name, "embeddings": []})
-        with requiring(call, "embedding"):
-            read = await embed_all(batch, texts, "input", EUCLIDEAN)
+        read = await embed_all(batch, texts, "input", EUCLIDEAN)
     vectors = [vector_json(shortened(v, body.dimensions, EUCLIDEAN)) for v in read.vectors]
     counts = {**stopwatch.durations(), "prompt_eval_count": read.tokens}
     return json_response({"model": call.model.name, "embeddings": vectors, **counts})
@@ -64,8 +56,7 @@ async def embed_one(request: web.Request) -> web.Response:
         is_raw = batch.instance.launch.plan.facts.kind == "generation" or await asyncio.to_thread(
             _is_left_raw, call.model.identity, call.model.weights[0]
         )
-        with requiring(call, "embedding"):
-            read = await embed_all(batch, texts, "prompt", UNNORMALIZED if is_raw else EUCLIDEAN)
+        read = await embed_all(batch, texts, "prompt", UNNORMALIZED if is_raw else EUCLIDEAN)
     return json_response({"embedding": vector_json(read.vectors[0])})
 
 

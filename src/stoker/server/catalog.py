@@ -1,4 +1,4 @@
-"""The models of a server without -m: the stored ones, --models-dir's and --models-preset's."""
+"""Which models a server offers, and under which names."""
 
 import contextlib
 import logging
@@ -34,12 +34,30 @@ _NO_PROJECTOR: Section = {"--mmproj-auto": Option("--no-mmproj")}
 class UnservableError(NotFoundError):
     """A section's model cannot be opened. The cause names the server's files."""
 
-    def __init__(self, name: str, cause: object) -> None:
-        super().__init__(f"The model [{name}] cannot be served. {cause}")
-        self._name = name
 
-    def without_cause(self) -> "UnservableError":
-        return UnservableError(self._name, "")
+@dataclass(frozen=True)
+class OneModel:
+    """The catalog of `serve -m`. As in llama-server, the name selects nothing."""
+
+    model: Model
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def pinned(self) -> Model:
+        """The model that stays loaded. A `Router` has None."""
+        return self.model
+
+    def details(self, model: Model) -> Json:
+        return {"aliases": self.aliases}
+
+    def find_listed(self, name: str) -> Model:
+        return self.model
+
+    def find(self, name: str | None) -> Model:
+        return self.model
+
+    def models(self) -> list[Model]:
+        return [self.model]
 
 
 @dataclass
@@ -63,7 +81,10 @@ class _Entry:
 
 
 class Router:
-    """A catalog in which a section or a file hides a stored model of the same name."""
+    """The catalog without -m: the stored models, --models-dir's and --models-preset's.
+
+    A section or a file hides a stored model of the same name.
+    """
 
     pinned = None
 
@@ -81,6 +102,7 @@ class Router:
         return [model for model in before if model not in after]
 
     def find_listed(self, name: str) -> Model:
+        """Returns the model under the name that listings give it."""
         if entry := self._entry(name):
             return self._open(entry)
         stored = self._find_stored(name)
@@ -88,6 +110,7 @@ class Router:
         return self._open(entry) if entry else self._with_shared(stored)
 
     def find(self, name: str | None) -> Model:
+        """Returns the model for a caller's name, under the name that replies should carry."""
         if not name:
             raise InputError("`model` is required. GET /v1/models lists the names.")
         model = self.find_listed(name)
@@ -112,6 +135,7 @@ class Router:
         return [m for m in self.models() if sections.get(m.name, self._shared).get(LOAD_ON_STARTUP)]
 
     def details(self, model: Model) -> Json:
+        """Returns what llama-server's listing says of a model's names and source."""
         entry = self._entries.get(model.listed_name) or _Entry(model.name, self._shared)
         return {"aliases": entry.aliases, "tags": entry.items("--tags"), "source": entry.source}
 
@@ -167,7 +191,7 @@ class Router:
             model = self._find_files(entry)
             entry.opened = (_signatures(model), model) if model.origin == "file" else None
         except (StokerError, OSError) as error:
-            raise UnservableError(entry.name, error) from error
+            raise UnservableError(f"The model [{entry.name}] cannot be served. {error}") from error
         return model
 
     def _find_files(self, entry: _Entry) -> Model:
@@ -185,6 +209,9 @@ class Router:
             model = replace(model, identity=identity_of([model.identity, *_signatures(model)]))
         flags = tuple(option.words for option in for_engine(entry.section))
         return replace(model, name=entry.name, section=flags)
+
+
+Catalog = OneModel | Router
 
 
 def router_name(name: str) -> str:

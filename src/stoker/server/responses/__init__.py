@@ -1,1 +1,0 @@
-"""Has moved to `openai`."""
