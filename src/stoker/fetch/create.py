@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -72,19 +71,8 @@ def create_model(
     _check(creation)
     base = _base(store, creation.base, settings, on_progress) if creation.base else None
     with store.workspace(f"create {str(parsed).lower()}", on_progress) as workspace:
-        builder = _LayerBuilder(store, workspace)
-        files = store.take(workspace, base.name)[1] if base else []
-        files = _overlay(files, builder.model(creation.files, creation.quantization))
-        if not weights_of(files):
-            raise InputError(
-                "The files hold a projector or an adapter, and no model. Add the language model."
-            )
-        files = _overlay(
-            files, builder.quantized(WEIGHTS, weights_of(files), creation.quantization)
-        )
-        facts = model_facts(weights_of(files))
-        files = _overlay(files, builder.adapters(creation.adapters, facts))
-        files = _overlay(files, builder.draft(creation.draft_files, creation.draft_quantization))
+        taken = store.take(workspace, base.name)[1] if base else []
+        files, facts = _GgufStager(store, workspace).stage(creation, taken)
         inherited = base.instructions if base else ModelfileInstructions()
         files = _overlay(files, _texts(workspace, facts, inherited, creation.instructions))
         files.sort(key=lambda file: (file.layer.kind not in GGUF_KINDS, file.layer.kind == CONFIG))
@@ -119,7 +107,7 @@ class _Gguf:
 
 
 @dataclass(frozen=True)
-class _LayerBuilder:
+class _GgufStager:
     """Stages local or uploaded files as layers. Their headers say what kind each is."""
 
     store: Store
@@ -127,25 +115,43 @@ class _LayerBuilder:
     _names: dict[Path, str] = field(default_factory=dict)
     """What the caller calls each path that it never saw."""
 
-    def model(self, files: Files, quantization: str | None) -> list[Staged]:
-        with self._with_callers_names():
-            paths = self._paths(files)
-            if has_safetensors(name.rpartition("/")[2] for name in paths):
-                return self._convert(paths, quantization)
-            ggufs = self._read(paths)
-            weights = self._one_model([gguf for gguf in ggufs if gguf.kind == WEIGHTS])
-            others = [gguf for gguf in ggufs if gguf.kind != WEIGHTS]
-            others.sort(key=lambda gguf: gguf.kind == ADAPTER)
-            return [self.workspace.stage_foreign(x.kind, x.path) for x in (*weights, *others)]
+    def stage(self, creation: Creation, files: list[Staged]) -> tuple[list[Staged], ModelFacts]:
+        """Lays the creation's GGUFs over the base's layers. Errors use the caller's file names."""
+        try:
+            files = _overlay(files, self._model(creation.files, creation.quantization))
+            if not (weights := weights_of(files)):
+                raise InputError(
+                    "The files hold a projector or an adapter, and no model. Add the language "
+                    "model."
+                )
+            files = _overlay(files, self._quantized(WEIGHTS, weights, creation.quantization))
+            facts = model_facts(weights_of(files))
+            files = _overlay(files, self._adapters(creation.adapters, facts))
+            draft = self._draft(creation.draft_files, creation.draft_quantization)
+            return _overlay(files, draft), facts
+        except InputError as error:
+            text = str(error)
+            for path in sorted(self._names, reverse=True):
+                text = text.replace(os.fspath(path), self._names[path])
+            raise InputError(text) from error
 
-    def adapters(self, files: Files, model: ModelFacts) -> list[Staged]:
+    def _model(self, files: Files, quantization: str | None) -> list[Staged]:
+        paths = self._paths(files)
+        if has_safetensors(name.rpartition("/")[2] for name in paths):
+            return self._convert(paths, quantization)
+        ggufs = self._read(paths)
+        weights = self._one_model([gguf for gguf in ggufs if gguf.kind == WEIGHTS])
+        others = [gguf for gguf in ggufs if gguf.kind != WEIGHTS]
+        others.sort(key=lambda gguf: gguf.kind == ADAPTER)
+        return [self.workspace.stage_foreign(x.kind, x.path) for x in (*weights, *others)]
+
+    def _adapters(self, files: Files, model: ModelFacts) -> list[Staged]:
         if any(name.endswith(".safetensors") for name in files):
             raise InputError(
                 "stoker takes adapters as GGUF only. Convert this one with llama.cpp's "
                 "convert_lora_to_gguf.py."
             )
-        with self._with_callers_names():
-            ggufs = self._read(self._paths(files))
+        ggufs = self._read(self._paths(files))
         for gguf in ggufs:
             if gguf.kind != ADAPTER:
                 raise InputError(f"{gguf.name} is not a LoRA adapter. Give it with FROM.")
@@ -156,17 +162,16 @@ class _LayerBuilder:
                 )
         return [self.workspace.stage_foreign(ADAPTER, gguf.path) for gguf in ggufs]
 
-    def draft(self, files: Files, quantization: str | None) -> list[Staged]:
+    def _draft(self, files: Files, quantization: str | None) -> list[Staged]:
         if len(files) > 1 or any(name.endswith(".safetensors") for name in files):
             raise InputError("A draft model is one GGUF file. Give DRAFT the path of that file.")
-        with self._with_callers_names():
-            for path in self._paths(files).values():
-                model_facts([path])
-                quantized = self.quantized(DRAFT, [path], quantization)
-                return quantized or [self.workspace.stage_foreign(DRAFT, path)]
+        for path in self._paths(files).values():
+            model_facts([path])
+            quantized = self._quantized(DRAFT, [path], quantization)
+            return quantized or [self.workspace.stage_foreign(DRAFT, path)]
         return []
 
-    def quantized(self, kind: str, shards: list[Path], quantization: str | None) -> list[Staged]:
+    def _quantized(self, kind: str, shards: list[Path], quantization: str | None) -> list[Staged]:
         """Returns the quantised layer, or nothing if the file needs no quantising."""
         if not quantization:
             return []
@@ -234,16 +239,6 @@ class _LayerBuilder:
             self._names[folder / name] = name
         output, chosen = self.workspace.folder / "converted", quantization or _UNQUANTIZED
         return convert(self.workspace, folder, output, chosen, self.store.paths)[0]
-
-    @contextmanager
-    def _with_callers_names(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            text = str(error)
-            for path in sorted(self._names, reverse=True):
-                text = text.replace(os.fspath(path), self._names[path])
-            raise InputError(text) from error
 
 
 def _check(creation: Creation) -> None:

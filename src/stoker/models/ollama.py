@@ -5,6 +5,7 @@ it) or else under `manifests/`, in its owner's letter case. Layers are `blobs/sh
 """
 
 import hashlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -68,17 +69,6 @@ class OllamaStore(BlobFolder):
         self.root = root.absolute()
         self._blobs = self.root / "blobs"
 
-    def entries(self, wanted: Sequence[str]) -> Iterator[OllamaEntry]:
-        """Yields the names that begin with these parts, in any case, the newer layout first."""
-        for layout in _LAYOUTS:
-            for parts in _walk(f"{self.root}{os.sep}{layout}", wanted):
-                host, namespace, model, tag = parts
-                path = self.root / "/".join((layout, *parts))
-                with suppress(InputError):
-                    name = parse_name(f"{host}/{namespace}/{model}:{tag}")
-                    if not os.path.isdir(path):  # noqa: PTH112 - it never raises
-                        yield OllamaEntry(name, path, self)
-
     def refusal(self) -> str | None:
         """Returns a message if the store cannot be listed because another user owns it."""
         for layout in _LAYOUTS:
@@ -133,18 +123,11 @@ class OllamaModels:
         self._hidden = own / "hidden"
 
     def entry(self, name: Name) -> OllamaEntry | None:
-        entry = self._entry(name)
-        return entry if entry and not self._is_hidden(entry) else None
+        return next(self.entries(name.host, name.namespace, name.model, name.tag), None)
 
-    def entries(self) -> list[OllamaEntry]:
-        first: dict[str, OllamaEntry] = {}
-        for entry in self._entries():
-            first.setdefault(str(entry.name).lower(), entry)
-        return [entry for entry in first.values() if not self._is_hidden(entry)]
-
-    def tags(self, name: Name) -> list[str]:
-        siblings = self._entries(name.host, name.namespace, name.model)
-        return [entry.name.tag for entry in siblings if not self._is_hidden(entry)]
+    def entries(self, *wanted: str) -> Iterator[OllamaEntry]:
+        """Yields the names that begin with these parts, in any case."""
+        return (entry for entry in self._entries(*wanted) if not self._is_hidden(entry))
 
     def refusals(self) -> list[str]:
         return list(filter(None, (store.refusal() for store in self._stores)))
@@ -158,14 +141,21 @@ class OllamaModels:
         save_record(record_path(self._hidden, entry.name), _Hidden(entry.fingerprint()), _FORMAT)
 
     def hiding_record(self, name: Name) -> Path | None:
-        entry = self._entry(name)
+        entry = next(self._entries(name.host, name.namespace, name.model, name.tag), None)
         return record_path(self._hidden, entry.name) if entry and self._is_hidden(entry) else None
 
-    def _entry(self, name: Name) -> OllamaEntry | None:
-        return next(self._entries(name.host, name.namespace, name.model, name.tag), None)
-
     def _entries(self, *wanted: str) -> Iterator[OllamaEntry]:
-        return (entry for store in self._stores for entry in store.entries(wanted))
+        """Yields each name once: from the first store that has it, and its newer layout."""
+        seen = set()
+        for store, layout in itertools.product(self._stores, _LAYOUTS):
+            for host, namespace, model, tag in _walk(f"{store.root}{os.sep}{layout}", wanted):
+                path = store.root / f"{layout}/{host}/{namespace}/{model}/{tag}"
+                with suppress(InputError):
+                    name = parse_name(f"{host}/{namespace}/{model}:{tag}")
+                    key = str(name).lower()
+                    if key not in seen and not os.path.isdir(path):  # noqa: PTH112 - never raises
+                        seen.add(key)
+                        yield OllamaEntry(name, path, store)
 
     def _is_hidden(self, entry: OllamaEntry) -> bool:
         with suppress(StokerError, OSError):

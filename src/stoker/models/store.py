@@ -260,9 +260,10 @@ class Store:
                 yield error
 
     def _not_found(self, name: Name, step: str = _SEE_LIST) -> NotFoundError:
+        siblings = self.ollama.entries(name.host, name.namespace, name.model)
         if record := self.ollama.hiding_record(name):
             step = f"`stoker rm` hid Ollama's model of that name: delete {record} to use it again."
-        elif tags := sorted({*self.own.manifests.tags(name), *self.ollama.tags(name)}):
+        elif tags := sorted({*self.own.manifests.tags(name), *(x.name.tag for x in siblings)}):
             step = f"Its stored tags are: {', '.join(tags)}. {step}"
         return NotFoundError(f"Model '{name}' not found. {step}")
 
