@@ -62,7 +62,7 @@ def locate_models(
             f"No server answers at {settings.address.url}, which STOKER_HOST or OLLAMA_HOST names"
         )
         for name in at_stake:
-            if store.has(name) and not (pulls and store.is_pullable(name)):
+            if store.has(name) and not (pulls and store.is_safe_to_pull(name)):
                 raise StokerError(
                     f"{cause}, and '{name}' on this machine may not be the model that you mean. "
                     "Start the server or its tunnel, or unset the variable to act on this machine."

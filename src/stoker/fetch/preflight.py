@@ -5,7 +5,6 @@ The converter is imported where it is used: it brings numpy, which a server shou
 
 import io
 import json
-import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -16,10 +15,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker.download.http import NetworkError, Response, with_retries
-from stoker.engine.environment import inherited
 from stoker.engine.info import Engine
+from stoker.engine.probe import run_briefly
 from stoker.engine.registry import Engines
-from stoker.engine.tools import capture
 from stoker.errors import DoesNotFitError, EngineError, InputError, StokerError
 from stoker.files import read_text
 from stoker.gguf.header import ModelFacts, ModelKind, Scalar, parse_header, without_tensors
@@ -169,13 +167,11 @@ def require_known(name: str, headers: Sequence[bytes], settings: Settings) -> No
     except StokerError:
         return  # A broken engine is no fault of the model, and a launch reports it.
     with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
-        commands = []
+        trials = []
         for number, header in enumerate(headers):
             (path := Path(folder, f"{number}.gguf")).write_bytes(header)
-            commands.append(
-                [*engine.command, "-m", str(path), "--host", "127.0.0.1", "--port", "0"]
-            )
-        results = capture(commands, _TRIAL_SECONDS, {**inherited(os.environ), **engine.env})
+            trials.append(["-m", str(path), "--host", "127.0.0.1", "--port", "0"])
+        results = run_briefly(engine, trials, _TRIAL_SECONDS)
     if unknown := _UNKNOWN.search("".join(result.output for result in results)):
         what = "tensor type" if unknown[1] == "type" else unknown[1]
         raise EngineError(

@@ -14,8 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from stoker.errors import InputError
-from stoker.files import file_signature as file_signature
-from stoker.files import identity_of as identity_of
+from stoker.files import file_signature, identity_of
 from stoker.gguf.model import find_shards, is_projector, model_facts, parse_shard_name, shard_name
 from stoker.models.manifests import Layer, with_kinds
 from stoker.models.model import Model

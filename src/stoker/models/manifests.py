@@ -321,6 +321,3 @@ def _parent(origin: str) -> str:
         return origin if str(parse_name(origin)) == origin else ""
     except InputError:
         return ""
-
-
-Source = Provenance  # The old name, until its importers have moved.

@@ -64,7 +64,7 @@ class Store:
             return not isinstance(error, NotFoundError)
         return True
 
-    def is_pullable(self, name: str) -> bool:
+    def is_safe_to_pull(self, name: str) -> bool:
         """Returns whether a pull would lose nothing: the name is free, or was itself pulled."""
         manifest = self.own.manifests.readable(parse_name(name))
         return manifest is None or manifest.is_pulled
