@@ -95,6 +95,7 @@ async def _run_prompt(lease: Lease, path: str, body: Json, emit: _Emit) -> None:
                     emit(ready)
                 if reply.is_finishing:
                     reservation.end_preemption()
+                    await asyncio.sleep(0)  # The client gets the end before the tidying up.
                 reservation.report(reply.prompt_tokens, reply.written)
         if rest := reply.flush():
             emit(rest)
