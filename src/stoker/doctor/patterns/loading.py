@@ -47,10 +47,11 @@ def _server_starts(log: LogState, version: str = "") -> None:
         log.run.version = log.fact(f"Ollama {version}")
 
 
-@PATTERNS.on(r"evaluating already loaded")
-def _checks_loaded_model(log: LogState) -> None:
-    """Until 2025, Ollama said no more than this when a request's options differed."""
-    log.next_line = {"resetting model to expire immediately": lambda _: log.note("reload-decided")}
+# Until 2025, Ollama said no more than this when a request's options differed.
+PATTERNS.followed(
+    r"evaluating already loaded",
+    {r"resetting model to expire immediately": lambda log: log.note("reload-decided")},
+)
 
 
 @PATTERNS.on(r"discovering available GPUs")

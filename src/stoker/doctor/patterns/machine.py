@@ -127,14 +127,10 @@ def _asks_for_cores(log: LogState) -> None:
         log.handle(_cores, quota)
 
 
-@PATTERNS.on(r"cpu\.cfs_quota_us$")
-def _asks_for_quota(log: LogState) -> None:
-    log.next_line = {_QUOTA: partial(_cores, one_core=_USUAL_PERIOD)}
-
-
-@PATTERNS.on(r"cpuset\.cpus\b(?:\.effective)?$")
-def _asks_for_set(log: LogState) -> None:
-    log.next_line = {rf"^{_CPU_LIST}$": _cpu_set}
+PATTERNS.followed(r"cpu\.cfs_quota_us$", {_QUOTA: partial(_cores, one_core=_USUAL_PERIOD)})
+PATTERNS.followed(r"cpuset\.cpus\b(?:\.effective)?$", {rf"^{_CPU_LIST}$": _cpu_set})
+# This is Proxmox's. Elsewhere `cores` may be the physical ones, which run twice as many threads.
+PATTERNS.followed(r"^arch: (?:amd|arm)\d+$", {rf"^cores: {_COUNT}$": _cores})
 
 
 @PATTERNS.on(r"^limits:$")
@@ -145,12 +141,6 @@ def _pod_limits(log: LogState) -> None:
         rf"""{cpu}m['"]?$""": partial(_cores, one_core=1000),
         r"^[^\s\]]+:\s*\S+$": _pod_limits,
     }
-
-
-@PATTERNS.on(r"^arch: (?:amd|arm)\d+$")
-def _proxmox_container(log: LogState) -> None:
-    """Elsewhere `cores` may be the physical ones, which can run twice as many threads."""
-    log.next_line = {rf"^cores: {_COUNT}$": _cores}
 
 
 @PATTERNS.on(rf"msg=packages count={_COUNT}")

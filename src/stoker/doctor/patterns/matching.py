@@ -65,6 +65,10 @@ class Patterns(list[tuple[str, Handler]]):
         """Adds patterns whose lines are noted under a meaning, with their named groups."""
         self.add(functools.partial(LogState.note_match, meaning=meaning), *patterns)
 
+    def followed(self, pattern: str, next_line: dict[str, Handler | None]) -> None:
+        """Adds a pattern whose line only gives the next line its meaning."""
+        self.add(lambda log: setattr(log, "next_line", next_line), pattern)
+
 
 class Matcher(NamedTuple, Generic[T]):
     find: Callable[[str, int], re.Match[str] | None]

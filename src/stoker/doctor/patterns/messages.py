@@ -387,10 +387,8 @@ def _next_library_works(log: LogState) -> None:
         log.run.forget(*probes(code, "nvidia"))
 
 
-@RETRACTIONS.on(r"Failed to allocate pinned memory\.$")
-def _does_without_pinning(log: LogState) -> None:
-    """Vulkan's error follows on the next line, and ordinary memory is used instead."""
-    log.next_line = {"ErrorOutOf": None}
+# Vulkan's error follows on the next line, and ordinary memory is used instead.
+RETRACTIONS.followed(r"Failed to allocate pinned memory\.$", {"ErrorOutOf": None})
 
 
 @RETRACTIONS.on(
