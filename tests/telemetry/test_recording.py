@@ -66,3 +66,12 @@ def test_engines_series_are_merged_under_their_own_names():
         'a:b{model="x",position="1"} 1',
         r'a:b{model="y\"",position="1"} 1e+06',
     ]
+
+
+def test_a_histogram_that_only_a_later_report_fills_stays_with_its_type():
+    empty, filled = "# TYPE h histogram\n# TYPE g gauge\n", "# TYPE h histogram\nh_sum 2\n"
+    assert labelled({"x": empty, "y": filled}, "node").splitlines() == [
+        "# TYPE h histogram",
+        'h_sum{node="y"} 2',
+        "# TYPE g gauge",
+    ]

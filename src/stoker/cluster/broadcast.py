@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import statistics
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,11 +14,11 @@ from stoker.cluster.relay import NODE_HEADER, Forwarded, headers_of, whole_event
 from stoker.engine.protocol import Json
 from stoker.inference.errors import ApiError
 from stoker.server.errors import record_failure
+from stoker.server.metrics import labelled
 from stoker.server.ollama import ndjson
 
 Merge = Callable[[Mapping[str, bytes]], bytes]
 """Makes one reply's body from those of the nodes, by their names."""
-_SERIES = re.compile(r"([^{ ]+)\{?(.*)")
 _OnProgress = Callable[[NodeClient, bytes], Awaitable[None]]
 
 
@@ -129,19 +128,7 @@ def _activity(bodies: Mapping[str, bytes]) -> bytes:
 
 
 def _metrics(bodies: Mapping[str, bytes]) -> bytes:
-    """Each series gets the label `node`, and stays with its family."""
-    families: dict[str, dict[str, None]] = {}
-    for node, body in bodies.items():
-        family = ""
-        for line in body.decode().split("\n"):
-            if line.startswith("# "):
-                family = line.split(" ")[2]
-            elif series := _SERIES.match(line):
-                name, rest = series.groups()
-                line = f'{name}{{node="{node}"{"}" if rest.startswith(" ") else ","}{rest}'
-            if line:
-                families.setdefault(family, {})[line] = None
-    return "".join(f"{line}\n" for lines in families.values() for line in lines).encode()
+    return labelled({node: body.decode() for node, body in bodies.items()}, "node").encode()
 
 
 LISTINGS: dict[str, Merge] = {

@@ -23,8 +23,8 @@ from stoker.telemetry.requests import Distribution, Tally
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _STARTED_AT = int(time.time())
 _PATIENCE_SECONDS = 0.5
-_COMMENT = re.compile(r"^# (HELP|TYPE) (\S+) .*", re.MULTILINE)
-_SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(?:\{(.*)\})? (\S+)$", re.MULTILINE | re.ASCII)
+_COMMENT = re.compile(r"^# (HELP|TYPE) (\S+) .*")
+_SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(?:\{(.*)\})? (\S+)$", re.ASCII)
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _COUNTERS: dict[str, tuple[str, Callable[[Tally], float]]] = {
     "prompt_tokens": ("Tokens of prompts, cached or not.", lambda t: t.work.prompt_tokens),
@@ -153,13 +153,17 @@ def render(tallies: Sequence[Tally], loaded: Collection[str]) -> str:
     return generate_latest(SimpleNamespace(collect=lambda: families)).decode()
 
 
-def labelled(reports: Mapping[str, str]) -> str:
-    """Merges reports under the label `model`. prometheus_client's parser would rename counters."""
+def labelled(reports: Mapping[str, str], label: str = "model") -> str:
+    """Merges reports, each labelled with its key. prometheus_client would rename counters."""
     families: dict[str, dict[str, str]] = {}
-    for model, report in reports.items():
-        for comment in _COMMENT.finditer(report):
-            families.setdefault(comment[2], {})[comment[1]] = comment[0]
-        for name, others, value in _SAMPLE.findall(report):
-            labels = f'model="{model.translate(_ESCAPES)}"{others and ","}{others}'
-            families.setdefault(name, {})[labels] = f"{name}{{{labels}}} {value}"
+    for source, report in reports.items():
+        family = ""
+        for line in report.split("\n"):
+            if comment := _COMMENT.match(line):
+                family = comment[2]
+                families.setdefault(family, {})[comment[1]] = line
+            elif sample := _SAMPLE.match(line):
+                name, others, value = sample.groups("")
+                series = f'{name}{{{label}="{source.translate(_ESCAPES)}"{others and ","}{others}}}'
+                families.setdefault(family, {})[series] = f"{series} {value}"
     return "".join(f"{line}\n" for lines in families.values() for line in lines.values())
