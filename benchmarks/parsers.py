@@ -21,7 +21,7 @@ from pathlib import Path
 
 from fuzz.samples import FAMILIES, MESSAGES, TOOLS
 from stoker.convert.files import read_tensors
-from stoker.convert.tokenizer.files import read_tokenizer_files
+from stoker.convert.tokenizer_files import read_tokenizer_files
 from stoker.engine.archives import unpack
 from stoker.errors import StokerError
 from stoker.gguf.header import read_header

@@ -5,7 +5,7 @@ import platform
 
 import pytest
 
-from stoker.convert import QUANTIZATIONS, conversion, quantize
+from stoker.convert import QUANTIZATIONS, writer
 from stoker.errors import StokerError
 from tests.support.checkpoints import CASES, write_case
 from tests.support.converted import (
@@ -72,12 +72,12 @@ def test_sentencepiece_scores_are_recovered_from_merges(tmp_path):
 def test_the_chunk_size_changes_nothing(tmp_path, monkeypatch, chunk_values):
     folder = write_case(tmp_path / "model", "llama3")
     whole = converted(folder, "Q4_0").weights.read_bytes()
-    monkeypatch.setattr(conversion, "CHUNK_VALUES", chunk_values)
+    monkeypatch.setattr(writer, "CHUNK_VALUES", chunk_values)
     assert converted(folder, "Q4_0").weights.read_bytes() == whole
 
 
 def test_numpy_stands_in_where_ggml_exports_no_quantiser(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantize, "_ggml_quantizer", lambda: None)
+    monkeypatch.setattr(writer, "_ggml_quantizer", lambda: None)
     folder = write_case(tmp_path / "model", "qwen3")
     expected = EXPECTED["qwen3"]["tensors"]
     assert tensor_summary(converted(folder, "Q8_0").weights) == expected["Q8_0"]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from stoker.convert import convert, inspect_config
 from stoker.convert.files import read_tensors
-from stoker.convert.tokenizer.files import read_sentencepiece
+from stoker.convert.tokenizer_files import read_sentencepiece
 from stoker.errors import InputError, StokerError
 from stoker.notes import ignore_progress
 from tests.support.checkpoints import checkpoint_files, with_header, write_case, write_checkpoint

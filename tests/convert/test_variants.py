@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from stoker.convert import conversion, convert, quantize, wanted_files
+from stoker.convert import convert, wanted_files, writer
 from tests.support.checkpoints import CASES, checkpoint_files, write_case, write_checkpoint
 from tests.support.converted import converted, engine, metadata, tensor_summary
 from tests.support.vocabularies import template_processor
@@ -115,7 +115,7 @@ def test_the_default_quantisation_follows_size_and_task(tmp_path, monkeypatch):
     chat = write_case(tmp_path / "chat", "qwen3")
     embedder = write_checkpoint(tmp_path / "embedder", embedder_files({"pooling_mode": "mean"}))
     assert converted(chat, None).quantization == "Q8_0"
-    monkeypatch.setattr(quantize, "_SMALL_MODEL_PARAMETERS", 1000)
+    monkeypatch.setattr(writer, "_SMALL_MODEL_PARAMETERS", 1000)
     assert converted(chat, None).quantization == "Q4_K_M"
     assert converted(embedder, None).quantization == "Q8_0"
     assert converted(chat, "q4_0").quantization == "Q4_0"
@@ -141,7 +141,7 @@ def test_progress_rises_to_its_total(tmp_path):
 def test_memory_does_not_grow_with_a_tensor(tmp_path, monkeypatch):
     files = checkpoint_files("qwen3", intermediate_size=2**15, num_hidden_layers=1)
     folder = write_checkpoint(tmp_path / "model", files)
-    monkeypatch.setattr(conversion, "usable_cores", lambda: 1)
+    monkeypatch.setattr(writer, "usable_cores", lambda: 1)
     try:
         convert(folder, tmp_path / "out", "Q8_0", lambda p: p.completed or tracemalloc.start())
         _, peak = tracemalloc.get_traced_memory()

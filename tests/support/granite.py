@@ -34,7 +34,7 @@ def granite_gguf():
     path = TEST_CACHE / "converted" / f"granite-{digest.hexdigest()[:16]}" / "granite.gguf"
     with filling_cache(path.parent.name):
         if not path.exists():
-            from stoker.convert.conversion import GgufFile
+            from stoker.convert.writer import GgufFile
 
             path.parent.mkdir(parents=True, exist_ok=True)
             partial = path.with_suffix(".partial")
@@ -47,10 +47,9 @@ def _spec(folder):
     from stoker.convert.architectures import decoder_spec
     from stoker.convert.behaviour import GenerationConfig
     from stoker.convert.config import parse_config
-    from stoker.convert.files import read_checkpoint
-    from stoker.convert.tensors import Checkpoint
+    from stoker.convert.files import Checkpoint, read_checkpoint
     from stoker.convert.tokenizer import tokenizer_metadata
-    from stoker.convert.tokenizer.files import read_tokenizer_files
+    from stoker.convert.tokenizer_files import read_tokenizer_files
 
     document = json.loads((folder / "config.json").read_text())
     config = parse_config(document | {"architectures": ["LlamaForCausalLM"], "layer_types": None})

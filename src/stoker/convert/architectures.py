@@ -1,5 +1,6 @@
 """Maps each supported architecture's config and tensors to llama.cpp's names."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,26 +11,9 @@ import numpy as np
 from gguf import TokenType
 
 from stoker.convert.behaviour import Pooling, declared_pooling
-from stoker.convert.config import (
-    BertConfig,
-    Count,
-    DecoderConfig,
-    ModelFamily,
-    VisionConfig,
-    rope_metadata,
-    rope_tensors,
-)
-from stoker.convert.files import Floats, read_json, read_optional_json, unsupported
-from stoker.convert.tensors import (
-    Checkpoint,
-    GgufSpec,
-    Metadata,
-    Module,
-    TensorSpec,
-    Value,
-    layers,
-    prefixed,
-)
+from stoker.convert.config import BertConfig, Count, DecoderConfig, ModelFamily, VisionConfig
+from stoker.convert.files import Checkpoint, Module, read_json, read_optional_json, unsupported
+from stoker.convert.writer import Floats, GgufSpec, Metadata, TensorSpec, Value, prefixed
 from stoker.models.compatibility import query_word
 
 PREPROCESSOR = "preprocessor_config.json"
@@ -71,8 +55,8 @@ def decoder_spec(
     )
     return GgufSpec(
         family.architecture,
-        prefixed(family.architecture, metadata) | rope_metadata(family.architecture, config),
-        rope_tensors(family.architecture, config) + tensors,
+        prefixed(family.architecture, metadata) | _rope_metadata(family.architecture, config),
+        _rope_tensors(family.architecture, config) + tensors,
         (window,) if config.context_length < config.max_position_embeddings else (),
     )
 
@@ -124,7 +108,7 @@ class _Processor(msgspec.Struct):
 
 
 def projector_spec(
-    folder: Path, config: VisionConfig, scale_factor: int, text_width: int, checkpoint: Checkpoint
+    folder: Path, config: VisionConfig, text_width: int, checkpoint: Checkpoint
 ) -> GgufSpec:
     """Describes SmolVLM's image encoder and connector, which get a GGUF file of their own."""
     # transformers 5 nests these settings in the processor's file.
@@ -147,9 +131,9 @@ def projector_spec(
         "vision.attention.layer_norm_epsilon": config.layer_norm_eps,
         "vision.image_mean": list(images.image_mean),
         "vision.image_std": list(images.image_std),
-        "vision.projector.scale_factor": scale_factor,
+        "vision.projector.scale_factor": config.scale_factor,
     }
-    tensors = checkpoint.take(_projector_modules(config, scale_factor, text_width))
+    tensors = checkpoint.take(_projector_modules(config, text_width))
     notes = () if images.do_resize and images.do_image_splitting else (_ALWAYS_TILED,)
     return GgufSpec("clip", prefixed("clip", metadata), tensors, notes)
 
@@ -172,6 +156,15 @@ def with_query_tokens(model: GgufSpec) -> GgufSpec:
     )
     metadata = model.metadata | _doubled_vocabulary(model.metadata)
     return replace(model, metadata=metadata, tensors=list(tensors.values()))
+
+
+def _layers(count: int, source: str, target: str, modules: list[Module]) -> Iterator[Module]:
+    for layer in range(count):
+        for module in modules:
+            yield module._replace(
+                source=f"{source}.{layer}.{module.source}",
+                target=f"{target}.{layer}.{module.target}",
+            )
 
 
 def _decoder_modules(architecture: str, config: DecoderConfig, has_head: bool) -> Iterator[Module]:
@@ -199,10 +192,57 @@ def _decoder_modules(architecture: str, config: DecoderConfig, has_head: bool) -
         layer.append(Module("self_attn.q_norm", "attn_q_norm", (config.head_size,)))
         layer.append(Module("self_attn.k_norm", "attn_k_norm", (config.head_size,)))
     yield Module("embed_tokens", "token_embd", (config.vocab_size, width))
-    yield from layers(config.num_hidden_layers, "layers", "blk", layer)
+    yield from _layers(config.num_hidden_layers, "layers", "blk", layer)
     yield Module("norm", "output_norm", (width,))
     if has_head:
         yield Module("lm_head", "output", (config.vocab_size, width))
+
+
+def _rope_metadata(architecture: str, config: DecoderConfig) -> Metadata:
+    rope = config.rope
+    values: dict[str, Value | None] = {
+        "dimension_count": config.head_size,
+        "freq_base": rope.rope_theta or config.rope_theta,
+    }
+    if rope.kind == "linear" and rope.factor:
+        values |= {"scaling.type": "linear", "scaling.factor": rope.factor}
+    if rope.kind == "yarn":
+        original = config.original_context_length or config.max_position_embeddings
+        factor = rope.factor or config.max_position_embeddings / original
+        values |= {
+            "scaling.type": "yarn",
+            "scaling.factor": factor,
+            "scaling.original_context_length": original,
+            "scaling.yarn_beta_fast": rope.beta_fast,
+            "scaling.yarn_beta_slow": rope.beta_slow,
+        }
+        attention = rope.attention_factor
+        if not attention and rope.mscale and rope.mscale_all_dim:
+            attention = _mscale(factor, rope.mscale) / _mscale(factor, rope.mscale_all_dim)
+        if attention:
+            # transformers' factor replaces YaRN's own; the engine's multiplies it.
+            values["scaling.attn_factor"] = attention / _mscale(factor)
+    return prefixed(f"{architecture}.rope", values)
+
+
+def _rope_tensors(architecture: str, config: DecoderConfig) -> list[TensorSpec]:
+    """Llama 3's scaling reaches the engine as a divisor for each frequency."""
+    rope = config.rope
+    if rope.kind != "llama3":
+        return []
+    if architecture != "llama":
+        raise unsupported(f"a {architecture} model with Llama 3's rope scaling")
+    exponents = np.arange(0, config.head_size, 2) / config.head_size
+    wavelengths = 2 * math.pi * (rope.rope_theta or config.rope_theta) ** exponents
+    turns = (config.original_context_length or 8192) / wavelengths
+    unscaled_share = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+    stretched_share = (1 - unscaled_share) / (rope.factor or 8.0)
+    divisors = (1 / (unscaled_share + stretched_share)).astype(np.float32)
+    return [TensorSpec("rope_freqs.weight", divisors.shape, lambda *_: divisors, divisors.size)]
+
+
+def _mscale(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _interleave_rotary_pairs(tensor: TensorSpec, head_size: int) -> TensorSpec:
@@ -235,7 +275,7 @@ def _encoder_modules(config: BertConfig) -> Iterator[Module]:
         Module("output.dense", "ffn_down", (width, inner), "required"),
         Module("output.LayerNorm", "layer_output_norm", (width,), "required"),
     ]
-    yield from layers(config.num_hidden_layers, "encoder.layer", "blk", layer)
+    yield from _layers(config.num_hidden_layers, "encoder.layer", "blk", layer)
 
 
 def _scoring_head(width: int) -> list[Module]:
@@ -246,24 +286,12 @@ def _scoring_head(width: int) -> list[Module]:
     ]
 
 
-def _projector_modules(
-    config: VisionConfig, scale_factor: int, text_width: int
-) -> Iterator[Module]:
+def _projector_modules(config: VisionConfig, text_width: int) -> Iterator[Module]:
     width, inner, patch = config.hidden_size, config.intermediate_size, config.patch_size
     patches = (config.image_size // patch) ** 2
-    yield Module(
-        "vision_model.embeddings.patch_embedding",
-        "v.patch_embd",
-        (width, 3, patch, patch),
-        "required",
-        exact=True,
-    )
-    yield Module(
-        "vision_model.embeddings.position_embedding",
-        "v.position_embd",
-        (patches, width),
-        exact=True,
-    )
+    source, kernel = "vision_model.embeddings", (width, 3, patch, patch)
+    yield Module(f"{source}.patch_embedding", "v.patch_embd", kernel, "required", exact=True)
+    yield Module(f"{source}.position_embedding", "v.position_embd", (patches, width), exact=True)
     layer = [
         Module("layer_norm1", "ln1", (width,), "required"),
         Module("self_attn.q_proj", "attn_q", (width, width), "required"),
@@ -274,11 +302,10 @@ def _projector_modules(
         Module("mlp.fc1", "ffn_up", (inner, width), "required"),
         Module("mlp.fc2", "ffn_down", (width, inner), "required"),
     ]
-    yield from layers(config.num_hidden_layers, "vision_model.encoder.layers", "v.blk", layer)
+    yield from _layers(config.num_hidden_layers, "vision_model.encoder.layers", "v.blk", layer)
     yield Module("vision_model.post_layernorm", "v.post_ln", (width,), "required")
-    yield Module(
-        "connector.modality_projection.proj", "mm.model.fc", (text_width, width * scale_factor**2)
-    )
+    merged = width * config.scale_factor**2
+    yield Module("connector.modality_projection.proj", "mm.model.fc", (text_width, merged))
 
 
 def _with_shifted_copy(words: TensorSpec, shift: Floats) -> TensorSpec:

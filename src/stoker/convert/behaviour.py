@@ -15,7 +15,7 @@ import msgspec
 
 from stoker.convert.config import TokenIds, Weight
 from stoker.convert.files import inside, read_json, read_optional_json, unsupported
-from stoker.convert.tensors import GgufSpec, Metadata, prefixed
+from stoker.convert.writer import GgufSpec, Metadata, prefixed
 from stoker.errors import InputError
 
 GENERATION = "generation_config.json"
@@ -75,8 +75,9 @@ class GenerationConfig(TokenIds):
         return prefixed("general.sampling", values) | tokens
 
 
-def generation_notes(settings: dict[str, Any]) -> list[str]:
+def generation_notes(folder: Path) -> list[str]:
     """Names the defaults that are left out, and raises for a rule that would be."""
+    settings = read_optional_json(folder / GENERATION, dict[str, Any])
     if rule := next((key for key in _RULES if settings.get(key) not in (None, [], {})), None):
         raise InputError(
             f"stoker cannot convert a model whose {GENERATION} has `{rule}`, since GGUF has no "
@@ -121,12 +122,6 @@ def declared_pooling(folder: Path) -> Pooling | None:
     return None if settings is None else _mode(settings)
 
 
-def leaves_prompt_out(folder: Path) -> bool:
-    """Returns whether a prompt's tokens are left out of the pooling, as the engine's never are."""
-    settings = _pooling_settings(folder) or {}
-    return settings.get("include_prompt") is False and _mode(settings) != Pooling.LAST
-
-
 class _ModelSettings(msgspec.Struct):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
@@ -143,7 +138,7 @@ def embedder_notes(folder: Path, model: GgufSpec) -> list[str]:
     settings = read_optional_json(folder / MODEL_SETTINGS, _ModelSettings)
     inputs = read_optional_json(folder / INPUT_SETTINGS, _InputSettings)
     prompts = {name: text for name, text in (settings.prompts or {}).items() if text}
-    if prompts and leaves_prompt_out(folder):
+    if prompts and _leaves_prompt_out(folder):
         raise unsupported("an embedder that leaves its prompt out of the pooling")
     if default := prompts.get(settings.default_prompt_name or ""):
         raise InputError(
@@ -196,6 +191,12 @@ def _pooling_settings(folder: Path) -> dict[str, Any] | None:
         elif kind not in ("Transformer", "Normalize"):
             raise unsupported(f"a sentence-transformers model with a {kind[:40]!r} module")
     return settings
+
+
+def _leaves_prompt_out(folder: Path) -> bool:
+    """Returns whether a prompt's tokens are left out of the pooling, as the engine's never are."""
+    settings = _pooling_settings(folder) or {}
+    return settings.get("include_prompt") is False and _mode(settings) != Pooling.LAST
 
 
 def _mode(settings: dict[str, Any]) -> Pooling:

@@ -1,6 +1,5 @@
-"""Parses and checks config.json, and translates its RoPE settings for llama.cpp."""
+"""Parses config.json, and refuses what the engine would compute in another way."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,10 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import gguf
 import msgspec
-import numpy as np
 
 from stoker.convert.files import NotBuiltInError, unsupported
-from stoker.convert.tensors import Metadata, TensorSpec, Value, prefixed
 from stoker.errors import InputError
 
 Section = TypeVar("Section")
@@ -119,12 +116,9 @@ class DecoderConfig(msgspec.Struct):
         else:
             slides = "sliding_attention" in self.layer_types
         window = self.sliding_window or 0
-        is_windowed = self.use_sliding_window and slides and window > 0
-        return (
-            min(window, self.max_position_embeddings)
-            if is_windowed
-            else self.max_position_embeddings
-        )
+        if self.use_sliding_window and slides and window > 0:
+            return min(window, self.max_position_embeddings)
+        return self.max_position_embeddings
 
     @property
     def original_context_length(self) -> int | None:
@@ -168,6 +162,8 @@ class VisionConfig(msgspec.Struct):
     patch_size: Count = 32
     layer_norm_eps: Positive = 1e-6
     hidden_act: str = "gelu_pytorch_tanh"
+    scale_factor: Count = 2
+    """How many image patches, along each side, are merged into one token. It is a top-level key."""
 
 
 class TokenIds(msgspec.Struct):
@@ -195,8 +191,6 @@ class CheckpointConfig:
     text: DecoderConfig | BertConfig
     token_ids: TokenIds
     vision: VisionConfig | None
-    scale_factor: int
-    """How many image patches, along each side, are merged into one token."""
 
 
 def parse_config(document: Mapping[str, Any]) -> CheckpointConfig:
@@ -208,51 +202,7 @@ def parse_config(document: Mapping[str, Any]) -> CheckpointConfig:
         _bert(text, family) if family.architecture == "bert" else _decoder(text, family),
         _section(text, TokenIds),
         _vision(top_level) if family.vision else None,
-        top_level.scale_factor,
     )
-
-
-def rope_metadata(architecture: str, config: DecoderConfig) -> Metadata:
-    rope = config.rope
-    values: dict[str, Value | None] = {
-        "dimension_count": config.head_size,
-        "freq_base": rope.rope_theta or config.rope_theta,
-    }
-    if rope.kind == "linear" and rope.factor:
-        values |= {"scaling.type": "linear", "scaling.factor": rope.factor}
-    if rope.kind == "yarn":
-        original = config.original_context_length or config.max_position_embeddings
-        factor = rope.factor or config.max_position_embeddings / original
-        values |= {
-            "scaling.type": "yarn",
-            "scaling.factor": factor,
-            "scaling.original_context_length": original,
-            "scaling.yarn_beta_fast": rope.beta_fast,
-            "scaling.yarn_beta_slow": rope.beta_slow,
-        }
-        attention = rope.attention_factor
-        if not attention and rope.mscale and rope.mscale_all_dim:
-            attention = _mscale(factor, rope.mscale) / _mscale(factor, rope.mscale_all_dim)
-        if attention:
-            # transformers' factor replaces YaRN's own; the engine's multiplies it.
-            values["scaling.attn_factor"] = attention / _mscale(factor)
-    return prefixed(f"{architecture}.rope", values)
-
-
-def rope_tensors(architecture: str, config: DecoderConfig) -> list[TensorSpec]:
-    """Llama 3's scaling reaches the engine as a divisor for each frequency."""
-    rope = config.rope
-    if rope.kind != "llama3":
-        return []
-    if architecture != "llama":
-        raise unsupported(f"a {architecture} model with Llama 3's rope scaling")
-    exponents = np.arange(0, config.head_size, 2) / config.head_size
-    wavelengths = 2 * math.pi * (rope.rope_theta or config.rope_theta) ** exponents
-    turns = (config.original_context_length or 8192) / wavelengths
-    unscaled_share = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
-    stretched_share = (1 - unscaled_share) / (rope.factor or 8.0)
-    divisors = (1 / (unscaled_share + stretched_share)).astype(np.float32)
-    return [TensorSpec("rope_freqs.weight", divisors.shape, lambda *_: divisors, divisors.size)]
 
 
 def _section(document: Mapping[str, Any], kind: type[Section]) -> Section:
@@ -349,13 +299,10 @@ def _bert(document: Mapping[str, Any], family: ModelFamily) -> BertConfig:
 def _vision(top_level: _TopLevel) -> VisionConfig:
     config = _section(top_level.vision_config or {}, VisionConfig)
     _check_activation(config.hidden_act, _GELU)
+    config.scale_factor = top_level.scale_factor
     return config
 
 
 def _check_activation(name: str, computed_by_engine: tuple[str, ...]) -> None:
     if name not in computed_by_engine:
         raise unsupported(f"this architecture with the activation {name[:40]!r}")
-
-
-def _mscale(factor: float, weight: float = 1) -> float:
-    return 1 + 0.1 * weight * math.log(max(factor, 1))

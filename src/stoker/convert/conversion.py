@@ -1,65 +1,45 @@
-"""Converts a folder of safetensors: checks everything, then writes all its GGUF files or none."""
+"""Converts a folder of safetensors, or quantises a GGUF. All is checked before any is written."""
 
-import os
+import re
 import tempfile
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
+from gguf import GGMLQuantizationType as Type
 
-from stoker.convert import architectures, behaviour
-from stoker.convert.architectures import (
-    bert_spec,
-    decoder_spec,
-    projector_spec,
-    with_query_tokens,
-)
-from stoker.convert.behaviour import (
-    GENERATION,
-    GenerationConfig,
-    embedder_notes,
-    generation_notes,
-    refuse_reranker,
-)
-from stoker.convert.config import BertConfig, parse_config
+from stoker.convert import architectures, behaviour, tokenizer_files
+from stoker.convert.config import BertConfig, CheckpointConfig, parse_config
 from stoker.convert.files import (
     INDEX,
+    Checkpoint,
     read_checkpoint,
     read_json,
     read_optional_json,
     unsupported,
     weight_files,
 )
-from stoker.convert.quantize import (
-    default_quantization,
-    encode,
-    encoded_size,
-    file_type,
-    parse_quantization,
-    tensor_types,
-)
-from stoker.convert.tensors import Checkpoint, GgufSpec, Metadata, TensorSpec
-from stoker.convert.tokenizer import files as tokenizer_files
 from stoker.convert.tokenizer import spacing_notes, tokenizer_metadata
-from stoker.convert.tokenizer.files import read_tokenizer_files
+from stoker.convert.writer import (
+    Floats,
+    GgufFile,
+    GgufSpec,
+    TensorSpec,
+    default_for,
+    encoded_size,
+    parse_quantization,
+    prefixed,
+)
 from stoker.errors import InputError, StokerError
 from stoker.files import require_space
-from stoker.hardware import usable_cores
+from stoker.gguf.header import encoded_metadata, read_header
+from stoker.gguf.model import model_facts
 from stoker.notes import OnProgress, Progress
-
-CHUNK_VALUES = 2**20
-_MAX_THREADS = 32
-_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
-# Other integers are unsigned.
-_SIGNED_KEYS = ("general.sampling.top_k",)
 
 CONFIG = "config.json"
 _SMALL_FILES = (
@@ -82,8 +62,12 @@ _SMALL_FILES = (
     architectures.PREPROCESSOR,
     architectures.PROCESSOR,
 )
-# Room for the vocabulary, its merges and the rest of the header.
-_HEADER_ALLOWANCE = 32 * 2**20
+_FULL_PRECISION = (Type.F32, Type.F16, Type.BF16)
+# The matrices that llama-quantize leaves alone: the engine indexes or convolves them.
+_KEPT_EXACT = re.compile(
+    r"(?<!weight)$|_norm\.|ffn_gate_inp|altup|laurel|per_layer_model_proj|^position_embd|"
+    r"^token_types|conv|time_mix_(?!key|value|receptance|gate|output)|attn_rel_b|^(v|a|mm)\."
+)
 
 
 @dataclass(frozen=True)
@@ -109,17 +93,10 @@ def inspect_small_files(folder: Path) -> None:
     """Raises if the tokenizer or the settings show that. The weights need not be there yet."""
     document = _read_config(folder)
     config = parse_config(document)
-    generation = read_optional_json(folder / GENERATION, GenerationConfig)
-    metadata = generation.metadata()
-    metadata |= tokenizer_metadata(read_tokenizer_files(folder), config, generation)
-    if behaviour.declared_pooling(folder) or config.family.task != "generate":
-        metadata[f"{config.family.architecture}.context_length"] = (
-            config.text.max_position_embeddings
-        )
-        embedder_notes(folder, GgufSpec(config.family.architecture, metadata, []))
-    else:
-        refuse_reranker(folder, document)
-        generation_notes(read_optional_json(folder / GENERATION, dict[str, Any]))
+    name, context = config.family.architecture, config.text.max_position_embeddings
+    embeds = behaviour.declared_pooling(folder) or config.family.task != "generate"
+    metadata = prefixed(name, {"context_length": context, "pooling_type": embeds or None})
+    _with_small_files(GgufSpec(name, metadata, []), folder, document, config)
 
 
 def convert(
@@ -129,7 +106,7 @@ def convert(
     chosen = parse_quantization(quantization) if quantization is not None else None
     try:
         model, projector = _specs(folder)
-        chosen = chosen or default_quantization(model)
+        chosen = chosen or default_for(model.architecture, model.embeds, model.parameters)
         weights_path = output_folder / f"model-{chosen}.gguf"
         projector_path = output_folder / "mmproj-F16.gguf"
         files = {weights_path: GgufFile(model, chosen)}
@@ -137,7 +114,8 @@ def convert(
             files[projector_path] = GgufFile(projector, "F16")
         for note in (*model.notes, *(projector.notes if projector else ())):
             on_progress(Progress(note))
-        _write_all(files, output_folder, f"Converting to {chosen}", on_progress)
+        task = f"Converting to {chosen}"
+        _write_all(files, output_folder, task, task, on_progress)
     except OSError as error:
         raise StokerError(
             f"Converting {folder} failed at {error.filename or output_folder}: {error.strerror}. "
@@ -146,111 +124,68 @@ def convert(
     return Converted(weights_path, projector_path if projector else None, chosen)
 
 
-@dataclass(frozen=True)
-class _Chunk:
-    tensor: TensorSpec
-    kind: gguf.GGMLQuantizationType
-    first: int
-    count: int
-
-    def encode(self) -> NDArray[np.generic]:
-        return encode(self.tensor.read(self.first, self.count), self.kind, self.tensor.name)
-
-
-class GgufFile:
-    """Writes a `GgufSpec`. Memory use does not depend on the size of the weights."""
-
-    def __init__(self, model: GgufSpec, quantization: str) -> None:
-        self._architecture = model.architecture
-        self._tensors = list(zip(model.tensors, tensor_types(model, quantization), strict=True))
-        self._metadata: Metadata = {
-            "general.type": "mmproj" if model.architecture == "clip" else "model",
-            "general.size_label": gguf.size_label(model.parameters, 0, 0, 0),
-            "general.file_type": file_type(quantization),
-            "general.quantization_version": gguf.GGML_QUANT_VERSION,
-            **model.metadata,
-        }
-
-    @property
-    def tensor_bytes(self) -> int:
-        return sum(encoded_size(tensor.size, kind) for tensor, kind in self._tensors)
-
-    def write(self, path: Path, on_written: Callable[[int], None]) -> None:
-        self._write_header(path)
-        threads = min(usable_cores(), _MAX_THREADS)
-        with path.open("ab") as file, ThreadPoolExecutor(threads) as pool:
-            for chunk, encoded in self._encoded_in_order(pool, ahead=2 * threads):
-                if chunk.first == 0:
-                    _align(file)
-                file.write(encoded.data)
-                on_written(encoded.nbytes)
-            _align(file)
-            file.flush()
-            os.fsync(file.fileno())
-
-    def _write_header(self, path: Path) -> None:
-        with closing(gguf.GGUFWriter(path, self._architecture)) as writer:
-            for key, value in self._metadata.items():
-                kind = gguf.GGUFValueType.get_type(value)
-                if kind == gguf.GGUFValueType.INT32 and key not in _SIGNED_KEYS:
-                    kind = gguf.GGUFValueType.UINT32
-                writer.add_key_value(key, value, kind)
-            for tensor, encoding in self._tensors:
-                size = encoded_size(tensor.size, encoding)
-                writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), size, encoding)
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-
-    def _chunks(self) -> Iterator[_Chunk]:
-        for tensor, kind in self._tensors:
-            step = max(1, CHUNK_VALUES // tensor.stride) * tensor.stride
-            for first in range(0, tensor.size, step):
-                yield _Chunk(tensor, kind, first, min(step, tensor.size - first))
-
-    def _encoded_in_order(
-        self, pool: ThreadPoolExecutor, ahead: int
-    ) -> Iterator[tuple[_Chunk, NDArray[np.generic]]]:
-        """Encodes at most `ahead` chunks early. Executor.map would fill the memory."""
-        pending: deque[tuple[_Chunk, Future[NDArray[np.generic]]]] = deque()
-        for chunk in self._chunks():
-            pending.append((chunk, pool.submit(chunk.encode)))
-            if len(pending) > ahead:
-                oldest, future = pending.popleft()
-                yield oldest, future.result()
-        for chunk, future in pending:
-            yield chunk, future.result()
-
-
-def _align(file: BinaryIO) -> None:
-    file.write(bytes(-file.tell() % _ALIGNMENT))
+def quantize_gguf(
+    shards: Sequence[Path], output: Path, quantization: str, on_progress: OnProgress
+) -> None:
+    """Writes all the shards into one quantised file, with their metadata byte for byte."""
+    quantization, facts = parse_quantization(quantization), model_facts(shards)
+    if not {kind.name for kind in _FULL_PRECISION}.issuperset(facts.tensor_types.values()):
+        raise InputError(
+            "quantization is only supported for F16, BF16 and F32 models, and this one is "
+            f"{facts.quantization}. Start from a file in full precision, or leave it as it is."
+        )
+    blocks = facts.hparams.get("block_count")
+    shape = prefixed(facts.architecture, {"block_count": blocks if isinstance(blocks, int) else 0})
+    tensors = [tensor for shard in shards for tensor in _gguf_tensors(shard)]
+    entries = {
+        key: entry
+        for key, entry in encoded_metadata(shards[0]).items()
+        if not key.startswith(("split.", "general.alignment"))
+    }
+    file = GgufFile(GgufSpec(facts.architecture, shape, tensors), quantization, entries)
+    task = f"quantizing {facts.quantization} model to {quantization}"
+    try:
+        _write_all({output: file}, output.parent, task, "Quantising", on_progress)
+    except OSError as error:
+        raise StokerError(
+            f"Quantising failed at {error.filename or output}: {error.strerror}. Check the disk, "
+            "then try again."
+        ) from error
 
 
 def _specs(folder: Path) -> tuple[GgufSpec, GgufSpec | None]:
+    """Describes the model, and the projector if it has one."""
     document = _read_config(folder)
     config = parse_config(document)
-    checkpoint = Checkpoint(read_checkpoint(folder))
-    if isinstance(config.text, BertConfig):
-        model = bert_spec(folder, config.family, config.text, checkpoint)
+    family, text, checkpoint = config.family, config.text, Checkpoint(read_checkpoint(folder))
+    if isinstance(text, BertConfig):
+        model = architectures.bert_spec(folder, family, text, checkpoint)
     else:
-        model = decoder_spec(folder, config.family, config.text, checkpoint)
+        model = architectures.decoder_spec(folder, family, text, checkpoint)
     projector = None
     if config.vision:
-        projector = projector_spec(
-            folder, config.vision, config.scale_factor, config.text.hidden_size, checkpoint
+        projector = architectures.projector_spec(
+            folder, config.vision, text.hidden_size, checkpoint
         )
     checkpoint.check_all_taken()
-    generation = read_optional_json(folder / GENERATION, GenerationConfig)
-    files = read_tokenizer_files(folder)
+    model = _with_small_files(model, folder, document, config)
+    return architectures.with_query_tokens(model) if family.task == "rerank" else model, projector
+
+
+def _with_small_files(
+    model: GgufSpec, folder: Path, document: Mapping[str, Any], config: CheckpointConfig
+) -> GgufSpec:
+    """Adds the tokenizer and the sampling defaults, and notes on what GGUF cannot hold."""
+    generation = read_optional_json(folder / behaviour.GENERATION, behaviour.GenerationConfig)
+    files = tokenizer_files.read_tokenizer_files(folder)
     tokenizer = tokenizer_metadata(files, config, generation)
     model = replace(model, metadata=generation.metadata() | model.metadata | tokenizer)
-    if f"{model.architecture}.pooling_type" in model.metadata:
-        notes = embedder_notes(folder, model)
+    if model.embeds:
+        notes = behaviour.embedder_notes(folder, model)
     else:
-        refuse_reranker(folder, document)
-        notes = generation_notes(read_optional_json(folder / GENERATION, dict[str, Any]))
-    model = replace(model, notes=(*model.notes, *notes, *spacing_notes(files, tokenizer)))
-    return with_query_tokens(model) if config.family.task == "rerank" else model, projector
+        behaviour.refuse_reranker(folder, document)
+        notes = behaviour.generation_notes(folder)
+    return replace(model, notes=(*model.notes, *notes, *spacing_notes(files, tokenizer)))
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -264,11 +199,34 @@ def _read_config(folder: Path) -> dict[str, Any]:
     )
 
 
+def _gguf_tensors(shard: Path) -> list[TensorSpec]:
+    header = read_header(shard)
+    if odd := [t.name for t in header.tensors if t.type not in _FULL_PRECISION or not t.elements]:
+        raise InputError(f"The tensor {odd[0][:80]!r} cannot be quantised. Use the model as it is.")
+    return [
+        TensorSpec(
+            tensor.name,
+            tuple(reversed(tensor.shape)) or (1,),
+            partial(_read_values, shard, header.data_offset + tensor.offset, Type(tensor.type)),
+            stride=next(iter(tensor.shape), 1),
+            exact=bool(_KEPT_EXACT.search(tensor.name)),
+        )
+        for tensor in header.tensors
+    ]
+
+
+def _read_values(shard: Path, start: int, kind: Type, first: int, count: int) -> Floats:
+    offset = start + encoded_size(first, kind)
+    data = np.fromfile(shard, np.uint8, encoded_size(count, kind), offset=offset)
+    return np.ascontiguousarray(gguf.dequantize(data, kind), np.float32)
+
+
 def _write_all(
-    files: dict[Path, GgufFile], output_folder: Path, task: str, on_progress: OnProgress
+    files: dict[Path, GgufFile], folder: Path, task: str, purpose: str, on_progress: OnProgress
 ) -> None:
+    """Writes all the files or none. `task` names the progress, and `purpose` a lack of space."""
     total = sum(file.tensor_bytes for file in files.values())
-    require_space(output_folder, total + _HEADER_ALLOWANCE, task)
+    require_space(folder, total + sum(len(file.header) for file in files.values()), purpose)
     written = 0
 
     def advance(size: int) -> None:
@@ -277,7 +235,7 @@ def _write_all(
         on_progress(Progress(task, written, total))
 
     advance(0)
-    with tempfile.TemporaryDirectory(dir=output_folder, prefix=".converting-") as staging:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".converting-") as staging:
         for path, file in files.items():
             file.write(Path(staging, path.name), advance)
         for path in files:

@@ -1,17 +1,17 @@
-"""Reads and checks a checkpoint's JSON and safetensors files."""
+"""Reads and checks a checkpoint's JSON and safetensors files, and hands out its tensors."""
 
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
+from stoker.convert.writer import Floats, TensorSpec
 from stoker.errors import InputError
 from stoker.files import read_text
 from stoker.units import format_bytes
@@ -25,8 +25,6 @@ _USE_A_GGUF = (
     "run `stoker pull hf.co/ORG/REPO-GGUF`."
 )
 CHOOSE_ANOTHER = "Choose another model: `stoker recommend` shows some."
-
-Floats = NDArray[np.float32]
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 16 * 2**20
@@ -97,6 +95,15 @@ def read_json(path: Path, kind: type[Document]) -> Document:
         raise damaged(path, error) from error
 
 
+def _standard_json(text: str) -> str | bytes:
+    """transformers can write NaN and Infinity, which JSON lacks. They become null."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except msgspec.DecodeError:
+        return msgspec.json.encode(json.loads(text))
+    return text
+
+
 def read_optional_json(path: Path, kind: type[Document]) -> Document:
     """Returns the document, or one with every default if the file does not exist."""
     return read_json(path, kind) if path.exists() else kind()
@@ -128,13 +135,6 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     offset: int
-
-    def check_readable(self) -> None:
-        if self.dtype not in _STORAGE:
-            raise unsupported(
-                f"weights of type {self.dtype[:20]!r}, such as {self.name!r} "
-                "(it reads F32, F16 and BF16)"
-            )
 
     def read(self, first: int, count: int) -> Floats:
         """Reads `count` values from `first` on. Unlike mmap, this keeps no pages resident."""
@@ -198,15 +198,6 @@ def read_tensors(path: Path) -> list[StoredTensor]:
     return tensors
 
 
-def _standard_json(text: str) -> str | bytes:
-    """transformers can write NaN and Infinity, which JSON lacks. They become null."""
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except msgspec.DecodeError:
-        return msgspec.json.encode(json.loads(text))
-    return text
-
-
 def _shards(folder: Path) -> list[Path]:
     names = weight_files(path.name for path in folder.iterdir())
     if names != [_SINGLE] and (folder / INDEX).exists():
@@ -236,3 +227,76 @@ def _entries(path: Path, header: bytes) -> dict[str, _Entry]:
             raise damaged(path, "its tensors overlap")
         position = end
     return entries
+
+
+class Module(NamedTuple):
+    """A weight and its optional bias, with their names in transformers and in llama.cpp."""
+
+    source: str
+    target: str
+    shape: tuple[int, ...]
+    bias: Literal["none", "optional", "required"] = "none"
+    exact: bool = False
+
+
+class Checkpoint:
+    """Hands out each stored tensor once, so that none is dropped unnoticed."""
+
+    # Buffers that transformers computes again, and BERT's pre-training heads.
+    _UNUSED = re.compile(r"\.inv_freq$|\.position_ids$|^cls\.(predictions|seq_relationship)\.")
+    # Wrapping a model in a task's class puts these before its names.
+    _WRAPPERS = re.compile(r"^(model\.text_model|model|bert)\.")
+
+    def __init__(self, stored: Mapping[str, StoredTensor]) -> None:
+        self._left = {
+            self._plain_name(name): tensor
+            for name, tensor in stored.items()
+            if not self._UNUSED.search(name)
+        }
+
+    def _plain_name(self, name: str) -> str:
+        name = self._WRAPPERS.sub("", name)
+        return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+    def has(self, module: str) -> bool:
+        return f"{module}.weight" in self._left
+
+    def discard(self, module: str) -> None:
+        self._left.pop(f"{module}.weight", None)
+        self._left.pop(f"{module}.bias", None)
+
+    def take(self, modules: Iterable[Module]) -> list[TensorSpec]:
+        tensors = []
+        for module in modules:
+            tensors.append(self._take(module, "weight", module.shape))
+            present = f"{module.source}.bias" in self._left
+            if module.bias == "required" or (module.bias == "optional" and present):
+                tensors.append(self._take(module, "bias", module.shape[:1]))
+        return tensors
+
+    def _take(self, module: Module, part: str, shape: tuple[int, ...]) -> TensorSpec:
+        name = f"{module.source}.{part}"
+        stored = self._left.pop(name, None)
+        if stored is None:
+            if f"{module.source}.qweight" in self._left:
+                raise unsupported("a checkpoint that is already quantised")
+            raise InputError(
+                f"The checkpoint has no tensor {name}, which its config.json calls for. "
+                "Download the whole model again."
+            )
+        if stored.dtype not in _STORAGE:
+            raise unsupported(
+                f"weights of type {stored.dtype[:20]!r}, such as {stored.name!r} "
+                "(it reads F32, F16 and BF16)"
+            )
+        if stored.shape != shape:
+            raise InputError(
+                f"{name} has the shape {list(stored.shape)}, and config.json calls for "
+                f"{list(shape)}. Check that both come from the same model."
+            )
+        return TensorSpec(f"{module.target}.{part}", shape, stored.read, shape[-1], module.exact)
+
+    def check_all_taken(self) -> None:
+        if self._left:
+            name = next(iter(self._left.values())).name
+            raise unsupported(f"a model with the extra tensor {name[:80]!r}")

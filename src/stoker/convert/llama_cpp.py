@@ -22,10 +22,9 @@ from typing import Any
 
 from stoker.convert import conversion
 from stoker.convert.behaviour import declared_pooling, refuse_reranker
-from stoker.convert.conversion import CONFIG, Converted, wanted_files
+from stoker.convert.conversion import CONFIG, Converted, quantize_gguf, wanted_files
 from stoker.convert.files import CHOOSE_ANOTHER, INDEX, NotBuiltInError, read_checkpoint, read_json
-from stoker.convert.quantize import default_for, parse_quantization
-from stoker.convert.requantize import quantize_gguf
+from stoker.convert.writer import default_for, parse_quantization
 from stoker.engine.source import PINNED_COMMIT, pinned_source
 from stoker.engine.tools import BuildLog, exclusive
 from stoker.errors import EngineError, InputError, StokerError

@@ -17,7 +17,7 @@ from stoker.convert.files import (
     read_optional_json,
     unsupported,
 )
-from stoker.convert.tensors import Metadata
+from stoker.convert.writer import Metadata
 from stoker.files import read_text
 from stoker.units import MIB, format_bytes
 
@@ -105,7 +105,7 @@ class TokenizerModel(msgspec.Struct):
     continuing_subword_prefix: str | None = None
 
 
-class Pipeline(msgspec.Struct):
+class TokenizerJson(msgspec.Struct):
     model: TokenizerModel
     added_tokens: list[AddedToken] = []
     normalizer: TokenizerStep | None = None
@@ -137,7 +137,7 @@ class TokenizerConfig(msgspec.Struct):
 @dataclass(frozen=True)
 class TokenizerFiles:
     folder: Path
-    pipeline: Pipeline | None
+    pipeline: TokenizerJson | None
     settings: TokenizerConfig
     special_tokens: TokenizerConfig
     added: dict[int, AddedToken]
@@ -150,7 +150,9 @@ class TokenizerFiles:
 
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles:
-    pipeline = read_json(folder / TOKENIZER, Pipeline) if (folder / TOKENIZER).exists() else None
+    pipeline = (
+        read_json(folder / TOKENIZER, TokenizerJson) if (folder / TOKENIZER).exists() else None
+    )
     settings = read_optional_json(folder / SETTINGS, TokenizerConfig)
     plain = read_optional_json(folder / ADDED_TOKENS, dict[str, TokenId])
     added = {number: AddedToken(text) for text, number in plain.items()}
