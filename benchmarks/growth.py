@@ -19,9 +19,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.dialects import DIALECTS, Json
-from benchmarks.serving import Server
-from benchmarks.soak.server import serving
-from benchmarks.soak.traffic import STEADY
+from benchmarks.serving import STEADY, Server, serving
 from stoker.units import MIB
 
 _REPEATS = 2

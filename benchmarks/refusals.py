@@ -13,8 +13,7 @@ from collections.abc import Callable
 from http.client import HTTPConnection
 from pathlib import Path
 
-from benchmarks.soak.server import serving
-from benchmarks.soak.traffic import STEADY
+from benchmarks.serving import STEADY, serving
 from stoker.inference import limits
 
 _ROOM = limits.BODY_BYTES - 1000

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +12,18 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.tiny_model import write_tiny_model
 from stoker.processes import Child
 
 STOKER = (sys.executable, "-m", "stoker")
 _STOP_SECONDS = 60
+
+STEADY, EMBEDDER, GUESTS = "steady", "embedder", ("guest-1", "guest-2")
+MODELS = (STEADY, EMBEDDER, *GUESTS)
+# Two things grow by design up to a budget, which is small here so that the soak reaches it: an
+# engine's prompt cache, and the list of saved conversations.
+_FLAGS = ("--threads", "1", "--cache-ram", "8")
+_SETTINGS = {"STOKER_CACHE_SIZE": "8M", "STOKER_MAX_LOADED_MODELS": str(len(MODELS) - 1)}
 
 
 @dataclass(frozen=True)
@@ -47,3 +56,12 @@ def running(words: Sequence[str], env: Mapping[str, str], log: Path) -> Iterator
         yield Server(address[1], psutil.Process(child.process.pid), log)
         child.terminate()
         child.process.wait(_STOP_SECONDS)
+
+
+def serving(folder: Path) -> contextlib.AbstractContextManager[Server]:
+    """Serves the tiny `MODELS`, with room for all but one, so each change of guest is a swap."""
+    env = environment(folder) | _SETTINGS
+    for seed, name in enumerate(MODELS):
+        path = write_tiny_model(folder / f"{name}.gguf", seed, embeds=name == EMBEDDER)
+        subprocess.run([*STOKER, "import", path, name], env=env, check=True, capture_output=True)
+    return running(["serve", *_FLAGS], env, folder / "server.log")

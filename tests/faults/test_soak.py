@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.dialects import CUT, DIALECTS
-from benchmarks.soak.vitals import Vitals, leaks
+from benchmarks.soak import Vitals, leaks
 
 
 @pytest.mark.full

@@ -1,1 +1,0 @@
-"""Many mixed requests from many clients, to find what fails rarely or grows slowly."""
