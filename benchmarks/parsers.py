@@ -26,8 +26,7 @@ from stoker.engine.archives import unpack
 from stoker.errors import StokerError
 from stoker.gguf.header import read_header
 from stoker.launch.preset.file import parse_preset
-from stoker.models import oci
-from stoker.models.manifests import CONFIG, LICENSE, Layer
+from stoker.models.manifests import CONFIG, LICENSE, Layer, parse_manifest, registry_form
 from stoker.templates.modelfile import parse_modelfile
 from stoker.templates.output import OutputParser
 from stoker.templates.template import Template
@@ -101,8 +100,8 @@ def _preset(_: Path, lines: int) -> Work:
 def _manifest(_: Path, layers: int) -> Work:
     digests = (hashlib.sha256(b"%d" % number).hexdigest() for number in range(layers))
     listed = [Layer(LICENSE if n else CONFIG, digest, 1) for n, digest in enumerate(digests)]
-    data = oci.registry_form(listed, "").text.encode()
-    return lambda: oci.parse_manifest(data, str.encode)
+    data = registry_form(listed, "").text.encode()
+    return lambda: parse_manifest(data, str.encode)
 
 
 def _safetensors(folder: Path, tensors: int) -> Work:

@@ -1,4 +1,4 @@
-"""A benchmark's report as text, Markdown and an SVG chart, and the files that hold them.
+"""Renders a benchmark's report as text, Markdown, an SVG chart and JSON, and reads the JSON back.
 
 The terminal, the Markdown and the chart share the functions that put figures into words.
 """
@@ -103,7 +103,7 @@ def _figure(estimate: MeanEstimate, style: str, unit: str) -> Figure:
     )
 
 
-def detail(result: Result) -> str:
+def _detail(result: Result) -> str:
     """Returns what a row's title leaves out: the prompt's length and the number of samples."""
     ours = result.series[0]
     samples = f"{len(ours.samples)} samples"
@@ -132,6 +132,10 @@ def compared(report: BenchReport) -> list[Result]:
     """Returns the results but those of llama-bench's tests, which have their own table."""
     tests = [each.name for each in WORKLOADS if each.group == "llama-bench"]
     return [result for result in report.results if result.workload not in tests]
+
+
+def _labels(results: Sequence[Result]) -> list[str]:
+    return list(dict.fromkeys(series.server for result in results for series in result.series))
 
 
 def remarks(report: BenchReport) -> Iterator[str]:
@@ -170,12 +174,12 @@ def _least(shares: list[float | None]) -> str:
     return "wholly" if least >= _NEARLY_ALL else f"as little as {least:.0%}"
 
 
-def one_line(text: str) -> str:
+def _one_line(text: str) -> str:
     """Removes line breaks, and the control characters that XML forbids."""
     return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 
 
-def markdown(report: BenchReport, chart_name: str) -> str:
+def _markdown(report: BenchReport, chart_name: str) -> str:
     blocks = [
         f"# {_escape_markdown(subject(report))}",
         _escape_markdown(f"{machine(report)}. stoker {report.version}, {report.date[:10]}."),
@@ -191,7 +195,7 @@ def markdown(report: BenchReport, chart_name: str) -> str:
 
 
 def _escape_markdown(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", one_line(text))
+    return _MARKUP.sub(r"\\\g<0>", _one_line(text))
 
 
 def _table_row(cells: Iterable[str]) -> str:
@@ -201,7 +205,7 @@ def _table_row(cells: Iterable[str]) -> str:
 def _comparisons(report: BenchReport) -> Iterator[str]:
     if not (results := compared(report)):
         return
-    labels = list(dict.fromkeys(series.server for result in results for series in result.series))
+    labels = _labels(results)
     versus = [f"stoker against {label} (95% interval)" for label in labels[1:]]
     yield _table_row(map(_escape_markdown, ["Workload", *labels, *versus]))
     yield _table_row(["---", *["---:"] * (len(labels) + len(versus))])
@@ -210,7 +214,7 @@ def _comparisons(report: BenchReport) -> Iterator[str]:
         verdicts = {s.server: "**{}** ({})".format(*verdict(s)) for s in result.series}
         yield _table_row(
             [
-                _escape_markdown(f"{result.title} ({detail(result)})"),
+                _escape_markdown(f"{result.title} ({_detail(result)})"),
                 *(medians.get(label, "") for label in labels),
                 *(verdicts.get(label, "") for label in labels[1:]),
             ]
@@ -250,9 +254,8 @@ def _padded(text: str, width: int) -> str:
 
 
 def _model_cells(model: ModelUsed) -> dict[str, str]:
-    count, letter = (
-        (model.parameters / 1e9, "B") if model.parameters >= 1e9 else (model.parameters / 1e6, "M")
-    )
+    scale, letter = (1e9, "B") if model.parameters >= 1e9 else (1e6, "M")
+    count = model.parameters / scale
     size = f"{model.size / GIB:.2f} GiB" if model.size >= GIB else f"{model.size / MIB:.2f} MiB"
     name = f"{model.architecture} {round(count, 1 if count < 10 else None)}{letter}"
     return {
@@ -267,9 +270,9 @@ def _mean_and_deviation(series: Series) -> str:
     return f"{statistics.fmean(values):.2f} ± {statistics.stdev(values):.2f}"
 
 
-def chart(report: BenchReport) -> str:
+def _chart(report: BenchReport) -> str:
     """Returns an SVG with a bar for each server in each workload, and the verdict beside it."""
-    labels = list(dict.fromkeys(s.server for result in report.results for s in result.series))
+    labels = _labels(report.results)
     colours = {label: f"peer{n % _PEER_COLOURS}" for n, label in enumerate(labels[1:])}
     colours = {labels[0]: "ours", **colours}
     title = " against ".join(filter(None, [labels[0], ", ".join(labels[1:])]))
@@ -288,26 +291,20 @@ def chart(report: BenchReport) -> str:
             top += 2 * _ROW_PADDING + _BAR + _bar_offset(max(len(result.series) - 1, 1))
     footer = "Bars are medians, each row on its own scale. Ranges are 95% intervals."
     parts.append(_svg_text(_MARGIN, top + 16, footer, "small"))
-    return _svg_document(title, top + 34, parts)
+    height = top + 34
+    opening = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
+        f'viewBox="0 0 {_WIDTH} {height}" role="img">',
+        f"<title>{escape(_one_line(title))}</title>",
+        f"<style>\n{_STYLE}\n</style>",
+        f'<rect class="card" x=".5" y=".5" width="{_WIDTH - 1}" height="{height - 1}" rx="8"/>',
+    ]
+    return "\n".join([*opening, *parts, "</svg>\n"])
 
 
 def _section(result: Result) -> str:
     """A follow-up is timed in seconds, but includes no load."""
     return "ms" if result.workload == "follow-up" else result.unit
-
-
-def _svg_document(title: str, height: int, parts: Sequence[str]) -> str:
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
-            f'viewBox="0 0 {_WIDTH} {height}" role="img">',
-            f"<title>{escape(one_line(title))}</title>",
-            f"<style>\n{_STYLE}\n</style>",
-            f'<rect class="card" x=".5" y=".5" width="{_WIDTH - 1}" height="{height - 1}" rx="8"/>',
-            *parts,
-            "</svg>\n",
-        ]
-    )
 
 
 def _svg_legend(colours: dict[str, str]) -> Iterator[str]:
@@ -327,7 +324,7 @@ def _svg_row(result: Result, top: int, colours: dict[str, str]) -> Iterator[str]
     right, first = _WIDTH - _MARGIN, top + _ROW_PADDING
     yield f'<path class="rule" d="M{_MARGIN} {top + 0.5}H{right}"/>'
     yield _svg_text(_MARGIN, first + 11, result.title, "label", 42)
-    yield _svg_text(_MARGIN, first + 27, detail(result), "small")
+    yield _svg_text(_MARGIN, first + 27, _detail(result), "small")
     largest = max(series.median for series in result.series) or 1
     for place, series in enumerate(result.series):
         y, length = first + _bar_offset(place), max(_LONGEST_BAR * series.median / largest, 2)
@@ -346,7 +343,7 @@ def _svg_bar(x: float, y: int, length: float, colour: str) -> str:
 def _svg_text(
     x: float, y: int, text: str, style: str, longest: int = 80, anchor: str = "start"
 ) -> str:
-    text = one_line(text)
+    text = _one_line(text)
     shown = escape(text if len(text) <= longest else f"{text[: longest - 1]}…")
     return f'<text class="{style}" x="{x:.0f}" y="{y}" text-anchor="{anchor}">{shown}</text>'
 
@@ -372,7 +369,7 @@ def save_json(report: BenchReport, folder: Path) -> Path:
 
 
 def save_pages(report: BenchReport, folder: Path) -> list[Path]:
-    pages = {folder / _MARKDOWN: markdown(report, _CHART), folder / _CHART: chart(report)}
+    pages = {folder / _MARKDOWN: _markdown(report, _CHART), folder / _CHART: _chart(report)}
     for path, text in pages.items():
         path.write_text(text, encoding="utf-8")
     return list(pages)
@@ -421,16 +418,18 @@ def _conditions(report: BenchReport) -> object:
 
 
 def _merged(reports: Sequence[BenchReport]) -> BenchReport:
+    """Merges reports that are in order of their dates."""
     order = {workload.name: place for place, workload in enumerate(WORKLOADS)}
     newest = {result.workload: result for report in reports for result in report.results}
     results = sorted(newest.values(), key=lambda result: order.get(result.workload, len(order)))
     others = [note for r in reports for note in r.notes if note.code not in FAIRNESS_CODES]
+    latest = reports[::-1]
     return replace(
-        reports[-1],
+        latest[0],
         servers=list({server.label: server for r in reports for server in r.servers}.values()),
         results=results,
-        bandwidth=next((r.bandwidth for r in reversed(reports) if r.bandwidth), None),
-        bandwidth_at_depth=next(filter(None, (r.bandwidth_at_depth for r in reports[::-1])), None),
-        footprint=next((r.footprint for r in reversed(reports) if r.footprint), None),
+        bandwidth=next(filter(None, (r.bandwidth for r in latest)), None),
+        bandwidth_at_depth=next(filter(None, (r.bandwidth_at_depth for r in latest)), None),
+        footprint=next(filter(None, (r.footprint for r in latest)), None),
         notes=[*fairness_notes(results), *dict.fromkeys(others)],
     )

@@ -54,8 +54,6 @@ class TrialTimeoutError(EngineError):
 
 @dataclass(frozen=True)
 class TrialSize:
-    """The size of a trial."""
-
     prompt_tokens: int = 256
     reply_tokens: int = 32
     clients: int = 1
@@ -127,7 +125,7 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
-class _Usage(msgspec.Struct):
+class _TokenCount(msgspec.Struct):
     prompt_tokens: int
 
 
@@ -138,7 +136,7 @@ class _Item(msgspec.Struct):
 
 
 class _Scores(msgspec.Struct):
-    usage: _Usage
+    usage: _TokenCount
     data: list[_Item] = []
     results: list[_Item] = []
 
