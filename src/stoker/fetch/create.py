@@ -175,8 +175,8 @@ class _GgufStager:
         """Returns the quantised layer, or nothing if the file needs no quantising."""
         if not quantization:
             return []
-        from stoker.convert.quantize import parse_quantization
-        from stoker.convert.requantize import quantize_gguf
+        from stoker.convert.conversion import quantize_gguf
+        from stoker.convert.writer import parse_quantization
 
         if (wanted := parse_quantization(quantization)) == model_facts(shards).quantization:
             return []
@@ -260,7 +260,7 @@ def _check(creation: Creation) -> None:
     if creation.instructions.template:
         Template(creation.instructions.template)
     for quantization in filter(None, (creation.quantization, creation.draft_quantization)):
-        from stoker.convert.quantize import parse_quantization
+        from stoker.convert.writer import parse_quantization
 
         parse_quantization(quantization)
 

@@ -239,7 +239,7 @@ def sketch_checkpoint(
     config: Mapping[str, Any], parameters: int, quantization: str | None, has_pooling: bool
 ) -> Sketch:
     """Sketches any architecture. A key that is missing or is no count is left out."""
-    from stoker.convert.quantize import default_for
+    from stoker.convert.writer import default_for
 
     if isinstance(inner := config.get("text_config"), dict):
         config = {**config, **inner, "architectures": config.get("architectures")}
