@@ -11,10 +11,9 @@ import pytest
 from stoker.engine.protocol import Chunk
 from stoker.kvcache.allocator import SlotAllocator
 from stoker.kvcache.callers import Caller, of_model
-from stoker.kvcache.checkpoints import thin_checkpoints
 from stoker.kvcache.prompts import PromptDigest
 from stoker.kvcache.slots import Costs
-from stoker.kvcache.snapshots import Snapshot
+from stoker.kvcache.snapshots import Snapshot, thin_checkpoints
 from stoker.kvcache.transfers import SnapshotStore, Transfers
 from stoker.launch.config import ModelConfig
 from stoker.settings import load_settings

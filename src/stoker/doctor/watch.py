@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
 from weakref import WeakSet
 
-from stoker.engine.log import EngineLog, Placement
+from stoker.engine.log import EngineLog, LoggedPlacement
 from stoker.errors import EngineError, StokerError
 from stoker.hardware import usable_cpus
 from stoker.launch.gather import GPU_LOST
@@ -58,7 +58,7 @@ class Watch:
     def notes(self) -> tuple[Note, ...]:
         return self._load_notes + self._speed_notes
 
-    async def accept(self, placement: Placement) -> None:
+    async def accept(self, placement: LoggedPlacement) -> None:
         """Only a launch that is known to be slow has its log read before the first request."""
         has_fallen_back = fell_back(self._plan, placement) or GPU_LOST in self._load_notes
         if has_fallen_back or self._is_suspect():

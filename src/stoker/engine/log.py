@@ -258,7 +258,7 @@ def _describe_status(status: int) -> str:
 
 
 @dataclass(frozen=True)
-class Placement:
+class LoggedPlacement:
     """Where the engine put the model. It is empty if the log's level is too low to show it."""
 
     buffers: dict[str, int]
@@ -268,7 +268,7 @@ class Placement:
     layers: int
 
 
-def read_placement(log: str) -> Placement:
+def read_placement(log: str) -> LoggedPlacement:
     buffers, weights = Counter[str](), Counter[str]()
     logged = defaultdict[tuple[str, str], list[float]](list)
     for name, kind, size_mib in BUFFER.findall(log):
@@ -285,7 +285,7 @@ def read_placement(log: str) -> Placement:
     offloaded, layers = map(int, counted.groups()) if counted else (0, 0)
     # The engine says "offloaded" even when it has found no GPU.
     has_gpu = bool((+weights).keys() - {RAM})
-    return Placement(dict(+buffers), dict(+weights), offloaded if has_gpu else 0, layers)
+    return LoggedPlacement(dict(+buffers), dict(+weights), offloaded if has_gpu else 0, layers)
 
 
 def device_of(buffer: str) -> str:

@@ -8,7 +8,7 @@ import time
 from array import array
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -35,7 +35,6 @@ _INT16_RANGE = 32760
 # ASCII has no more tokens than characters, besides a leading space and the special tokens.
 _ADDED_TOKENS = 4
 _RANKING_TEMPLATE_TOKENS = 128
-_NO_TOKEN = -1
 # The engine serves its queue in order, so another request waits for one piece at most.
 _PIECE_INPUTS = 32
 _PIECE_TOKENS = 2048
@@ -153,21 +152,14 @@ async def open_batch(
             wanted = beside + max([await _length(instance, item) for item in long], default=0)
             if wanted > window.tokens:
                 await lease.grow(wanted)
-        with requiring(call, "embedding" if query is None else "rerank"):
+        try:
             yield Batch(call, lease, truncation)
-
-
-@contextlib.contextmanager
-def requiring(call: Call, purpose: Literal["embedding", "rerank"]) -> Iterator[None]:
-    """Explains the engine's refusal to do what it was not launched for."""
-    try:
-        yield
-    except EngineRefusalError as error:
-        if error.status != NOT_LAUNCHED_FOR_IT:
-            raise
-        flag = "--embedding" if purpose == "embedding" else "--reranking"
-        text = f"{call.model.name} is not a model for {purpose}. Use one, or serve it with {flag}."
-        raise ApiError(400, text, param="model") from None
+        except EngineRefusalError as error:
+            if error.status != NOT_LAUNCHED_FOR_IT:
+                raise
+            use, flag = ("embedding", "--embedding") if query is None else ("rerank", "--reranking")
+            text = f"{call.model.name} is not a model for {use}. Use one, or serve it with {flag}."
+            raise ApiError(400, text, param="model") from None
 
 
 async def embed_all(
@@ -227,17 +219,9 @@ def surely_fits(item: object, limit: int) -> bool:
 async def tokenize_each(
     instance: Instance, texts: Sequence[str], *, obeys: bool = True
 ) -> list[list[int]]:
-    """Tokenizes many in one call: the engine passes a number among the texts through."""
-    each: list[list[int]] = []
+    each = []
     for piece in pieces(texts):
-        content: list[str | int] = []
-        for text in piece:
-            content += [_NO_TOKEN, text]
-        for token in await instance.tokenize(content, obeys=obeys):
-            if token == _NO_TOKEN:
-                each.append([])
-            else:
-                each[-1].append(token)
+        each += await instance.tokenize_each(([text] for text in piece), obeys=obeys)
     return each
 
 

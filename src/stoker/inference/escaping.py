@@ -8,7 +8,7 @@ A joiner that the caller wrote in such a place is doubled, so that taking one ou
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -35,7 +35,6 @@ from stoker.scheduler.instance import Instance
 JOINER = "\N{WORD JOINER}"
 EncodedPrompt = str | list[str | int]
 """A prompt for the engine's native route: text that it obeys, and tokens."""
-_NO_TOKEN = -1
 _NOTHING = frozenset[str]()
 _INLINE_THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 _ESCAPED_JOINER = r"\u2060"
@@ -101,10 +100,11 @@ class Escaper:
             return prompt
         kept, stretches = self._split(prompt)
         halves = list(map(self._removable.split, stretches))
-        tokens = await self._tokenize(["".join(each)] for each in halves)
+        tokenize = partial(self.instance.tokenize_each, obeys=False)
+        tokens = await tokenize(["".join(each)] for each in halves)
         # The engine finds a user-defined token in any text, but not in its two halves.
         if found := [n for n, each in enumerate(tokens) if not self.control.ids.isdisjoint(each)]:
-            for n, each in zip(found, await self._tokenize(halves[n] for n in found), strict=True):
+            for n, each in zip(found, await tokenize(halves[n] for n in found), strict=True):
                 tokens[n] = each
         encoded: list[str | int] = [kept[0]]  # Even if empty: only a text gets the opening token.
         for stretch, text in zip(tokens, kept[1:], strict=True):
@@ -161,19 +161,6 @@ class Escaper:
                 copied = end
             start = max(start, after)
         return [*kept, prompt[copied:]], stretches
-
-    async def _tokenize(self, stretches: Iterable[list[str]]) -> list[list[int]]:
-        """Tokenizes all in one call: the engine passes a number among the texts through."""
-        content: list[str | int] = []
-        for stretch in stretches:
-            content += [*stretch, _NO_TOKEN]
-        tokens: list[list[int]] = [[]]
-        for token in (await self.instance.tokenize(content, obeys=False))[:-1]:
-            if token == _NO_TOKEN:
-                tokens.append([])
-            else:
-                tokens[-1].append(token)
-        return tokens
 
 
 def control_tokens_of(call: Call, instance: Instance, template: str = "") -> ControlTokens:

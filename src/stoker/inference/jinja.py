@@ -145,7 +145,7 @@ async def _render(instance: Instance, roles: tuple[str, ...]) -> str:
     if roles not in prompts:
         body = {"messages": list(itertools.starmap(_trial_message, enumerate(roles)))}
         try:
-            prompts[roles] = (await instance.call("/apply-template", body))["prompt"]
+            prompts[roles] = await instance.apply_template(body)
         except EngineRefusalError:
             prompts[roles] = ""
     return prompts[roles]
@@ -195,7 +195,7 @@ async def _revealed(instance: Instance, tools: Sequence[Tool]) -> str:
         ]
         arguments = {"messages": messages, "tools": list(map(_definition, tools))}
         body = {"messages": messages[:1], "chat_template_kwargs": arguments}
-        return str((await instance.call("/apply-template", body))["prompt"])
+        return await instance.apply_template(body)
 
     if not tools:
         return ""

@@ -68,13 +68,13 @@ class JinjaRenderer:
         return self.lease.instance.abilities
 
     async def text(self, inputs: PromptInputs) -> str:
-        return await _apply_template(self.lease.instance, (await self._body(inputs))[0])
+        return await self.lease.instance.apply_template((await self._body(inputs))[0])
 
     async def count(self, inputs: PromptInputs) -> int:
         body, is_escaped = await self._body(inputs)
         if not (is_escaped and self.escaper.is_exact):
             return await self.lease.instance.count_chat_tokens(body)
-        return await _count(self.escaper, await _apply_template(self.lease.instance, body))
+        return await _count(self.escaper, await self.lease.instance.apply_template(body))
 
     async def generate(self, inputs: PromptInputs) -> Batches[Event]:
         body, is_escaped = await self._body(inputs)
@@ -86,7 +86,7 @@ class JinjaRenderer:
         # the slot that holds the turns from the chat route.
         turns = {name: body[name] for name in body.keys() & {"messages", "chat_template_kwargs"}}
         chat = replace(self.chat, extra=self.chat.extra | turns)
-        prompt = await _apply_template(self.lease.instance, body)
+        prompt = await self.lease.instance.apply_template(body)
         return NativeChat(self.lease, chat, self.escaper, prompt).generate()
 
     async def _body(self, inputs: PromptInputs) -> tuple[Json, bool]:
@@ -188,7 +188,7 @@ class TextRenderer:
             return texts[-1], media
         if not self.template:
             tagged = [structs.replace(m, content=t) for m, t in zip(messages, texts, strict=True)]
-            text = await _apply_template(instance, _chat_body(chat, tagged, tools))
+            text = await instance.apply_template(_chat_body(chat, tagged, tools))
             return inputs.earlier + text, media
         render = partial(self.template.render, think=self._think, today=datetime.date.today())
         if chat.suffix:
@@ -290,10 +290,6 @@ def _template_arguments(chat: ChatRequest) -> Json:
     if chat.thinking.effort not in ("", "none"):
         arguments.setdefault("reasoning_effort", chat.thinking.effort)
     return arguments
-
-
-async def _apply_template(instance: Instance, body: Json) -> str:
-    return str((await instance.call("/apply-template", body))["prompt"])
 
 
 async def _count(escaper: Escaper, prompt: str) -> int:

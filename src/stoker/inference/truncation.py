@@ -71,7 +71,7 @@ class PromptInputs:
 
     @property
     def size(self) -> int:
-        """In bytes, with the punctuation of JSON standing for that of a template."""
+        """The size in bytes, with the punctuation of JSON standing for that of a template."""
         return len(msgspec.json.encode((self.earlier, self.messages, self.suffix, self.fixed)))
 
     def starting_at(self, start: int) -> Self:
@@ -91,7 +91,7 @@ class PromptInputs:
 
 
 class Renderer(Protocol):
-    """Turns a prompt into a prompt for one instance."""
+    """Renders the inputs of a prompt for one instance, and counts its tokens."""
 
     @property
     def escaper(self) -> Escaper: ...
@@ -273,7 +273,10 @@ def starts(roles: Sequence[str]) -> list[int]:
 
 
 def kept(roles: Sequence[str], start: int) -> list[int]:
-    """System messages stay, and so does the user's request that a tool loop works on."""
+    """Lists the messages that stay if the conversation begins at `start`.
+
+    System messages stay, and so does the user's request that a tool loop works on.
+    """
     pinned = {index for index in range(start) if roles[index] in SYSTEM_ROLES}
     if start < len(roles) and roles[start] != "user":
         pinned.update([index for index in range(start) if roles[index] == "user"][-1:])

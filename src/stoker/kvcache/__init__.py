@@ -2,6 +2,6 @@
 
 `manager` decides what each launch needs for that. `allocator` gives each request a slot, as the
 pure table in `slots` decides from the fingerprints in `prompts`; `transfers` saves and restores
-slots, `snapshots` is their folder, and `checkpoints` keeps their files small. `pool` shares one
-cache between concurrent requests, and `callers` says whose a conversation is.
+slots, and `snapshots` is their folder. `pool` shares one cache between concurrent requests, and
+`callers` says whose a conversation is.
 """

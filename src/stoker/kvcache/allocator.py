@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import AsyncIterator, Callable, Coroutine
-from dataclasses import dataclass, replace
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from stoker.engine.client import EngineLostError, EngineRefusalError
@@ -34,7 +35,7 @@ from stoker.kvcache.slots import (
     Step,
 )
 from stoker.kvcache.snapshots import Snapshot
-from stoker.kvcache.transfers import Call, Transfers
+from stoker.kvcache.transfers import EngineCall, Transfers
 from stoker.launch.plan import LaunchPlan
 from stoker.telemetry.requests import RequestRecord
 from stoker.units import MIB
@@ -62,7 +63,7 @@ class SlotAllocator:
     def __init__(
         self,
         plan: LaunchPlan,
-        call: Call,
+        call: EngineCall,
         costs: Costs,
         transfers: Transfers | None,
         separates: bool,
@@ -83,31 +84,19 @@ class SlotAllocator:
         self._idle: asyncio.TimerHandle | None = None
         self._rested_at = 0.0
         self._forgotten: set[Admission] = set()
-        """These run, and their slots are emptied when they end."""
+        """These requests still run, and their slots are emptied when they end."""
         self._tasks: set[asyncio.Task[Any]] = set()
         self._checking = self._loop.create_task(transfers.check_ahead()) if transfers else None
 
-    @contextlib.asynccontextmanager
-    async def use(
+    def use(
         self, path: str, body: object, caller: Caller, record: RequestRecord
-    ) -> AsyncIterator[SlotUse]:
+    ) -> AbstractAsyncContextManager[SlotUse]:
         """Holds a slot, made ready for the request, until the block ends."""
         if path == ADAPTERS and body is not None:
-            async with self._rescaling(body):
-                yield SlotUse(body)
-        elif path in GENERATING_ROUTES and isinstance(body, dict):
-            async with self._occupy(self._request(body, caller), body, record) as use:
-                yield use
-        elif path in UNPINNED_ROUTES:
-            scope = self._scope({}, caller)
-            request = SlotRequest(
-                PromptDigest({}), scope, caller, is_cached=False, is_unpinned=True
-            )
-            # A form cannot say `cache_prompt: false`, and its reply has `cached_tokens`.
-            async with self._occupy(request, {}, record, empties_foreign=path == TRANSCRIPTION):
-                yield SlotUse(body)
-        else:
-            yield SlotUse(body)
+            return self._rescaling(body)
+        if path in UNPINNED_ROUTES or (path in GENERATING_ROUTES and isinstance(body, dict)):
+            return self._occupy(path, body, caller, record)
+        return contextlib.nullcontext(SlotUse(body))
 
     def forget(self, owner: str, conversation: str) -> None:
         """Empties that conversation's slots, ahead of any request that arrives later."""
@@ -138,13 +127,13 @@ class SlotAllocator:
             if work:
                 work.cancel()
 
-    def _request(self, body: Json, caller: Caller) -> SlotRequest:
+    def _request(self, body: Json, caller: Caller, generates: bool) -> SlotRequest:
         return SlotRequest(
             PromptDigest(split_prompts(body)[0]),
             self._scope(body, caller),
             caller,
-            is_cached=body.get("cache_prompt") is not False,
-            is_unpinned=slots_needed(body) > 1,
+            is_cached=generates and body.get("cache_prompt") is not False,
+            is_unpinned=not generates or slots_needed(body) > 1,
         )
 
     def _scope(self, body: Json, caller: Caller) -> str:
@@ -156,21 +145,23 @@ class SlotAllocator:
 
     @contextlib.asynccontextmanager
     async def _occupy(
-        self, request: SlotRequest, body: Json, record: RequestRecord, empties_foreign: bool = False
+        self, path: str, body: Any, caller: Caller, record: RequestRecord
     ) -> AsyncIterator[SlotUse]:
         """Takes a slot, pins the body to it, and tells the table what the reply left there.
 
         The slot is given back at the last chunk, or else on the way out. A refused request leaves
         no tokens; an abandoned one is assumed to have left its prompt.
         """
-        table, sent, outcome = self._table, dict(body), _Outcome()
-        admission, restored = await self._enter(request, sent)
+        generates = path in GENERATING_ROUTES
+        table, sent, outcome = self._table, dict(body) if generates else {}, _Outcome()
+        admission, restored = await self._enter(sent, caller, generates)
+        request = admission.request
         if restored:
             record.restored(restored.tokens)
         sent["id_slot"] = admission.slot.number if len(split_prompts(sent)) == 1 else -1
         if not table.may_reuse(admission):
             sent["cache_prompt"] = False
-        # Or else a miss says nothing of the engine.
+        # A restore is judged only if the request was sure to get the slot and allowed to reuse it.
         could_reuse = sent.get("cache_prompt") is not False and not request.is_unpinned
 
         def leave(tokens: int) -> None:
@@ -185,10 +176,11 @@ class SlotAllocator:
                 leave(0)
 
         try:
-            for slot in table.foreign(admission) if empties_foreign else ():
+            # A form cannot say `cache_prompt: false`, and its reply has `cached_tokens`.
+            for slot in table.foreign(admission) if path == TRANSCRIPTION else ():
                 await self._overwrite(slot, {})
                 table.done(Erase(slot))
-            yield SlotUse(sent, see)
+            yield SlotUse(sent, see) if generates else SlotUse(body)
         except StokerError as error:
             leave(0)
             is_suspect = isinstance(error, EngineLostError) and outcome.reply is None
@@ -198,16 +190,16 @@ class SlotAllocator:
         finally:
             leave(request.prompt.tokens or 1)
 
-    async def _enter(self, request: SlotRequest, body: Json) -> tuple[Admission, Snapshot | None]:
+    async def _enter(
+        self, body: Json, caller: Caller, generates: bool
+    ) -> tuple[Admission, Snapshot | None]:
         """Returns the admission once its steps are done, and the snapshot that was restored."""
         if self._checking:
             self._checking.cancel()
         await self._admitting.acquire()
         try:
-            # The scales may have changed while it waited.
-            if (scope := self._scope(body, request.caller)) != request.scope:
-                request = replace(request, scope=scope)
-            admission = await self._admit(request)
+            # The request is read only now, since the scales may have changed while it waited.
+            admission = await self._admit(self._request(body, caller, generates))
         except BaseException:
             self._admitting.release()
             raise
@@ -232,6 +224,7 @@ class SlotAllocator:
             await self._vacancy.wait()
 
     async def _prepare(self, admission: Admission, body: Json) -> Snapshot | None:
+        """Does the steps, and lets the next request in. A slot whose save failed is not erased."""
         restored, unsaved = None, set[Slot]()
         try:
             for step in admission.steps:
@@ -248,7 +241,7 @@ class SlotAllocator:
         return restored
 
     async def _prime(self, step: Restore, body: Json) -> None:
-        """A slot learns its adapters only from a task, and drops its tokens when they change."""
+        """Gives the slot the request's adapters first: it drops its tokens when they change."""
         with contextlib.suppress(StokerError):
             await self._overwrite(step.slot, {k: body[k] for k in body.keys() & {"lora"}})
 
@@ -301,7 +294,7 @@ class SlotAllocator:
         self._schedule_idle_save()
 
     @contextlib.asynccontextmanager
-    async def _rescaling(self, scales: object) -> AsyncIterator[None]:
+    async def _rescaling(self, scales: object) -> AsyncIterator[SlotUse]:
         """Changes adapters' scales between requests, so each is filed under those it ran with."""
         async with self._admitting:
             while self._has_adapters and self._table.running:
@@ -310,7 +303,7 @@ class SlotAllocator:
             # If its client leaves, the scales are unknown, and match nothing made under others.
             before, self._scales = self._scales, secrets.token_hex()
             try:
-                yield
+                yield SlotUse(scales)
             except EngineRefusalError:
                 self._scales = before
                 raise
@@ -350,7 +343,7 @@ class _Outcome:
 
 
 def _shows_prompt(chunk: Json) -> bool:
-    """An empty prompt is answered too, and leaves the slot as it was. No chat is empty."""
+    """Says whether the prompt had tokens. An empty one leaves the slot as it was."""
     is_chat = str(chunk.get("object")).startswith("chat.")
     tokens = chunk.get("tokens_evaluated") or (chunk.get("usage") or {}).get("prompt_tokens")
     return is_chat or bool(tokens)

@@ -11,9 +11,9 @@ from typing import Any
 
 from stoker.files import file_signature, identity_of
 from stoker.kvcache.allocator import SlotAllocator
-from stoker.kvcache.checkpoints import FEWEST_KEPT
 from stoker.kvcache.slots import Costs
-from stoker.kvcache.transfers import Call, SnapshotStore, Transfers
+from stoker.kvcache.snapshots import FEWEST_CHECKPOINTS
+from stoker.kvcache.transfers import EngineCall, SnapshotStore, Transfers
 from stoker.launch.config import Choice, ModelConfig, Source
 from stoker.launch.flags import Option, read_flags
 from stoker.launch.plan import LaunchPlan, render
@@ -54,7 +54,7 @@ class CacheSetup:
 
     model: Model
     plan: LaunchPlan
-    """With the flags that this needs."""
+    """The launch's plan, with the flags that this needs."""
     store: SnapshotStore | None
     key: str
     separates: bool
@@ -62,18 +62,14 @@ class CacheSetup:
     isolates: bool
     """Whether the slots serve several keys, or several scales of adapters."""
 
-    def allocator(self, call: Call) -> SlotAllocator | None:
+    def allocator(self, call: EngineCall) -> SlotAllocator | None:
         """Returns None where the slots can be left to the engine."""
         if not (self.store or self.isolates):
             return None
-        plan, model = self.plan, self.model
-        fixed = plan.checkpoint * (1 + FEWEST_KEPT)
+        plan, model, store, key = self.plan, self.model, self.store, self.key
+        fixed = plan.checkpoint * (1 + FEWEST_CHECKPOINTS)
         costs = Costs(plan.use.kv / plan.context, fixed, has_checkpoints=fixed > 0)
-        transfers = (
-            Transfers(self.store, self.key, model, call, costs, self.isolates)
-            if self.store
-            else None
-        )
+        transfers = Transfers(store, key, model, call, costs, self.isolates) if store else None
         return SlotAllocator(plan, call, costs, transfers, self.separates, self.isolates)
 
 
@@ -131,9 +127,8 @@ class CacheManager:
 
 def _needed(folder: Path | None, isolates: bool) -> Iterator[Choice[Any]]:
     if folder:
-        yield Choice(
-            _C.snapshot_folder, str(folder), Source.STOKER, "where conversations are saved"
-        )
+        reason = "where conversations are saved"
+        yield Choice(_C.snapshot_folder, str(folder), Source.STOKER, reason)
     if isolates:
         # In the embedded engine (b11549) the RAM cache also serves a prefix at any LoRA scale.
         reason = "it would serve one key's prompt to another"

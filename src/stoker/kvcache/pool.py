@@ -36,6 +36,8 @@ class Claim:
 
 
 class Pool:
+    """Decides which claims run, so that together they fit in `capacity` cells."""
+
     def __init__(self, capacity: int, longest_draft: int = 0) -> None:
         self.capacity = capacity
         self.claims: list[Claim] = []
@@ -82,6 +84,8 @@ class PreemptedError(Exception):
 
 
 class SharedContext:
+    """Keeps each request's reservation in step with what the pool decides."""
+
     def __init__(self, capacity: int, longest_draft: int = 0) -> None:
         self.pool = Pool(capacity, longest_draft)
         self._reservations: dict[Claim, Reservation] = {}

@@ -174,8 +174,8 @@ class SlotTable:
         is_mixed = any(other.request.scope != request.scope for other in self.running)
         if not free or (any_unpinned and is_mixed and self._isolates):
             return None
-        slot = max(free, key=lambda slot: (self._reuse(request, slot), slot.used))
-        reuse = self._reuse(request, slot)
+        reuses = ((self._reuse(request, slot), slot) for slot in free)
+        reuse, slot = max(reuses, key=lambda pair: (pair[0], pair[1].used))
         snapshot = self._best_snapshot(request, snapshots, reuse)
         is_continued = _continues(request, slot)
         if not reuse or (snapshot and not is_continued):
@@ -290,7 +290,7 @@ class SlotTable:
             taken = sum(_cells(other.request) for other in self.running) if self._pool else 0
             return snapshot.tokens <= min(self._context, (self._pool or self._context) - taken)
 
-        if not (self.persists and request.is_cached):
+        if not (snapshots and self.persists and request.is_cached):
             return None
         usable = (each for each in snapshots if each.scope == request.scope and fits(each))
         best = max(usable, key=seconds_won, default=None)

@@ -11,16 +11,23 @@ two comes first, nothing that was asked earlier stays on disk.
 import contextlib
 import os
 import shutil
+import struct
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from stoker.errors import StokerError
 from stoker.files import NewerFormatError, load_record, save_record
-from stoker.kvcache import callers
-from stoker.kvcache.callers import EVERYTHING, covering, label_of
-from stoker.kvcache.checkpoints import thin_checkpoints
+from stoker.kvcache.callers import (
+    EVERYTHING,
+    covering,
+    label_of,
+    of_conversation,
+    of_model,
+    of_weights,
+)
 from stoker.kvcache.prompts import Trace
 from stoker.models.model import Model
 from stoker.models.store import Store
@@ -33,6 +40,19 @@ _LEFT_FREE = GIB
 _LEFT_FREE_SHARE = 0.05
 _ABANDONED_SECONDS = 3600
 _MARK_SECONDS = 24 * 3600
+
+# The first two checkpoints are at the end of the system prompt, and the last two before the
+# latest reply.
+_AT_EACH_END = 2
+FEWEST_CHECKPOINTS = 2 * _AT_EACH_END
+_SPACING = 8192
+"""The tokens between the others that are kept, for a client that edits earlier turns."""
+
+# The layout is that of `save_slot_checkpoints` in llama.cpp's server-context.cpp.
+_LIST = b"SCKP\1\0\0\0"
+_DRAFT_STATE = b"SDFT"
+_COUNT, _POSITION, _LENGTH = struct.Struct("<I"), struct.Struct("<q8x"), struct.Struct("<Q")
+_BUFFERS = 3
 
 
 @dataclass(frozen=True)
@@ -241,6 +261,29 @@ class Folder:
         return not path.with_suffix(".json").exists() and time.time() - written > _ABANDONED_SECONDS
 
 
+def forget_conversation(paths: Paths, name: str, owner: str | None = None) -> int:
+    """Returns how many snapshots it had. Without an owner, those of every key go."""
+    return len(Folder(paths).forget(of_conversation(label_of(name), owner)))
+
+
+def forget_model(paths: Paths, name: str, model: Model | None) -> list[Snapshot]:
+    """Deletes those made under the name, or from the model's weights under any other."""
+    by_weights = [of_weights(model.identity)] if model else []
+    return Folder(paths).forget(of_model(name), *by_weights)
+
+
+def remove_model(paths: Paths, name: str) -> list[Note]:
+    """Removes a model with its conversations, but for those of another name for its weights."""
+    store, model = Store(paths), None
+    with contextlib.suppress(StokerError):  # A damaged model can be removed.
+        model = store.find(name)
+    notes = store.remove(name)
+    if model and any(other.identity == model.identity for other in store.models()):
+        model = None
+    forget_model(paths, name, model)
+    return notes
+
+
 def _is_damaged(record: Path) -> bool:
     try:
         load_record(record, Snapshot, _FORMAT)
@@ -268,24 +311,76 @@ def _checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
-def forget_conversation(paths: Paths, name: str, owner: str | None = None) -> int:
-    """Returns how many snapshots it had. Without an owner, those of every key go."""
-    return len(Folder(paths).forget(callers.of_conversation(label_of(name), owner)))
+class _Checkpoint(NamedTuple):
+    tokens: int
+    start: int
+    end: int
 
 
-def forget_model(paths: Paths, name: str, model: Model | None) -> list[Snapshot]:
-    """Deletes those made under the name, or from the model's weights under any other."""
-    by_weights = [callers.of_weights(model.identity)] if model else []
-    return Folder(paths).forget(callers.of_model(name), *by_weights)
+def thin_checkpoints(path: Path) -> None:
+    """Drops most checkpoints from a saved slot, in place. A file of another layout is left alone.
+
+    A hybrid or sliding-window model can go on only from its last token or from a checkpoint, which
+    is a copy of the state that cannot be rewound. Each turn adds two or three, and the engine
+    appends them all to its file.
+    """
+    with path.open("r+b") as file:
+        size, found = path.stat().st_size, list[_Checkpoint]()
+        offset = 0
+        while not found and (offset := _after(file, _LIST, offset)):
+            found = _read_list(file, offset, size)
+        if len(kept := _worth_keeping(found)) == len(found):
+            return
+        file.seek(offset)
+        offset += file.write(_COUNT.pack(len(kept)))
+        for start, end in (*((each.start, each.end) for each in kept), (found[-1].end, size)):
+            _move(file, start, end, offset)
+            offset += end - start
+        file.truncate(offset)
 
 
-def remove_model(paths: Paths, name: str) -> list[Note]:
-    """Removes a model with its conversations, but for those of another name for its weights."""
-    store, model = Store(paths), None
-    with contextlib.suppress(StokerError):  # A damaged model can be removed.
-        model = store.find(name)
-    notes = store.remove(name)
-    if model and any(other.identity == model.identity for other in store.models()):
-        model = None
-    forget_model(paths, name, model)
-    return notes
+def _worth_keeping(checkpoints: list[_Checkpoint]) -> list[_Checkpoint]:
+    kept, others = checkpoints[:_AT_EACH_END], checkpoints[_AT_EACH_END:]
+    for checkpoint in others[:-_AT_EACH_END]:
+        if checkpoint.tokens > kept[-1].tokens + _SPACING:
+            kept.append(checkpoint)
+    return kept + others[-_AT_EACH_END:]
+
+
+def _after(file: BinaryIO, marker: bytes, offset: int) -> int:
+    """Returns where the next marker ends, or 0. Nothing in the file says where the list is."""
+    file.seek(offset)
+    while len(block := file.read(MIB)) >= len(marker):
+        if (at := block.find(marker)) >= 0:
+            return file.tell() - len(block) + at + len(marker)
+        file.seek(1 - len(marker), os.SEEK_CUR)
+    return 0
+
+
+def _read_list(file: BinaryIO, offset: int, size: int) -> list[_Checkpoint]:
+    """Returns none unless the lengths add up, since the marker may be chance bytes of the state."""
+
+    def read(field: struct.Struct) -> int:
+        return int(field.unpack(file.read(field.size))[0])
+
+    found = []
+    file.seek(offset)
+    try:
+        for _ in range(read(_COUNT)):
+            start, tokens = file.tell(), read(_POSITION)
+            for _ in range(_BUFFERS):
+                if (length := read(_LENGTH)) > size - file.tell():
+                    return []
+                file.seek(length, os.SEEK_CUR)
+            found.append(_Checkpoint(tokens, start, file.tell()))
+    except struct.error:
+        return []
+    return found if file.read(len(_DRAFT_STATE)) in (b"", _DRAFT_STATE) else []
+
+
+def _move(file: BinaryIO, start: int, end: int, target: int) -> None:
+    for offset in range(start, end, MIB) if target < start else ():
+        file.seek(offset)
+        block = file.read(min(MIB, end - offset))
+        file.seek(target + offset - start)
+        file.write(block)

@@ -26,7 +26,7 @@ from stoker.units import GIB, format_bytes
 
 log = logging.getLogger("stoker")
 
-Call = Callable[[str, object], Awaitable[Any]]
+EngineCall = Callable[[str, object], Awaitable[Any]]
 """Posts a body to one of the engine's routes, and returns the reply."""
 
 _SWEEP_SECONDS = (1, 3600)
@@ -57,7 +57,7 @@ class SnapshotStore:
         self._evicting = threading.Lock()
 
     async def snapshots(self, key: str) -> list[Snapshot]:
-        """Includes those still being committed. It costs one `stat` if nothing has changed."""
+        """Lists a launch's snapshots, with those being committed. Mostly it costs one `stat`."""
         pending = {name: snapshot for name, (snapshot, _) in self._commits.items()}
         if self._listed_at != (changed_at := self.folder.changed_at()):
             self._listed = await asyncio.to_thread(self.folder.snapshots) if changed_at else []
@@ -76,13 +76,24 @@ class SnapshotStore:
     ) -> None:
         """Commits in the background: only a restore of this snapshot waits for the disk."""
 
+        def write() -> Snapshot | None:
+            try:
+                written = self.folder.commit(part, snapshot, costs.has_checkpoints)
+            finally:
+                part.unlink(missing_ok=True)
+            costs.stored(written)
+            if self.folder.has_forgotten(written.topics, asked_at):
+                self.folder.remove([written])
+                return None
+            self.folder.remove(older for older in replaced if older.id not in self._in_use)
+            self._tidy()
+            return written
+
         async def work() -> Snapshot | None:
             try:
                 for older in replaced:
                     await self.committed(older)
-                return await asyncio.to_thread(
-                    self._commit, part, snapshot, replaced, asked_at, costs
-                )
+                return await asyncio.to_thread(write)
             except (OSError, StokerError) as error:
                 log.warning("A conversation with %s was not saved: %s", snapshot.model, error)
                 return None
@@ -128,26 +139,6 @@ class SnapshotStore:
                 await asyncio.to_thread(self._tidy)
             await asyncio.sleep(min(max(self.lifetime / 2, shortest), longest))
 
-    def _commit(
-        self,
-        part: Path,
-        snapshot: Snapshot,
-        replaced: Collection[Snapshot],
-        asked_at: float,
-        costs: Costs,
-    ) -> Snapshot | None:
-        try:
-            snapshot = self.folder.commit(part, snapshot, costs.has_checkpoints)
-        finally:
-            part.unlink(missing_ok=True)
-        costs.stored(snapshot)
-        if self.folder.has_forgotten(snapshot.topics, asked_at):
-            self.folder.remove([snapshot])
-            return None
-        self.folder.remove(older for older in replaced if older.id not in self._in_use)
-        self._tidy()
-        return snapshot
-
     def _tidy(self) -> None:
         with self._evicting:
             going = surplus(self.folder.snapshots(), self.budget, self.lifetime, time.time())
@@ -163,7 +154,7 @@ class Transfers:
         store: SnapshotStore,
         key: str,
         model: Model,
-        call: Call,
+        call: EngineCall,
         costs: Costs,
         isolates: bool = False,
     ) -> None:
@@ -194,7 +185,7 @@ class Transfers:
         return await self._store.snapshots(self._key) if self.are_useful else []
 
     async def snapshots_for(self, prompt: PromptDigest) -> list[Snapshot]:
-        """Leaves out those that it branches from where restores have been of no use."""
+        """Lists the snapshots, but for those where the same branch has made restores useless."""
         misses, listed = self._store.misses, await self.snapshots()
         return [s for s in listed if misses[self._case(s, prompt)] < _MOST_MISSES]
 
@@ -312,6 +303,7 @@ class Transfers:
     async def _commit(self, part: Path, step: Save, tokens: int, size: int) -> None:
         content, lifetime = step.content, self._store.lifetime
         is_whole = tokens >= content.tokens * _NEARLY_ALL
+        trace = content.trace if is_whole else content.trace.truncated_to(tokens / content.tokens)
         snapshot = Snapshot(
             id=part.name.partition(".")[0],
             model=self.model.name,
@@ -322,9 +314,7 @@ class Transfers:
             size=size,
             token_seconds=self._costs.token_seconds,
             lifetime=None if lifetime == math.inf else lifetime,
-            trace=content.trace
-            if is_whole
-            else content.trace.truncated_to(tokens / content.tokens),
+            trace=trace,
             used_at=time.time(),
             author=content.caller.owner,
             conversation=content.caller.conversation,

@@ -1,13 +1,13 @@
 """A loaded model: its running engine, and what that engine reported of it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from stoker.engine.client import EngineClient, EngineRefusalError
-from stoker.engine.log import Placement, read_placement
+from stoker.engine.log import LoggedPlacement, read_placement
 from stoker.engine.process import EngineProcess
 from stoker.engine.protocol import CHAT, Json, takes_slot
 from stoker.errors import EngineError
@@ -29,6 +29,7 @@ _MESSAGE_NAME = re.compile(r"""(message|msg)(\.name|(\[|\.get\()["']name)""")
 _SLOWEST_FLOPS = 1e9
 # Throttling, other programs, and threads that wait for each other can all slow a machine.
 _WORST_SLOWDOWN = 50
+_NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Watcher(Protocol):
     @property
     def notes(self) -> tuple[Note, ...]: ...
 
-    async def accept(self, placement: Placement) -> None:
+    async def accept(self, placement: LoggedPlacement) -> None:
         """Examines the finished load, and raises if the model must not be served like that."""
 
     def announce(self) -> None:
@@ -151,6 +152,22 @@ class Instance:
         asked = {"content": text, "parse_special": obeys}
         return list((await self.call("/tokenize", asked))["tokens"])
 
+    async def tokenize_each(self, items: Iterable[list[str]], *, obeys: bool) -> list[list[int]]:
+        """Tokenizes many lists of texts in one call: the engine passes a number between through."""
+        content: list[str | int] = []
+        for texts in items:
+            content += [_NO_TOKEN, *texts]
+        each: list[list[int]] = []
+        for token in await self.tokenize(content, obeys=obeys):
+            if token == _NO_TOKEN:
+                each.append([])
+            else:
+                each[-1].append(token)
+        return each
+
+    async def apply_template(self, body: Json) -> str:
+        return str((await self.call("/apply-template", body))["prompt"])
+
     async def detokenize(self, tokens: Sequence[int]) -> str:
         return str((await self.call("/detokenize", {"tokens": tokens}))["content"])
 
@@ -161,7 +178,7 @@ class Instance:
             if error.status != 404:
                 raise
         # Older engines lack that route; this way counts an image as its marker alone.
-        return await self.count_tokens((await self.call("/apply-template", body))["prompt"])
+        return await self.count_tokens(await self.apply_template(body))
 
 
 def _require_slotless(path: str, body: object) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from stoker.engine.info import RAM, Engine
-from stoker.engine.log import EngineLog, Placement
+from stoker.engine.log import EngineLog, LoggedPlacement
 from stoker.engine.process import EngineProcess
 from stoker.errors import StokerError
 from stoker.kvcache.manager import CacheManager
@@ -140,7 +140,7 @@ def planned_gpus(plan: LaunchPlan) -> list[str]:
     return [device.name for device in plan.devices if device.name != RAM and device.use.weights]
 
 
-def fell_back(plan: LaunchPlan, placement: Placement) -> bool:
+def fell_back(plan: LaunchPlan, placement: LoggedPlacement) -> bool:
     """Whether the engine's log shows that a model planned for a GPU is on the CPU."""
     return bool(planned_gpus(plan)) and bool(placement.weights) and not placement.gpu_layers
 

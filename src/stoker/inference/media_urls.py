@@ -1,5 +1,0 @@
-"""Forwards to `media`, until the last imports have moved."""
-
-from stoker.inference.media import MediaSources
-
-__all__ = ["MediaSources"]
