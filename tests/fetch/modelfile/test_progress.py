@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from stoker.errors import StokerError
 from stoker.notes import Progress
-from stoker.server.ollama.manage import report_work
+from stoker.server.ollama.ndjson import report_work
 from stoker.server.services import RECORD
 from stoker.telemetry.requests import RequestRecord
 
