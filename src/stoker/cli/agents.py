@@ -5,9 +5,6 @@ The key goes only in a variable, since other users can see arguments. No file ho
 so a file serves every launch of the same model.
 """
 
-# asyncio's subprocesses do not report that they were stopped.
-# ruff: noqa: ASYNC220
-
 import asyncio
 import hashlib
 import json
@@ -15,9 +12,6 @@ import logging
 import os
 import shlex
 import shutil
-import signal
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from http import HTTPStatus
@@ -28,7 +22,8 @@ from urllib.request import getproxies_environment
 import click
 
 from stoker.cli.engine import choose_engine
-from stoker.cli.terminal import inform, show, show_note
+from stoker.cli.foreground import run_in_foreground
+from stoker.cli.terminal import inform, show, show_notes
 from stoker.client.endpoint import Endpoint
 from stoker.client.http import Client
 from stoker.client.management import RemoteModels
@@ -42,9 +37,6 @@ from stoker.settings import Settings
 
 _PROBE_SECONDS = 2
 _POLL_SECONDS = 0.2
-_KILLED_BY_SIGNAL = 128
-# The input ends without a line only if stoker was killed.
-_GUARD = 'read _ || kill "$0"'
 
 _NO_KEY = "stoker"
 """Agents insist on a key, even for a server that has none."""
@@ -121,7 +113,7 @@ def run_agent(name: str, arguments: Sequence[str], model: str | None, connector:
         click.confirm(f"Start {agent.title} anyway?", default=True, abort=True, err=True)
     setup = agent.setup(backend)
     env = {**os.environ, **_past_proxies(backend.url), **setup.variables}
-    return connector.runner.run(_run_in_foreground([program, *setup.arguments, *arguments], env))
+    return connector.runner.run(run_in_foreground([program, *setup.arguments, *arguments], env))
 
 
 def print_settings(
@@ -180,7 +172,7 @@ def _load(agent: Agent, reference: str | None, connector: Connector) -> Backend:
     url, key = model.client.url, model.client.endpoint.api_key or _NO_KEY
     context, folder = run(model.context()), settings.paths.cache / "agents"
     backend = Backend(url, key, model.name, context, capabilities, folder)
-    show_note(*run(model.client.notes(model.name)), *warnings(agent, backend))
+    show_notes(*run(model.client.notes(model.name)), *warnings(agent, backend))
     return backend
 
 
@@ -212,57 +204,6 @@ async def _is_serving(settings: Settings) -> bool:
                 return True
             await asyncio.sleep(_POLL_SECONDS)
     return False
-
-
-if sys.platform == "win32":
-
-    async def _run_in_foreground(command: Sequence[str], env: Mapping[str, str]) -> int:
-        """Returns the program's exit status."""
-        signal.signal(signal.SIGINT, lambda *_: None)
-        with subprocess.Popen(command, env=env) as process:
-            return await asyncio.to_thread(process.wait)
-
-else:
-
-    async def _run_in_foreground(command: Sequence[str], env: Mapping[str, str]) -> int:
-        """Runs a program in stoker's place, and returns its exit status as a shell gives it.
-
-        It shares the terminal and the process group, so Ctrl-C and Ctrl-Z reach it directly, and
-        it alone decides what they mean. It does not outlive stoker.
-        """
-        loop = asyncio.get_running_loop()
-        keys = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
-
-        def relay(number: int) -> None:
-            # A second Ctrl-C would end an agent that the first had only interrupted.
-            if process.returncode is None and not (number in keys and _owns_terminal()):
-                os.kill(process.pid, number)
-
-        for number in (*keys, signal.SIGTERM, signal.SIGHUP):
-            loop.add_signal_handler(number, relay, number)
-        process = subprocess.Popen(command, env=env)
-        guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, str(process.pid)], stdin=subprocess.PIPE, process_group=0
-        )
-        status = process.returncode = await asyncio.to_thread(_wait, process.pid)
-        guard.communicate(b"\n")
-        for number in (*keys, signal.SIGTERM, signal.SIGHUP):
-            loop.remove_signal_handler(number)
-        return status if status >= 0 else _KILLED_BY_SIGNAL - status
-
-    def _wait(pid: int) -> int:
-        """Stops stoker whenever the program stops, since the shell watches only stoker."""
-        while os.WIFSTOPPED(status := os.waitpid(pid, os.WUNTRACED)[1]):
-            signal.raise_signal(signal.SIGSTOP)
-            os.kill(pid, signal.SIGCONT)
-        return os.waitstatus_to_exitcode(status)
-
-    def _owns_terminal() -> bool:
-        try:
-            with open("/dev/tty", "rb", buffering=0) as terminal:  # noqa: PTH123
-                return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-        except OSError:
-            return False
 
 
 def _claude(backend: Backend) -> AgentSetup:

@@ -18,7 +18,7 @@ from stoker.cli.terminal import (
     progress_display,
     show,
     show_json,
-    show_note,
+    show_notes,
     show_status,
     show_table,
 )
@@ -125,7 +125,7 @@ def bench(
             show_status(f"Wrote {', '.join(map(str, written + save_pages(report, output)))}")
     finally:
         (show_json if as_json else _show_benchmark)(report)
-        show_note(*report.notes)
+        show_notes(*report.notes)
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
@@ -182,7 +182,7 @@ def tune(
         return
     config = configure([*flags, "-m", reference], is_serving=False)
     assert config.model is not None
-    show_note(*config.notes)
+    show_notes(*config.notes)
     model = find_model(config.model, config.settings)
     target = TuneTarget.of(model, config.models, config.settings)
     with progress_display() as on_progress:
@@ -190,7 +190,7 @@ def tune(
             target, config.engine, tuner.TimeBudget(began, budget), on_progress, overrules=overrule
         )
     (show_json if as_json else _show_tuning)(report)
-    show_note(*report.notes)
+    show_notes(*report.notes)
 
 
 def _measure(

@@ -17,7 +17,7 @@ from stoker.cli.terminal import (
     show,
     show_error,
     show_json,
-    show_note,
+    show_notes,
     show_status,
     show_table,
     warn,
@@ -67,7 +67,7 @@ def list_(as_json: bool) -> None:
             show_status(f"{listing.name}: {listing.error}")
         elif listing.engine and listing.engine.kernels.are_stock:
             show_status(f"{listing.name}: its CPU kernels are {listing.engine.kernels}.")
-    show_note(*notes)
+    show_notes(*notes)
 
 
 @engine.command()
@@ -162,7 +162,7 @@ def worker(host: str, port: int, threads: int | None, device: str | None, cache:
     more = ["--threads", str(threads or detect().cpu.cores)]
     more += [*(["--device", device] if device else []), *(["--cache"] if cache else [])]
     command = worker_command(choose_engine(read_settings(), offer=False), host, port, more)
-    show_note(UNAUTHENTICATED)
+    show_notes(UNAUTHENTICATED)
     run_worker(command)
 
 
@@ -180,7 +180,7 @@ def choose_engine(settings: Settings, *, offer: bool = True, cpu_flag: str | Non
     else:
         current = Engines(settings).current()
         notes = advice(settings, current)
-    show_note(*notes)
+    show_notes(*notes)
     is_faster_one = any(note.code == FASTER_ENGINE for note in notes)
     if is_faster_one and offer and is_interactive() and not settings.engine:
         return _offer_faster_engine(settings) or current
@@ -255,7 +255,7 @@ def _announce(settings: Settings, chosen: Engine) -> None:
     show_status("A server that is running keeps its engine until it is restarted.")
     if settings.engine:
         show_status(f"STOKER_ENGINE is set, so {settings.engine} is used until you unset it.")
-    show_note(*advice(settings, chosen))
+    show_notes(*advice(settings, chosen))
 
 
 def _install(settings: Settings, tag: str | None = None, backend: str = "auto") -> Engine:

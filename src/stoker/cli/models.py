@@ -13,16 +13,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli import terminal
 from stoker.cli.arguments import address_options, complete_model, locate_models, read_settings
 from stoker.cli.terminal import (
+    ID_LENGTH,
+    aligned,
+    decimal_size,
+    inform,
     json_option,
+    printable,
     progress_display,
+    relative_time,
     show,
     show_error,
     show_json,
-    show_note,
+    show_notes,
     show_status,
+    show_table,
 )
 from stoker.errors import InputError, StokerError
 from stoker.notes import Note
@@ -76,7 +82,7 @@ def create(
     settings, remote = locate_models(host, port, [model])
     creation, notes = read_creation(file, settings)
     creation = replace(creation, quantization=quantize, draft_quantization=draft_quantize)
-    show_note(*notes)
+    show_notes(*notes)
     create_with_progress(model, creation, settings, remote)
     show_status("success")
 
@@ -237,12 +243,12 @@ def verify(context: click.Context, model: str | None) -> None:
 
     with progress_display() as on_progress:
         verdicts = list(verification.verify(Store(read_settings().paths), model, on_progress))
-    terminal.show_table(("NAME", "STATUS"), ((verdict.name, verdict.state) for verdict in verdicts))
+    show_table(("NAME", "STATUS"), ((verdict.name, verdict.state) for verdict in verdicts))
     for verdict in verdicts:
         if verdict.state == "damaged":
             show_error(verdict.detail)
         elif verdict.detail:
-            terminal.inform(verdict.detail)
+            inform(verdict.detail)
     context.exit(int(any(verdict.state == "damaged" for verdict in verdicts)))
 
 
@@ -254,7 +260,7 @@ def remove(
     context: click.Context, names: tuple[str, ...], host: str | None, port: int | None
 ) -> None:
     """Remove models, their saved conversations, and the files that no other model uses."""
-    from stoker.cli.admin import stop_if_loaded
+    from stoker.cli.running import stop_if_loaded
     from stoker.kvcache.snapshots import remove_model
 
     settings, remote = locate_models(host, port, names)
@@ -272,7 +278,7 @@ def remove(
             status = max(status, error.exit_status)
             continue
         show(f"deleted '{name}'")
-        show_note(*notes)
+        show_notes(*notes)
     context.exit(status)
 
 
@@ -315,7 +321,7 @@ def config(
         found, notes = change_settings(
             found, settings, assignments=assignments, unset=unset, preset_path=preset, reset=reset
         )
-    show_note(*notes)
+    show_notes(*notes)
     if as_json:
         show_json({"model": found.name, "settings": found.settings, "notes": notes})
     elif found.settings:
@@ -345,26 +351,30 @@ def show_models(
 
     from stoker.models.store import Store
 
-    prefix, store = prefix.lower(), Store(settings.paths)
+    prefix = prefix.lower()
     if remote:
         listed = [m for m in remote.listed() if m.name.lower().startswith(prefix)]
         entries = (msgspec.to_builtins(m) | {"id": m.digest} for m in listed)
         rows = [_row(m.name, m.digest, m.size, m.modified_at.timestamp()) for m in listed]
-    else:
-        stored = [m for m in store.models() if m.name.lower().startswith(prefix)]
-        entries = (_summary(m) for m in stored)
-        rows = [_row(m.name, m.id, m.size, m.modified_at) for m in stored]
+        _show_listing(entries, rows, as_json)
+        return
+    store = Store(settings.paths)
+    stored = [m for m in store.models() if m.name.lower().startswith(prefix)]
+    rows = [_row(m.name, m.id, m.size, m.modified_at) for m in stored]
+    _show_listing(map(_summary, stored), rows, as_json)
+    show_notes(*store.damage())
+
+
+def _show_listing(entries: Iterable[object], rows: Sequence[Sequence[str]], as_json: bool) -> None:
     if as_json:
         show_json({"models": list(entries)})
-    else:
-        terminal.show_table(("NAME", "ID", "SIZE", "MODIFIED"), rows)
-        if not rows:
-            show_status(
-                "None found. `stoker recommend` shows models that fit this machine. Add one with "
-                "`stoker pull MODEL` or `stoker import PATH NAME`."
-            )
-    if not remote:
-        show_note(*store.damage())
+        return
+    show_table(("NAME", "ID", "SIZE", "MODIFIED"), rows)
+    if not rows:
+        show_status(
+            "None found. `stoker recommend` shows models that fit this machine. Add one with "
+            "`stoker pull MODEL` or `stoker import PATH NAME`."
+        )
 
 
 def parameter_rows(shown: Shown) -> list[tuple[str, str]]:
@@ -448,14 +458,14 @@ def _summary(model: Model) -> dict[str, object]:
 
 
 def _row(name: str, digest: str, size: int, modified_at: float) -> tuple[str, ...]:
-    when = terminal.relative_time(modified_at)
-    return name, digest[: terminal.ID_LENGTH], terminal.decimal_size(size), when
+    when = relative_time(modified_at)
+    return name, digest[:ID_LENGTH], decimal_size(size), when
 
 
 def _section(title: str, rows: Iterable[Sequence[object]]) -> None:
-    cells = [[" ".join(terminal.printable(str(cell)).splitlines()) for cell in row] for row in rows]
+    cells = [[" ".join(printable(str(cell)).splitlines()) for cell in row] for row in rows]
     if cells:
-        click.echo(f"  {title}\n" + "".join(f"    {line}\n" for line in terminal.aligned(cells)))
+        click.echo(f"  {title}\n" + "".join(f"    {line}\n" for line in aligned(cells)))
 
 
 def _known(values: Mapping[str, object]) -> list[tuple[str, object]]:

@@ -10,10 +10,20 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from stoker.cli import terminal
 from stoker.cli.arguments import complete_model, read_settings
 from stoker.cli.serve import EngineWordsCommand, configure
-from stoker.cli.terminal import one_line, printable, show_json, show_note
+from stoker.cli.terminal import (
+    decimal_size,
+    json_option,
+    one_line,
+    printable,
+    progress_display,
+    report_width,
+    show_json,
+    show_notes,
+    show_status,
+    show_table,
+)
 from stoker.errors import InputError, NotFoundError, StokerError
 from stoker.notes import Note
 from stoker.units import format_bytes
@@ -101,7 +111,7 @@ def plan(words: tuple[str, ...]) -> None:
     try:
         model, launch, download = _plan(config, gpus and [s for s in gpus if s], ram_bytes)
     except StokerError:
-        show_note(*config.notes)  # A mistyped key may be the cause.
+        show_notes(*config.notes)  # A mistyped key may be the cause.
         raise
     is_here = vram is None and ram is None
     speed = SpeedPredictor(config.settings.paths).predict(launch) if is_here else None
@@ -112,18 +122,17 @@ def plan(words: tuple[str, ...]) -> None:
 
 
 @click.command()
-@terminal.json_option
+@json_option
 def recommend(as_json: bool) -> None:
     """Show which good current models fit this machine, and how fast they would run."""
     from stoker.engine.advisor import engine_for_machine
     from stoker.recommend import recommend_models
 
     settings = read_settings()
-    with (
-        terminal.progress_display() as on_progress
-    ):  # The answer depends on having the GPU's engine.
+    # The answer depends on having the GPU's engine.
+    with progress_display() as on_progress:
         _, notes = engine_for_machine(settings, on_progress)
-    show_note(*notes)
+    show_notes(*notes)
     table = recommend_models(settings)
     if as_json:
         show_json(table)
@@ -132,15 +141,15 @@ def recommend(as_json: bool) -> None:
         (
             model.name,
             ",".join(model.purposes),
-            terminal.decimal_size(model.download_bytes),
+            decimal_size(model.download_bytes),
             model.runs_on or "too large",
             str(model.largest_context or "-"),
             str(model.speed or "-"),
         )
         for model in table.models
     )
-    terminal.show_table(("NAME", "FOR", "DOWNLOAD", "RUNS ON", "CONTEXT", "SPEED"), rows)
-    terminal.show_status(
+    show_table(("NAME", "FOR", "DOWNLOAD", "RUNS ON", "CONTEXT", "SPEED"), rows)
+    show_status(
         f"The models were chosen in {table.date}. The figures are estimates for the memory that "
         "is free now. Start one with `stoker run NAME`."
     )
@@ -187,7 +196,7 @@ def _show_plan(
     download: int | None,
     speed: DecodeSpeed | None,
 ) -> None:
-    width = terminal.report_width(_NARROWEST) - 2
+    width = report_width(_NARROWEST) - 2
     notes = (*config.notes, *launch.notes)
     sections = {
         "Download": [] if download is None else [format_bytes(download)],

@@ -13,7 +13,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from stoker.cli.arguments import complete_model, read_settings
-from stoker.cli.terminal import progress_display, show, show_note
+from stoker.cli.terminal import progress_display, show, show_notes
 from stoker.errors import InputError
 
 if TYPE_CHECKING:
@@ -174,7 +174,7 @@ def service(
 
     chosen = MANAGERS[manager]
     unit = describe_unit(configure(flags, is_serving=True), flags, os.environ, is_system=is_system)
-    show_note(*unit.notes)
+    show_notes(*unit.notes)
     if output == Path("-"):
         click.echo(chosen.render(unit), nl=False)
         return
@@ -193,7 +193,7 @@ def _start_log(config: ServeConfig) -> None:
 
     log_to_standard_error(is_quiet=config.is_quiet, as_json=config.logs_json)
     for note in config.notes:
-        (log_note if config.logs_json else show_note)(note)
+        (log_note if config.logs_json else show_notes)(note)
 
 
 def _count(flag: str, text: str, least: int, most: int) -> int:

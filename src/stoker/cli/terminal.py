@@ -69,7 +69,7 @@ def inform(text: str) -> None:
     _show_labelled("Note:", "cyan", text)
 
 
-def show_note(*notes: Note) -> None:
+def show_notes(*notes: Note) -> None:
     for note in notes:
         (warn if note.severity == "warning" else inform)(note.text)
 

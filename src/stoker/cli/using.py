@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stoker.cli.arguments import address_options, complete_model, locate
-from stoker.cli.terminal import progress_display, show_note, show_status
+from stoker.cli.terminal import progress_display, show_notes, show_status
 from stoker.errors import StokerError
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ def batch(model: str, source: Path, output: Path, host: str | None, port: int | 
                 engine = choose_engine(settings) if found.local else None
                 client = connector.connect(found, engine=engine)
                 with progress_display() as on_progress:
-                    connector.runner.run(BatchRunner(client, files, on_progress, show_note).run())
+                    connector.runner.run(BatchRunner(client, files, on_progress, show_notes).run())
     earlier = f", {files.kept} kept from before" if files.kept else ""
     show_status(f"{output}: {files.answered} answered{earlier}, {files.failed} failed")
     if files.failed:
@@ -215,7 +215,7 @@ def _connector(
         settings = replace(settings, requires_gpu=True)
     with asyncio.Runner() as runner:
         connector = Connector(
-            settings, runner, show_note, progress_display, server_pulls=bool(remote)
+            settings, runner, show_notes, progress_display, server_pulls=bool(remote)
         )
         try:
             yield connector

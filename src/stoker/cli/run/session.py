@@ -14,7 +14,7 @@ from stoker.cli.models import parameter_rows
 from stoker.cli.run import display
 from stoker.cli.run.history import PIPED_MARK, ChatRecords, RecordedChat, RecordKind
 from stoker.cli.run.inputs import find_images, read_image
-from stoker.cli.terminal import inform, show_json, show_note, warn
+from stoker.cli.terminal import inform, show_json, show_notes, warn
 from stoker.client.http import Client, Summary
 from stoker.client.management import RemoteModels
 from stoker.client.model import CallOptions, ClientMessage, ModelClient
@@ -264,7 +264,7 @@ class Session:
         for note in self.runner.run(model.client.notes(model.name)):
             if note not in self._told:
                 self._told.add(note)
-                show_note(note)
+                show_notes(note)
 
 
 def _load_options(chat: RecordedChat) -> tuple[Options, bool | str | None]:
