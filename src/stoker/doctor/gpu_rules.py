@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from stoker.doctor.findings import GPU_FAILURES, Evidence, Finding, Severity, finding
 from stoker.doctor.patterns.gpu_messages import VENDORS, probes
-from stoker.doctor.patterns.matching import size_in_bytes
+from stoker.doctor.patterns.values import size_in_bytes
 from stoker.doctor.run import GpuReport, ListedGpu, Run, evidence_of
 
 _POWER_CAP = "sw power cap"

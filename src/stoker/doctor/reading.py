@@ -23,7 +23,7 @@ from typing import IO, NamedTuple, cast
 
 import msgspec
 
-from stoker.doctor.patterns import devices, loading, machine, requests
+from stoker.doctor.patterns import devices, gpu_tools, host, loading, requests
 from stoker.doctor.patterns.gpu_messages import GPU_MESSAGES, PROBE_MESSAGES
 from stoker.doctor.patterns.matching import Handler, LogState, Matcher, PatternIndex, Patterns
 from stoker.doctor.patterns.messages import HARMLESS, MESSAGES, RETRACTIONS, SIGNS_OF_A_LOG
@@ -228,7 +228,8 @@ def all_patterns() -> list[tuple[str, Handler]]:
     messages = Patterns()
     for meaning, patterns in (GPU_MESSAGES | PROBE_MESSAGES | MESSAGES).items():
         messages.message(meaning, *patterns)
-    facts = [row for part in (loading, machine, devices, requests) for row in part.PATTERNS]
+    parts = (loading, host, gpu_tools, devices, requests)
+    facts = [row for part in parts for row in part.PATTERNS]
     return [*facts, *messages, *RETRACTIONS]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from stoker.doctor.findings import ADVICE, ON_CPU, Evidence, Finding, Severity, finding, symptom
-from stoker.doctor.patterns.matching import size_in_bytes
+from stoker.doctor.patterns.values import size_in_bytes
 from stoker.doctor.run import (
     LONG_LOAD_SECONDS,
     Fact,

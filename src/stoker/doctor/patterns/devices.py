@@ -4,14 +4,8 @@ import functools
 import re
 from dataclasses import replace
 
-from stoker.doctor.patterns.matching import (
-    ANY_LINE,
-    SIZE,
-    LogState,
-    Patterns,
-    size_in_bytes,
-    version,
-)
+from stoker.doctor.patterns.matching import ANY_LINE, LogState, Patterns
+from stoker.doctor.patterns.values import SIZE, size_in_bytes, version
 from stoker.doctor.run import ListedGpu, vector_extensions
 from stoker.engine.probe import parse_features
 

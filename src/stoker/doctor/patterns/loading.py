@@ -4,22 +4,15 @@ import re
 from functools import partial
 
 from stoker.doctor.patterns.devices import gpu_works
-from stoker.doctor.patterns.matching import (
-    ANY_LINE,
-    DURATION,
-    NUMBER,
-    SIZE,
-    LogState,
-    Patterns,
-    seconds,
-    size_in_bytes,
-    timestamp,
-)
+from stoker.doctor.patterns.matching import ANY_LINE, LogState, Patterns
+from stoker.doctor.patterns.values import DURATION, NUMBER, SIZE, seconds, size_in_bytes, timestamp
 from stoker.doctor.run import LONG_LOAD_SECONDS, BufferKey, LayerSplit
 from stoker.engine.info import RAM
 from stoker.engine.log import BUFFER, LAYERS, device_of
 
 PATTERNS = Patterns()
+
+_FLASH_ATTENTION = {"auto": "auto", "1": "on", "enabled": "on", "true": "on"}
 
 _MOST_BUFFERS = 100
 _GPU_LIBRARY = re.compile(r"(?:library=|offload to )(?:cuda|rocm|metal|vulkan)", re.IGNORECASE)
@@ -185,12 +178,17 @@ def _layout(log: LogState, on_gpu: str, ranges: str) -> None:
     r"filling dense layers back-to-front",
     r"converting dense-only layers to full layers",
     r"with all MoE tensors moved to system memory",
-    r"fit_impl: - .*: (\d{1,4}) layers, \d+ MiB used",
 )
-def _fits_layers(log: LogState, on_gpu: str = "") -> None:
+def _moves_layers(log: LogState) -> None:
     """Among several GPUs, fitting may only have moved layers from one to another."""
     if log.run.says("one-gpu-is-short"):
-        log.note("no-room" if on_gpu and not int(on_gpu) else "partly-on-gpu")
+        log.note("partly-on-gpu")
+
+
+@PATTERNS.on(r"fit_impl: - .*: (\d{1,4}) layers, \d+ MiB used")
+def _fitted(log: LogState, on_gpu: str) -> None:
+    if log.run.says("one-gpu-is-short"):
+        log.note("partly-on-gpu" if int(on_gpu) else "no-room")
 
 
 @PATTERNS.on(r"\blayers\.(?:requested|model)=-?\d{1,6}$", r'msg="?\boffload\b[^=]*(?:=\w+)?$')
@@ -281,9 +279,7 @@ PATTERNS.fact(
 )
 PATTERNS.fact(
     "flash_attention",
-    lambda word: {"auto": "auto", "1": "on", "enabled": "on", "true": "on"}.get(
-        word.lower(), "off"
-    ),
+    lambda word: _FLASH_ATTENTION.get(word.lower(), "off"),
     r"flash_attn = (\w+)",
     r"Flash Attention was auto, set to (\w+)",
     r"FlashAttention:(\w+)",

@@ -4,7 +4,8 @@ import re
 from dataclasses import replace
 
 from stoker.doctor.patterns.devices import add_backends
-from stoker.doctor.patterns.matching import DURATION, NUMBER, LogState, Patterns, seconds
+from stoker.doctor.patterns.matching import LogState, Patterns
+from stoker.doctor.patterns.values import DURATION, NUMBER, seconds
 
 PATTERNS = Patterns()
 
