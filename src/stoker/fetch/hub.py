@@ -60,26 +60,36 @@ class RemoteFile:
 
 class _Lfs(msgspec.Struct):
     sha256: str = ""
-    oid: str = ""
 
 
-class _Entry(msgspec.Struct, rename="camel"):
-    """A file as the model's info lists it, or as its tree does: with `path` and `oid`."""
+class _Sibling(msgspec.Struct, rename="camel"):
+    """A file as the model's info lists it."""
 
-    rfilename: str = ""
-    path: str = ""
-    type: str = "file"
+    rfilename: str
     size: int | None = None
     blob_id: str | None = None
-    oid: str | None = None
     lfs: _Lfs | None = None
 
     def file(self) -> RemoteFile:
-        blob = self.lfs.sha256 or self.lfs.oid if self.lfs else self.blob_id or self.oid or ""
+        blob = self.lfs.sha256 if self.lfs else self.blob_id or ""
         # A gated repository shows asterisks in place of its hashes until access is granted.
         blob = blob if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", blob) else ""
-        sha256 = blob if self.lfs and blob else None
-        return RemoteFile(self.rfilename or self.path, self.size, sha256, blob)
+        return RemoteFile(self.rfilename, self.size, blob if self.lfs and blob else None, blob)
+
+
+class _TreeLfs(msgspec.Struct):
+    oid: str
+
+
+class _TreeEntry(msgspec.Struct):
+    type: str
+    path: str
+    size: int | None = None
+    oid: str | None = None
+    lfs: _TreeLfs | None = None
+
+    def as_sibling(self) -> _Sibling:
+        return _Sibling(self.path, self.size, self.oid, _Lfs(self.lfs.oid) if self.lfs else None)
 
 
 class _Safetensors(msgspec.Struct):
@@ -88,7 +98,7 @@ class _Safetensors(msgspec.Struct):
 
 class _ModelInfo(msgspec.Struct):
     sha: Annotated[str, msgspec.Meta(pattern=r"\A\w+\Z")]
-    siblings: list[_Entry]
+    siblings: list[_Sibling]
     safetensors: _Safetensors | None = None
 
 
@@ -111,7 +121,7 @@ class HubRepository:
             is_mirror = any(entry.size is None for entry in info.siblings)
             entries = self._tree(info.sha) if is_mirror else info.siblings
         self.commit = info.sha
-        self.files = {f.path: f for f in map(_Entry.file, entries) if _is_contained(f.path)}
+        self.files = {f.path: f for f in map(_Sibling.file, entries) if _is_contained(f.path)}
         self.parameters = info.safetensors.total if info.safetensors else None
 
     def address(self, file: RemoteFile) -> str:
@@ -120,13 +130,13 @@ class HubRepository:
     def request(self, url: str, headers: Mapping[str, str] = NO_HEADERS) -> Response:
         return request(url, {**self._headers, **headers})
 
-    def _tree(self, commit: str) -> list[_Entry]:
+    def _tree(self, commit: str) -> list[_Sibling]:
         entries, query = [], "recursive=true"
         for _ in range(_MAX_TREE_PAGES):
-            page, link = self._ask(f"/tree/{commit}?{query}", list[_Entry])
-            entries += [entry for entry in page if entry.type == "file"]
+            page, links = self._ask(f"/tree/{commit}?{query}", list[_TreeEntry])
+            entries += [entry.as_sibling() for entry in page if entry.type == "file"]
             # Only the query is followed: a mirror's link may name the Hub that it copies.
-            following = re.search(r'\?([^>]*)>; *rel="next"', link)
+            following = re.search(r'\?([^>]*)>; *rel="next"', links)
             if following is None:
                 return entries
             query = following[1]
@@ -139,9 +149,9 @@ class HubRepository:
             response = self.request(f"{self._hub_url}/api/models/{self.name}{route}")
             return response.read(_MAX_LISTING_BYTES), response.headers.get("Link", "")
 
-        body, link = with_retries(attempt)
+        body, links = with_retries(attempt)
         try:
-            return msgspec.json.decode(body, type=kind), link
+            return msgspec.json.decode(body, type=kind), links
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise StokerError(
                 f"{self._hub_url} did not answer as Hugging Face does ({error}). Check "

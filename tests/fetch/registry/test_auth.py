@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from stoker.download.http import origin
 from stoker.errors import InputError, StokerError
-from stoker.fetch.registry import Authenticator, Login, find_login, parse_challenge
+from stoker.fetch.login import Authenticator, Login, find_login, parse_challenge
 from stoker.settings import load_settings
 from tests.support.commands import stoker
 from tests.support.ggufs import model, write_files
@@ -36,7 +36,7 @@ def credentials(proxy):
 
 @pytest.fixture
 def as_ollamas(guarded, monkeypatch):
-    monkeypatch.setattr("stoker.fetch.registry._OLLAMA_ORIGINS", {origin(guarded.url)})
+    monkeypatch.setattr("stoker.fetch.login._OLLAMA_ORIGINS", {origin(guarded.url)})
 
 
 def test_another_registry_never_gets_the_key(guarded, home):
@@ -65,7 +65,7 @@ def test_a_token_request_is_signed_only_between_ollamas_hosts(
         return SimpleNamespace(read=lambda _: b'{"token": "t"}')
 
     sent = []
-    monkeypatch.setattr("stoker.fetch.registry.request", answer)
+    monkeypatch.setattr("stoker.fetch.login.request", answer)
     monkeypatch.setenv("STOKER_REGISTRY_AUTH", f"{urlsplit(registry)[1]},{urlsplit(realm)[1]}")
     assert Authenticator(registry, load_settings()).renew([f'Bearer realm="{realm}"'], None)
     assert ["Authorization" in headers for headers in sent] == [is_signed]
