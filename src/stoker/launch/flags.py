@@ -203,12 +203,13 @@ def last(options: Sequence[Option], *names: str) -> Option | None:
 # The flags that concern the server or the choice of model, and so are stoker's
 
 
-def _flag(names: str, hint: str, description: str, no: str = "", env: str | None = "") -> FlagSpec:
-    """Unless `env` says otherwise, the variable of `--api-prefix` is LLAMA_ARG_API_PREFIX."""
-    if env == "":
-        long_name = next(name for name in names.split() if name.startswith("--"))
-        env = f"LLAMA_ARG_{long_name[2:].upper().replace('-', '_')}"
-    return FlagSpec(tuple(names.split()), tuple(no.split()), hint, env, description)
+def _flag(
+    names: str, hint: str, description: str, no: str = "", env: str | None = "LLAMA_ARG_{}"
+) -> FlagSpec:
+    """`env` names the flag's variable, in which `{}` is API_PREFIX for `--api-prefix`."""
+    long_name = next(name for name in names.split() if name.startswith("--"))
+    variable = env and env.format(long_name[2:].upper().replace("-", "_"))
+    return FlagSpec(tuple(names.split()), tuple(no.split()), hint, variable, description)
 
 
 SERVER_FLAGS = (
@@ -270,16 +271,17 @@ OWN_FLAGS = Flags([*SERVER_FLAGS, *WITHOUT_EFFECT])
 # Each pair answers one question in two ways.
 _RIVALS = (("--model", "--hf-repo"), ("--api-key", "--api-key-file"), ("--mmproj", "--mmproj-auto"))
 
+_OPENING_FLAGS = (
+    *("--tools", "--tools-runtime", "--allow-unauthenticated-tools", "--agent"),
+    *("--mcp-servers-config", "--mcp-servers-json", "--ui-mcp-proxy", "--webui-mcp-proxy"),
+    *("--ui-mcp-proxy-allow-private-urls", "--path", "--connect", "--connect-code"),
+)
 _GIVES_ACCESS = "It would give callers this machine's files or network; remove it."
 _DOWNLOAD_FIRST = "Download the file, then give its path; or use -hf."
 _NAMES_A_MODEL = "can download weights"
 """What the help says of shorthands such as --gpt-oss-20b-default, which would replace any model."""
 REFUSED_FLAGS = {
-    **dict.fromkeys(("--tools", "--tools-runtime", "--allow-unauthenticated-tools"), _GIVES_ACCESS),
-    **dict.fromkeys(("--agent", "--mcp-servers-config", "--mcp-servers-json"), _GIVES_ACCESS),
-    **dict.fromkeys(("--ui-mcp-proxy", "--webui-mcp-proxy"), _GIVES_ACCESS),
-    **dict.fromkeys(("--ui-mcp-proxy-allow-private-urls", "--path"), _GIVES_ACCESS),
-    **dict.fromkeys(("--connect", "--connect-code"), _GIVES_ACCESS),
+    **dict.fromkeys(_OPENING_FLAGS, _GIVES_ACCESS),
     **dict.fromkeys(("--model-url", "--mmproj-url", "--docker-repo"), _DOWNLOAD_FIRST),
     **dict.fromkeys(("--version", "--list-devices"), "`stoker engine list` shows that."),
     "--completion-bash": "`stoker completion bash` prints stoker's own.",
