@@ -15,7 +15,7 @@ import msgspec
 from stoker.engine import quirks
 from stoker.engine.client import EngineRefusalError
 from stoker.engine.protocol import Json
-from stoker.errors import EngineError
+from stoker.errors import StokerError
 from stoker.inference.call import Call
 from stoker.inference.errors import RERANKER, ApiError, TooLongError, refuse
 from stoker.inference.limits import check_batch
@@ -347,7 +347,7 @@ async def _read(lease: Lease, body: Json, takes_rows: bool) -> Embedded:
         tokens = pooled.usage["prompt_tokens"]
         lease.record.add_prefill(tokens, began)
     if not all(math.isfinite(sum(vector)) for own in rows for vector in own):
-        raise EngineError(
+        raise StokerError(
             "The embedding contains NaN or Inf values. Try another quantisation of the model."
         )
     return Embedded(rows, tokens)

@@ -50,7 +50,7 @@ _TYPES = {
     503: ("unavailable_error", "overloaded_error"),
 }
 _LABEL_HEADER = "X-Stoker-Error"
-_PATH = re.compile(r"""(?<![^\s'"(=])(?:/(?!v1/|api/|models/load )[^\s/]+[/.]\w|[A-Z]:\\)""")
+_PATH = re.compile(r"""(?<![^\s'"(=])(?:/(?!v1/|api/|models/load\b)[^\s/]+[/.]\w|[A-Z]:\\)""")
 """The start of an absolute path, but not of a route that a message may recommend."""
 _CLAUSE_END = re.compile(r"[.:](?:\s|$)|\n")
 

@@ -34,7 +34,8 @@ HIDDEN = [
     (EngineRefusalError("cannot open /srv/secret"), "A file"),
 ]
 SHOWN = [
-    InputError("a is not loaded. Load it with POST /models/load or see GET /v1/models."),
+    InputError("a is not loaded. Load it with POST /models/load, or add ?autoload=true to it."),
+    InputError("There is no such model. See GET /v1/models."),
     NotFoundError("'/models/a.gguf' is not a valid model name. Use hf.co/ORG/REPO."),
     refuse("image", "names '/a/b.png', which is no file in --media-path."),
     DoesNotFitError("It needs 9 GiB. Use --ctx-size 512."),

@@ -1,4 +1,4 @@
-"""The browser page: its static files, and the routes that only it needs.
+"""The browser page: its static files, and the routes behind its views.
 
 The files hold nothing of this server, so they need no key.
 """
