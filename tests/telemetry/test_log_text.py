@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from stoker.cli.logs import JsonFormatter, TextFormatter
 from stoker.engine.log import EngineLog
+from tests.support.server import wait_until
 
 BEFORE = b"0.01.000.001 I slot launch_slot_: id  0 | task 4 | processing task\n"
 AFTER = [
@@ -96,3 +97,20 @@ def test_a_log_that_grows_too_large_keeps_its_start_and_its_end(tmp_path, monkey
     monkeypatch.setattr("stoker.engine.log._LARGEST_LOG", 1000)
     kept = masked_as_written(tmp_path, *[BEFORE] * 50, AFTER[0])
     assert len(kept) < 1200 and kept.startswith(BEFORE) and kept.endswith(AFTER[0])
+
+
+def test_lines_are_gathered_until_asked_for_or_until_they_nearly_fill_the_pipe(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("stoker.engine.log._GATHER_SECONDS", 3600)
+    log = EngineLog(tmp_path)
+    output = log.open(["llama-server"])
+    log.mark_loaded()
+    output.write(BEFORE)
+    log.flush()
+    assert log.path.read_bytes().endswith(BEFORE)
+    output.write(BEFORE * 230)
+    log.flush()
+    output.write(AFTER[0])
+    wait_until(lambda: log.path.read_bytes().endswith(AFTER[0]))
+    log.close()

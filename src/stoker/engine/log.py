@@ -10,6 +10,7 @@ import os
 import re
 import shlex
 import signal
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -30,7 +31,8 @@ _READ_BYTES = MIB
 """No less than a pipe holds, so that a read never splits a bookmark."""
 _FLUSH_SECONDS = 2
 _GATHER_SECONDS = 0.25
-_FEW_LINES_BYTES = 4096
+_NEARLY_FULL_BYTES = 15 * 1024
+"""A pipe holds 16 KiB on macOS, and 64 on Linux. On Windows it is too small to be left unread."""
 _QUOTED_LINES = 4
 _LINE = re.compile(rb".+\n")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -156,12 +158,14 @@ class EngineLog:
 
     def _copy(self, outlet: IO[bytes], file: IO[bytes]) -> None:
         """Keeps reading the pipe whatever becomes of the file, or the engine would block."""
-        unfinished = bytearray()
+        unfinished, is_terse = bytearray(), sys.platform != "win32"
         with outlet, file:
             while data := outlet.read(_READ_BYTES):
                 # The engine logs as each request begins. Copying that at once would take a core
-                # from the prefill, and the GIL from the first token.
-                if self._redactor and len(data) < _FEW_LINES_BYTES:
+                # from the prefill, and the GIL from the first token. But one that logs enough to
+                # fill its pipe must not be kept waiting again.
+                is_terse &= not self._redactor or len(data) < _NEARLY_FULL_BYTES
+                if self._redactor and is_terse:
                     self._is_awaited.wait(_GATHER_SECONDS)
                 output = data.replace(self._bookmark, b"")
                 redactor, searched = self._redactor, len(unfinished)
