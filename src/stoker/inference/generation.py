@@ -1,15 +1,14 @@
 """Runs one request on the engine, taking turns with others where the slots share a KV cache.
 
 There, a request waits until the cache has room for it, and may be preempted when another one
-grows. It then waits again, and goes on from the text that it had written. Preemption cancels a
-task, so a task of its own reads the engine (`_run_prompt`), and hands the chunks on in a queue.
+grows. It then waits again, and goes on from the text that it had written.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import AbstractContextManager, aclosing
-from functools import partial
-from typing import Any, TypeVar
+from itertools import count
+from typing import Any
 
 from stoker.engine import quirks
 from stoker.engine.client import EngineRefusalError
@@ -30,8 +29,6 @@ from stoker.kvcache.pool import Claim, PreemptedError, Reservation
 from stoker.scheduler.instance import Instance
 from stoker.scheduler.lease import Lease
 
-Result = TypeVar("Result")
-_Emit = Callable[[list[Chunk]], None]
 _OVERFLOW_RETRIES = 2
 _PROMPT_FIELDS = ("prompt", "input_prefix", "input_suffix", "input_extra")
 
@@ -41,8 +38,12 @@ async def generate(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
     writes_nothing, meter = token_limit(body) == 0, lease.meter(body)
     shows_timings = body.get("timings_per_token")
     body = body | {"timings_per_token": True}
-    is_shared = lease.instance.shared_context is not None
-    batches = _stream_in_turns(lease, path, body) if is_shared else lease.stream(path, body)
+    if lease.instance.shared_context is None:
+        batches = lease.stream(path, body)
+    elif len(bodies := split_prompts(body)) == 1:
+        batches = _stream_in_turns(lease, path, bodies[0])
+    else:
+        batches = _stream_each_prompt(lease, path, bodies)
     async with aclosing(batches):
         async for chunks in batches:
             for chunk in chunks:
@@ -54,109 +55,102 @@ async def generate(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
                 meter.see(chunks)
 
 
+async def _stream_in_turns(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
+    """Streams the reply to one prompt once it has room, and again after each preemption.
+
+    The engine goes on while this waits at a `yield`, so its reader must not keep it there for long.
+    """
+    body = await _fit_choices(lease.instance, path, body)
+    reply, overflows = Continuation(path, body), count(1)
+    with _reserve(lease, path, body, is_streamed=True) as reservation:
+        while True:
+            await reservation.wait_for_room()
+            try:
+                async with aclosing(lease.stream(path, reply.request())) as batches:
+                    while chunks := await _next(batches, reservation, reply.is_finishing):
+                        if ready := reply.receive(chunks, reservation.may_be_preempted):
+                            yield ready
+                        reservation.report(reply.prompt_tokens, reply.written)
+                break
+            except (PreemptedError, EngineRefusalError) as error:
+                reply.pause()
+                _prepare_retry(reservation, error, overflows, reply.can_continue)
+                reservation.report(reply.prompt_tokens, reply.written)
+    if rest := reply.flush():
+        yield rest
+
+
+def _next(
+    batches: Batches[Chunk], reservation: Reservation, is_finishing: bool
+) -> Awaitable[list[Chunk] | None]:
+    """After the last token, a preemption would free nothing."""
+    batch = anext(batches, None)
+    return batch if is_finishing else reservation.unless_preempted(batch)
+
+
+async def _stream_each_prompt(lease: Lease, path: str, bodies: list[Json]) -> Batches[Chunk]:
+    """The prompts of one request take their turns as if they were requests of their own."""
+    choices, waiting = choice_count(bodies[0]), enumerate(bodies)
+    queue, identity = asyncio.Queue[list[Chunk] | None](), Json()
+
+    def as_part(number: int, raw: Json) -> Chunk:
+        raw |= {key: identity.setdefault(key, raw[key]) for key in raw.keys() & {"id", "created"}}
+        for part in raw.get("choices", [raw]):
+            part["index"] = number * choices + part.get("index", 0)
+        return Chunk.of(raw)
+
+    async def work() -> None:
+        for number, body in waiting:
+            async with aclosing(_stream_in_turns(lease, path, body)) as batches:
+                async for chunks in batches:
+                    queue.put_nowait([as_part(number, chunk.raw) for chunk in chunks])
+
+    at_once = max(lease.instance.abilities.slots // choices, 1)
+    workers = [asyncio.create_task(work()) for _ in range(at_once)]
+    outcome = asyncio.gather(*workers)
+    outcome.add_done_callback(lambda _: queue.put_nowait(None))
+    try:
+        while chunks := await queue.get():
+            yield chunks
+        outcome.result()
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(outcome, *workers, return_exceptions=True)
+
+
 async def generate_whole(lease: Lease, path: str, body: Json) -> Any:
-    """Returns one of the few replies that cannot be streamed. Preemption begins it again."""
-    if lease.instance.shared_context is None:
-        reply = await lease.call(path, body)
-    else:
-        fitted = await _fit_choices(lease.instance, path, body)
-        with _reserve(lease, path, fitted, is_streamed=False) as reservation:
-            reply = await _take_turns(reservation, lambda: lease.call(path, fitted), lambda: True)
+    """Returns one of the few replies that cannot be streamed."""
+    is_shared = lease.instance.shared_context is not None
+    reply = await (_call_in_turns(lease, path, body) if is_shared else lease.call(path, body))
     lease.meter(body).see_whole(reply)
     return quirks.without_echo(reply, body) if path == CHAT else reply
 
 
-async def _stream_in_turns(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
-    queue = asyncio.Queue[list[Chunk] | None]()
-    bodies = split_prompts(body)
-    if len(bodies) == 1:
-        reader = asyncio.create_task(_run_prompt(lease, path, bodies[0], queue.put_nowait))
-    else:
-        reader = asyncio.create_task(_run_prompts(lease, path, bodies, queue.put_nowait))
-    reader.add_done_callback(lambda _: queue.put_nowait(None))
-    try:
-        while (chunks := await queue.get()) is not None:
-            yield chunks
-        reader.result()
-    finally:
-        reader.cancel()
-        await asyncio.gather(reader, return_exceptions=True)
+async def _call_in_turns(lease: Lease, path: str, body: Json) -> Any:
+    """Calls the engine once there is room. A preemption begins the reply again."""
+    body, overflows = await _fit_choices(lease.instance, path, body), count(1)
+    with _reserve(lease, path, body, is_streamed=False) as reservation:
+        while True:
+            await reservation.wait_for_room()
+            try:
+                return await reservation.unless_preempted(lease.call(path, body))
+            except (PreemptedError, EngineRefusalError) as error:
+                _prepare_retry(reservation, error, overflows, can_continue=True)
 
 
-async def _run_prompt(lease: Lease, path: str, body: Json, emit: _Emit) -> None:
-    """Streams one prompt's reply from the lease, again after each preemption, into `emit`."""
-    body = await _fit_choices(lease.instance, path, body)
-    reply = Continuation(path, body)
-
-    async def attempt() -> None:
-        async with aclosing(lease.stream(path, reply.request())) as batches:
-            async for chunks in batches:
-                if ready := reply.receive(chunks, reservation.may_be_preempted):
-                    emit(ready)
-                if reply.is_finishing:
-                    reservation.end_preemption()
-                    await asyncio.sleep(0)  # The client gets the end before the tidying up.
-                reservation.report(reply.prompt_tokens, reply.written)
-        if rest := reply.flush():
-            emit(rest)
-
-    def pause() -> bool:
-        reply.pause()
-        reservation.report(reply.prompt_tokens, reply.written)
-        return reply.can_continue
-
-    with _reserve(lease, path, body, is_streamed=True) as reservation:
-        await _take_turns(reservation, attempt, pause)
-
-
-async def _run_prompts(lease: Lease, path: str, bodies: list[Json], emit: _Emit) -> None:
-    """The prompts of one request take their turns as if they were requests of their own."""
-    choices, waiting = choice_count(bodies[0]), enumerate(bodies)
-    identity: Json = {}
-
-    def emit_as_one(number: int, chunks: list[Chunk]) -> None:
-        for raw in (chunk.raw for chunk in chunks):
-            raw |= {
-                key: identity.setdefault(key, raw[key]) for key in raw.keys() & {"id", "created"}
-            }
-            for part in raw.get("choices", [raw]):
-                part["index"] = number * choices + part.get("index", 0)
-        emit([Chunk.of(chunk.raw) for chunk in chunks])
-
-    async def work() -> None:
-        for number, body in waiting:
-            await _run_prompt(lease, path, body, partial(emit_as_one, number))
-
-    at_once = max(lease.instance.abilities.slots // choices, 1)
-    workers = [asyncio.create_task(work()) for _ in range(at_once)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for worker in workers:
-            worker.cancel()
-
-
-async def _take_turns(
-    reservation: Reservation, attempt: Callable[[], Awaitable[Result]], pause: Callable[[], bool]
-) -> Result:
-    """Tries until an attempt ends. `pause` readies the next, and says whether there can be one."""
-    overflows = 0
-    while True:
-        try:
-            async with reservation.scheduled():
-                return await attempt()
-        except PreemptedError:
-            if not pause():
-                raise StokerError(
-                    "The reply was interrupted for lack of context. Try again."
-                ) from None
-        except EngineRefusalError as error:
-            # Some size was underestimated, as older engines do with images.
-            overflows += 1
-            is_full = quirks.CACHE_FULL.search(str(error))
-            if not is_full or overflows > _OVERFLOW_RETRIES or not pause():
-                raise
-            reservation.run_alone()
+def _prepare_retry(
+    reservation: Reservation, error: Exception, overflows: Iterator[int], can_continue: bool
+) -> None:
+    """Raises unless the attempt only lacked room, and the reply can go on in another."""
+    if isinstance(error, PreemptedError):
+        if not can_continue:
+            raise StokerError("The reply was interrupted for lack of context. Try again.") from None
+        return
+    is_full = quirks.CACHE_FULL.search(str(error))
+    if not (is_full and can_continue and next(overflows) <= _OVERFLOW_RETRIES):
+        raise error
+    reservation.run_alone()  # Some size was underestimated, as older engines do with images.
 
 
 async def _fit_choices(instance: Instance, path: str, body: Json) -> Json:

@@ -10,10 +10,13 @@ matter, and starts and interrupts requests through their `Reservation`.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from stoker.telemetry.requests import RequestRecord
+
+Result = TypeVar("Result")
 
 # A draft holds its cells while it is verified, and a step that accepts it fills them all.
 _DRAFTS_AHEAD = 3
@@ -139,24 +142,20 @@ class Reservation:
     def may_be_preempted(self) -> bool:
         return not self._context.pool.is_safe(self._claim)
 
-    @contextlib.asynccontextmanager
-    async def scheduled(self) -> AsyncIterator[None]:
-        """Waits for room, then runs the block until it ends or raises PreemptedError."""
+    async def wait_for_room(self) -> None:
         while not self._claim.is_running:
             with self._record.waiting():
                 await self._started.wait()
+
+    async def unless_preempted(self, work: Awaitable[Result]) -> Result:
+        """Awaits the work, or cancels it and raises PreemptedError once the claim has no room."""
         try:
-            async with asyncio.timeout(None) as self._interrupt:
-                yield
+            async with asyncio.timeout(None if self._claim.is_running else 0) as self._interrupt:
+                return await work
         except TimeoutError:
             raise PreemptedError from None
         finally:
             self._interrupt = None
-
-    def end_preemption(self) -> None:
-        """Called at the last token, after which a preemption would free nothing."""
-        self._interrupt_at(None)
-        self._interrupt = None
 
     def report(self, prompt_tokens: int | None, generated: int) -> None:
         if prompt_tokens is not None:
