@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.inference.errors import ApiError
-from stoker.inference.request import Tool
-from stoker.inference.schemas import for_chat_route, native_fields, validate
+from stoker.inference.request import ChatRequest, Tool
+from stoker.inference.schemas import for_chat, for_chat_route, native_fields, validate
 from stoker.inference.schemas.patterns import PatternError, compiled, for_grammar
 from stoker.inference.schemas.validation import departure
 
@@ -147,3 +147,15 @@ def test_an_installed_wheel_gets_the_embedded_engines_grammar():
     instance = Mock(call=AsyncMock(return_value={"tokens": [{"piece": " a"}]}))
     instance.launch.plan.engine = Mock(kind="installed", is_wheel=True)
     assert "no_forcing" in asyncio.run(native_fields({"type": "object"}, instance))["grammar"]
+
+
+def test_tools_are_rewritten_once_for_an_owner_who_repeats_them():
+    def rewritten(owner, most):
+        parameters = {"type": "object", "properties": {"a": {"enum": [0, most]}}}
+        chat = ChatRequest([], tools=[Tool("f", None, parameters)])
+        return asyncio.run(for_chat(chat, chat, owner))
+
+    first = rewritten("a", 1)
+    assert rewritten("a", 1) is first
+    assert rewritten("b", 1) == first and rewritten("b", 1) is not first
+    assert rewritten("a", True).tools[0].parameters["properties"]["a"]["enum"][1] is True

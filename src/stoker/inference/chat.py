@@ -112,8 +112,7 @@ async def _admitted(call: Call, chat: ChatRequest, slots: int) -> AsyncIterator[
         raise refuse(chat.messages_field, "is empty. Send at least one message.")
     given, (chat, strategy) = chat, resolve_tool_choice(chat)
     check_lists(chat.fields)
-    await schemas.validate(given.schema, given.grammar, given.tools)
-    rewritten = await schemas.for_chat_route(chat.schema, chat.tools)
+    rewritten = await schemas.for_chat(given, chat, call.caller.owner)
     # Which of a tool's media are loaded depends on what the model can see.
     if not (tool_media := media_of_tools(chat.messages)):
         await _load_media(call, chat)

@@ -85,9 +85,10 @@ def bounded(body: Json, context: int) -> Json:
 
 
 def check_lists(body: Json) -> None:
-    for name, (items, size) in _LISTS.items():
-        if not isinstance(value := body.get(name), list | dict | str):
+    for name, value in body.items():
+        if name not in _LISTS or not isinstance(value, list | dict | str):
             continue
+        items, size = _LISTS[name]
         # A string of samplers has a letter for each, while any other is one item.
         if len(value) > items and (name == "samplers" or not isinstance(value, str)):
             raise InputError(f"`{name}` is over the limit of {items:,} items. Send fewer.")

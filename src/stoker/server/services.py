@@ -64,10 +64,12 @@ async def read_call(request: web.Request) -> tuple[Call, Json]:
     require_sizes(body)
     if _RESUMING_HEADER in request.headers:
         call.ignore(_RESUMING_HEADER)
-    options = {**header_options(request), **_options(call, body.pop("options", {}))}
+    options = dict(header_options(request))
+    if "options" in body:
+        options |= _options(call, body.pop("options"))
     if "num_ctx" in body:
         options["num_ctx"] = typed(body.pop("num_ctx"), Count, "num_ctx")
-    keep_alive = _keep_alive(body.pop("keep_alive", None))
+    keep_alive = _keep_alive(body.pop("keep_alive")) if "keep_alive" in body else None
     if (truncate := _truncate(call, body.pop("truncate", None))) is not None:
         body["truncate"] = truncate
     return replace(call, options=LoadOptions(keep_alive, options)), body
@@ -153,10 +155,10 @@ def _truncate(call: Call, given: object) -> bool | None:
     return None
 
 
-def _keep_alive(given: object) -> float | None:
-    value = typed(given, float | str | None, "keep_alive")
+def _keep_alive(given: object) -> float:
+    value = typed(given, float | str, "keep_alive")
     if not isinstance(value, str):
-        return math.inf if value is not None and value < 0 else value
+        return math.inf if value < 0 else value
     try:
         return parse_duration(value)
     except ValueError:

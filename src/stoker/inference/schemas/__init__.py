@@ -16,11 +16,14 @@ from msgspec import structs
 from stoker.engine.protocol import Json
 from stoker.inference.errors import ApiError, typed
 from stoker.inference.events import Batches, Item
-from stoker.inference.request import Tool
+from stoker.inference.request import ChatRequest, Tool
 from stoker.inference.schemas.cost import check_cost
 from stoker.inference.schemas.rewriting import Purpose, Rewriter, for_llguidance
 from stoker.scheduler.instance import Instance
+from stoker.units import MIB
 
+_MOST_REMEMBERED = 16
+_LARGEST_REMEMBERED = MIB // 2
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 # llguidance has no bound on white space, so a model that dislikes the next value would never end.
 _NO_SPACES = {"whitespace_flexible": False}
@@ -42,6 +45,10 @@ class Rewritten(NamedTuple):
 
     response_format: Json | None
     tools: Sequence[Tool]
+
+
+_remembered: dict[bytes, Rewritten] = {}
+"""The least recently used comes first."""
 
 
 class ReplyPiece(NamedTuple):
@@ -68,6 +75,26 @@ async def validate(schema: Json | None, grammar: str | None, tools: Sequence[Too
     check_cost([schema, *(tool.parameters for tool in tools)], grammar)
     if schema:
         await asyncio.to_thread(_require_valid, schema)
+
+
+async def for_chat(asked: ChatRequest, resolved: ChatRequest, owner: str) -> Rewritten:
+    """Validates the schemas that a chat asked with, and rewrites those of its resolved tool choice.
+
+    An agent sends the same tools in every turn, so the latest results are remembered. They are kept
+    apart by owner, or the time saved would tell one caller what another has sent.
+    """
+    if not (asked.tools or asked.grammar) and asked.schema is None:
+        return Rewritten(None, ())
+    parts = owner, asked.schema, asked.grammar, asked.tools, resolved.schema, resolved.tools
+    key = msgspec.json.encode(parts)
+    if (rewritten := _remembered.pop(key, None)) is None:
+        await validate(asked.schema, asked.grammar, asked.tools)
+        rewritten = await for_chat_route(resolved.schema, resolved.tools)
+    if len(key) <= _LARGEST_REMEMBERED:
+        _remembered[key] = rewritten
+        if len(_remembered) > _MOST_REMEMBERED:
+            del _remembered[next(iter(_remembered))]
+    return rewritten
 
 
 async def for_chat_route(schema: Json | None, tools: Sequence[Tool]) -> Rewritten:
