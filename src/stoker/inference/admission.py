@@ -58,7 +58,7 @@ async def lease_for(call: Call, job: Job, *, defers_slots: bool = False) -> Asyn
         call = replace(call, options=replace(call.options, probabilities=probabilities))
     # Where others run, a prompt that must be counted would otherwise wait for its slots twice.
     if not (defers_slots or runtime.is_idle) and (running := runtime.running(call.model)):
-        window = runtime.window(runtime.resolve(call.model, call.options), running)
+        window = runtime.window(runtime.request_for(call.model, call.options), running)
         defers_slots = _needs_count(call, job, running, window)
     try:
         async with call.lease(0 if defers_slots else job.slots) as lease:

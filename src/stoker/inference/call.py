@@ -44,7 +44,7 @@ class Call:
 
     @cached_property
     def config(self) -> ModelConfig:
-        return self.runtime.resolve(self.model, self.options).config
+        return self.runtime.request_for(self.model, self.options).config
 
     def lease(self, slots: int = 1) -> AbstractAsyncContextManager[Lease]:
         """Waits for the model, and reports the options that have no effect on it."""

@@ -40,23 +40,20 @@ _ABOUT_EFFORT = re.compile(r"reasoning.effort", re.IGNORECASE)
 
 
 async def generate_chat(call: Call, chat: ChatRequest) -> Batches[Event]:
-    """Yields an empty batch once the chat has its slots, and then the reply's events."""
+    """Yields an empty batch once the chat is admitted, and then the reply's events."""
     async with _admitted(call, chat, slots=chat.choices) as admitted:
         require_generation(admitted.lease)
         while True:
             try:
                 inputs = await admitted.fit()
                 renderer = admitted.renderer()
-                yield []  # The wait for the model and a slot is over.
-                async with aclosing(await _reply(admitted, renderer, inputs)) as batches:
+                yield []  # It may still wait for room in the KV cache.
+                async with aclosing(await _start_reply(admitted, renderer, inputs)) as batches:
                     async for events in batches:
                         yield events
                 return
             except EngineRefusalError as error:
-                # Some templates raise on a level of effort that they lack. Only trying tells which.
-                asked = admitted.chat.thinking
-                field = (asked.effort_field or asked.field) if asked and asked.effort else ""
-                if not (field and _ABOUT_EFFORT.search(str(error))):
+                if not (field := _refused_effort(admitted.chat, error)):
                     raise
                 call.ignore(field)
                 admitted = replace(admitted, chat=_without_effort(admitted.chat))
@@ -131,14 +128,14 @@ async def _admitted(call: Call, chat: ChatRequest, slots: int) -> AsyncIterator[
         yield _Admitted(call, lease, chat, strategy, rewritten, job)
 
 
-async def _reply(
+async def _start_reply(
     admitted: _Admitted, renderer: ChatRenderer, inputs: PromptInputs
 ) -> Batches[Event]:
     match admitted.strategy:
         case Strategy.PLAIN:
-            batches = _checked(await renderer.generate(inputs), admitted.chat)
+            batches = _checked(await renderer.start(inputs), admitted.chat)
         case Strategy.FORCED_CALL:
-            batches = as_forced_call(await renderer.generate(inputs))
+            batches = as_forced_call(await renderer.start(inputs))
         case Strategy.CALL_OR_FORMAT:
             batches = _checked(call_or_format(renderer, inputs), admitted.chat)
     return _with_context(batches, renderer, inputs) if admitted.chat.wants_context else batches
@@ -186,6 +183,14 @@ def _require_places(call: Call, chat: ChatRequest, strategy: Strategy, can: Abil
             raise ApiError(400, text, label=NO_THINKING, param=chat.thinking.field)
         for field in filter(None, (chat.thinking.field, chat.thinking.effort_field)):
             call.ignore(field)
+
+
+def _refused_effort(chat: ChatRequest, error: EngineRefusalError) -> str:
+    """Names the field whose level of effort the template lacks. Only trying tells which it has."""
+    asked = chat.thinking
+    if not (asked and asked.effort and _ABOUT_EFFORT.search(str(error))):
+        return ""
+    return asked.effort_field or asked.field
 
 
 def _without_effort(chat: ChatRequest) -> ChatRequest:

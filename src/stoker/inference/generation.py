@@ -61,22 +61,22 @@ async def _stream_in_turns(lease: Lease, path: str, body: Json) -> Batches[Chunk
     The engine goes on while this waits at a `yield`, so its reader must not keep it there for long.
     """
     body = await _fit_choices(lease.instance, path, body)
-    reply, overflows = Continuation(path, body), count(1)
+    continuation, overflows = Continuation(path, body), count(1)
     with _reserve(lease, path, body, is_streamed=True) as reservation:
         while True:
             await reservation.wait_for_room()
             try:
-                async with aclosing(lease.stream(path, reply.request())) as batches:
-                    while chunks := await _next(batches, reservation, reply.is_finishing):
-                        if ready := reply.receive(chunks, reservation.may_be_preempted):
+                async with aclosing(lease.stream(path, continuation.request())) as batches:
+                    while chunks := await _next(batches, reservation, continuation.is_finishing):
+                        if ready := continuation.receive(chunks, reservation.may_be_preempted):
                             yield ready
-                        reservation.report(reply.prompt_tokens, reply.written)
+                        reservation.report(continuation.prompt_tokens, continuation.written)
                 break
             except (PreemptedError, EngineRefusalError) as error:
-                reply.pause()
-                _prepare_retry(reservation, error, overflows, reply.can_continue)
-                reservation.report(reply.prompt_tokens, reply.written)
-    if rest := reply.flush():
+                continuation.pause()
+                _prepare_retry(reservation, error, overflows, continuation.can_continue)
+                reservation.report(continuation.prompt_tokens, continuation.written)
+    if rest := continuation.flush():
         yield rest
 
 

@@ -1,4 +1,4 @@
-"""Chooses a chat's template, and makes the engine's request with it.
+"""Chooses a chat's template, makes the engine's request with it, and starts the reply.
 
 With a Jinja template the engine renders the messages and parses the reply. With a Go template, a
 raw prompt or earlier tokens, stoker finishes the prompt and `native_chat` parses the reply.
@@ -76,7 +76,8 @@ class JinjaRenderer:
             return await self.lease.instance.count_chat_tokens(body)
         return await _count(self.escaper, await self.lease.instance.apply_template(body))
 
-    async def generate(self, inputs: PromptInputs) -> Batches[Event]:
+    async def start(self, inputs: PromptInputs) -> Batches[Event]:
+        """Makes the engine's request, and returns the generator that sends it."""
         body, is_escaped = await self._body(inputs)
         if not is_escaped:
             return self._relay(body)
@@ -157,7 +158,8 @@ class TextRenderer:
             [await count_media(self.lease.instance, p.fields) for p in inputs.media]
         )
 
-    async def generate(self, inputs: PromptInputs) -> Batches[Event]:
+    async def start(self, inputs: PromptInputs) -> Batches[Event]:
+        """Makes the engine's request, and returns the generator that sends it."""
         prompt, media = await self._render(inputs)
         parsed_by = self.template
         if not parsed_by and self.abilities.thinks and not self.chat.raw:

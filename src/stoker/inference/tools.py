@@ -94,7 +94,7 @@ async def _call_or_format(renderer: ChatRenderer, inputs: PromptInputs) -> Batch
     chat, auto = renderer.chat, ToolChoice("auto")
     free = replace(renderer, chat=replace(chat, tool_choice=auto, schema=None, grammar=""))
     held, prose, calls, ran_out = list[Event](), "", False, False
-    async with aclosing(await free.generate(inputs)) as batches:
+    async with aclosing(await free.start(inputs)) as batches:
         async for events in batches:
             for event in events:
                 if isinstance(event, TextDelta) and event.text:  # It would not fit the format.
@@ -116,7 +116,7 @@ async def _call_or_format(renderer: ChatRenderer, inputs: PromptInputs) -> Batch
     if isinstance(renderer, TextRenderer) and renderer.template:
         # As in Ollama, a format may spell out a call.
         renderer = replace(renderer, chat=replace(chat, tool_choice=auto))
-    async with aclosing(await renderer.generate(inputs)) as batches:
+    async with aclosing(await renderer.start(inputs)) as batches:
         async for events in batches:
             yield events
 

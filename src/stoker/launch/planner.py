@@ -139,16 +139,16 @@ def _choose_context(candidates: Candidates) -> Candidate:
         return candidates.at(config.context)
     if config.request_context:
         trained = candidates.facts.header.context_length or LARGEST
-        return _for_each_request(candidates, min(config.request_context, trained))
+        return _giving_each_request(candidates, min(config.request_context, trained))
     automatic = _automatic_context(candidates, _ceiling(candidates))
     if config.min_context <= automatic.params.cells:
         return automatic
     doubled = 1 << (config.min_context - 1).bit_length()  # Each step is a reload.
     grown = min(doubled, _growth_limit(candidates, automatic))
-    return _for_each_request(candidates, grown) if grown > automatic.params.cells else automatic
+    return _giving_each_request(candidates, grown) if grown > automatic.params.cells else automatic
 
 
-def _for_each_request(candidates: Candidates, tokens: int) -> Candidate:
+def _giving_each_request(candidates: Candidates, tokens: int) -> Candidate:
     """The engine divides --ctx-size among its streams: the slots, unless they share one cache."""
     padded = tokens + -tokens % CELL_PADDING
     return candidates.at(min(padded * candidates.at(SMALLEST).params.streams, LARGEST))

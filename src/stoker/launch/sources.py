@@ -109,7 +109,7 @@ def resolve(server: ModelConfig, model: Model, request: ModelConfig = NO_CONFIG)
         stored.pop("EXTRA_ARGS", None)  # A preset file's replaces the model's as a whole.
     of_ollama = (*_from_modelfile(model, parameters), *request.choices)
     if request.request_context:
-        stored.pop("CTX", None)  # Otherwise `context` beats `request_context`, whoever chose it.
+        stored.pop("CTX", None)  # The model's key for `context` yields to a request's `num_ctx`.
     if server.speculation == "off":  # Only a key may turn on what STOKER_SPEC turns off.
         of_ollama = tuple(c for c in of_ollama if c.setting is not _C.speculation)
     flags = server.engine_flags or NO_FLAGS

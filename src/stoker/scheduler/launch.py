@@ -89,8 +89,10 @@ class LoadRequest:
     @classmethod
     def of(cls, model: Model, options: LoadOptions, server: ModelConfig) -> "LoadRequest":
         config = resolve(server, model, options.config())
-        own = resolve(server, model, ModelConfig(_AS_EMBEDDER if options.embeds else ()))
-        base, variant = _identity(model, own), _identity(model, config)
+        without_options = resolve(
+            server, model, ModelConfig(_AS_EMBEDDER if options.embeds else ())
+        )
+        base, variant = _identity(model, without_options), _identity(model, config)
         return cls(model, config, base, variant, options.probabilities)
 
     def needs_context(self, plan: LaunchPlan) -> int:

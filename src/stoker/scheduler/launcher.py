@@ -115,11 +115,11 @@ class PlanCache:
     def last(self, request: LoadRequest) -> Launch | None:
         return self._last.get(_key(request))
 
-    def make_now(self, request: LoadRequest) -> Launch:
+    def prepare_now(self, request: LoadRequest) -> Launch:
         return self._remember(self._launcher.prepare(request, ()))
 
-    async def make(self, request: LoadRequest, loaded: Sequence[Instance]) -> Launch:
-        """Plans off the event loop, and once for all who ask at the same time."""
+    async def prepare(self, request: LoadRequest, loaded: Sequence[Instance]) -> Launch:
+        """Runs `Launcher.prepare` off the event loop, once for all who ask at the same time."""
         key = (_key(request), request.config.request_context, request.config.min_context)
         if key not in self._making:
             loop = asyncio.get_running_loop()

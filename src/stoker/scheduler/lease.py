@@ -45,9 +45,10 @@ class Lease:
         self.model = model
         self.caller = caller
         self.record = record
-        self._wanted = runtime.resolve(model, options)
+        self._wanted = runtime.request_for(model, options)
         self.config: ModelConfig = self._wanted.config
         self.slots = 0
+        """How many the scheduler has granted. Each call of the engine chooses which it takes."""
         self._runtime = runtime
         self._options = options
         self._held = contextlib.ExitStack()
@@ -68,7 +69,7 @@ class Lease:
         """Waits for an instance with so many slots free and at least so much context."""
         runtime, record, options, wanted = self._runtime, self.record, self._options, self._wanted
         if min_context is not None:
-            wanted = runtime.resolve(self.model, replace(options, min_context=min_context))
+            wanted = runtime.request_for(self.model, replace(options, min_context=min_context))
         launch = await runtime.launch_for(wanted, self.caller, slots)
         previous, self._held, self.slots = self._held, contextlib.ExitStack(), 0
         with previous:
@@ -97,12 +98,12 @@ class Lease:
     async def open(self, path: str, body: object = None) -> AsyncIterator["aiohttp.ClientResponse"]:
         """Yields the successful reply to a GET, or to a POST of `body`. Leaving cancels it."""
         client = self.instance.client
-        async with self._slot(path, body) as slot, client.open(path, slot.body) as response:
+        async with self._choose_slot(path, body) as slot, client.open(path, slot.body) as response:
             yield response
 
     async def call(self, path: str, body: object = None) -> Any:
         client = self.instance.client
-        async with self._slot(path, body) as slot:
+        async with self._choose_slot(path, body) as slot:
             reply = await client.call(path, slot.body)
             slot.see(chunks_of_whole(reply))
             return reply
@@ -111,7 +112,7 @@ class Lease:
         """Yields the chunks of a streamed reply, as many at a time as have arrived."""
         client = self.instance.client
         async with (
-            self._slot(path, body) as slot,
+            self._choose_slot(path, body) as slot,
             contextlib.aclosing(client.stream(path, slot.body)) as batches,
         ):
             async for chunks in batches:
@@ -129,7 +130,7 @@ class Lease:
         assert self.instance.shared_context is not None
         return self.instance.shared_context.reserve(claim, count_prompt, self.record)
 
-    def _slot(self, path: str, body: object) -> AbstractAsyncContextManager[SlotUse]:
+    def _choose_slot(self, path: str, body: object) -> AbstractAsyncContextManager[SlotUse]:
         if (allocator := self.instance.allocator) is None:
             return contextlib.nullcontext(SlotUse(body))
         return allocator.use(path, body, self.caller, self.record)

@@ -57,7 +57,7 @@ class Runtime:
         self._tickets: dict[int, _Ticket] = {}
         self._supervisors: dict[int, Supervisor] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._plans = PlanCache(launcher)
+        self._plan_cache = PlanCache(launcher)
         self._resolved = deque[tuple[Model, LoadOptions, LoadRequest]](maxlen=_RESOLVED_KEPT)
         self._paused_until: dict[str, float] = {}
         """By a model's identity: until when more requests for probabilities are expected."""
@@ -91,8 +91,8 @@ class Runtime:
                 pause = min(self._settings.keep_alive, _PAUSE_SECONDS)
                 self._paused_until[model.identity] = self._loop.time() + pause
 
-    def resolve(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> LoadRequest:
-        """Returns the model with its config for a request. The latest few are remembered."""
+    def request_for(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> LoadRequest:
+        """Returns the model with its resolved config. The latest few are remembered."""
         for known_model, known_options, request in self._resolved:
             if known_options == options and known_model == model:
                 return request
@@ -101,11 +101,11 @@ class Runtime:
         return request
 
     def config_of(self, model: Model) -> ModelConfig:
-        return self.resolve(model).config
+        return self.request_for(model).config
 
     def window(self, wanted: LoadRequest, instance: Instance) -> Window:
         """Returns the context that a request has on `instance`."""
-        own = (self._plans.last(wanted) or instance.launch).plan
+        own = (self._plan_cache.last(wanted) or instance.launch).plan
         return wanted.window(own, instance.abilities.context)
 
     @property
@@ -114,7 +114,8 @@ class Runtime:
 
     async def preload(self, model: Model, options: LoadOptions = _NO_OPTIONS) -> None:
         """Starts a load, and returns as soon as the engine's process exists."""
-        with self.ticket(self._plans.make_now(self.resolve(model, options)), 0, None):
+        launch = self._plan_cache.prepare_now(self.request_for(model, options))
+        with self.ticket(launch, 0, None):
             await asyncio.sleep(0)
 
     async def plan(self, model: Model) -> LaunchPlan:
@@ -122,7 +123,7 @@ class Runtime:
         if supervisor := self._supervisor_of(model):
             return (supervisor.instance or supervisor).launch.plan
         loaded = [s.instance for s in self._supervisors.values() if s.instance]
-        launch = await self._plans.make(self.resolve(model), loaded)
+        launch = await self._plan_cache.prepare(self.request_for(model), loaded)
         return self._launcher.cache_manager.configure(model, launch.plan, is_dry_run=True).plan
 
     def running(self, model: Model) -> Instance | None:
@@ -202,7 +203,7 @@ class Runtime:
         if found := self._stand_in(wanted):
             return found
         loaded = [s.instance for s in self._supervisors.values() if s.instance]
-        launch = await self._plans.make(wanted, loaded)
+        launch = await self._plan_cache.prepare(wanted, loaded)
         if found := self._stand_in(wanted):
             return found
         model = launch.model
@@ -283,7 +284,7 @@ class Runtime:
 
     def _supervisor_of(self, model: Model) -> Supervisor | None:
         try:
-            wanted = self.resolve(model)
+            wanted = self.request_for(model)
         except InputError:  # A launch would report it. A listing must not fail.
             return None
         found = self._stand_in(wanted)
@@ -307,7 +308,7 @@ class Runtime:
         A launch that has paused its drafts serves other requests only while two do not fit and
         probabilities are still asked for, so that mixed requests do not reload the model by turns.
         """
-        if (own := self._plans.last(wanted)) is None:
+        if (own := self._plan_cache.last(wanted)) is None:
             return None
         loaded, context = self._launches(), wanted.needs_context(own.plan)
         leaving = {s.launch.key for s in self._supervisors.values() if s.is_retired}

@@ -64,7 +64,7 @@ class Writer(abc.ABC, Generic[Item]):
         return b"data: %b\n\n" % msgspec.json.encode(message)
 
     def admitted(self) -> None:
-        """Is called when loading and queueing are over."""
+        """Is called once the model has loaded, and the scheduler has admitted the request."""
 
 
 class ChunkWriter(Writer[Chunk]):
@@ -175,7 +175,7 @@ class Transcript:
 async def respond(
     request: web.Request, batches: Batches[Item], writer: Writer[Item], streams: bool
 ) -> web.StreamResponse:
-    """Sends a generation, whose first batch is empty and marks the end of its wait for a slot."""
+    """Sends a generation, whose first batch is empty and says that it was admitted."""
     async with aclosing(batches):
         await anext(batches)
         writer.admitted()
