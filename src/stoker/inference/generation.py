@@ -40,10 +40,10 @@ async def generate(lease: Lease, path: str, body: Json) -> Batches[Chunk]:
     body = body | {"timings_per_token": True}
     if lease.instance.shared_context is None:
         batches = lease.stream(path, body)
-    elif len(bodies := split_prompts(body)) == 1:
-        batches = _stream_in_turns(lease, path, bodies[0])
+    elif slots_needed(body) == 1:
+        batches = _stream_in_turns(lease, path, split_prompts(body)[0])
     else:
-        batches = _stream_each_prompt(lease, path, bodies)
+        batches = _stream_several(lease, path, split_prompts(body))
     async with aclosing(batches):
         async for chunks in batches:
             for chunk in chunks:
@@ -88,8 +88,11 @@ def _next(
     return batch if is_finishing else reservation.unless_preempted(batch)
 
 
-async def _stream_each_prompt(lease: Lease, path: str, bodies: list[Json]) -> Batches[Chunk]:
-    """The prompts of one request take their turns as if they were requests of their own."""
+async def _stream_several(lease: Lease, path: str, bodies: list[Json]) -> Batches[Chunk]:
+    """Streams several choices, or several prompts, which take turns as if each were a request.
+
+    Tasks read them, since the others go on growing while the reader checks one that has ended.
+    """
     choices, waiting = choice_count(bodies[0]), enumerate(bodies)
     queue, identity = asyncio.Queue[list[Chunk] | None](), Json()
 
