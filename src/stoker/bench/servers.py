@@ -42,6 +42,7 @@ _PEER_FORMS = "Give a URL such as http://127.0.0.1:8080, llama-server[:ENGINE] o
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.005
 _STOP_SECONDS = 60
+_UNLOAD_SECONDS = 60
 _UNLOAD_POLL_SECONDS = 0.02
 _QUOTED_LINES = 8
 _SCRATCH_PREFIX = "stoker-bench-"
@@ -351,7 +352,7 @@ class LiveServer:
                 await client.unload(model)
                 return
             await client.fetch(dict, "/models/unload", {"model": model})
-            for _ in range(round(_STOP_SECONDS / _UNLOAD_POLL_SECONDS)):
+            for _ in range(round(_UNLOAD_SECONDS / _UNLOAD_POLL_SECONDS)):
                 listing = await client.fetch(_Listing, "/models")
                 if _Listed(model, _Status("unloaded")) in listing.data:
                     return

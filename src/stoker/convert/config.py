@@ -297,9 +297,9 @@ def _bert(document: Mapping[str, Any], family: ModelFamily) -> BertConfig:
 
 
 def _vision(top_level: _TopLevel) -> VisionConfig:
-    config = _section(top_level.vision_config or {}, VisionConfig)
+    given = {**(top_level.vision_config or {}), "scale_factor": top_level.scale_factor}
+    config = _section(given, VisionConfig)
     _check_activation(config.hidden_act, _GELU)
-    config.scale_factor = top_level.scale_factor
     return config
 
 

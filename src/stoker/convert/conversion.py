@@ -95,6 +95,7 @@ def inspect_small_files(folder: Path) -> None:
     config = parse_config(document)
     name, context = config.family.architecture, config.text.max_position_embeddings
     embeds = behaviour.declared_pooling(folder) or config.family.task != "generate"
+    # Here it matters only whether there is a pooling type.
     metadata = prefixed(name, {"context_length": context, "pooling_type": embeds or None})
     _with_small_files(GgufSpec(name, metadata, []), folder, document, config)
 
