@@ -98,7 +98,7 @@ class Candidates:
         return self.config.is_open(_C.context) and not self.config.request_context
 
     def at(self, ctx_size: int, *changes: Choice[Any]) -> Candidate:
-        """Returns the best candidate with that --ctx-size, and with these changes to the config."""
+        """Returns the best candidate whose `params.ctx_size` is that, with these changes made."""
         if (ctx_size, changes) not in self._made:
             self._made[ctx_size, changes] = self.best(self.config.put(*changes), ctx_size)
         return self._made[ctx_size, changes]

@@ -86,7 +86,7 @@ def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False)
     if chosen.fits and (needed := chosen.devices[0].use.total) > free:
         warnings.append(explain.memory_pressure(needed, free))
 
-    # 3. What takes little or no memory follows: n-gram drafts, tuned values, and spare RAM.
+    # 3. The size is now settled. N-gram drafts, tuned values and the use of spare RAM follow.
     if speculation.can_use_head(chosen, inputs, facts):
         warnings.append(speculation.HEAD_LEFT_OUT)
     chosen = speculation.choose_ngrams(chosen, inputs, facts)
