@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from stoker.engine.log import GATHER_SECONDS
 from tests.support.commands import STOKER
 
 _PROBES = {}
@@ -55,7 +56,8 @@ class Server:
 
     @property
     def engine_log(self):
-        """Of the engine that was started last."""
+        """Of the engine that was started last, once the lines that it has written are copied."""
+        time.sleep(3 * GATHER_SECONDS)
         return Path(re.findall(r"\(log: (.*)\)", self.log)[-1]).read_text()
 
     def open(self, path, body=None, headers=None, method=None):

@@ -102,7 +102,7 @@ def test_a_log_that_grows_too_large_keeps_its_start_and_its_end(tmp_path, monkey
 def test_lines_are_gathered_until_asked_for_or_until_they_nearly_fill_the_pipe(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("stoker.engine.log._GATHER_SECONDS", 3600)
+    monkeypatch.setattr("stoker.engine.log.GATHER_SECONDS", 3600)
     log = EngineLog(tmp_path)
     output = log.open(["llama-server"])
     log.mark_loaded()

@@ -30,7 +30,7 @@ _TAIL_BYTES = 64 * 1024
 _READ_BYTES = MIB
 """No less than a pipe holds, so that a read never splits a bookmark."""
 _FLUSH_SECONDS = 2
-_GATHER_SECONDS = 0.25
+GATHER_SECONDS = 0.25
 _NEARLY_FULL_BYTES = 15 * 1024
 """A pipe holds 16 KiB on macOS, and 64 on Linux. On Windows it is too small to be left unread."""
 _QUOTED_LINES = 4
@@ -166,7 +166,7 @@ class EngineLog:
                 # fill its pipe must not be kept waiting again.
                 is_terse &= not self._redactor or len(data) < _NEARLY_FULL_BYTES
                 if self._redactor and is_terse:
-                    self._is_awaited.wait(_GATHER_SECONDS)
+                    self._is_awaited.wait(GATHER_SECONDS)
                 output = data.replace(self._bookmark, b"")
                 redactor, searched = self._redactor, len(unfinished)
                 unfinished += output
