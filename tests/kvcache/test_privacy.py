@@ -138,7 +138,11 @@ def test_a_transcription_first_overwrites_the_slots_of_other_keys():
 
     async def transcribe_after_a_chat():
         planned = SimpleNamespace(
-            slots=2, context=512, context_per_request=512, is_unified=True, config=ModelConfig()
+            slots=2,
+            padded_context=512,
+            context_per_request=512,
+            is_unified=True,
+            config=ModelConfig(),
         )
         slots = SlotAllocator(planned, engine, Costs(1), None, separates=True, isolates=True)
         record = RequestRecord.unreported()

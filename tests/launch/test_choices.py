@@ -34,9 +34,9 @@ def trained_for(tokens, header=DENSE_8B):
 )
 def test_the_context_grows_with_the_machine_but_leaves_most_of_it(plan, ram, least, most):
     launch = plan(DENSE_8B, computer(ram))
-    assert least <= launch.context <= most
+    assert least <= launch.padded_context <= most
     assert launch.use.kv <= ram * GIB / 4
-    assert ("context-below-trained" in codes(launch)) == (launch.context < 131072)
+    assert ("context-below-trained" in codes(launch)) == (launch.padded_context < 131072)
 
 
 def test_the_note_on_a_short_context_names_a_size_that_fits(plan):
@@ -63,7 +63,7 @@ def test_the_note_on_a_short_context_names_a_size_that_fits(plan):
 )
 def test_slots_mean_what_they_mean_to_llama_server(plan, line, preset, expected):
     launch = plan(trained_for(8192), DESKTOP, line, preset)
-    assert (launch.slots, launch.is_unified, launch.context) == expected
+    assert (launch.slots, launch.is_unified, launch.padded_context) == expected
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_without_the_guard_weights_stay_mapped_and_a_warning_says_so(plan):
 
 
 def test_the_retry_halves_only_an_automatic_context(plan):
-    assert plan(DENSE_8B, computer(16), shrink=True).context == 16384
+    assert plan(DENSE_8B, computer(16), shrink=True).padded_context == 16384
     with pytest.raises(DoesNotFitError, match="no automatic choice"):
         plan(DENSE_8B, computer(16), "-c 32768", shrink=True)
 

@@ -37,7 +37,7 @@ def test_a_laptop_card_keeps_every_layer_of_a_large_moe_and_gives_up_experts(pla
     moved = int(plan.value(launch, "--n-cpu-moe"))
     assert (plan.value(launch, "-ngl"), plan.value(launch, "--fit")) == ("41", "off")
     assert 34 <= moved < 40
-    assert launch.context == 32768
+    assert launch.padded_context == 32768
     assert use_of(launch, "RAM").kv == 0
     assert codes(launch)["partial-offload"].severity == "warning"
     with pytest.raises(DoesNotFitError, match="CUDA0"):
@@ -77,7 +77,7 @@ def test_buffers_are_those_of_a_real_cuda_log(plan):
 def test_a_shorter_context_is_preferred_to_a_dense_model_on_the_cpu(plan):
     launch = plan(DENSE_8B, computer(32, card(6.5)))
     assert plan.value(launch, "-ngl") == "33"
-    assert 4096 <= launch.context < 16384
+    assert 4096 <= launch.padded_context < 16384
     assert set(codes(launch)) == {"context-below-trained"}
 
 
@@ -142,7 +142,7 @@ def test_the_side_slot_doubles_an_automatic_context(plan):
     short = plan(
         replace(DENSE_8B, context_length=8192), computer(64, card(24)), "", {"SIDE_SLOT": "on"}
     )
-    assert short.context == 2 * 8192
+    assert short.padded_context == 2 * 8192
     assert "two slots" in codes(launch)["side-slot"].text
 
 
@@ -265,7 +265,7 @@ def test_the_projector_leaves_the_gpu_before_layers_do(plan):
 def test_a_model_that_just_misses_the_gpu_keeps_a_small_context(plan):
     near, far = (plan(DENSE_32B, computer(64, card(gib))) for gib in (19.3, 8))
     assert 61 <= near.config.gpu_layers < 65
-    assert near.context < 6144 < far.context
+    assert near.padded_context < 6144 < far.padded_context
 
 
 def test_ollamas_name_for_an_architecture_is_planned_as_llama_cpps(plan):
@@ -303,7 +303,7 @@ def test_a_mac_loads_what_fits_metals_limit_and_warns_of_the_pressure(plan, limi
     metal = GpuMemory("MTL0", limit_mib * MIB, limit_mib * MIB, shares_ram=True)
     mac = Machine(8, 18 * GIB, 12 * GIB, (metal,))
     launch = plan(GPT_OSS_20B, mac)
-    assert launch.context >= 8192
+    assert launch.padded_context >= 8192
     assert {c for c, n in codes(launch).items() if n.severity == "warning"} == {"memory-pressure"}
     assert "memory-pressure" not in codes(plan(DENSE_8B, mac))
     assert plan(DENSE_8B, mac, "-c 2048").devices[0].capacity < mac.ram_free

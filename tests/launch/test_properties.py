@@ -73,7 +73,7 @@ def test_the_command_line_says_everything_that_the_estimate_assumed(plan, header
 
 def context_or_zero(plan, header, machine):
     with contextlib.suppress(DoesNotFitError):
-        return plan(header, machine).context
+        return plan(header, machine).padded_context
     return 0
 
 

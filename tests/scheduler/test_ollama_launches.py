@@ -44,14 +44,14 @@ def test_each_source_of_a_context_beats_the_one_before(plan):
         "request": {"num_ctx": 1280},
         "flags": (Option("--ctx-size", ("1536",)),),
     }
-    contexts = [plan(**dict(list(sources.items())[:count])).context for count in range(6)]
+    contexts = [plan(**dict(list(sources.items())[:count])).padded_context for count in range(6)]
     assert contexts == [8192, 512, 768, 1024, 1280, 1536]
 
 
 def test_num_ctx_is_for_each_request_and_ends_at_the_trained_length(plan):
     launch = plan({"num_ctx": 1000}, OLLAMA_NUM_PARALLEL="3")
-    assert (launch.context, launch.slots, launch.context_per_request) == (3072, 3, 1024)
-    assert plan({"num_ctx": 10**6}).context == 8192
+    assert (launch.padded_context, launch.slots, launch.context_per_request) == (3072, 3, 1024)
+    assert plan({"num_ctx": 10**6}).padded_context == 8192
     with pytest.raises(InputError, match="num_ctx is -5"):
         plan(request={"num_ctx": -5})
 

@@ -84,7 +84,7 @@ def outcome(planner, setting, model, machine):
         "options": "; ".join(sorted(" ".join((o.flag, *o.values, o.source)) for o in plan.options)),
         "env": dict(plan.env),
         "notes": sorted(note.code for note in plan.notes),
-        "sizes": [plan.context, plan.slots, plan.largest_context, plan.growth_limit],
+        "sizes": [plan.padded_context, plan.slots, plan.largest_context, plan.growth_limit],
         "memory": [device.use.total for device in plan.devices],
     }
 

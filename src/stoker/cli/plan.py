@@ -225,8 +225,8 @@ def _context_lines(launch: LaunchPlan) -> Iterator[str]:
     elif launch.is_unified:
         sharing = f"shared by {launch.slots} slots"
     else:
-        sharing = f"in {launch.slots} slots of {launch.context // launch.slots:,}"
-    yield f"{launch.context:,} tokens {sharing}"
+        sharing = f"in {launch.slots} slots of {launch.padded_context // launch.slots:,}"
+    yield f"{launch.padded_context:,} tokens {sharing}"
     trained = launch.facts.context_length
     where = " in RAM and GPU memory together" if len(launch.devices) > 1 else ""
     training = f"; the model was trained on {trained:,}" if trained else ""

@@ -70,7 +70,7 @@ class SlotAllocator:
         isolates: bool,
     ) -> None:
         """`separates` gives each key its own scope; `isolates` says that several are in use."""
-        pool = plan.context if plan.is_unified and plan.slots > 1 else 0
+        pool = plan.padded_context if plan.is_unified and plan.slots > 1 else 0
         self.transfers = transfers
         self._table = SlotTable(plan.slots, plan.context_per_request, pool, costs, isolates)
         self._call = call

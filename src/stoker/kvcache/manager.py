@@ -68,7 +68,7 @@ class CacheSetup:
             return None
         plan, model, store, key = self.plan, self.model, self.store, self.key
         fixed = plan.checkpoint * (1 + FEWEST_CHECKPOINTS)
-        costs = Costs(plan.use.kv / plan.context, fixed, has_checkpoints=fixed > 0)
+        costs = Costs(plan.use.kv / plan.padded_context, fixed, has_checkpoints=fixed > 0)
         transfers = Transfers(store, key, model, call, costs, self.isolates) if store else None
         return SlotAllocator(plan, call, costs, transfers, self.separates, self.isolates)
 

@@ -95,7 +95,7 @@ class Candidates:
 
     @property
     def has_automatic_context(self) -> bool:
-        return self.config.is_open(_C.context) and not self.config.request_context
+        return self.config.is_automatic(_C.context) and not self.config.request_context
 
     def at(self, ctx_size: int, *changes: Choice[Any]) -> Candidate:
         """Returns the best candidate whose `params.ctx_size` is that, with these changes made."""
@@ -173,13 +173,13 @@ def largest_that(sizes: Sequence[int], holds: Callable[[int], bool]) -> int:
 
 
 def may_unmap(config: ModelConfig) -> bool:
-    return config.is_open(_C.load_mode) and (
+    return config.is_automatic(_C.load_mode) and (
         config.supports(_C.load_mode) or config.supports(_C.mmap)
     )
 
 
 def _choose_slots(config: ModelConfig, model: ModelFacts, shape: BatchShape) -> ModelConfig:
-    if not config.is_open(_C.slots):
+    if not config.is_automatic(_C.slots):
         return config
     if config.embeds and model.hparams.get("attention.causal", True):
         return config.choose(_C.slots, 1, "so inputs do not compete for context")
@@ -215,7 +215,7 @@ def _fit_whole_inputs(config: ModelConfig, longest: int) -> tuple[ModelConfig, t
     reason, notes = "an input must fit one batch", []
     for setting in (_C.batch, _C.micro_batch) if longest else ():
         given = config.choice(setting)
-        if given and not config.is_open(setting) and given.value < longest:
+        if given and not config.is_automatic(setting) and given.value < longest:
             text = f"{as_option(given).flag} was raised from {given.value} to {longest}: {reason}."
             notes.append(Note("batch-raised", text))
             config = config.without(setting)

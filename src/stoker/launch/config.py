@@ -144,7 +144,7 @@ class ModelConfig:
     context = Setting(whole(0), 0, "-c --ctx-size", "CTX_SIZE")
     """The engine's context size: the tokens of all slots together; 0 is the trained length."""
     request_context = Setting(whole(0), 0)
-    """The tokens for each request, as Ollama's `num_ctx` counts. It counts if `context` is open."""
+    """The tokens for each request, as Ollama's `num_ctx` counts. A chosen `context` beats it."""
     min_context = Setting(whole(0), 0)
     """An automatic context grows to give a request so many tokens, if that fits."""
     slot_context = Setting(INTEGER, 0, "--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT")
@@ -335,7 +335,7 @@ class ModelConfig:
     def has(self, *settings: Setting[Any]) -> bool:
         return any(setting in self._strongest for setting in settings)
 
-    def is_open(self, setting: Setting[Any]) -> bool:
+    def is_automatic(self, setting: Setting[Any]) -> bool:
         """Whether the planner may choose a value: there is none, or only an automatic one."""
         choice = self.choice(setting)
         return choice is None or choice.source <= Source.AUTO or choice.value in setting.automatic
@@ -365,7 +365,7 @@ class ModelConfig:
 
     def choose(self, setting: Setting[T], value: T, reason: str) -> Self:
         """Returns the config with an automatic choice, if the setting is open and supported."""
-        if not (self.is_open(setting) and self.supports(setting)):
+        if not (self.is_automatic(setting) and self.supports(setting)):
             return self
         old = self.choice(setting)
         flag = old.flag if old and setting.type is not SWITCH else ""

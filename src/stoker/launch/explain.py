@@ -56,7 +56,8 @@ def _offload(chosen: Candidate) -> Iterator[Note]:
     placement, estimate, in_ram = chosen.placement, chosen.estimate, chosen.uses[RAM]
     fix = (
         "A smaller context or quantisation, or more free GPU memory, would keep more there."
-        if chosen.is_spilled or (in_ram.projector and chosen.config.is_open(_C.projector_on_gpu))
+        if chosen.is_spilled
+        or (in_ram.projector and chosen.config.is_automatic(_C.projector_on_gpu))
         else "The settings ask for that."
     )
     if not placement.gpus or not placement.layers:
@@ -131,7 +132,7 @@ def _small_changes(candidates: Candidates, chosen: Candidate) -> Iterator[Remedy
     remedies: list[Remedy] = [(change,) for change in _released(chosen)]
     if _can_quantise(candidates, chosen):
         remedies.append(_SMALLER_CACHE)
-    size = SMALLEST if chosen.config.is_open(_C.context) else chosen.config.context
+    size = SMALLEST if chosen.config.is_automatic(_C.context) else chosen.config.context
     yield from (remedy for remedy in remedies if candidates.at(size, *remedy).fits)
 
 
@@ -144,11 +145,11 @@ def _every_change(candidates: Candidates, chosen: Candidate) -> list[Remedy]:
 def _released(chosen: Candidate) -> Iterator[Choice[Any]]:
     """Yields the user's own costly settings, each at its modest value."""
     config, modest = chosen.config, BATCH_SHAPES[0]
-    if chosen.placement.gpus and not config.is_open(_C.gpu_layers):
+    if chosen.placement.gpus and not config.is_automatic(_C.gpu_layers):
         yield _flag(_C.gpu_layers, "auto", "--gpu-layers")
-    if not config.is_open(_C.slots) and chosen.params.slots > 1:
+    if not config.is_automatic(_C.slots) and chosen.params.slots > 1:
         yield _flag(_C.slots, 1)
-    if not config.is_open(_C.micro_batch) and chosen.params.ubatch > modest.micro_batch:
+    if not config.is_automatic(_C.micro_batch) and chosen.params.ubatch > modest.micro_batch:
         yield _flag(_C.micro_batch, modest.micro_batch, "--ubatch-size")
     if config.flash_attention == "off":
         yield _flag(_C.flash_attention, "auto")

@@ -110,7 +110,9 @@ class Placer:
         self._picks_gpus = config.supports(_C.devices) and not config.has(*_NAME_GPUS)
         self._has_workers = any(map(is_remote, gpus))
         layers, total = config.gpu_layers, estimate.layers
-        is_counted = isinstance(layers, int) and layers >= 0 and not config.is_open(_C.gpu_layers)
+        is_counted = (
+            isinstance(layers, int) and layers >= 0 and not config.is_automatic(_C.gpu_layers)
+        )
         shares = (*config.tensor_split, *(0.0,) * len(gpus))[: len(gpus)]
         self._fixed_shares = shares if any(shares) else None
         self.asked = Placement(
@@ -132,8 +134,12 @@ class Placer:
         first = bisect_left(steps, True, key=lambda step: bool(self._fitting(step)))
         if first < len(steps):
             return self._spread(steps[first])
-        may_leave = self._config.is_open(_C.gpu_layers) or not self.asked.layers
-        if may_leave and self._config.is_open(_C.devices) and self._config.supports(_C.devices):
+        may_leave = self._config.is_automatic(_C.gpu_layers) or not self.asked.layers
+        if (
+            may_leave
+            and self._config.is_automatic(_C.devices)
+            and self._config.supports(_C.devices)
+        ):
             return Placement()
         return self._spread(steps[-1] if steps else self.asked)
 
@@ -149,12 +155,12 @@ class Placer:
         """Returns placements with less and less on the GPUs: experts go first, then layers."""
         config, steps = self._config, [self.asked]
         is_layered = config.split_mode in ("layer", "none")
-        is_open = config.is_open(_C.cpu_experts) and not config.all_experts_on_cpu
+        may_choose = config.is_automatic(_C.cpu_experts) and not config.all_experts_on_cpu
         # Experts here, for a layer on a worker, would cross the network twice in each layer.
-        if is_layered and is_open and config.supports(_C.cpu_experts) and not self._has_workers:
+        if is_layered and may_choose and config.supports(_C.cpu_experts) and not self._has_workers:
             sizes = enumerate(self._estimate.weights.experts)
             steps += [replace(self.asked, cpu_experts=i + 1) for i, size in sizes if size]
-        if config.is_open(_C.gpu_layers):
+        if config.is_automatic(_C.gpu_layers):
             fewer = range(self.asked.layers - 1, 0, -1)
             steps += [replace(steps[-1], layers=layers) for layers in fewer]
         return steps[1:]
@@ -218,7 +224,7 @@ def with_placement(
         config = config.without(_C.workers)
     config = config.choose(_C.engine_fits, "off", "stoker has planned the memory")
     if not placement.gpus:
-        if config.is_open(_C.gpu_layers):
+        if config.is_automatic(_C.gpu_layers):
             config = config.without(_C.gpu_layers)
         return config.choose(_C.devices, ("none",), "no GPU is used") if cards else config
     share = "all" if placement.layers >= layers else f"{placement.layers} of {layers}"

@@ -127,7 +127,7 @@ class LaunchPlan:
     facts: ModelFacts
     devices: tuple[DeviceUse, ...]
     """RAM first, then each GPU that the engine may use."""
-    context: int
+    padded_context: int
     """The tokens that all slots hold together: `config.context`, as the engine pads it."""
     slots: int
     is_unified: bool
@@ -145,7 +145,7 @@ class LaunchPlan:
 
     @property
     def context_per_request(self) -> int:
-        return self.context if self.is_unified else self.context // self.slots
+        return self.padded_context if self.is_unified else self.padded_context // self.slots
 
     @property
     def use(self) -> MemoryUse:
@@ -194,7 +194,7 @@ class LaunchPlan:
             "model": model.name,
             "engine": self.engine.name,
             "kernels": asdict(self.engine.kernels),
-            "context": self.context,
+            "context": self.padded_context,
             "slots": self.slots,
             "largest_context": self.largest_context,
             "options": self.options,

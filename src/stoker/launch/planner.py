@@ -95,7 +95,7 @@ def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False)
 
     # 4. The candidate's context size and placement become settings, and so flags.
     config, params = chosen.config, chosen.params
-    is_context_fixed = not config.is_open(_C.context)
+    is_context_fixed = not config.is_automatic(_C.context)
     if not is_context_fixed:
         reason = _context_reason(chosen, facts)
         config = config.put(Choice(_C.context, params.ctx_size, Source.AUTO, reason))
@@ -108,7 +108,7 @@ def plan_launch(asked: ModelConfig, facts: LaunchFacts, *, shrink: bool = False)
         facts.engine,
         facts.header,
         chosen.devices,
-        context=params.padded_size,
+        padded_context=params.padded_size,
         slots=params.slots,
         is_unified=params.is_unified,
         largest_context=largest,
@@ -135,7 +135,7 @@ def _choose_candidate(
 def _choose_context(candidates: Candidates) -> Candidate:
     """Returns the candidate for a fixed size, else for `num_ctx`, else for an automatic size."""
     config = candidates.config
-    if not config.is_open(_C.context):
+    if not config.is_automatic(_C.context):
         return candidates.at(config.context)
     if config.request_context:
         trained = candidates.facts.header.context_length or LARGEST

@@ -48,7 +48,7 @@ def with_named_draft(
     config: ModelConfig, notes: tuple[Note, ...], inputs: Inputs, facts: LaunchFacts
 ) -> tuple[ModelConfig, tuple[Note, ...]]:
     """Turns drafting on for a named draft model, which the engine would load and leave idle."""
-    if not _is_open(config, facts):
+    if not _may_choose(config, facts):
         return config, notes
     if config.speculation == "off":
         return config.without(_C.draft_model), notes
@@ -73,7 +73,7 @@ def can_use_head(candidate: Candidate, inputs: Inputs, facts: LaunchFacts) -> bo
     config = candidate.config
     return (
         not config.speculation
-        and _is_open(config, facts)
+        and _may_choose(config, facts)
         and not (facts.draft.header or config.workers)
         and preset.find_drafter(inputs) == preset.Drafter(preset.MTP)
         and min(_batch_limits(candidate, inputs)) > _C.draft_length.default
@@ -104,7 +104,7 @@ def choose_ngrams(chosen: Candidate, inputs: Inputs, facts: LaunchFacts) -> Cand
     drafter = config.choice(_C.draft_kinds)
     if (
         config.speculation not in _MODES_OPEN_TO_NGRAMS
-        or not (drafter.source is Source.AUTO if drafter else _is_open(config, facts))
+        or not (drafter.source is Source.AUTO if drafter else _may_choose(config, facts))
         or (config.draft_model and not drafter)
         or not config.supports(_C.ngram_length)
     ):
@@ -149,7 +149,7 @@ def _is_split(candidate: Candidate) -> bool:
     )
 
 
-def _is_open(config: ModelConfig, facts: LaunchFacts) -> bool:
+def _may_choose(config: ModelConfig, facts: LaunchFacts) -> bool:
     return (
         facts.header.kind == "generation"
         and not config.embeds

@@ -98,7 +98,7 @@ def by_knob(choices: Iterable[Choice[Any]]) -> dict[Knob, Choice[Any]]:
 
 def _is_set(setting: Setting[Any], config: ModelConfig) -> bool:
     choice = config.choice(setting)
-    if choice is None or choice.source is Source.TUNED or config.is_open(setting):
+    if choice is None or choice.source is Source.TUNED or config.is_automatic(setting):
         return False
     return bool(setting.flags) or choice.value != "auto"
 

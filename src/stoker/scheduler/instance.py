@@ -130,7 +130,7 @@ class Instance:
         self.description = (await self.call("/v1/models"))["data"][0]
         self.placement = read_placement(self.process.log.startup())
         if self.launch.plan.is_unified and self.abilities.slots > 1:
-            pool = max(self.launch.plan.context, self.abilities.context)
+            pool = max(self.launch.plan.padded_context, self.abilities.context)
             drafted = longest_draft(self.launch.plan.config)
             self.shared_context = SharedContext(pool, drafted)
 
@@ -195,7 +195,7 @@ def longest_batch(plan: LaunchPlan, prefill_rate: float | None) -> float:
     facts = plan.facts
     layers, width = (facts.hparams.get(name, 0) for name in ("block_count", "embedding_length"))
     attention = layers * width if isinstance(layers, int) and isinstance(width, int) else 0
-    token_flops = 2 * facts.parameters + 4 * attention * plan.context
-    tokens = min(plan.config.batch, plan.context)
+    token_flops = 2 * facts.parameters + 4 * attention * plan.padded_context
+    tokens = min(plan.config.batch, plan.padded_context)
     seen_flops = 2 * facts.parameters * (prefill_rate or 0)
     return tokens * token_flops / max(_SLOWEST_FLOPS, seen_flops / _WORST_SLOWDOWN)

@@ -132,7 +132,7 @@ class Launch:
 
     @cached_property
     def key(self) -> Hashable:
-        return self.request.variant, self.plan.context, self.drafts
+        return self.request.variant, self.plan.padded_context, self.drafts
 
     @cached_property
     def scales_key(self) -> ScalesKey:
@@ -214,6 +214,6 @@ def _asked(config: ModelConfig) -> frozenset[tuple[Setting[Any], Hashable]]:
     def is_asked(choice: Choice[Any]) -> bool:
         setting = choice.setting
         matters = setting.flags or setting in (_C.saves_snapshots, _C.isolates_keys)
-        return bool(matters) and choice.source not in _UNASKED and not config.is_open(setting)
+        return bool(matters) and choice.source not in _UNASKED and not config.is_automatic(setting)
 
     return _values(config.for_launch().without(*_SIZES).only(is_asked))

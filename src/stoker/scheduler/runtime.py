@@ -269,7 +269,7 @@ class Runtime:
             if supervisor.is_retired
             and supervisor.launch.request.variant == launch.request.variant
             and (
-                supervisor.launch.plan.context < launch.plan.context
+                supervisor.launch.plan.padded_context < launch.plan.padded_context
                 or launch.is_twin_of(supervisor.launch)
             )
         ]

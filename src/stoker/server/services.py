@@ -55,9 +55,9 @@ _IGNORED = web.RequestKey("ignored", list[str])
 
 
 async def read_call(request: web.Request) -> tuple[Call, Json]:
-    """Returns the call and the body, out of which Ollama's `options` and `keep_alive` are moved.
+    """Returns the call and the body for every dialect but Ollama's, which has `ollama.requests`.
 
-    The other dialects take those fields too, since they have none of their own.
+    They take Ollama's `options` and `keep_alive` too, which are moved from the body to the call.
     """
     body = await read_object(request)
     call = open_call(request, find_model(request, body.get("model")))

@@ -68,7 +68,7 @@ def test_tuned_values_replace_automatic_ones_and_count_in_the_memory(plan):
     assert launch.config.prefill_threads == 8
     assert not launch.config.has(ModelConfig.ngram_length)
     assert launch.use.compute > plain.use.compute
-    assert (launch.context, launch.slots) == (plain.context, plain.slots)
+    assert (launch.padded_context, launch.slots) == (plain.padded_context, plain.slots)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_value_that_no_longer_fits_is_left_out_with_a_note(plan, tuned, terms)
     launch, plain = plan(f"{tuned} --threads 8", **terms), plan("", **terms)
     assert tuned_words(launch) == "--threads 8"
     assert tuned in codes(launch)["tuned-value-unused"].text
-    assert (launch.context, launch.devices) == (plain.context, plain.devices)
+    assert (launch.padded_context, launch.devices) == (plain.padded_context, plain.devices)
 
 
 def test_a_tuned_placement_moves_the_model(plan):
