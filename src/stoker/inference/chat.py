@@ -41,9 +41,9 @@ _ABOUT_EFFORT = re.compile(r"reasoning.effort", re.IGNORECASE)
 
 async def generate_chat(call: Call, chat: ChatRequest) -> Batches[Event]:
     """Yields an empty batch once the chat is admitted, and then the reply's events."""
-    async with _admitted(call, chat, slots=chat.choices) as admitted:
+    async with _admit(call, chat, slots=chat.choices) as admitted:
         require_generation(admitted.lease)
-        while True:
+        while True:  # Once more, if the template refuses the level of effort.
             try:
                 inputs = await admitted.fit()
                 renderer = admitted.renderer()
@@ -61,7 +61,7 @@ async def generate_chat(call: Call, chat: ChatRequest) -> Batches[Event]:
 
 async def render_prompt(call: Call, chat: ChatRequest) -> str:
     """Returns the prompt that `generate_chat` would use, after any truncation."""
-    async with _admitted(call, chat, slots=0) as admitted:
+    async with _admit(call, chat, slots=0) as admitted:
         truncates = chat.truncation.drops_turns(call.config)
         inputs = await admitted.fit() if truncates else admitted.job.inputs
         return await admitted.renderer().text(inputs)
@@ -69,7 +69,7 @@ async def render_prompt(call: Call, chat: ChatRequest) -> str:
 
 async def count_tokens(call: Call, chat: ChatRequest) -> int:
     """Counts before any truncation, since callers ask in order to stay within the context."""
-    async with _admitted(call, chat, slots=0) as admitted:
+    async with _admit(call, chat, slots=0) as admitted:
         return await admitted.renderer().count(admitted.job.inputs)
 
 
@@ -101,7 +101,7 @@ class _Admitted:
 
 
 @contextlib.asynccontextmanager
-async def _admitted(call: Call, chat: ChatRequest, slots: int) -> AsyncIterator[_Admitted]:
+async def _admit(call: Call, chat: ChatRequest, slots: int) -> AsyncIterator[_Admitted]:
     """Validates the chat and takes its lease. What can be refused without the model is first."""
     if (messages := repaired(chat.messages)) != chat.messages:
         chat = replace(chat, messages=messages)

@@ -144,7 +144,7 @@ class ModelConfig:
     context = Setting(whole(0), 0, "-c --ctx-size", "CTX_SIZE")
     """The engine's context size: the tokens of all slots together; 0 is the trained length."""
     request_context = Setting(whole(0), 0)
-    """The tokens for each request, as Ollama's `num_ctx` counts. A chosen `context` beats it."""
+    """The tokens for each request, as Ollama's `num_ctx` counts. A fixed `context` beats it."""
     min_context = Setting(whole(0), 0)
     """An automatic context grows to give a request so many tokens, if that fits."""
     slot_context = Setting(INTEGER, 0, "--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT")

@@ -153,7 +153,7 @@ class LaunchPlan:
 
     @property
     def command(self) -> list[str]:
-        """The engine's command line, but for the private socket that its supervisor adds."""
+        """The engine's command line, but for the private socket that `EngineProcess` adds."""
         options = (option for option, _ in render(self.config.for_launch()))
         return [*self.engine.command, *words_of(options)]
 

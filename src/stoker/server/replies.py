@@ -67,6 +67,71 @@ class Writer(abc.ABC, Generic[Item]):
         """Is called once the model has loaded, and the scheduler has admitted the request."""
 
 
+async def respond(
+    request: web.Request, batches: Batches[Item], writer: Writer[Item], streams: bool
+) -> web.StreamResponse:
+    """Sends a generation, whose first batch is empty and says that it was admitted."""
+    async with aclosing(batches):
+        await anext(batches)
+        writer.admitted()
+        if streams:
+            return await _stream(request, batches, writer)
+        items = [item async for batch in batches for item in batch]
+    return json_response(writer.whole(items))
+
+
+class _Stream(web.StreamResponse):
+    """Sends its headers in one write with its first event, as aiohttp 3.14's `Response` does."""
+
+    _send_headers_immediately = False
+
+
+async def _stream(
+    request: web.Request, batches: Batches[Item], writer: Writer[Item]
+) -> web.StreamResponse:
+    """The status is sent with the first event, so an early failure is a plain HTTP error."""
+    response = _Stream(headers={"Content-Type": writer.content_type, **STREAM_HEADERS})
+    transport = request.transport
+    if transport:  # So that no write waits, and a slow client does not hold the model.
+        transport.set_write_buffer_limits(high=_NEVER_REACHED_BYTES)
+
+    async def send(data: bytes) -> None:
+        await response.prepare(request)
+        await response.write(data)
+
+    def framed(messages: Iterable[Json]) -> bytes:
+        return b"".join(map(writer.frame, messages))
+
+    async def ping() -> None:
+        """Some clients give up on a silent stream, as one is during a long prefill."""
+        with contextlib.suppress(ConnectionError):
+            while writer.ping:
+                await asyncio.sleep(PING_SECONDS)
+                await send(writer.ping)
+
+    pinger = asyncio.create_task(ping())
+    try:
+        async for items in batches:
+            if transport and transport.get_write_buffer_size() > _MOST_UNREAD_BYTES:
+                size = format_bytes(_MOST_UNREAD_BYTES)
+                raise StokerError(
+                    f"The reply was stopped with {size} of it unread. Read it sooner."
+                )
+            if items:
+                await send(framed(message for item in items for message in writer.write(item)))
+        await send(framed(writer.finish()) + writer.terminator)
+    except Exception as error:
+        await send(framed(writer.fail(failure_in_stream(request, response, error))))
+    finally:
+        pinger.cancel()
+    return response
+
+
+def named_frame(message: Json) -> bytes:
+    """Frames a server-sent event that has its `type` as its name."""
+    return b"event: %b\ndata: %b\n\n" % (message["type"].encode(), msgspec.json.encode(message))
+
+
 class ChunkWriter(Writer[Chunk]):
     """Relays the engine's chunks under the name that the client gave the model."""
 
@@ -170,68 +235,3 @@ class Transcript:
         block.text += text
         block.logprobs += logprobs
         return [*opening, Piece("delta", block, text, tuple(logprobs))]
-
-
-async def respond(
-    request: web.Request, batches: Batches[Item], writer: Writer[Item], streams: bool
-) -> web.StreamResponse:
-    """Sends a generation, whose first batch is empty and says that it was admitted."""
-    async with aclosing(batches):
-        await anext(batches)
-        writer.admitted()
-        if streams:
-            return await _stream(request, batches, writer)
-        items = [item async for batch in batches for item in batch]
-    return json_response(writer.whole(items))
-
-
-def named_frame(message: Json) -> bytes:
-    """Frames a server-sent event that has its `type` as its name."""
-    return b"event: %b\ndata: %b\n\n" % (message["type"].encode(), msgspec.json.encode(message))
-
-
-class _Stream(web.StreamResponse):
-    """Sends its headers in one write with its first event, as aiohttp 3.14's `Response` does."""
-
-    _send_headers_immediately = False
-
-
-async def _stream(
-    request: web.Request, batches: Batches[Item], writer: Writer[Item]
-) -> web.StreamResponse:
-    """The status is sent with the first event, so an early failure is a plain HTTP error."""
-    response = _Stream(headers={"Content-Type": writer.content_type, **STREAM_HEADERS})
-    transport = request.transport
-    if transport:  # So that no write waits, and a slow client does not hold the model.
-        transport.set_write_buffer_limits(high=_NEVER_REACHED_BYTES)
-
-    async def send(data: bytes) -> None:
-        await response.prepare(request)
-        await response.write(data)
-
-    def framed(messages: Iterable[Json]) -> bytes:
-        return b"".join(map(writer.frame, messages))
-
-    async def ping() -> None:
-        """Some clients give up on a silent stream, as one is during a long prefill."""
-        with contextlib.suppress(ConnectionError):
-            while writer.ping:
-                await asyncio.sleep(PING_SECONDS)
-                await send(writer.ping)
-
-    pinger = asyncio.create_task(ping())
-    try:
-        async for items in batches:
-            if transport and transport.get_write_buffer_size() > _MOST_UNREAD_BYTES:
-                size = format_bytes(_MOST_UNREAD_BYTES)
-                raise StokerError(
-                    f"The reply was stopped with {size} of it unread. Read it sooner."
-                )
-            if items:
-                await send(framed(message for item in items for message in writer.write(item)))
-        await send(framed(writer.finish()) + writer.terminator)
-    except Exception as error:
-        await send(framed(writer.fail(failure_in_stream(request, response, error))))
-    finally:
-        pinger.cancel()
-    return response
