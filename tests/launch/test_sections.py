@@ -52,6 +52,7 @@ def test_a_key_is_any_spelling_of_a_flag(plan, line, meant):
         ("[]", "Write [MODEL]"),
         ("c =", "needs a value"),
         ('c = ""', "needs a value"),
+        ("C = 2048\nTEMP = 0.5", "Write ctx-size or cpu-mask"),
         ("CB = 1", "Did you mean Cb or cb?"),
         ("c = 8k", "whole number"),
         ("jinja = maybe", "true or false"),

@@ -60,7 +60,9 @@ def parse_sections(text: str, source: str, engine: Engine) -> tuple[dict[str, Se
     flags = Flags([*grammar(engine_flags), *_SECTION_FLAGS])
     sections: dict[str, dict[str, Option | None]] = {}
     name, notes = _UNNAMED, []
-    for number, line in enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1):
+    lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
+    _refuse_unclear_case(lines, source, flags)
+    for number, line in enumerate(lines, 1):
         place = f"{source}, line {number}"
         if (header := _HEADER.fullmatch(line)) and (name := header[1].strip()):
             if name in sections:
@@ -120,13 +122,33 @@ def _read_key(key: str, value: str, place: str, flags: Flags) -> tuple[str, Opti
     return name, replace(option, flag=names[-1]) if names else None
 
 
+def _refuse_unclear_case(lines: list[str], source: str, flags: Flags) -> None:
+    """Where other keys have capitals that mean nothing, `C` may as well be meant for `c`."""
+    known = _keys_of(flags)
+    keys = {n: m[1] for n, line in enumerate(lines, 1) if (m := _ASSIGNMENT.fullmatch(line))}
+    capitalised = {n: key for n, key in keys.items() if not key.islower() and key.lower() in known}
+    if all(key in known for key in capitalised.values()):
+        return
+    for number, key in capitalised.items():
+        if key in known:
+            place = f"{source}, line {number}"
+            names = (_find_flag(each, place, flags)[0].names[-1][2:] for each in (key.lower(), key))
+            raise InputError(
+                f"{place}: {key} may be {key.lower()} in capitals, like other keys there. "
+                f"Write {' or '.join(names)}."
+            )
+
+
+def _keys_of(flags: Flags) -> set[str]:
+    return {name.lstrip("-") for flag in flags for name in (*flag.spellings, flag.variable or "")}
+
+
 def _find_flag(key: str, place: str, flags: Flags) -> tuple[FlagSpec, str]:
     """Returns the flag that a key names, without its dashes or by its variable, and its spelling.
 
     Case counts only where it tells two flags apart, as it does `-c` and `-C`.
     """
-    keys = {name.lstrip("-") for flag in flags for name in (*flag.spellings, flag.variable or "")}
-    alike = sorted(name for name in keys if name.lower() == key.lower())
+    alike = sorted(name for name in _keys_of(flags) if name.lower() == key.lower())
     meant = alike[0] if len(alike) == 1 else key
     spelling = next((name for name in (f"--{meant}", f"-{meant}") if name in flags), "")
     if flag := flags.get(spelling) or next((f for f in flags if f.variable == meant), None):
