@@ -81,7 +81,7 @@ def test_a_reader_that_stalls_is_disconnected_and_a_slow_one_is_not(start, strea
 def test_a_stream_that_is_far_ahead_of_its_reader_frees_its_slot_and_says_so(start):
     with (
         start(STOKER_SPEC="off") as server,
-        sent(server, NATIVE.path, bulky(ENDLESS, True)) as client,
+        sent(server, NATIVE.path, bulky(ENDLESS, True) | {"n_probs": 100}) as client,
     ):
         response = response_on(client)
         wait_until(lambda: not server.loaded()[0]["slots_in_use"])

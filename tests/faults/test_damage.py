@@ -35,6 +35,8 @@ def damage(paths, kinds=DAMAGES):
 
 @pytest.mark.full
 def test_records_that_can_be_made_again_are(start, tiny, home):
+    for copied in home.glob("cache/engine-probes/*.json"):  # Some are for other tests' settings.
+        copied.unlink()
     with start() as server:
         for number in range(4):
             assert ask(server, tokens=100, prompt=f"{number}{LONG}") == WHOLE

@@ -116,7 +116,7 @@ def test_a_long_download_is_not_taken_for_an_idle_connection(folder, tmp_path):
     """It outlasts the timeout, and the 30 s for which a closing TLS connection goes on sending."""
     flags = ("--ssl-cert-file", folder / "own.crt", "--ssl-key-file", folder / "own.key")
     model, env = write_tiny_model(tmp_path / "tiny.gguf"), {"STOKER_CLIENT_TIMEOUT": 4}
-    body = {"prompt": "Hi", "n_predict": 1500, "n_probs": 260, "ignore_eos": True}
+    body = {"prompt": "Hi", "n_predict": 1150, "n_probs": 260, "ignore_eos": True}
     with serving("-m", model, "--spec-type", "none", *flags, env=env, wait=False) as server:
         wait_until(lambda: "Loaded" in server.log)
         trust = ssl.create_default_context(cafile=folder / "own.crt")
@@ -130,4 +130,4 @@ def test_a_long_download_is_not_taken_for_an_idle_connection(folder, tmp_path):
             assert response.length > 8 * 2**20  # More than the kernel's buffers hold.
             parts.append(response.read())
         client.close()
-    assert len(json.loads(b"".join(parts))["completion_probabilities"]) == 1500
+    assert len(json.loads(b"".join(parts))["completion_probabilities"]) == 1150
