@@ -69,7 +69,8 @@ def test_a_busy_machine_does_not_let_a_slow_engine_in():
 
 
 @pytest.mark.full
-def test_an_equal_engine_is_taken_with_its_figures(models, tmp_path):
+def test_an_equal_engine_is_taken_with_its_figures(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_KERNELS", "off")  # The wrapper cannot load them.
     engine, model = wrapper(tmp_path, ":"), models["chat"].weights[0]
     shown = stoker("engine", "use", engine, "--model", model).stdout
     assert re.search(r"decode +[\d.]+ tokens/s +[\d.]+ tokens/s +[\d.]+x\nprefill ", shown)
